@@ -8,6 +8,8 @@
 
 use std::error::Error;
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anabranch::testing::Driver;
@@ -18,13 +20,17 @@ use serde::{Deserialize, Serialize};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A run has one record a millisecond in each input, and goes round all its keys this many times.
-const PERIODS: u64 = 12;
-const DEFAULT_KEYS: u64 = 20_000;
+const PERIODS: u64 = 8;
+const DEFAULT_KEYS: u64 = 8000;
+/// The run whose state outgrows the memory has this many times the keys, and fewer periods.
+const SPILLING_SCALE: u64 = 80;
+const SPILLING_PERIODS: u64 = 4;
 const HOP_MILLIS: u64 = 1000;
 const RECORDS_AT_ONCE: u64 = 2000;
 const ROUNDS: usize = 3;
 const AMPLE_MEMORY_BYTES: usize = 2 << 30;
-const TIGHT_MEMORY_BYTES: usize = 64 << 20;
+/// An instance's default.
+const TIGHT_MEMORY_BYTES: usize = 256 << 20;
 const TARGET_RATIO: f64 = 2.0;
 /// How much more a step that forgets may store at the end than in the middle.
 const MAX_GROWTH: f64 = 1.25;
@@ -147,6 +153,7 @@ type Outcome<T> = Result<T, Box<dyn Error>>;
 struct Run {
     case: usize,
     keys: u64,
+    periods: u64,
     memory_bytes: usize,
 }
 
@@ -195,23 +202,25 @@ impl Run {
         let (case, dir) = (&CASES[self.case], tempfile::tempdir()?);
         let (topology, idle_bytes) = (case.topology(self.keys)?, peak_bytes());
         let mut driver = Driver::on_disk(&topology, dir.path(), self.memory_bytes)?;
+        let has_output = Arc::new(AtomicBool::new(false));
+        let seen = has_output.clone();
+        driver.send_output_to(move |_| seen.store(true, Ordering::Relaxed));
         let mut inputs: Vec<_> = driver.sources().map(str::to_owned).collect();
         // The flow's own input goes last, so that it finds what the others have stored.
         inputs.sort_by_key(|input| input == "a");
 
-        let (half, mut spent, mut emitted, mut entries) = (self.keys * PERIODS / 2, Duration::ZERO, 0, [0; 2]);
+        let (half, mut spent, mut entries) = (self.keys * self.periods / 2, Duration::ZERO, [0; 2]);
         for (first, entries) in [0, half].into_iter().zip(&mut entries) {
             for from in (first..first + half).step_by(RECORDS_AT_ONCE as usize) {
                 let numbers = from..(from + RECORDS_AT_ONCE).min(first + half);
                 let records: Vec<_> = numbers.map(|number| case.record(number, self.keys)).collect();
                 let began = Instant::now();
                 inputs.iter().try_for_each(|input| driver.push_all(input, &records))?;
-                emitted += driver.take_output().len();
                 spent += began.elapsed();
             }
             *entries = driver.stored_entries()?;
         }
-        if emitted == 0 {
+        if !has_output.load(Ordering::Relaxed) {
             return Err("nothing came out".into());
         }
         Ok(Measured {
@@ -230,14 +239,14 @@ fn peak_bytes() -> Option<usize> {
 
 /// Prints one step's line, and returns whether it meets every target.
 fn report(case: usize, keys: u64) -> Outcome<bool> {
-    let run = |keys, memory_bytes| Run { case, keys, memory_bytes }.in_new_process();
+    let run = |keys, periods, memory_bytes| Run { case, keys, periods, memory_bytes }.in_new_process();
     // Rounds alternate and the best of each counts, so that a busy moment favours neither.
     let (mut small, mut large) = (f64::MAX, f64::MAX);
     for _ in 0..ROUNDS {
-        small = small.min(run(keys, AMPLE_MEMORY_BYTES)?.nanos_per_record);
-        large = large.min(run(10 * keys, AMPLE_MEMORY_BYTES)?.nanos_per_record);
+        small = small.min(run(keys, PERIODS, AMPLE_MEMORY_BYTES)?.nanos_per_record);
+        large = large.min(run(10 * keys, PERIODS, AMPLE_MEMORY_BYTES)?.nanos_per_record);
     }
-    let tight = run(20 * keys, TIGHT_MEMORY_BYTES)?;
+    let tight = run(SPILLING_SCALE * keys, SPILLING_PERIODS, TIGHT_MEMORY_BYTES)?;
     let (Case { name, forgets, .. }, [middle, end]) = (&CASES[case], tight.entries);
     let (ratio, spilled) = (large / small, tight.nanos_per_record);
     let peak = tight.peak_bytes.map_or("unknown".into(), |bytes| format!("{} MiB", bytes >> 20));
@@ -265,8 +274,9 @@ fn main() -> Outcome<ExitCode> {
     };
     let names: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     println!("1x is {keys} keys and {} records an input; times are in ns a record", keys * PERIODS);
-    println!("targets: a ratio of at most {TARGET_RATIO}, and at 20x a peak within {} MiB", TIGHT_MEMORY_BYTES >> 20);
-    println!("step                      1x     10x  ratio  20x tight     peak    entries: middle, end");
+    let budget = TIGHT_MEMORY_BYTES >> 20;
+    println!("targets: a ratio of at most {TARGET_RATIO}, and at {SPILLING_SCALE}x a peak within {budget} MiB");
+    println!("step                      1x     10x  ratio   spilling     peak    entries: middle, end");
     let mut all_met = true;
     for case in (0..CASES.len()).filter(|case| names.is_empty() || names.iter().any(|name| name == CASES[*case].name)) {
         all_met &= report(case, keys)?;

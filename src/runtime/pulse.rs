@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::state::Store;
 
-/// A slice of work takes milliseconds. This leaves room for a slow disk, and for wiping a large state.
+/// A slice of work takes milliseconds. This leaves room for a slow disk.
 const MIN_PATIENCE: Duration = Duration::from_secs(30);
 /// Silence is counted in steps, so that a time in which the whole process stood still counts as one.
 const STEPS: u32 = 6;

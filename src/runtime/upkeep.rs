@@ -164,19 +164,15 @@ async fn sweep(node: &Node) {
         for id in node.store.holdings() {
             let (topology, step, partition) = &id;
             // Under the board's lock no task can be ordered, so none opens this state meanwhile.
-            let goes_on = || {
-                let board = node.board.lock();
-                let keeper = node.catalog(|catalog| {
-                    catalog.entry(topology).cloned().zip(catalog.keeper_of(topology, step, *partition))
-                });
-                let is_waste = match keeper.filter(|(entry, task)| entry.task_id(*task).is_some()) {
-                    Some((entry, task)) => is_long_gone(node, &board, &entry, task, &id),
-                    None => !board.has_open(topology, step),
-                };
-                is_waste && node.store.sweep(&id).is_ok_and(|is_done| !is_done)
+            let board = node.board.lock();
+            let keeper = node
+                .catalog(|catalog| catalog.entry(topology).cloned().zip(catalog.keeper_of(topology, step, *partition)));
+            let is_waste = match keeper.filter(|(entry, task)| entry.task_id(*task).is_some()) {
+                Some((entry, task)) => is_long_gone(node, &board, &entry, task, &id),
+                None => !board.has_open(topology, step),
             };
-            while goes_on() {
-                sleep(Duration::from_millis(1)).await;
+            if is_waste && let Err(error) = node.store.delete(&id) {
+                tracing::debug!("{error}");
             }
         }
     }
@@ -189,7 +185,7 @@ fn is_long_gone(node: &Node, board: &Board, entry: &Entry, task: TaskKey, id: &S
     // Until this process has joined, the target was made without it.
     board.is_ready()
         && place.is_some_and(|place| place.seats().all(|seat| seat.process != node.config.process))
-        && node.store.followed_at(id).is_ok_and(|time| time.is_none_or(is_stale))
+        && node.store.followed_at(id).is_none_or(is_stale)
         && !board.may_use_state_of(&entry.name, task)
 }
 

@@ -9,7 +9,7 @@ use super::{Blob, Stored};
 use crate::record::same_name;
 
 /// What an entry costs beside its key and value: itself, its place in the table, and the allocator's rounding.
-const ENTRY_OVERHEAD_BYTES: usize = size_of::<Entry>() + 32;
+const ENTRY_OVERHEAD_BYTES: usize = size_of::<Entry>() + 40;
 /// How many keys are warmed at once.
 pub const WARM_KEYS: usize = 64;
 const MAX_WARM_KEY_BYTES: usize = 64;
@@ -35,10 +35,18 @@ pub struct Entry {
     used: bool,
 }
 
+impl Entry {
+    /// Whether a change of it goes to the changelog. That of a key that came and went does not.
+    pub fn is_logged(&self) -> bool {
+        self.existed || self.value.is_some()
+    }
+}
+
 /// The table is never iterated, so its random seed shows nowhere.
 #[derive(Default)]
 pub struct Cache {
-    table: HashTable<Slot>,
+    /// With each key's hash, so that growing reads no entry: that would stop the worker for tens of milliseconds.
+    table: HashTable<(Slot, u32)>,
     hasher: RandomState,
     entries: Vec<Option<Entry>>,
     free: Vec<Slot>,
@@ -53,7 +61,14 @@ impl Cache {
 
     #[inline]
     pub fn find(&self, key: &[u8]) -> Option<Slot> {
-        self.table.find(self.hasher.hash_one(key), |slot| same_name(&self.entry(*slot).key, key)).copied()
+        let hash = self.hash(key);
+        let is_it = |(slot, other): &(Slot, u32)| *other == hash && same_name(&self.entry(*slot).key, key);
+        self.table.find(widen(hash), is_it).map(|(slot, _)| *slot)
+    }
+
+    #[inline]
+    fn hash(&self, key: &[u8]) -> u32 {
+        self.hasher.hash_one(key) as u32
     }
 
     /// Brings the entries of some keys into the processor's cache.
@@ -68,13 +83,13 @@ impl Cache {
             stored[count][prefix.len()..lengths[count]].copy_from_slice(key);
             count += 1;
         }
-        let hashes: [_; WARM_KEYS] = std::array::from_fn(|at| self.hasher.hash_one(&stored[at][..lengths[at]]));
+        let hashes: [_; WARM_KEYS] = std::array::from_fn(|at| self.hash(&stored[at][..lengths[at]]));
         let (mut slots, mut values) = ([None; WARM_KEYS], [None; WARM_KEYS]);
         for (hash, slot) in hashes[..count].iter().zip(&mut slots) {
-            *slot = self.table.iter_hash(*hash).next();
+            *slot = self.table.find(widen(*hash), |(_, other)| other == hash);
         }
         for (slot, value) in slots.iter().zip(&mut values) {
-            *value = slot.and_then(|slot| self.entry(*slot).value.as_deref());
+            *value = slot.and_then(|(slot, _)| self.entry(*slot).value.as_deref());
         }
         for depth in 0..WARM_DEPTH {
             std::hint::black_box(values.iter().flatten().fold(0, |all, value| all ^ value.touch(depth)));
@@ -83,7 +98,7 @@ impl Cache {
 
     #[inline]
     pub fn entry(&self, slot: Slot) -> &Entry {
-        live(&self.entries, slot)
+        self.entries[slot.0 as usize].as_ref().expect("a slot is not kept past its eviction")
     }
 
     /// Also counts as a use.
@@ -112,8 +127,8 @@ impl Cache {
             used: true,
         };
         self.entries[slot.0 as usize] = Some(entry);
-        let Self { table, hasher, entries, .. } = self;
-        table.insert_unique(hasher.hash_one(key), slot, |slot| hasher.hash_one(&*live(entries, *slot).key));
+        let hash = self.hash(key);
+        self.table.insert_unique(widen(hash), (slot, hash), |(_, hash)| widen(*hash));
         self.measure(slot);
         slot
     }
@@ -128,7 +143,7 @@ impl Cache {
 
     pub fn remove(&mut self, slot: Slot) {
         let Some(entry) = self.entries[slot.0 as usize].take() else { return };
-        if let Ok(found) = self.table.find_entry(self.hasher.hash_one(&*entry.key), |other| *other == slot) {
+        if let Ok(found) = self.table.find_entry(widen(self.hash(&entry.key)), |(other, _)| *other == slot) {
             found.remove();
         }
         self.size_bytes -= entry.size_bytes as usize;
@@ -154,7 +169,8 @@ impl Cache {
     }
 }
 
+/// The table places by the lowest bits, and tells neighbours apart by the highest.
 #[inline]
-fn live(entries: &[Option<Entry>], slot: Slot) -> &Entry {
-    entries[slot.0 as usize].as_ref().expect("a slot is not kept past its eviction")
+fn widen(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
 }

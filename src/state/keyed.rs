@@ -1,11 +1,9 @@
 //! One step's state in one partition, through all its layers.
 
 use std::any::Any;
-use std::collections::BTreeSet;
 
-use foldhash::HashMap;
-
-use super::cache::{Cache, Slot};
+use super::cache::{Cache, Slot, WARM_KEYS};
+use super::layer::{Change, Layer, Listing};
 use super::store::Shelf;
 use super::{Blob, StateError, StateId, Store, Stored};
 use crate::model::{Millis, Offset, TopicId};
@@ -19,12 +17,8 @@ const MAX_UNWRITTEN_BYTES: usize = 16 << 20;
 const MAX_UNWRITTEN_RECORDS: u64 = 500_000;
 /// The disk's copy is brought up to date this often, or a crash would find a quiet state too old to go on from.
 const MAX_UNWRITTEN_MS: Millis = 600_000;
-const CHANGE_OVERHEAD_BYTES: usize = 96;
 /// More than a core's own cache holds. Small in tests, so that they warm too.
 const LARGE_CACHE_BYTES: usize = if cfg!(test) { 2 << 10 } else { 256 << 10 };
-
-/// Encoded values by key; None is a delete. Only the disk sees their order, and it sorts them.
-type Changes = HashMap<Blob, Option<Blob>>;
 
 /// An ordered map from bytes to values. A key's first byte, which must be below 255, tells its owner the value's type.
 pub struct State {
@@ -34,19 +28,17 @@ pub struct State {
     open_bytes: usize,
     /// Roughly how many of those were released.
     spent: usize,
-    sealed: Changes,
+    sealed: Layer,
     /// Committed, and not yet on disk.
-    unwritten: Changes,
-    unwritten_bytes: usize,
+    unwritten: Layer,
     /// The changelog offset that the committed layers reflect.
     offset: Option<Offset>,
     /// Whatever they lack was written after this time.
     followed_at: Millis,
     /// Where the changelog ended at a later time, which counts once they get there.
     sighted: Option<(Offset, Millis)>,
-    /// Every key whose value may differ from the disk's. They are sorted only when a scan needs them.
-    sorted: BTreeSet<Blob>,
-    unsorted: Vec<Blob>,
+    /// Every key whose value may differ from the disk's.
+    listing: Listing,
     /// Numbers the next disk write, from 1.
     next_write: u32,
     shelf: Shelf,
@@ -58,7 +50,7 @@ pub struct State {
 pub struct Committed<'a> {
     pub state: &'a mut State,
     cache: Cache,
-    sealed: Changes,
+    sealed: Layer,
 }
 
 impl Committed<'_> {
@@ -83,14 +75,12 @@ impl State {
             open: Vec::new(),
             open_bytes: 0,
             spent: 0,
-            sealed: Changes::default(),
-            unwritten: Changes::default(),
-            unwritten_bytes: 0,
+            sealed: Layer::default(),
+            unwritten: Layer::default(),
             offset: shelf.offset(),
             followed_at: shelf.followed_at(),
             sighted: None,
-            sorted: BTreeSet::new(),
-            unsorted: Vec::new(),
+            listing: Listing::default(),
             next_write: 1,
             shelf,
             memory_bytes: DEFAULT_MEMORY_BYTES,
@@ -104,8 +94,8 @@ impl State {
             self.cache.entry_mut(slot);
             return Ok(slot);
         }
-        let encoded = match self.sealed.get(key).or_else(|| self.unwritten.get(key)) {
-            Some(change) => change.clone(),
+        let encoded = match self.encoded(key) {
+            Some(change) => change.value().cloned(),
             None => self.shelf.get(key)?,
         };
         let value = match encoded {
@@ -186,7 +176,7 @@ impl State {
             self.open_bytes += entry.size_bytes as usize;
             if entry.listed_for != self.next_write {
                 entry.listed_for = self.next_write;
-                self.unsorted.push(entry.key.clone());
+                self.listing.add(entry.key.clone());
             }
         }
         &mut entry.value
@@ -196,18 +186,17 @@ impl State {
     ///
     /// Deleted keys cost time until the disk compacts them, so a caller that deletes as it goes must move `from` on.
     pub fn keys(&mut self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<Blob>, StateError> {
-        self.sorted.extend(self.unsorted.drain(..));
+        self.listing.sort();
         let (mut from, to) = (Blob::from(from), Blob::from(to));
         let mut found = Vec::new();
         while found.len() < limit && from < to {
             let page = self.shelf.keys(&from, &to, limit)?;
             let until = match page.last() {
-                Some(last) if page.len() == limit => [last, &[0][..]].concat().into(),
+                Some(last) if page.len() == limit => Blob::fused(last, &[0]),
                 _ => to.clone(),
             };
-            let above = self.sorted.range::<Blob, _>(&from..&until).filter(|key| self.has_value(key) == Some(true));
-            found.extend(above.take(limit).cloned());
-            found.extend(page.into_iter().filter(|key| self.has_value(key) != Some(false)));
+            self.sift(self.listing.range(&from, &until), false, limit, &mut found);
+            self.sift(page.iter(), true, limit, &mut found);
             found.sort();
             found.dedup();
             from = until;
@@ -216,22 +205,47 @@ impl State {
         Ok(found)
     }
 
-    /// What the layers above the disk say, if anything.
-    fn has_value(&self, key: &[u8]) -> Option<bool> {
-        let cached = self.cache.find(key).map(|slot| self.cache.entry(slot).value.is_some());
-        cached.or_else(|| self.sealed.get(key).or_else(|| self.unwritten.get(key)).map(Option::is_some))
+    /// Adds to `found` the first `limit` of `keys` that have a value, given whether the disk is known to have them.
+    fn sift<'k>(
+        &self,
+        keys: impl Iterator<Item = &'k Blob> + Clone,
+        on_disk: bool,
+        limit: usize,
+        found: &mut Vec<Blob>,
+    ) {
+        let (warms, mut ahead) = (self.is_large() && limit >= WARM_KEYS, keys.clone().map(|key| &**key));
+        let has_value = |(at, key): &(usize, &Blob)| {
+            if warms && at % WARM_KEYS == 0 {
+                self.cache.warm(&[], ahead.by_ref().take(WARM_KEYS));
+            }
+            match self.cache.find(key) {
+                Some(slot) => self.cache.entry(slot).value.is_some(),
+                None => self.encoded(key).map_or(on_disk, |change| change.value().is_some()),
+            }
+        };
+        found.extend(keys.enumerate().filter(has_value).take(limit).map(|(_, key)| key.clone()));
+    }
+
+    /// What the layers between the cache and the disk say of `key`, if anything.
+    #[inline]
+    fn encoded(&self, key: &[u8]) -> Option<&Change> {
+        self.sealed.get(key).or_else(|| self.unwritten.get(key))
     }
 
     /// The state without its open and sealed epochs, to read from. Slots do not carry over in either direction.
     pub fn committed(&mut self) -> Committed<'_> {
-        let mut view = Committed { state: self, cache: Cache::default(), sealed: Changes::default() };
+        let mut view = Committed { state: self, cache: Cache::default(), sealed: Layer::default() };
         view.swap();
         view
     }
 
     /// Roughly the memory that its cache and the changes that wait for the disk take.
     pub fn used_bytes(&self) -> usize {
-        self.cache.size_bytes() + self.unwritten_bytes
+        self.cache.size_bytes() + self.unwritten_bytes()
+    }
+
+    fn unwritten_bytes(&self) -> usize {
+        self.unwritten.size_bytes() + self.listing.size_bytes()
     }
 
     /// Roughly the memory that the open epoch pins; 0 if it changed nothing.
@@ -254,16 +268,22 @@ impl State {
             Blob::from(&buffer[..])
         };
         entries
-            .filter(|entry| entry.existed || entry.value.is_some())
+            .filter(|entry| entry.is_logged())
             .map(|entry| (entry.key.clone(), entry.value.as_deref().map(&mut encode)))
             .collect()
     }
 
     /// Ends the open epoch, given what `encode_open` returned. The epoch before must have been committed.
     pub fn seal(&mut self, changes: Vec<(Blob, Option<Blob>)>) {
-        self.sealed.extend(changes);
+        self.sealed.reserve(changes.len());
+        let mut changes = changes.into_iter();
         for slot in std::mem::take(&mut self.open) {
             let entry = self.cache.entry_mut(slot);
+            if entry.is_logged()
+                && let Some((key, value)) = changes.next()
+            {
+                self.sealed.apply(key, Change::of(value, !entry.existed));
+            }
             (entry.changed, entry.existed) = (false, entry.value.is_some());
             if entry.existed { self.cache.measure(slot) } else { self.cache.remove(slot) }
         }
@@ -280,9 +300,7 @@ impl State {
 
     /// The sealed epoch is durable, and the changelog now ends at `end`.
     pub fn commit(&mut self, end: Offset) -> Result<(), StateError> {
-        for (key, value) in std::mem::take(&mut self.sealed) {
-            self.add_unwritten(key, value);
-        }
+        self.sealed.sink_into(&mut self.unwritten);
         self.reach(end)
     }
 
@@ -291,19 +309,10 @@ impl State {
         if let Some(slot) = self.cache.find(key) {
             self.cache.remove(slot);
         }
-        if self.add_unwritten(key.into(), value.map(Blob::from)) {
-            self.unsorted.push(key.into());
+        let key = Blob::from(key);
+        if self.unwritten.apply(key.clone(), Change::of(value.map(Blob::from), false)) {
+            self.listing.add(key);
         }
-    }
-
-    /// Returns whether the key is new to this layer.
-    fn add_unwritten(&mut self, key: Blob, value: Option<Blob>) -> bool {
-        let key_bytes = CHANGE_OVERHEAD_BYTES + key.len();
-        let size = |value: &Option<Blob>| key_bytes + value.as_ref().map_or(0, |value| value.len());
-        self.unwritten_bytes += size(&value);
-        let replaced = self.unwritten.insert(key, value);
-        self.unwritten_bytes -= replaced.as_ref().map_or(0, size);
-        replaced.is_none()
     }
 
     /// Notes that the committed layers reflect the changelog up to `offset`, and writes them if enough is waiting.
@@ -313,8 +322,7 @@ impl State {
             self.followed_at = self.followed_at.max(time);
         }
         let is_old = self.followed_at.saturating_sub(self.shelf.followed_at()) >= MAX_UNWRITTEN_MS;
-        let listed_bytes = (self.sorted.len() + self.unsorted.len()) * size_of::<Blob>();
-        let is_full = self.unwritten_bytes + listed_bytes >= self.write_bytes.min(self.memory_bytes / 3);
+        let is_full = self.unwritten_bytes() >= self.write_bytes.min(self.memory_bytes / 3);
         let is_far = self.shelf.offset().is_none_or(|written| written.distance_to(offset) >= MAX_UNWRITTEN_RECORDS);
         if is_full || is_old || is_far { self.write() } else { Ok(()) }
     }
@@ -324,11 +332,10 @@ impl State {
         let is_new = (self.offset, self.followed_at) != (self.shelf.offset(), self.shelf.followed_at());
         let Some(offset) = self.offset.filter(|_| is_new) else { return Ok(()) };
         self.shelf.write(self.unwritten.iter(), offset, self.followed_at)?;
-        self.unwritten = Changes::default();
-        self.unwritten_bytes = 0;
+        self.unwritten = Layer::default();
         self.next_write = self.next_write.checked_add(1).unwrap_or(1);
-        self.sorted = self.sealed.keys().cloned().collect();
-        self.unsorted = self.open.iter().map(|slot| self.cache.entry(*slot).key.clone()).collect();
+        let open = self.open.iter().map(|slot| &self.cache.entry(*slot).key);
+        self.listing = self.sealed.iter().map(|(key, _)| key).chain(open).cloned().collect();
         Ok(())
     }
 
@@ -364,8 +371,7 @@ impl State {
     /// Empties every layer.
     pub fn wipe(&mut self) -> Result<(), StateError> {
         self.discard_open();
-        (self.sealed, self.unwritten, self.sorted, self.unsorted) = Default::default();
-        (self.unwritten_bytes, self.offset) = (0, None);
+        (self.sealed, self.unwritten, self.listing, self.offset) = Default::default();
         self.shelf.wipe()
     }
 
@@ -386,7 +392,7 @@ impl State {
             self.forget_spent();
         }
         // The open epoch cannot be evicted, and going round it in search of room would cost its size each time.
-        let limit_bytes = self.memory_bytes.saturating_sub(self.unwritten_bytes).max(self.open_bytes / 4 * 5);
+        let limit_bytes = self.memory_bytes.saturating_sub(self.unwritten_bytes()).max(self.open_bytes / 4 * 5);
         if self.cache.size_bytes() > limit_bytes {
             self.cache.trim(limit_bytes);
         }

@@ -7,6 +7,7 @@
 mod cache;
 mod disk;
 mod keyed;
+mod layer;
 mod loan;
 mod store;
 #[cfg(test)]
@@ -22,9 +23,9 @@ pub use store::{StateId, Store};
 pub use timers::{Timers, ordered, unordered};
 
 /// Immutable bytes that are cheap to clone, and inline when short.
-pub type Blob = fjall::Slice;
+pub type Blob = byteview::ByteView;
 
-/// The longest key that a step may derive from a record. The disk takes 64 KiB, prefixes included.
+/// The longest key that a step may derive from a record. Keys are kept in memory, and copied often.
 pub const MAX_KEY_BYTES: usize = 32 << 10;
 
 /// A value that is kept decoded while it is in use, and encoded once for each epoch that changes it.

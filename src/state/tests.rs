@@ -1,10 +1,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::disk::{Disk, Memory, Write};
 use super::*;
 use crate::model::{Name, Offset, TopicId};
 
@@ -153,7 +150,7 @@ fn f7_an_unreadable_store_starts_afresh() {
     }
     let dir = tempfile::tempdir().unwrap();
     commit(&mut open(&Store::open(dir.path(), 8 << 20).unwrap(), "totals"), 1).unwrap();
-    scribble(&dir.path().join("keys"));
+    scribble(&dir.path().join("runs"));
 
     let store = Store::open(dir.path(), 8 << 20).unwrap();
     assert_eq!((open(&store, "totals").offset(), store.holdings()), (None, vec![]));
@@ -167,53 +164,54 @@ fn a_newer_store_is_refused_by_name() {
     assert!(message.contains("format version 2") && message.contains(dir.path().to_str().unwrap()), "{message}");
 }
 
-/// Like fjall, it takes no write after one has failed.
-struct Filling {
-    memory: Arc<Memory>,
-    full: Arc<AtomicBool>,
-    poisoned: AtomicBool,
-}
-
-impl Disk for Filling {
-    fn get(&self, key: &[u8]) -> Result<Option<Blob>, StateError> {
-        self.memory.get(key)
-    }
-
-    fn keys(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<Blob>, StateError> {
-        self.memory.keys(from, to, limit)
-    }
-
-    fn write(&self, batch: Vec<Write>) -> Result<(), StateError> {
-        self.poisoned.fetch_or(self.full.load(Ordering::SeqCst), Ordering::SeqCst);
-        if self.poisoned.load(Ordering::SeqCst) {
-            return Err(StateError::Disk { action: "write", dir: "small".into(), cause: "no space".into() });
-        }
-        self.memory.write(batch)
-    }
-}
-
 #[test]
-fn the_store_works_again_once_there_is_room() {
-    let (memory, full) = (Arc::new(Memory::default()), Arc::new(AtomicBool::new(false)));
-    let switch = full.clone();
-    let opener = move |_| {
-        Ok(Arc::new(Filling { memory: memory.clone(), full: full.clone(), poisoned: false.into() }) as Arc<dyn Disk>)
-    };
-    let store = Store::with(Path::new("small"), Box::new(opener));
+fn the_store_works_again_once_the_disk_does() {
+    let dir = tempfile::tempdir().unwrap();
+    let (store, runs, aside) = (Store::open(dir.path(), 0).unwrap(), dir.path().join("runs"), dir.path().join("aside"));
     let (mut state, mut neighbour) = (open(&store, "totals"), open(&store, "other"));
     put(&mut neighbour, b"kept", 5);
     commit(&mut neighbour, 1).unwrap();
     neighbour.discard_open();
 
-    switch.store(true, Ordering::SeqCst);
+    fs::rename(&runs, &aside).unwrap();
+    fs::write(&runs, "in the way").unwrap();
     put(&mut state, b"a", 1);
-    assert_eq!(commit(&mut state, 1).unwrap_err().to_string(), "cannot write the state in small: no space");
+    assert!(commit(&mut state, 1).unwrap_err().to_string().starts_with("cannot write the state in"));
 
-    switch.store(false, Ordering::SeqCst);
+    fs::remove_file(&runs).unwrap();
+    fs::rename(&aside, &runs).unwrap();
     let mut state = open(&store, "totals");
     assert_eq!(state.offset(), None);
     commit(&mut state, 1).unwrap();
     assert_eq!(get(&mut neighbour, b"kept"), Some(5));
+}
+
+#[test]
+fn f3_damage_in_one_file_costs_only_its_own_state() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(dir.path(), 0).unwrap();
+    for step in ["totals", "other"] {
+        let mut state = open(&store, step);
+        put(&mut state, b"key", 5);
+        commit(&mut state, 1).unwrap();
+    }
+    let mut first = fs::read(dir.path().join("runs/0")).unwrap();
+    first[6] ^= 1;
+    fs::write(dir.path().join("runs/0"), first).unwrap();
+
+    let error = open(&store, "totals").find(b"key", decode).unwrap_err();
+    assert!(matches!(error, StateError::Unreadable { .. }) && error.to_string().contains("runs/0"), "{error}");
+    assert_eq!((store.holdings(), get(&mut open(&store, "other"), b"key")), (vec![id("other")], Some(5)));
+}
+
+#[test]
+fn one_store_at_a_time_has_a_directory() {
+    let dir = tempfile::tempdir().unwrap();
+    let first = Store::open(dir.path(), 0).unwrap();
+    assert!(Store::open(dir.path(), 0).err().unwrap().to_string().ends_with("another process is using it"));
+    first.close();
+    Store::open(dir.path(), 0).unwrap();
+    commit(&mut open(&first, "totals"), 1).unwrap_err();
 }
 
 #[test]

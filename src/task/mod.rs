@@ -286,10 +286,9 @@ impl Task {
             && self.inputs.iter().all(Input::is_exhausted)
     }
 
-    /// Sets the memory that the task's states share.
+    /// Sets the memory of each of the task's states.
     pub fn set_cache_bytes(&mut self, bytes: usize) {
-        let share = bytes / self.work.states.len().max(1);
-        self.work.states.iter_mut().for_each(|state| state.set_memory_bytes(share));
+        self.work.states.iter_mut().for_each(|state| state.set_memory_bytes(bytes));
     }
 
     /// Has each state write to the disk once this much waits for it.
@@ -297,9 +296,9 @@ impl Task {
         self.work.states.iter_mut().for_each(|state| state.set_write_bytes(bytes));
     }
 
-    /// Roughly the memory that its states take.
-    pub fn state_bytes(&self) -> usize {
-        self.work.states.iter().map(State::used_bytes).sum()
+    /// Roughly the memory that each of its states takes.
+    pub fn state_bytes(&self) -> impl Iterator<Item = usize> {
+        self.work.states.iter().map(State::used_bytes)
     }
 
     /// Discards buffered records and all that is not committed, and puts committed state on disk.

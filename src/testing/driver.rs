@@ -82,8 +82,8 @@ impl Driver {
         let (mut driver, store_bytes) = (Self::new(topology)?, memory_bytes / 4);
         driver.rig.store = Store::open(dir, store_bytes).map_err(|error| invalid(&error))?;
         driver.rig.restart().map_err(stopped)?;
-        let stateful = driver.rig.tasks.iter().filter(|task| !task.changelogs().is_empty()).count();
-        let cache_bytes = (memory_bytes - store_bytes) / 8 * 5 / stateful.max(1);
+        let states: usize = driver.rig.tasks.iter().map(|task| task.changelogs().len()).sum();
+        let cache_bytes = (memory_bytes - store_bytes) / 8 * 5 / states.max(1);
         driver.rig.tasks.iter_mut().for_each(|task| task.set_cache_bytes(cache_bytes));
         Ok(driver)
     }
@@ -163,6 +163,12 @@ impl Driver {
     /// What has been written since the last call, dead letters included. Each topic's records are in order.
     pub fn take_output(&mut self) -> Vec<OutputRecord> {
         std::mem::take(&mut self.rig.output)
+    }
+
+    /// From now on hands each record to `sink` as it is written, instead of keeping it for [`Driver::take_output`].
+    /// For output that outgrows memory, as when many windows close at once.
+    pub fn send_output_to(&mut self, sink: impl FnMut(OutputRecord) + Send + 'static) {
+        self.rig.sink = Some(Box::new(sink));
     }
 
     /// How many entries the steps store, their bookkeeping included. Only its trend means anything: it shows whether

@@ -40,6 +40,10 @@ impl MemoryLog {
         Chunk { topic_id: TopicId::default(), from, next, end, batches }
     }
 
+    pub fn trim_partition(&mut self, partition: &Partition) {
+        self.partitions.get_mut(partition).into_iter().for_each(|batches| batches.kept.clear());
+    }
+
     /// Forgets every record, and keeps the offsets.
     pub fn trim(&mut self) {
         self.partitions.values_mut().for_each(|batches| batches.kept.clear());

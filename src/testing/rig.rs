@@ -29,6 +29,8 @@ pub struct Rig {
     pub now: Millis,
     /// What has been committed to the user's topics, in order.
     pub output: Vec<OutputRecord>,
+    /// Takes the output instead. Nothing is then kept that no task reads, so no task can be restored.
+    pub sink: Option<Box<dyn FnMut(OutputRecord) + Send>>,
     /// What new tasks are told of the Schema Registry.
     pub access: Access,
     globals: Globals,
@@ -68,6 +70,7 @@ impl Rig {
             topics: topics(plan, &sizing, partitions_of),
             now,
             output: Vec::new(),
+            sink: None,
             access: Access::None,
             globals: Globals::default(),
             global_offsets: BTreeMap::new(),
@@ -181,8 +184,15 @@ impl Rig {
         let (mut ends, internal) = (BTreeMap::new(), InternalTopics::of(&Name::new(APP)));
         for (partition, batch) in sealed.writes {
             let batch = self.log.append(&partition, batch).map_err(Failure::new)?;
+            let start = self.output.len();
             if !internal.includes(&partition.topic) {
                 collect(&partition, &batch, &mut self.output)?;
+            }
+            if let Some(sink) = &mut self.sink {
+                self.output.drain(start..).for_each(sink);
+                if self.plan.globals().is_empty() && !self.inputs.iter().flatten().any(|input| *input == partition) {
+                    self.log.trim_partition(&partition);
+                }
             }
             ends.insert(partition, batch.header().next_offset());
         }

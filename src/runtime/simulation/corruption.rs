@@ -139,7 +139,7 @@ fn f3_a_damaged_state_directory_is_rebuilt_while_other_instances_go_on() {
         let (generation, before) = (world.generation(), world.reads("b"));
         world.stop("a").await;
         world.host("a").store.close();
-        scribble(&dir.path().join("keys"));
+        scribble(&dir.path().join("runs"));
 
         world.host("a").store = Store::open(dir.path(), 8 << 20).unwrap();
         world.start("a").await;

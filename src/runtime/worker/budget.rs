@@ -24,7 +24,7 @@ pub struct Stride {
 impl Stride {
     /// Beside a live topology, which has to wait for each of these.
     pub const SHORT: Self =
-        Self { epoch_bytes: 512 << 10, changed_bytes: 1 << 20, due_bytes: 512 << 10, write_bytes: 256 << 10 };
+        Self { epoch_bytes: 256 << 10, changed_bytes: 1 << 20, due_bytes: 256 << 10, write_bytes: 1 << 20 };
 }
 
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ pub struct Budget {
     pub input_bytes: usize,
     /// For the open epochs of all the worker's tasks. As much again may be in flight.
     pub epoch_bytes: usize,
-    /// For each stateful task. Those that need less leave it higher for the others.
+    /// For each state. Those that need less leave it higher for the others.
     pub cache_bytes: usize,
     state_bytes: usize,
     /// What all state took when `cache_bytes` was set.
@@ -75,7 +75,7 @@ impl Budget {
         has_outgrown || (self.cache_bytes < self.state_bytes && used_bytes < self.state_bytes / 4 * 3)
     }
 
-    /// Sets `cache_bytes` as high as leaves room for the tasks that take less. `used` has what each takes.
+    /// Sets `cache_bytes` as high as leaves room for the states that take less. `used` has what each takes.
     pub fn share(&mut self, mut used: Vec<usize>) {
         used.sort_unstable();
         let (mut left, count) = (self.state_bytes, used.len());
@@ -87,7 +87,7 @@ impl Budget {
         self.cache_bytes = level.unwrap_or(self.state_bytes);
     }
 
-    /// Notes what is left once the tasks have evicted what they can.
+    /// Notes what is left once the states have evicted what they can.
     pub fn shared(&mut self, used_bytes: usize) {
         self.shared_at_bytes = used_bytes;
     }
@@ -98,7 +98,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn busy_tasks_share_what_idle_ones_leave() {
+    fn busy_states_share_what_idle_ones_leave() {
         let mut budget = Budget::with(1600);
         assert!(!budget.needs_sharing(1000) && budget.needs_sharing(1100));
         budget.share([vec![1; 100], vec![700, 100, 600]].concat());

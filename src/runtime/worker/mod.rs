@@ -114,10 +114,10 @@ impl Worker {
 
     fn share_memory(&mut self) {
         if self.budget.needs_sharing(self.agenda.state_bytes()) {
-            self.budget.share(self.slots.values().map(Slot::state_bytes).collect());
+            self.budget.share(self.slots.values().flat_map(Slot::state_bytes).collect());
             for (task, slot) in &mut self.slots {
                 slot.set_cache_bytes(self.budget.cache_bytes);
-                self.agenda.note_state_bytes(*task, slot.state_bytes());
+                self.agenda.note_state_bytes(*task, slot.state_bytes().sum());
             }
             self.budget.shared(self.agenda.state_bytes());
         }
@@ -218,7 +218,7 @@ impl Worker {
             self.stale.insert(task);
         }
         self.agenda.set(task, needs);
-        self.agenda.note_state_bytes(task, slot.state_bytes());
+        self.agenda.note_state_bytes(task, slot.state_bytes().sum());
         if needs.release {
             self.slots.remove(&task).into_iter().for_each(Slot::close);
             self.agenda.remove(task);

@@ -367,13 +367,14 @@ impl Slot {
         self.rest(Duration::ZERO);
     }
 
-    /// The memory that its state takes.
-    pub fn state_bytes(&self) -> usize {
-        match &self.phase {
-            Phase::Restoring(restore) => restore.task.state_bytes(),
-            Phase::Running(run) => run.task.state_bytes(),
-            Phase::Resting(_) | Phase::Describing { .. } => 0,
-        }
+    /// The memory that each of its states takes.
+    pub fn state_bytes(&self) -> impl Iterator<Item = usize> {
+        let task = match &self.phase {
+            Phase::Restoring(restore) => Some(&restore.task),
+            Phase::Running(run) => Some(&run.task),
+            Phase::Resting(_) | Phase::Describing { .. } => None,
+        };
+        task.into_iter().flat_map(Task::state_bytes)
     }
 
     pub fn set_cache_bytes(&mut self, bytes: usize) {

@@ -1,0 +1,153 @@
+//! The pages that a run is made of. Each is its content, then a checksum.
+//!
+//! - A **block** is entries in key order: the key's length, the value's length plus one or else 0, the key, the value.
+//! - A **guide** follows some blocks: the length of a Bloom filter of their keys, the filter, and an entry for each
+//!   block, with its last key and its length.
+//!
+//! Lengths in entries are varints, and other numbers are little-endian.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+pub const CHECKSUM_BYTES: usize = 8;
+/// With the probes, which all fall in one word, about one absent key in a hundred gets through.
+const FILTER_BITS_PER_KEY: usize = 12;
+const FILTER_PROBES: u32 = 5;
+
+/// Where a page is in its file, checksum included.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Place {
+    pub at: u64,
+    pub len: u32,
+}
+
+impl Place {
+    pub fn end(self) -> u64 {
+        self.at + u64::from(self.len)
+    }
+}
+
+/// Ends the page that began at `start` in `out`.
+pub fn seal(out: &mut Vec<u8>, start: usize) {
+    out.extend(xxh3_64(&out[start..]).to_le_bytes());
+}
+
+pub fn verify(mut page: Bytes) -> Option<Bytes> {
+    let (content, checksum) = page.split_last_chunk::<CHECKSUM_BYTES>()?;
+    let len = (xxh3_64(content) == u64::from_le_bytes(*checksum)).then_some(content.len())?;
+    page.truncate(len);
+    Some(page)
+}
+
+/// Where an entry's parts are in its page.
+#[derive(Clone, Default)]
+pub struct Entry {
+    pub key: Range<usize>,
+    /// None for a delete.
+    pub value: Option<Range<usize>>,
+}
+
+impl Entry {
+    pub fn put(out: &mut Vec<u8>, key: &[u8], value: Option<&[u8]>) {
+        for mut length in [key.len(), value.map_or(0, |value| value.len() + 1)] {
+            while length >= 0x80 {
+                out.push(length as u8 | 0x80);
+                length >>= 7;
+            }
+            out.push(length as u8);
+        }
+        out.extend_from_slice(key);
+        out.extend_from_slice(value.unwrap_or_default());
+    }
+
+    /// The entry that begins at `at`. None at the end of the page.
+    #[inline]
+    pub fn read(page: &[u8], mut at: usize) -> Option<Self> {
+        let (key_len, value_len) = (take_length(page, &mut at)?, take_length(page, &mut at)?);
+        let key = at..at + key_len;
+        let entry = Self { value: value_len.checked_sub(1).map(|len| key.end..key.end + len), key };
+        (entry.end() <= page.len()).then_some(entry)
+    }
+
+    #[inline]
+    pub fn end(&self) -> usize {
+        self.value.as_ref().map_or(self.key.end, |value| value.end)
+    }
+}
+
+#[inline]
+fn take_length(page: &[u8], at: &mut usize) -> Option<usize> {
+    let mut length = 0;
+    for shift in [0, 7, 14, 21, 28] {
+        let byte = *page.get(*at)?;
+        (*at, length) = (*at + 1, length | usize::from(byte & 0x7f) << shift);
+        if byte < 0x80 {
+            return Some(length);
+        }
+    }
+    None
+}
+
+/// All that a filter needs of a key.
+#[derive(Clone, Copy)]
+pub struct KeyHash(u64);
+
+impl KeyHash {
+    pub fn of(key: &[u8]) -> Self {
+        Self(xxh3_64(key))
+    }
+
+    /// Its word among so many, and its bits there.
+    #[inline]
+    fn bits(self, words: usize) -> (usize, u64) {
+        let mask = (0..FILTER_PROBES).fold(0, |mask, probe| mask | 1 << (self.0 >> (6 * probe) & 63));
+        ((((self.0 >> 32) * words as u64) >> 32) as usize, mask)
+    }
+}
+
+#[derive(Default)]
+pub struct Guide(pub Bytes);
+
+impl Guide {
+    /// `blocks` has the entries for the blocks, as [`Guide::put_block`] wrote them.
+    pub fn put(out: &mut Vec<u8>, keys: &[KeyHash], blocks: &[u8]) {
+        let mut filter = vec![0u64; (keys.len() * FILTER_BITS_PER_KEY).div_ceil(64)];
+        for key in keys {
+            let (word, mask) = key.bits(filter.len());
+            filter[word] |= mask;
+        }
+        out.extend((filter.len() as u32 * 8).to_le_bytes());
+        out.extend(filter.into_iter().flat_map(u64::to_le_bytes));
+        out.extend_from_slice(blocks);
+    }
+
+    pub fn put_block(blocks: &mut Vec<u8>, last_key: &[u8], len: u32) {
+        Entry::put(blocks, last_key, Some(&len.to_le_bytes()));
+    }
+
+    fn filter(&self) -> &[u8] {
+        let parts = self.0.split_first_chunk();
+        parts.and_then(|(len, rest)| rest.get(..u32::from_le_bytes(*len) as usize)).unwrap_or_default()
+    }
+
+    pub fn may_hold(&self, key: KeyHash) -> bool {
+        let (words, _) = self.filter().as_chunks();
+        let (word, mask) = key.bits(words.len());
+        words.get(word).is_some_and(|word| u64::from_le_bytes(*word) & mask == mask)
+    }
+
+    /// Where the entry of its first block begins.
+    pub fn first_block(&self) -> usize {
+        size_of::<u32>() + self.filter().len()
+    }
+
+    /// The last key and the length of the block whose entry begins at `at`, which then moves on to the next.
+    pub fn take_block(&self, at: &mut usize) -> Option<(&[u8], u32)> {
+        let entry = Entry::read(&self.0, *at)?;
+        *at = entry.end();
+        Some((&self.0[entry.key], u32::from_le_bytes(self.0[entry.value?].try_into().ok()?)))
+    }
+}

@@ -1,0 +1,126 @@
+//! Writes a run, a section at a time.
+
+use std::io;
+
+use super::files::{Files, Number};
+use super::page::{self, Entry, Guide, KeyHash, Place};
+use super::run::{Checkpoint, Contents, Label, Run, Section, Span};
+use crate::state::StateId;
+
+/// Small in tests, so that modest states have many of each.
+const BLOCK_BYTES: usize = if cfg!(test) { 64 } else { 2 << 10 };
+const SECTION_BYTES: usize = if cfg!(test) { 256 } else { 64 << 10 };
+/// A sync of more would hold up those of others on the same disk, such as the embedded log's.
+const SYNC_BYTES: u64 = 4 << 20;
+
+/// Its file is deleted unless it is finished.
+pub struct Writer<'a> {
+    files: &'a Files,
+    pub file: Number,
+    is_durable: bool,
+    is_finished: bool,
+    contents: Contents,
+    written_bytes: u64,
+    /// The open section, and where its open block begins.
+    section: Vec<u8>,
+    block_start: usize,
+    last_key: Vec<u8>,
+    hashes: Vec<KeyHash>,
+    blocks: Vec<u8>,
+}
+
+impl<'a> Writer<'a> {
+    /// If it `is_durable`, the finished run survives a power loss.
+    pub fn create(files: &'a Files, is_durable: bool) -> io::Result<Self> {
+        Ok(Self {
+            files,
+            file: files.create()?,
+            is_durable,
+            is_finished: false,
+            contents: Contents::default(),
+            written_bytes: 0,
+            section: Vec::new(),
+            block_start: 0,
+            last_key: Vec::new(),
+            hashes: Vec::new(),
+            blocks: Vec::new(),
+        })
+    }
+
+    /// Keys must ascend.
+    pub fn push(&mut self, key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
+        if self.contents.entries == 0 {
+            self.contents.first_key = key.into();
+        }
+        self.contents.entries += 1;
+        key.clone_into(&mut self.last_key);
+        self.hashes.push(KeyHash::of(key));
+        Entry::put(&mut self.section, key, value);
+        if self.section.len() - self.block_start >= BLOCK_BYTES {
+            self.end_block();
+        }
+        if self.block_start >= SECTION_BYTES {
+            self.end_section();
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    fn end_block(&mut self) {
+        if self.section.len() > self.block_start {
+            page::seal(&mut self.section, self.block_start);
+            Guide::put_block(&mut self.blocks, &self.last_key, (self.section.len() - self.block_start) as u32);
+            self.block_start = self.section.len();
+        }
+    }
+
+    fn end_section(&mut self) {
+        self.end_block();
+        let start = self.section.len();
+        if start > 0 {
+            Guide::put(&mut self.section, &self.hashes, &self.blocks);
+            page::seal(&mut self.section, start);
+            let guide = Place { at: self.written_bytes + start as u64, len: (self.section.len() - start) as u32 };
+            self.contents.sections.push(Section { last_key: self.last_key.clone(), at: self.written_bytes, guide });
+            self.hashes.clear();
+            self.blocks.clear();
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.files.append(self.file, &self.section)?;
+        let before = self.written_bytes;
+        (self.written_bytes, self.block_start) = (before + self.section.len() as u64, 0);
+        self.section.clear();
+        if self.is_durable && before / SYNC_BYTES < self.written_bytes / SYNC_BYTES {
+            self.files.sync(self.file)?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self, state: StateId, span: Span, checkpoint: Checkpoint) -> io::Result<Run> {
+        self.end_section();
+        let label = Label { state, span, checkpoint, contents: std::mem::take(&mut self.contents) };
+        let label_at = self.written_bytes + self.section.len() as u64;
+        for content in [postcard::to_stdvec(&label).map_err(io::Error::other)?, label_at.to_le_bytes().into()] {
+            let start = self.section.len();
+            self.section.extend(content);
+            page::seal(&mut self.section, start);
+        }
+        self.flush()?;
+        if self.is_durable {
+            self.files.sync(self.file)?;
+        }
+        self.is_finished = true;
+        Ok(Run { file: self.file, size_bytes: self.written_bytes, label })
+    }
+}
+
+impl Drop for Writer<'_> {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            // If it stays, the next opening deletes it.
+            let _ = self.files.remove(self.file);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Encoded changes that lie above the disk, and the order of their keys.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+
+use super::Blob;
+
+/// A place in a table that may be half empty, and what sorting it for a write takes.
+const CHANGE_OVERHEAD_BYTES: usize = 96;
+const LISTING_BYTES: usize = 40;
+
+pub enum Change {
+    /// It `is_new` if nothing beneath its layer has the key.
+    Put {
+        value: Blob,
+        is_new: bool,
+    },
+    Delete,
+}
+
+impl Change {
+    pub fn of(value: Option<Blob>, is_new: bool) -> Self {
+        value.map_or(Self::Delete, |value| Self::Put { value, is_new })
+    }
+
+    pub fn value(&self) -> Option<&Blob> {
+        if let Self::Put { value, .. } = self { Some(value) } else { None }
+    }
+}
+
+/// Only the disk sees the order of its keys, and it sorts them.
+#[derive(Default)]
+pub struct Layer {
+    changes: HashMap<Blob, Change>,
+    size_bytes: usize,
+}
+
+impl Layer {
+    pub fn size_bytes(&self) -> usize {
+        self.size_bytes
+    }
+
+    #[inline]
+    pub fn get(&self, key: &[u8]) -> Option<&Change> {
+        self.changes.get(key)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Blob, Option<&Blob>)> {
+        self.changes.iter().map(|(key, change)| (key, change.value()))
+    }
+
+    pub fn reserve(&mut self, changes: usize) {
+        self.changes.reserve(changes);
+    }
+
+    /// Lays `change` over what is here. A key that came and went leaves nothing. Returns whether the key is new here.
+    pub fn apply(&mut self, key: Blob, mut change: Change) -> bool {
+        let key_bytes = CHANGE_OVERHEAD_BYTES + key.len();
+        let size = |change: &Change| key_bytes + change.value().map_or(0, |value| value.len());
+        let mut earlier = match self.changes.entry(key) {
+            Entry::Occupied(earlier) => earlier,
+            Entry::Vacant(place) => {
+                self.size_bytes += size(place.insert(change));
+                return true;
+            }
+        };
+        self.size_bytes -= size(earlier.get());
+        let was_new = matches!(earlier.get(), Change::Put { is_new: true, .. });
+        match &mut change {
+            Change::Delete if was_new => {
+                earlier.remove();
+                return false;
+            }
+            Change::Delete => {}
+            Change::Put { is_new, .. } => *is_new = was_new,
+        }
+        self.size_bytes += size(&change);
+        earlier.insert(change);
+        false
+    }
+
+    /// Moves all its changes onto the layer beneath.
+    pub fn sink_into(&mut self, beneath: &mut Self) {
+        for (key, change) in std::mem::take(self).changes {
+            beneath.apply(key, change);
+        }
+    }
+}
+
+/// Keys that are sorted only when a scan needs them.
+#[derive(Default)]
+pub struct Listing {
+    sorted: BTreeSet<Blob>,
+    unsorted: Vec<Blob>,
+}
+
+impl Listing {
+    pub fn size_bytes(&self) -> usize {
+        (self.sorted.len() + self.unsorted.len()) * LISTING_BYTES
+    }
+
+    #[inline]
+    pub fn add(&mut self, key: Blob) {
+        self.unsorted.push(key);
+    }
+
+    pub fn sort(&mut self) {
+        // Building a tree at once is several times quicker for each key than adding to it.
+        if self.unsorted.len() > self.sorted.len() / 4 {
+            self.sorted.append(&mut BTreeSet::from_iter(std::mem::take(&mut self.unsorted)));
+        } else {
+            self.unsorted.sort_unstable();
+            self.sorted.extend(self.unsorted.drain(..));
+        }
+    }
+
+    /// Of those that were there at the last sort.
+    pub fn range(&self, from: &Blob, to: &Blob) -> impl Iterator<Item = &Blob> + Clone {
+        self.sorted.range::<Blob, _>(from..to)
+    }
+}
+
+impl FromIterator<Blob> for Listing {
+    fn from_iter<I: IntoIterator<Item = Blob>>(keys: I) -> Self {
+        Self { sorted: BTreeSet::new(), unsorted: keys.into_iter().collect() }
+    }
+}
