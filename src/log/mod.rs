@@ -75,6 +75,10 @@ pub trait Writer: Send {
 
     /// Discards the open transaction, if there is one.
     async fn abort(&mut self) -> Result<()>;
+
+    /// Waits, briefly, until the next transaction would not be held up by the last. What is gathered after this is
+    /// fresher than what waits inside `append`. Cancel-safe.
+    async fn await_readiness(&mut self) {}
 }
 
 /// One member of a group, by the rules of Kafka's classic protocol.

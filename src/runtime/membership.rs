@@ -125,7 +125,7 @@ async fn reason_to_rejoin(node: &Node, worker: u16) -> Result<()> {
             Rejoin::Never => changed.await,
         };
     }
-    node.board.update(Board::count_requested_rebalance);
+    node.board.update(Board::request_rebalance);
     Ok(())
 }
 

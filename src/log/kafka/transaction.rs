@@ -104,6 +104,13 @@ impl Transactions {
         }
     }
 
+    /// Settles early, if the last transaction has only its markers to be written. A failure shows in the next one.
+    pub async fn await_markers(&mut self) {
+        if matches!(self.owed, Owed::Markers(..)) {
+            let _ = tokio::time::timeout(MARKERS_TAKE, self.settle()).await;
+        }
+    }
+
     /// Gives up the open transaction. [`Self::settle`] tells the coordinator.
     pub fn abandon(&mut self) {
         self.owed = Owed::Abort;

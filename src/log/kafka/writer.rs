@@ -125,4 +125,8 @@ impl Writer for KafkaWriter {
         let outcome = self.discard().await;
         self.end_call(outcome).await
     }
+
+    async fn await_readiness(&mut self) {
+        self.transactions.await_markers().await;
+    }
 }

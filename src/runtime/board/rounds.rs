@@ -269,8 +269,10 @@ impl Board {
             .map_or(Rejoin::Never, |since| Rejoin::Request(*since + self.config.park_timeout))
     }
 
-    pub(in crate::runtime) fn count_requested_rebalance(&mut self) {
+    /// The other members here join too, rather than hear of it with their next heartbeat.
+    pub(in crate::runtime) fn request_rebalance(&mut self) {
         self.rebalances_requested += 1;
+        self.desks.iter_mut().filter(|desk| desk.is_stable()).for_each(|desk| desk.must_rejoin = true);
     }
 
     /// Starts a round, so that the leader looks again at something that it waits for.

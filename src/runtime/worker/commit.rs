@@ -99,6 +99,9 @@ impl Transactions {
                 Ok(ends) => {
                     effort.succeed();
                     self.node.commit_times.lock().note(began.elapsed());
+                    if let Some(writer) = &mut self.writer {
+                        writer.await_readiness().await;
+                    }
                     return Ended { committed: parts, ends, ..ended };
                 }
                 Err(failed) => failed,

@@ -25,9 +25,9 @@ pub enum Done {
     Probed(Topic, Result<Option<TopicInfo>>),
     Located(Result<Bearings>),
     /// From the changelog at this position in the task's list.
-    Followed(usize, Result<Chunk>, Option<Turn>),
+    Followed(usize, Result<Chunk>, Turn),
     /// From the input at this position.
-    Fetched(usize, Result<Chunk>, Option<Turn>),
+    Fetched(usize, Result<Chunk>, Turn),
     Sighted(Vec<Sighting>),
     /// By the Schema Registry.
     Answered(std::result::Result<Answer, RegistryError>),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::intake::Turn;
 use super::jobs::{self, Done, Job, Topics};
 use super::opening::{self, Bearings};
 use super::slot::Context;
@@ -68,7 +69,7 @@ impl Restore {
             changelog.job = Some(cx.start(async move {
                 let (chunk, turn) = match intake {
                     Some(intake) => intake.in_turn(chunk).await,
-                    None => (chunk.await, None),
+                    None => (chunk.await, Turn::default()),
                 };
                 Done::Followed(at, chunk, turn)
             }));

@@ -102,13 +102,16 @@ impl Run {
                 continue;
             };
             let (partition, wait) = (feed.input.partition.clone(), self.task.knows_end(at));
+            let id = self.topics.get(&partition.topic).map(|info| info.id);
+            let spot = id.filter(|_| feed.has_backlog && wait).map(|id| (id, partition.clone(), from));
             let chunk =
                 opening::fetch_input(cx.node.clone(), Fetch { partition, from, max_bytes: cx.fetch_bytes, wait });
             let intake = (feed.has_backlog || !wait).then(|| cx.intake.clone());
             let job = cx.start(async move {
-                let (chunk, turn) = match intake {
-                    Some(intake) => intake.in_turn(chunk).await,
-                    None => (chunk.await, None),
+                let (chunk, turn) = match (intake, spot) {
+                    (Some(intake), Some(spot)) => intake.share(spot, chunk).await,
+                    (Some(intake), None) => intake.in_turn(chunk).await,
+                    (None, _) => (chunk.await, Turn::default()),
                 };
                 Done::Fetched(at, chunk, turn)
             });
@@ -116,7 +119,7 @@ impl Run {
         }
     }
 
-    pub fn fetched(&mut self, at: usize, chunk: Result<Chunk>, turn: Option<Turn>, cx: &Context<'_>) -> Result<()> {
+    pub fn fetched(&mut self, at: usize, chunk: Result<Chunk>, turn: Turn, cx: &Context<'_>) -> Result<()> {
         let (feed, chunk) = (&mut self.inputs[at], chunk?);
         // An open transaction also keeps a reader short of the end, and nothing follows until it commits.
         (feed.job, feed.has_backlog) = (None, chunk.next < chunk.end && chunk.size_bytes() >= cx.fetch_bytes / 4);
