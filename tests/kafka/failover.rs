@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::Stdio;
+use std::sync::{Mutex, mpsc};
 
 use anabranch::TaskState::Running;
-use anabranch::{TaskRole, TaskStatus};
+use anabranch::extension::Extensions;
+use anabranch::{Instance, KafkaConfig, Location, TaskRole, TaskStatus, Topology};
 
 use crate::counting::{Counting, KEYS, TASKS};
 use crate::process::{Process, until};
@@ -184,4 +186,35 @@ fn the_leader_ends_the_open_transaction_of_a_process_that_has_gone() {
     counting.feed(40);
     until("the output behind the transaction", || counting.read("copy").len() as u64 == counting.fed);
     counting.assert_exact();
+}
+
+#[test]
+fn a_stuck_static_worker_loses_its_tasks_to_its_sibling_and_rejoins_when_it_wakes() {
+    let (mut counting, runtime) = (counting("stuck"), tokio::runtime::Runtime::new().unwrap());
+    let (wake, woken) = mpsc::channel::<()>();
+    let once = Mutex::new(Some(woken));
+    let extensions = Extensions::new().function("hang_at", move |is_now: bool| {
+        let woken = once.lock().unwrap().take_if(|_| is_now);
+        Ok(woken.map(|woken| woken.recv().is_ok()))
+    });
+    let text = counting.text("first").replace("vars.mark", "hang_at(value.n == 35)");
+    let builder = Instance::builder(&counting.name).location(Location::Kafka(KafkaConfig::new(address(0))));
+    let builder = builder.data_dir(counting.sandbox.path()).instance_id("a").workers(2);
+    let instance = runtime.block_on(builder.start()).unwrap();
+    runtime.block_on(instance.add_named_topology(Topology::from_yaml_with(&text, &extensions).unwrap())).unwrap();
+    let shares = || {
+        let tasks = instance.status().topologies.remove(0).tasks;
+        let of = |worker| tasks.iter().filter(|task| task.worker == worker && task.state == Running).count();
+        [of(0).min(of(1)), of(0).max(of(1))]
+    };
+    counting.assert_exact();
+    assert_eq!(shares(), [TASKS / 2; 2]);
+
+    counting.feed(10);
+    until("the sibling to take every task", || shares() == [0, TASKS]);
+    counting.assert_exact();
+    wake.send(()).unwrap();
+    until("even shares", || shares() == [TASKS / 2; 2]);
+    counting.assert_exact();
+    runtime.block_on(instance.shutdown()).unwrap();
 }
