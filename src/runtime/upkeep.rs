@@ -162,19 +162,23 @@ async fn sweep(node: &Node) {
     loop {
         sleep(TIDY_EVERY).await;
         for id in node.store.holdings() {
-            let (topology, step, partition) = &id;
             // Under the board's lock no task can be ordered, so none opens this state meanwhile.
-            let board = node.board.lock();
-            let keeper = node
-                .catalog(|catalog| catalog.entry(topology).cloned().zip(catalog.keeper_of(topology, step, *partition)));
-            let is_waste = match keeper.filter(|(entry, task)| entry.task_id(*task).is_some()) {
-                Some((entry, task)) => is_long_gone(node, &board, &entry, task, &id),
-                None => !board.has_open(topology, step),
-            };
-            if is_waste && let Err(error) = node.store.delete(&id) {
-                tracing::debug!("{error}");
+            let forget = |board: &Board| is_waste(node, board, &id).then(|| node.store.try_forget(&id)).flatten();
+            let Some(remains) = forget(&node.board.lock()) else { continue };
+            if let Err(error) = remains.delete() {
+                tracing::warn!("cannot delete the old state of step `{}` of `{}`: {error}", id.1, id.0);
             }
+            tokio::task::yield_now().await;
         }
+    }
+}
+
+fn is_waste(node: &Node, board: &Board, id @ (topology, step, partition): &StateId) -> bool {
+    let keeper =
+        node.catalog(|catalog| catalog.entry(topology).cloned().zip(catalog.keeper_of(topology, step, *partition)));
+    match keeper.filter(|(entry, task)| entry.task_id(*task).is_some()) {
+        Some((entry, task)) => is_long_gone(node, board, &entry, task, id),
+        None => !board.has_open(topology, step),
     }
 }
 

@@ -9,7 +9,7 @@ use super::Blob;
 
 /// A place in a table that may be half empty, and what sorting it for a write takes.
 const CHANGE_OVERHEAD_BYTES: usize = 96;
-const LISTING_BYTES: usize = 40;
+const LISTING_BYTES: usize = 32;
 
 pub enum Change {
     /// It `is_new` if nothing beneath its layer has the key.
@@ -94,15 +94,17 @@ impl Layer {
 pub struct Listing {
     sorted: BTreeSet<Blob>,
     unsorted: Vec<Blob>,
+    size_bytes: usize,
 }
 
 impl Listing {
     pub fn size_bytes(&self) -> usize {
-        (self.sorted.len() + self.unsorted.len()) * LISTING_BYTES
+        self.size_bytes
     }
 
     #[inline]
     pub fn add(&mut self, key: Blob) {
+        self.size_bytes += LISTING_BYTES + key.len();
         self.unsorted.push(key);
     }
 
@@ -124,6 +126,8 @@ impl Listing {
 
 impl FromIterator<Blob> for Listing {
     fn from_iter<I: IntoIterator<Item = Blob>>(keys: I) -> Self {
-        Self { sorted: BTreeSet::new(), unsorted: keys.into_iter().collect() }
+        let mut listing = Self::default();
+        keys.into_iter().for_each(|key| listing.add(key));
+        listing
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
-use super::disk::{Checkpoint, Disk, Files, Stack, is_damage};
+use super::disk::{Checkpoint, Disk, Files, Remains, Stack, is_damage};
 use super::loan::{Loan, Recalled};
 use super::{Blob, StateError};
 use crate::model::{Millis, Name, Offset, TopicId};
@@ -74,9 +74,9 @@ impl Store {
         self.0.disk.stack(id).checkpoint().map(|checkpoint| checkpoint.followed_at)
     }
 
-    /// Deletes a state that nobody has open.
-    pub fn delete(&self, id: &StateId) -> Result<(), StateError> {
-        self.0.disk.stack(id).wipe().map_err(|error| self.refusal("delete", error))
+    /// Forgets a state that nobody has open, and gives its files to delete. It never waits, and so may do nothing.
+    pub fn try_forget(&self, id: &StateId) -> Option<Remains> {
+        self.0.disk.stack(id).try_clear()
     }
 
     fn refusal(&self, action: &'static str, cause: impl ToString) -> StateError {

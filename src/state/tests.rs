@@ -228,6 +228,21 @@ fn the_cache_keeps_to_its_memory() {
 }
 
 #[test]
+fn long_keys_that_came_and_went_count_against_the_memory() {
+    let store = Store::in_memory();
+    let mut state = open(&store, "totals");
+    state.set_memory_bytes(30_000);
+    for end in 1..200u8 {
+        put(&mut state, &[end; 1000], 1);
+        let slot = state.find(&[end - 1; 1000], decode).unwrap();
+        state.take::<Number>(slot);
+        state.seal(state.encode_open());
+        state.commit(Offset(end.into())).unwrap();
+    }
+    assert!(open(&store, "totals").offset() > Some(Offset(180)));
+}
+
+#[test]
 fn timers_come_due_in_order_from_every_layer() {
     let (mut state, mut timers) = (open(&Store::in_memory(), "totals"), Timers::default());
     timers.set(&mut state, 30, b"disk").unwrap();

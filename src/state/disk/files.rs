@@ -20,9 +20,13 @@ pub const FORMAT_VERSION: u32 = 1;
 const VERSION_FILE: &str = "format-version";
 const RUNS_DIR: &str = "runs";
 const MAX_OPEN_FILES: usize = 96;
+/// A smaller file is not worth a descriptor, since its few pages are soon cached.
+const SMALL_FILE_BYTES: u64 = 32 << 10;
 const IN_MEMORY_CACHE_BYTES: usize = 4 << 20;
 const USUAL_PAGE_BYTES: usize = 4 << 10;
 const PAGE_OVERHEAD_BYTES: usize = 512;
+/// `EIO`, which has no `ErrorKind`.
+const BAD_SECTOR: i32 = 5;
 /// Freeing a larger file takes longer than a worker should wait.
 const SLOW_TO_FREE_BYTES: u64 = 16 << 20;
 
@@ -131,15 +135,15 @@ impl Files {
     }
 
     pub fn append(&self, file: Number, bytes: &[u8]) -> io::Result<()> {
-        self.with(file, |mut file| file.write_all(bytes), |all| all.write_all(bytes))
+        self.with(file, true, |mut file| file.write_all(bytes), |all| all.write_all(bytes))
     }
 
     pub fn sync(&self, file: Number) -> io::Result<()> {
-        self.with(file, File::sync_data, |_| Ok(()))
+        self.with(file, true, File::sync_data, |_| Ok(()))
     }
 
     pub fn len(&self, file: Number) -> io::Result<u64> {
-        self.with(file, |file| Ok(file.metadata()?.len()), |all| Ok(all.len() as u64))
+        self.with(file, false, |file| Ok(file.metadata()?.len()), |all| Ok(all.len() as u64))
     }
 
     /// The content of a page, once its checksum is found right.
@@ -157,10 +161,20 @@ impl Files {
             file.read_exact_at(&mut bytes, place.at).map(|()| bytes)
         };
         let copy = |all: &mut Vec<u8>| Ok(all.get(place.at as usize..place.end() as usize).unwrap_or(&[]).to_vec());
-        let read = self.with(file, read, copy).map_err(|error| if is_damage(&error) { damage(file) } else { error })?;
+        let is_lost = |error: &io::Error| is_damage(error) || error.raw_os_error() == Some(BAD_SECTOR);
+        let read = self
+            .with(file, place.at >= SMALL_FILE_BYTES, read, copy)
+            .map_err(|error| if is_lost(&error) { damage(file) } else { error })?;
         let page = page::verify(read.into()).ok_or_else(|| damage(file))?;
         cache.inspect(|cache| cache.insert((file, place.at), page.clone()));
         Ok(page)
+    }
+
+    /// Closes it until it is used again.
+    pub fn rest(&self, file: Number) {
+        if let Medium::Directory { handles, .. } = &self.medium {
+            handles.remove(&file);
+        }
     }
 
     pub fn forget_guide(&self, file: Number, place: Place) {
@@ -173,8 +187,8 @@ impl Files {
                 // A file is freed when its last handle closes.
                 let path = runs.join(file.to_string());
                 let last = File::open(&path).ok();
-                handles.remove(&file);
                 gone(fs::remove_file(path))?;
+                handles.remove(&file);
                 if let Some(last) = last.filter(|last| last.metadata().is_ok_and(|is| is.len() > SLOW_TO_FREE_BYTES)) {
                     drop(std::thread::Builder::new().spawn(move || drop(last)));
                 }
@@ -207,13 +221,18 @@ impl Files {
     fn with<T>(
         &self,
         file: Number,
+        stays_open: bool,
         on_disk: impl FnOnce(&File) -> io::Result<T>,
         in_memory: impl FnOnce(&mut Vec<u8>) -> io::Result<T>,
     ) -> io::Result<T> {
         match self.medium()? {
             Medium::Directory { runs, handles, .. } => {
                 let open = || options().open(runs.join(file.to_string())).map(Arc::new);
-                on_disk(handles.get_or_insert_with(&file, open)?.as_ref())
+                let handle = match stays_open {
+                    true => handles.get_or_insert_with(&file, open)?,
+                    false => handles.get(&file).map_or_else(open, Ok)?,
+                };
+                on_disk(&handle)
             }
             Medium::Memory(files) => in_memory(files.lock().get_mut(&file).ok_or_else(|| damage(file))?),
         }

@@ -25,7 +25,7 @@ pub use files::{FORMAT_VERSION, Files, is_damage};
 use lane::Lanes;
 pub use run::Checkpoint;
 use run::Run;
-pub use stack::Stack;
+pub use stack::{Remains, Stack};
 
 use super::StateId;
 
@@ -50,8 +50,10 @@ impl Disk {
             }
         }
         let recover = |(id, runs): (StateId, _)| Ok((id.clone(), Arc::new(Stack::recover(&files, id, runs)?)));
-        let stacks = found.into_iter().map(recover).collect::<io::Result<_>>()?;
-        Ok(Self { lanes: Lanes::threads()?, stacks: Mutex::new(stacks), files })
+        let stacks: BTreeMap<_, _> = found.into_iter().map(recover).collect::<io::Result<_>>()?;
+        let lanes = Lanes::threads()?;
+        stacks.values().for_each(|stack| lanes.tidy(stack));
+        Ok(Self { lanes, stacks: Mutex::new(stacks), files })
     }
 
     /// Its merges are done by whoever writes, so it needs no thread.
@@ -72,11 +74,9 @@ impl Disk {
         stacks.values().filter(|stack| stack.checkpoint().is_some()).cloned().collect()
     }
 
-    /// Starts a merge of `stack`'s runs, if one is due.
+    /// To be called after each write.
     pub fn tidy(&self, stack: &Arc<Stack>) {
-        if let Some(merge) = stack.plan_merge() {
-            self.lanes.run(merge.is_large(), move || merge.run());
-        }
+        self.lanes.tidy(stack);
     }
 
     /// Lets go of the directory. Every later use fails.

@@ -1,7 +1,9 @@
 //! The runs of one state, oldest first.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -12,6 +14,9 @@ use super::page::KeyHash;
 use super::run::{Checkpoint, Run, Span};
 use super::writer::Writer;
 use crate::state::{Blob, StateId};
+
+/// A merge that found the disk full would fill it again, and others' writes could fail meanwhile.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(300);
 
 pub struct Stack {
     pub id: StateId,
@@ -25,10 +30,35 @@ pub struct Stack {
 #[derive(Default)]
 struct Inner {
     runs: Vec<Arc<Run>>,
-    /// The newest run of each merge that is under way.
+    /// The runs of the merges that are under way.
     merging: Vec<Number>,
+    /// When a merge last failed, and its size. Those of half that size or more pause.
+    failure: Option<(Instant, u64)>,
     /// What a merge could not read.
     damage: Option<String>,
+}
+
+/// The runs of a state that is no more. They are nothing without the oldest, which goes first.
+#[must_use]
+pub struct Remains(Arc<Files>, Vec<Arc<Run>>);
+
+impl Remains {
+    pub fn delete(self) -> io::Result<()> {
+        self.1.iter().try_for_each(|run| run.remove(&self.0))
+    }
+}
+
+impl Inner {
+    fn choose_merge(&self, mut sizes: Range<u64>) -> Option<&[Arc<Run>]> {
+        if let Some((_, bytes)) = self.failure.filter(|(at, _)| at.elapsed() < PAUSE_AFTER_FAILURE) {
+            sizes.end = sizes.end.min(bytes / 2);
+        }
+        self.runs.split(|run| self.merging.contains(&run.file)).find_map(|free| merge::choose(free, &sizes))
+    }
+
+    fn last_write(&self) -> Option<Number> {
+        self.runs.last().map(|run| run.label.span.last)
+    }
 }
 
 impl Stack {
@@ -84,7 +114,7 @@ impl Stack {
         changes: impl Iterator<Item = (&'a Blob, Option<&'a Blob>)>,
         checkpoint: Checkpoint,
     ) -> io::Result<()> {
-        let after = self.sound()?.runs.last().map(|run| run.label.span.last);
+        let after = self.sound()?.last_write();
         let matter = changes.filter(|(_, value)| value.is_some() || after.is_some());
         let mut sorted: Vec<_> = matter.map(|(key, value)| (start_of(key), key, value)).collect();
         sorted.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
@@ -93,40 +123,66 @@ impl Stack {
         let span = Span { after, last: writer.file };
         let run = writer.finish(self.id.clone(), span, checkpoint)?;
         let mut inner = self.inner.lock();
+        if inner.last_write() != after {
+            return run.remove(&self.files).and(Err(io::Error::other("it was deleted meanwhile")));
+        }
         inner.runs.push(Arc::new(run));
         self.summarise(&inner);
         Ok(())
     }
 
-    /// The oldest run goes first, and without it the others are nothing.
+    /// If the oldest run cannot be deleted, nothing has changed.
     pub fn wipe(&self) -> io::Result<()> {
-        let mut inner = self.inner.lock();
+        let inner = self.inner.lock();
         inner.runs.first().map_or(Ok(()), |oldest| oldest.remove(&self.files))?;
-        let Inner { runs, .. } = std::mem::take(&mut *inner);
-        self.summarise(&inner);
-        runs.iter().skip(1).try_for_each(|run| run.remove(&self.files))
+        self.clear(inner).delete()
     }
 
-    pub(super) fn plan_merge(self: &Arc<Self>) -> Option<Merge> {
+    /// Empties it without touching the disk, unless somebody is reading it.
+    pub fn try_clear(&self) -> Option<Remains> {
+        self.inner.try_lock().map(|inner| self.clear(inner))
+    }
+
+    fn clear(&self, mut inner: MutexGuard<'_, Inner>) -> Remains {
+        let Inner { runs, .. } = std::mem::take(&mut *inner);
+        self.summarise(&inner);
+        Remains(self.files.clone(), runs)
+    }
+
+    pub(super) fn run_count(&self) -> usize {
+        self.inner.lock().runs.len()
+    }
+
+    pub(super) fn has_merge_due(&self, sizes: Range<u64>) -> bool {
+        self.inner.lock().choose_merge(sizes).is_some()
+    }
+
+    pub(super) fn plan_merge(self: &Arc<Self>, sizes: Range<u64>) -> Option<Merge> {
         let mut inner = self.inner.lock();
-        let free = inner.runs.iter().rposition(|run| inner.merging.contains(&run.file)).map_or(0, |at| at + 1);
-        let runs = merge::choose(&inner.runs[free..])?.to_vec();
-        inner.merging.push(runs.last()?.file);
+        let runs = inner.choose_merge(sizes)?.to_vec();
+        inner.merging.extend(runs.iter().map(|run| run.file));
         Some(Merge { stack: self.clone(), runs })
     }
 
     /// Puts `merged` in the place of `runs`, unless they were wiped meanwhile.
     pub(super) fn end_merge(&self, runs: &[Arc<Run>], merged: io::Result<Run>) -> io::Result<()> {
         let mut inner = self.inner.lock();
-        inner.merging.retain(|newest| runs.iter().all(|run| run.file != *newest));
-        let Some(at) = inner.runs.iter().position(|run| run.file == runs[0].file) else {
-            return merged.map_or(Ok(()), |merged| merged.remove(&self.files));
+        inner.merging.retain(|file| runs.iter().all(|run| run.file != *file));
+        let unwanted = match (inner.runs.iter().position(|run| run.file == runs[0].file), merged) {
+            (None, merged) => merged.ok(),
+            (Some(_), Err(error)) => {
+                inner.failure = Some((Instant::now(), merge::size_of_all(runs)));
+                inner.damage = inner.damage.take().or(is_damage(&error).then(|| error.to_string()));
+                return Err(error);
+            }
+            (Some(at), Ok(merged)) => {
+                inner.runs.splice(at..at + runs.len(), [Arc::new(merged)]);
+                self.summarise(&inner);
+                None
+            }
         };
-        let merged = merged.inspect_err(|error| inner.damage = is_damage(error).then(|| error.to_string()))?;
-        inner.runs.splice(at..at + runs.len(), [Arc::new(merged)]);
-        self.summarise(&inner);
         drop(inner);
-        runs.iter().try_for_each(|run| run.remove(&self.files))
+        runs.iter().map(Arc::as_ref).chain(&unwanted).try_for_each(|run| run.remove(&self.files))
     }
 
     fn sound(&self) -> io::Result<MutexGuard<'_, Inner>> {
@@ -135,8 +191,7 @@ impl Stack {
     }
 
     fn summarise(&self, Inner { runs, .. }: &Inner) {
-        *self.summary.lock() =
-            (runs.last().map(|run| run.label.checkpoint), runs.iter().map(|run| run.size_bytes).sum());
+        *self.summary.lock() = (runs.last().map(|run| run.label.checkpoint), merge::size_of_all(runs));
     }
 }
 

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use super::*;
 use crate::model::{Name, Offset, TopicId};
@@ -92,7 +93,7 @@ fn whatever_a_power_loss_leaves_is_an_earlier_state_or_is_found_out() {
         for _ in 0..12 {
             write(&stack, &mut history, &mut random);
             ever.extend(files_in(dir.path()));
-            stack.plan_merge().into_iter().for_each(merge::Merge::run);
+            stack.plan_merge(0..u64::MAX).into_iter().for_each(merge::Merge::run);
         }
         drop(disk);
         for (path, mut bytes) in ever {
@@ -126,7 +127,7 @@ fn a_merge_that_a_wipe_overtakes_leaves_nothing() {
     let (disk, mut history, mut random) = (Disk::in_memory(), Vec::new(), fastrand::Rng::with_seed(1));
     let stack = disk.stack(&id());
     (0..4).for_each(|_| write(&stack, &mut history, &mut random));
-    let merge = stack.plan_merge().unwrap();
+    let merge = stack.plan_merge(0..u64::MAX).unwrap();
     stack.wipe().unwrap();
     history.push(Model::new());
     write(&stack, &mut history, &mut random);
@@ -141,7 +142,36 @@ fn damage_that_a_merge_meets_is_told_to_the_next_user() {
     let stack = disk.stack(&id());
     (0..4).for_each(|_| write(&stack, &mut history, &mut random));
     fs::write(dir.path().join("runs/2"), "cut short").unwrap();
-    stack.plan_merge().unwrap().run();
+    stack.plan_merge(0..u64::MAX).unwrap().run();
     assert!(is_damage(&stack.write(std::iter::empty(), at(9)).unwrap_err()));
     assert_eq!(files_in(dir.path()).len(), 4);
+}
+
+#[test]
+fn a_writer_that_outruns_the_lanes_merges_too_and_they_finish_without_another_write() {
+    let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
+    let disk = open(dir.path());
+    let stack = disk.stack(&id());
+    (0..lane::TOO_MANY_RUNS * 3).for_each(|_| write(&stack, &mut history, &mut random));
+    disk.tidy(&stack);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while disk.files.list().unwrap().len() > 8 {
+        assert!(Instant::now() < deadline, "{} runs", stack.run_count());
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert_eq!(read(&stack).unwrap(), history.pop().unwrap());
+}
+
+#[test]
+fn a_merge_that_the_disk_refuses_loses_nothing_and_makes_way_for_smaller_ones() {
+    let (disk, mut history, mut random) = (Disk::in_memory(), Vec::new(), fastrand::Rng::with_seed(1));
+    let stack = disk.stack(&id());
+    (0..40).for_each(|_| write(&stack, &mut history, &mut random));
+    let refused = stack.plan_merge(0..u64::MAX).unwrap();
+    stack.end_merge(&refused.runs, Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+
+    let next = stack.plan_merge(0..u64::MAX).unwrap();
+    assert!(merge::size_of_all(&next.runs) < merge::size_of_all(&refused.runs) / 2);
+    next.run();
+    assert_eq!(read(&stack).unwrap(), history.pop().unwrap());
 }

@@ -111,6 +111,7 @@ impl<'a> Writer<'a> {
         if self.is_durable {
             self.files.sync(self.file)?;
         }
+        self.files.rest(self.file);
         self.is_finished = true;
         Ok(Run { file: self.file, size_bytes: self.written_bytes, label })
     }
