@@ -29,7 +29,10 @@ record WarmUp(Cluster cluster) {
         List<Callable<Void>> jobs = new ArrayList<>(List.of(() -> read(partitions, until), () -> createTopics(until)));
         partitions.forEach(partition -> jobs.add(() -> transact(partition, until)));
         ExecutorService threads = Executors.newFixedThreadPool(jobs.size());
-        for (Future<Void> job : threads.invokeAll(jobs)) job.get();
+        try (Feed feed = new Feed(cluster, TOPIC, 1000, n -> Bid.number(n, 1000))) {
+            feed.start();
+            for (Future<Void> job : threads.invokeAll(jobs)) job.get();
+        }
         threads.shutdown();
     }
 
