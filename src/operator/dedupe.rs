@@ -5,32 +5,15 @@
 
 use super::keyed::{receive, storable};
 use super::rows::{Browse, StateRow, instant, object};
+use super::stored::Time;
 use super::sweep::Sweep;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::model::Millis;
-use crate::state::{Slot, State, StateError, Stored, ordered};
+use crate::state::{Slot, State, StateError, ordered};
 
-/// The first byte of a key in the state. The span's number and the step's key follow.
+/// The first byte of a key in the state. The span's number and the step's key follow, and the value is the time of
+/// the event that passed.
 const PASSED: u8 = 0;
-
-/// The time of an event that passed.
-struct Passed(Millis);
-
-impl Passed {
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        Some(Self(Millis::from_be_bytes(bytes.try_into().ok()?)))
-    }
-}
-
-impl Stored for Passed {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.0.to_be_bytes());
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>()
-    }
-}
 
 #[derive(Clone)]
 pub struct Dedupe {
@@ -53,7 +36,7 @@ impl Dedupe {
         self.key.push(PASSED);
         self.key.extend_from_slice(&ordered(span));
         self.key.extend_from_slice(key);
-        state.find(&self.key, Passed::decode)
+        state.find(&self.key, Time::decode)
     }
 
     fn take(&mut self, key: &[u8], event: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
@@ -63,13 +46,13 @@ impl Dedupe {
         let state = cx.state_mut();
         for span in self.span_of(first)..=self.span_of(last) {
             let slot = self.find(span, key, state)?;
-            if state.get::<Passed>(slot).is_some_and(|passed| (first..=last).contains(&passed.0)) {
+            if state.get::<Time>(slot).is_some_and(|passed| (first..=last).contains(&passed.0)) {
                 return Ok(());
             }
         }
         if event.time >= remembered_from {
             let slot = self.find(self.span_of(event.time), key, state)?;
-            state.put(slot, Passed(event.time));
+            state.put(slot, Time(event.time));
         }
         cx.emit(event)
     }
@@ -85,8 +68,8 @@ impl Browse for Dedupe {
     }
 
     fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
-        let slot = state.find(stored, Passed::decode)?;
-        Ok(state.get::<Passed>(slot).map(|passed| object([("passed_at", instant(passed.0))]).into()))
+        let slot = state.find(stored, Time::decode)?;
+        Ok(state.get::<Time>(slot).map(|passed| object([("passed_at", instant(passed.0))]).into()))
     }
 }
 
@@ -106,8 +89,8 @@ impl Operator for Dedupe {
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
         let passed = cx.clock().time;
         let done = self.sweep.run(self.span_of(passed.saturating_sub(self.within)), cx, |key, cx| {
-            let slot = cx.state_mut().find(key, Passed::decode)?;
-            cx.state_mut().take::<Passed>(slot);
+            let slot = cx.state_mut().find(key, Time::decode)?;
+            cx.state_mut().take::<Time>(slot);
             Ok(())
         })?;
         Ok(Advance { passed, done })

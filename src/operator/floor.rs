@@ -3,29 +3,12 @@
 //! An old event or an edit can set such a timer. The windows of its time may have closed further on, so its result is
 //! dated at the clock instead. Where no later step follows time, nothing can be late, and it keeps the timer's time.
 
+use super::stored::Time;
 use crate::model::{Clock, Millis};
-use crate::state::{State, StateError, Stored};
+use crate::state::{State, StateError};
 
 /// Its whole key in the state.
 const FLOOR: u8 = 252;
-
-struct Passed(Millis);
-
-impl Passed {
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        Some(Self(Millis::from_be_bytes(bytes.try_into().ok()?)))
-    }
-}
-
-impl Stored for Passed {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.0.to_be_bytes());
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>()
-    }
-}
 
 /// The highest clock that a step has passed on, if any later step follows time.
 #[derive(Clone, Default)]
@@ -38,8 +21,8 @@ impl Floor {
 
     pub fn open(&mut self, state: &mut State) -> Result<(), StateError> {
         if let Some(floor) = &mut self.0 {
-            let slot = state.find(&[FLOOR], Passed::decode)?;
-            *floor = state.get::<Passed>(slot).map_or(Millis::MIN, |passed| passed.0);
+            let slot = state.find(&[FLOOR], Time::decode)?;
+            *floor = state.get::<Time>(slot).map_or(Millis::MIN, |passed| passed.0);
         }
         Ok(())
     }
@@ -58,8 +41,8 @@ impl Floor {
     pub fn raise(&mut self, passed: Millis, state: &mut State) -> Result<(), StateError> {
         if self.0.is_some_and(|floor| floor < passed) && passed != Clock::END.time {
             self.0 = Some(passed);
-            let slot = state.find(&[FLOOR], Passed::decode)?;
-            state.get_or_put(slot, || Passed(passed)).0 = passed;
+            let slot = state.find(&[FLOOR], Time::decode)?;
+            state.get_or_put(slot, || Time(passed)).0 = passed;
         }
         Ok(())
     }

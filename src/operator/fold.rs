@@ -10,6 +10,7 @@ use smol_str::SmolStr;
 use super::floor::Floor;
 use super::keyed::{receive, storable};
 use super::rows::{Browse, StateRow};
+use super::stored::check_size;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::expr::{Env, Shape};
 use crate::model::Millis;
@@ -20,8 +21,6 @@ use crate::state::{Slot, State, StateError, Stored, Timers};
 const STATES: u8 = 0;
 /// The most timers in one scan.
 const SCAN_TIMERS: usize = 64;
-/// The most bytes that a value's stored form takes for each unit of its weight.
-const MAX_BYTES_PER_WEIGHT: usize = 32;
 /// Roughly the memory that a list or map takes for each unit of its weight.
 const MEMORY_PER_WEIGHT: usize = 8;
 
@@ -50,7 +49,7 @@ impl Folded {
 
 impl Stored for Folded {
     fn encode(&self, out: &mut Vec<u8>) {
-        postcard::to_io(&(self.newest, self.timer), &mut *out).expect("writing to memory cannot fail");
+        binary::put(&(self.newest, self.timer), out);
         binary::write(&self.state, out);
     }
 
@@ -219,14 +218,4 @@ impl Browse for Fold {
 
 fn blame(option: &'static str) -> impl Fn(ValueError) -> ValueError {
     move |error| ValueError::new(format!("in `{option}`: {error}"))
-}
-
-/// Only a state that may be too large is encoded to find out.
-pub(super) fn check_size(key: &[u8], state: &Value, cx: &Context<'_>) -> Result<(), ValueError> {
-    if cx.has_room_for(key.len() + state.weight() * MAX_BYTES_PER_WEIGHT) {
-        return Ok(());
-    }
-    let mut encoded = Vec::new();
-    binary::write(state, &mut encoded);
-    cx.check_room_for(key.len() + encoded.len())
 }

@@ -34,6 +34,7 @@ pub mod rows;
 mod set_headers;
 mod sink;
 mod source;
+mod stored;
 mod sweep;
 pub mod table;
 mod tap;

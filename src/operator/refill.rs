@@ -5,8 +5,11 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
+use super::stored::Plain;
 use super::{Context, Fault, NodeId};
-use crate::state::{Blob, Slot, State, StateError, Stored};
+use crate::state::{Blob, Slot, State, StateError};
 
 /// Its whole key in the state of the step that holds the rows.
 const FILLED: u8 = 253;
@@ -14,20 +17,17 @@ const FILLED: u8 = 253;
 const SCAN_KEYS: usize = 256;
 
 /// The [`Consumer::digest`](super::Consumer::digest) of each step that has every row.
+#[derive(Serialize, Deserialize)]
 struct Filled(Vec<u64>);
 
-impl Stored for Filled {
-    fn encode(&self, out: &mut Vec<u8>) {
-        postcard::to_io(&self.0, out).expect("writing to memory cannot fail");
-    }
-
-    fn size_bytes(&self) -> usize {
+impl Plain for Filled {
+    fn heap_bytes(&self) -> usize {
         size_of_val(&self.0[..])
     }
 }
 
 fn find_filled(state: &mut State) -> Result<Slot, StateError> {
-    state.find(&[FILLED], |bytes| postcard::from_bytes(bytes).ok().map(Filled))
+    state.find(&[FILLED], Filled::decode)
 }
 
 #[derive(Clone, Default)]

@@ -4,8 +4,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Millis;
+use crate::operator::stored::Encoded;
 use crate::record::binary;
-use crate::state::{State, StateError, Stored, ordered, unordered};
+use crate::state::{State, StateError, ordered, unordered};
 
 /// The first byte of a key in the state. The numbers are never reused.
 pub const FRONTIER: u8 = 0;
@@ -85,25 +86,6 @@ impl<'a> Place<'a> {
 /// The lowest key above `key`.
 pub fn after(key: &[u8]) -> Vec<u8> {
     [key, &[0]].concat()
-}
-
-/// A value that is kept as it is written.
-pub struct Encoded(pub Vec<u8>);
-
-impl Encoded {
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        Some(Self(bytes.into()))
-    }
-}
-
-impl Stored for Encoded {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.0);
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.0.capacity()
-    }
 }
 
 /// Reads the one value whose whole key is `name`.

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Spec;
-use super::codec::{Encoded, ROWS, put, take};
+use super::codec::{ROWS, put, take};
 use super::contribution::Contribution;
 use super::summary::{Call, MIN_SPLIT_ENTRIES, Summary, count_arrivals};
+use crate::operator::stored::Encoded;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record};
 use crate::record::ValueError;
 use crate::state::MAX_KEY_BYTES;

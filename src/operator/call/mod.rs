@@ -12,6 +12,7 @@ pub use processor::{Context as ProcessorContext, Error, Event, Processor};
 
 use super::floor::Floor;
 use super::keyed::{receive, storable};
+use super::stored::Encoded;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::expr::panic_text;
 use crate::format::Projection;
@@ -19,7 +20,7 @@ use crate::model::{Clock, Millis, Name};
 use crate::record::{Body, ValueError};
 use crate::state::Timers;
 use processor::Effects;
-use store::{Entry, Schedule};
+use store::Schedule;
 
 const MAX_TIMERS_OF_KEY: usize = 1000;
 /// Timers that set further ones could keep an event waiting without end. Any more fire later.
@@ -139,10 +140,10 @@ impl Call {
             schedule.save(key, &mut self.timers, cx.state_mut())?;
         }
         for (stored, value) in effects.writes {
-            let slot = cx.state_mut().find(&stored, Entry::decode)?;
+            let slot = cx.state_mut().find(&stored, Encoded::decode)?;
             match value {
-                Some(value) => cx.state_mut().put(slot, Entry(value)),
-                None => drop(cx.state_mut().take::<Entry>(slot)),
+                Some(value) => cx.state_mut().put(slot, Encoded(value)),
+                None => drop(cx.state_mut().take::<Encoded>(slot)),
             }
         }
         Ok(())

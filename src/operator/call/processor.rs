@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::store::{Entry, entry_key};
+use super::store::entry_key;
 use crate::format::{Json, encode, json};
 use crate::model::Millis;
 use crate::operator::Record;
+use crate::operator::stored::Encoded;
 use crate::record::{Body, Value};
 use crate::state::{State, StateError};
 
@@ -140,9 +141,9 @@ impl Context<'_> {
         let bytes = match (self.effects.writes.get(&key), &mut self.state) {
             (Some(written), _) => written.as_deref(),
             (None, Some(state)) => {
-                let found = state.find(&key, Entry::decode);
+                let found = state.find(&key, Encoded::decode);
                 let slot = found.inspect_err(|error| self.effects.store_error = Some(error.clone()))?;
-                state.get::<Entry>(slot).map(|entry| &entry.0[..])
+                state.get::<Encoded>(slot).map(|entry| &entry.0[..])
             }
             (None, None) => None,
         };

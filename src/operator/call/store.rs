@@ -2,35 +2,20 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::Millis;
 use crate::operator::Fault;
 use crate::operator::rows::{Browse, StateRow, object};
+use crate::operator::stored::{Encoded, Plain};
 use crate::record::Value;
-use crate::state::{Slot, State, StateError, Stored, Timers};
+use crate::state::{Slot, State, StateError, Timers};
 
 /// The first byte of a key in the state.
 const ENTRIES: u8 = 0;
 const SCHEDULES: u8 = 1;
 
-/// A named value, as JSON.
-pub struct Entry(pub Vec<u8>);
-
-impl Entry {
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        Some(Self(bytes.into()))
-    }
-}
-
-impl Stored for Entry {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.0);
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.0.capacity()
-    }
-}
-
+/// Where the value `name` of `key` is kept, as JSON.
 pub fn entry_key(key: &[u8], name: &str) -> Vec<u8> {
     [&[ENTRIES][..], &(key.len() as u32).to_be_bytes(), key, name.as_bytes()].concat()
 }
@@ -51,14 +36,14 @@ impl Browse for super::Call {
 
     fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
         let name = Value::text(String::from_utf8_lossy(stored.get(key_range(stored).end..).unwrap_or_default()));
-        let slot = state.find(stored, Entry::decode)?;
-        let value = state.get::<Entry>(slot).map(|entry| crate::format::json::parse(&entry.0)).transpose()?;
+        let slot = state.find(stored, Encoded::decode)?;
+        let value = state.get::<Encoded>(slot).map(|entry| crate::format::json::parse(&entry.0)).transpose()?;
         Ok(value.map(|value| object([("name", name), ("value", value)]).into()))
     }
 }
 
 /// The times of one key's timers. Only the earliest is also among the state's [`Timers`].
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Schedule(pub BTreeSet<Millis>);
 
 impl Schedule {
@@ -86,17 +71,13 @@ impl Schedule {
     }
 
     fn find(key: &[u8], state: &mut State) -> Result<Slot, StateError> {
-        state.find(&[&[SCHEDULES], key].concat(), |bytes| postcard::from_bytes(bytes).ok().map(Self))
+        state.find(&[&[SCHEDULES], key].concat(), Self::decode)
     }
 }
 
-impl Stored for Schedule {
-    fn encode(&self, out: &mut Vec<u8>) {
-        postcard::to_io(&self.0, out).expect("writing to memory cannot fail");
-    }
-
-    fn size_bytes(&self) -> usize {
+impl Plain for Schedule {
+    fn heap_bytes(&self) -> usize {
         // A tree has a node of 11 places at least, and may be half empty.
-        size_of::<Self>() + (2 * self.0.len()).max(11) * size_of::<Millis>()
+        (2 * self.0.len()).max(11) * size_of::<Millis>()
     }
 }

@@ -54,7 +54,7 @@ impl Event {
     pub fn new(key: &[u8], record: &Record<'_>, buffer: &mut Vec<u8>) -> Result<Self, ValueError> {
         buffer.clear();
         let headers: Headers<'_> = record.headers.iter().collect();
-        postcard::to_io(&(key, headers), &mut *buffer).expect("writing to memory cannot fail");
+        binary::put(&(key, headers), buffer);
         binary::write(&record.value.to_value()?, buffer);
         Ok(Self(buffer[..].into()))
     }

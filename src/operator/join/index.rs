@@ -11,10 +11,11 @@ use super::event::{Event, EventId};
 use super::{LISTS, OVERFLOW};
 use crate::model::Millis;
 use crate::operator::rows::{Browse, StateRow, instant, object};
+use crate::operator::stored::Plain;
 use crate::operator::{Fault, Port};
 use crate::record::Value;
 use crate::record::batch::HeadersBuf;
-use crate::state::{Slot, State, StateError, Stored};
+use crate::state::{Slot, State, StateError};
 
 const MAX_LISTED_EVENTS: usize = 16;
 /// The most keys in one scan.
@@ -28,34 +29,17 @@ struct List {
     overflow: u64,
 }
 
-impl Stored for List {
-    fn encode(&self, out: &mut Vec<u8>) {
-        postcard::to_io(self, out).expect("writing to memory cannot fail");
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.events.capacity() * size_of::<(EventId, bool)>()
+impl Plain for List {
+    fn heap_bytes(&self) -> usize {
+        self.events.capacity() * size_of::<(EventId, bool)>()
     }
 }
 
 /// The value of an event that has a key of its own.
+#[derive(Serialize, Deserialize)]
 struct Matched(bool);
 
-impl Matched {
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes).ok().map(Self)
-    }
-}
-
-impl Stored for Matched {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.push(self.0.into());
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>()
-    }
-}
+impl Plain for Matched {}
 
 /// Holds only scratch space.
 #[derive(Clone, Default)]
@@ -69,8 +53,7 @@ impl Browse for Index {
     }
 
     fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
-        let (port, slot) =
-            (Port(stored[0] - LISTS), state.find(stored, |bytes| postcard::from_bytes::<List>(bytes).ok())?);
+        let (port, slot) = (Port(stored[0] - LISTS), state.find(stored, List::decode)?);
         let Some((mut listed, more)) = state.get::<List>(slot).map(|list| (list.events.clone(), list.overflow)) else {
             return Ok(None);
         };
@@ -176,7 +159,7 @@ impl Index {
         self.key.clear();
         self.key.push(LISTS + port.0);
         self.key.extend_from_slice(key);
-        state.find(&self.key, |bytes| postcard::from_bytes::<List>(bytes).ok())
+        state.find(&self.key, List::decode)
     }
 }
 

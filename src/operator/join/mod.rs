@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::keyed::{receive, storable};
+use super::stored::Plain;
 use super::sweep::Sweep;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::format::Projection;
@@ -49,11 +50,9 @@ struct Ledger {
     unmatched: [u64; 2],
 }
 
-impl Ledger {
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes).ok()
-    }
+impl Plain for Ledger {}
 
+impl Ledger {
     fn save(self, state: &mut State) -> Result<(), StateError> {
         let slot = state.find(&[LEDGER], Self::decode)?;
         match state.get_mut::<Self>(slot) {
@@ -61,16 +60,6 @@ impl Ledger {
             None => state.put(slot, self),
         }
         Ok(())
-    }
-}
-
-impl Stored for Ledger {
-    fn encode(&self, out: &mut Vec<u8>) {
-        postcard::to_io(self, out).expect("writing to memory cannot fail");
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>()
     }
 }
 

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::held::{Cell, Entry, Held, Shown};
+use super::cell::Cell;
+use super::held::{Held, Shown};
 use super::{SCAN_KEYS, Spec};
 use crate::model::{Clock, Millis};
 use crate::operator::refill::Refill;
 use crate::operator::rows::{Browse, StateRow};
+use crate::operator::stored::Plain;
 use crate::operator::table::{FileTable, check_key};
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::record::Value;
@@ -29,7 +31,7 @@ struct Left {
     held: Held,
 }
 
-impl Entry for Left {
+impl Plain for Left {
     fn heap_bytes(&self) -> usize {
         self.held.heap_bytes() + self.found.as_ref().map_or(0, Value::memory_bytes)
     }

@@ -4,6 +4,7 @@
 //! to date with both sides: by [`ByOwnKey`], by [`InFile`], or by the three steps of a [`foreign`] key. Each step's
 //! cost for a record depends only on the matches that it emits.
 
+mod cell;
 mod file;
 pub mod foreign;
 mod held;

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::held::{Cell, Entry, Held, Shown};
+use super::cell::Cell;
+use super::held::{Held, Shown};
 use super::{RECORDS, SCAN_KEYS, Spec, TABLE};
 use crate::model::Millis;
 use crate::operator::refill::Refill;
 use crate::operator::rows::{Browse, StateRow};
+use crate::operator::stored::Plain;
 use crate::operator::table::check_key;
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::record::batch::HeadersBuf;
@@ -29,7 +31,7 @@ struct Left {
     held: Held,
 }
 
-impl Entry for Left {
+impl Plain for Left {
     fn heap_bytes(&self) -> usize {
         self.held.heap_bytes()
     }

@@ -9,10 +9,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::SCAN_KEYS;
-use super::held::{Cell, Entry, length_of};
+use super::cell::{Cell, length_of};
 use super::versioned::{NEWEST, OLDER};
 use crate::model::Millis;
 use crate::operator::rows::{Browse, StateRow, instant, object};
+use crate::operator::stored::Plain;
 use crate::operator::{Context, Fault};
 use crate::record::Value;
 use crate::state::{State, StateError, Timers, ordered};
@@ -28,7 +29,7 @@ struct Newest {
     end: Option<Millis>,
 }
 
-impl Entry for Newest {
+impl Plain for Newest {
     fn heap_bytes(&self) -> usize {
         self.value.memory_bytes()
     }

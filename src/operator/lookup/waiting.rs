@@ -4,9 +4,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::held::{Cell, Entry, Held, next_number};
+use super::cell::{Cell, next_number};
+use super::held::Held;
 use super::versioned::{ARRIVALS, DELAYED, LINES, WAITING};
 use crate::model::Millis;
+use crate::operator::stored::Plain;
 use crate::record::partition_for;
 use crate::state::{Blob, State, StateError, ordered, unordered};
 
@@ -20,7 +22,7 @@ pub struct Event {
     pub held: Held,
 }
 
-impl Entry for Event {
+impl Plain for Event {
     fn heap_bytes(&self) -> usize {
         [&self.own_key, &self.key].into_iter().flatten().map(Vec::len).sum::<usize>() + self.held.heap_bytes()
     }
@@ -30,11 +32,7 @@ impl Entry for Event {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Place(Millis, u64);
 
-impl Entry for Place {
-    fn heap_bytes(&self) -> usize {
-        0
-    }
-}
+impl Plain for Place {}
 
 impl Place {
     fn key(self, kind: u8) -> Vec<u8> {

@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::ROWS;
 use crate::model::{Millis, Name};
-use crate::operator::fold::check_size;
+use crate::operator::stored::check_size;
 use crate::operator::{Context, Record};
-use crate::record::{Value, ValueError};
+use crate::record::{Value, ValueError, binary};
 use crate::state::{MAX_KEY_BYTES, Slot, State, StateError, Stored};
 
 const TOUCHED_FIELDS: usize = 16;
@@ -22,7 +22,7 @@ pub struct StoredRow {
 
 impl Stored for StoredRow {
     fn encode(&self, out: &mut Vec<u8>) {
-        postcard::to_io(self, out).expect("writing to memory cannot fail");
+        binary::put(self, out);
     }
 
     fn size_bytes(&self) -> usize {

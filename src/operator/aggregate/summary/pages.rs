@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{self, Entry};
-use crate::operator::aggregate::codec::{LEDGER, PAGES, put, take};
+use crate::operator::aggregate::codec::{LEDGER, PAGES};
+use crate::operator::stored::Plain;
 use crate::operator::{Context, Failure, Fault};
 use crate::state::{Slot, State, StateError, Stored};
 
@@ -108,7 +109,7 @@ struct Ledger {
 
 impl Ledger {
     fn find(state: &mut State) -> Result<Slot, StateError> {
-        state.find::<Self>(&[LEDGER], |mut bytes| take(&mut bytes))
+        state.find(&[LEDGER], Self::decode)
     }
 
     fn edit(state: &mut State) -> Result<&mut Self, StateError> {
@@ -117,13 +118,9 @@ impl Ledger {
     }
 }
 
-impl Stored for Ledger {
-    fn encode(&self, out: &mut Vec<u8>) {
-        put(self, out);
-    }
-
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>() + size_of_val(&*self.garbage)
+impl Plain for Ledger {
+    fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.garbage)
     }
 }
 

@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Ticket;
 use crate::model::Millis;
-use crate::operator::lookup::held::{Cell, Entry, Held, length_of};
+use crate::operator::lookup::cell::{Cell, length_of};
+use crate::operator::lookup::held::Held;
 use crate::operator::lookup::{SCAN_KEYS, Spec, TABLE};
 use crate::operator::refill::Refill;
+use crate::operator::stored::Plain;
 use crate::operator::table::storable;
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::record::Value;
@@ -34,7 +36,7 @@ struct Subscriber {
     held: Held,
 }
 
-impl Entry for Subscriber {
+impl Plain for Subscriber {
     fn heap_bytes(&self) -> usize {
         self.held.heap_bytes()
     }
@@ -49,7 +51,7 @@ struct Round {
     clock: Millis,
 }
 
-impl Entry for Round {
+impl Plain for Round {
     fn heap_bytes(&self) -> usize {
         self.from.len()
     }

@@ -14,9 +14,11 @@ use serde::{Deserialize, Serialize};
 pub use matching::Match;
 
 use super::Spec;
-use super::held::{Cell, Entry, Shown, next_number};
+use super::cell::{Cell, next_number};
+use super::held::Shown;
 use crate::operator::refill::only_towards;
 use crate::operator::rows::{Browse, StateRow, object};
+use crate::operator::stored::Plain;
 use crate::operator::table::check_key;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record};
 use crate::record::{Body, ValueError};
@@ -64,7 +66,7 @@ struct Subscription {
     shown: Shown,
 }
 
-impl Entry for Subscription {
+impl Plain for Subscription {
     fn heap_bytes(&self) -> usize {
         self.foreign_key.as_ref().map_or(0, Vec::len)
     }
