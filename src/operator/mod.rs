@@ -31,6 +31,7 @@ mod refill;
 pub mod repartition;
 mod route;
 pub mod rows;
+mod scan;
 mod set_headers;
 mod sink;
 mod source;

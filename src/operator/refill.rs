@@ -7,14 +7,13 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::scan::{SCAN_KEYS, rest_from};
 use super::stored::Plain;
 use super::{Context, Fault, NodeId};
 use crate::state::{Blob, Slot, State, StateError};
 
 /// Its whole key in the state of the step that holds the rows.
 const FILLED: u8 = 253;
-/// The most keys in one scan.
-const SCAN_KEYS: usize = 256;
 
 /// The [`Consumer::digest`](super::Consumer::digest) of each step that has every row.
 #[derive(Serialize, Deserialize)]
@@ -81,8 +80,8 @@ impl Refill {
                     send(key, cx)
                 })
             })?;
-            match keys.last().filter(|_| keys.len() == limit) {
-                Some(last) => self.from = [last, &[0][..]].concat().into(),
+            match rest_from(&keys, limit) {
+                Some(from) => self.from = from.into(),
                 None => self.finish(cx)?,
             }
         }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Fault;
+use super::scan::{after, beyond};
 use crate::model::Millis;
 use crate::record::{Timestamp, Value};
 use crate::state::{MAX_KEY_BYTES, State};
@@ -15,7 +16,7 @@ use crate::state::{MAX_KEY_BYTES, State};
 pub const MAX_PAGE_BYTES: usize = 1 << 20;
 /// A page is read between two slices of the task's work, so it may look at only this many stored keys.
 const MAX_VISITS: usize = 1024;
-const SCAN_KEYS: usize = 64;
+const MAX_BATCH_KEYS: usize = 64;
 
 type KeyFinder = fn(&[u8]) -> Range<usize>;
 
@@ -167,12 +168,12 @@ impl Selection {
             let keys = state.keys(&from, &end, batch)?;
             visits += keys.len();
             let mut is_last = keys.len() < batch;
-            batch = (2 * batch).min(SCAN_KEYS);
+            batch = (2 * batch).min(MAX_BATCH_KEYS);
             for stored in keys {
                 let range = range_of.map(|find| find(&stored)).filter(|range| stored.get(range.clone()).is_some());
                 let range = range.unwrap_or(1..stored.len());
                 let (head, key) = (&stored[..range.start], &stored[range]);
-                from = [&stored, &[0][..]].concat();
+                from = after(&stored);
                 if !span.contains(key) {
                     // Each window has its keys in order, so what does not match is passed in one leap.
                     from = if key < span.low { from.max([head, span.low].concat()) } else { beyond(head) };
@@ -224,13 +225,6 @@ impl Selection {
         }
         page
     }
-}
-
-/// The lowest key above all that start with `head`, whose first byte is below 255.
-fn beyond(head: &[u8]) -> Vec<u8> {
-    let mut next = head[..head.iter().rposition(|byte| *byte < u8::MAX).map_or(0, |at| at + 1)].to_vec();
-    next.last_mut().into_iter().for_each(|last| *last += 1);
-    next
 }
 
 #[cfg(test)]

@@ -1,11 +1,9 @@
 //! Walks once, in order of time, over stored keys that are a kind, a time and anything else.
 
+use super::scan::SCAN_KEYS;
 use super::{Context, Fault};
 use crate::model::Millis;
 use crate::state::{ordered, unordered};
-
-/// The most keys in one scan.
-const SCAN_KEYS: usize = 256;
 
 /// It remembers only how far it has come, so a new one is always correct. Nothing may be stored behind it.
 #[derive(Clone)]

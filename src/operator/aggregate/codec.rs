@@ -21,9 +21,6 @@ pub const EMITTED_TO: u8 = 7;
 pub const ROWS: u8 = 8;
 pub const ERAS: u8 = 9;
 
-/// The most keys in one scan.
-pub const SCAN_KEYS: usize = 256;
-
 /// Where something of a window is stored. Places sort in the order in which closing deals with them.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
@@ -81,11 +78,6 @@ impl<'a> Place<'a> {
     pub fn before(window: Millis) -> Vec<u8> {
         [&[GROUPS][..], &ordered(window)].concat()
     }
-}
-
-/// The lowest key above `key`.
-pub fn after(key: &[u8]) -> Vec<u8> {
-    [key, &[0]].concat()
 }
 
 /// Reads the one value whose whole key is `name`.

@@ -2,11 +2,12 @@
 //!
 //! A group has one timer, set for the time of an input and not for the deadline, so the ttl can be edited.
 
-use super::codec::{ALL_TIMED, GROUPS, SCAN_KEYS, after, load, save};
+use super::codec::{ALL_TIMED, GROUPS, load, save};
 use super::group::Group;
 use super::groups::Groups;
 use super::summary::Pages;
 use crate::model::{Clock, Millis};
+use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, Context, Fault};
 use crate::state::{Slot, State, StateError, Timers};
 
@@ -101,7 +102,7 @@ impl Expiry {
             let slot = groups.find_stored(key, cx.state_mut())?;
             self.watch(slot, cx.state_mut())?;
         }
-        self.untimed_from = keys.last().filter(|_| keys.len() == limit).map(|last| after(last));
+        self.untimed_from = rest_from(&keys, limit);
         if self.untimed_from.is_none() {
             save(cx.state_mut(), ALL_TIMED, &true)?;
         }

@@ -11,6 +11,7 @@ use super::event::{Event, EventId};
 use super::{LISTS, OVERFLOW};
 use crate::model::Millis;
 use crate::operator::rows::{Browse, StateRow, instant, object};
+use crate::operator::scan::rest_from;
 use crate::operator::stored::Plain;
 use crate::operator::{Fault, Port};
 use crate::record::Value;
@@ -18,8 +19,8 @@ use crate::record::batch::HeadersBuf;
 use crate::state::{Slot, State, StateError};
 
 const MAX_LISTED_EVENTS: usize = 16;
-/// The most keys in one scan.
-const SCAN_KEYS: usize = 1024;
+/// The most matches in one scan.
+const SCAN_MATCHES: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 struct List {
@@ -174,7 +175,7 @@ fn pair_overflow(
     let to = overflow_key(port, key, EventId { time: *times.end(), number: u64::MAX });
     let mut first_matches = 0;
     loop {
-        let keys = state.keys(&from, &to, SCAN_KEYS)?;
+        let keys = state.keys(&from, &to, SCAN_MATCHES)?;
         for stored in &keys {
             found.extend(EventId::of_key(stored));
             let slot = state.find(stored, Matched::decode)?;
@@ -183,8 +184,8 @@ fn pair_overflow(
                 first_matches += 1;
             }
         }
-        match keys.last().filter(|_| keys.len() == SCAN_KEYS) {
-            Some(last) => from = [last, &[0][..]].concat(),
+        match rest_from(&keys, SCAN_MATCHES) {
+            Some(rest) => from = rest,
             None => return Ok(first_matches),
         }
     }

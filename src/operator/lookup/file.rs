@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Spec;
 use super::cell::Cell;
 use super::held::{Held, Shown};
-use super::{SCAN_KEYS, Spec};
 use crate::model::{Clock, Millis};
 use crate::operator::refill::Refill;
 use crate::operator::rows::{Browse, StateRow};
+use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::stored::Plain;
 use crate::operator::table::{FileTable, check_key};
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
@@ -93,7 +94,7 @@ impl InFile {
                 self.show(&key[1..], Left { time, ..left }, time, cx)?;
             }
         }
-        self.stale_from = keys.last().filter(|_| keys.len() == limit).map(|last| [last, &[0][..]].concat().into());
+        self.stale_from = rest_from(&keys, limit).map(Blob::from);
         if self.stale_from.is_none() {
             Cell::find(&[DIGEST], cx.state_mut())?.put(self.table.digest, cx.state_mut());
         }

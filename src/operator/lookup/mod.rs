@@ -33,9 +33,6 @@ pub const RECORDS: Port = Port(0);
 /// Takes the changes of the rows that are looked up.
 pub const TABLE: Port = Port(1);
 
-/// The most keys in one scan.
-const SCAN_KEYS: usize = 256;
-
 /// What some rows are computed from, which says when a lookup may forget one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MadeOf {

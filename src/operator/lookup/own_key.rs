@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::cell::Cell;
 use super::held::{Held, Shown};
-use super::{RECORDS, SCAN_KEYS, Spec, TABLE};
+use super::{RECORDS, Spec, TABLE};
 use crate::model::Millis;
 use crate::operator::refill::Refill;
 use crate::operator::rows::{Browse, StateRow};
+use crate::operator::scan::SCAN_KEYS;
 use crate::operator::stored::Plain;
 use crate::operator::table::check_key;
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};

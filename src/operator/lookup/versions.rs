@@ -8,11 +8,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::SCAN_KEYS;
 use super::cell::{Cell, length_of};
 use super::versioned::{NEWEST, OLDER};
 use crate::model::Millis;
 use crate::operator::rows::{Browse, StateRow, instant, object};
+use crate::operator::scan::{SCAN_KEYS, after};
 use crate::operator::stored::Plain;
 use crate::operator::{Context, Fault};
 use crate::record::Value;
@@ -157,5 +157,5 @@ fn older_key(key: &[u8], time: Millis) -> Vec<u8> {
 
 /// Sorts after the version at `time`, and before all older ones.
 fn past(key: &[u8], time: Millis) -> Vec<u8> {
-    [&older_key(key, time)[..], &[0]].concat()
+    after(&older_key(key, time))
 }

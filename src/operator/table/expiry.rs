@@ -4,8 +4,9 @@
 //! leaves the timer alone; it is moved on when it fires.
 
 use super::row::{StoredRow, find_stored};
-use super::{ALL_TIMED, ROWS, SCAN_KEYS};
+use super::{ALL_TIMED, ROWS};
 use crate::model::{Clock, Millis};
+use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, Context, Fault, Record, Row, RowMemo};
 use crate::state::{Blob, State, StateError, Timers};
 
@@ -111,7 +112,7 @@ impl Expiry {
                 row.timer = followed;
             }
         }
-        self.untimed_from = keys.last().filter(|_| keys.len() == limit).map(|last| [last, &[0][..]].concat().into());
+        self.untimed_from = rest_from(&keys, limit).map(Blob::from);
         if self.untimed_from.is_none() {
             let slot = cx.state_mut().find(&[ALL_TIMED], |_| Some(()))?;
             cx.state_mut().put(slot, ());

@@ -28,9 +28,6 @@ use row::StoredRow;
 pub(super) const ROWS: u8 = 0;
 const ALL_TIMED: u8 = 1;
 
-/// The most keys in one scan.
-const SCAN_KEYS: usize = 256;
-
 /// Takes keyed records, each key in one task, and gives them on as the changes of rows.
 #[derive(Clone)]
 pub struct Table {

@@ -7,11 +7,12 @@
 use super::{Frontier, Grid, Span, passing};
 use crate::model::Millis;
 use crate::operator::aggregate::Keeper;
-use crate::operator::aggregate::codec::{GROUPS, HAS_SLICES, Phase, Place, SCAN_KEYS, after, load, save};
+use crate::operator::aggregate::codec::{GROUPS, HAS_SLICES, Phase, Place, load, save};
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
 use crate::operator::aggregate::summary::{Keep, Pages, Summary};
+use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, Context, Fault, Record};
 use crate::state::{Slot, State, StateError};
 
@@ -101,7 +102,7 @@ impl Fixed {
                 Phase::Leaving { .. } => leave(groups, slot, self.next_of(place), cx.state_mut())?,
             }
         }
-        Ok(keys.last().filter(|_| keys.len() == limit).map_or(to, |last| after(last)))
+        Ok(rest_from(&keys, limit).unwrap_or(to))
     }
 
     /// Closes or completes one group, and hands what it carries on to the next window.

@@ -6,11 +6,12 @@ use super::times::{Times, find_timeline};
 use super::{Frontier, less_grace, passing};
 use crate::model::Millis;
 use crate::operator::aggregate::Keeper;
-use crate::operator::aggregate::codec::{Place, SCAN_KEYS};
+use crate::operator::aggregate::codec::Place;
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
 use crate::operator::aggregate::summary::{Keep, Pages};
+use crate::operator::scan::SCAN_KEYS;
 use crate::operator::{Advance, Context, Fault, Record};
 use crate::state::{Slot, State, StateError, Timers};
 

@@ -11,12 +11,13 @@ use super::times::{Times, find_timeline};
 use super::{FAR, Frontier, less_grace, passing};
 use crate::model::Millis;
 use crate::operator::aggregate::Keeper;
-use crate::operator::aggregate::codec::{EMITTED_TO, GROUPS, Place, SCAN_KEYS, after, load, put, save, take};
+use crate::operator::aggregate::codec::{EMITTED_TO, GROUPS, Place, load, put, save, take};
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
 use crate::operator::aggregate::results::Bounds;
 use crate::operator::aggregate::summary::{Call, Keep, Pages, Summary};
+use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, Context, Fault, Record};
 use crate::state::{Slot, State, StateError, Stored};
 
@@ -182,7 +183,7 @@ impl Sliding {
             Timeline::get_mut(slot, &groups.spec.calls, cx.state_mut()).running = running;
             groups.results.emit_final(place.key, self.bounds(place.window), cx)?;
         }
-        self.emitted_to = keys.last().filter(|_| keys.len() == limit).map_or_else(|| to.to_vec(), |last| after(last));
+        self.emitted_to = rest_from(&keys, limit).unwrap_or_else(|| to.to_vec());
         Ok(save(cx.state_mut(), EMITTED_TO, &self.emitted_to)?)
     }
 
@@ -214,7 +215,7 @@ impl Sliding {
                 groups.results.retire(place.key, self.bounds(place.window), cx)?;
             }
         }
-        self.freed_to = keys.last().filter(|_| keys.len() == limit).map_or_else(|| to.to_vec(), |last| after(last));
+        self.freed_to = rest_from(&keys, limit).unwrap_or_else(|| to.to_vec());
         Ok(())
     }
 }

@@ -8,8 +8,9 @@ use super::Ticket;
 use crate::model::Millis;
 use crate::operator::lookup::cell::{Cell, length_of};
 use crate::operator::lookup::held::Held;
-use crate::operator::lookup::{SCAN_KEYS, Spec, TABLE};
+use crate::operator::lookup::{Spec, TABLE};
 use crate::operator::refill::Refill;
+use crate::operator::scan::{SCAN_KEYS, after, beyond};
 use crate::operator::stored::Plain;
 use crate::operator::table::storable;
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
@@ -129,7 +130,7 @@ impl Match {
         let state = cx.state_mut();
         let row = Cell::<Value>::at(RIGHT, &[key], &mut self.buffer, state)?.get(state).cloned();
         let prefix = [&[SUBSCRIBERS][..], &length_of(key), key].concat();
-        let subscribers = state.keys(&[&prefix[..], &round.from].concat(), &end_of(&prefix), limit)?;
+        let subscribers = state.keys(&[&prefix[..], &round.from].concat(), &beyond(&prefix), limit)?;
         for stored_key in &subscribers {
             cx.take_turn();
             let cell = Cell::<Subscriber>::find(stored_key, cx.state_mut())?;
@@ -146,18 +147,12 @@ impl Match {
             let cell = Cell::at(ROUNDS, &[key], &mut self.buffer, cx.state_mut())?;
             cell.take(cx.state_mut());
             if let Some(last) = next {
-                cell.put(Round { from: [&last[prefix.len()..], &[0]].concat(), ..round }, cx.state_mut());
+                cell.put(Round { from: after(&last[prefix.len()..]), ..round }, cx.state_mut());
                 self.rounds_from = self.rounds_from.take().into_iter().chain([self.buffer.clone()]).min();
             }
         }
         Ok(())
     }
-}
-
-/// The first key after all that start with `prefix`, whose first byte is below 255.
-fn end_of(prefix: &[u8]) -> Vec<u8> {
-    let last = prefix.iter().rposition(|byte| *byte < u8::MAX).unwrap_or(0);
-    [&prefix[..last], &[prefix[last] + 1]].concat()
 }
 
 impl Operator for Match {
