@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::graph::{Node, Place, deliver};
 use super::table::GlobalTable;
-use super::{Fault, NodeId, Outbox, Policy, Record};
+use super::{Fault, NodeId, Outbox, Policy, Record, Tap};
 use crate::expr::{Budget, Env, Secrets, Source};
 use crate::format::Schemas;
 use crate::model::{Clock, Millis, Offset, Partition, TaskId, Topic};
@@ -45,7 +45,7 @@ pub struct Workspace {
     /// These records have been through once already, and so are not printed again.
     pub replaying: bool,
     pub budget: Budget,
-    pub taps: Vec<std::sync::Arc<super::Tap>>,
+    pub taps: Vec<Arc<Tap>>,
     /// Operators bind their formats to these when they open.
     pub schemas: Schemas,
     pub secrets: Arc<Secrets>,

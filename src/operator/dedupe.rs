@@ -3,8 +3,8 @@
 //! Time is cut into spans so short that a key can have only one passed event in each. An event then has three places
 //! to look, however many its key has, and forgetting is a sweep over whole spans.
 
-use super::keyed::{receive, storable};
-use super::rows::{Browse, StateRow, instant, object};
+use super::browse::{Browse, KeyFinder, StateRow, instant, object};
+use super::keyed::{receive, storable_key};
 use super::stored::Time;
 use super::sweep::Sweep;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
@@ -63,7 +63,7 @@ impl Browse for Dedupe {
         &[PASSED]
     }
 
-    fn key_range(&self) -> Option<fn(&[u8]) -> std::ops::Range<usize>> {
+    fn key_range(&self) -> Option<KeyFinder> {
         Some(|stored| 1 + size_of::<i64>()..stored.len())
     }
 
@@ -78,12 +78,12 @@ impl Operator for Dedupe {
         Needs { time: true, placement: true, ..after }
     }
 
-    fn rows(&self) -> Option<&dyn Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        receive(record, cx, |key, event, cx| self.take(storable(key)?, event, cx))
+        receive(record, cx, |key, event, cx| self.take(storable_key(key)?, event, cx))
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use smol_str::SmolStr;
 
+use super::browse::{Browse, StateRow};
 use super::floor::Floor;
-use super::keyed::{receive, storable};
-use super::rows::{Browse, StateRow};
+use super::keyed::{receive, storable_key};
 use super::stored::check_size;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::expr::{Env, Shape};
@@ -183,12 +183,12 @@ impl Operator for Fold {
         Ok(self.floor.open(cx.state_mut())?)
     }
 
-    fn rows(&self) -> Option<&dyn Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        receive(record, cx, |key, event, cx| self.take(storable(key)?, event, cx))
+        receive(record, cx, |key, event, cx| self.take(storable_key(key)?, event, cx))
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {

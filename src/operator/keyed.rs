@@ -43,7 +43,7 @@ impl Operator for Rekey {
         match key {
             None if self.allows_null => {}
             None if self.by.is_some() => return Err(ValueError::new("the group is null: `by` gave no key").into()),
-            _ => drop(storable(key)?),
+            _ => drop(storable_key(key)?),
         }
         self.attachment.clear();
         if key != record.key {
@@ -75,7 +75,7 @@ pub fn receive<'a>(
 }
 
 /// Refuses a key that no state can be kept under.
-pub fn storable(key: Option<&[u8]>) -> Result<&[u8], ValueError> {
+pub fn storable_key(key: Option<&[u8]>) -> Result<&[u8], ValueError> {
     match key {
         None => Err(ValueError::new("the group is null: the record has no key")),
         Some(key) if key.len() > MAX_KEY_BYTES => {

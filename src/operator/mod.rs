@@ -8,14 +8,17 @@
 //! - Its output depends on no hash order and no wall clock.
 
 pub mod aggregate;
+mod browse;
 pub mod call;
 mod changes;
 mod context;
 mod dedupe;
+mod failure;
 mod filter;
 mod flat_map;
 mod floor;
 mod fold;
+mod generator;
 mod graph;
 pub mod join;
 mod key_by;
@@ -24,7 +27,7 @@ mod log;
 pub mod lookup;
 mod map;
 mod outbox;
-mod patch;
+mod pass;
 mod policy;
 mod record;
 mod refill;
@@ -32,6 +35,7 @@ pub mod repartition;
 mod route;
 pub mod rows;
 mod scan;
+mod set_fields;
 mod set_headers;
 mod sink;
 mod source;
@@ -43,28 +47,30 @@ mod tap;
 pub use changes::Changes;
 pub use context::{Context, Counters, Reading, Workspace};
 pub use dedupe::Dedupe;
+pub use failure::{Failure, Fault};
 pub use filter::Filter;
 pub use flat_map::FlatMap;
 pub use fold::{Fold, FoldSpec};
+pub use generator::Generator;
 pub use graph::{Consumer, Graph, NodeId, Wiring};
 pub use key_by::KeyBy;
 pub use keyed::Rekey;
 pub use log::Log;
 pub use map::Map;
 pub use outbox::Outbox;
-pub use patch::Edit;
-pub use policy::{Failure, Policy};
+pub use pass::Pass;
+pub use policy::Policy;
 pub use record::{Record, Row, RowMemo};
 pub use route::{Route, RouteSpec};
+pub use set_fields::SetFields;
 pub use set_headers::SetHeaders;
 pub use sink::Sink;
-pub use source::{Generator, Source, SourceSpec};
+pub use source::{Source, SourceSpec};
 pub use tap::{Sample, Tap, Taps};
 
 use crate::format::Projection;
 use crate::model::Millis;
-use crate::record::ValueError;
-use crate::state::StateError;
+use browse::Browse;
 
 /// Which of an operator's inputs a record arrives on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -111,7 +117,7 @@ pub trait Operator: Fork + Send + Sync {
     }
 
     /// What queries see of its state, if that holds anything of interest.
-    fn rows(&self) -> Option<&dyn rows::Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         None
     }
 
@@ -180,46 +186,4 @@ pub struct Advance {
     pub passed: Millis,
     /// False if it ran out of turns.
     pub done: bool,
-}
-
-/// Why an operator did not finish.
-#[derive(Debug)]
-pub enum Fault {
-    /// The record that was pushed is at fault. The graph applies the error policy at that step.
-    Record(ValueError),
-    /// The task must stop before this record or result, whatever the policy.
-    Stop(Box<Failure>),
-    State(Box<StateError>),
-}
-
-impl From<ValueError> for Fault {
-    fn from(error: ValueError) -> Self {
-        Self::Record(error)
-    }
-}
-
-impl From<StateError> for Fault {
-    fn from(error: StateError) -> Self {
-        Self::State(Box::new(error))
-    }
-}
-
-/// Hands records on unchanged: where flows merge, and where a repartition is read.
-#[derive(Clone)]
-pub struct Pass;
-
-impl Operator for Pass {
-    fn prepare(&mut self, after: Needs) -> Needs {
-        after
-    }
-
-    fn key_use(&self) -> KeyUse<'_> {
-        KeyUse::Keeps
-    }
-
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        // Branches that merge again and again multiply a record without evaluating anything.
-        cx.spend(1)?;
-        cx.emit(record)
-    }
 }

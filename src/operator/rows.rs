@@ -1,14 +1,12 @@
-//! A step's state as rows, for queries. A step says where its rows are and what one looks like; the rest is here.
-
-use std::ops::Range;
+//! Answers a query with one bounded page of rows, from a step's state or from a table in memory.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Fault;
+use super::browse::{Browse, StateRow};
 use super::scan::{after, beyond};
-use crate::model::Millis;
 use crate::record::{Timestamp, Value};
 use crate::state::{MAX_KEY_BYTES, State};
 
@@ -17,33 +15,6 @@ pub const MAX_PAGE_BYTES: usize = 1 << 20;
 /// A page is read between two slices of the task's work, so it may look at only this many stored keys.
 const MAX_VISITS: usize = 1024;
 const MAX_BATCH_KEYS: usize = 64;
-
-type KeyFinder = fn(&[u8]) -> Range<usize>;
-
-/// The rows in a step's state.
-pub trait Browse {
-    /// The first bytes of the stored keys that are rows: one number, or several in a run.
-    fn tags(&self) -> &[u8];
-
-    /// Finds the record's key in a stored key. With none, it is all that follows the tag.
-    fn key_range(&self) -> Option<KeyFinder> {
-        None
-    }
-
-    /// Whether its rows have a `start`.
-    fn has_windows(&self) -> bool {
-        false
-    }
-
-    /// The row under `stored`, if there is one.
-    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault>;
-}
-
-pub struct StateRow {
-    pub value: Value,
-    /// The start of its window, with which its key is `KEY@START`.
-    pub start: Option<Millis>,
-}
 
 /// Which rows of one partition to read. Instances send it to each other, and refuse what they do not know.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -73,20 +44,6 @@ pub struct PageRow {
     pub key: String,
     #[schemars(with = "serde_json::Value")]
     pub value: Box<RawValue>,
-}
-
-impl From<Value> for StateRow {
-    fn from(value: Value) -> Self {
-        Self { value, start: None }
-    }
-}
-
-pub fn object<const FIELDS: usize>(fields: [(&str, Value); FIELDS]) -> Value {
-    Value::Map(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
-}
-
-pub fn instant(time: Millis) -> Value {
-    Timestamp::from_millis(time).map_or(Value::Int(time), Value::Timestamp)
 }
 
 /// What JSON cannot hold, such as NaN, is shown as the reason why not.
@@ -233,6 +190,7 @@ mod tests {
 
     use super::*;
     use crate::model::{Name, Offset, TopicId};
+    use crate::operator::browse::KeyFinder;
     use crate::state::Store;
 
     /// Rows under the tag 1, after one byte of window if it is windowed.
@@ -245,7 +203,7 @@ mod tests {
             &[1]
         }
 
-        fn key_range(&self) -> Option<fn(&[u8]) -> Range<usize>> {
+        fn key_range(&self) -> Option<KeyFinder> {
             self.is_windowed.then_some(|stored| 2..stored.len())
         }
 

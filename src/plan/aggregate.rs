@@ -9,7 +9,7 @@ use smol_str::SmolStr;
 use super::Result;
 use super::builder::{Builder, Role, Site};
 use super::lower::{describe_key, shorten};
-use super::stream::Stream;
+use super::stream::{MadeOf, Stream};
 use crate::definition::{self, Emit, GroupBy, WindowKind};
 use crate::expr::{AggregateCall, Binding, Expr, Scope};
 use crate::model::{Accumulated, StateSignature};
@@ -17,7 +17,6 @@ use crate::operator::Port;
 use crate::operator::aggregate::{
     Aggregate, CHANGES, CONTRIBUTIONS, Call, Combine, EVENTS, Grid, Grouping, Output, Rows, Spec, Window,
 };
-use crate::operator::lookup::MadeOf;
 
 /// An aggregate's `fields`, taken apart into their calls and what is computed from those.
 #[derive(Default)]

@@ -8,7 +8,7 @@ use super::stream::Stream;
 use super::{Output, Result, Target};
 use crate::definition::{self, Destination, FieldPath, Flow, StepKind};
 use crate::model::Name;
-use crate::operator::{Changes, Edit, Filter, FlatMap, KeyBy, Log, Map, Pass, Port, SetHeaders, Sink};
+use crate::operator::{Changes, Filter, FlatMap, KeyBy, Log, Map, Pass, Port, SetFields, SetHeaders, Sink};
 use crate::record::Path;
 
 impl Builder<'_> {
@@ -68,11 +68,11 @@ impl Builder<'_> {
             StepKind::Set(fields) => {
                 let changes =
                     fields.iter().map(|set| Ok((self.path(&set.name, site)?, Some(self.shape(&set.value, &scope)?))));
-                self.then(input, site, Edit::new(changes.collect::<Result<_>>()?))
+                self.then(input, site, SetFields::new(changes.collect::<Result<_>>()?))
             }
             StepKind::Drop(fields) => {
                 let changes = fields.iter().map(|field| Ok((self.path(field, site)?, None)));
-                self.then(input, site, Edit::new(changes.collect::<Result<_>>()?))
+                self.then(input, site, SetFields::new(changes.collect::<Result<_>>()?))
             }
             StepKind::FlatMap(list) => self.then(input, site, FlatMap(self.expr(list, &scope)?)),
             StepKind::KeyBy(key) => {

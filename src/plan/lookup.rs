@@ -5,12 +5,12 @@ use std::sync::Arc;
 use super::Result;
 use super::builder::{Builder, Link, Role, Site};
 use super::lower::describe_key;
-use super::stream::Stream;
+use super::stream::{MadeOf, Stream};
 use super::table::Shared;
 use crate::definition::{Lookup, LookupKind, LookupTime};
 use crate::model::{Millis, Name, StateSignature};
 use crate::operator::lookup::foreign::{Match, Resolve, Subscribe};
-use crate::operator::lookup::{ByOwnKey, InFile, Key, Latest, MadeOf, RECORDS, Rekey, Rows, Spec, TABLE, Versioned};
+use crate::operator::lookup::{ByOwnKey, InFile, Key, Latest, RECORDS, Rows, Spec, Swap, TABLE, Versioned};
 use crate::operator::repartition::Sender;
 use crate::operator::table::FileTable;
 use crate::operator::{Operator, Port};
@@ -58,7 +58,7 @@ impl Builder<'_> {
         } else if is_own_key {
             (self.place_by_own_key(input, id, site)?, spec)
         } else {
-            let rekeyed = self.then(input, site, Rekey::new(spec.clone()))?;
+            let rekeyed = self.then(input, site, Swap::new(spec.clone()))?;
             (self.repartition(&rekeyed, site, id, Port::default())?, Spec { key: Key::Swapped, ..spec })
         };
         self.meet(&events, &placed, site);

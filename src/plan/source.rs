@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use super::builder::{Builder, Role, Site};
 use super::lower::describe_key;
-use super::stream::{Lineage, Stream};
+use super::stream::{Lineage, MadeOf, Stream};
 use super::{Encoding, Result, SourcePlan};
 use crate::definition::{self, Envelope, Origin, SourceKind, Tombstones};
 use crate::expr::Binding;
 use crate::format::KeyFormat;
 use crate::model::Input;
-use crate::operator::lookup::MadeOf;
 use crate::operator::table::{RowReader, TableSource};
 use crate::operator::{Generator, Source, SourceSpec};
 use crate::record::TimeUnit;

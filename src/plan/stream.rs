@@ -2,8 +2,6 @@
 
 use petgraph::graph::NodeIndex;
 
-use crate::operator::lookup::MadeOf;
-
 #[derive(Clone)]
 pub struct Stream {
     pub node: NodeIndex,
@@ -21,6 +19,24 @@ pub struct Stream {
     pub lineage: Lineage,
     /// The most nodes that a record can have passed.
     pub depth: usize,
+}
+
+/// What some rows are computed from, which says when a lookup may forget one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MadeOf {
+    Tables,
+    /// Each row is [retired](crate::operator::Operator::retire) when its window closes.
+    Windows,
+    /// Any other results of an aggregate.
+    Groups,
+}
+
+impl MadeOf {
+    /// That of a lookup of these rows in `right`. A window is done with a table when it closes. It is not done with an
+    /// aggregate, whose results for that window may still be on their way.
+    pub fn with(self, right: Self) -> Self {
+        if right == Self::Tables { self } else { Self::Groups }
+    }
 }
 
 /// Whose clocks the records of a stream carry.

@@ -13,7 +13,7 @@ impl Task {
     pub fn query(&mut self, step: &Name, selection: &Selection) -> Result<Option<Page>, Failure> {
         let Ok(at) = self.stage.states.binary_search(step) else { return Ok(None) };
         let mut keepers = self.stage.nodes.iter().filter(|node| node.wiring.state == Some(at));
-        let Some(rows) = keepers.find_map(|node| node.operator.rows()) else { return Ok(None) };
+        let Some(rows) = keepers.find_map(|node| node.operator.browse()) else { return Ok(None) };
         let committed = self.work.states[at].committed();
         let read = catch_unwind(AssertUnwindSafe(|| selection.read(rows, committed.state)));
         Ok(Some(read.map_err(|_| Failure::new("a step panicked while it showed its state"))??))

@@ -1,7 +1,5 @@
 //! An aggregate's groups as queries see them.
 
-use std::ops::Range;
-
 use super::codec::{GROUPS, Phase, Place};
 use super::eras::Eras;
 use super::group::Group;
@@ -9,7 +7,7 @@ use super::summary::Pages;
 use super::{Aggregate, Window};
 use crate::expr::Budget;
 use crate::operator::Fault;
-use crate::operator::rows::{Browse, StateRow};
+use crate::operator::browse::{Browse, KeyFinder, StateRow};
 use crate::record::Value;
 use crate::state::State;
 
@@ -18,7 +16,7 @@ impl Browse for Aggregate {
         &[GROUPS]
     }
 
-    fn key_range(&self) -> Option<fn(&[u8]) -> Range<usize>> {
+    fn key_range(&self) -> Option<KeyFinder> {
         self.has_windows().then_some(|stored| stored.len() - Place::read(stored).key.len()..stored.len())
     }
 

@@ -33,6 +33,7 @@ pub use spec::{Grouping, Output, Spec};
 pub use summary::Call;
 pub use window::{Grid, Window};
 
+use super::browse::Browse;
 use super::refill::Refill;
 use super::{Advance, Context, Fault, KeyUse, Needs, Operator, Port, Record};
 use crate::model::Millis;
@@ -152,7 +153,7 @@ impl Operator for Aggregate {
         Ok(self.kind.keeper().open(cx.state_mut())?)
     }
 
-    fn rows(&self) -> Option<&dyn super::rows::Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 

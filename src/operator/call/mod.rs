@@ -10,8 +10,9 @@ use std::sync::Arc;
 
 pub use processor::{Context as ProcessorContext, Error, Event, Processor};
 
+use super::browse::Browse;
 use super::floor::Floor;
-use super::keyed::{receive, storable};
+use super::keyed::{receive, storable_key};
 use super::stored::Encoded;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::expr::panic_text;
@@ -47,7 +48,7 @@ impl Call {
             return self.run(event, None, cx);
         }
         // Otherwise the order of a key's events and timers would depend on where a slice ends.
-        let (key, clock) = (storable(event.key)?, cx.clock_at(event));
+        let (key, clock) = (storable_key(event.key)?, cx.clock_at(event));
         self.catch_up(key, clock, Millis::MIN, cx)?;
         self.run(event, None, cx)?;
         if self.floor.applies_at(clock) {
@@ -164,7 +165,7 @@ impl Operator for Call {
         Ok(())
     }
 
-    fn rows(&self) -> Option<&dyn super::rows::Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 

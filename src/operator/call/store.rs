@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Millis;
 use crate::operator::Fault;
-use crate::operator::rows::{Browse, StateRow, object};
+use crate::operator::browse::{Browse, KeyFinder, StateRow, object};
 use crate::operator::stored::{Encoded, Plain};
 use crate::record::Value;
 use crate::state::{Slot, State, StateError, Timers};
@@ -30,7 +30,7 @@ impl Browse for super::Call {
         &[ENTRIES]
     }
 
-    fn key_range(&self) -> Option<fn(&[u8]) -> std::ops::Range<usize>> {
+    fn key_range(&self) -> Option<KeyFinder> {
         Some(key_range)
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::event::{Event, EventId};
 use super::{LISTS, OVERFLOW};
 use crate::model::Millis;
-use crate::operator::rows::{Browse, StateRow, instant, object};
+use crate::operator::browse::{Browse, StateRow, instant, object};
 use crate::operator::scan::rest_from;
 use crate::operator::stored::Plain;
 use crate::operator::{Fault, Port};

@@ -10,7 +10,8 @@ mod index;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::keyed::{receive, storable};
+use super::browse::Browse;
+use super::keyed::{receive, storable_key};
 use super::stored::Plain;
 use super::sweep::Sweep;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
@@ -103,7 +104,7 @@ impl Join {
                 Ok(())
             };
         }
-        let key = storable(key)?;
+        let key = storable_key(key)?;
         let held = Event::new(key, event, &mut self.buffer)?;
         cx.check_room_for(held.size_bytes())?;
 
@@ -200,7 +201,7 @@ impl Operator for Join {
         Ok(())
     }
 
-    fn rows(&self) -> Option<&dyn super::rows::Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(&self.index)
     }
 

@@ -8,15 +8,15 @@ use super::Spec;
 use super::cell::Cell;
 use super::held::{Held, Shown};
 use crate::model::{Clock, Millis};
+use crate::operator::browse::{Browse, StateRow};
 use crate::operator::refill::Refill;
-use crate::operator::rows::{Browse, StateRow};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::stored::Plain;
 use crate::operator::table::{FileTable, check_key};
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::record::Value;
 use crate::record::batch::HeadersBuf;
-use crate::state::Blob;
+use crate::state::{Blob, State};
 
 /// The first byte of a key in the state.
 const LEFT: u8 = 0;
@@ -107,7 +107,7 @@ impl Browse for InFile {
         &[LEFT]
     }
 
-    fn row(&self, stored: &[u8], state: &mut crate::state::State) -> Result<Option<StateRow>, Fault> {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
         Ok(Cell::<Left>::find(stored, state)?.get(state).map(|left| left.held.value.clone().into()))
     }
 }
@@ -128,7 +128,7 @@ impl Operator for InFile {
         Ok(())
     }
 
-    fn rows(&self) -> Option<&dyn Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 

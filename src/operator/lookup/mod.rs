@@ -10,20 +10,20 @@ pub mod foreign;
 mod held;
 mod latest;
 mod own_key;
+mod swap;
 mod versioned;
 mod versions;
 mod waiting;
-
-use std::sync::Arc;
 
 use smol_str::SmolStr;
 
 pub use file::InFile;
 pub use latest::{Latest, Rows};
 pub use own_key::ByOwnKey;
+pub use swap::Swap;
 pub use versioned::Versioned;
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
+use super::{Context, Fault, Needs, Port, Record};
 use crate::expr::Expr;
 use crate::record::{Body, Value, ValueError};
 use crate::state::MAX_KEY_BYTES;
@@ -32,24 +32,6 @@ use crate::state::MAX_KEY_BYTES;
 pub const RECORDS: Port = Port(0);
 /// Takes the changes of the rows that are looked up.
 pub const TABLE: Port = Port(1);
-
-/// What some rows are computed from, which says when a lookup may forget one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MadeOf {
-    Tables,
-    /// Each row is [retired](Operator::retire) when its window closes.
-    Windows,
-    /// Any other results of an aggregate.
-    Groups,
-}
-
-impl MadeOf {
-    /// That of a lookup of these rows in `right`. A window is done with a table when it closes. It is not done with an
-    /// aggregate, whose results for that window may still be on their way.
-    pub fn with(self, right: Self) -> Self {
-        if right == Self::Tables { self } else { Self::Groups }
-    }
-}
 
 /// A compiled `lookup`.
 #[derive(Clone)]
@@ -66,7 +48,7 @@ pub struct Spec {
 pub enum Key {
     Own,
     Computed(Expr),
-    /// In the place of its own, which [`Rekey`] has put into the attachment.
+    /// In the place of its own, which [`Swap`] has put into the attachment.
     Swapped,
 }
 
@@ -120,36 +102,5 @@ impl Spec {
             Body::Null => Ok(()),
             _ => cx.emit(&Record { value, ..*event }),
         })
-    }
-}
-
-/// Gives each event its lookup key, so that a repartition takes it to its row.
-#[derive(Clone)]
-pub struct Rekey {
-    spec: Arc<Spec>,
-    key: Vec<u8>,
-    attachment: Vec<u8>,
-}
-
-impl Rekey {
-    pub fn new(spec: Spec) -> Self {
-        Self { spec: Arc::new(spec), key: Vec::new(), attachment: Vec::new() }
-    }
-}
-
-impl Operator for Rekey {
-    fn prepare(&mut self, after: Needs) -> Needs {
-        self.spec.needs(after)
-    }
-
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (key, _) = self.spec.key_of(record, &mut self.key, cx)?;
-        self.attachment.clear();
-        // The first byte tells an empty key from none.
-        if let Some(own) = record.key {
-            self.attachment.push(0);
-            self.attachment.extend_from_slice(own);
-        }
-        cx.emit(&Record { key, attachment: &self.attachment, ..*record })
     }
 }

@@ -8,15 +8,15 @@ use super::cell::Cell;
 use super::held::{Held, Shown};
 use super::{RECORDS, Spec, TABLE};
 use crate::model::Millis;
+use crate::operator::browse::{Browse, StateRow};
 use crate::operator::refill::Refill;
-use crate::operator::rows::{Browse, StateRow};
 use crate::operator::scan::SCAN_KEYS;
 use crate::operator::stored::Plain;
 use crate::operator::table::check_key;
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::record::batch::HeadersBuf;
 use crate::record::{Body, Value};
-use crate::state::Timers;
+use crate::state::{State, Timers};
 
 /// The first byte of a key in the state.
 const LEFT: u8 = 0;
@@ -116,7 +116,7 @@ impl Browse for ByOwnKey {
         &[LEFT]
     }
 
-    fn row(&self, stored: &[u8], state: &mut crate::state::State) -> Result<Option<StateRow>, Fault> {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
         Ok(Cell::<Left>::find(stored, state)?.get(state).map(|left| left.held.value.clone().into()))
     }
 }
@@ -131,7 +131,7 @@ impl Operator for ByOwnKey {
         Ok(())
     }
 
-    fn rows(&self) -> Option<&dyn Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 

@@ -10,6 +10,7 @@ use super::versions::Versions;
 use super::waiting::{Event, Waiting};
 use super::{Spec, TABLE};
 use crate::model::{Clock, Millis};
+use crate::operator::browse::Browse;
 use crate::operator::scan::SCAN_KEYS;
 use crate::operator::table::{deleted_at, storable};
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
@@ -73,7 +74,7 @@ impl Operator for Versioned {
         Ok(self.waiting.open(cx.state_mut())?)
     }
 
-    fn rows(&self) -> Option<&dyn crate::operator::rows::Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(&self.versions)
     }
 

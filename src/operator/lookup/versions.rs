@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::cell::{Cell, length_of};
 use super::versioned::{NEWEST, OLDER};
 use crate::model::Millis;
-use crate::operator::rows::{Browse, StateRow, instant, object};
+use crate::operator::browse::{Browse, StateRow, instant, object};
 use crate::operator::scan::{SCAN_KEYS, after};
 use crate::operator::stored::Plain;
 use crate::operator::{Context, Fault};

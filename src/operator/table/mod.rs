@@ -15,12 +15,13 @@ pub use global::{GlobalSpec, GlobalTable, Globals};
 pub use reader::{RowReader, TableSource, deleted_at};
 pub use row::{check_key, find_value, storable};
 
+use super::browse::{Browse, StateRow};
 use super::refill::Refill;
-use super::rows::{Browse, StateRow};
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record, Row, RowMemo};
 use crate::format::Projection;
 use crate::model::Millis;
 use crate::record::Body;
+use crate::state::State;
 use expiry::Expiry;
 use row::StoredRow;
 
@@ -47,7 +48,7 @@ impl Browse for Table {
         &[ROWS]
     }
 
-    fn row(&self, stored: &[u8], state: &mut crate::state::State) -> Result<Option<StateRow>, Fault> {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
         let slot = row::find_stored(stored, state)?;
         Ok(state.get::<StoredRow>(slot).map(|row| row.value.clone().into()))
     }
@@ -67,7 +68,7 @@ impl Operator for Table {
         Ok(())
     }
 
-    fn rows(&self) -> Option<&dyn Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 

@@ -16,13 +16,13 @@ pub use matching::Match;
 use super::Spec;
 use super::cell::{Cell, next_number};
 use super::held::Shown;
+use crate::operator::browse::{Browse, StateRow, object};
 use crate::operator::refill::only_towards;
-use crate::operator::rows::{Browse, StateRow, object};
 use crate::operator::stored::Plain;
 use crate::operator::table::check_key;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record};
-use crate::record::{Body, ValueError};
-use crate::state::MAX_KEY_BYTES;
+use crate::record::{Body, Value, ValueError};
+use crate::state::{MAX_KEY_BYTES, State};
 
 /// The first byte of a key in the state of `Subscribe`.
 const SUBSCRIPTIONS: u8 = 0;
@@ -93,8 +93,8 @@ impl Browse for Subscribe {
         &[SUBSCRIPTIONS]
     }
 
-    fn row(&self, stored: &[u8], state: &mut crate::state::State) -> Result<Option<StateRow>, Fault> {
-        let text = |key: &[u8]| crate::record::Value::text(String::from_utf8_lossy(key));
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+        let text = |key: &[u8]| Value::text(String::from_utf8_lossy(key));
         let live = Cell::<Subscription>::find(stored, state)?.get(state).filter(|found| !found.has_ended);
         Ok(live.map(|found| object([("looks_up", found.foreign_key.as_deref().map(text).unwrap_or_default())]).into()))
     }
@@ -105,7 +105,7 @@ impl Operator for Subscribe {
         self.spec.needs(after)
     }
 
-    fn rows(&self) -> Option<&dyn Browse> {
+    fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 

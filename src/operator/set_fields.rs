@@ -7,19 +7,19 @@ use crate::expr::Shape;
 use crate::record::{Patch, Path};
 
 #[derive(Clone)]
-pub struct Edit {
+pub struct SetFields {
     /// A field with no shape is removed.
     changes: Arc<[(Path, Option<Shape>)]>,
     patch: Patch,
 }
 
-impl Edit {
+impl SetFields {
     pub fn new(changes: Vec<(Path, Option<Shape>)>) -> Self {
         Self { changes: changes.into(), patch: Patch::default() }
     }
 }
 
-impl Operator for Edit {
+impl Operator for SetFields {
     fn prepare(&mut self, after: Needs) -> Needs {
         let mut needs = after;
         for (path, shape) in self.changes.iter() {
