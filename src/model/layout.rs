@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use super::{LayoutId, Name, TaskId, Topic};
+use super::{LayoutId, Name, TaskId, Topic, digest_of};
 
 /// A topology's stages. Every collection is ordered, so that equal layouts have equal encodings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,11 +57,9 @@ impl Input {
 }
 
 impl Layout {
-    /// The first 8 bytes of the SHA-256 of the layout's postcard encoding. That encoding is frozen.
+    /// Instances compare these, so the fields of a layout and their order are frozen.
     pub fn id(&self) -> LayoutId {
-        let encoded = postcard::to_stdvec(self).expect("a layout holds only text, numbers and collections");
-        let digest = Sha256::digest(encoded);
-        LayoutId(digest.iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte)))
+        LayoutId(digest_of(self))
     }
 
     /// The topics that the layout reads from outside.

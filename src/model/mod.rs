@@ -1,17 +1,24 @@
-//! The words that every other layer shares: ids, layouts and progress. No I/O.
+//! The words that every other layer shares: ids, layouts and progress.
+//!
+//! Nothing here does I/O or reads a clock. What can be serialized is stored or exchanged, and postcard goes by
+//! position: to add, remove or reorder a field is to change a format.
 
+mod clock;
 mod description;
 mod diff;
+mod digest;
 mod id;
 mod layout;
 mod progress;
 mod topics;
 
+pub use clock::Clock;
 pub use description::{Accumulated, Accumulators, Description};
 pub use diff::{LayoutDiff, SizedLayout};
+pub use digest::digest_of;
 pub use id::{LayoutId, Name, Offset, Partition, ProcessId, Revision, TaskId, Topic, TopicId};
 pub use layout::{Input, Layout, Sizing, StageLayout, StateSignature};
-pub use progress::{Clock, Progress};
+pub use progress::Progress;
 pub use topics::{InternalTopics, TopicInfo};
 
 /// A time in milliseconds since the Unix epoch, or a span of milliseconds.

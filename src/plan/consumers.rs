@@ -3,8 +3,9 @@
 use petgraph::graph::NodeIndex;
 use petgraph::visit::EdgeRef;
 
+use super::Target;
 use super::builder::{Drafts, Link, Role};
-use super::{Target, digest_of};
+use crate::model::digest_of;
 use crate::operator::{Consumer, NodeId};
 
 /// The consumers of the rows that `holder` holds, if any. `id` gives a node's position in its stage.

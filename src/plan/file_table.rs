@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::builder::Builder;
 use super::table::Shared;
-use super::{Result, digest_of, files};
+use super::{Result, files};
 use crate::definition::{Format, Located, Source, SourceKind};
 use crate::expr::{self, Budget};
 use crate::input::{FileFormat, ReadOptions, Reader};
-use crate::model::Offset;
+use crate::model::{Offset, digest_of};
 use crate::operator::table::{FileTable, RowReader};
 use crate::record::batch::{WireHeaders, WireRecord};
 

@@ -36,9 +36,6 @@ mod topology;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::Serialize;
-use sha2::{Digest, Sha256};
-
 pub use edit::{Baseline, EditPlan, Fate, StepPlan};
 pub use extensions::{Extensions, Function};
 pub use files::{Read, read_files, text_of};
@@ -51,7 +48,7 @@ pub use topology::Topology;
 
 use crate::definition::{self, Definition, Diagnostic, Origin};
 use crate::expr::Secrets;
-use crate::model::{Description, Layout, LayoutId, Name, Revision, Sizing, Topic};
+use crate::model::{Description, Layout, LayoutId, Name, Revision, Sizing, Topic, digest_of};
 use crate::operator::table::GlobalSpec;
 use crate::record::batch::Compression;
 use align::Alignment;
@@ -218,9 +215,4 @@ impl Plan {
 /// A definition serializes without positions, description and tests, and with its variables resolved and its files read.
 fn revision(definition: &Definition) -> Revision {
     Revision(digest_of(&(Description::DIGEST_VERSION, definition)))
-}
-
-pub fn digest_of(data: &impl Serialize) -> u64 {
-    let encoded = postcard::to_stdvec(data).expect("only plain data is digested");
-    Sha256::digest(encoded).iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte))
 }

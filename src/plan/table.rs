@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::builder::{Builder, Role, Site};
 use super::lower::shorten;
 use super::stream::Stream;
-use super::{Result, SourcePlan, digest_of};
+use super::{Result, SourcePlan};
 use crate::definition::{self, At, Located, Origin, SourceKind};
-use crate::model::{Input, Millis, Name, StateSignature};
+use crate::model::{Input, Millis, Name, StateSignature, digest_of};
 use crate::operator::Port;
 use crate::operator::table::{FileTable, GlobalSpec, Table};
 

@@ -10,9 +10,9 @@ use super::pace::Schedule;
 use super::{Failure, InputKind, Resume, TaskInput, info_of};
 use crate::definition::Start;
 use crate::model::{self, Clock, InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId};
-use crate::model::{Topic, TopicId, TopicInfo};
+use crate::model::{Topic, TopicId, TopicInfo, digest_of};
 use crate::operator::Reading;
-use crate::plan::{Inlet, Plan, Stage, digest_of};
+use crate::plan::{Inlet, Plan, Stage};
 use crate::record::batch::Chunk;
 use clock::Silence;
 
