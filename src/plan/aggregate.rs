@@ -8,14 +8,14 @@ use smol_str::SmolStr;
 
 use super::Result;
 use super::builder::{Builder, Role, Site};
-use super::lower::{describe_key, shorten};
+use super::describe::{describe_call, describe_grouping, describe_window, shorten};
 use super::stream::{MadeOf, Stream};
-use crate::definition::{self, Emit, GroupBy, WindowKind};
+use crate::definition::{self, Emit, WindowKind};
 use crate::expr::{AggregateCall, Binding, Expr, Scope};
 use crate::model::{Accumulated, StateSignature};
 use crate::operator::Port;
 use crate::operator::aggregate::{
-    Aggregate, CHANGES, CONTRIBUTIONS, Call, Combine, EVENTS, Grid, Grouping, Output, Rows, Spec, Window,
+    Aggregate, CHANGES, CONTRIBUTIONS, Call, Combine, EVENTS, Grid, Output, Rows, Spec, Window,
 };
 
 /// An aggregate's `fields`, taken apart into their calls and what is computed from those.
@@ -38,7 +38,7 @@ impl Builder<'_> {
         let Fields { calls, outputs, described } = self.fields(step, &scope)?;
         self.accumulators.insert(step.id.value.clone(), described);
         let key = describe_grouping(&grouping, &input.key);
-        let is_placed = is_own_key(&grouping) && input.placed_by.is_some();
+        let is_placed = grouping.is_own_key() && input.placed_by.is_some();
         let emits_updates = step.emit == Emit::Updates;
         let spec = Spec { grouping, calls: calls.into(), fields: outputs, window, emits_updates, ttl: step.ttl };
         let spec = Arc::new(spec);
@@ -46,7 +46,7 @@ impl Builder<'_> {
         let mut signature = StateSignature {
             kind: "aggregate".into(),
             keyed_by: key.clone(),
-            partitioned_by: input.placed_by.clone().unwrap_or_default(),
+            partitioned_by: input.placement(),
             window: step.window.as_ref().map_or(String::new(), |window| describe_window(&window.kind)),
         };
         let (mut placed, port) = if input.rows {
@@ -64,7 +64,7 @@ impl Builder<'_> {
         };
         if !is_placed {
             placed = self.repartition(&placed, site, &step.id, Port::default())?;
-            signature.partitioned_by = placed.placed_by.clone().unwrap_or_default();
+            signature.partitioned_by = placed.placement();
         }
         let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: spec.uses_time() };
         let results = self.add(&[(&placed, port)], site, role, Aggregate::new(spec))?;
@@ -90,18 +90,6 @@ impl Builder<'_> {
         Ok(Window::Fixed(Grid::new(size, every, grace, zone)))
     }
 
-    pub fn grouping(&self, by: &GroupBy, scope: &Scope) -> Result<Grouping> {
-        Ok(match by {
-            GroupBy::Key => Grouping::Key,
-            GroupBy::Expression(expression) => Grouping::Expression(self.expr(expression, scope)?),
-            GroupBy::Fields(fields) => {
-                let fields =
-                    fields.iter().map(|field| Ok((field.name.as_str().into(), self.expr(&field.value, scope)?)));
-                Grouping::Fields(fields.collect::<Result<_>>()?)
-            }
-        })
-    }
-
     fn fields(&self, step: &definition::Aggregate, input: &Scope) -> Result<Fields> {
         let result = self.scope.with([Binding::Key]).with(step.window.iter().flat_map(|_| Binding::WINDOW));
         let mut fields = Fields::default();
@@ -125,48 +113,8 @@ impl Builder<'_> {
     }
 }
 
-/// A window's shape, for the state signature.
-fn describe_window(kind: &WindowKind) -> String {
-    let (size, every, zone) = match kind {
-        WindowKind::Tumbling { size, zone } => (size, size, zone),
-        WindowKind::Hopping { size, every, zone } => (size, every, zone),
-        WindowKind::Session { gap } => return format!("session {gap}ms"),
-        WindowKind::Sliding { size } => return format!("sliding {size}ms"),
-    };
-    format!("{size}ms every {every}ms{}", zone.as_ref().map_or(String::new(), |zone| format!(" in {zone}")))
-}
-
-fn describe_call(call: &AggregateCall) -> Accumulated {
-    let arguments: Vec<_> = call.args.iter().map(Expr::canonical).collect();
-    Accumulated { function: call.function.to_string(), arguments: shorten(arguments.join(", ")) }
-}
-
 /// Whether `expr` is nothing but `call`, and so cannot fail once the call has its result.
 fn is_just(call: &AggregateCall, expr: &Expr) -> bool {
     let arguments: Vec<_> = call.args.iter().map(Expr::canonical).collect();
     expr.canonical() == format!("{}({})", call.function, arguments.join(", "))
-}
-
-/// The expression that gives the group's key, if there is just one.
-fn only_expr(grouping: &Grouping) -> Option<&Expr> {
-    match grouping {
-        Grouping::Expression(expr) => Some(expr),
-        Grouping::Fields(fields) if fields.len() == 1 => Some(&fields[0].1),
-        _ => None,
-    }
-}
-
-pub fn is_own_key(grouping: &Grouping) -> bool {
-    matches!(grouping, Grouping::Key) || only_expr(grouping).is_some_and(|expr| expr.canonical() == "key")
-}
-
-pub fn describe_grouping(grouping: &Grouping, input_key: &str) -> String {
-    match (only_expr(grouping), grouping) {
-        (Some(expr), _) => describe_key(expr, input_key),
-        (None, Grouping::Fields(fields)) => {
-            let fields = fields.iter().map(|(name, expr)| format!("{name}: {}", describe_key(expr, input_key)));
-            shorten(format!("{{{}}}", fields.collect::<Vec<_>>().join(", ")))
-        }
-        (None, _) => input_key.to_owned(),
-    }
 }

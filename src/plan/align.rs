@@ -5,9 +5,9 @@
 //! And a source sees that each key is in its own partition, if the step asks for `Needs::placement`.
 
 use super::builder::{Builder, Site};
-use super::stream::Stream;
+use super::stream::{Placer, Stream};
 use crate::definition::{KeyFormat, Origin};
-use crate::model::{Input, Layout, Name, Sizing, Topic};
+use crate::model::{Input, Layout, Sizing};
 
 /// The topics that have placed the two sides of one step.
 pub struct Alignment {
@@ -28,26 +28,19 @@ impl Builder<'_> {
 
     /// Stops the topology unless the two streams that meet at `site`, both placed, have as many partitions.
     pub fn require_aligned(&mut self, one: &Stream, other: &Stream, site: &Site) {
-        if let (Some(one), Some(other)) = (placer(one), placer(other)) {
-            self.alignments.push(Alignment { step: site.step.clone(), sides: [one, other] });
+        if let (Some(one), Some(other)) = (&one.placed_by, &other.placed_by) {
+            self.alignments.push(Alignment { step: site.step.clone(), sides: [one.input(), other.input()] });
         }
     }
 
     /// The form of the keys whose hash has placed `stream`.
     fn hashed_as(&self, stream: &Stream) -> Option<&KeyFormat> {
-        let Input::Topic(topic) = placer(stream)? else { return Some(&KeyFormat::Text) };
+        let Placer::Topic(topic) = stream.placed_by.as_ref()? else { return Some(&KeyFormat::Text) };
         let source = self.definition.sources.iter().find(|source| match &source.origin.value {
-            Origin::Topics(topics) => topics.iter().any(|own| own.value == topic),
+            Origin::Topics(topics) => topics.iter().any(|own| own.value == *topic),
             _ => false,
         })?;
         Some(if source.key_format.value == KeyFormat::Bytes { &KeyFormat::Text } else { &source.key_format.value })
-    }
-}
-
-fn placer(stream: &Stream) -> Option<Input> {
-    match stream.placed_by.as_ref()?.split_once(' ')? {
-        ("topic", topic) => Some(Input::Topic(Topic::new(topic))),
-        (_, id) => Some(Input::Repartition(Name::new(id))),
     }
 }
 

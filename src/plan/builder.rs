@@ -6,12 +6,13 @@ use std::sync::Arc;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::align::Alignment;
-use super::stream::{Lineage, Stream};
+use super::route::Routed;
+use super::stream::{Lineage, Placer, Stream};
 use super::table::{Shared, TableState};
 use super::{Extensions, Result, SourcePlan, Target, lower};
 use crate::definition::{At, Definition, Diagnostic};
 use crate::expr::Scope;
-use crate::model::{Name, StateSignature};
+use crate::model::{Accumulators, Name, StateSignature};
 use crate::operator::repartition::Sender;
 use crate::operator::table::GlobalSpec;
 use crate::operator::{Operator, Pass, Port};
@@ -26,7 +27,7 @@ pub struct Builder<'a> {
     pub definition: &'a Definition,
     pub extensions: &'a Extensions,
     pub graph: Drafts,
-    pub routed: Vec<super::Routed>,
+    pub routed: Vec<Routed>,
     /// The end of each source and flow so far.
     pub streams: BTreeMap<Name, Stream>,
     /// Has only `vars`.
@@ -40,7 +41,7 @@ pub struct Builder<'a> {
     /// The nodes that give each lookup its records and its rows.
     pub lookups: Vec<(NodeIndex, NodeIndex)>,
     pub warnings: Vec<Diagnostic>,
-    pub accumulators: crate::model::Accumulators,
+    pub accumulators: Accumulators,
 }
 
 /// A node that has no stage yet.
@@ -180,8 +181,29 @@ impl<'a> Builder<'a> {
         let lineage = if input.lineage == Lineage::Mixed { Lineage::Mixed } else { Lineage::Topic };
         let node = self.add_node(site, Role::Receiver(id.clone(), port), lineage, Pass);
         self.graph.add_edge(sender.node, node, Link::Repartition);
-        let placed_by = Some(format!("repartition {id}"));
+        let placed_by = Some(Placer::Repartition(id.clone()));
         Ok(Stream { node, placed_by, has_source: false, lineage, depth: 1, ..sender })
+    }
+
+    /// The id of a further state or repartition topic of `owner`. No step can have it, since it holds a dot.
+    pub fn derived_id(&self, owner: &Name, part: &str, at: &At) -> Result<Name> {
+        let twin = format!("{owner}_{part}");
+        let mut ids = self.definition.flows.iter().flat_map(|flow| &flow.steps).filter_map(|step| step.kind.id());
+        if ids.any(|id| id.as_str() == twin) {
+            let clash =
+                format!("Kafka could not tell the internal topics of `{owner}` from those of the step `{twin}`");
+            return Err(self.error(at, format!("{clash}; give that step another id")));
+        }
+        Ok(Name::new(format!("{owner}.{part}")))
+    }
+
+    pub fn expect_events(&self, input: &Stream, step: &str, site: &Site) -> Result<()> {
+        if input.rows {
+            let message =
+                format!("`{step}` needs events, and here the flow carries rows; `changes` turns them into events");
+            return Err(self.error(&site.at, message));
+        }
+        Ok(())
     }
 
     pub fn error(&self, at: &At, message: impl Into<String>) -> Diagnostic {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::builder::{Builder, Role, Site};
-use super::lower::describe_key;
+use super::describe::{describe_key, shorten};
 use super::stream::Stream;
 use super::{Output, Result, Target};
 use crate::definition::{self, Destination, FieldPath, Flow, StepKind};
@@ -43,7 +43,7 @@ impl Builder<'_> {
         keys.sort_unstable();
         keys.dedup();
         Ok(Stream {
-            key: super::lower::shorten(keys.join(" or ")),
+            key: shorten(keys.join(" or ")),
             // Different topics may differ in their partition counts, which are not known here.
             placed_by: merged
                 .placed_by

@@ -1,9 +1,7 @@
 //! Plans a `join`.
 
 use super::Result;
-use super::aggregate::is_own_key;
 use super::builder::{Builder, Role, Site};
-use super::keyed::Keyed;
 use super::stream::Stream;
 use crate::definition::{self, Expression, JoinKind};
 use crate::model::StateSignature;
@@ -21,7 +19,7 @@ impl Builder<'_> {
             );
         }
         let (left_key, right_key) = (self.join_key(&step.key, input)?, self.join_key(&step.with_key, &other)?);
-        let both_stay = is_own_key(&left_key) && is_own_key(&right_key) && self.lines_up(input, &other);
+        let both_stay = left_key.is_own_key() && right_key.is_own_key() && self.lines_up(input, &other);
         let [left, right] = [input, &other].map(|side| {
             let may_stay = both_stay || self.lines_up_with_repartition(side);
             Stream { placed_by: side.placed_by.clone().filter(|_| may_stay), ..side.clone() }
@@ -32,11 +30,10 @@ impl Builder<'_> {
         let right = self.place(&right, right_key, true, (&step.id, port), site)?;
         self.require_aligned(&left.stream, &right.stream, site);
 
-        let placed_by = |side: &Keyed| side.stream.placed_by.clone().unwrap_or_default();
         let signature = StateSignature {
             kind: "join".into(),
             keyed_by: format!("{} with {}", left.keyed_by, right.keyed_by),
-            partitioned_by: format!("{} with {}", placed_by(&left), placed_by(&right)),
+            partitioned_by: format!("{} with {}", left.stream.placement(), right.stream.placement()),
             window: format!("{}ms before, {}ms after", step.before, step.after),
         };
         let sides = [

@@ -1,8 +1,8 @@
 //! Plans `dedupe` and `fold`, and what every step that keeps whole events by key needs before it.
 
 use super::Result;
-use super::aggregate::{describe_grouping, is_own_key};
 use super::builder::{Builder, Role, Site};
+use super::describe::describe_grouping;
 use super::stream::{Lineage, Stream};
 use crate::definition::{self, GroupBy};
 use crate::expr::{Binding, Shape};
@@ -22,7 +22,7 @@ pub struct Keyed {
 
 impl Keyed {
     pub fn role(&self, id: &Name, kind: &str, window: String, uses_time: bool) -> Role {
-        let (keyed_by, partitioned_by) = (self.keyed_by.clone(), self.stream.placed_by.clone().unwrap_or_default());
+        let (keyed_by, partitioned_by) = (self.keyed_by.clone(), self.stream.placement());
         let signature = StateSignature { kind: kind.into(), keyed_by, partitioned_by, window };
         Role::Stateful { id: id.clone(), signature, uses_time }
     }
@@ -56,15 +56,6 @@ impl Builder<'_> {
         })
     }
 
-    pub fn expect_events(&self, input: &Stream, step: &str, site: &Site) -> Result<()> {
-        if input.rows {
-            let message =
-                format!("`{step}` needs events, and here the flow carries rows; `changes` turns them into events");
-            return Err(self.error(&site.at, message));
-        }
-        Ok(())
-    }
-
     /// Places `input` by the groups of the step `id`.
     pub fn group(&mut self, input: &Stream, by: &GroupBy, id: &Name, site: &Site) -> Result<Keyed> {
         let grouping = self.grouping(by, &self.scope_of(input))?;
@@ -80,7 +71,7 @@ impl Builder<'_> {
         (id, port): (&Name, Port),
         site: &Site,
     ) -> Result<Keyed> {
-        let (keyed_by, is_own_key) = (describe_grouping(&grouping, &input.key), is_own_key(&grouping));
+        let (keyed_by, is_own_key) = (describe_grouping(&grouping, &input.key), grouping.is_own_key());
         if is_own_key && input.placed_by.is_some() {
             return Ok(Keyed { stream: input.clone(), keyed_by, is_own_key });
         }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Result;
 use super::builder::{Builder, Link, Role, Site};
-use super::lower::describe_key;
-use super::stream::{MadeOf, Stream};
+use super::describe::describe_key;
+use super::stream::{MadeOf, Placer, Stream};
 use super::table::Shared;
 use crate::definition::{Lookup, LookupKind, LookupTime};
 use crate::model::{Millis, Name, StateSignature};
@@ -65,7 +65,8 @@ impl Builder<'_> {
 
         let results = match (history, &self.graph[placed.node].role) {
             (Some(history), _) => {
-                let role = stateful(id, "lookup at event time", describe_table(step, &placed), &placed, true);
+                let role =
+                    stateful(id, "lookup at event time", describe_table(step, &placed), placed.placement(), true);
                 self.beside(&events, (&placed, Some(TABLE)), site, role, Versioned::new(spec, history))?
             }
             // A table's own state has the rows as they are here, and is shared.
@@ -92,7 +93,7 @@ impl Builder<'_> {
         let keyed_by = format!("{} in {}", input.key, describe_table(step, &right));
         let pairs_windows = (left.made_of, right.made_of) == (MadeOf::Windows, MadeOf::Windows);
         let made_of = if pairs_windows { MadeOf::Windows } else { left.made_of.with(right.made_of) };
-        let role = stateful(id, "lookup on rows", keyed_by, &left, pairs_windows);
+        let role = stateful(id, "lookup on rows", keyed_by, left.placement(), pairs_windows);
         let operator = ByOwnKey::new(spec, made_of == MadeOf::Windows, pairs_windows);
         let results = self.add(&[(&left, RECORDS), (&right, TABLE)], site, role, operator)?;
         Ok(self.refilling(Stream { made_of, has_source: false, ..results }))
@@ -103,9 +104,10 @@ impl Builder<'_> {
         let right = self.place_rows(&rows, step, site)?;
         let keyed_by = format!("{} in {}", describe_lookup(&spec, input), describe_table(step, &right));
         // The two halves hold the same subscriptions, so an edit must keep both or neither.
-        let places = [input, &right].map(|side| side.placed_by.as_deref().unwrap_or("no key")).join(" and ");
-        let both = Stream { placed_by: Some(places), ..input.clone() };
-        let role = |id| stateful(id, "lookup by foreign key", keyed_by.clone(), &both, false);
+        let places = [input, &right]
+            .map(|side| side.placed_by.as_ref().map_or("no key".into(), Placer::to_string))
+            .join(" and ");
+        let role = |id| stateful(id, "lookup by foreign key", keyed_by.clone(), places.clone(), false);
 
         let made_of = input.made_of.with(right.made_of);
         let subscribe = Subscribe::new(spec.clone(), made_of == MadeOf::Windows);
@@ -128,7 +130,13 @@ impl Builder<'_> {
         table: Arc<FileTable>,
         site: &Site,
     ) -> Result<Stream> {
-        let role = stateful(&step.id.value, "lookup on rows in a file", describe_lookup(&spec, input), input, false);
+        let role = stateful(
+            &step.id.value,
+            "lookup on rows in a file",
+            describe_lookup(&spec, input),
+            input.placement(),
+            false,
+        );
         let results = self.add(&[(input, RECORDS)], site, role, InFile::new(spec, table))?;
         Ok(self.refilling(Stream { has_source: false, ..results }))
     }
@@ -187,8 +195,7 @@ fn describe_lookup(spec: &Spec, input: &Stream) -> String {
     }
 }
 
-fn stateful(id: &Name, kind: &str, keyed_by: String, placed: &Stream, uses_time: bool) -> Role {
-    let partitioned_by = placed.placed_by.clone().unwrap_or_default();
+fn stateful(id: &Name, kind: &str, keyed_by: String, partitioned_by: String, uses_time: bool) -> Role {
     let signature = StateSignature { kind: kind.into(), keyed_by, partitioned_by, window: String::new() };
     Role::Stateful { id: id.clone(), signature, uses_time }
 }

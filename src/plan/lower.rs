@@ -1,15 +1,12 @@
-//! Compiles the small parts of a definition: expressions and shapes.
-
-use std::fmt::Write;
-
-use sha2::{Digest, Sha256};
+//! Compiles the small parts of a definition: expressions, groupings and shapes.
 
 use super::Result;
 use super::builder::Builder;
 use super::stream::Stream;
-use crate::definition::{self, At, Definition, Expression, Json};
+use crate::definition::{self, At, Definition, Expression, GroupBy, Json};
 use crate::expr::{Binding, Expr, Scope, Shape};
 use crate::format::json;
+use crate::operator::aggregate::Grouping;
 use crate::record::Value;
 
 /// The scope that has only the definition's `vars`.
@@ -21,32 +18,6 @@ pub fn scope(definition: &Definition) -> Result<Scope> {
 
 fn literal(definition: &Definition, json: &Json) -> Result<Value> {
     json::parse(json.as_str().as_bytes()).map_err(|error| definition.diagnostic(&At::START, error.to_string()))
-}
-
-/// Describes the key that `expr` makes from records with the key `input_key`, for a state signature.
-pub fn describe_key(expr: &Expr, input_key: &str) -> String {
-    let mut text = expr.canonical().to_owned();
-    if text == "key" {
-        return input_key.to_owned();
-    }
-    if expr.uses(Binding::Key) {
-        text = format!("{text} where key is {input_key}");
-    }
-    // Layouts are published, and a variable may hold a secret.
-    let reads_vars = format!("{expr:?}").contains("vars");
-    if reads_vars { digest(&text) } else { shorten(text) }
-}
-
-/// A description goes into the catalog, and into the descriptions that build on it.
-pub fn shorten(description: String) -> String {
-    const MAX_BYTES: usize = 200;
-    if description.len() > MAX_BYTES { digest(&description) } else { description }
-}
-
-fn digest(text: &str) -> String {
-    let mut digest = String::from("the expression with digest ");
-    Sha256::digest(text).iter().take(8).for_each(|byte| write!(digest, "{byte:02x}").expect("a string takes any text"));
-    digest
 }
 
 impl Builder<'_> {
@@ -62,6 +33,18 @@ impl Builder<'_> {
 
     pub fn optional_expr(&self, expression: Option<&Expression>, scope: &Scope) -> Result<Option<Expr>> {
         expression.map(|expression| self.expr(expression, scope)).transpose()
+    }
+
+    pub fn grouping(&self, by: &GroupBy, scope: &Scope) -> Result<Grouping> {
+        Ok(match by {
+            GroupBy::Key => Grouping::Key,
+            GroupBy::Expression(expression) => Grouping::Expression(self.expr(expression, scope)?),
+            GroupBy::Fields(fields) => {
+                let fields =
+                    fields.iter().map(|field| Ok((field.name.as_str().into(), self.expr(&field.value, scope)?)));
+                Grouping::Fields(fields.collect::<Result<_>>()?)
+            }
+        })
     }
 
     pub fn shape(&self, shape: &definition::Shape, scope: &Scope) -> Result<Shape> {

@@ -11,6 +11,7 @@ mod builder;
 mod call;
 mod consumers;
 mod cut;
+mod describe;
 mod edit;
 mod extensions;
 mod file_table;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::builder::{Builder, Role, Site};
-use super::lower::describe_key;
-use super::stream::{Lineage, MadeOf, Stream};
+use super::describe::describe_key;
+use super::stream::{Lineage, MadeOf, Placer, Stream};
 use super::{Encoding, Result, SourcePlan};
 use crate::definition::{self, Envelope, Origin, SourceKind, Tombstones};
 use crate::expr::Binding;
@@ -39,7 +39,7 @@ impl Builder<'_> {
         // One encoded key has many spellings and schema ids, and several topics may differ in their partition counts.
         let keeps_placement = key == wire_key && !matches!(encoding.key, KeyFormat::Encoded(_)) && !source.repartition;
         let placed_by = match &inputs[..] {
-            [Input::Topic(topic)] if keeps_placement => Some(format!("topic {topic}")),
+            [Input::Topic(topic)] if keeps_placement => Some(Placer::Topic(topic.clone())),
             _ => None,
         };
         let lineage = if inputs.len() == 1 { Lineage::Partition } else { Lineage::Mixed };

@@ -1,6 +1,10 @@
 //! What the planner knows of the records that leave a node.
 
+use std::fmt;
+
 use petgraph::graph::NodeIndex;
+
+use crate::model::{Input, Name, Topic};
 
 #[derive(Clone)]
 pub struct Stream {
@@ -13,12 +17,44 @@ pub struct Stream {
     pub key: String,
     /// What has put each record into the partition of its key, if anything has. Two streams with the same answer line
     /// up partition for partition.
-    pub placed_by: Option<String>,
+    pub placed_by: Option<Placer>,
     /// Whether `source.*` is still known.
     pub has_source: bool,
     pub lineage: Lineage,
     /// The most nodes that a record can have passed.
     pub depth: usize,
+}
+
+impl Stream {
+    /// [`Self::placed_by`] as a state signature has it: empty if nothing has placed the records.
+    pub fn placement(&self) -> String {
+        self.placed_by.as_ref().map(Placer::to_string).unwrap_or_default()
+    }
+}
+
+/// The topic by whose partitions a stream's keys are placed. Its text goes into layouts, and so is frozen.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Placer {
+    Topic(Topic),
+    Repartition(Name),
+}
+
+impl Placer {
+    pub fn input(&self) -> Input {
+        match self {
+            Self::Topic(topic) => Input::Topic(topic.clone()),
+            Self::Repartition(id) => Input::Repartition(id.clone()),
+        }
+    }
+}
+
+impl fmt::Display for Placer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Topic(topic) => write!(f, "topic {topic}"),
+            Self::Repartition(id) => write!(f, "repartition {id}"),
+        }
+    }
 }
 
 /// What some rows are computed from, which says when a lookup may forget one.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::builder::{Builder, Role, Site};
-use super::lower::shorten;
-use super::stream::Stream;
+use super::describe::shorten;
+use super::stream::{Placer, Stream};
 use super::{Result, SourcePlan};
-use crate::definition::{self, At, Located, Origin, SourceKind};
+use crate::definition::{self, Located, Origin, SourceKind};
 use crate::model::{Input, Millis, Name, StateSignature, digest_of};
 use crate::operator::Port;
 use crate::operator::table::{FileTable, GlobalSpec, Table};
@@ -87,7 +87,7 @@ impl Builder<'_> {
             _ => "a generator".into(),
         };
         let rows = self.hold_rows(&placed, id.clone(), &origin, ttl_of(table), site)?;
-        let digest = digest_of(&(&id, &rows.key, &rows.placed_by, origin));
+        let digest = digest_of(&(&id, &rows.key, rows.placed_by.as_ref().map(Placer::to_string), origin));
         self.table_states
             .insert(table.name.clone(), TableState { id, digest, is_repartitioned: placed.node != changes.node });
         self.streams.insert(table.name.clone(), rows.clone());
@@ -106,23 +106,11 @@ impl Builder<'_> {
         let signature = StateSignature {
             kind: "table".into(),
             keyed_by: shorten(format!("{} of {origin}", placed.key)),
-            partitioned_by: placed.placed_by.clone().unwrap_or_default(),
+            partitioned_by: placed.placement(),
             window: String::new(),
         };
         let role = Role::Stateful { id, signature, uses_time: ttl.is_some() };
         let rows = self.add(&[(placed, Port::default())], site, role, Table::new(ttl))?;
         Ok(self.refilling(Stream { rows: true, ..rows }))
-    }
-
-    /// The id of a further state or repartition topic of `owner`. No step can have it, since it holds a dot.
-    pub fn derived_id(&self, owner: &Name, part: &str, at: &At) -> Result<Name> {
-        let twin = format!("{owner}_{part}");
-        let mut ids = self.definition.flows.iter().flat_map(|flow| &flow.steps).filter_map(|step| step.kind.id());
-        if ids.any(|id| id.as_str() == twin) {
-            let clash =
-                format!("Kafka could not tell the internal topics of `{owner}` from those of the step `{twin}`");
-            return Err(self.error(at, format!("{clash}; give that step another id")));
-        }
-        Ok(Name::new(format!("{owner}.{part}")))
     }
 }

@@ -28,6 +28,22 @@ pub enum Grouping {
     Fields(Vec<(SmolStr, Expr)>),
 }
 
+impl Grouping {
+    /// The expression that gives the group's key, if there is just one.
+    pub fn only_expr(&self) -> Option<&Expr> {
+        match self {
+            Self::Expression(expr) => Some(expr),
+            Self::Fields(fields) if fields.len() == 1 => Some(&fields[0].1),
+            _ => None,
+        }
+    }
+
+    /// Whether a record's group is its own key.
+    pub fn is_own_key(&self) -> bool {
+        matches!(self, Self::Key) || self.only_expr().is_some_and(|expr| expr.canonical() == "key")
+    }
+}
+
 /// How a field's value comes about.
 pub enum Output {
     /// It is the result of this call.
