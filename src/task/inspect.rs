@@ -7,6 +7,7 @@ use super::{Failure, Task};
 use crate::model::Name;
 use crate::operator::Tap;
 use crate::operator::rows::{Page, Selection};
+use crate::state::StateError;
 
 impl Task {
     /// Reads committed rows of `step`. With none, it has no rows to show.
@@ -17,6 +18,21 @@ impl Task {
         let committed = self.work.states[at].committed();
         let read = catch_unwind(AssertUnwindSafe(|| selection.read(rows, committed.state)));
         Ok(Some(read.map_err(|_| Failure::new("a step panicked while it showed its state"))??))
+    }
+
+    /// How many keys its steps store, their bookkeeping included. It reads them all.
+    pub fn count_stored_keys(&mut self) -> Result<usize, StateError> {
+        const SCAN_KEYS: usize = 4096;
+        let mut count = 0;
+        for state in &mut self.work.states {
+            let mut from = Vec::new();
+            loop {
+                let keys = state.keys(&from, &[u8::MAX], SCAN_KEYS)?;
+                let Some(last) = keys.last() else { break };
+                (count, from) = (count + keys.len(), [last, &[0][..]].concat());
+            }
+        }
+        Ok(count)
     }
 
     pub fn set_taps(&mut self, taps: Vec<Arc<Tap>>) {

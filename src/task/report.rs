@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::input::Input;
 use super::{Counters, Task};
 use crate::model::{Millis, Name};
-use crate::state::{State, StateError};
+use crate::state::State;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TaskReport {
@@ -35,21 +35,6 @@ pub struct StepClock {
 }
 
 impl Task {
-    /// How many keys its steps store, their bookkeeping included. It reads them all.
-    pub fn count_stored_keys(&mut self) -> Result<usize, StateError> {
-        const SCAN_KEYS: usize = 4096;
-        let mut count = 0;
-        for state in &mut self.work.states {
-            let mut from = Vec::new();
-            loop {
-                let keys = state.keys(&from, &[u8::MAX], SCAN_KEYS)?;
-                let Some(last) = keys.last() else { break };
-                (count, from) = (count + keys.len(), [last, &[0][..]].concat());
-            }
-        }
-        Ok(count)
-    }
-
     pub fn report(&self) -> TaskReport {
         let clocks = self.stage.timed_steps.iter().map(|(step, id)| {
             let holder = self.graph.slowest_entry(*id).and_then(|entry| {
