@@ -1,4 +1,4 @@
-//! All that an operator can reach.
+//! All that an operator can reach. The methods for records that fail or come late are in `policy`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::record::ValueError;
 use crate::record::batch::WireHeaders;
 use crate::state::State;
 
-/// So the limit on a record's evaluation steps also bounds what it can be multiplied into.
+/// Writing counts towards the limit on a record's evaluation steps, which so bounds what it can be multiplied into.
 const WRITTEN_BYTES_PER_STEP: usize = 32;
 /// More than a batch, a record and a step add to a stored key and value.
 const CHANGE_OVERHEAD_BYTES: usize = 256;
@@ -186,6 +186,7 @@ impl Context<'_> {
         }
     }
 
+    /// How many more results that no input record carries may be emitted in this slice. Each takes one **turn**.
     pub fn turns_left(&self) -> usize {
         self.work.turns
     }

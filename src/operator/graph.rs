@@ -24,7 +24,7 @@ pub struct Wiring {
     pub feeders: Vec<NodeId>,
     /// An earlier node whose rows it looks up, and whose clock does not hold it back.
     pub side: Option<NodeId>,
-    /// Of a step that holds rows.
+    /// If the step holds rows: the later steps that keep state from them.
     pub consumers: Vec<Consumer>,
     /// An index into the workspace's states.
     pub state: Option<usize>,

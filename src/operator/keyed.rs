@@ -17,6 +17,7 @@ const OWN_KEY: u8 = 1;
 pub struct Rekey {
     /// With none, the event's own key.
     by: Option<Arc<Shape>>,
+    /// An event with no key goes on, for a join to emit as unmatched.
     allows_null: bool,
     key: Vec<u8>,
     attachment: Vec<u8>,

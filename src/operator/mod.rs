@@ -6,6 +6,9 @@
 //! - It finds every fault of a record before it changes state for that record.
 //! - It passes on no clock later than a result that it may still emit.
 //! - Its output depends on no hash order and no wall clock.
+//!
+//! The first byte of a key in a step's state fixes the type of its value. Each step numbers its own from 0, and these
+//! are taken in every state: 252 by `floor`, 253 by `refill` and 254 by [`Timers`](crate::state::Timers).
 
 pub mod aggregate;
 mod browse;
@@ -127,7 +130,7 @@ pub trait Operator: Fork + Send + Sync {
     }
 }
 
-/// Lets a task fetch the state for the next records from memory before their turn.
+/// Lets a task bring the state of its next records into the processor's cache before their turn.
 pub enum KeyUse<'a> {
     /// Every record goes on under its key.
     Keeps,

@@ -30,7 +30,7 @@ pub struct Builder<'a> {
     pub routed: Vec<Routed>,
     /// The end of each source and flow so far.
     pub streams: BTreeMap<Name, Stream>,
-    /// Has only `vars`.
+    /// Has `vars` and the program's functions, and nothing of a record.
     pub scope: Scope,
     pub alignments: Vec<Alignment>,
     /// The tables that every instance holds whole.

@@ -42,7 +42,7 @@ pub enum Inlet {
 }
 
 impl Inlet {
-    /// None for a source.
+    /// A source has none.
     pub fn ports(&self) -> &[PortPlan] {
         if let Self::Repartition(ports) = self { ports } else { &[] }
     }

@@ -11,7 +11,7 @@ pub struct Stream {
     pub node: NodeIndex,
     /// Changes of rows, rather than events.
     pub rows: bool,
-    /// Of rows.
+    /// Means nothing for events.
     pub made_of: MadeOf,
     /// How the key came about, for state signatures.
     pub key: String,

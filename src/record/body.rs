@@ -35,16 +35,19 @@ pub struct Decoded {
     pub whole: Option<Value>,
     /// The fields that were asked for.
     pub slots: Vec<Slot>,
-    /// What came before each field of earlier records, for a format that has use for that.
+    /// By field: what led up to its value in the last record. Only the JSON scanner uses these.
     pub foreseen: Vec<Foreseen>,
 }
 
-/// The first `length` of 16 bytes, which lead up to the value for `slot`, if there is such a slot.
+/// The text between two values of an object, such as `,"price":`. The records of a topic tend to repeat it, and one
+/// comparison then stands in for reading a name.
 #[derive(Clone, Copy, Debug)]
 pub struct Foreseen {
+    /// The text, little-endian, under a `mask` of its `length`. Text of more than 16 bytes matches nothing.
     pub bytes: u128,
     pub mask: u128,
     pub length: usize,
+    /// Where the value goes in [`Decoded::slots`], or beyond them if it is not wanted.
     pub slot: usize,
 }
 

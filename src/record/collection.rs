@@ -62,7 +62,7 @@ impl Deref for List {
 /// A named value.
 pub type Field = (SmolStr, Value);
 
-/// Whether two names of fields are equal. They are short, and a call to compare them would cost more than this.
+/// `a == b` for names and keys. They are mostly short, and a call to compare them would cost more than this.
 #[inline(always)]
 pub fn same_name(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len()

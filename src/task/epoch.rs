@@ -5,7 +5,7 @@ use super::{Sealed, Task};
 use crate::model::{Millis, Offset, Partition};
 use crate::state::State;
 
-/// A smaller epoch says little about a large one.
+/// The least changed state from which `seal_yield` is measured. A smaller epoch says little about a large one.
 const MIN_SAMPLE_BYTES: usize = 64 << 10;
 
 impl Task {

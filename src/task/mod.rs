@@ -65,7 +65,7 @@ pub struct TaskInput {
     /// Where to begin if there is no progress.
     pub start: Start,
     pub kind: InputKind,
-    /// Set if a table is built from it, which no reset may then begin anywhere else than at its `start`.
+    /// The [`Progress::table`] of a table's topic. A reset may begin such a topic only at its `start`.
     pub table: Option<u64>,
 }
 
@@ -126,7 +126,7 @@ pub struct Task {
     in_flight: bool,
     /// The bytes that sealing a large epoch last wrote, for each byte of state that it had changed.
     seal_yield: f64,
-    /// Something was skipped, which a replay of the open epoch would meet again, or a replay was cut short.
+    /// No more work is done before a seal: something was skipped that a replay would meet again, or one was cut short.
     awaits_seal: bool,
     failure: Option<Failure>,
 }

@@ -70,6 +70,7 @@ impl Throttle {
     }
 }
 
+/// How long the idle inputs count as awake.
 const WAKING_MS: Millis = 2000;
 
 /// When all inputs were idle and one wakes, the others count as awake too for a moment.

@@ -1,4 +1,6 @@
 //! Reads the YAML tree into a [`Definition`], one section to a file, and stops at the first mistake.
+//!
+//! No key is ignored, and each mistake has its place. No message shows a value that came from an override.
 
 mod expression;
 mod flow;

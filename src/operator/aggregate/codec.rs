@@ -8,17 +8,27 @@ use crate::operator::stored::Encoded;
 use crate::record::binary;
 use crate::state::{State, StateError, ordered, unordered};
 
-/// The first byte of a key in the state. The numbers are never reused.
+// The first byte of a key in the state. The numbers are never reused.
+
+/// The time before which windows are closed.
 pub const FRONTIER: u8 = 0;
 /// Then the group's key or, with a window, a [`Place`].
 pub const GROUPS: u8 = 1;
+/// Whether every group has a timer for its `ttl`.
 pub const ALL_TIMED: u8 = 2;
+/// The counts of pages and arrivals, and the pages that are yet to be freed.
 pub const LEDGER: u8 = 3;
+/// Then the number of a large bag's page.
 pub const PAGES: u8 = 4;
+/// Whether hopping windows may have slices stored.
 pub const HAS_SLICES: u8 = 5;
+/// Then the group's key: the times of its sessions or sliding slices.
 pub const TIMELINES: u8 = 6;
+/// How far sliding windows have given their last results.
 pub const EMITTED_TO: u8 = 7;
+/// Then a row's key: what it gave to its group. These are in a state of their own.
 pub const ROWS: u8 = 8;
+/// Every call that the state has had.
 pub const ERAS: u8 = 9;
 
 /// Where something of a window is stored. Places sort in the order in which closing deals with them.

@@ -14,7 +14,7 @@ use crate::operator::{Context, Fault, Needs, Operator, Policy, Port, Record};
 
 /// A summary this large is sent at once, while a topic that refuses it can still be blamed on its record.
 const MAX_HELD_BYTES: usize = 16 << 10;
-/// Holding costs more than it saves unless a quarter as many records merge. That is judged once this many are held.
+/// Once this many summaries are held, holding stops unless a quarter as many records have merged into them.
 const SAMPLE_SUMMARIES: usize = 8192;
 /// How many records then go alone before it is tried again.
 const UNHELD_RECORDS: usize = 64 * SAMPLE_SUMMARIES;

@@ -100,6 +100,7 @@ pub struct Aggregate {
     counts_arrivals: bool,
     /// The clock passed on, which stands still while updates are pending.
     passed: Millis,
+    /// That of the record at hand.
     next: Contribution,
     refill: Refill,
 }

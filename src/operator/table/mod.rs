@@ -27,6 +27,7 @@ use row::StoredRow;
 
 /// The first byte of a key in the state.
 pub(super) const ROWS: u8 = 0;
+/// It is there once every row has a timer, which those from before an edit that added `ttl` lack.
 const ALL_TIMED: u8 = 1;
 
 /// Takes keyed records, each key in one task, and gives them on as the changes of rows.

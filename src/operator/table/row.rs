@@ -9,6 +9,7 @@ use crate::operator::{Context, Record};
 use crate::record::{Value, ValueError, binary};
 use crate::state::{MAX_KEY_BYTES, Slot, State, StateError, Stored};
 
+/// How many of a row's fields are brought into the processor's cache ahead of a lookup.
 const TOUCHED_FIELDS: usize = 16;
 
 #[derive(Serialize, Deserialize)]

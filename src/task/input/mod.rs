@@ -1,4 +1,6 @@
 //! One partition that a task reads: its records, its progress, and the clocks that it gives the steps.
+//!
+//! Its progress never passes a record that was not processed or skipped, and it can always go back to the last seal.
 
 mod clock;
 mod read;
@@ -30,7 +32,7 @@ pub struct Input {
     buffer: Buffer,
     /// Of a generator that makes its own records.
     schedule: Option<Schedule>,
-    /// Even a generator takes chunks.
+    /// Its records come in chunks. So do those of a generator, in a run in memory.
     is_fed: bool,
     silence: Silence,
     pub progress: Progress,
@@ -214,7 +216,7 @@ impl Input {
         self.buffer.has_forgotten()
     }
 
-    /// Has the records up to where it stands kept, the next time that they are read.
+    /// Sees to it that the records up to where it stands are not forgotten when they are read again.
     pub fn keep_next_time(&mut self) {
         self.kept_until = self.progress.next;
     }

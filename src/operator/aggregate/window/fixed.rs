@@ -55,6 +55,7 @@ impl Fixed {
         }
     }
 
+    /// How the stored key of the next record is likely to begin.
     pub fn last_prefix(&self) -> Option<&[u8]> {
         Some(&self.last.1[..]).filter(|prefix| !prefix.is_empty())
     }
