@@ -123,6 +123,11 @@ impl Expr {
         self.0.root.constant()
     }
 
+    /// The text that it was compiled from.
+    pub fn text(&self) -> &str {
+        &self.0.text
+    }
+
     /// A text for digests and comparisons, free of spacing, comments and styles of quoting: `key`, `value.a`.
     ///
     /// It holds the values of the variables that are read, so it must not be shown.

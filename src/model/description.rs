@@ -25,7 +25,7 @@ pub type Accumulators = BTreeMap<Name, BTreeMap<String, Vec<Accumulated>>>;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Accumulated {
     pub function: String,
-    /// In their canonical form.
+    /// In their canonical form, or a digest of that if it is long or holds a variable.
     pub arguments: String,
 }
 

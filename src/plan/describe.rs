@@ -20,9 +20,7 @@ pub fn describe_key(expr: &Expr, input_key: &str) -> String {
     if expr.uses(Binding::Key) {
         text = format!("{text} where key is {input_key}");
     }
-    // Layouts are published, and a variable may hold a secret.
-    let reads_vars = format!("{expr:?}").contains("vars");
-    if reads_vars { digest(&text) } else { shorten(text) }
+    publishable(text, std::slice::from_ref(expr))
 }
 
 pub fn describe_grouping(grouping: &Grouping, input_key: &str) -> String {
@@ -49,7 +47,12 @@ pub fn describe_window(kind: &WindowKind) -> String {
 
 pub fn describe_call(call: &AggregateCall) -> Accumulated {
     let arguments: Vec<_> = call.args.iter().map(Expr::canonical).collect();
-    Accumulated { function: call.function.to_string(), arguments: shorten(arguments.join(", ")) }
+    Accumulated { function: call.function.to_string(), arguments: publishable(arguments.join(", "), &call.args) }
+}
+
+/// `text`, which is made from `exprs`, or its digest: it holds the values of their variables, which may be secrets.
+fn publishable(text: String, exprs: &[Expr]) -> String {
+    if exprs.iter().any(|expr| expr.text().contains("vars")) { digest(&text) } else { shorten(text) }
 }
 
 /// A description goes into the catalog, and into the descriptions that build on it.

@@ -91,6 +91,17 @@ fn a_layout_is_frozen_and_shows_no_variable() {
 }
 
 #[test]
+fn a_description_shows_no_variable_and_still_tells_its_values_apart() {
+    let description = |salt: &str| {
+        let steps = "aggregate: {id: n, fields: {n: count_distinct(sha256(vars.salt + key)), v: sum(value.v)}}";
+        plan(&(file(steps) + &format!("vars: {{salt: {salt}}}"))).description().clone()
+    };
+    let published = serde_json::to_string(&*description("secret")).unwrap();
+    assert!(!published.contains("secret") && published.contains("value.v"), "{published}");
+    assert_ne!(description("secret").accumulators, description("other").accumulators);
+}
+
+#[test]
 fn mistakes_are_refused_with_their_place() {
     let plain = file("");
     for (text, place, words) in [
