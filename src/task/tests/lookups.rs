@@ -338,6 +338,35 @@ fn a_file_gives_its_last_row_or_that_of_the_time() {
 }
 
 #[test]
+fn events_and_rows_see_a_file_as_they_would_a_map() {
+    let table: BTreeMap<_, _> = (0..12).map(|id| (id.to_string(), json!({"id": id}))).collect();
+    let file: String = table.values().map(|row| format!("{row}\n")).collect();
+    for seed in seeds(8) {
+        let (mut random, is_by_ref, keeps_misses) = (Rng::with_seed(seed), seed % 2 == 0, seed % 4 < 2);
+        let (clicks, accounts) = (clicks(&mut random), referring(&mut random, 20));
+        let lookup = format!("lookup: {{table: users, {}}}", options(is_by_ref, keeps_misses));
+        let text = format!(
+            "name: t\nsources: {{clicks: {{topic: clicks}}}}
+tables: {{accounts: {{topic: accounts}}, users: {{file: users.jsonl, key: value.id}}}}\nflows:
+  events: {{from: clicks, steps: [{}], to: events}}
+  rows: {{from: accounts, steps: [{lookup}], to: rows}}",
+            lookup.replace("id: l", "id: e")
+        );
+        let document = Document::new("t.yaml", text).with_file("users.jsonl", file.as_str());
+        let inputs = Inputs::from([("clicks", spread(&clicks, 3, true)), ("accounts", spread(&accounts, 2, true))]);
+        let output = run_shuffled(&Topology::compile(document, &Default::default()).unwrap(), &inputs, seed);
+
+        let result = |key: &str, left: &Value| joined(left, table.get(&wanted(key, left, is_by_ref)), keeps_misses);
+        let results = clicks.iter().filter_map(|(key, time, click)| Some((key.clone(), *time, result(key, click)?)));
+        let mut expected: Vec<_> = results.collect();
+        expected.sort();
+        assert_eq!(events(&output, "events"), expected, "seed {seed}");
+        let results = latest(&accounts).into_iter().filter_map(|(key, row)| result(&key, &row).map(|row| (key, row)));
+        assert_eq!(rows(&output, "rows"), results.collect(), "seed {seed}");
+    }
+}
+
+#[test]
 fn e4_editing_a_file_is_a_new_revision_that_updates_just_the_rows_concerned() {
     let steps = "from: in, steps: [lookup: {table: rates, key: value.code, as: r}, map: int(value.r.rate)]";
     let [before, after] = [RATES, "code,since,rate\na,10,2\nc,0,7\n"]

@@ -1,7 +1,7 @@
 //! `topic_from`.
 
 use super::*;
-use crate::testing::shuffle::{Inputs, events, run_shuffled};
+use crate::testing::shuffle::{Inputs, events, run_shuffled, seeds};
 
 fn routing(errors: &str) -> Topology {
     topology(
@@ -35,6 +35,35 @@ fn each_record_reaches_its_topic_once_whatever_the_restarts() {
         for topic in 0..7 {
             let times: Vec<_> = events(&output, &format!("to-{topic}")).into_iter().map(|event| event.1).collect();
             assert_eq!(times, (topic..120).step_by(7).collect::<Vec<_>>(), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn items_that_are_split_rekeyed_and_routed_agree_with_their_model() {
+    // The second flow writes nothing, and is there to have the topics made.
+    let topology = topology(
+        "",
+        r#"  f:
+    from: in
+    steps: [set_headers: {of: key}, flat_map: value, key_by: value % 5, map: [value, headers.of]]
+    to: {topic_from: "'to-' + string(value[0] % 2)", allow: 'to-.'}
+  never: {from: in, steps: [filter: key == 'none'], to: [to-0, to-1]}"#,
+    );
+    for seed in seeds(4) {
+        let (mut random, mut expected) = (fastrand::Rng::with_seed(seed), [Vec::new(), Vec::new()]);
+        let mut event = |time: Millis| {
+            let items: Vec<_> = (0..random.u8(..4)).map(|_| random.usize(..100)).collect();
+            for item in &items {
+                expected[item % 2].push(((item % 5).to_string(), time, format!(r#"[{item},"k{time}"]"#)));
+            }
+            record(&format!("k{time}"), time, &format!("{items:?}"))
+        };
+        let partitions = (0..3).map(|partition| (partition * 50..partition * 50 + 50).map(&mut event).collect());
+        let output = run_shuffled(&topology, &Inputs::from([("in", partitions.collect())]), seed);
+        for (topic, mut expected) in ["to-0", "to-1"].into_iter().zip(expected) {
+            expected.sort();
+            assert_eq!(events(&output, topic), expected, "seed {seed}");
         }
     }
 }

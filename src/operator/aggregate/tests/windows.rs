@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::model::{self, FIELDS, Reading, Shape};
 use super::*;
+use crate::record::partition_for;
 use crate::testing::shuffle::{Inputs, events, run_shuffled, seeds};
 
 const GRACE: Millis = 25;
@@ -74,6 +75,33 @@ fn groups_with_no_window_match_the_model() {
         all.iter().for_each(|record| groups.entry(record.group(by_site)).or_default().push(record));
         let expected = groups.into_iter().map(|(key, records)| (key, model::fields(&records))).collect();
         assert_eq!(latest(&output), expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_group_starts_anew_after_each_gap_as_long_as_its_ttl() {
+    const TTL: Millis = 40;
+    let topology = over_events(&format!("ttl: {TTL}ms, fields: {{since: min(value), n: count()}}"));
+    for seed in seeds(6) {
+        let (mut random, mut partitions) = (Rng::with_seed(seed), vec![Vec::new(); 3]);
+        let (mut lives, mut expected) = (BTreeMap::new(), BTreeMap::<_, i64>::new());
+        for time in (0..200).map(|n| n * 5) {
+            let key = random.u8(..8).to_string();
+            let (since, newest) = lives.entry(key.clone()).or_insert((time, time));
+            (*since, *newest) = (if time - *newest < TTL { *since } else { time }, time);
+            *expected.entry((key.clone(), *since)).or_default() += 1;
+            partitions[partition_for(key.as_bytes(), 3) as usize].push(record(&key, time, &time.to_string()));
+        }
+        // Updates may merge, but a group gives its last one before it is deleted.
+        let mut counts = BTreeMap::new();
+        for (key, _, row) in events(&run_shuffled(&topology, &Inputs::from([("in", partitions)]), seed), "out") {
+            if !row.is_empty() {
+                let row: Json = row.parse().unwrap();
+                counts.insert((key, row["since"].as_i64().unwrap()), row["n"].as_i64().unwrap());
+            }
+        }
+        assert!(expected.len() > 2 * lives.len(), "seed {seed}");
+        assert_eq!(counts, expected, "seed {seed}");
     }
 }
 
