@@ -79,11 +79,7 @@ impl Control {
         let (path, query) = (["v1", "topologies", &target.name, action], to.map(|to| ("to", to)));
         let change: Change = target.remote.remote()?.call("POST", &path, query.as_slice(), Vec::new()).await?;
         let mut output = Output::new();
-        let outcome = match change.outcome.as_deref() {
-            Some("unchanged") => "no task has failed, so nothing was skipped",
-            outcome => outcome.unwrap_or_default(),
-        };
-        output.line(format_args!("{}: {outcome}", change.name))?;
+        output.line(format_args!("{}: {}", change.name, change.outcome.unwrap_or_default()))?;
         output.flush()
     }
 }

@@ -151,22 +151,22 @@ impl Cursor {
         for record in chunk.records() {
             let record = record.map_err(|error| ClientError::Log(format!("{}: {error}", self.partition)))?;
             if record.offset >= self.first && self.end.is_none_or(|end| record.offset < end) {
-                records.push(self.output(record));
+                records.push(output_record(&self.partition, &record));
             }
         }
         Ok(records)
     }
+}
 
-    fn output(&self, record: WireRecord) -> OutputRecord {
-        let header = |(name, value): (_, Option<&[u8]>)| (String::from_utf8_lossy(name).into(), value.map(Vec::from));
-        OutputRecord {
-            topic: self.partition.topic.to_string(),
-            partition: self.partition.index,
-            offset: record.offset.0,
-            time: record.timestamp,
-            key: record.key.map(Vec::from),
-            value: record.value.map(Vec::from),
-            headers: record.headers.iter().map(header).collect(),
-        }
+pub fn output_record(partition: &Partition, record: &WireRecord<'_>) -> OutputRecord {
+    let headers = record.headers.iter();
+    OutputRecord {
+        topic: partition.topic.to_string(),
+        partition: partition.index,
+        offset: record.offset.0,
+        time: record.timestamp,
+        key: record.key.map(Vec::from),
+        value: record.value.map(Vec::from),
+        headers: headers.map(|(name, value)| (String::from_utf8_lossy(name).into(), value.map(Vec::from))).collect(),
     }
 }

@@ -30,6 +30,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+pub(crate) use consumer::output_record;
 pub use consumer::{ConsumeFrom, ConsumeOptions, Consumer};
 pub use convert::{ConvertError, Converter, TopicFormats};
 pub use error::ClientError;

@@ -1,12 +1,10 @@
 //! How a request fails.
 
-use axum::Json;
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use reqwest::StatusCode;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::instance::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// Why a request failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
@@ -28,6 +26,12 @@ pub struct ApiError {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
     pub error: ApiError,
+}
+
+impl<E: Into<ApiError>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self { error: error.into() }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,21 +70,20 @@ impl Code {
         let word = CODES.iter().find(|(code, ..)| *code == self).map_or("", |(_, word, _)| word);
         ApiError { code: word.to_owned(), message: message.into(), line: None, column: None }
     }
+
+    /// The same, as a route answers it.
+    pub fn failure(self, message: impl Into<String>) -> Failure {
+        self.because(message).into()
+    }
 }
 
 impl ApiError {
-    pub(super) fn is(&self, wanted: Code) -> bool {
+    pub(crate) fn is(&self, wanted: Code) -> bool {
         CODES.iter().any(|(code, word, _)| *code == wanted && *word == self.code)
     }
 
-    pub(super) fn status(&self) -> StatusCode {
+    pub(crate) fn status(&self) -> StatusCode {
         CODES.iter().find(|(_, word, _)| *word == self.code).map_or(StatusCode::BAD_GATEWAY, |(.., status)| *status)
-    }
-}
-
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        (self.status(), Json(Failure { error: self })).into_response()
     }
 }
 

@@ -1,27 +1,16 @@
-//! The HTTP API and the web page: the API's bodies, and a client for it.
+//! The HTTP API as its callers see it: its bodies, its token, and a client.
 //!
-//! An instance serves both once it is told to [`listen`](crate::InstanceBuilder::listen). Beyond loopback it needs a
-//! [`Token`]. No other site that is open in the same browser can read or change anything, every body, page of results
-//! and stream is bounded, and a slow client never slows a task.
+//! An instance serves the API once it is told to [`listen`](crate::InstanceBuilder::listen). Beyond loopback it needs a
+//! [`Token`].
 
 mod bodies;
 mod error;
-mod guard;
-mod metrics;
-mod openapi;
-mod page;
-mod peers;
-pub(crate) mod query;
 mod remote;
-mod routes;
-mod server;
-mod stream;
-mod tls;
 mod token;
 
 pub use bodies::{Change, Cluster, InstanceOutcome, Member};
 pub use error::ApiError;
-pub(crate) use peers::Peers;
+pub(crate) use error::{Code, Failure};
 pub use remote::{Credentials, Events, Remote};
-pub(crate) use server::{Server, Settings};
+pub(crate) use remote::{GREETING_TIMEOUT, PROCESS_HEADER, parse_url};
 pub use token::Token;

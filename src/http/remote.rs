@@ -10,10 +10,15 @@ use rustls::pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 
 use super::error::{Code, Failure};
-use super::guard::PROCESS_HEADER;
-use super::server::GREETING_TIMEOUT;
-use super::{ApiError, Change, Token, tls};
+use super::{ApiError, Change, Token};
+use crate::error::{Error, ErrorKind};
 use crate::model::ProcessId;
+use crate::tls;
+
+/// Names the process that one instance means to ask, since an address may be shared, or have passed to another.
+pub const PROCESS_HEADER: &str = "anabranch-process";
+/// How long an instance waits for a handshake, and for the head of each request. So it also ends idle connections.
+pub const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A quiet stream is kept alive far more often than this.
@@ -54,8 +59,8 @@ impl Credentials {
     }
 
     /// Also trusts the authorities in a PEM file.
-    pub fn trusting(mut self, file: impl AsRef<Path>) -> std::result::Result<Self, crate::Error> {
-        self.authorities.extend(tls::certificates(file.as_ref())?);
+    pub fn trusting(mut self, file: impl AsRef<Path>) -> std::result::Result<Self, Error> {
+        self.authorities.extend(tls::certificates(file.as_ref()).map_err(|cause| Error::new(ErrorKind::Io, cause))?);
         Ok(self)
     }
 }
@@ -83,9 +88,9 @@ impl Remote {
     pub fn new(url: &str, Credentials { token, authorities }: Credentials) -> Result<Self> {
         let base = parse_url(url).map_err(|message| Code::Invalid.because(message))?;
         let unusable = |error: &dyn std::fmt::Display| Code::Io.because(format!("cannot make an HTTP client: {error}"));
-        let tls = tls::client(&authorities, base.scheme() == "https").map_err(|error| unusable(&error))?;
+        let tls = tls::client(authorities, base.scheme() == "https").map_err(|error| unusable(&error))?;
         let client = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls)
+            .tls_backend_preconfigured(tls.with_no_client_auth())
             .redirect(reqwest::redirect::Policy::none())
             .no_proxy()
             // Or a request could be sent just as the instance closes the connection.
@@ -95,7 +100,7 @@ impl Remote {
     }
 
     /// The same client, with its connections, for the instance `process` at `url`.
-    pub(super) fn at(&self, url: &str, process: ProcessId) -> Result<Self> {
+    pub(crate) fn at(&self, url: &str, process: ProcessId) -> Result<Self> {
         let base = parse_url(url).map_err(|message| Code::Unreachable.because(message))?;
         Ok(Self { base, process: Some(process), ..self.clone() })
     }
@@ -179,13 +184,13 @@ impl Remote {
         }
     }
 
-    pub(super) fn unreachable(&self, cause: impl std::fmt::Display) -> ApiError {
+    pub(crate) fn unreachable(&self, cause: impl std::fmt::Display) -> ApiError {
         let url = self.base.as_str().trim_end_matches('/');
         Code::Unreachable.because(format!("cannot reach an instance at {url}: {cause}"))
     }
 }
 
-pub(super) fn parse_url(text: &str) -> std::result::Result<Url, String> {
+pub fn parse_url(text: &str) -> std::result::Result<Url, String> {
     let is_plain = |url: &Url| {
         matches!(url.scheme(), "http" | "https")
             && url.username().is_empty()

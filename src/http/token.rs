@@ -6,7 +6,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::instance::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 const MAX_BYTES: usize = 4096;
 
@@ -33,7 +33,7 @@ impl Token {
     }
 
     /// Compares digests, so that the time taken tells neither the token's length nor how much of it was right.
-    pub(super) fn matches(&self, offered: &[u8]) -> bool {
+    pub(crate) fn matches(&self, offered: &[u8]) -> bool {
         Sha256::digest(&self.0)[..].ct_eq(&Sha256::digest(offered)[..]).into()
     }
 

@@ -1,6 +1,5 @@
 //! An instance's settings, and its start.
 
-use std::net::ToSocketAddrs;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,15 +7,16 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 
 use super::copies::Copies;
+use super::definitions::Definitions;
 use super::folder::Folder;
 use super::home::Home;
-use super::registry::Registry;
+use super::network::Network;
 use super::{Core, Error, ErrorKind, Instance, Result, Running, Threads, checked};
 use crate::client::Location;
 use crate::clock::WallClock;
 use crate::cluster::Warming;
 use crate::definition::Variables;
-use crate::http::{self, Server, Token};
+use crate::http::Token;
 use crate::plan::Extensions;
 use crate::registry::SchemaRegistry;
 use crate::runtime::{Config, Node, Runtime};
@@ -48,7 +48,7 @@ pub struct InstanceBuilder {
     session_timeout: Duration,
     park_timeout: Duration,
     memory_bytes: usize,
-    http: http::Settings,
+    pub(crate) network: Network,
     schema_registry: Option<SchemaRegistry>,
 }
 
@@ -68,7 +68,7 @@ impl InstanceBuilder {
             session_timeout: Duration::from_secs(10),
             park_timeout: Duration::from_secs(30),
             memory_bytes: 256 << 20,
-            http: http::Settings::default(),
+            network: Network::default(),
             schema_registry: None,
         }
     }
@@ -144,22 +144,9 @@ impl InstanceBuilder {
         Self { memory_bytes: bytes, ..self }
     }
 
-    /// Serves the API and the web page on the first of `addresses` that can be bound. Port 0 takes any free one, which
-    /// [`Status::url`](crate::Status::url) then tells. An address beyond loopback needs a [`token`](Self::token).
-    pub fn listen(mut self, addresses: impl ToSocketAddrs) -> Self {
-        self.http.listen = Some(addresses.to_socket_addrs().map(Iterator::collect).map_err(|error| error.to_string()));
-        self
-    }
-
-    /// The URL at which the other instances reach this one. The default is the address that it listens on.
-    pub fn advertise(mut self, url: impl Into<String>) -> Self {
-        self.http.advertise = Some(url.into());
-        self
-    }
-
     /// Requires `token` of every request, and offers it to the other instances.
     pub fn token(mut self, token: Token) -> Self {
-        self.http.token = Some(token);
+        self.network.token = Some(token);
         self
     }
 
@@ -168,15 +155,9 @@ impl InstanceBuilder {
         Self { schema_registry: Some(registry), ..self }
     }
 
-    /// Serves HTTPS, with a certificate chain and its unencrypted key in PEM files.
-    pub fn tls(mut self, certificates: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        self.http.identity = Some((certificates.into(), key.into()));
-        self
-    }
-
     /// Trusts the authorities in this PEM file to vouch for the other instances, beside the system's.
     pub fn tls_authorities(mut self, file: impl Into<PathBuf>) -> Self {
-        self.http.authorities = Some(file.into());
+        self.network.authorities = Some(file.into());
         self
     }
 
@@ -214,7 +195,7 @@ impl InstanceBuilder {
 
     async fn launch(self) -> Result<Arc<Core>> {
         let app = checked(&self.app)?;
-        let (peers, server) = (self.http.peers()?, Server::bind(self.http).await?);
+        let (peers, port) = (self.network.peers()?, self.network.bind().await?);
         let data_dir = match (&self.data_dir, &self.location) {
             (Some(data_dir), _) | (None, Some(Location::Embedded(data_dir))) => data_dir.clone(),
             _ => PathBuf::from(DEFAULT_DATA_DIR),
@@ -230,7 +211,7 @@ impl InstanceBuilder {
             process: home.process,
             boot: fastrand::u64(..),
             name: home.name.clone(),
-            url: server.as_ref().map(Server::url),
+            url: port.as_ref().map(|port| port.url()),
             instance_id: self.instance_id,
             workers: self.workers.unwrap_or(cores.min(MAX_DEFAULT_WORKERS) as u16),
             session_timeout: self.session_timeout,
@@ -242,12 +223,16 @@ impl InstanceBuilder {
         };
         let mut runtime = Runtime::open(config, log, store, WallClock::System).await?;
         let (node, mut services) = (runtime.node.clone(), JoinSet::new());
-        let registry =
-            Registry::new(Copies::at(home.definitions_dir()), &self.variables, &self.extensions, self.folder.is_some());
+        let definitions = Definitions::new(
+            Copies::at(home.definitions_dir()),
+            &self.variables,
+            &self.extensions,
+            self.folder.is_some(),
+        );
         let (folder, follower) = self.folder.map(|path| Folder::open(path, self.variables, self.extensions)).unzip();
         let io = tokio::runtime::Handle::current();
-        let core = Arc::new(Core { node, io, registry, folder, peers, running: tokio::sync::Mutex::default() });
-        let serving = server.map(|server| server.serve(Instance { core: core.clone(), _threads: None }));
+        let core = Arc::new(Core { node, io, definitions, folder, peers, running: tokio::sync::Mutex::default() });
+        let serving = port.map(|port| port.serve(Instance { core: core.clone(), _threads: None }));
         if let Some(mut follower) = follower {
             follower.load(&core).await;
             services.spawn(follower.follow(core.clone()));

@@ -43,7 +43,7 @@ impl Instance {
             core.node.refresh_catalog().await?;
             let (has_run, is_described) =
                 core.node.catalog(|catalog| (catalog.entry(&name).is_some(), catalog.describes(&name)));
-            if !is_described && core.registry.get(&name).is_none() {
+            if !is_described && core.definitions.get(&name).is_none() {
                 return Err(Error::not_found(&name));
             }
             if !(has_run || is_described && action == Action::Purge) {

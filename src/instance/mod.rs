@@ -7,11 +7,14 @@
 mod builder;
 mod controls;
 mod copies;
-mod error;
+mod definitions;
 mod folder;
 mod home;
-mod registry;
+pub(crate) mod network;
+pub(crate) mod peers;
+pub(crate) mod query;
 mod review;
+mod saving;
 #[cfg(test)]
 mod tests;
 
@@ -20,13 +23,15 @@ use std::sync::Arc;
 use tokio::sync::broadcast;
 
 pub use builder::InstanceBuilder;
-pub use error::{Error, ErrorKind};
+pub use query::{Query, Row, Rows};
 
+use crate::error::{Error, ErrorKind};
 use crate::model::Name;
 use crate::plan::{EditPlan, Topology};
 use crate::runtime::{Arrival, Board, Event, Node, Runtime, Status};
+use definitions::{Definitions, Origin};
 use folder::Folder;
-use registry::{Origin, Registry};
+use peers::Peers;
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -61,9 +66,9 @@ pub struct Instance {
 struct Core {
     node: Arc<Node>,
     io: tokio::runtime::Handle,
-    registry: Registry,
+    definitions: Definitions,
     folder: Option<Folder>,
-    peers: crate::http::Peers,
+    peers: Peers,
     /// Taken by the shutdown.
     running: tokio::sync::Mutex<Option<Running>>,
 }
@@ -82,7 +87,7 @@ struct Threads {
     node: Option<Arc<Node>>,
 }
 
-/// How a new topology came to run on an instance.
+/// How a new topology came to run on an instance. There are only these two ways, so a `match` needs no other arm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Added {
     /// Its tasks were parked here, and started with no rebalance.
@@ -122,7 +127,7 @@ impl Instance {
     pub async fn add_named_topology(&self, topology: Topology) -> Result<Added> {
         self.call(|core| async move {
             let name = topology.plan().name().clone();
-            core.registry.add(&core.node, topology).await?;
+            core.definitions.add(&core.node, topology).await?;
             core.arrival(&name).await
         })
         .await
@@ -132,7 +137,7 @@ impl Instance {
     /// would lose state is refused, unless the new definition allows that.
     pub async fn update_named_topology(&self, topology: Topology) -> Result<Outcome> {
         self.call(|core| async move {
-            let old = core.registry.replace(&core.node, topology.clone()).await?;
+            let old = core.definitions.replace(&core.node, topology.clone()).await?;
             core.outcome(Some(&old), &topology).await
         })
         .await
@@ -143,7 +148,7 @@ impl Instance {
     pub async fn remove_named_topology(&self, name: &str) -> Result<()> {
         let name = checked(name)?;
         self.call(|core| async move {
-            core.registry.remove(&core.node, &name).await?;
+            core.definitions.remove(&core.node, &name).await?;
             core.departure(&name).await;
             Ok(())
         })
@@ -153,7 +158,7 @@ impl Instance {
     /// What giving `topology` to this instance would do. The same code decides the real edit.
     pub async fn plan(&self, topology: Topology) -> Result<EditPlan> {
         self.call(|core| async move {
-            let held = core.registry.get(topology.plan().name());
+            let held = core.definitions.get(topology.plan().name());
             let mut plan = review::review(&core.node, held.as_ref().map(|held| &held.topology), &topology).await;
             plan.warnings.extend(core.overwrite_warning(topology.plan().name()));
             Ok(plan)
@@ -163,17 +168,17 @@ impl Instance {
 
     /// The definitions that this instance holds, in order of name.
     pub fn topologies(&self) -> Vec<Topology> {
-        self.core.registry.all()
+        self.core.definitions.all()
     }
 
     /// The definition called `name`, if this instance holds one.
     pub fn topology(&self, name: &str) -> Option<Topology> {
-        self.core.registry.get(&Name::new(name)).map(|held| held.topology)
+        self.core.definitions.get(&Name::new(name)).map(|held| held.topology)
     }
 
     /// The file in the watched folder that defines `name`, if a file does.
-    pub fn file_of(&self, name: &str) -> Option<std::path::PathBuf> {
-        match self.core.registry.get(&Name::new(name))?.origin {
+    pub(crate) fn file_of(&self, name: &str) -> Option<std::path::PathBuf> {
+        match self.core.definitions.get(&Name::new(name))?.origin {
             Origin::File(file) => Some(file),
             Origin::Call => None,
         }
@@ -182,7 +187,7 @@ impl Instance {
     /// What this instance is doing now.
     pub fn status(&self) -> Status {
         let status = self.core.node.board.lock().status();
-        Status { rejected: self.core.registry.rejected(), ..status }
+        Status { rejected: self.core.definitions.rejected(), ..status }
     }
 
     /// Whether every worker has joined the group. A broken topology does not make an instance unready.
@@ -218,7 +223,7 @@ impl Instance {
     pub async fn until_idle(&self) -> Result<()> {
         self.call(|core| async move {
             let mut reasons = core.node.idle().await.stuck;
-            reasons.extend(core.registry.rejected().into_iter().map(|file| format!("rejected {}", file.error)));
+            reasons.extend(core.definitions.rejected().into_iter().map(|file| format!("rejected {}", file.error)));
             if reasons.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::Unfinished, reasons.join("\n"))) }
         })
         .await
@@ -244,20 +249,9 @@ impl Instance {
         &self.core.node
     }
 
-    pub(crate) fn peers(&self) -> &crate::http::Peers {
-        &self.core.peers
-    }
-
     /// A handle that does not keep the instance running.
-    pub(crate) fn borrowed(&self) -> Self {
+    fn borrowed(&self) -> Self {
         Self { core: self.core.clone(), _threads: None }
-    }
-
-    pub(crate) async fn run<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        self.call(|_| work).await
     }
 
     /// Runs `work` on the instance's own threads, until it ends or the instance stops.

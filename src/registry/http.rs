@@ -10,7 +10,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::RegistryConfig;
-use super::config::read;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 16 << 20;
@@ -123,7 +122,8 @@ fn interpret<T: DeserializeOwned>(status: StatusCode, reply: &[u8]) -> Result<Op
 }
 
 fn token(file: &Path) -> Result<String, String> {
-    let token = String::from_utf8(read(file)?).unwrap_or_default().trim().to_owned();
+    let bytes = std::fs::read(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+    let token = String::from_utf8(bytes).unwrap_or_default().trim().to_owned();
     let is_valid = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
     if is_valid { Ok(token) } else { Err(format!("{} does not hold a token on one line", file.display())) }
 }

@@ -5,9 +5,9 @@ use super::{Driver, DriverError};
 use crate::definition::wording::{advice, quote};
 use crate::definition::{Definition, Expectation, Payload, TestCase, TestInput};
 use crate::format::{self, Access, Schemas, json};
-use crate::plan::Encoding;
+use crate::input::{InputRecord, OutputRecord};
+use crate::plan::{Encoding, Topology};
 use crate::record::{Body, ValueError};
-use crate::{InputRecord, OutputRecord, Topology};
 
 /// A test that gives a generator no input runs it, if it has a `count` of at most this.
 const MAX_GENERATED_RECORDS: u64 = 100_000;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::OutputRecord;
 use crate::definition::{At, ExpectedRecord, Payload};
 use crate::format::{Codec, Json, json};
+use crate::input::OutputRecord;
 use crate::plan::Encoding;
 use crate::record::{Encoding as _, Timestamp, Value};
 

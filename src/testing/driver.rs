@@ -8,12 +8,12 @@ use crate::client::Converter;
 use crate::clock::WallClock;
 use crate::definition::wording::unknown;
 use crate::format::Access;
+use crate::input::{InputRecord, OutputRecord};
 use crate::model::{Partition, Topic};
-use crate::plan::SourcePlan;
+use crate::plan::{SourcePlan, Topology};
 use crate::registry::{self, SchemaRegistry};
 use crate::state::Store;
 use crate::task::{Failure, Task};
-use crate::{InputRecord, OutputRecord, Topology};
 
 /// Runs one topology in memory. Each call returns once its effect has gone through every stage.
 ///

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::memory::MemoryLog;
+use crate::client::output_record;
 use crate::format::Access;
+use crate::input::{InputRecord, OutputRecord};
 use crate::model::{Input, InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId};
 use crate::model::{Topic, TopicId, TopicInfo};
 use crate::operator::table::Globals;
 use crate::plan::Plan;
 use crate::record::MAX_RECORD_BYTES;
-use crate::record::batch::{Batch, BatchWriter, Compression, HeadersBuf, WireRecord};
+use crate::record::batch::{Batch, BatchWriter, Compression, HeadersBuf};
 use crate::state::Store;
 use crate::task::{Failure, Resume, Sealed, Task, TaskSetup};
-use crate::{InputRecord, OutputRecord};
 
 const APP: &str = "anabranch";
 const MAX_BATCH_BYTES: usize = MAX_RECORD_BYTES + (1 << 20);
@@ -258,19 +259,6 @@ fn collect(partition: &Partition, batch: &Batch, output: &mut Vec<OutputRecord>)
         output.push(output_record(partition, &record.map_err(Failure::new)?));
     }
     Ok(())
-}
-
-pub fn output_record(partition: &Partition, record: &WireRecord<'_>) -> OutputRecord {
-    let headers = record.headers.iter();
-    OutputRecord {
-        topic: partition.topic.to_string(),
-        partition: partition.index,
-        offset: record.offset.0,
-        time: record.timestamp,
-        key: record.key.map(Vec::from),
-        value: record.value.map(Vec::from),
-        headers: headers.map(|(name, value)| (String::from_utf8_lossy(name).into(), value.map(Vec::from))).collect(),
-    }
 }
 
 pub fn batches_of<'a>(records: impl IntoIterator<Item = &'a InputRecord>) -> Result<Vec<Batch>, Failure> {

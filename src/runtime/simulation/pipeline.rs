@@ -7,11 +7,11 @@ use serde_json::Value;
 
 use super::World;
 use crate::OutputRecord;
+use crate::client::output_record;
 use crate::log::{Fetch, Log, Position, TopicKind, TopicSpec};
 use crate::model::{Offset, Partition, Topic};
 use crate::plan::Topology;
 use crate::record::batch::{Batch, BatchWriter, Compression, WireHeaders};
-use crate::testing::rig::output_record;
 
 pub const PARTITIONS: u32 = 2;
 const KEYS: u64 = 5;

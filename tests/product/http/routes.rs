@@ -253,7 +253,8 @@ fn steering_leaves_events_and_takes_no_dry_run() {
     served.send("PUT /v1/topologies/t", &[], COUNTS).ok();
     let mut events = served.stream("/v1/events");
     served.ask("POST /v1/topologies/t/restart?dry_run=true").fails(400, "dry_run");
-    assert!(served.command(&sandbox, "skip t").ok().contains("nothing was skipped"));
+    served.ask("POST /v1/topologies/t/skip").fails(409, "nothing was skipped");
+    served.command(&sandbox, "skip t").fails(1, "nothing was skipped");
     for (action, message) in [("pause", "paused `t`"), ("resume", "resumed `t`"), ("reset", "reset `t`")] {
         served.ask(&format!("POST /v1/topologies/t/{action}")).ok();
         assert_eq!(events.find(|event| event["kind"] == "steered")["message"], message);

@@ -17,6 +17,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::log::kafka::config::{Material, Secret, TlsSettings};
+use crate::tls;
 
 const JKS_MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
 const DER_SEQUENCE: u8 = 0x30;
@@ -32,7 +33,7 @@ enum Content {
 
 impl Tls {
     pub fn new(settings: &TlsSettings) -> Result<Self> {
-        let provider = provider();
+        let provider = tls::provider();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match &settings.trust {
             Some(trust) => authorities(trust, &settings.trust_password)?,
@@ -74,19 +75,11 @@ impl Tls {
 
 /// For a token endpoint, which may be vouched for by the system's authorities or by the brokers'.
 pub fn for_https(settings: Option<&TlsSettings>) -> Result<ClientConfig> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    if let Some(TlsSettings { trust: Some(trust), trust_password, .. }) = settings {
-        roots.add_parsable_certificates(authorities(trust, trust_password)?);
-    }
-    let builder = ClientConfig::builder_with_provider(provider());
-    let builder = builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
-    Ok(builder.with_root_certificates(roots).with_no_client_auth())
-}
-
-#[expect(deprecated, reason = "it lacks post-quantum key exchange, but SCRAM needs ring anyway and the other is large")]
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let theirs = match settings {
+        Some(TlsSettings { trust: Some(trust), trust_password, .. }) => authorities(trust, trust_password)?,
+        _ => Vec::new(),
+    };
+    Ok(tls::client(theirs, true)?.with_no_client_auth())
 }
 
 pub fn describe(error: &rustls::Error) -> String {

@@ -8,22 +8,22 @@ mod topologies;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::middleware::from_fn_with_state;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use super::error::Code;
 use super::guard::{self, Guard};
 use super::openapi::Routes;
-use super::query::{Part, PartQuery, Rows};
 use super::stream::MAX_STREAMS;
-use super::{ApiError, Change, Cluster, page};
+use crate::http::{Change, Cluster, Code, Failure};
 use crate::instance::Instance;
-use crate::runtime::Status;
+use crate::instance::query::{self, Part, PartQuery, Rows};
+use crate::runtime::{Event, Status};
 use extract::{Body, NoQuery, Path, Query};
 
-type Result<T> = std::result::Result<T, ApiError>;
+type Result<T> = std::result::Result<T, Failure>;
 type State = axum::extract::State<Arc<Api>>;
 
 /// What the routes share.
@@ -35,12 +35,14 @@ pub struct Api {
 
 pub fn router(instance: Instance, guard: Guard) -> Router {
     let (guard, mut routes) = (Arc::new(guard), Routes::new());
+    #[cfg(feature = "web")]
+    of_page(&mut routes);
     of_instance(&mut routes);
     of_topologies(&mut routes);
     of_records(&mut routes);
     let api = Api { instance, streams: Arc::new(Semaphore::new(MAX_STREAMS)), description: routes.document() };
-    let wrong_method = async || Code::MethodNotAllowed.because("this route takes other methods");
-    (routes.guarded.fallback(async || Code::NotFound.because("there is no such route; /openapi.json lists them")))
+    let wrong_method = async || Code::MethodNotAllowed.failure("this route takes other methods");
+    (routes.guarded.fallback(async || Code::NotFound.failure("there is no such route; /openapi.json lists them")))
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(api.instance.clone(), guard::addressed))
         .layer(from_fn_with_state(guard.clone(), guard::authorized))
@@ -49,11 +51,23 @@ pub fn router(instance: Instance, guard: Guard) -> Router {
         .with_state(Arc::new(api))
 }
 
+/// Not on `ApiError` itself, which would make axum's version part of the public API.
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.error.status(), Json(self)).into_response()
+    }
+}
+
+#[cfg(feature = "web")]
+fn of_page(routes: &mut Routes<Arc<Api>>) {
+    use super::page::*;
+    routes.add_open("GET /", index, "The web page").text("text/html");
+    routes.add_open("GET /page/{*file}", file, "One of the web page's files").text("*/*");
+}
+
 #[rustfmt::skip]
 fn of_instance(routes: &mut Routes<Arc<Api>>) {
     use instance::*;
-    routes.add_open("GET /", page::index, "The web page").text("text/html");
-    routes.add_open("GET /page/{*file}", page::file, "One of the web page's files").text("*/*");
     routes.add_open("GET /healthz", health, "Whether the process is alive").text("text/plain");
     routes.add_open("GET /readyz", readiness, "Whether it has joined the group; 503 if not").text("text/plain");
     routes.add("GET /metrics", metrics, "This instance's metrics, for Prometheus").text("text/plain");
@@ -63,7 +77,7 @@ fn of_instance(routes: &mut Routes<Arc<Api>>) {
     routes.add("GET /v1/cluster", cluster, "The status of every instance, with unreachable ones marked")
         .query::<Narrowing>().json::<Cluster>();
     routes.add("GET /v1/events", events, "What happens to topologies and tasks")
-        .query::<Listening>().events::<Sourced<crate::Event>>();
+        .query::<Listening>().events::<Sourced<Event>>();
 }
 
 #[rustfmt::skip]
@@ -89,7 +103,7 @@ fn of_topologies(routes: &mut Routes<Arc<Api>>) {
 fn of_records(routes: &mut Routes<Arc<Api>>) {
     use records::*;
     routes.add("GET /v1/topologies/{name}/state/{id}", query, "Committed rows of a step or table, wherever they are")
-        .query::<crate::Query>().json::<Rows>();
+        .query::<query::Query>().json::<Rows>();
     routes.add("GET /v1/topologies/{name}/state/{id}/{partition}", query_part, "How instances ask each other for rows")
         .query::<PartQuery>().json::<Part>();
     routes.add("GET /v1/topologies/{name}/tap", tap, "A sample of the records that leave a source, flow or step")

@@ -10,12 +10,8 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use reqwest::Url;
 
-use super::error::Code;
-use super::{ApiError, Token};
+use crate::http::{Code, Failure, PROCESS_HEADER, Token};
 use crate::instance::Instance;
-
-/// Names the process that one instance means to ask, since an address may be shared, or have passed to another.
-pub const PROCESS_HEADER: &str = "anabranch-process";
 
 /// Whatever an answer holds, no other site may embed or frame it, and it runs no script but the page's own.
 const BROWSER_RULES: [(&str, &str); 5] = [
@@ -53,7 +49,7 @@ pub async fn authorized(State(guard): State<Arc<Guard>>, request: Request, next:
     let headers = request.headers();
     // A browser names no origin when it follows a link or loads an image, but it says this.
     if headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none") {
-        return Code::Forbidden.because("requests from other sites are refused").into_response();
+        return Code::Forbidden.failure("requests from other sites are refused").into_response();
     }
     let offered = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
     let offered = offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
@@ -63,7 +59,7 @@ pub async fn authorized(State(guard): State<Arc<Guard>>, request: Request, next:
         _ => return next.run(request).await,
     };
     let challenge = [(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))];
-    (challenge, Code::Unauthorized.because(message)).into_response()
+    (challenge, Code::Unauthorized.failure(message)).into_response()
 }
 
 /// For the same routes: refuses what is meant for another instance.
@@ -75,12 +71,12 @@ pub async fn addressed(State(instance): State<Instance>, request: Request, next:
     let (name, app) = (&config.name, &config.app);
     let message =
         format!("its address leads to instance `{name}` of `{app}`: it has ended, or needs its own --advertise");
-    Code::Unreachable.because(message).into_response()
+    Code::Unreachable.failure(message).into_response()
 }
 
 impl Guard {
     /// A site can make its own name resolve to loopback, and so become the same origin. It cannot get the token.
-    fn check_host(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+    fn check_host(&self, headers: &HeaderMap) -> Result<(), Failure> {
         let authority = text(headers, header::HOST).and_then(|host| host.parse::<Authority>().ok());
         let is_own = |host: &str| {
             is_loopback(host) || self.advertised.host_str().is_some_and(|own| own.eq_ignore_ascii_case(host))
@@ -88,10 +84,10 @@ impl Guard {
         if self.token.is_some() || authority.is_some_and(|authority| is_own(authority.host())) {
             return Ok(());
         }
-        Err(Code::Forbidden.because("without a token, the `Host` must be localhost or the advertised one"))
+        Err(Code::Forbidden.failure("without a token, the `Host` must be localhost or the advertised one"))
     }
 
-    fn check_origin(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+    fn check_origin(&self, headers: &HeaderMap) -> Result<(), Failure> {
         let Some(origin) = headers.get(header::ORIGIN) else { return Ok(()) };
         let origin = origin.to_str().unwrap_or_default();
         let is_host = |(_, authority): (&str, &str)| {
@@ -100,7 +96,7 @@ impl Guard {
         if origin.split_once("://").is_some_and(is_host) || origin == self.advertised.origin().ascii_serialization() {
             return Ok(());
         }
-        Err(Code::Forbidden.because("requests from other sites are refused"))
+        Err(Code::Forbidden.failure("requests from other sites are refused"))
     }
 }
 

@@ -6,9 +6,7 @@ use serde::Deserialize;
 
 use super::{NoQuery, Path, Query, Result, State};
 use crate::cluster::ResetTo;
-use crate::http::error::Code;
-use crate::http::{Change, peers};
-use crate::runtime::{TaskState, TaskStatus};
+use crate::http::{Change, Code};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -33,14 +31,6 @@ pub async fn restart(api: State, Path(name): Path<String>, _: NoQuery) -> Result
 }
 
 pub async fn skip(api: State, Path(name): Path<String>, _: NoQuery) -> Result<Json<Change>> {
-    let narrowing = [("topology", name.clone()), ("brief", true.to_string())];
-    let members = peers::cluster(&api.instance, api.instance.status(), &narrowing).await.instances;
-    let tasks: Vec<&TaskStatus> =
-        members.iter().filter_map(|it| it.status.topology(&name)).flat_map(|it| &it.tasks).collect();
-    let is_all_known = !tasks.is_empty() && members.iter().all(|member| member.reachable);
-    if is_all_known && tasks.iter().all(|task| task.state != TaskState::Failed) {
-        return Ok(done(name, "unchanged"));
-    }
     api.instance.skip(&name).await?;
     Ok(done(name, "skipped"))
 }
@@ -65,7 +55,7 @@ fn position(text: &str) -> Result<ResetTo> {
         "earliest" => Ok(ResetTo::Earliest),
         "latest" => Ok(ResetTo::Latest),
         _ => time().map(ResetTo::Time).ok_or_else(|| {
-            Code::Invalid.because("`to` must be earliest, latest, a time like 2025-01-31T09:00:00Z, or milliseconds")
+            Code::Invalid.failure("`to` must be earliest, latest, a time like 2025-01-31T09:00:00Z, or milliseconds")
         }),
     }
 }

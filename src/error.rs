@@ -42,11 +42,11 @@ impl Error {
         Self { kind, message: message.into(), diagnostic: None }
     }
 
-    pub(super) fn stopped() -> Self {
+    pub(crate) fn stopped() -> Self {
         Self::new(ErrorKind::Stopped, "the instance has stopped")
     }
 
-    pub(super) fn not_found(name: &Name) -> Self {
+    pub(crate) fn not_found(name: &Name) -> Self {
         Self::new(ErrorKind::NotFound, format!("there is no topology `{name}`"))
     }
 

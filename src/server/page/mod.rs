@@ -4,7 +4,7 @@ use axum::extract::Path;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{Html, IntoResponse, Response};
 
-use super::error::Code;
+use crate::http::Code;
 
 macro_rules! files {
     ($($name:literal),* $(,)?) => { [$(($name, include_str!($name))),*] };
@@ -35,7 +35,7 @@ pub async fn index() -> Html<&'static str> {
 
 pub async fn file(Path(wanted): Path<String>) -> Response {
     let Some((name, text)) = FILES.iter().find(|(name, _)| *name == wanted) else {
-        return Code::NotFound.because("the page has no such file").into_response();
+        return Code::NotFound.failure("the page has no such file").into_response();
     };
     let media_type = match name.rsplit('.').next() {
         Some("js") => "text/javascript; charset=utf-8",

@@ -16,7 +16,7 @@ use crate::runtime::{Amendment, EventKind, Node, Rejected};
 /// The files of a folder, each compiled or with the reason why not.
 pub type Files = BTreeMap<PathBuf, std::result::Result<Topology, String>>;
 
-pub struct Registry {
+pub struct Definitions {
     /// Held throughout a change, so that each is checked against the outcome of the one before.
     turn: tokio::sync::Mutex<()>,
     book: Mutex<Book>,
@@ -45,7 +45,7 @@ pub enum Origin {
     Call,
 }
 
-impl Registry {
+impl Definitions {
     pub fn new(copies: Copies, variables: &Variables, extensions: &Extensions, has_folder: bool) -> Self {
         let compile = |document: Document| {
             let compiled = Topology::compile_with(document, variables, extensions);

@@ -11,14 +11,13 @@ use super::{Body, Path, Query, Result, State};
 use crate::client::{Client, ClientError, ConvertError, Converter};
 use crate::definition::wording::unknown;
 use crate::format::{self, Access, json};
-use crate::http::ApiError;
-use crate::http::error::Code;
-use crate::http::query::{self, Part, PartQuery, Rows};
-use crate::http::stream::Stream;
+use crate::http::{ApiError, Code};
 use crate::input::{FileFormat, InputRecord, ReadOptions, Reader, Stamp};
+use crate::instance::query::{self, Part, PartQuery, Rows};
 use crate::model::{Input, Name};
 use crate::plan::Encoding;
 use crate::record;
+use crate::server::stream::Stream;
 
 const DEFAULT_TAP_RATE: u32 = 100;
 const MAX_TAP_RATE: u32 = 1000;
@@ -85,7 +84,7 @@ pub async fn tap(api: State, Path(name): Path<String>, Query(tapping): Query<Tap
             let (point, known) = (wanted.or(graph.flows.last().cloned()), || graph.points());
             let point = point.or_else(|| known().next().map(str::to_owned)).unwrap_or_default();
             if !known().any(|known| known == point) {
-                return Err(Code::NotFound.because(unknown("flow", &point, known())));
+                return Err(Code::NotFound.failure(unknown("flow", &point, known())));
             }
             point
         }
@@ -123,9 +122,9 @@ pub async fn append(
     let topics: Vec<_> = topics.filter(|topic| appending.topic.as_ref().is_none_or(|wanted| wanted == topic)).collect();
     let topic = match &topics[..] {
         [only] => only.clone(),
-        [] if appending.topic.is_some() => return Err(Code::Invalid.because(format!("`{source}` has no such topic"))),
-        [] => return Err(Code::Conflict.because(format!("`{source}` reads no topic"))),
-        _ => return Err(Code::Invalid.because(format!("`{source}` reads several topics; choose one with `topic`"))),
+        [] if appending.topic.is_some() => return Err(Code::Invalid.failure(format!("`{source}` has no such topic"))),
+        [] => return Err(Code::Conflict.failure(format!("`{source}` reads no topic"))),
+        _ => return Err(Code::Invalid.failure(format!("`{source}` reads several topics; choose one with `topic`"))),
     };
     let registry = api.instance.node().config.schema_registry.clone();
     let access = if registry.is_some() { Access::Full } else { Access::None };
@@ -143,8 +142,8 @@ pub async fn append(
         Ok(Appended { records: producer.commit().await?, topic })
     });
     let refusal = |error: ClientError| match error {
-        ClientError::TooLarge(_) => Code::TooLarge.because(error.to_string()),
-        _ => Code::Unavailable.because(error.to_string()),
+        ClientError::TooLarge(_) => Code::TooLarge.failure(error.to_string()),
+        _ => Code::Unavailable.failure(error.to_string()),
     };
     written.await.map_err(|_| Code::Unavailable.because("the instance has stopped"))?.map(Json).map_err(refusal)
 }
@@ -177,7 +176,7 @@ impl Appending {
             let headers = record.headers.iter().map(|(name, value)| name.len() + value.as_ref().map_or(0, Vec::len));
             bytes += [&record.key, &record.value].into_iter().flatten().map(Vec::len).chain(headers).sum::<usize>();
             if bytes + records.len() * size_of::<InputRecord>() > MAX_APPENDED_BYTES {
-                return Err(Code::TooLarge.because("these are too many records for one request"));
+                return Err(Code::TooLarge.failure("these are too many records for one request"));
             }
             records.push(record);
         }

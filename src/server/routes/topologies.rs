@@ -11,14 +11,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Api, Body, NoQuery, Path, Query, Result, State};
-use crate::http::error::Code;
-use crate::http::peers::{PROMPTLY, Peer};
-use crate::http::{ApiError, Change, InstanceOutcome};
+use crate::error::Error;
+use crate::http::{ApiError, Change, Code, Failure, InstanceOutcome};
+use crate::instance::peers::{PROMPTLY, Peer};
 use crate::instance::{Added, Instance, Outcome};
 use crate::plan::{EditPlan, Graph, Topology};
 
 /// A change may take a rebalance, and that may wait for a dead member's session to end.
 const PEER_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How a change went on one instance.
+type Attempt = std::result::Result<Change, ApiError>;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -91,7 +94,7 @@ pub async fn find(api: &Api, name: &str, anywhere: bool) -> Result<Shown> {
             instance: api.instance.node().config.name.clone(),
             text: topology.document().text.clone(),
             warnings: topology.warnings().iter().map(ToString::to_string).collect(),
-            graph: tokio::task::block_in_place(|| topology.graph()).map_err(crate::Error::from)?,
+            graph: tokio::task::block_in_place(|| topology.graph()).map_err(Error::from)?,
         });
     }
     let (peers, path) = (Peer::all(&api.instance), ["v1", "topologies", name]);
@@ -102,8 +105,8 @@ pub async fn find(api: &Api, name: &str, anywhere: bool) -> Result<Shown> {
     select_ok(calls).await.map(|(shown, _)| shown).map_err(|_| absent(name))
 }
 
-pub fn absent(name: &str) -> ApiError {
-    Code::NotFound.because(format!("there is no definition of `{}` here", name.escape_debug()))
+pub fn absent(name: &str) -> Failure {
+    Code::NotFound.failure(format!("there is no definition of `{}` here", name.escape_debug()))
 }
 
 fn summary(instance: &Instance, topology: &Topology) -> Summary {
@@ -135,7 +138,7 @@ pub async fn save(
     });
     match here {
         // The others would say the same.
-        Err(error) if error.is(Code::Invalid) || error.is(Code::Refused) => Err(error),
+        Err(error) if error.is(Code::Invalid) || error.is(Code::Refused) => Err(error.into()),
         // This instance goes first, so that the others find their tasks parked, and share its one rebalance.
         here if saving.all => Ok(everywhere(&api, name, here, Some(text)).await),
         here => Ok(Json(Saved::Done(here?)).into_response()),
@@ -145,7 +148,7 @@ pub async fn save(
 pub async fn delete(api: State, Path(name): Path<String>, Query(reach): Query<Reach>) -> Result<Response> {
     let removed = Change { name: name.clone(), outcome: Some("removed".to_owned()), ..Change::default() };
     match api.instance.delete_file(&name).await.map(|()| removed).map_err(ApiError::from) {
-        Err(error) if error.is(Code::Invalid) => Err(error),
+        Err(error) if error.is(Code::Invalid) => Err(error.into()),
         here if reach.all => Ok(everywhere(&api, name, here, None).await),
         here => Ok(Json(here?).into_response()),
     }
@@ -161,9 +164,9 @@ fn word_for(outcome: Outcome) -> &'static str {
 }
 
 /// Saves `text` on the other instances too, or deletes without it.
-async fn everywhere(api: &Api, name: String, here: Result<Change>, text: Option<Bytes>) -> Response {
+async fn everywhere(api: &Api, name: String, here: Attempt, text: Option<Bytes>) -> Response {
     let (method, path) = (if text.is_some() { "PUT" } else { "DELETE" }, ["v1", "topologies", &name]);
-    let outcome_on = |instance: String, result: Result<Change>| match result {
+    let outcome_on = |instance: String, result: Attempt| match result {
         Ok(change) => InstanceOutcome { instance, outcome: change.outcome, error: None },
         // So repeating a deletion is safe.
         Err(error) if text.is_none() && error.is(Code::NotFound) => {

@@ -1,76 +1,28 @@
 //! Queries of committed state. Each partition is asked wherever it is open, and the answers are merged.
 
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+mod rows;
+
 use futures_util::future::select_ok;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde::Deserialize;
 use tokio::time::{Duration, Instant};
 
-use super::ApiError;
-use super::error::Code;
-use super::peers::{PROMPTLY, Peer};
-use crate::instance::{Error, ErrorKind, Instance};
-use crate::operator::rows::{MAX_PAGE_BYTES, Page, Selection};
-use crate::runtime::{Location, QueryError};
+pub use rows::{Part, Query, Row, Rows};
 
-const DEFAULT_LIMIT: usize = 100;
-const MAX_LIMIT: usize = 1000;
+use super::peers::{PROMPTLY, Peer};
+use super::{Error, ErrorKind, Instance};
+use crate::http::{ApiError, Code};
+use crate::operator::rows::Selection;
+use crate::runtime::{Location, QueryError};
+use rows::{MAX_LIMIT, Merge};
+
 const PARTITIONS_AT_ONCE: usize = 8;
 /// A task is briefly nowhere while it changes hands.
 const HANDOVER_TIME: Duration = Duration::from_secs(2);
 /// For so long, a search that has found nothing goes on by itself.
 const SEARCH_TIME: Duration = Duration::from_secs(1);
 const RETRY_EVERY: Duration = Duration::from_millis(50);
-const CURSOR_VERSION: u8 = 1;
-
-/// Which rows to read. The default is the first 100.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Query {
-    /// Only this key. Of a windowed aggregate that is each of its windows, and `KEY@START` is one.
-    pub key: Option<String>,
-    /// Only keys that start so.
-    pub prefix: Option<String>,
-    /// Only this key and those after it, by their bytes.
-    pub from: Option<String>,
-    /// Only this key and those before it.
-    pub to: Option<String>,
-    /// The most rows to give: 1 to 1,000, and 100 by default.
-    pub limit: Option<usize>,
-    /// Go on where the answer with this cursor ended.
-    pub cursor: Option<String>,
-    /// A standby that keeps up may answer.
-    pub stale: bool,
-}
-
-/// One page of rows.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Rows {
-    /// In order of key or, where the state is kept by time, of time and then key.
-    pub rows: Vec<Row>,
-    /// There may be more, even if this page is short: repeat the query with this.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cursor: Option<String>,
-    /// A standby answered, so the rows may be behind.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub stale: bool,
-}
-
-/// One entry of a step's state.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Row {
-    /// Its key.
-    pub key: String,
-    /// Its JSON, whose numbers keep their digits.
-    #[schemars(with = "serde_json::Value")]
-    pub value: Box<RawValue>,
-}
 
 #[derive(Deserialize, JsonSchema)]
 pub struct PartQuery {
@@ -80,45 +32,6 @@ pub struct PartQuery {
     /// Only from a table that every instance with the definition holds whole.
     #[serde(default)]
     whole: bool,
-}
-
-/// What one partition has.
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Part {
-    page: Page,
-    stale: bool,
-}
-
-impl Query {
-    /// The rows of one key.
-    pub fn key(key: impl Into<String>) -> Self {
-        Self { key: Some(key.into()), ..Self::default() }
-    }
-
-    /// The rows whose keys start with `prefix`.
-    pub fn prefix(prefix: impl Into<String>) -> Self {
-        Self { prefix: Some(prefix.into()), ..Self::default() }
-    }
-
-    /// What to ask of `partition`.
-    fn selection(&self, partition: u32) -> Result<Selection, Error> {
-        let invalid = |message: &str| Error::new(ErrorKind::Invalid, message);
-        let limit = Some(self.limit.unwrap_or(DEFAULT_LIMIT)).filter(|limit| (1..=MAX_LIMIT).contains(limit));
-        let limit = limit.ok_or_else(|| invalid(&format!("`limit` must be from 1 to {MAX_LIMIT}")))?;
-        let start = match &self.cursor {
-            None => Vec::new(),
-            Some(cursor) => {
-                let decoded = BASE64.decode(cursor).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok());
-                let Some((CURSOR_VERSION, mut place, first)): Option<(u8, Vec<u8>, u32)> = decoded else {
-                    return Err(invalid("`cursor` is not one that this release gave"));
-                };
-                place.extend((partition < first).then_some(0));
-                place
-            }
-        };
-        let Self { key, prefix, from, to, .. } = self.clone();
-        Ok(Selection { key, prefix, from, to, limit, start })
-    }
 }
 
 impl Instance {
@@ -144,7 +57,7 @@ impl Instance {
     /// ```
     pub async fn query(&self, name: &str, id: &str, query: Query) -> Result<Rows, Error> {
         let (instance, name, id) = (self.borrowed(), name.to_owned(), id.to_owned());
-        self.run(async move { gather(&instance, &name, &id, &query).await }).await
+        self.call(|_| async move { gather(&instance, &name, &id, &query).await }).await
     }
 }
 
@@ -204,44 +117,6 @@ async fn gather_once(instance: &Instance, name: &str, id: &str, query: &Query, l
         std::future::ready(Ok(merge.with(partition, part, limit)))
     });
     merged.await.map(Merge::finish)
-}
-
-/// A stored key and its partition, which order the rows of a whole state.
-type Position = (Vec<u8>, u32);
-
-#[derive(Default)]
-struct Merge {
-    rows: Vec<(Position, Row)>,
-    /// Every row before this is in `rows`.
-    next: Option<Position>,
-    stale: bool,
-}
-
-impl Merge {
-    fn finish(self) -> Rows {
-        let cursor =
-            self.next.and_then(|(place, partition)| postcard::to_stdvec(&(CURSOR_VERSION, place, partition)).ok());
-        let rows = self.rows.into_iter().map(|(_, row)| row).collect();
-        Rows { rows, cursor: cursor.map(|bytes| BASE64.encode(bytes)), stale: self.stale }
-    }
-
-    fn with(mut self, partition: u32, Part { page, stale }: Part, limit: usize) -> Self {
-        self.stale |= stale;
-        self.next = self.next.into_iter().chain(page.next.map(|place| (place, partition))).min();
-        let rows = page.rows.into_iter().map(|row| ((row.place, partition), Row { key: row.key, value: row.value }));
-        self.rows.extend(rows);
-        self.rows.retain(|(position, _)| self.next.as_ref().is_none_or(|next| position < next));
-        self.rows.sort_by(|a, b| a.0.cmp(&b.0));
-        let mut bytes = 0;
-        let fitting = self.rows.iter().take(limit).take_while(|(_, row)| {
-            let had_room = bytes < MAX_PAGE_BYTES;
-            bytes += row.key.len() + row.value.get().len();
-            had_room
-        });
-        let fitting = fitting.count();
-        self.next = self.rows.drain(fitting..).next().map(|(position, _)| position).or(self.next);
-        self
-    }
 }
 
 /// Tries this instance, then the one that the catalog means to have the task, then all the others.

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 
-use super::error::Failure;
+use crate::http::Failure;
 
 pub struct Routes<S> {
     /// Those that need no token.

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::error::RecvError;
 
 use super::{Query, Result, State};
-use crate::http::error::Code;
-use crate::http::stream::Stream;
-use crate::http::{Cluster, metrics, peers};
+use crate::http::{Cluster, Code};
+use crate::instance::peers;
 use crate::runtime::Status;
+use crate::server::metrics;
+use crate::server::stream::Stream;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -48,7 +49,7 @@ pub async fn health() -> &'static str {
 }
 
 pub async fn readiness(api: State) -> Result<&'static str> {
-    api.instance.is_ready().then_some("ok\n").ok_or_else(|| Code::Unavailable.because("not a member of the group"))
+    api.instance.is_ready().then_some("ok\n").ok_or_else(|| Code::Unavailable.failure("not a member of the group"))
 }
 
 pub async fn description(api: State) -> impl IntoResponse {

@@ -12,10 +12,9 @@ use serde::Serialize;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::error::Code;
-use super::peers::Peer;
-use super::{ApiError, Remote};
+use crate::http::{ApiError, Code, Remote};
 use crate::instance::Instance;
+use crate::instance::peers::Peer;
 use crate::model::ProcessId;
 
 pub const MAX_STREAMS: usize = 64;

@@ -10,8 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::Result;
-use crate::http::ApiError;
-use crate::http::error::Code;
+use crate::http::{Code, Failure};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,38 +32,38 @@ pub struct Nothing {}
 pub struct Body(pub Bytes);
 
 impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
-    type Rejection = ApiError;
+    type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let path = axum::extract::Path::from_request_parts(parts, state).await;
-        path.map(|path| Self(path.0)).map_err(|rejection| Code::Invalid.because(rejection.body_text()))
+        path.map(|path| Self(path.0)).map_err(|rejection| Code::Invalid.failure(rejection.body_text()))
     }
 }
 
 impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Query<T> {
-    type Rejection = ApiError;
+    type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let query = axum::extract::Query::try_from_uri(&parts.uri);
-        query.map(|query| Self(query.0)).map_err(|rejection| Code::Invalid.because(rejection.body_text()))
+        query.map(|query| Self(query.0)).map_err(|rejection| Code::Invalid.failure(rejection.body_text()))
     }
 }
 
 impl<S: Send + Sync> FromRequest<S> for Body {
-    type Rejection = ApiError;
+    type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let read = async {
             let (mut chunks, mut body) = (request.into_body().into_data_stream(), Vec::new());
             while let Some(chunk) = chunks.next().await {
-                body.extend(chunk.map_err(|error| Code::Invalid.because(format!("cannot read the body: {error}")))?);
+                body.extend(chunk.map_err(|error| Code::Invalid.failure(format!("cannot read the body: {error}")))?);
                 if body.len() > MAX_BODY_BYTES {
-                    return Err(Code::TooLarge.because(format!("a body may have at most {} MiB", MAX_BODY_BYTES >> 20)));
+                    return Err(Code::TooLarge.failure(format!("a body may have at most {} MiB", MAX_BODY_BYTES >> 20)));
                 }
             }
             Ok(Self(body.into()))
         };
-        let late = |_| Code::Invalid.because(format!("the body took more than {} s", BODY_TIMEOUT.as_secs()));
+        let late = |_| Code::Invalid.failure(format!("the body took more than {} s", BODY_TIMEOUT.as_secs()));
         tokio::time::timeout(BODY_TIMEOUT, read).await.map_err(late)?
     }
 }

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::error::Code;
-use super::{ApiError, Cluster, Credentials, Member, Remote};
-use crate::instance::Instance;
+use super::Instance;
+use crate::http::{ApiError, Cluster, Code, Credentials, Member, Remote};
 use crate::model::ProcessId;
 use crate::runtime::Status;
 
@@ -48,7 +47,7 @@ impl Peer {
         let roster = instance.node().catalog(|catalog| catalog.roster().clone());
         let peer = |(process, crate::cluster::Peer { name, url, .. })| {
             let deaf = || Code::Unreachable.because(format!("instance `{name}` does not listen on any port"));
-            let remote = url.as_deref().ok_or_else(deaf).and_then(|url| instance.peers().remote(url, process));
+            let remote = url.as_deref().ok_or_else(deaf).and_then(|url| instance.core.peers.remote(url, process));
             Self { process, name, url, remote }
         };
         roster.into_iter().filter(|(process, _)| *process != instance.node().config.process).map(peer).collect()

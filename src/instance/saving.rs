@@ -1,0 +1,133 @@
+//! Changes to the watched folder that a program or a request asks for. They take effect as any edit of a file does.
+
+use std::path::{Path, PathBuf};
+
+use super::definitions::Origin;
+use super::folder::Folder;
+use super::home::replace_file;
+use super::review::admit;
+use super::{Core, Error, ErrorKind, Instance, Outcome, Result, checked};
+use crate::definition::Document;
+use crate::model::Name;
+use crate::plan::Topology;
+use crate::watch::reference;
+
+impl Instance {
+    /// Compiles `text`, YAML or JSON, as the file that defines `name` in the watched folder. Nothing is saved.
+    pub async fn check_file(&self, name: &str, text: impl Into<Vec<u8>>) -> Result<Topology> {
+        let (name, text) = (checked(name)?, text.into());
+        self.call(|core| async move {
+            let (folder, file) = core.file_for(&name)?;
+            tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))
+        })
+        .await
+    }
+
+    /// Checks `text` and saves it into the watched folder, so that it outlives a restart. It replaces the file that
+    /// defines `name`, or makes `NAME.yaml`.
+    pub async fn save_file(&self, name: &str, text: impl Into<Vec<u8>>) -> Result<(Topology, Outcome)> {
+        let (name, text) = (checked(name)?, text.into());
+        self.call(|core| async move {
+            let saving = core.folder()?.saving.lock().await;
+            let (folder, file) = core.file_for(&name)?;
+            let topology = tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))?;
+            let old = core.definitions.get(&name).map(|held| held.topology);
+            admit(&core.node, old.as_ref(), &topology).await?;
+            let path = folder.path.join(&file);
+            let saved = tokio::task::block_in_place(|| {
+                std::fs::create_dir_all(&folder.path).and_then(|()| replace_file(&path, &text, true))
+            });
+            saved.map_err(|error| Error::io(format_args!("save {}", path.display()), error))?;
+            folder.rescan().await?;
+            drop(saving);
+            match core.definitions.rejection_of(&file) {
+                Some(error) => Err(Error::new(ErrorKind::Refused, error)),
+                None => core.outcome(old.as_ref(), &topology).await.map(|outcome| (topology, outcome)),
+            }
+        })
+        .await
+    }
+
+    /// Deletes the file that defines `name`, and returns when its tasks here have committed and closed.
+    pub async fn delete_file(&self, name: &str) -> Result<()> {
+        let name = checked(name)?;
+        self.call(|core| async move {
+            let saving = core.folder()?.saving.lock().await;
+            core.definitions.get(&name).ok_or_else(|| Error::not_found(&name))?;
+            let (folder, file) = core.file_for(&name)?;
+            let path = folder.path.join(file);
+            if let Some(error) =
+                std::fs::remove_file(&path).err().filter(|error| error.kind() != std::io::ErrorKind::NotFound)
+            {
+                return Err(Error::io(format_args!("delete {}", path.display()), error));
+            }
+            folder.rescan().await?;
+            drop(saving);
+            if let Some(Origin::File(other)) = core.definitions.get(&name).map(|held| held.origin) {
+                let message =
+                    format!("deleted {}, but {} defines `{name}` too, and now runs", path.display(), other.display());
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
+            core.departure(&name).await;
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl Core {
+    fn folder(&self) -> Result<&Folder> {
+        self.folder.as_ref().ok_or_else(|| Error::new(ErrorKind::Conflict, "this instance watches no folder"))
+    }
+
+    /// The file that defines `name`, or would.
+    fn file_for(&self, name: &Name) -> Result<(&Folder, PathBuf)> {
+        let folder = self.folder()?;
+        let conflict = |message| Err(Error::new(ErrorKind::Conflict, message));
+        let file = match self.definitions.get(name).map(|held| held.origin) {
+            Some(Origin::File(file)) => file,
+            Some(origin) => return conflict(origin.has_taken(name)),
+            None => PathBuf::from(format!("{name}.yaml")),
+        };
+        let path = folder.path.join(&file);
+        let real = |path: &Path| std::fs::canonicalize(path).ok();
+        if path.parent().and_then(real).zip(real(&folder.path)).is_some_and(|(parent, root)| !parent.starts_with(root))
+        {
+            return conflict(format!("a link leads {} out of the watched folder; change it there", file.display()));
+        }
+        // A file that was rejected defines nothing, but is somebody's work all the same.
+        let written = self.definitions.rejection_of(&file).and_then(|_| name_written_in(&folder.path, &file));
+        match self.definitions.name_in(&file).into_iter().chain(written).find(|other| other != name) {
+            Some(other) => conflict(format!("{} exists, and defines `{other}`", file.display())),
+            None => Ok((folder, file)),
+        }
+    }
+
+    /// A warning, if saving `name` would replace a rejected text, which the API never shows.
+    pub(super) fn overwrite_warning(&self, name: &Name) -> Option<String> {
+        let (_, file) = self.file_for(name).ok()?;
+        let rejection = self.definitions.rejection_of(&file)?;
+        Some(format!("saving replaces an edit of {} that was rejected: {rejection}", file.display()))
+    }
+}
+
+/// The `name` in a file that may not even be YAML.
+fn name_written_in(folder: &Path, file: &Path) -> Option<Name> {
+    let document = Document::from_bytes("", &reference::read_within(folder, file).ok()?).ok()?;
+    let on_its_line = || {
+        let rest = document.text.lines().find_map(|line| line.strip_prefix("name:"))?;
+        Some(rest.split_whitespace().next()?.trim_matches(['"', '\'']).to_owned())
+    };
+    Name::parse(&document.name().ok().or_else(on_its_line)?).ok()
+}
+
+fn compile_as(name: &Name, file: &Path, text: &[u8], folder: &Folder) -> Result<Topology> {
+    let topology = folder.compile(file, text)?;
+    if topology.plan().name() != name {
+        return Err(Error::new(
+            ErrorKind::Invalid,
+            format!("the definition is of `{}`, not of `{name}`", topology.name()),
+        ));
+    }
+    Ok(topology)
+}
