@@ -4,6 +4,7 @@
 //! that no step changed is written byte for byte when the two formats agree. A record whose schema is not at hand
 //! gives an error that [awaits](ValueError::awaited) it, and is not at fault.
 
+#[cfg_attr(not(feature = "avro"), path = "absent/avro.rs")]
 mod avro;
 mod csv;
 mod decimal;
@@ -14,6 +15,7 @@ mod key;
 mod local;
 mod plain;
 mod projection;
+#[cfg_attr(not(feature = "protobuf"), path = "absent/protobuf.rs")]
 mod protobuf;
 #[cfg(test)]
 pub mod samples;
@@ -32,7 +34,7 @@ pub use key::KeyFormat;
 pub use local::{Local, MAX_SCHEMA_FILES};
 pub use plain::{Bytes, Text};
 pub use projection::Projection;
-pub use schemas::{Access, Answer, Registered, Schema, Schemas};
+pub use schemas::{Access, Answer, Registered, Schema, Schemas, require};
 
 use crate::record::{Body, Decoded, Encoding, MAX_RECORD_BYTES, Raw, Value, ValueError, too_large};
 

@@ -40,6 +40,20 @@ impl Schema {
     }
 }
 
+/// Refuses a format that this build has left out.
+pub fn require(kind: SchemaKind) -> Result<(), String> {
+    let is_built = match kind {
+        SchemaKind::Avro => cfg!(feature = "avro"),
+        SchemaKind::Protobuf => cfg!(feature = "protobuf"),
+        SchemaKind::Json => true,
+    };
+    is_built.then_some(()).ok_or_else(|| left_out(kind))
+}
+
+pub(super) fn left_out(kind: SchemaKind) -> String {
+    format!("this build lacks the format `{0}`; build anabranch with the Cargo feature `{0}`", kind.name())
+}
+
 /// A schema in the registry.
 #[derive(Clone, Debug)]
 pub struct Registered {

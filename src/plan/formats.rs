@@ -67,6 +67,7 @@ pub fn codec(format: &Format, has_topic: bool, read: ReadFile<'_>) -> std::resul
         Format::Avro { schema } => (SchemaKind::Avro, schema, None),
         Format::Protobuf { schema, message } => (SchemaKind::Protobuf, schema, message.clone()),
     };
+    format::require(kind)?;
     let local = path.as_ref().map(|path| load(kind, path, message.as_deref(), read)).transpose()?;
     Ok(match (local, has_topic) {
         (Some(local), true) => Arc::new(Framed::new(Origin::Local(Arc::new(local)))),

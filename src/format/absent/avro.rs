@@ -1,0 +1,42 @@
+//! Takes the place of `avro/` in a build without that feature. No schema can exist, so only `parse` is ever called.
+
+use super::Fit;
+use super::schemas::left_out;
+use crate::record::{Decoded, SchemaFile, SchemaKind, Value, ValueError};
+
+#[derive(Debug, PartialEq)]
+pub enum Schema {}
+
+impl Schema {
+    pub fn parse(_: &[SchemaFile]) -> Result<Self, String> {
+        Err(left_out(SchemaKind::Avro))
+    }
+
+    pub fn read(&self, _: &[u8]) -> Result<Value, ValueError> {
+        match *self {}
+    }
+
+    pub fn project(&self, _: &[u8], _: &mut Decoded) -> Result<(), ValueError> {
+        match *self {}
+    }
+
+    pub fn accepts(&self, _: &[u8]) -> bool {
+        match *self {}
+    }
+
+    pub fn check(&self, _: &[u8]) -> Result<(), ValueError> {
+        match *self {}
+    }
+
+    pub fn resolve(&self, _: &Self, _: &[u8]) -> Result<Vec<u8>, ValueError> {
+        match *self {}
+    }
+
+    pub fn write(&self, _: &Value, _: Fit, _: &mut Vec<u8>) -> Result<(), ValueError> {
+        match *self {}
+    }
+
+    pub fn rewrite(&self, _: &Value, _: (&[u8], impl Fn(&str) -> bool), _: &mut Vec<u8>) -> Result<(), ValueError> {
+        match *self {}
+    }
+}
