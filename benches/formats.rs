@@ -3,10 +3,10 @@
 //! The binary records have the registry's framing, and their schemas come from a stand-in for it on loopback. They are
 //! fetched before the clock starts.
 
-use std::error::Error;
-use std::hint::black_box;
+mod orders;
+
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anabranch::testing::Driver;
 use anabranch::{InputRecord, RegistryConfig, SchemaRegistry, Topology};
@@ -14,13 +14,11 @@ use axum::extract::Path;
 use axum::routing::get;
 use serde_json::json;
 
+use orders::{Outcome, RECORDS, ROUNDS};
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const RECORDS: usize = 200_000;
-/// About one fetch.
-const RECORDS_AT_ONCE: usize = 4000;
-const ROUNDS: usize = 9;
 const TARGET_RATIO: f64 = 2.0;
 
 const TOPOLOGY: &str = "
@@ -48,24 +46,6 @@ const PROTOBUF: &str = "syntax = 'proto3'; import 'google/protobuf/timestamp.pro
       google.protobuf.Timestamp placed_at = 7; repeated string tags = 8; Address address = 9; optional string note = 10;
     }
     message Address { string street = 1; string city = 2; string zip = 3; }";
-
-type Outcome<T> = Result<T, Box<dyn Error>>;
-
-fn order(id: usize, random: &mut fastrand::Rng) -> InputRecord {
-    let value = json!({
-        "id": 1_000_000 + id,
-        "customer": format!("customer-{:06}", random.u32(..100_000)),
-        "country": (["FR", "DE", "JP", "BR"][random.usize(..4)]),
-        "status": (["paid", "paid", "paid", "open"][random.usize(..4)]),
-        "price": random.i64(100..10_000),
-        "quantity": random.i64(1..10),
-        "placed_at": "2025-03-01T10:15:00.000Z",
-        "tags": ["gift", "express"],
-        "address": {"street": "12 Rue de la Paix", "city": "Paris", "zip": "75002"},
-        "note": "ring twice",
-    });
-    InputRecord { key: Some(id.to_string().into()), value: Some(value.to_string().into()), ..InputRecord::default() }
-}
 
 /// Gives each subject the schema of the format that its name begins with.
 fn start_registry(runtime: &tokio::runtime::Runtime) -> Outcome<SchemaRegistry> {
@@ -102,24 +82,19 @@ impl Side {
 
     /// Returns how many records passed.
     fn run(&mut self) -> Outcome<usize> {
-        let (began, mut passed) = (Instant::now(), 0);
-        for some in self.records.chunks(RECORDS_AT_ONCE) {
-            self.driver.push_all("orders", black_box(some))?;
-            passed += black_box(self.driver.take_output()).len();
-        }
-        self.best = self.best.min(began.elapsed());
-        Ok(passed)
+        orders::round(&self.records, &mut self.best, |some| {
+            self.driver.push_all("orders", some)?;
+            Ok(self.driver.take_output())
+        })
     }
 }
 
 fn main() -> Outcome<ExitCode> {
-    let (runtime, mut random) = (tokio::runtime::Runtime::new()?, fastrand::Rng::with_seed(1));
+    let (runtime, orders) = (tokio::runtime::Runtime::new()?, orders::all());
     let registry = start_registry(&runtime)?;
-    let orders: Vec<_> = (0..RECORDS).map(|id| order(id, &mut random)).collect();
     let sides = ["json", "avro", "protobuf"].into_iter().map(|format| Side::new(format, &orders, &registry));
     let mut sides = sides.collect::<Outcome<Vec<_>>>()?;
 
-    // Rounds alternate and the best of each counts, so that a busy moment favours none.
     for _ in 0..ROUNDS {
         let passed = sides.iter_mut().map(Side::run).collect::<Outcome<Vec<_>>>()?;
         assert!(passed.iter().all(|count| *count > 0 && *count == passed[0]), "the formats must agree: {passed:?}");

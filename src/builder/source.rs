@@ -17,7 +17,7 @@ pub struct Source(pub(super) Value);
 #[must_use]
 pub struct Generator(Value);
 
-/// How values are written in a topic.
+/// How values are written in a topic. The formats with options have a function that makes them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -29,6 +29,7 @@ pub enum Format {
     /// Any bytes.
     Bytes,
     /// One line of CSV.
+    #[non_exhaustive]
     Csv {
         /// The names of its cells.
         columns: Vec<String>,
@@ -36,12 +37,14 @@ pub enum Format {
         delimiter: char,
     },
     /// Avro.
+    #[non_exhaustive]
     Avro {
         /// The path of a [file](super::TopologyBuilder::file) with the schema. With none, it is in the registry.
         #[serde(skip_serializing_if = "Option::is_none")]
         schema: Option<String>,
     },
     /// Protobuf.
+    #[non_exhaustive]
     Protobuf {
         /// The path of a [file](super::TopologyBuilder::file) with the schema. With none, it is in the registry.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,6 +75,7 @@ pub enum KeyFormat {
 
 /// What a number from [`Source::time`] counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub enum TimeUnit {
     /// Seconds.
     #[serde(rename = "s")]
@@ -99,6 +103,24 @@ pub enum Start {
     /// At this time, in milliseconds since the Unix epoch.
     #[serde(untagged)]
     Time(i64),
+}
+
+impl Format {
+    /// CSV with these columns, and one ASCII character between its cells.
+    pub fn csv(columns: impl IntoIterator<Item = impl Into<String>>, delimiter: char) -> Self {
+        Self::Csv { columns: columns.into_iter().map(Into::into).collect(), delimiter }
+    }
+
+    /// Avro, with the schema in a [file](super::TopologyBuilder::file) or else in the registry.
+    pub fn avro(schema: Option<&str>) -> Self {
+        Self::Avro { schema: schema.map(Into::into) }
+    }
+
+    /// Protobuf, with the schema in a [file](super::TopologyBuilder::file), which needs the name of the `message`, or
+    /// else in the registry.
+    pub fn protobuf(schema: Option<&str>, message: Option<&str>) -> Self {
+        Self::Protobuf { schema: schema.map(Into::into), message: message.map(Into::into) }
+    }
 }
 
 impl Source {

@@ -70,8 +70,8 @@ fn everything() -> TopologyBuilder {
         .aggregate(Aggregate::new("w3").window(Window::session(SECOND)))
         .aggregate(Aggregate::new("w4").window(Window::sliding(SECOND)))
         .aggregate(Aggregate::new("w5").ttl(SECOND));
-    let csv = Format::Csv { columns: vec!["a".into()], delimiter: ';' };
-    let protobuf = Format::Protobuf { schema: Some("v.proto".into()), message: Some("V".into()) };
+    let csv = Format::csv(["a"], ';');
+    let protobuf = Format::protobuf(Some("v.proto"), Some("V"));
     Topology::builder("all")
         .description("Text.")
         .var("least", 2)
@@ -84,7 +84,7 @@ fn everything() -> TopologyBuilder {
         .source("a", a.idle_after(SECOND).advance_when_idle().max_ahead(2 * SECOND))
         .source("b", Source::generate(b))
         .table("t", Source::topic("t").debezium().global().ttl(SECOND).start(Start::Time(1000)))
-        .table("u", Source::topic("u").format(csv).key_format(KeyFormat::Encoded(Format::Avro { schema: None })))
+        .table("u", Source::topic("u").format(csv).key_format(KeyFormat::Encoded(Format::avro(None))))
         .table("v", Source::topic("v").format(protobuf))
         .flow("plain", plain)
         .flow("stateful", stateful)

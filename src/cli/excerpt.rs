@@ -24,7 +24,7 @@ pub fn point_at(text: &str, line: usize, column: usize) -> String {
 
 /// The message for `error`, pointing into the expression if that is at fault.
 pub fn of_expression(expression: &str, error: &ExpressionError) -> String {
-    let ExpressionError::Invalid { column, message } = error else { return error.to_string() };
+    let ExpressionError::Invalid { column, message, .. } = error else { return error.to_string() };
     let before: String = expression.chars().take(column.saturating_sub(1)).collect();
     let on_its_line = before.chars().rev().take_while(|&c| c != '\n').count();
     format!("{message}{}", point_at(expression, before.matches('\n').count() + 1, on_its_line + 1))

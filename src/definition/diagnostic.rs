@@ -76,6 +76,7 @@ impl<T: fmt::Display> fmt::Display for Located<T> {
 
 /// A mistake in a topology file, shown as ``broken.yaml:4:9: unknown step `fitler`; did you mean `filter`?``.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Diagnostic {
     /// The file's name, unless the topology was given as text.
     pub file: Option<String>,

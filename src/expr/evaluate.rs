@@ -10,6 +10,7 @@ use crate::record::{Body, Value};
 pub enum ExpressionError {
     /// A topology with this expression would not load.
     #[error("column {column}: {message}")]
+    #[non_exhaustive]
     Invalid {
         /// Where the fault is, in characters from 1.
         column: usize,

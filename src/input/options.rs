@@ -74,5 +74,5 @@ pub struct ReadOptions {
     /// The column names of a table that has no header.
     pub columns: Option<Vec<String>>,
     /// The user cannot give these options, so messages say how to change the file instead.
-    pub is_fixed: bool,
+    pub(crate) is_fixed: bool,
 }

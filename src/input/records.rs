@@ -1,6 +1,8 @@
 //! Records on their way into a topic and out of one.
 
 /// A record to write to a topic or to push into a test driver.
+///
+/// These are all the parts that a Kafka record has, so no field will be added, and it can be written as a literal.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct InputRecord {
     /// The key's bytes, which also choose the partition.
@@ -15,6 +17,7 @@ pub struct InputRecord {
 
 /// A record as it stands in a topic.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct OutputRecord {
     /// The topic's name.
     pub topic: String,
