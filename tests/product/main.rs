@@ -8,6 +8,7 @@ mod counting;
 mod files;
 mod formats;
 mod http;
+mod imports;
 mod library;
 #[cfg(target_os = "linux")]
 mod names;
