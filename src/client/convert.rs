@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::{InputRecord, OutputRecord};
 use crate::definition::{Format, KeyFormat as DeclaredKey};
-use crate::format::{self, Access, Codec, Fit, Framed, KeyFormat, Origin, Schemas, json};
+use crate::format::{self, Access, Codec, Fit, Framed, KeyFormat, Origin, Schemas, is_binary, json};
 use crate::input::Content;
 use crate::model::Millis;
 use crate::plan::{Encoding, codec, key_codec, text_of};
@@ -226,10 +226,6 @@ fn fits<T>(read: Result<T, ValueError>) -> Result<bool, ValueError> {
         Err(error) if error.awaited().is_some() => Err(error),
         read => Ok(read.is_ok()),
     }
-}
-
-fn is_binary(bytes: &[u8]) -> bool {
-    str::from_utf8(bytes).is_err() || bytes.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace())
 }
 
 /// The format that a schema's file stands for.

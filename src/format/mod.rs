@@ -32,7 +32,7 @@ pub use framed::{Framed, Origin};
 pub use json::Json;
 pub use key::KeyFormat;
 pub use local::{Local, MAX_SCHEMA_FILES};
-pub use plain::{Bytes, Text};
+pub use plain::{Bytes, Text, is_binary};
 pub use projection::Projection;
 pub use schemas::{Access, Answer, Registered, Schema, Schemas, require};
 

@@ -36,6 +36,11 @@ pub(super) fn utf8(bytes: &[u8]) -> Result<&str, ValueError> {
     })
 }
 
+/// Whether `bytes` are no text that a person would have written.
+pub fn is_binary(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_err() || bytes.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace())
+}
+
 /// A value is its bytes. Text is written as its UTF-8, and any other value as its JSON.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes;

@@ -8,7 +8,7 @@ mod write;
 
 pub use read::parse;
 
-use super::Codec;
+use super::{Codec, is_binary};
 use crate::record::{Body, Decoded, Encoding, Value, ValueError};
 
 /// The `json` format.
@@ -45,12 +45,10 @@ fn document(bytes: &[u8]) -> &[u8] {
 
 #[cold]
 fn with_hint(error: ValueError, bytes: &[u8]) -> ValueError {
-    let is_binary =
-        str::from_utf8(bytes).is_err() || bytes.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace());
     let hint = match (bytes, document(bytes).trim_ascii_start()) {
         ([0, _, _, _, _, ..], [b'{', b'"', ..]) => return error,
         ([0, _, _, _, _, ..], _) => "it has the Schema Registry's framing, so its `format` may be `avro` or `protobuf`",
-        _ if is_binary => "if the data is binary, set the source's `format`",
+        _ if is_binary(bytes) => "if the data is binary, set the source's `format`",
         _ => return error,
     };
     ValueError::new(format!("{error}; {hint}"))
