@@ -5,8 +5,9 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use anabranch::http::Change;
 
 use super::failure::{Failure, Outcome};
-use super::output::{Output, printable_line};
+use super::output::Output;
 use super::remote::RemoteArgs;
+use super::terminal::printable_line;
 
 #[derive(clap::Subcommand)]
 pub enum Control {

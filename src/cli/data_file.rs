@@ -7,13 +7,10 @@ use std::path::Path;
 use anabranch::InputRecord;
 use anabranch::client::{ConvertError, Converter};
 use anabranch::input::{Encoding, FileFormat, ReadOptions, Reader};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use super::failure::{Failure, Outcome};
 use super::logging;
-
-/// Less than this is read before a progress bar could be seen.
-const PROGRESS_FROM_BYTES: u64 = 8 << 20;
+use super::progress::Progress;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "How to read the data")]
@@ -48,10 +45,8 @@ impl ReadArgs {
             }
             return Ok(Reader::new(&name, io::stdin(), &options)?);
         }
-        let unreadable = |error| Failure::failed(format!("cannot read {name}: {error}"));
-        let file = File::open(path).map_err(unreadable)?;
-        progress.expect(file.metadata().map_err(unreadable)?.len());
-        Ok(Reader::new(&name, progress.bar.wrap_read(file), &options)?)
+        let file = File::open(path).and_then(|file| progress.track(file));
+        Ok(Reader::new(&name, file.map_err(|error| Failure::unreadable(path, &error))?, &options)?)
     }
 
     fn options(&self) -> Outcome<ReadOptions> {
@@ -111,42 +106,6 @@ impl Batch {
             Err(ConvertError::Record(cause)) => Err(Failure::failed(format!("{file}:{line}: {cause}"))),
             outcome => Ok(outcome?),
         })
-    }
-}
-
-/// A bar on standard error, if that is a terminal and the files are large.
-#[derive(Clone)]
-pub struct Progress {
-    bar: ProgressBar,
-    wanted: bool,
-}
-
-impl Progress {
-    pub fn new(wanted: bool) -> Self {
-        let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left");
-        let bar = ProgressBar::with_draw_target(Some(0), ProgressDrawTarget::hidden());
-        Self {
-            bar: bar.with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear),
-            wanted,
-        }
-    }
-
-    /// Prints the reader's new warnings above the bar.
-    fn show_warnings(&self, reader: &mut Reader) {
-        for warning in reader.take_warnings() {
-            self.bar.suspend(|| logging::warning(warning));
-        }
-    }
-
-    pub fn clear(&self) {
-        self.bar.finish_and_clear();
-    }
-
-    fn expect(&self, bytes: u64) {
-        self.bar.inc_length(bytes);
-        if self.wanted && self.bar.length() >= Some(PROGRESS_FROM_BYTES) {
-            self.bar.set_draw_target(ProgressDrawTarget::stderr());
-        }
     }
 }
 

@@ -3,7 +3,7 @@
 use anabranch::ExpressionError;
 use unicode_width::UnicodeWidthStr;
 
-use super::output::printable_line;
+use super::terminal::printable_line;
 
 /// How much of a long line is shown on each side of the caret.
 const CONTEXT_CHARS: usize = 80;

@@ -1,10 +1,11 @@
 //! How a command ends when it does not succeed.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use super::output::printable;
+use super::terminal::printable;
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -31,13 +32,17 @@ impl Failure {
         Self::Failed(message.to_string())
     }
 
+    pub fn unreadable(path: &Path, error: &io::Error) -> Self {
+        Self::failed(format!("cannot read {}: {error}", path.display()))
+    }
+
     /// Says what happened, and gives the exit status. A command that goes on after a failure calls it too.
     pub fn report(self) -> ExitCode {
         ExitCode::from(match self {
             Self::Arguments(error) => {
                 // With standard error gone as well, the status is all that is left to tell.
                 let _ = match error.use_stderr() {
-                    true => std::io::stderr().write_all(printable(&error.to_string()).as_bytes()),
+                    true => io::stderr().write_all(printable(&error.to_string()).as_bytes()),
                     false => error.print(),
                 };
                 if error.use_stderr() { 2 } else { 0 }

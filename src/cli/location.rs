@@ -9,7 +9,7 @@ use super::failure::{Failure, Outcome};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Where the data is")]
 pub struct LocationArgs {
-    /// The directory of the embedded log
+    /// The directory of the embedded log, and of the state that `run` keeps
     #[arg(long, global = true, env = "ANABRANCH_DATA_DIR", value_name = "DIR", default_value = ".anabranch")]
     pub data_dir: PathBuf,
 

@@ -12,7 +12,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
 use super::failure::{Failure, Outcome};
-use super::output::{BAD, DOUBTFUL, GOOD, has_colour, printable, printable_line};
+use super::terminal::{BAD, DOUBTFUL, GOOD, has_colour, printable, printable_line};
 
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 

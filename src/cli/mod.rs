@@ -13,17 +13,22 @@ mod excerpt;
 mod failure;
 mod formats;
 mod graph;
-mod inspect;
 mod location;
 mod logging;
 mod output;
 mod plan;
 mod produce;
+mod progress;
+mod query;
+mod registry;
 mod remote;
 mod run;
+mod search;
 mod setup;
 mod signals;
 mod status;
+mod tap;
+mod terminal;
 mod test;
 mod topics;
 mod topology_file;
@@ -31,6 +36,7 @@ mod try_files;
 mod units;
 mod validate;
 mod variables;
+mod wording;
 
 use std::process::ExitCode;
 
@@ -40,14 +46,16 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use failure::{Failure, Outcome};
 
+const DEFAULT_FOLDER: &str = "topologies";
+
 const EXAMPLES: &str = "\
 Examples:
-  anabranch run topologies
+  anabranch init && anabranch run
   anabranch status
-  anabranch test topologies
+  anabranch test
   anabranch try revenue.yaml --input orders=orders.csv
   anabranch produce orders orders.jsonl --key value.id
-  anabranch consume revenue-hourly --follow
+  anabranch consume revenue --follow
 
 Every flag can also be given by the ANABRANCH_* variable that its help names.
 The exit status is 0 on success, 1 when the work failed, and 2 for wrong usage.";
@@ -79,8 +87,8 @@ enum Command {
     Remove(change::Remove),
     #[command(flatten)]
     Control(control::Control),
-    Query(inspect::Query),
-    Tap(inspect::Tap),
+    Query(query::Query),
+    Tap(tap::Tap),
     #[command(flatten)]
     Setup(setup::Setup),
 }
@@ -151,7 +159,14 @@ fn with_shared_rules(command: clap::Command) -> clap::Command {
         // A variable may hold a secret.
         arg.hide_env_values(true)
     };
-    command.mut_args(apply).mut_subcommands(with_shared_rules)
+    with_compact_help(command).mut_args(apply).mut_subcommands(with_shared_rules)
+}
+
+/// Keeps a command's description, but not the form that it would give `--help`: five lines for each flag.
+fn with_compact_help(command: clap::Command) -> clap::Command {
+    let Some(description) = command.get_long_about().cloned() else { return command };
+    let template = "{before-help}{usage-heading} {usage}\n\n{all-args}{after-help}";
+    command.long_about(None).before_help(description).help_template(template)
 }
 
 #[cfg(test)]

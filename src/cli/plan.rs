@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anabranch::{EditPlan, Fate, StepPlan};
 
 use super::failure::{Failure, Outcome};
-use super::output::{DOUBTFUL, Output};
+use super::output::Output;
 use super::remote::RemoteArgs;
+use super::terminal::DOUBTFUL;
 use super::topology_file::{self, Upload};
 use super::variables::VariableArgs;
 

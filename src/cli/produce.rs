@@ -7,11 +7,12 @@ use anabranch::client::{Client, ClientError, Converter, Producer};
 use anabranch::input::{FileFormat, Reader, Stamp};
 use tokio::sync::mpsc;
 
-use super::data_file::{self, Batch, Progress, ReadArgs};
+use super::data_file::{self, Batch, ReadArgs};
 use super::failure::{Failure, Outcome};
 use super::formats::FormatArgs;
 use super::location::LocationArgs;
-use super::output::counted;
+use super::progress::Progress;
+use super::wording::counted;
 use super::{excerpt, logging, signals, topics};
 
 /// How much is read ahead of the log. A file that is wrong within this much does not even leave its topic behind.
@@ -20,7 +21,7 @@ const BATCH_BYTES: usize = 8 << 20;
 const EXAMPLES: &str = r#"Examples:
   anabranch produce orders orders.jsonl --key value.id --partitions 4
   anabranch produce trips trips.csv.gz --time value.started_at
-  anabranch produce payments payments.csv --value-format payment.avsc --schema-registry http://localhost:8081
+  anabranch produce payments payments.csv --value-format payment.avsc
   echo '{"id": 1, "total": 30}' | anabranch produce orders
   anabranch consume rejects | anabranch produce orders --records"#;
 

@@ -8,10 +8,10 @@ use anabranch::http::Token;
 use anabranch::{ErrorKind, Instance, InstanceBuilder};
 
 use super::failure::{Failure, Outcome};
-use super::formats::RegistryArgs;
 use super::location::LocationArgs;
+use super::registry::RegistryArgs;
 use super::variables::VariableArgs;
-use super::{signals, units};
+use super::{DEFAULT_FOLDER, signals, units};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -30,7 +30,7 @@ const DEFAULT_PORTS: std::ops::Range<u16> = 7420..7520;
 #[command(after_help = EXAMPLES)]
 pub struct Run {
     /// The folder to watch
-    #[arg(default_value = "topologies")]
+    #[arg(default_value = DEFAULT_FOLDER)]
     folder: PathBuf,
     /// The application, which names the group and prefixes the internal topics
     #[arg(long, env = "ANABRANCH_APP", value_name = "ID", default_value = "anabranch")]

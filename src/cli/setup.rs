@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::failure::{Failure, Outcome};
-use super::logging;
 use super::output::Output;
+use super::{DEFAULT_FOLDER, logging};
 
 const SCHEMA_FILE: &str = ".schema.json";
 
@@ -16,7 +16,7 @@ pub enum Setup {
     #[command(after_help = "Examples:\n  anabranch init\n  anabranch init jobs")]
     Init {
         /// The folder to make. Nothing in it is overwritten but the schema
-        #[arg(default_value = "topologies")]
+        #[arg(default_value = DEFAULT_FOLDER)]
         folder: PathBuf,
     },
     /// Print the JSON Schema of a topology file
@@ -61,9 +61,7 @@ fn init(folder: &Path) -> Outcome {
         }
         Err(error) => return Err(failed(&starter, error)),
     }
-    logging::note(format!(
-        "next: `anabranch run {}`, open the address that it prints, and edit the file",
-        folder.display()
-    ));
+    let argument = if folder == Path::new(DEFAULT_FOLDER) { String::new() } else { format!(" {}", folder.display()) };
+    logging::note(format!("next: `anabranch run{argument}`, open the address that it prints, and edit the file"));
     Ok(())
 }

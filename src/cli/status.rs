@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anabranch::http::{Cluster, Member, Remote};
-use anabranch::{TaskRole, TaskStatus, TopologyState, TopologyStatus};
+use anabranch::{TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
 use super::failure::{Failure, Outcome};
-use super::output::{BAD, DOUBTFUL, Output};
+use super::output::Output;
 use super::remote::RemoteArgs;
+use super::terminal::{BAD, DOUBTFUL, printable_line};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -201,11 +202,20 @@ fn show_reasons(cluster: &Cluster, topologies: &BTreeMap<&str, Copies<'_>>, outp
             lines.push((style, topology.state.to_string(), format!("{} on {instance}: {why}", topology.name)));
         }
     }
+    for (name, copies) in topologies {
+        let mut tasks = copies.iter().flat_map(|(_, topology)| &topology.tasks);
+        if tasks.any(|task| task.state == TaskState::Failed && task.failed_at.is_some()) {
+            let ways_out =
+                format!("save a file that can take the record, or pass over it with `anabranch skip {name}`");
+            lines.push((DOUBTFUL, "hint:".to_owned(), ways_out));
+        }
+    }
     if !lines.is_empty() {
         output.line("")?;
     }
-    let one_line = super::output::printable_line;
-    lines.iter().try_for_each(|(style, label, text)| output.labelled(*style, label, format!(" {}", one_line(text))))
+    lines
+        .iter()
+        .try_for_each(|(style, label, text)| output.labelled(*style, label, format!(" {}", printable_line(text))))
 }
 
 fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {

@@ -6,13 +6,14 @@ use anabranch::testing::run_tests;
 use anabranch::{Topology, Variables};
 
 use super::failure::{Failure, Outcome};
-use super::output::{BAD, GOOD, Output, printable_line};
+use super::output::Output;
+use super::terminal::{BAD, GOOD, printable_line};
 use super::variables::VariableArgs;
-use super::{logging, topology_file};
+use super::{DEFAULT_FOLDER, logging, search, topology_file};
 
 const EXAMPLES: &str = "\
 Examples:
-  anabranch test topologies
+  anabranch test
   anabranch test revenue.yaml alerts.yaml --var minimum=10";
 
 /// Run the `tests` of topology files
@@ -23,7 +24,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Test {
     /// Files, or folders of .yaml and .yml files
-    #[arg(value_name = "PATH", required = true)]
+    #[arg(value_name = "PATH", default_value = DEFAULT_FOLDER)]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     variables: VariableArgs,
@@ -48,7 +49,7 @@ impl Test {
 
     fn run_all(&self, variables: &Variables, tally: &mut Tally) -> Outcome {
         let mut output = Output::new();
-        for found in topology_file::find(&self.paths) {
+        for found in search::find(&self.paths) {
             match found.and_then(|found| topology_file::load_in(&found.path, &found.folder, variables)) {
                 Ok(topology) => run_file(&topology, tally, &mut output)?,
                 Err(failure) => {

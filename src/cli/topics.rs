@@ -5,7 +5,8 @@ use anabranch::client::{self, Client, ClientError, TopicSummary};
 use super::failure::Outcome;
 use super::location::LocationArgs;
 use super::logging;
-use super::output::{Output, counted};
+use super::output::Output;
+use super::wording::counted;
 
 const EXAMPLES: &str = "\
 Examples:

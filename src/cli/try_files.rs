@@ -8,11 +8,14 @@ use anabranch::client::{ConvertError, Converter};
 use anabranch::input::Reader;
 use anabranch::testing::{Driver, DriverError};
 
-use super::data_file::{self, Batch, Progress, ReadArgs};
+use super::data_file::{self, Batch, ReadArgs};
 use super::failure::{Failure, Outcome};
-use super::formats::RegistryArgs;
-use super::output::{Output, counted, printable_line};
+use super::output::Output;
+use super::progress::Progress;
+use super::registry::RegistryArgs;
+use super::terminal::printable_line;
 use super::variables::VariableArgs;
+use super::wording::{counted, one_of};
 use super::{logging, topology_file};
 
 /// So many records of a file are pushed one by one, which shows every update and the very line of a failure.
@@ -140,7 +143,7 @@ impl Try {
             }
         }
         if empty.len() == sources.len() {
-            return Err(Failure::usage(format!("there is no data; give --input NAME=DATA for {}", listed(sources))));
+            return Err(Failure::usage(format!("there is no data; give --input NAME=DATA for {}", one_of(sources))));
         }
         empty.iter().for_each(|source| logging::warning(format!("`{source}` has no --input, so it stays empty")));
         Ok(())
@@ -155,10 +158,10 @@ impl<'a> Input<'a> {
             (Some((source, path)), _) if is_source(source) => Ok(Self { source, path: Path::new(path) }),
             // A path may hold a `=` too, as in `day=2025-03-01/orders.csv`.
             (Some((name, _)), _) if !Path::new(text).exists() => {
-                Err(Failure::usage(format!("--input names the unknown source `{name}`; expected {}", listed(sources))))
+                Err(Failure::usage(format!("--input names the unknown source `{name}`; expected {}", one_of(sources))))
             }
             (_, [source]) => Ok(Self { source, path: Path::new(text) }),
-            _ => Err(Failure::usage(format!("write --input NAME={text}, where NAME is {}", listed(sources)))),
+            _ => Err(Failure::usage(format!("write --input NAME={text}, where NAME is {}", one_of(sources)))),
         }
     }
 }
@@ -213,9 +216,4 @@ fn with_value(error: &DriverError, value: Option<Vec<u8>>) -> String {
     let shown: String = text.chars().take(SHOWN_CHARS).collect();
     let cut = if shown.len() < text.len() { "..." } else { "" };
     format!("{error}\n  that line was read as {}{cut}", printable_line(&shown))
-}
-
-/// `` `a` or `b` ``.
-fn listed(names: &[String]) -> String {
-    format!("`{}`", names.join("` or `"))
 }

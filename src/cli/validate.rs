@@ -6,14 +6,16 @@ use std::path::PathBuf;
 use anabranch::Variables;
 
 use super::failure::{Failure, Outcome};
-use super::output::{GOOD, Output};
-use super::topology_file::{self, Found};
+use super::output::Output;
+use super::search::{self, Found};
+use super::terminal::GOOD;
 use super::variables::VariableArgs;
+use super::{DEFAULT_FOLDER, topology_file};
 
 const EXAMPLES: &str = "\
 Examples:
-  anabranch validate revenue.yaml
-  anabranch validate topologies --var minimum=10";
+  anabranch validate
+  anabranch validate revenue.yaml --var minimum=10";
 
 /// Check topology files without running them
 ///
@@ -23,7 +25,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Validate {
     /// Files, or folders of .yaml and .yml files
-    #[arg(value_name = "PATH", required = true)]
+    #[arg(value_name = "PATH", default_value = DEFAULT_FOLDER)]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     variables: VariableArgs,
@@ -34,7 +36,7 @@ type Names = BTreeMap<(PathBuf, String), PathBuf>;
 
 impl Validate {
     pub fn execute(self) -> Outcome {
-        let (variables, files) = (self.variables.variables()?, topology_file::find(&self.paths));
+        let (variables, files) = (self.variables.variables()?, search::find(&self.paths));
         let (mut output, mut names, mut printed) = (Output::new(), Names::new(), Ok(()));
         let (total, mut invalid) = (files.len() as u64, 0);
         for found in files {

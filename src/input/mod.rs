@@ -19,10 +19,12 @@ mod dialect;
 mod envelope;
 mod error;
 mod json;
+mod line_ends;
 mod options;
 mod reader;
 mod records;
 mod row;
+mod sniff;
 mod stamp;
 mod table;
 #[cfg(test)]

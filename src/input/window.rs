@@ -1,29 +1,16 @@
 //! A file's bytes as a sliding window of text: unpacked, in UTF-8, and with `\n` for every line end.
 
-use std::io::{self, Cursor, Read};
+use std::io::Read;
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Decoder, DecoderResult, Encoding};
 
 use super::error::Fault;
+use super::line_ends::LineEnds;
+use super::sniff::{self, Source, unreadable};
 use crate::record::MAX_RECORD_BYTES;
 
 /// How much is read at a time, and so how much of a file's start there is to judge it by.
 const BLOCK_BYTES: usize = 64 << 10;
-
-/// Files that are mistaken for text, by their first bytes.
-const NOT_TEXT: [(&[u8], &str); 9] = [
-    (b"PK\x03\x04", "this is a zip archive or an Excel workbook; unpack it, or save the sheet as CSV"),
-    (b"\xd0\xcf\x11\xe0", "this is an Excel workbook; save the sheet as CSV"),
-    (b"PAR1\x15", "this is a Parquet file; export it as JSON Lines or CSV"),
-    (b"Obj\x01", "this is an Avro container file; export it as JSON Lines"),
-    (b"\xfd7zXZ", "this file is packed with xz; unpack it, or use gzip or zstd"),
-    (b"BZh91AY", "this file is packed with bzip2; unpack it, or use gzip or zstd"),
-    (b"\xff\xfe\0\0", "this file is in UTF-32; save it as UTF-8"),
-    (b"\0\0\xfe\xff", "this file is in UTF-32; save it as UTF-8"),
-    (b"version https://git-lfs", "this is a Git LFS pointer, not the data; run `git lfs pull`"),
-];
-
-type Source<'a> = Box<dyn Read + Send + 'a>;
 
 /// The text that has been read and not yet consumed.
 pub(super) struct Window<'a> {
@@ -50,14 +37,11 @@ enum State {
 
 impl<'a> Window<'a> {
     pub fn open(source: Source<'a>, encoding: Option<&'static Encoding>) -> Result<Self, Fault> {
-        let (head, source) = unpack(source).and_then(peek).map_err(|error| Fault::whole(unreadable(&error)))?;
-        if let Some((_, what)) = NOT_TEXT.iter().find(|(magic, _)| head.starts_with(magic)) {
-            return Err(Fault::whole(*what));
-        }
+        let (source, guessed) = sniff::open(source)?;
         let mut window = Self {
             source,
             // A byte-order mark overrides the encoding given here.
-            decoder: encoding.unwrap_or_else(|| guess_encoding(&head)).new_decoder(),
+            decoder: encoding.unwrap_or(guessed).new_decoder(),
             block: Vec::new(),
             text: String::new(),
             start: 0,
@@ -163,70 +147,4 @@ impl<'a> Window<'a> {
 pub(super) fn too_large(line: u64) -> Fault {
     let limit = MAX_RECORD_BYTES >> 20;
     Fault::at(line, format!("the record that starts here is over the limit of {limit} MiB, or is never closed"))
-}
-
-fn unreadable(error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => "the packed file is cut off".to_owned(),
-        _ => format!("cannot read the file: {error}"),
-    }
-}
-
-/// The first bytes of `source`, and a reader that still starts with them.
-fn peek(mut source: Source<'_>) -> io::Result<(Vec<u8>, Source<'_>)> {
-    let mut head = Vec::new();
-    source.by_ref().take(32).read_to_end(&mut head)?;
-    let start = Cursor::new(head.clone());
-    // A terminal that has ended would wait for input if it were read again.
-    let whole: Source = if head.len() < 32 { Box::new(start) } else { Box::new(start.chain(source)) };
-    Ok((head, whole))
-}
-
-fn unpack(source: Source<'_>) -> io::Result<Source<'_>> {
-    let (head, source) = peek(source)?;
-    Ok(match head[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(source)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::new(source)?),
-        _ => source,
-    })
-}
-
-/// UTF-16 with no byte-order mark shows itself by a zero beside each ASCII character.
-fn guess_encoding(head: &[u8]) -> &'static Encoding {
-    let zeros_at = |parity: usize| head.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
-    match (zeros_at(0), zeros_at(1)) {
-        (0, odd) if odd > head.len() / 8 => UTF_16LE,
-        (even, 0) if even > head.len() / 8 => UTF_16BE,
-        _ => UTF_8,
-    }
-}
-
-/// Turns every kind of line end into `\n`.
-#[derive(Default)]
-struct LineEnds {
-    /// Whether a `\r` by itself ends a line, as on old Macs. Elsewhere it is data. Decided by the first lines.
-    bare_return_ends_line: Option<bool>,
-    /// The last block ended in `\r`, whose meaning depends on the next one.
-    pending_return: bool,
-}
-
-impl LineEnds {
-    fn append(&mut self, block: &str, text: &mut String) {
-        if self.bare_return_ends_line.is_none() {
-            self.bare_return_ends_line = block.find(['\r', '\n']).map(|first| {
-                let is_bare = !block[first..].trim_start_matches('\r').starts_with('\n');
-                is_bare && block.matches('\r').count() > block.matches('\n').count()
-            });
-        }
-        for (index, piece) in block.split('\r').enumerate() {
-            self.pending_return |= index > 0;
-            if piece.is_empty() {
-                continue;
-            }
-            if std::mem::take(&mut self.pending_return) && !piece.starts_with('\n') {
-                text.push(if self.bare_return_ends_line == Some(true) { '\n' } else { '\r' });
-            }
-            text.push_str(piece);
-        }
-    }
 }

@@ -64,7 +64,9 @@ fn wrong_usage_exits_with_2_and_help_with_0() {
     sandbox.run("produce orders --key value.").fails(2, "--key");
     sandbox.run("produce no/slashes").fails(2, "not a valid topic name");
     sandbox.run("topics create orders --partitions 0").fails(2, "--partitions");
-    assert!(sandbox.run("produce --help").ok().contains("ANABRANCH_PARTITIONS"));
+    let help = sandbox.run("produce --help").ok();
+    assert!(help.contains("ANABRANCH_PARTITIONS") && help.contains("Reads JSON Lines"), "{help}");
+    assert_eq!(help, sandbox.run("produce -h").ok());
     sandbox.run("produce orders --time-unit s").fails(2, "--time <EXPR>");
     assert_eq!(sandbox.path().read_dir().unwrap().count(), 0);
     sandbox.write("orders.csv", "id\n1\n");
@@ -92,6 +94,15 @@ fn validate_reports_every_file_and_points_at_the_mistake() {
     assert!(!sandbox.run("validate all --var s3cret").fails(2, "NAME=VALUE").stderr.contains("s3cret"));
     sandbox.write("empty/notes.txt", "");
     sandbox.run("validate empty").fails(1, "no .yaml or .yml file");
+}
+
+#[test]
+fn validate_and_test_take_the_folder_that_run_would() {
+    let sandbox = Sandbox::new();
+    sandbox.run("test").fails(1, "cannot read topologies");
+    sandbox.run("init").ok();
+    assert_eq!(sandbox.run("validate").ok(), "ok topologies/hello.yaml (hello)\n");
+    assert!(sandbox.run("test").ok().ends_with("1 passed, 0 failed\n"));
 }
 
 #[test]

@@ -1,26 +1,18 @@
-//! `anabranch query` and `anabranch tap`
+//! `anabranch query`
 
 use anabranch::Rows;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
-use super::failure::{Failure, Outcome};
+use super::failure::Outcome;
 use super::logging;
 use super::output::Output;
 use super::remote::RemoteArgs;
 
-const QUERY_EXAMPLES: &str = "\
+const EXAMPLES: &str = "\
 Examples:
   anabranch query revenue by_country FR
   anabranch query revenue customers --prefix 7 --limit 20";
-
-const TAP_EXAMPLES: &str = "\
-Examples:
-  anabranch tap revenue
-  anabranch tap revenue orders --values --max 10
-  anabranch tap revenue 'hourly/filter #1'";
 
 const PAGE_ROWS: usize = 1000;
 
@@ -28,7 +20,7 @@ const PAGE_ROWS: usize = 1000;
 ///
 /// Each row is one JSON object, with `key` and `value`.
 #[derive(clap::Args)]
-#[command(after_help = QUERY_EXAMPLES)]
+#[command(after_help = EXAMPLES)]
 pub struct Query {
     /// The topology's name
     name: String,
@@ -59,36 +51,6 @@ pub struct Query {
     json: bool,
     #[command(flatten)]
     remote: RemoteArgs,
-}
-
-/// Watch a sample of the records that go by, on every instance
-///
-/// Each is one JSON object. They are seen before they are committed, and a tap never slows the flow.
-#[derive(clap::Args)]
-#[command(after_help = TAP_EXAMPLES)]
-pub struct Tap {
-    /// The topology's name
-    name: String,
-    /// A flow, a source, a table, or a step as FLOW/STEP [default: the last flow in the file]
-    flow: Option<String>,
-    /// The most records a second from each instance
-    #[arg(long, env = "ANABRANCH_RATE", value_name = "N", default_value_t = 100)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
-    rate: u32,
-    /// Stop after this many records
-    #[arg(long, env = "ANABRANCH_MAX", value_name = "N")]
-    max: Option<u64>,
-    /// Print only the values
-    #[arg(long, env = "ANABRANCH_VALUES")]
-    values: bool,
-    #[command(flatten)]
-    remote: RemoteArgs,
-}
-
-#[derive(Deserialize)]
-struct Sample<'a> {
-    #[serde(borrow)]
-    value: &'a RawValue,
 }
 
 impl Query {
@@ -127,24 +89,5 @@ impl Query {
             logging::note("no committed row matches");
         }
         output.flush()
-    }
-}
-
-impl Tap {
-    pub async fn execute(self) -> Outcome {
-        let flow = self.flow.clone().map(|flow| ("flow", flow));
-        let query: Vec<_> = flow.into_iter().chain([("rate", self.rate.to_string())]).collect();
-        let mut samples = self.remote.remote()?.events(&["v1", "topologies", &self.name, "tap"], &query).await?;
-        let (mut output, mut stop) = (Output::new(), std::pin::pin!(super::signals::stop_requested()?));
-        logging::note(format!("tapping `{}`; Ctrl-C stops", self.name));
-        for _ in 0..self.max.unwrap_or(u64::MAX) {
-            let sample = tokio::select! {
-                sample = samples.next() => sample.map_err(Failure::failed)?,
-                () = &mut stop => break,
-            };
-            let line = if self.values { serde_json::from_str::<Sample<'_>>(&sample)?.value.get() } else { &sample };
-            output.data(line.as_bytes()).and(output.flush())?;
-        }
-        Ok(())
     }
 }
