@@ -61,9 +61,9 @@ fn show(plan: &EditPlan, output: &mut Output) -> Outcome {
         output.line("")?;
         output.table(["STEP", "STATE", "WHY"], &plan.steps.iter().map(row).collect::<Vec<_>>())?;
     }
-    plan.drains
-        .iter()
-        .try_for_each(|id| output.line(format_args!("the repartition topic of `{id}` is drained first")))?;
+    for id in plan.drains.iter().filter(|_| plan.refusal.is_none()) {
+        output.line(format_args!("the repartition topic of `{id}` is drained first"))?;
+    }
     plan.warnings.iter().try_for_each(|warning| output.labelled(DOUBTFUL, "warning: ", warning))
 }
 

@@ -11,7 +11,7 @@ use super::failure::{Failure, Outcome};
 use super::location::LocationArgs;
 use super::registry::RegistryArgs;
 use super::variables::VariableArgs;
-use super::{DEFAULT_FOLDER, signals, units};
+use super::{DEFAULT_FOLDER, logging, signals, units};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -107,6 +107,10 @@ struct HttpArgs {
 impl Run {
     pub async fn execute(self) -> Outcome {
         let mut stop = std::pin::pin!(signals::stop_requested()?);
+        if matches!(self.folder.try_exists(), Ok(false)) {
+            let folder = self.folder.display();
+            logging::note(format!("there is no folder {folder} yet; `anabranch init {folder}` makes one"));
+        }
         let instance = tokio::select! {
             started = self.builder()?.start() => started.map_err(|error| match error.kind() {
                 ErrorKind::Invalid => Failure::usage(error),
@@ -119,10 +123,9 @@ impl Run {
             ousted = instance.stopped() => ousted,
             () = stop => Ok(()),
         };
-        let again = signals::stop_requested()?;
         let stopped = tokio::select! {
             stopped = instance.shutdown() => stopped,
-            () = again => return Err(Failure::failed("stopped at once; what was not committed will be done again")),
+            Ok(()) = signals::stop_requested_again() => return Err(Failure::failed("stopped at once; what was not committed will be done again")),
         };
         Ok(finished.and(stopped)?)
     }

@@ -2,9 +2,11 @@
 
 use anabranch::TaskState::{Failed, Running};
 use anabranch::TopologyState;
+use rustix::process::Signal;
 
 use crate::counting::{Counting, TASKS};
 use crate::process::{Process, eventually, until};
+use crate::sandbox::Sandbox;
 
 fn running() -> (Counting, Process) {
     let mut counting = Counting::embedded();
@@ -154,6 +156,23 @@ fn until_idle_ends_with_all_committed_or_says_what_is_left() {
     std::fs::remove_file(counting.sandbox.path().join("a/u.yaml")).unwrap();
     counting.sandbox.feed("produce t-in --format text --data-dir data", "not json\n").ok();
     run().fails(1, "`t` is failed: t/in/");
+}
+
+#[test]
+fn a_missing_folder_gets_a_hint_and_is_read_once_it_is_made() {
+    let sandbox = Sandbox::new();
+    let process = sandbox.start("");
+    process.await_log("`anabranch init topologies` makes one");
+    sandbox.run("init").ok();
+    process.await_log("added `hello`");
+}
+
+/// As `timeout` sends them, to the process and then to its group. Two of one kind could be merged on the way.
+#[test]
+fn two_signals_at_once_are_one_request_to_stop() {
+    let (_counting, process) = running();
+    process.signal(Signal::INT);
+    process.stop();
 }
 
 /// A limit on the size of files refuses writes as a full disk does, and needs no privilege.
