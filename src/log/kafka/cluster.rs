@@ -1,28 +1,26 @@
-//! Which broker leads each partition. Lookups that are wanted at the same time share one request.
+//! What the client knows of its cluster, and which broker it asks. Lookups that are wanted at once share one request.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashMapExt};
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::metadata_response::{MetadataResponsePartition, MetadataResponseTopic};
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::codes::{check, refused, retry, unanswered};
+use super::codes::{refused, retry};
 use super::config::Settings;
-use super::net::{Address, Api, Dialer, Pool, text};
+use super::net::{Address, Api, Dialer, Pool, address, text};
 use super::patience::Patience;
 use super::policy::Retentions;
+use super::route::{Leader, Route, Routes};
 use crate::log::{LogError, Recovery, Result};
-use crate::model::{Partition, Topic, TopicId};
+use crate::model::{Partition, Topic};
 
 /// Asking one broker keeps answers from going back in time. If they stay wrong this long, it may be cut off.
 const LOYALTY: Duration = Duration::from_secs(10);
@@ -55,24 +53,6 @@ struct Known {
     informant_since: Instant,
     routes: HashMap<Topic, Arc<Route>>,
 }
-
-/// A topic as the metadata last showed it.
-#[derive(Debug)]
-pub struct Route {
-    pub id: TopicId,
-    /// By partition, each with its leader epoch.
-    leaders: Vec<Option<(Address, i32)>>,
-}
-
-/// Where to send a partition's requests.
-#[derive(Clone)]
-pub struct Leader {
-    pub address: Address,
-    pub epoch: i32,
-    pub route: Arc<Route>,
-}
-
-pub type Routes = HashMap<Topic, Result<Arc<Route>>>;
 
 struct Lookup {
     topics: Vec<Topic>,
@@ -205,7 +185,7 @@ impl Directory {
             return Err(retry("the Kafka cluster has no broker that is ready"));
         }
         let mut known = self.known.lock();
-        known.brokers = response.brokers.iter().map(|node| (node.node_id.0, address(&node.host, node.port))).collect();
+        known.brokers = brokers_in(&response);
         known.controller = known.brokers.get(&response.controller_id.0).cloned();
         Ok(response)
     }
@@ -261,15 +241,11 @@ impl Known {
 
     /// Takes each route in `response` that has a later leader, and from then on asks the broker that knew of it.
     fn catch_up_with(&mut self, witness: Address, response: &MetadataResponse) {
-        let brokers = response.brokers.iter().map(|node| (node.node_id.0, address(&node.host, node.port))).collect();
+        let brokers = brokers_in(response);
         for answer in &response.topics {
             let topic = Topic::new(answer.name.as_ref().map_or("", |name| name.as_str()));
             let Some(known) = self.routes.get_mut(&topic) else { continue };
-            let is_later = |partition: &MetadataResponsePartition| {
-                let leader = known.leaders.get(partition.partition_index as usize).and_then(Option::as_ref);
-                leader.is_some_and(|(_, epoch)| *epoch < partition.leader_epoch)
-            };
-            if answer.partitions.iter().any(is_later)
+            if known.is_behind(answer)
                 && let Ok(route) = Route::of(&topic, Some(answer), &brokers)
                 && route.id == known.id
             {
@@ -288,73 +264,19 @@ impl Known {
     }
 }
 
-impl Route {
-    fn of(
-        topic: &Topic,
-        answer: Option<&MetadataResponseTopic>,
-        brokers: &BTreeMap<i32, Address>,
-    ) -> Result<Arc<Self>> {
-        let subject = format!("cannot describe topic `{topic}`");
-        let answer = answer.ok_or_else(|| unanswered(&subject))?;
-        if answer.error_code == ResponseError::UnknownTopicOrPartition.code() {
-            return Err(LogError::new(Recovery::MissingTopic, format!("topic `{topic}` does not exist")));
-        }
-        check(answer.error_code, None, subject)?;
-        let mut leaders = vec![None; answer.partitions.len()];
-        for partition in &answer.partitions {
-            if let Some(leader) = leaders.get_mut(partition.partition_index as usize) {
-                *leader = brokers.get(&partition.leader_id.0).map(|address| (address.clone(), partition.leader_epoch));
-            }
-        }
-        Ok(Arc::new(Self { id: TopicId(answer.topic_id.into_bytes()), leaders }))
-    }
-
-    pub fn partitions(&self) -> u32 {
-        self.leaders.len() as u32
-    }
-
-    pub fn leader(self: &Arc<Self>, partition: &Partition) -> Result<Leader> {
-        let error = match self.leaders.get(partition.index as usize) {
-            Some(Some((address, epoch))) => {
-                return Ok(Leader { address: address.clone(), epoch: *epoch, route: self.clone() });
-            }
-            Some(None) => retry(format!("{partition} has no leader")),
-            None => LogError::new(Recovery::MissingTopic, format!("{partition} does not exist")),
-        };
-        Err(error.in_topic(&partition.topic))
-    }
+fn brokers_in(response: &MetadataResponse) -> BTreeMap<i32, Address> {
+    response.brokers.iter().map(|node| (node.node_id.0, address(&node.host, node.port))).collect()
 }
 
 fn named(topic: &&Topic) -> MetadataRequestTopic {
     MetadataRequestTopic::default().with_name(Some(text(topic.as_str())))
 }
 
-pub fn address(host: &str, port: i32) -> Address {
-    if host.contains(':') { format!("[{host}]:{port}").into() } else { format!("{host}:{port}").into() }
-}
-
-/// Groups items as requests do: by topic, in order of first appearance.
-pub fn by_topic<K: Copy + Eq + Hash, T>(items: impl IntoIterator<Item = (K, T)>) -> Vec<(K, Vec<T>)> {
-    let mut groups: Vec<(K, Vec<T>)> = Vec::new();
-    let mut places = HashMap::new();
-    for (topic, item) in items {
-        let place = *places.entry(topic).or_insert(groups.len());
-        if place == groups.len() {
-            groups.push((topic, Vec::new()));
-        }
-        groups[place].1.push(item);
-    }
-    groups
-}
-
-/// A partition as a reply names it.
-pub fn partition_named(topic: &str, index: i32) -> Partition {
-    Partition { topic: Topic::new(topic), index: index as u32 }
-}
-
 #[cfg(test)]
 mod tests {
-    use kafka_protocol::messages::metadata_response::MetadataResponseBroker;
+    use kafka_protocol::messages::metadata_response::{
+        MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+    };
 
     use super::*;
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FindCoordinatorRequest;
 
-use super::cluster::{Cluster, address};
+use super::cluster::Cluster;
 use super::codes::{Reaction, check, reaction};
-use super::net::{Address, Api, Connection, Pool, Terms, text};
+use super::naming::partition_named;
+use super::net::{Address, Api, Connection, Pool, Terms, address, text};
 use crate::log::Result;
 use crate::model::Partition;
 
@@ -132,7 +133,7 @@ pub fn first_error<'a>(answers: impl IntoIterator<Item = (&'a str, i32, i16)>) -
     // When one partition is refused, the others are marked as not attempted.
     let skipped = ResponseError::OperationNotAttempted.code();
     let failed = answers.into_iter().filter(|(.., code)| *code != 0).min_by_key(|(.., code)| *code == skipped);
-    failed.map_or((0, None), |(topic, index, code)| (code, Some(super::cluster::partition_named(topic, index))))
+    failed.map_or((0, None), |(topic, index, code)| (code, Some(partition_named(topic, index))))
 }
 
 impl fmt::Display for Key {

@@ -6,10 +6,11 @@ use foldhash::HashMap;
 use futures_util::future::join_all;
 use kafka_protocol::protocol::StrBytes;
 
-use super::cluster::{Cluster, Leader};
+use super::cluster::Cluster;
 use super::codes::{Reaction, check, reaction, unanswered};
 use super::net::{Address, Connection, Pool};
 use super::patience::Patience;
+use super::route::Leader;
 use crate::log::{LogError, Recovery, Result};
 use crate::model::Partition;
 

@@ -12,11 +12,13 @@ mod coordinator;
 mod fetch;
 mod leaders;
 mod member;
+mod naming;
 mod net;
 mod offsets;
 mod patience;
 mod policy;
 mod produce;
+mod route;
 #[cfg(test)]
 mod tests;
 mod topics;

@@ -9,10 +9,10 @@ use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartiti
 use kafka_protocol::messages::{DeleteRecordsRequest, ListOffsetsRequest, OffsetCommitRequest, OffsetCommitResponse};
 
 use super::Kafka;
-use super::cluster::{by_topic, partition_named};
 use super::codes::refused;
 use super::coordinator::{Coordinator, Key, first_error};
 use super::leaders::{Answer, Answers, Asked, Errand};
+use super::naming::{by_topic, partition_named};
 use super::net::{Connection, Terms, millis, text};
 use crate::log::{Fetch, Position, Result};
 use crate::model::{Millis, Offset, Partition};

@@ -25,7 +25,7 @@ pub const ANY_TIMESTAMP: [(&str, &str); 2] = [
     ("message.timestamp.after.max.ms", "9223372036854775807"),
 ];
 
-/// Local state that has not followed its changelog for this long is rebuilt, so tombstones must last as long.
+/// [`crate::log::TOMBSTONE_RETENTION`], as the text of a setting.
 const TOMBSTONE_LIFE: &str = "86400000";
 const KAFKA_DEFAULT_MAX_BATCH_BYTES: usize = 1_048_588;
 
@@ -155,5 +155,6 @@ mod tests {
         assert!(misfit(Repartition, &[(RETENTION_BYTES, "1000")], Repartition).unwrap().contains("retention.bytes=-1"));
         assert!(misfit(Changelog, &[(CLEANUP, "compact,delete")], Changelog).unwrap().contains("retention.ms=-1"));
         assert!(misfit(Changelog, &[(TOMBSTONE_MS, "1000")], Changelog).unwrap().contains(TOMBSTONE_LIFE));
+        assert_eq!(TOMBSTONE_LIFE.parse(), Ok(crate::log::TOMBSTONE_RETENTION));
     }
 }

@@ -10,8 +10,9 @@ use bytes::{BufMut, Bytes};
 use foldhash::{HashMap, HashSet};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 
-use super::cluster::{Cluster, by_topic, partition_named};
+use super::cluster::Cluster;
 use super::leaders::{Answer, Answers, Asked, Errand};
+use super::naming::{by_topic, partition_named};
 use super::net::{Connection, Frame, Pool, Terms, millis};
 use super::patience::Patience;
 use super::transaction::Producer;

@@ -11,10 +11,10 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest};
 
 use super::Kafka;
-use super::cluster::Route;
 use super::codes::{check, refused, retry, unanswered};
 use super::net::{Api, Terms, millis, text};
 use super::policy::{self, TopicSettings};
+use super::route::Route;
 use crate::log::{Fetch, LogError, Recovery, Result, TopicKind, TopicSpec};
 use crate::model::{Offset, Partition, Topic, TopicId, TopicInfo};
 
@@ -114,7 +114,8 @@ pub async fn delete(kafka: &Kafka, topics: &[(Topic, TopicId)]) -> Result<()> {
     Ok(())
 }
 
-/// Describes each topic, asking again for those that fail with `passing` or are in motion.
+/// Describes each topic. It asks again for those that are in motion, and for those that fail with `passing`, as one
+/// that was just made does until the metadata shows it.
 async fn inspect(kafka: &Kafka, mut open: BTreeSet<Topic>, passing: Recovery) -> Result<Descriptions> {
     let mut patience = kafka.cluster.patience();
     let mut found = Descriptions::new();

@@ -14,9 +14,10 @@ use kafka_protocol::messages::txn_offset_commit_request::{
 use kafka_protocol::messages::*;
 use tokio::time::Instant;
 
-use super::cluster::{Cluster, by_topic};
+use super::cluster::Cluster;
 use super::codes::unanswered;
 use super::coordinator::{Coordinator, Key, first_error};
+use super::naming::by_topic;
 use super::net::{Pool, Terms, millis, text};
 use crate::log::{Fence, LogError, Recovery, Result};
 use crate::model::Partition;

@@ -15,8 +15,8 @@ use uuid::Uuid;
 
 use super::lanes::{LANES, Lanes, PartitionKey, REPLY_BYTES, Slot, WAITS, Wanted};
 use crate::log::Result;
-use crate::log::kafka::cluster::by_topic;
 use crate::log::kafka::codes::{check, unanswered};
+use crate::log::kafka::naming::by_topic;
 use crate::log::kafka::net::{Address, Dialer, Pool, Terms, millis, text};
 use crate::model::TopicId;
 

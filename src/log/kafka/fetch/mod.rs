@@ -16,9 +16,10 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::cluster::{Cluster, Leader};
+use super::cluster::Cluster;
 use super::codes::{check, refused, retry};
 use super::net::Address;
+use super::route::Leader;
 use crate::log::{Fetch, LogError, Recovery, Result};
 use crate::record::batch::Chunk;
 use lanes::{Answer, Caller, Slot, Spot};

@@ -4,6 +4,9 @@
 //! the runtime that made the [`Dialer`], so it can be used from any other.
 
 mod connection;
+mod dialer;
+mod handshake;
+mod line;
 mod oauth;
 mod pool;
 mod sasl;
@@ -11,9 +14,14 @@ mod scram;
 mod tls;
 mod wire;
 
-pub use connection::{Connection, Dialer, Terms};
+pub use connection::{Connection, Terms};
+pub use dialer::Dialer;
 pub use pool::Pool;
 pub use wire::{Api, Frame, decode, millis, text};
 
 /// A broker's `host:port`.
 pub type Address = smol_str::SmolStr;
+
+pub fn address(host: &str, port: i32) -> Address {
+    if host.contains(':') { format!("[{host}]:{port}").into() } else { format!("{host}:{port}").into() }
+}

@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest};
 use tokio::time::Instant;
 
-use super::connection::Handshake;
+use super::handshake::Handshake;
 use super::oauth::Tokens;
 use super::scram::Scram;
 use crate::log::Result;
