@@ -88,6 +88,7 @@ pub fn topics_to_size(catalog: &Catalog, reports: &[Report]) -> BTreeSet<Topic> 
     succession::topics_to_size(catalog, &Group::of(reports))
 }
 
+/// Lets a member keep what it holds. It answers no report, so the member rejoins.
 fn as_it_is(report: &Report) -> Assignment {
     let role = |hold: &Hold| match hold {
         Hold::Running | Hold::Starting(_) => Some(Role::Active),

@@ -138,7 +138,7 @@ pub struct Answered {
     pub seat: Seat,
     pub workers: u16,
     pub serial: u64,
-    /// Of the layouts that it knew.
+    /// A digest of the layouts that it knew.
     pub digest: u64,
     /// A digest of the standbys that it asked for.
     pub standbys: u32,

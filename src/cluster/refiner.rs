@@ -12,6 +12,7 @@ use super::{Entry, Hold, Place, Role, Seat, TaskKey, Warming};
 struct Move {
     is_of_standby: bool,
     is_new: bool,
+    /// The place of its task among the wishes.
     wish: usize,
     seat: Seat,
     has_failed: bool,
@@ -53,6 +54,7 @@ pub fn refine(placings: &mut [Placing<'_>], group: &Group<'_>, warming: Warming)
     wishes
 }
 
+/// One task, with its place in the target and those who hold it now.
 struct Case<'a> {
     entry: &'a Entry,
     task: TaskKey,

@@ -159,6 +159,8 @@ impl Succession<'_> {
         entry.handled.drain(..entry.handled.len().saturating_sub(HANDLED_REQUESTS));
     }
 
+    /// Wants another layout that instances hold: one that is new or that an instance was edited to, or else the most
+    /// widely held once nobody has come with the wanted one. Those that would lose state are recorded as refused.
     fn choose_layout(&self, entry: &mut Entry) {
         let (wanted, held) = (entry.wanted(), self.held.get(&entry.name).map_or(&[][..], Vec::as_slice));
         let refused = std::mem::take(&mut entry.refused);
@@ -201,6 +203,7 @@ impl Succession<'_> {
         self.group.reports().any(|report| report.may_lose.contains(&layout))
     }
 
+    /// Makes `next` the layout that runs, and notes which internal topics must be deleted before it does.
     fn switch(&mut self, entry: &mut Entry) -> Option<Inheritance> {
         let (old, new) = (self.catalog.layout(entry.layout)?, self.catalog.layout(entry.wanted())?);
         let diff = self.catalog.pending_diff(entry);

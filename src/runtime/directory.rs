@@ -1,5 +1,6 @@
 //! Facts about topics, asked for in batches so that a thousand tasks opening at once make a few requests.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::task::JoinSet;
@@ -42,6 +43,13 @@ impl Directory {
 
     pub async fn describe(&self, topics: Vec<Topic>) -> Result<Vec<TopicInfo>> {
         self.described.ask(topics).await
+    }
+
+    /// Of those that can be described. Unlike [`Self::describe`], it does not fail for one that is missing.
+    pub async fn count_partitions(&self, topics: BTreeSet<Topic>) -> Result<BTreeMap<Topic, u32>> {
+        let topics = Vec::from_iter(topics);
+        let infos = self.log.describe_topics(&topics).await?;
+        Ok(topics.into_iter().zip(infos).filter_map(|(topic, info)| Some((topic, info.ok()?.partitions))).collect())
     }
 
     pub async fn ensure(&self, specs: Vec<TopicSpec>) -> Result<Vec<TopicInfo>> {

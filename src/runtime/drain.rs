@@ -6,8 +6,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::idle::Backlog;
-use super::{EventKind, Node};
+use super::unread::Unread;
+use super::{Board, EventKind, Node};
 use crate::cluster::{Catalog, Drain, Entry};
 use crate::model::{Name, Partition};
 
@@ -16,7 +16,7 @@ const LOOK_WHEN_STALLED_EVERY: Duration = Duration::from_secs(2);
 
 /// For each topology that is draining, what was last seen of it and since when. Only the leader looks.
 #[derive(Default)]
-pub struct Drains(Mutex<BTreeMap<Name, (Option<Backlog>, Instant)>>);
+pub struct Drains(Mutex<BTreeMap<Name, (Option<Unread>, Instant)>>);
 
 impl Drains {
     /// The topologies whose drain has ended, one way or the other.
@@ -28,13 +28,13 @@ impl Drains {
         let mut ended = BTreeMap::new();
         for (name, partitions) in draining {
             // What cannot be read is not known to be empty.
-            let backlog = Backlog::of(node, &name, &partitions).await.ok();
-            let is_empty = backlog.as_ref().is_some_and(Backlog::is_empty);
+            let unread = Unread::of(node, &name, &partitions).await.ok();
+            let is_empty = unread.as_ref().is_some_and(Unread::is_empty);
             let mut seen = self.0.lock();
             let (last, since) = seen.entry(name.clone()).or_insert((None, Instant::now()));
             let is_paused = node.catalog(|catalog| catalog.entry(&name).is_some_and(|entry| entry.controls.paused));
-            if *last != backlog || is_paused {
-                (*last, *since) = (backlog, Instant::now());
+            if *last != unread || is_paused {
+                (*last, *since) = (unread, Instant::now());
             }
             if is_empty {
                 ended.insert(name, Drain::Empty);
@@ -51,13 +51,13 @@ pub async fn watch(node: &Node) {
     let mut told = BTreeMap::new();
     loop {
         let is_needed =
-            |board: &super::Board| board.leads() && board.is_calm() && board.entries().any(|entry| !entry.is_steady());
+            |board: &Board| board.leads() && board.is_calm() && board.entries().any(|entry| !entry.is_steady());
         node.board.until(|board| is_needed(board).then_some(())).await;
         let ended = node.drains.examine(node).await;
         let is_left_over = node.catalog(|catalog| catalog.entries().any(|entry| entry.clearing.is_some()));
         let is_stalled = ended == told && !ended.is_empty() && ended.values().all(|drain| *drain == Drain::Stalled);
         if is_left_over || !is_stalled && !ended.is_empty() {
-            node.board.update(super::Board::call_round);
+            node.board.update(Board::call_round);
         }
         for (name, _) in
             ended.iter().filter(|(name, drain)| **drain == Drain::Stalled && told.get(*name) != Some(drain))
@@ -73,6 +73,7 @@ pub async fn watch(node: &Node) {
     }
 }
 
+/// The partitions that `entry` has to drain, if it has any.
 fn dropped(node: &Node, catalog: &Catalog, entry: &Entry) -> Option<Vec<Partition>> {
     let (diff, layout) =
         (catalog.pending_diff(entry).filter(|diff| !diff.dropped.is_empty())?, catalog.layout(entry.layout)?);

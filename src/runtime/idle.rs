@@ -4,65 +4,18 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
-use super::{Node, TopologyState};
+use super::unread::Unread;
+use super::{Node, TopologyState, sources};
 use crate::cluster::{Catalog, Entry};
-use crate::log::{Fetch, Position, Recovery, Result};
-use crate::model::{Layout, Name, Offset, Partition};
+use crate::model::{Layout, Name, Partition};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
-
-/// Where some partitions end, and how far a topology has committed them.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Backlog {
-    ends: Vec<Offset>,
-    /// For each partition with records left, the first offset that is not committed.
-    unread: Vec<Offset>,
-}
 
 /// How a wait for idleness ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Idleness {
     /// The topologies that have input left and cannot go on, each with the reason.
     pub stuck: Vec<String>,
-}
-
-impl Backlog {
-    /// A topic that does not exist yet holds nothing.
-    pub async fn of(node: &Node, topology: &Name, partitions: &[Partition]) -> Result<Self> {
-        // Progress first: what was committed with it is then within the ends.
-        let progress = node.progress.read(topology, partitions).await?;
-        let mut backlog = Self { ends: Vec::new(), unread: Vec::new() };
-        let ends = node.log.offsets(partitions, Position::End).await?;
-        for ((partition, progress), end) in partitions.iter().zip(progress).zip(ends) {
-            let end = match end {
-                Err(error) if error.recovery == Recovery::MissingTopic => continue,
-                end => end?,
-            };
-            let from = match progress {
-                Some(progress) => progress.next,
-                None => node.directory.offset(partition, Position::Earliest).await?,
-            };
-            backlog.ends.push(end);
-            backlog.unread.extend(has_records(node, partition, from, end).await?.then_some(from));
-        }
-        Ok(backlog)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.unread.is_empty()
-    }
-}
-
-/// Transaction markers and aborted records take up offsets too. A transaction that is still open counts as records.
-async fn has_records(node: &Node, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
-    while from < end {
-        let chunk = node.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
-        if chunk.next == from || chunk.records().next().is_some() {
-            return Ok(true);
-        }
-        from = chunk.next;
-    }
-    Ok(false)
 }
 
 /// Whether no other instance could run the wanted layout of `name`, so that the one here will be turned to.
@@ -85,9 +38,10 @@ impl Node {
         }
     }
 
-    async fn look(&self) -> Option<(Vec<Backlog>, Vec<String>)> {
+    /// None while anything is under way. Otherwise where the input ends, and the topologies that are stuck.
+    async fn look(&self) -> Option<(Vec<Unread>, Vec<String>)> {
         if self.board.lock().is_quiet() {
-            super::upkeep::check_sources(self).await;
+            sources::check_all(self).await;
         }
         let (status, mut plans) = {
             let board = self.board.lock();
@@ -111,11 +65,10 @@ impl Node {
             stuck.push(format!("`{}` is {}{}", topology.name, topology.state, why.unwrap_or_default()));
             plans.retain(|(plan, _)| plan.name().as_str() != topology.name);
         }
-        let backlogs =
-            plans.iter().filter_map(|(plan, entry)| Some((plan, self.inputs(plan.layout(), entry.as_ref()?))));
-        let backlogs = backlogs.map(|(plan, inputs)| async move { Backlog::of(self, plan.name(), &inputs).await });
-        let backlogs = try_join_all(backlogs).await.ok()?;
-        backlogs.iter().all(Backlog::is_empty).then_some((backlogs, stuck))
+        let unread = plans.iter().filter_map(|(plan, entry)| Some((plan, self.inputs(plan.layout(), entry.as_ref()?))));
+        let unread = unread.map(|(plan, inputs)| async move { Unread::of(self, plan.name(), &inputs).await });
+        let unread = try_join_all(unread).await.ok()?;
+        unread.iter().all(Unread::is_empty).then_some((unread, stuck))
     }
 
     fn inputs(&self, layout: &Layout, entry: &Entry) -> Vec<Partition> {

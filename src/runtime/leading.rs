@@ -77,14 +77,9 @@ async fn end_transactions_of_departed(node: &Node, reports: &[Report]) {
 }
 
 async fn gather(node: &Node, reports: &[Report]) -> Result<Facts> {
-    let topics: Vec<_> = node.catalog(|catalog| cluster::topics_to_size(catalog, reports)).into_iter().collect();
-    let infos = if topics.is_empty() { Vec::new() } else { node.log.describe_topics(&topics).await? };
-    let partitions = topics.into_iter().zip(infos).filter_map(|(topic, info)| Some((topic, info.ok()?.partitions)));
-    Ok(Facts {
-        partitions: partitions.collect(),
-        drains: node.drains.examine(node).await,
-        warming: node.config.warming,
-    })
+    let topics = node.catalog(|catalog| cluster::topics_to_size(catalog, reports));
+    let partitions = if topics.is_empty() { BTreeMap::new() } else { node.directory.count_partitions(topics).await? };
+    Ok(Facts { partitions, drains: node.drains.examine(node).await, warming: node.config.warming })
 }
 
 /// Commits `changes`, and does the clearing that the catalog then asks for. Returns whether to decide again.

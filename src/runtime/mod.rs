@@ -1,8 +1,11 @@
 //! One instance's part in the cluster: its workers, their membership of the group, and what they share.
 //!
 //! Each worker is one member of the group. A future on the I/O runtime keeps its membership, the worker's own future
-//! runs its tasks, and the two meet only on the [`Board`]. Nothing here starts a thread, reads the machine's clock or
-//! draws a random number, so the same code runs in a seeded simulation.
+//! runs its tasks, and the two agree only through the [`Board`]. Output, state and progress commit together behind the
+//! group's fence, and a worker that cannot be sure of its tasks drops all that is uncommitted.
+//!
+//! Nothing here starts a thread, reads the machine's clock or draws a random number, so the same code runs in a seeded
+//! simulation.
 
 mod advances;
 mod backoff;
@@ -23,8 +26,11 @@ mod pulse;
 mod query;
 #[cfg(test)]
 mod simulation;
+mod sources;
 mod status;
+mod sweep;
 mod tail;
+mod unread;
 mod upkeep;
 mod worker;
 

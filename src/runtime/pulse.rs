@@ -1,4 +1,4 @@
-//! Tells a worker that is stuck from one that is only busy or idle.
+//! Tells a worker that is stuck from one that is only busy or idle, and takes the store back from one that is.
 
 use std::time::Duration;
 

@@ -33,7 +33,8 @@ const QUIET: Duration = Duration::from_millis(300);
 /// A file's bytes, or why they cannot be read.
 pub type Content = Result<Bytes, String>;
 
-/// The `.yaml` and `.yml` files of a folder and its subfolders, and those that they refer to. Links are followed and dot entries skipped.
+/// The `.yaml` and `.yml` files of a folder and its subfolders, and those that they refer to. Links are followed
+/// and dot entries skipped.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Snapshot {
     /// By path relative to the folder. A subfolder that cannot be read is listed as an error under its own path, and

@@ -275,7 +275,7 @@ impl Board {
         })
     }
 
-    /// Whether a worker may have a task open that is not of the layout which has dropped `step`.
+    /// Whether a worker may have the state of `step` open: it has a task of `topology` whose layout may keep that.
     pub(in crate::runtime) fn has_open(&self, topology: &Name, step: &Name) -> bool {
         let lacks_step =
             self.plan(topology).filter(|plan| plan.layout().keeper_of(step).is_none()).map(|plan| plan.layout_id());

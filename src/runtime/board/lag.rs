@@ -1,6 +1,7 @@
 //! How far behind a copy counts as being.
 //!
-//! Under load a copy that keeps up is still a whole epoch behind at most instants, so its least recent lag counts.
+//! Under load a copy that keeps up is still a whole epoch behind at most instants, so the least of its recent lags
+//! counts.
 
 use std::time::Duration;
 

@@ -2,12 +2,19 @@
 //!
 //! The board does no I/O. Its rules look at how things stand and never at what just happened, so the order in which a
 //! definition, an assignment and a closing task arrive cannot matter.
+//!
+//! Each worker has a [`Desk`]. The leader's answer puts a [`Grant`] there for each task. A grant whose definition is
+//! here becomes an [`Order`], and any other is parked. An ordered task is [`Live`] until its worker releases it, and no
+//! other worker here is ordered to open it meanwhile. One member, the *speaker*, reports for the whole process.
 
 mod definitions;
 mod lag;
 mod orders;
+mod rejoin;
+mod report;
 mod rounds;
 mod stuck;
+mod tenure;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,7 +26,8 @@ use tokio::time::Instant;
 
 pub use definitions::{Amendment, Arrival};
 pub use orders::{Grant, Halt, Order, TaskView};
-pub use rounds::{Rejoin, Tenure};
+pub use rejoin::Rejoin;
+pub use tenure::Tenure;
 
 use super::{Config, EventKind, Journal};
 use crate::cluster::{Entry, Request, TaskKey, TopologyIndex};
@@ -28,7 +36,7 @@ use crate::model::{LayoutId, Name};
 use crate::plan::Plan;
 use definitions::Known;
 use orders::Live;
-use rounds::Sent;
+use report::Sent;
 
 pub struct Board {
     config: Arc<Config>,
@@ -73,11 +81,14 @@ struct Desk {
     synced: i32,
     /// The report that has not been answered. With none, the member is between rebalances.
     sent: Option<Sent>,
+    /// In this tenure.
     has_been_answered: bool,
+    /// It led the last round that it joined.
     has_led: bool,
     /// Its worker does not answer, and its member has left the group.
     is_stuck: bool,
     must_rejoin: bool,
+    /// These three are from the last assignment.
     rejoin_once_released: bool,
     acceptable_lag: u64,
     assigned: BTreeMap<TaskKey, Arc<Grant>>,

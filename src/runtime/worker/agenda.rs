@@ -4,8 +4,18 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use tokio::time::Instant;
 
-use super::slot::Needs;
 use crate::cluster::TaskKey;
+
+/// What a slot needs from its worker next.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Needs {
+    pub work: bool,
+    pub seal: bool,
+    pub release: bool,
+    /// When to be asked again, if nothing else happens.
+    pub wake_at: Option<Instant>,
+    pub unsealed_bytes: usize,
+}
 
 #[derive(Default)]
 pub struct Agenda {

@@ -8,6 +8,7 @@ mod agenda;
 mod backlog;
 mod budget;
 mod commit;
+mod context;
 mod errands;
 mod intake;
 mod jobs;
@@ -33,9 +34,10 @@ use crate::task::Failure;
 use agenda::Agenda;
 use budget::Budget;
 use commit::{Committer, Ended};
+use context::Context;
 use intake::Intake;
 use jobs::{Done, Jobs};
-use slot::{Context, Phase, Slot};
+use slot::{Phase, Slot};
 
 /// How many woken tasks work before the worker looks up again.
 const TURNS_AT_ONCE: usize = 32;

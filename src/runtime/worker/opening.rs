@@ -18,7 +18,7 @@ const READING: &str = "read from the log";
 
 /// Where a task stands, as of a moment when no other worker could commit for it any more.
 pub struct Bearings {
-    /// The first and the last offset of each changelog.
+    /// Where each changelog starts and ends.
     pub changelogs: Vec<(Offset, Offset)>,
     /// A time before they were asked for.
     pub time: Millis,

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::context::Context;
 use super::intake::Turn;
 use super::jobs::{self, Done, Job, Topics};
 use super::opening::{self, Bearings};
-use super::slot::Context;
 use crate::cluster::Role;
 use crate::log::{Fetch, Recovery, Result, TOMBSTONE_RETENTION};
 use crate::model::{Offset, Partition};

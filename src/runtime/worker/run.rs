@@ -3,12 +3,12 @@
 use tokio::time::Instant;
 
 use super::backlog::Backlog;
+use super::context::Context;
 use super::intake::{Turn, Turns};
 use super::jobs::{Done, Job, Topics};
 use super::opening;
 use super::restore::Restore;
 use super::schemas::SchemaFetch;
-use super::slot::Context;
 use crate::log::{Fetch, Result};
 use crate::model::{Millis, Offset, Partition, Topic, TopicInfo};
 use crate::record::batch::Chunk;

@@ -1,7 +1,7 @@
 //! Fetches what a running task awaits from the Schema Registry, for as long as that takes.
 
+use super::context::Context;
 use super::jobs::{Done, Job};
-use super::slot::Context;
 use crate::format::Answer;
 use crate::record::SchemaRequest;
 use crate::registry::RegistryError;

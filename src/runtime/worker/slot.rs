@@ -1,54 +1,34 @@
 //! One task on a worker, from its order to its release. Every change of phase is in this file.
+//!
+//! ```text
+//! Resting ─> Describing ─> Restoring <─> Running
+//! ```
+//!
+//! Only an active copy goes on to `Running`, and it comes back when it is demoted. A failure that opening anew may mend
+//! leads from any phase to `Resting`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::budget::Stride;
+use super::agenda::Needs;
 use super::commit::Part;
-use super::intake::Intake;
-use super::jobs::{Done, Job, Jobs, Topics};
+use super::context::Context;
+use super::jobs::{Done, Job, Topics};
 use super::restore::Restore;
 use super::run::Run;
 use super::{opening, vigil};
-use crate::cluster::{Role, TaskKey};
+use crate::cluster::Role;
 use crate::format::Access;
 use crate::log::Recovery;
-use crate::model::{Millis, Offset, Partition, TaskId};
+use crate::model::{Millis, Offset, Partition};
+use crate::runtime::EventKind;
 use crate::runtime::backoff::Backoff;
 use crate::runtime::board::Order;
-use crate::runtime::{EventKind, Node};
-use crate::state::Store;
 use crate::task::{Failure, Task, TaskSetup};
 
 /// A task is asked again this often, in case the wall clock has jumped.
 const MAX_SLEEP_MS: Millis = 60_000;
-
-/// What a slot may use of its worker.
-pub struct Context<'a> {
-    pub node: &'a Arc<Node>,
-    /// Taken back from a worker that is stuck.
-    pub store: &'a Store,
-    pub jobs: &'a mut Jobs,
-    pub intake: &'a Intake,
-    pub task: TaskKey,
-    pub now: Millis,
-    pub fetch_bytes: usize,
-    pub cache_bytes: usize,
-    pub stride: Stride,
-}
-
-impl Context<'_> {
-    pub fn start(&mut self, job: impl Future<Output = Done> + Send + 'static) -> Job {
-        self.jobs.start(self.task, job)
-    }
-
-    pub fn tell_corrupted(&self, id: &TaskId, cause: &str) {
-        let message = format!("task {id} is corrupted, and is rebuilt from its changelog: {cause}");
-        self.node.journal.tell(EventKind::Corrupted, Some(&id.topology), message);
-    }
-}
 
 pub struct Slot {
     pub order: Order,
@@ -63,9 +43,11 @@ pub struct Slot {
     pub restored: u64,
     /// Its error is that input has expired unread.
     pub has_gap: bool,
+    /// A `skip` has granted that its next start passes over such input.
     skips_gaps: bool,
     /// Its state was unreadable, and it has not worked since.
     was_corrupted: bool,
+    /// The next look at where its changelogs end.
     vigil: Option<Job>,
     backoff: Backoff,
     /// The failure that has been told of.
@@ -81,17 +63,6 @@ pub enum Phase {
     },
     Restoring(Box<Restore>),
     Running(Box<Run>),
-}
-
-/// What a slot needs from its worker next.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Needs {
-    pub work: bool,
-    pub seal: bool,
-    pub release: bool,
-    /// When to be asked again, if nothing else happens.
-    pub wake_at: Option<Instant>,
-    pub unsealed_bytes: usize,
 }
 
 impl Phase {

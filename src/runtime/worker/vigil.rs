@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::context::Context;
 use super::jobs::{Done, Job};
-use super::slot::Context;
 use crate::log::Fetch;
 use crate::model::{Millis, Offset, Partition};
 use crate::runtime::Node;

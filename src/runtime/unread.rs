@@ -1,0 +1,52 @@
+//! What a topology has yet to commit of some partitions, as the log shows it to any instance.
+
+use super::Node;
+use crate::log::{Fetch, Position, Recovery, Result};
+use crate::model::{Name, Offset, Partition};
+
+/// Where some partitions end, and how far a topology has committed them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unread {
+    ends: Vec<Offset>,
+    /// For each partition with records left, the first offset that is not committed.
+    firsts: Vec<Offset>,
+}
+
+impl Unread {
+    /// A topic that does not exist yet holds nothing.
+    pub async fn of(node: &Node, topology: &Name, partitions: &[Partition]) -> Result<Self> {
+        // Progress first: what was committed with it is then within the ends.
+        let progress = node.progress.read(topology, partitions).await?;
+        let mut unread = Self { ends: Vec::new(), firsts: Vec::new() };
+        let ends = node.log.offsets(partitions, Position::End).await?;
+        for ((partition, progress), end) in partitions.iter().zip(progress).zip(ends) {
+            let end = match end {
+                Err(error) if error.recovery == Recovery::MissingTopic => continue,
+                end => end?,
+            };
+            let from = match progress {
+                Some(progress) => progress.next,
+                None => node.directory.offset(partition, Position::Earliest).await?,
+            };
+            unread.ends.push(end);
+            unread.firsts.extend(has_records(node, partition, from, end).await?.then_some(from));
+        }
+        Ok(unread)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.firsts.is_empty()
+    }
+}
+
+/// Transaction markers and aborted records take up offsets too. A transaction that is still open counts as records.
+async fn has_records(node: &Node, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
+    while from < end {
+        let chunk = node.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
+        if chunk.next == from || chunk.records().next().is_some() {
+            return Ok(true);
+        }
+        from = chunk.next;
+    }
+    Ok(false)
+}

@@ -1,0 +1,35 @@
+//! What a slot may use of its worker, for the length of one call.
+
+use std::sync::Arc;
+
+use super::budget::Stride;
+use super::intake::Intake;
+use super::jobs::{Done, Job, Jobs};
+use crate::cluster::TaskKey;
+use crate::model::{Millis, TaskId};
+use crate::runtime::{EventKind, Node};
+use crate::state::Store;
+
+pub struct Context<'a> {
+    pub node: &'a Arc<Node>,
+    /// Taken back from a worker that is stuck.
+    pub store: &'a Store,
+    pub jobs: &'a mut Jobs,
+    pub intake: &'a Intake,
+    pub task: TaskKey,
+    pub now: Millis,
+    pub fetch_bytes: usize,
+    pub cache_bytes: usize,
+    pub stride: Stride,
+}
+
+impl Context<'_> {
+    pub fn start(&mut self, job: impl Future<Output = Done> + Send + 'static) -> Job {
+        self.jobs.start(self.task, job)
+    }
+
+    pub fn tell_corrupted(&self, id: &TaskId, cause: &str) {
+        let message = format!("task {id} is corrupted, and is rebuilt from its changelog: {cause}");
+        self.node.journal.tell(EventKind::Corrupted, Some(&id.topology), message);
+    }
+}
