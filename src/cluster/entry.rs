@@ -138,6 +138,11 @@ impl Entry {
         (key.partition < *count).then_some(id)
     }
 
+    /// Where one of its tasks should be, while it is in the assignment.
+    pub fn place(&self, task: TaskKey) -> Option<&Place> {
+        self.target.as_ref()?.get(usize::from(task.stage))?.get(task.partition as usize)
+    }
+
     /// Each task in the assignment, with where it should be.
     pub fn places(&self) -> impl Iterator<Item = (TaskKey, &Place)> {
         self.target.iter().flatten().enumerate().flat_map(move |(stage, places)| {

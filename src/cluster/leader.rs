@@ -113,10 +113,10 @@ fn drainers(entry: &Entry, layout: &Layout, dropped: &BTreeSet<Name>, group: &Gr
     });
     let wish = |(task, spare): (_, &Seat)| {
         let holders = group.holders(task).iter().filter(|holding| holding.hold.is_active()).map(|holding| holding.seat);
-        let places = entry.places().filter(|(key, _)| *key == task).map(|(_, place)| place.active);
+        let placed = entry.place(task).map(|place| place.active);
         Wish {
             task,
-            active: holders.chain(places).find(|seat| able.contains(seat)).unwrap_or(*spare),
+            active: holders.chain(placed).find(|seat| able.contains(seat)).unwrap_or(*spare),
             copies: Vec::new(),
         }
     };

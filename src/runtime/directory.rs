@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::task::JoinSet;
 
 use super::batched::Batched;
+use crate::cluster::ResetTo;
 use crate::log::{Log, Position, Result, TopicKind, TopicSpec};
 use crate::model::{Offset, Partition, Topic, TopicInfo};
 use crate::plan::Output;
@@ -73,4 +74,12 @@ impl Directory {
 pub fn spec_of(output: &Output, tasks: u32) -> TopicSpec {
     let kind = if output.rows { TopicKind::Rows } else { TopicKind::Events };
     TopicSpec { topic: output.topic.clone(), partitions: output.partitions.unwrap_or(tasks), kind }
+}
+
+pub fn position_of(reset: ResetTo) -> Position {
+    match reset {
+        ResetTo::Earliest => Position::Earliest,
+        ResetTo::Latest => Position::End,
+        ResetTo::Time(time) => Position::Time(time),
+    }
 }

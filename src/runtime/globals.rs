@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use super::Node;
 use super::backoff::Backoff;
 use crate::definition::Start;
-use crate::format::{Access, Schemas};
+use crate::format::Schemas;
 use crate::log::{Fetch, LogError, Position, Recovery, Result};
 use crate::model::{Offset, Partition, TopicInfo};
 use crate::operator::table::GlobalTable;
@@ -102,7 +102,7 @@ async fn read_partition(
     (mut from, end): (Offset, Offset),
     loading: &AtomicUsize,
 ) -> Result<Infallible> {
-    let mut schemas = Schemas::new(if node.config.schema_registry.is_some() { Access::Full } else { Access::None });
+    let mut schemas = Schemas::new(node.config.registry_access());
     let (mut is_loaded, mut effort, mut backoff) = (false, node.journal.effort(READING), None::<Backoff>);
     loop {
         if from >= end && !std::mem::replace(&mut is_loaded, true) && loading.fetch_sub(1, Ordering::SeqCst) == 1 {

@@ -7,9 +7,10 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 
 use super::catalog::CatalogTopic;
+use super::directory::position_of;
 use super::{EventKind, Node};
 use crate::cluster::{self, Change, Decision, Entry, Facts, Report, ResetTo, Seat, Wipe};
-use crate::log::{MemberId, Membership, Position, Recovery, Result};
+use crate::log::{MemberId, Membership, Recovery, Result};
 use crate::model::{Partition, Progress, Topic, TopicId};
 
 /// A change of layout can be wanted, switched to and cleared in one round, if nobody holds the old tasks.
@@ -151,11 +152,6 @@ async fn clear(node: &Node, membership: &Membership, entry: &Entry, topics: &[(T
 /// A reset's position is recorded as progress. So "latest" is now, and not whenever a task that is parked or removed
 /// next opens, and a new layout that comes before then goes on from there.
 async fn sources_at(node: &Node, entry: &Entry, to: ResetTo) -> Result<Vec<(Partition, Progress)>> {
-    let position = match to {
-        ResetTo::Earliest => Position::Earliest,
-        ResetTo::Latest => Position::End,
-        ResetTo::Time(time) => Position::Time(time),
-    };
     let mut starts = Vec::new();
     for topic in entry.sizing.topics.keys() {
         let info = match node.directory.describe(vec![topic.clone()]).await {
@@ -163,7 +159,7 @@ async fn sources_at(node: &Node, entry: &Entry, to: ResetTo) -> Result<Vec<(Part
             infos => infos?.remove(0),
         };
         let partitions: Vec<_> = (0..info.partitions).map(|index| Partition::new(topic, index)).collect();
-        let offsets = node.directory.offsets(partitions.clone(), position).await?;
+        let offsets = node.directory.offsets(partitions.clone(), position_of(to)).await?;
         let at = |next| Progress { topic_id: info.id, next, ..Progress::default() };
         starts.extend(partitions.into_iter().zip(offsets.into_iter().map(at)));
     }

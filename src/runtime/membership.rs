@@ -62,10 +62,7 @@ async fn rounds(node: &Node, worker: u16, member: &mut dyn Member) {
             Recovery::Rejoin => {}
             Recovery::Replaced => return node.board.update(Board::give_way),
             Recovery::Fenced => node.board.update(|board| board.lose(worker, board.tenure(worker), error)),
-            _ => {
-                node.journal.trouble(ACTIVITY, error);
-                tokio::time::sleep(backoff.next().min(node.config.session_timeout / 4)).await;
-            }
+            _ => pause_after(node, error, &mut backoff).await,
         }
     }
 }
@@ -93,8 +90,7 @@ async fn round(node: &Node, worker: u16, member: &mut dyn Member, backoff: &mut 
     loop {
         match while_member(member, reason_to_rejoin(node, worker)).await {
             Err(error) if error.recovery == Recovery::Retry => {
-                node.journal.trouble(ACTIVITY, error);
-                tokio::time::sleep(backoff.next().min(node.config.session_timeout / 4)).await;
+                pause_after(node, error, backoff).await;
                 let probe = tokio::time::timeout(node.config.session_timeout / 2, node.catalog.tail.catch_up());
                 if while_member(member, async { Ok(probe.await) }).await.is_ok_and(|read| matches!(read, Ok(Ok(())))) {
                     node.journal.recovered(ACTIVITY);
@@ -103,6 +99,12 @@ async fn round(node: &Node, worker: u16, member: &mut dyn Member, backoff: &mut 
             ended => return ended,
         }
     }
+}
+
+/// Tells of the trouble, and waits for less than would cost the member its session.
+async fn pause_after(node: &Node, error: LogError, backoff: &mut Backoff) {
+    node.journal.trouble(ACTIVITY, error);
+    tokio::time::sleep(backoff.next().min(node.config.session_timeout / 4)).await;
 }
 
 /// Heartbeats until `work` is done. A rebalance that begins meanwhile cuts it short.

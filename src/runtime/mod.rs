@@ -50,6 +50,7 @@ pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, 
 
 use crate::clock::WallClock;
 use crate::cluster::{Action, Catalog, Seat, Warming};
+use crate::format::Access;
 use crate::log::{Log, Result};
 use crate::model::{InternalTopics, Name, ProcessId};
 use crate::operator::table::Globals;
@@ -89,6 +90,10 @@ impl Config {
 
     fn seat(&self, worker: u16) -> Seat {
         Seat { process: self.process, worker }
+    }
+
+    fn registry_access(&self) -> Access {
+        if self.schema_registry.is_some() { Access::Full } else { Access::None }
     }
 
     /// The name of the writer that the worker in `seat` uses.

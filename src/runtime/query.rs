@@ -80,8 +80,8 @@ impl Node {
             let home =
                 key.filter(|key| group_of(key).is_none()).zip(spread).map(|(key, n)| partition_for(key.as_bytes(), n));
             let location = |partition: u32| {
-                let place = entry.target.as_ref().and_then(|target| target.get(stage)?.get(partition as usize));
-                let (task, target) = (entry.key(stage, partition as usize), place.map(|place| place.active.process));
+                let task = entry.key(stage, partition as usize);
+                let target = entry.place(task).map(|place| place.active.process);
                 Location { task, step: step.clone(), partition, target }
             };
             Ok(home.map_or(0..tasks, |home| home..home + 1).map(location).collect())

@@ -38,11 +38,10 @@ fn is_waste(node: &Node, board: &Board, id @ (topology, step, partition): &State
 
 /// Whether `task` belongs elsewhere, and its state here may have missed deletes, so that it would be rebuilt anyway.
 fn is_long_gone(node: &Node, board: &Board, entry: &Entry, task: TaskKey, id: &StateId) -> bool {
-    let place = entry.target.as_ref().and_then(|target| target.get(task.stage as usize)?.get(task.partition as usize));
     let is_stale = |time: Millis| node.clock.now().saturating_sub(time) >= TOMBSTONE_RETENTION;
     // Until this process has joined, the target was made without it.
     board.is_ready()
-        && place.is_some_and(|place| place.seats().all(|seat| seat.process != node.config.process))
+        && entry.place(task).is_some_and(|place| place.seats().all(|seat| seat.process != node.config.process))
         && node.store.followed_at(id).is_none_or(is_stale)
         && !board.may_use_state_of(&entry.name, task)
 }

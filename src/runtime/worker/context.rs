@@ -7,6 +7,7 @@ use super::intake::Intake;
 use super::jobs::{Done, Job, Jobs};
 use crate::cluster::TaskKey;
 use crate::model::{Millis, TaskId};
+use crate::record::batch::Chunk;
 use crate::runtime::{EventKind, Node};
 use crate::state::Store;
 
@@ -26,6 +27,12 @@ pub struct Context<'a> {
 impl Context<'_> {
     pub fn start(&mut self, job: impl Future<Output = Done> + Send + 'static) -> Job {
         self.jobs.start(self.task, job)
+    }
+
+    /// Whether a fetch ended because of its size, so that more is sure to follow. An open transaction also keeps a
+    /// reader short of the end, but then nothing follows until it commits.
+    pub fn is_cut_short(&self, chunk: &Chunk) -> bool {
+        chunk.next < chunk.end && chunk.size_bytes() >= self.fetch_bytes / 4
     }
 
     pub fn tell_corrupted(&self, id: &TaskId, cause: &str) {

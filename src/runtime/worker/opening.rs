@@ -11,7 +11,7 @@ use crate::record::batch::Chunk;
 use crate::runtime::Node;
 use crate::runtime::backoff::Backoff;
 use crate::runtime::board::Order;
-use crate::runtime::directory::spec_of;
+use crate::runtime::directory::{position_of, spec_of};
 use crate::task::{InputKind, Resume, TaskInput};
 
 const READING: &str = "read from the log";
@@ -102,9 +102,10 @@ async fn resumes(node: &Node, order: &Order, inputs: &[TaskInput], skips_gaps: b
 
 fn start_of(input: &TaskInput, reset: Option<ResetTo>) -> Position {
     match (reset.filter(|_| input.kind == InputKind::Topic && input.table.is_none()), input.start) {
-        (Some(ResetTo::Earliest), _) | (None, Start::Earliest) => Position::Earliest,
-        (Some(ResetTo::Latest), _) | (None, Start::Latest) => Position::End,
-        (Some(ResetTo::Time(time)), _) | (None, Start::Time(time)) => Position::Time(time),
+        (Some(reset), _) => position_of(reset),
+        (None, Start::Earliest) => Position::Earliest,
+        (None, Start::Latest) => Position::End,
+        (None, Start::Time(time)) => Position::Time(time),
     }
 }
 

@@ -144,8 +144,7 @@ impl Restore {
 
     fn apply(&mut self, at: usize, chunk: Chunk, cx: &Context<'_>) -> std::result::Result<(), Failure> {
         let changelog = &mut self.changelogs[at];
-        // An open transaction also keeps a copy short of the end, and it must not hold a turn while it waits for that.
-        changelog.has_backlog = chunk.next < chunk.end && chunk.size_bytes() >= cx.fetch_bytes / 4;
+        changelog.has_backlog = cx.is_cut_short(&chunk);
         self.restored += changelog.next.distance_to(chunk.next);
         (changelog.next, changelog.end) = (chunk.next, chunk.end.max(changelog.end));
         self.task.restore(at, chunk)

@@ -121,8 +121,7 @@ impl Run {
 
     pub fn fetched(&mut self, at: usize, chunk: Result<Chunk>, turn: Turn, cx: &Context<'_>) -> Result<()> {
         let (feed, chunk) = (&mut self.inputs[at], chunk?);
-        // An open transaction also keeps a reader short of the end, and nothing follows until it commits.
-        (feed.job, feed.has_backlog) = (None, chunk.next < chunk.end && chunk.size_bytes() >= cx.fetch_bytes / 4);
+        (feed.job, feed.has_backlog) = (None, cx.is_cut_short(&chunk));
         feed.turns.hold(chunk.next, turn);
         if feed.input.kind == InputKind::Repartition {
             self.backlog

@@ -19,7 +19,6 @@ use super::restore::Restore;
 use super::run::Run;
 use super::{opening, vigil};
 use crate::cluster::Role;
-use crate::format::Access;
 use crate::log::Recovery;
 use crate::model::{Millis, Offset, Partition};
 use crate::runtime::EventKind;
@@ -166,7 +165,7 @@ impl Slot {
         let mut task = Task::create(setup)?;
         task.set_cache_bytes(cx.cache_bytes);
         self.vigil = vigil::keep(&task, cx);
-        task.set_registry_access(if node.config.schema_registry.is_some() { Access::Full } else { Access::None });
+        task.set_registry_access(node.config.registry_access());
         self.phase = Phase::Restoring(Box::new(Restore::new(task, topics)));
         Ok(())
     }
