@@ -44,6 +44,22 @@ fn e3_numbers_sent_through_twenty_edits_come_out_once_with_no_rebalance() {
 }
 
 #[test]
+fn e3_status_shows_each_instances_own_revision_until_they_agree() {
+    simulate(1, async |world| {
+        running(world, PLAIN).await;
+        let (old, new) = (PLAIN.file(), Pipeline { revision: 1, ..PLAIN }.file());
+        let shown = |world: &World| ["a", "b"].map(|host| world.status(host).topology("t").unwrap().revision.clone());
+        let digest = |file: &Topology| Some(file.plan().revision().to_string());
+        assert_ne!(digest(&old), digest(&new));
+        world.give("a", &[&new]);
+        world.assert_exact("t").await;
+        assert_eq!(shown(world), [&new, &old].map(digest));
+        world.give("b", &[&new]);
+        assert_eq!(shown(world), [&new, &new].map(digest));
+    });
+}
+
+#[test]
 fn the_last_of_update_update_delete_wins() {
     simulate(1, async |world| {
         world.start_all(&["a"]).await;
@@ -234,6 +250,39 @@ fn e8_state_and_progress_outlive_edits_that_keep_the_signature_and_a_dropped_ste
             world.assert_exact("t").await;
         }
         assert_eq!(world.latest("t-sums").await["all"], 10);
+    });
+}
+
+#[test]
+fn e8_reordering_stateful_steps_and_sources_keeps_their_state() {
+    let file = |[first, second]: [&str; 2]| {
+        let source = |name| format!("{name}: {{topic: {name}-in}}");
+        let fold = |id| format!("fold: {{id: seen-{id}, by: value.k, start: 0, update: state + 1, as: {id}}}");
+        let (sources, steps) = ([first, second].map(source).join(", "), [first, second].map(fold).join(", "));
+        compiled(format!(
+            "{{name: both, sources: {{{sources}}},
+              flows: {{f: {{from: [{first}, {second}], to: out, steps: [{steps}]}}}}}}"
+        ))
+    };
+    simulate(1, async |world| {
+        world.start_all(&["a", "b"]).await;
+        world.create("t-in").await;
+        world.create("u-in").await;
+        for order in [["t", "u"], ["u", "t"]] {
+            world.give_all(&file(order)).await;
+            let runs = |world: &World, host| world.state(host, "both") == Some(TopologyState::Running);
+            world.until("the layout to run", |world| runs(world, "a") && runs(world, "b")).await;
+            world.feed("t", 10).await;
+            world.feed("u", 10).await;
+        }
+        world.settle().await;
+        let records = world.read("out").await.concat();
+        for id in ["t", "u"] {
+            let of_one_key = records.iter().filter(|(_, value)| value["k"] == 0);
+            let mut seen: Vec<_> = of_one_key.map(|(_, value)| value[id].as_u64().unwrap()).collect();
+            seen.sort_unstable();
+            assert_eq!(seen, Vec::from_iter(1..=8), "as counted by `seen-{id}`");
+        }
     });
 }
 

@@ -58,6 +58,26 @@ fn f1_a_fence_refused_during_a_rebalance_is_no_migration() {
 }
 
 #[test]
+fn f1_a_static_member_that_missed_a_round_drops_its_tasks() {
+    simulate(1, async |world| {
+        // Long enough for a round to end without `b`, which the group then keeps.
+        world.session_timeout = Duration::from_secs(300);
+        world.settings.is_static = true;
+        world.run_on(&["a", "b"]).await;
+        let generation = world.generation();
+        world.link("b").joins[0].close();
+        world.node("a").board.update(super::super::Board::call_round);
+        world.until("a round without `b`", |world| world.generation() > generation).await;
+        world.feed("t", 20).await;
+        world.link("b").joins[0].open();
+        world.assert_exact("t").await;
+        assert!(
+            world.has_told("b: worker 0 dropped its 2 tasks and rejoins, with nothing lost: it missed a rebalance")
+        );
+    });
+}
+
+#[test]
 fn f4_a_refused_output_stops_only_its_own_tasks_which_recover() {
     simulate(1, async |world| {
         world.run_on(&["a"]).await;
