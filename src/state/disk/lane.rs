@@ -20,7 +20,7 @@ const LANES: [(&str, Range<u64>); 2] =
 /// With this many runs, whoever writes also merges, and so slows down to the pace of the lanes.
 pub const TOO_MANY_RUNS: usize = 48;
 /// It merges no more than this, to be back at its work within seconds.
-const MAX_OWN_MERGE_BYTES: u64 = 512 << 20;
+const MAX_OWN_MERGE_BYTES: u64 = 128 << 20;
 
 /// With no threads, whoever writes does every merge.
 #[derive(Default)]

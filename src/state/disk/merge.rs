@@ -33,7 +33,7 @@ pub fn choose<'a>(runs: &'a [Arc<Run>], sizes: &Range<u64>) -> Option<&'a [Arc<R
         // Space is freed only by a merge with the first run, so that comes sooner. A delete is small, so count too.
         let is_outgrown = match run.label.span.after {
             Some(_) => newer_bytes >= size(run) * (MIN_RUNS as u64 - 1),
-            None => newer_bytes >= size(run) || newer_entries >= entries(run),
+            None => newer_bytes >= size(run) || (newer_entries >= entries(run) && newer_bytes >= size(run) / 16),
         };
         let merged = &runs[at..runs.len().min(at + MAX_RUNS)];
         if is_outgrown && merged.len() >= MIN_RUNS && sizes.contains(&size_of_all(merged)) {

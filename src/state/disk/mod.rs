@@ -43,7 +43,7 @@ impl Disk {
             match Run::open(&files, file) {
                 Ok(run) => found.entry(run.label.state.clone()).or_default().push(run),
                 Err(error) if is_damage(&error) => {
-                    tracing::info!("state file {error}, so the changelog is read from before it");
+                    tracing::debug!("state file {error}, as after a stop in mid-write, and is deleted");
                     files.remove(file)?;
                 }
                 Err(error) => return Err(error),

@@ -16,7 +16,8 @@ use super::writer::Writer;
 use crate::state::{Blob, StateId};
 
 /// A merge that found the disk full would fill it again, and others' writes could fail meanwhile.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(300);
+const PAUSE_OF_LARGE_MERGES: Duration = Duration::from_secs(300);
+const PAUSE_OF_SMALL_MERGES: Duration = Duration::from_secs(2);
 
 pub struct Stack {
     pub id: StateId,
@@ -50,9 +51,11 @@ impl Remains {
 
 impl Inner {
     fn choose_merge(&self, mut sizes: Range<u64>) -> Option<&[Arc<Run>]> {
-        if let Some((_, bytes)) = self.failure.filter(|(at, _)| at.elapsed() < PAUSE_AFTER_FAILURE) {
-            sizes.end = sizes.end.min(bytes / 2);
-        }
+        sizes.end = sizes.end.min(match self.failure.map(|(at, bytes)| (at.elapsed(), bytes / 2)) {
+            Some((age, half)) if age < PAUSE_OF_SMALL_MERGES => half,
+            Some((age, half)) if age < PAUSE_OF_LARGE_MERGES => half.max(merge::LARGE_MERGE_BYTES),
+            _ => u64::MAX,
+        });
         self.runs.split(|run| self.merging.contains(&run.file)).find_map(|free| merge::choose(free, &sizes))
     }
 
