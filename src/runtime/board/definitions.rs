@@ -148,9 +148,10 @@ impl Board {
         }
         for (topology, (name, count)) in parked {
             self.parked_since.entry(topology).or_insert_with(|| {
-                let why = match self.known.contains_key(&name) {
-                    true => "the file here is outdated, and has another layout than the cluster runs",
-                    false => "no file here defines it",
+                let why = match self.known.get(&name) {
+                    Some(known) if known.is_answered => "the file here is outdated: the cluster runs another layout",
+                    Some(_) => "the file here has a new layout, which the leader has yet to hear of",
+                    None => "no file here defines it",
                 };
                 let message =
                     format!("parked {} of `{name}` for up to {:?}: {why}", tasks(count), self.config.park_timeout);
