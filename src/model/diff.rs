@@ -89,10 +89,11 @@ impl SizedLayout<'_> {
         let (old_stage, old) = self.layout.keeper_of(step)?;
         let Some((new_stage, new)) = next.layout.keeper_of(step) else { return Some("the step is gone".into()) };
         let tasks = [self.sizing.tasks_of(old_stage), next.sizing.tasks_of(new_stage)].map(|count| count.to_string());
+        let windows = [&old.window, &new.window].map(|window| as_written(window));
         let aspects = [
             ("its kind", &old.kind, &new.kind),
             ("what it is keyed by", &old.keyed_by, &new.keyed_by),
-            ("its window", &old.window, &new.window),
+            ("its window", &windows[0], &windows[1]),
             ("how it is partitioned", &old.partitioned_by, &new.partitioned_by),
             ("its number of partitions", &tasks[0], &tasks[1]),
         ];
@@ -100,4 +101,19 @@ impl SizedLayout<'_> {
         let (what, old, new) = aspects.into_iter().find(|(_, old, new)| old != new)?;
         Some(format!("{what} changes from {} to {}", shown(old), shown(new)))
     }
+}
+
+/// A signature's window, which is frozen in milliseconds, much as a file has it.
+fn as_written(window: &str) -> String {
+    const UNITS: [(u64, &str); 4] = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];
+    let shortened = |word: &str| {
+        let millis: u64 = word.strip_suffix("ms")?.parse().ok()?;
+        let (size, unit) = UNITS.into_iter().find(|(size, _)| millis.is_multiple_of(*size))?;
+        Some(format!("{}{unit}", millis / size))
+    };
+    let mut words: Vec<_> = window.split(' ').map(|word| shortened(word).unwrap_or_else(|| word.into())).collect();
+    if matches!(&words[..], [size, every, step, ..] if every == "every" && size == step) {
+        words.splice(..2, ["tumbling".to_owned()]);
+    }
+    words.join(" ")
 }

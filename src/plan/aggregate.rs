@@ -43,10 +43,11 @@ impl Builder<'_> {
         let spec = Spec { grouping, calls: calls.into(), fields: outputs, window, emits_updates, ttl: step.ttl };
         let spec = Arc::new(spec);
 
+        let placement_of = if input.rows { Stream::placement } else { Stream::placement_of_events };
         let mut signature = StateSignature {
             kind: "aggregate".into(),
             keyed_by: key.clone(),
-            partitioned_by: input.placement(),
+            partitioned_by: placement_of(input),
             window: step.window.as_ref().map_or(String::new(), |window| describe_window(&window.kind)),
         };
         let (mut placed, port) = if input.rows {
@@ -64,7 +65,7 @@ impl Builder<'_> {
         };
         if !is_placed {
             placed = self.repartition(&placed, site, &step.id, Port::default())?;
-            signature.partitioned_by = placed.placement();
+            signature.partitioned_by = placement_of(&placed);
         }
         let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: spec.uses_time() };
         let results = self.add(&[(&placed, port)], site, role, Aggregate::new(spec))?;

@@ -33,7 +33,7 @@ impl Builder<'_> {
         let signature = StateSignature {
             kind: "join".into(),
             keyed_by: format!("{} with {}", left.keyed_by, right.keyed_by),
-            partitioned_by: format!("{} with {}", left.stream.placement(), right.stream.placement()),
+            partitioned_by: [&left, &right].map(|side| side.stream.placement_of_events()).join(" with "),
             window: format!("{}ms before, {}ms after", step.before, step.after),
         };
         let sides = [

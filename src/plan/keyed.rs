@@ -22,7 +22,7 @@ pub struct Keyed {
 
 impl Keyed {
     pub fn role(&self, id: &Name, kind: &str, window: String, uses_time: bool) -> Role {
-        let (keyed_by, partitioned_by) = (self.keyed_by.clone(), self.stream.placement());
+        let (keyed_by, partitioned_by) = (self.keyed_by.clone(), self.stream.placement_of_events());
         let signature = StateSignature { kind: kind.into(), keyed_by, partitioned_by, window };
         Role::Stateful { id: id.clone(), signature, uses_time }
     }

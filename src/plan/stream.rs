@@ -30,6 +30,15 @@ impl Stream {
     pub fn placement(&self) -> String {
         self.placed_by.as_ref().map(Placer::to_string).unwrap_or_default()
     }
+
+    /// The same for state that is made from events. It stays valid whichever step's repartition has placed them, so
+    /// adding or moving such a step leaves the others alone. What is made from rows must follow where they come from.
+    pub fn placement_of_events(&self) -> String {
+        match self.placed_by {
+            Some(Placer::Repartition(_)) => "a repartition".into(),
+            _ => self.placement(),
+        }
+    }
 }
 
 /// The topic by whose partitions a stream's keys are placed. Its text goes into layouts, and so is frozen.

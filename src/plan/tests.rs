@@ -127,3 +127,28 @@ fn what_has_no_effect_is_warned_about() {
     let warnings: Vec<_> = Topology::from_yaml(&text).unwrap().warnings().iter().map(|at| at.message.clone()).collect();
     assert_eq!(warnings, ["no flow reads `b`", "the flow `f` has no `to`, and no other flow reads it"]);
 }
+
+fn lost(old: &str, new: &str) -> Vec<String> {
+    let layouts = [old, new].map(|steps| plan(&file(steps)).layout().clone());
+    let sizings = layouts.each_ref().map(|layout| layout.size(|_| Some(2)).unwrap());
+    let sized = |at: usize| crate::model::SizedLayout { layout: &layouts[at], sizing: &sizings[at] };
+    sized(0).diff(sized(1)).lost.into_iter().map(|(step, why)| format!("{step}: {why}")).collect()
+}
+
+#[test]
+fn e8_steps_that_share_a_repartition_keep_their_state_when_another_comes_first() {
+    for step in [COUNT, "dedupe: {id: n, within: 1h}", "fold: {id: n, update: value, as: last}"] {
+        let (alone, second) = (format!("key_by: value.a, {step}"), "key_by: value.a, dedupe: {id: new, within: 1s}");
+        assert_eq!(lost(&alone, &format!("{second}, {step}")), [""; 0]);
+        assert_eq!(lost(&format!("{second}, {step}"), &alone), ["new: the step is gone"]);
+    }
+}
+
+#[test]
+fn a_changed_window_is_told_as_a_file_has_it() {
+    let with = |window: &str| COUNT.replace("id: n", &format!("id: n, window: {{{window}}}"));
+    assert_eq!(
+        lost(&with("tumbling: 1h"), &with("hopping: 90s, every: 1500ms")),
+        ["n: its window changes from `tumbling 1h` to `90s every 1500ms`"]
+    );
+}

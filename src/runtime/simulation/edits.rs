@@ -257,11 +257,11 @@ fn e8_state_and_progress_outlive_edits_that_keep_the_signature_and_a_dropped_ste
 fn e8_reordering_stateful_steps_and_sources_keeps_their_state() {
     let file = |[first, second]: [&str; 2]| {
         let source = |name| format!("{name}: {{topic: {name}-in}}");
-        let fold = |id| format!("fold: {{id: seen-{id}, by: value.k, start: 0, update: state + 1, as: {id}}}");
+        let fold = |id| format!("fold: {{id: seen-{id}, start: 0, update: state + 1, as: {id}}}");
         let (sources, steps) = ([first, second].map(source).join(", "), [first, second].map(fold).join(", "));
         compiled(format!(
             "{{name: both, sources: {{{sources}}},
-              flows: {{f: {{from: [{first}, {second}], to: out, steps: [{steps}]}}}}}}"
+              flows: {{f: {{from: [{first}, {second}], to: out, steps: [key_by: value.k, {steps}]}}}}}}"
         ))
     };
     simulate(1, async |world| {
