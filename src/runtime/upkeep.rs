@@ -46,6 +46,10 @@ async fn publish(node: &Node) {
             Err(error) => {
                 node.journal.trouble(PUBLISHING, error);
                 backoff.wait().await;
+                // Another instance may have published the same, or the file may be gone.
+                if node.board.lock().unpublished().next().is_none() {
+                    node.journal.recovered(PUBLISHING);
+                }
             }
         }
     }

@@ -173,6 +173,7 @@ impl Schedule {
         let generation = world.generation();
         world.pass(PARK_TIMEOUT + SESSION_TIMEOUT).await;
         assert_eq!(world.generation(), generation, "the group goes on rebalancing");
+        assert_eq!(HOSTS.map(|host| world.status(host).troubles.len()), [0; 3], "a trouble is never cleared");
         for (file, wipes) in self.latest.iter().zip(&mut self.wipes) {
             let tasks: Vec<_> = HOSTS.iter().flat_map(|host| world.states(host, file.name)).collect();
             assert_eq!(tasks, vec![TaskState::Running; 4 + 2 * usize::from(file.sums) + usize::from(file.ticks)]);

@@ -40,15 +40,15 @@ struct Transactions {
     node: Arc<Node>,
     worker: u16,
     writer: Option<Box<dyn Writer>>,
-    /// Of the last epoch.
-    tenure: Tenure,
+    /// Of the last epoch, if there was one.
+    tenure: Option<Tenure>,
 }
 
 impl Committer {
     /// Opens the writer at once, which ends whatever this worker left open when it last ran.
     pub fn start(node: Arc<Node>, worker: u16) -> Self {
         let (mut transactions, mut flight) =
-            (Transactions { node, worker, writer: None, tenure: Tenure::default() }, JoinSet::new());
+            (Transactions { node, worker, writer: None, tenure: None }, JoinSet::new());
         flight.spawn(async move {
             // The first commit tries again, and reports.
             let _ = transactions.writer().await;
@@ -85,8 +85,8 @@ impl Committer {
 
 impl Transactions {
     async fn commit(&mut self, tenure: Tenure, mut parts: Vec<Part>) -> Ended {
-        // While the worker was out of the group, the leader may have ended its writer.
-        if std::mem::replace(&mut self.tenure, tenure) != tenure {
+        // While the worker was out of the group, or had yet to join, the leader may have ended its writer.
+        if self.tenure.replace(tenure) != Some(tenure) {
             self.writer = None;
         }
         let mut ended = Ended { tenure, ..Ended::default() };
