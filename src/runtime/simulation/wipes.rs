@@ -37,13 +37,22 @@ impl Wipes {
         }
     }
 
+    /// An instance that hears of its reset only after a purge is told that the topology is gone, whatever came before.
+    fn may_have_happened(&self, at: usize) -> bool {
+        let hides_it = |other: &Wipe| {
+            other.action == Action::Purge && other.is_granted != Some(false) && !other.follows.contains(&at)
+        };
+        let wipe = &self.0[at];
+        wipe.is_granted != Some(false) || (wipe.action != Action::Purge && self.0.iter().any(hides_it))
+    }
+
     /// What is wrong with the output of `name`, if anything.
     pub async fn flaw(&mut self, world: &World, name: &str) -> Option<String> {
         self.listen();
         let sure =
             Vec::from_iter(self.0.iter().filter(|wipe| wipe.is_granted == Some(true) && wipe.action != Action::Purge));
         let (mut starts, mut last_starts) = (BTreeSet::new(), BTreeSet::from_iter(sure.is_empty().then_some(0)));
-        let possible = Vec::from_iter(self.0.iter().enumerate().filter(|(_, wipe)| wipe.is_granted != Some(false)));
+        let possible = Vec::from_iter(self.0.iter().enumerate().filter(|(at, _)| self.may_have_happened(*at)));
         for (at, wipe) in &possible {
             let writes = world.writes[name].iter();
             let own: Vec<_> = match wipe.action {
