@@ -54,6 +54,8 @@ pub mod builder;
 pub mod client;
 mod clock;
 mod cluster;
+#[cfg(test)]
+mod compatibility;
 mod definition;
 mod error;
 mod expr;

@@ -1,0 +1,232 @@
+//! This release takes over two applications that an earlier one stopped in mid-window.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::input::{self, Line, START};
+use super::stopped::Stopped;
+use super::{App, LIBRARY, SHOP, answers, extensions, topologies, v1};
+use crate::clock::WallClock;
+use crate::cluster::{Catalog, Change, Warming};
+use crate::log::embedded::Embedded;
+use crate::model::{Millis, Name, ProcessId};
+use crate::operator::repartition::{Content, Envelope};
+use crate::runtime::{Amendment, Config, Runtime};
+use crate::state::Store;
+use crate::{EventKind, Instance, InstanceBuilder, Query, Status};
+
+const MINUTE: Millis = 60_000;
+const DECADE: Millis = 3650 * 1440 * MINUTE;
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Gives a copy of this `age` the rest of its input, lets `run` process it, and checks all output since the beginning.
+async fn resume(age: Millis, run: impl AsyncFnOnce(&Stopped)) {
+    let (fresh, copy) = (Stopped::since(MINUTE).await, Stopped::since(age).await);
+    let mut output = fresh.output().await;
+    if age == DECADE {
+        // Compaction is due before retention, and so has been done by then too.
+        let expiry = async {
+            while !copy.records("orders").await.is_empty() {
+                sleep(Duration::from_millis(200)).await;
+            }
+        };
+        timeout(PATIENCE, expiry).await.expect("the old input never expired");
+    }
+    let rest = fs::read_to_string(v1().join("rest.jsonl")).unwrap();
+    let rest: Vec<Line> = rest.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    input::produce(&copy.client, &rest).await;
+
+    timeout(PATIENCE, run(&copy)).await.expect("the applications never finished");
+
+    output.extend(copy.output().await);
+    answers::assert_same(&answers::lines(output.values()), &fs::read_to_string(v1().join("answers.txt")).unwrap());
+    // With another digest a table is read again, which the answers would not show.
+    let tables = async |copy: &Stopped| -> BTreeMap<_, _> {
+        copy.progress().await.into_iter().filter_map(|(key, progress)| Some((key, progress.table?))).collect()
+    };
+    let (before, after) = (tables(&fresh).await, tables(&copy).await);
+    assert!(!before.is_empty() && before.iter().all(|(key, digest)| after[key] == *digest), "{before:?} {after:?}");
+}
+
+/// Runs `app` on its own state, `age` after it stopped. Gives the changelog offsets that it read, and how many states
+/// it threw away.
+async fn run_at(copy: &Stopped, app: App, process: ProcessId, age: Millis) -> (u64, usize) {
+    let config = Config {
+        app: Name::new(app.name),
+        process,
+        boot: 1,
+        name: app.name.into(),
+        url: None,
+        instance_id: app.instance_id.map(String::from),
+        workers: 1,
+        session_timeout: Duration::from_secs(60),
+        park_timeout: PATIENCE,
+        memory_bytes: 64 << 20,
+        standbys: 0,
+        warming: Warming { max_warmups: 0, acceptable_lag: 0 },
+        schema_registry: None,
+    };
+    let store = Store::open(&copy.dir().join(app.home).join("store"), 8 << 20).unwrap();
+    let clock = WallClock::Simulated { origin: Instant::now(), start: copy.stop.time + age };
+    let mut runtime = Runtime::open(config, Embedded::open(copy.dir()).unwrap(), store, clock).await.unwrap();
+    let (node, topologies) = (runtime.node.clone(), topologies(&v1().join(app.folder)));
+    let mut events = node.journal.listen();
+    node.amend(topologies.iter().map(|topology| Amendment::Define(topology.plan().clone())).collect());
+    let _workers: JoinSet<()> = runtime.join().into_iter().collect();
+    assert_eq!(node.idle().await.stuck, [""; 0]);
+    let restored = restored(&node.board.lock().status());
+    assert!(runtime.stop().await);
+    (restored, std::iter::from_fn(|| events.try_recv().ok()).filter(|event| event.kind == EventKind::Corrupted).count())
+}
+
+fn restored(status: &Status) -> u64 {
+    status.topologies.iter().flat_map(|topology| &topology.tasks).map(|task| task.restored).sum()
+}
+
+fn builder(copy: &Stopped, app: App) -> InstanceBuilder {
+    Instance::builder(app.name).embedded(copy.dir()).workers(1).extensions(extensions())
+}
+
+async fn start(builder: InstanceBuilder, app: App) -> Instance {
+    let instance = builder.start().await.unwrap();
+    for topology in topologies(&v1().join(app.folder)) {
+        instance.add_named_topology(topology).await.unwrap();
+    }
+    instance
+}
+
+#[tokio::test]
+async fn a_minute_later_the_state_directory_is_used_and_no_changelog_is_read() {
+    resume(MINUTE, async |copy| {
+        assert_eq!(run_at(copy, SHOP, copy.stop.shop, MINUTE).await, (0, 0));
+        assert_eq!(run_at(copy, LIBRARY, copy.stop.library, MINUTE).await, (0, 0));
+    })
+    .await;
+}
+
+/// No changelog has grown, so the state has missed no delete.
+#[tokio::test]
+async fn a_decade_later_it_is_still_used() {
+    resume(DECADE, async |copy| {
+        assert_eq!(run_at(copy, SHOP, copy.stop.shop, DECADE).await, (0, 0));
+        assert_eq!(run_at(copy, LIBRARY, copy.stop.library, DECADE).await, (0, 0));
+    })
+    .await;
+}
+
+/// Runs both applications with empty state directories.
+async fn rebuild(copy: &Stopped) {
+    for app in [SHOP, LIBRARY] {
+        let instance = start(builder(copy, app).data_dir(copy.dir().join("elsewhere")), app).await;
+        instance.until_idle().await.unwrap();
+        assert!(restored(&instance.status()) > 0);
+        instance.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn without_the_state_directory_the_changelogs_give_the_same_answers() {
+    resume(MINUTE, async |copy| {
+        rebuild(copy).await;
+        // The old state is now behind, and its own date decides whether it may catch up.
+        assert!(matches!(run_at(copy, LIBRARY, copy.stop.library, MINUTE).await, (1.., 0)));
+        assert!(matches!(run_at(copy, SHOP, copy.stop.shop, DECADE).await, (1.., 1..)));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn so_they_do_once_the_log_has_been_compacted_and_has_expired() {
+    resume(DECADE, rebuild).await;
+}
+
+#[tokio::test]
+async fn an_instance_keeps_its_identity_and_runs_its_saved_definitions_when_its_files_are_broken() {
+    resume(MINUTE, async |copy| {
+        let (folder, files) = (copy.dir().join("broken"), topologies(&v1().join(SHOP.folder)));
+        fs::create_dir(&folder).unwrap();
+        files.iter().for_each(|topology| fs::write(folder.join(&topology.document().file), "{").unwrap());
+        let shop = builder(copy, SHOP).instance_id("one").watch(folder).start().await.unwrap();
+        let complaints = shop.until_idle().await.unwrap_err().to_string();
+        assert!(complaints.lines().all(|line| line.starts_with("rejected")), "{complaints}");
+        let library = start(builder(copy, LIBRARY), LIBRARY).await;
+        library.until_idle().await.unwrap();
+        for (instance, process) in [(shop, copy.stop.shop), (library, copy.stop.library)] {
+            assert_eq!(instance.status().process, process.to_string());
+            instance.shutdown().await.unwrap();
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_query_goes_on_from_its_cursor() {
+    let copy = Stopped::since(MINUTE).await;
+    let library = start(builder(&copy, LIBRARY), LIBRARY).await;
+    library.until_idle().await.unwrap();
+    let query = Query { limit: Some(1), cursor: Some(copy.stop.cursor.clone()), ..Query::default() };
+    let rows = library.query("calls", "items", query).await.unwrap().rows;
+    assert_eq!((&*rows[0].key, rows[0].value.get()), ("i11", r#"{"orders":[5,17,29,41,53,65,77,89]}"#));
+    library.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn the_catalog_has_each_layout_and_the_roster() {
+    let (copy, mut catalog) = (Stopped::since(MINUTE).await, Catalog::default());
+    for record in copy.records("shop.catalog").await {
+        let change = Change::decode(record.key.as_deref().unwrap(), record.value.as_deref()).unwrap();
+        assert_eq!(Some(change.key().into()), record.key);
+        catalog.apply(change);
+    }
+    for topology in topologies(&v1().join(SHOP.folder)) {
+        let (plan, entry) = (topology.plan(), catalog.entry(topology.plan().name()).unwrap());
+        assert_eq!(entry.layout, plan.layout_id());
+        assert_eq!(catalog.layout(entry.layout).unwrap().stages, plan.layout().stages);
+        assert_eq!(catalog.description(entry.layout).unwrap().accumulators, plan.description().accumulators);
+        assert!(entry.is_steady() && entry.places().all(|(_, place)| place.active.process == copy.stop.shop));
+    }
+    assert_eq!(catalog.roster()[&copy.stop.shop].name, "one");
+}
+
+/// The other tests would prove little without this.
+#[tokio::test]
+async fn every_step_has_state_and_repartition_records_are_unread() {
+    let copy = Stopped::since(MINUTE).await;
+    for topic in copy.topics(|name| name.contains(".changelog")).await {
+        assert!(copy.records(&topic).await.iter().any(|record| record.value.is_some()), "{topic}");
+    }
+
+    let progress = copy.progress().await;
+    for last in copy.records("orders").await.chunk_by(|a, b| a.partition == b.partition).filter_map(<[_]>::last) {
+        assert!((START + 7 * MINUTE..START + 9 * MINUTE).contains(&last.time));
+        for topology in ["events", "functions", "lookups", "windows"] {
+            let progress = &progress[&format!("{topology}/orders/{}", last.partition)];
+            assert_eq!((progress.next.0, progress.clock), (last.offset + 1, Some(last.time)), "{topology}");
+        }
+    }
+
+    let mut unread = BTreeSet::new();
+    for topic in copy.topics(|name| name.starts_with("shop.") && name.contains(".repartition")).await {
+        let [_, topology, step, ..] = topic.split('.').collect::<Vec<_>>()[..] else { panic!("{topic}") };
+        for record in copy.records(&topic).await {
+            let kind = match Envelope::decode(record.value.as_deref()).unwrap().content {
+                Content::Clock(_) => "clock",
+                Content::Record { retraction: false, .. } => "record",
+                Content::Record { retraction: true, .. } => "retraction",
+                Content::Loaded => "loaded",
+                Content::Retired { .. } => "retired",
+            };
+            let read = progress.get(&format!("{topology}/{topic}/{}", record.partition));
+            if read.is_none_or(|read| read.next.0 <= record.offset) {
+                unread.insert(format!("{step} {kind}"));
+            }
+        }
+    }
+    for wanted in ["ever record", "days clock", "paid record", "all record", "busiest record", "shelves retraction"] {
+        assert!(unread.contains(wanted), "{wanted} is not among {unread:?}");
+    }
+}
