@@ -138,7 +138,9 @@ impl Codec for Csv {
             if let Some(value) = map.get(column).map(plain).filter(|value| !value.is_null()) {
                 value.write_text(out).map_err(|error| error.within(&format!("field `{column}`")))?;
             }
-            if out[start..].iter().any(|byte| *byte == delimiter || b"\"\r\n".contains(byte)) {
+            // Without quotes, a reader would take it for the row's byte-order mark.
+            let is_marked = at == 0 && out[start..].starts_with("\u{feff}".as_bytes());
+            if is_marked || out[start..].iter().any(|byte| *byte == delimiter || b"\"\r\n".contains(byte)) {
                 let cell = out.split_off(start);
                 out.push(b'"');
                 out.extend(cell.iter().flat_map(|byte| std::iter::repeat_n(*byte, 1 + usize::from(*byte == b'"'))));

@@ -155,6 +155,12 @@ fn a_csv_row_is_a_map_of_text() {
 }
 
 #[test]
+fn a_first_cell_that_starts_like_a_byte_order_mark_is_read_back_whole() {
+    let json = "{\"a\":\"\u{feff}x\",\"b\":\"\",\"c\":\"\"}";
+    assert_eq!(samples::read(&csv(), &samples::written(&csv(), json).unwrap()).unwrap(), json);
+}
+
+#[test]
 fn a_csv_row_that_could_be_misread_is_refused() {
     for (row, cause) in [
         ("1,2,3", "has 3 columns, and the row 1; check its `delimiter`"),
