@@ -61,6 +61,8 @@ mod error;
 mod expr;
 pub mod extension;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 pub mod http;
 pub mod input;
 mod instance;
