@@ -55,7 +55,9 @@ impl KafkaConfig {
         let bytes = std::fs::read(&path).map_err(|error| KafkaConfigError(format!("cannot read {file}: {error}")))?;
         // Java reads Latin-1 and librdkafka UTF-8. Text beyond ASCII is hardly ever valid as both.
         let encoding = if str::from_utf8(&bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
-        for line in PropertiesIter::new_with_encoding(&bytes[..], encoding) {
+        // A byte-order mark wins. The parser's own decoding panics if the file ends in half a character.
+        let (text, ..) = encoding.decode(&bytes);
+        for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
             let line = line.map_err(|error| {
                 let line = error.line_number().unwrap_or(1);
                 KafkaConfigError(format!("{file}:{line}: a `\\u` must be followed by a character in four hex digits"))

@@ -32,6 +32,14 @@ fn reads_a_java_file_with_its_comments_continuations_and_escapes() {
 }
 
 #[test]
+fn reads_a_file_in_utf16_even_if_it_is_cut_off_inside_a_character() {
+    let whole: Vec<_> = "\u{feff}client.id=é\n# end".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for file in [&whole[..], &whole[..whole.len() - 1]] {
+        assert_eq!(settings_of(file).unwrap().client_id, "é");
+    }
+}
+
+#[test]
 fn reads_librdkafkas_names_in_utf8_and_latin1() {
     let start = b"security.protocol=sasl_plaintext\nsasl.mechanisms=PLAIN\nsasl.username=bob\nsasl.password=";
     for password in ["é".as_bytes(), b"\xe9"] {
