@@ -21,6 +21,8 @@ use crate::record::batch::Chunk;
 pub const TURN_BYTES: usize = 1 << 20;
 /// After this a task that is slow to read its chunk no longer keeps the others from fetching.
 const MAX_TURN: Duration = Duration::from_secs(1);
+/// The same for a fetch that the log does not answer, which would hold up the first fetch of any other topology.
+const MAX_WAIT_IN_TURN: Duration = Duration::from_millis(250);
 
 /// Where a chunk begins.
 pub type Spot = (TopicId, Partition, Offset);
@@ -51,7 +53,7 @@ impl Intake {
     /// Runs `fetch` in its turn, which is over at once if the log takes long to answer.
     pub async fn in_turn<T>(self, fetch: impl Future<Output = T>) -> (T, Turn) {
         let (permit, mut fetch) = (self.turns.acquire_owned().await.ok(), std::pin::pin!(fetch));
-        match tokio::time::timeout(MAX_TURN, &mut fetch).await {
+        match tokio::time::timeout(MAX_WAIT_IN_TURN, &mut fetch).await {
             Ok(fetched) => (fetched, Turn { _permit: permit, _read: None }),
             Err(_) => {
                 drop(permit);
