@@ -198,7 +198,7 @@ fn a_stuck_static_worker_loses_its_tasks_to_its_sibling_and_rejoins_when_it_wake
         Ok(woken.map(|woken| woken.recv().is_ok()))
     });
     let text = counting.text("first").replace("vars.mark", "hang_at(value.n == 35)");
-    let builder = Instance::builder(&counting.name).location(Location::Kafka(KafkaConfig::new(address(0))));
+    let builder = Instance::builder(&counting.name).location(Location::Kafka(KafkaConfig::new(&address(0))));
     let builder = builder.data_dir(counting.sandbox.path()).instance_id("a").workers(2);
     let instance = runtime.block_on(builder.start()).unwrap();
     runtime.block_on(instance.add_named_topology(Topology::from_yaml_with(&text, &extensions).unwrap())).unwrap();
