@@ -136,7 +136,8 @@ impl Board {
         let Some(entry) = entry.filter(is_placed) else { return (Starting, Some("waits for a rebalance".into())) };
         let is_opening = |task: &&TaskStatus| task.role == TaskRole::Active && task.state < TaskState::Running;
         match tasks.iter().find(is_opening) {
-            _ if entry.wanted() != layout => {
+            // While a pause holds a change of layout back, no other file would help.
+            _ if entry.wanted() != layout && !(entry.controls.paused && entry.next.is_some()) => {
                 (Outdated, Some(format!("the file here has layout {layout}, and the cluster runs {}", entry.wanted())))
             }
             _ if entry.controls.paused => (
