@@ -37,7 +37,7 @@ pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String>
 }
 
 pub fn private_key(file: &Path) -> Result<PrivateKeyDer<'static>, String> {
-    PrivateKeyDer::from_pem_file(file).map_err(|error| unreadable(file, "unencrypted private key", error))
+    PrivateKeyDer::from_pem_file(file).map_err(|error| unreadable(file, "private key that is not encrypted", error))
 }
 
 /// The parser's own errors are left out, as they may quote a key.
