@@ -185,5 +185,5 @@ fn tls_is_served_and_verified_by_commands_and_by_other_instances() {
     assert_eq!(instances(&wary)[0]["reachable"], false);
     sandbox
         .run("run --listen 127.0.0.1:0 --tls-cert ca.pem --tls-key ca.pem")
-        .fails(1, "no PEM unencrypted private key");
+        .fails(1, "no PEM private key that is not encrypted");
 }
