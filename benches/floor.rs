@@ -1,4 +1,4 @@
-//! The least that the `filter` scenario can cost: a typed serde_json loop on our own Kafka client.
+//! The `filter` scenario with no engine around it: a typed serde_json loop on our own Kafka client.
 //! `benches/streams/bench filter` runs it as `floor BROKERS THREADS`, and checks its output.
 //!
 //! It is exactly-once. Each thread owns a fixed share of the partitions and a writer, which fences any earlier one. Its

@@ -1,7 +1,8 @@
 //! Each stateful step through real tasks on a real store. Run it with `cargo bench --bench state [STEP ..]`.
 //!
 //! - The time of a record at ten times the keys and records, against that at one, while the state fits the cache.
-//! - The peak memory when the state does not fit, against the budget.
+//! - The peak memory when the state does not fit, against the budget. The tasks run without a worker, so this leaves
+//!   out its buffers and long epochs, which `benches/streams/bench keys` has.
 //! - Whether the state of a step that forgets has stopped growing by the middle of a run.
 //!
 //! Each run is a process of its own, so that its peak memory is its own. `ANABRANCH_BENCH_KEYS` sets the small size.
@@ -22,12 +23,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// A run has one record a millisecond in each input, and goes round all its keys this many times.
 const PERIODS: u64 = 8;
 const DEFAULT_KEYS: u64 = 8000;
-/// The run whose state outgrows the memory has this many times the keys, and fewer periods.
-const SPILLING_SCALE: u64 = 80;
+/// The run whose state outgrows the memory is sized to need this many times the budget, and has fewer periods.
+const SPILLING_NEED: usize = 3;
+/// It has at most this many times the keys, since some states are small whatever their input.
+const MAX_SPILLING_SCALE: u64 = 300;
 const SPILLING_PERIODS: u64 = 4;
 const HOP_MILLIS: u64 = 1000;
 const RECORDS_AT_ONCE: u64 = 2000;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 2;
 const AMPLE_MEMORY_BYTES: usize = 2 << 30;
 /// An instance's default.
 const TIGHT_MEMORY_BYTES: usize = 256 << 20;
@@ -76,6 +79,11 @@ const CASES: &[Case] = &[
     Case {
         name: "hopping",
         steps: "aggregate: {id: s, by: {}, window: {hopping: PERIOD, every: STEP, grace: 0s}, emit: final, FIELDS}",
+        ..FORGETS
+    },
+    Case {
+        name: "hopping-keyed",
+        steps: "aggregate: {id: s, window: {hopping: PERIOD, every: HALF, grace: 0s}, emit: final}",
         ..FORGETS
     },
     Case {
@@ -241,22 +249,26 @@ fn peak_bytes() -> Option<usize> {
 fn report(case: usize, keys: u64) -> Outcome<bool> {
     let run = |keys, periods, memory_bytes| Run { case, keys, periods, memory_bytes }.in_new_process();
     // Rounds alternate and the best of each counts, so that a busy moment favours neither.
-    let (mut small, mut large) = (f64::MAX, f64::MAX);
+    let (mut small, mut large, mut bytes_per_scale) = (f64::MAX, f64::MAX, 0);
     for _ in 0..ROUNDS {
-        small = small.min(run(keys, PERIODS, AMPLE_MEMORY_BYTES)?.nanos_per_record);
-        large = large.min(run(10 * keys, PERIODS, AMPLE_MEMORY_BYTES)?.nanos_per_record);
+        let (one, ten) = (run(keys, PERIODS, AMPLE_MEMORY_BYTES)?, run(10 * keys, PERIODS, AMPLE_MEMORY_BYTES)?);
+        (small, large) = (small.min(one.nanos_per_record), large.min(ten.nanos_per_record));
+        bytes_per_scale = ten.peak_bytes.zip(one.peak_bytes).map_or(0, |(ten, one)| ten.saturating_sub(one) / 9);
     }
-    let tight = run(SPILLING_SCALE * keys, SPILLING_PERIODS, TIGHT_MEMORY_BYTES)?;
+    let scale = ((SPILLING_NEED * TIGHT_MEMORY_BYTES / bytes_per_scale.max(1)) as u64).clamp(10, MAX_SPILLING_SCALE);
+    let need = (scale as usize * bytes_per_scale) >> 20;
+    let tight = run(scale * keys, SPILLING_PERIODS, TIGHT_MEMORY_BYTES)?;
     let (Case { name, forgets, .. }, [middle, end]) = (&CASES[case], tight.entries);
     let (ratio, spilled) = (large / small, tight.nanos_per_record);
-    let peak = tight.peak_bytes.map_or("unknown".into(), |bytes| format!("{} MiB", bytes >> 20));
+    let peak = tight.peak_bytes.map_or("?".into(), |bytes| (bytes >> 20).to_string());
     let misses = [
         (ratio > TARGET_RATIO, "  TOO SLOW"),
         (tight.peak_bytes > Some(TIGHT_MEMORY_BYTES), "  OVER BUDGET"),
         (*forgets && end as f64 > middle as f64 * MAX_GROWTH, "  STILL GROWING"),
     ];
     let missed: String = misses.into_iter().filter_map(|(is_missed, text)| is_missed.then_some(text)).collect();
-    println!("{name:<20}{small:>8.0}{large:>8.0}{ratio:>7.2}{spilled:>11.0}{peak:>9}{middle:>10}{end:>10}{missed}");
+    print!("{name:<20}{small:>8.0}{large:>8.0}{ratio:>7.2}");
+    println!("{scale:>7}x{spilled:>8.0}{need:>7}{peak:>7}{middle:>10}{end:>10}{missed}");
     Ok(missed.is_empty())
 }
 
@@ -273,10 +285,14 @@ fn main() -> Outcome<ExitCode> {
         Err(_) => 10,
     };
     let names: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if let Some(name) = names.iter().find(|name| is_real && CASES.iter().all(|case| case.name != *name)) {
+        return Err(format!("no step is called `{name}`").into());
+    }
     println!("1x is {keys} keys and {} records an input; times are in ns a record", keys * PERIODS);
     let budget = TIGHT_MEMORY_BYTES >> 20;
-    println!("targets: a ratio of at most {TARGET_RATIO}, and at {SPILLING_SCALE}x a peak within {budget} MiB");
-    println!("step                      1x     10x  ratio   spilling     peak    entries: middle, end");
+    println!("targets: a ratio of at most {TARGET_RATIO}, and a peak within {budget} MiB however large the state");
+    println!("`need` is the MiB that the large run would take with no budget, going by the peaks at 1x and 10x");
+    println!("step                      1x     10x  ratio   large    time   need   peak  entries: middle, end");
     let mut all_met = true;
     for case in (0..CASES.len()).filter(|case| names.is_empty() || names.iter().any(|name| name == CASES[*case].name)) {
         all_met &= report(case, keys)?;
