@@ -15,7 +15,8 @@ pub const WARM_KEYS: usize = 64;
 const MAX_WARM_KEY_BYTES: usize = 64;
 const WARM_DEPTH: u8 = 3;
 
-/// A key's place in the cache. It is valid until the next trim or, if its value was changed, until the epoch ends.
+/// A key's place in the cache. It is valid until the next trim or, if its value was changed, until it is released or
+/// the epoch ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(u32);
 
@@ -29,7 +30,7 @@ pub struct Entry {
     pub existed: bool,
     /// It came and went in the open epoch, and nobody holds its slot.
     pub is_spent: bool,
-    /// The disk write that this key is already listed for.
+    /// The number of the listing that has this key.
     pub listed_for: u32,
     pub size_bytes: u32,
     used: bool,
@@ -63,7 +64,7 @@ impl Cache {
     pub fn find(&self, key: &[u8]) -> Option<Slot> {
         let hash = self.hash(key);
         let is_it = |(slot, other): &(Slot, u32)| *other == hash && same_name(&self.entry(*slot).key, key);
-        self.table.find(widen(hash), is_it).map(|(slot, _)| *slot)
+        self.table.find(spread(hash), is_it).map(|(slot, _)| *slot)
     }
 
     #[inline]
@@ -86,7 +87,7 @@ impl Cache {
         let hashes: [_; WARM_KEYS] = std::array::from_fn(|at| self.hash(&stored[at][..lengths[at]]));
         let (mut slots, mut values) = ([None; WARM_KEYS], [None; WARM_KEYS]);
         for (hash, slot) in hashes[..count].iter().zip(&mut slots) {
-            *slot = self.table.find(widen(*hash), |(_, other)| other == hash);
+            *slot = self.table.find(spread(*hash), |(_, other)| other == hash);
         }
         for (slot, value) in slots.iter().zip(&mut values) {
             *value = slot.and_then(|(slot, _)| self.entry(*slot).value.as_deref());
@@ -128,7 +129,7 @@ impl Cache {
         };
         self.entries[slot.0 as usize] = Some(entry);
         let hash = self.hash(key);
-        self.table.insert_unique(widen(hash), (slot, hash), |(_, hash)| widen(*hash));
+        self.table.insert_unique(spread(hash), (slot, hash), |(_, hash)| spread(*hash));
         self.measure(slot);
         slot
     }
@@ -143,7 +144,7 @@ impl Cache {
 
     pub fn remove(&mut self, slot: Slot) {
         let Some(entry) = self.entries[slot.0 as usize].take() else { return };
-        if let Ok(found) = self.table.find_entry(widen(self.hash(&entry.key)), |(other, _)| *other == slot) {
+        if let Ok(found) = self.table.find_entry(spread(self.hash(&entry.key)), |(other, _)| *other == slot) {
             found.remove();
         }
         self.size_bytes -= entry.size_bytes as usize;
@@ -171,6 +172,6 @@ impl Cache {
 
 /// The table places by the lowest bits, and tells neighbours apart by the highest.
 #[inline]
-fn widen(hash: u32) -> u64 {
+fn spread(hash: u32) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)
 }

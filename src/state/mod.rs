@@ -9,6 +9,7 @@ mod disk;
 mod keyed;
 mod layer;
 mod loan;
+mod shelf;
 mod store;
 #[cfg(test)]
 mod tests;

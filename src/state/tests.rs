@@ -47,6 +47,25 @@ fn commit(state: &mut State, end: i64) -> Result<(), StateError> {
     state.write()
 }
 
+#[test]
+fn deleting_absent_keys_leaves_nothing_behind() {
+    let mut state = open(&Store::in_memory(), "step");
+    put(&mut state, b"written", 1);
+    commit(&mut state, 1).unwrap();
+    put(&mut state, b"unwritten", 2);
+    state.seal(state.encode_open());
+    state.commit(Offset(2)).unwrap();
+    for key in 0..50_000_u32 {
+        let slot = state.find(&key.to_be_bytes(), decode).unwrap();
+        assert!(state.take::<Number>(slot).is_none());
+        if key % 100 == 0 {
+            state.seal(state.encode_open());
+        }
+    }
+    assert!(state.used_bytes() < 100 << 10, "{}", state.used_bytes());
+    assert_eq!(state.keys(b"", b"z", 10).unwrap(), [Blob::from("unwritten"), Blob::from("written")]);
+}
+
 /// Drives a state at random beside plain maps, with a changelog to restore from after each crash.
 fn follows_the_model(store: &Store, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);

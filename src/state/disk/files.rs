@@ -30,7 +30,7 @@ const BAD_SECTOR: i32 = 5;
 /// Freeing a larger file takes longer than a worker should wait.
 const SLOW_TO_FREE_BYTES: u64 = 16 << 20;
 
-/// A file's name. None is used twice, and later files have higher ones.
+/// A file's name. A new file has a higher one than any that exists, or that this process has used.
 pub type Number = u64;
 
 pub struct Files {
@@ -140,6 +140,11 @@ impl Files {
 
     pub fn sync(&self, file: Number) -> io::Result<()> {
         self.with(file, true, File::sync_data, |_| Ok(()))
+    }
+
+    /// Makes the names of new files survive a power loss.
+    pub fn sync_names(&self) -> io::Result<()> {
+        if let Medium::Directory { runs, .. } = self.medium()? { File::open(runs)?.sync_all() } else { Ok(()) }
     }
 
     pub fn len(&self, file: Number) -> io::Result<u64> {

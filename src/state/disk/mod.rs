@@ -2,7 +2,8 @@
 //!
 //! The changelog is already a journal and the layers above are already a write buffer, so there is neither here: a
 //! write is one new run, and never waits for a sync or a merge. Each run ends with the changelog offset that it
-//! reflects. After a crash or a power loss, a state is its runs up to the first that is incomplete.
+//! reflects. After a crash, a state is its runs up to the first that is incomplete. Only large merges are synced, so
+//! a power loss may leave none.
 
 mod cursor;
 mod files;

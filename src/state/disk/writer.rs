@@ -110,6 +110,7 @@ impl<'a> Writer<'a> {
         self.flush()?;
         if self.is_durable {
             self.files.sync(self.file)?;
+            self.files.sync_names()?;
         }
         self.files.rest(self.file);
         self.is_finished = true;

@@ -1,0 +1,84 @@
+//! The open epoch: what it has changed, and sealing or discarding that.
+
+use super::State;
+use crate::state::cache::{Cache, Slot};
+use crate::state::layer::Change;
+use crate::state::{Blob, Stored};
+
+/// An epoch may change this much, however little memory the state has.
+const MIN_OPEN_BYTES: usize = 64 << 10;
+
+impl State {
+    /// Promises not to use `slot` again. If its key came and went in this epoch, a trim may then forget that.
+    pub fn release(&mut self, slot: Slot) {
+        let entry = self.cache.entry_mut(slot);
+        entry.is_spent = entry.changed && !entry.existed && entry.value.is_none();
+        self.spent += usize::from(entry.is_spent);
+    }
+
+    pub(super) fn forget_spent(&mut self) {
+        let Self { cache, open, open_bytes, .. } = self;
+        let count = open.len();
+        open.retain(|slot| {
+            let is_spent = cache.entry(*slot).is_spent;
+            is_spent.then(|| cache.remove(*slot)).is_none()
+        });
+        // It is only an estimate, which must stay above 0 for as long as anything has changed.
+        (*open_bytes, self.spent) = ((*open_bytes / count.max(1)).max(1) * open.len(), 0);
+    }
+
+    /// Roughly the memory that the open epoch pins; 0 if it changed nothing.
+    pub fn open_bytes(&self) -> usize {
+        self.open_bytes
+    }
+
+    /// Whether the open epoch, which cannot be evicted, leaves the cache room.
+    pub fn has_room(&self) -> bool {
+        self.open_bytes < MIN_OPEN_BYTES.max(self.memory_bytes / 8 * 5)
+    }
+
+    /// Encodes the open epoch's changes, in the order of first change. A key that came and went is left out.
+    pub fn encode_open(&self) -> Vec<(Blob, Option<Blob>)> {
+        let mut buffer = Vec::new();
+        let entries = self.open.iter().map(|slot| self.cache.entry(*slot));
+        let mut encode = |value: &dyn Stored| {
+            buffer.clear();
+            value.encode(&mut buffer);
+            Blob::from(&buffer[..])
+        };
+        entries
+            .filter(|entry| entry.is_logged())
+            .map(|entry| (entry.key.clone(), entry.value.as_deref().map(&mut encode)))
+            .collect()
+    }
+
+    /// Ends the open epoch, given what `encode_open` returned. The epoch before must have been committed.
+    pub fn seal(&mut self, changes: Vec<(Blob, Option<Blob>)>) {
+        self.sealed.reserve(changes.len());
+        let mut changes = changes.into_iter();
+        for slot in std::mem::take(&mut self.open) {
+            let entry = self.cache.entry_mut(slot);
+            if entry.is_logged()
+                && let Some((key, value)) = changes.next()
+            {
+                self.sealed.apply(key, Change::of(value, !entry.existed));
+            }
+            (entry.changed, entry.existed) = (false, entry.value.is_some());
+            if entry.existed { self.cache.measure(slot) } else { self.cache.remove(slot) }
+        }
+        self.open_bytes = 0;
+        // With nothing to commit there is no write either, which would end the listing of keys that came and went.
+        if self.sealed.size_bytes() == 0 && self.listing.size_bytes() > MIN_OPEN_BYTES + 2 * self.unwritten.size_bytes()
+        {
+            self.list_anew();
+        }
+        self.trim();
+    }
+
+    /// Forgets the open epoch, and every decoded value with it.
+    pub fn discard_open(&mut self) {
+        self.cache = Cache::default();
+        self.open = Vec::new();
+        self.open_bytes = 0;
+    }
+}
