@@ -79,8 +79,9 @@ impl<'a> Compiler<'a> {
         let text = if expr.id == self.tree.root.id { self.tree.text.to_owned() } else { syntax::print(expr, None) };
         let canonical = syntax::print(expr, Some(&self.scope.vars));
         let reads_secret = canonical != syntax::print(expr, Some(&self.scope.public_vars));
+        let reads_vars = canonical != syntax::print(expr, None);
         let (steps, reads, uses) = (self.steps, self.reads, self.uses);
-        let program = Program { root, steps, reads, uses, reads_secret, text, canonical };
+        let program = Program { root, steps, reads, uses, reads_vars, reads_secret, text, canonical };
         Ok((Expr(program.into()), self.calls))
     }
 

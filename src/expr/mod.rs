@@ -51,6 +51,7 @@ struct Program {
     steps: usize,
     reads: Projection,
     uses: Vec<Binding>,
+    reads_vars: bool,
     /// It reads a variable that no message may show.
     reads_secret: bool,
     text: String,
@@ -118,14 +119,14 @@ impl Expr {
         self.0.uses.contains(&binding)
     }
 
+    /// Whether it reads any variable.
+    pub fn reads_vars(&self) -> bool {
+        self.0.reads_vars
+    }
+
     /// Its value, if that is the same for every record.
     pub fn constant(&self) -> Option<&Value> {
         self.0.root.constant()
-    }
-
-    /// The text that it was compiled from.
-    pub fn text(&self) -> &str {
-        &self.0.text
     }
 
     /// A text for digests and comparisons, free of spacing, comments and styles of quoting: `key`, `value.a`.

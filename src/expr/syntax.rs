@@ -143,11 +143,36 @@ pub(super) fn identifier(expr: &IdedExpr) -> Option<&str> {
     if let Syntax::Ident(name) = &expr.expr { Some(name) } else { None }
 }
 
+/// The variable's name, if `expr` reads just one, and whether it may be absent.
+fn variable(expr: &IdedExpr) -> Option<(&str, bool)> {
+    let (container, name, optional) = match &expr.expr {
+        Syntax::Select(select) => (&*select.operand, select.field.as_str(), false),
+        Syntax::Call(call) => match (call.func_name.as_str(), &call.args[..]) {
+            (
+                operator @ (operators::INDEX | operators::OPT_INDEX | operators::OPT_SELECT),
+                [container, IdedExpr { expr: Syntax::Literal(LiteralValue::String(name)), .. }],
+            ) => (container, name.inner(), operator != operators::INDEX),
+            _ => return None,
+        },
+        _ => return None,
+    };
+    (identifier(container) == Some("vars")).then_some((name, optional))
+}
+
 /// `expr` in one spelling. With `vars`, variables are replaced by their values.
 pub(super) fn print(expr: &IdedExpr, vars: Option<&Map>) -> String {
     let one = |expr: &IdedExpr| print(expr, vars);
     let mark = |optional: bool| if optional { "?" } else { "" };
     let join = |parts: Vec<String>| parts.join(", ");
+    if let (Some(vars), Some((name, optional))) = (vars, variable(expr)) {
+        // With the whole map in its place, an edit of any other variable would change this expression.
+        return match (vars.get(name), optional) {
+            (Some(value), false) => value.to_string(),
+            (Some(value), true) => format!("optional.of({value})"),
+            (None, false) => format!("{{}}[{}]", Value::text(name)),
+            (None, true) => "optional.none()".to_owned(),
+        };
+    }
     match &expr.expr {
         Syntax::Literal(LiteralValue::Bytes(bytes)) => format!("b\"{}\"", bytes.inner().escape_ascii()),
         Syntax::Literal(value) => literal(value).unwrap_or_default().to_string(),
@@ -155,13 +180,10 @@ pub(super) fn print(expr: &IdedExpr, vars: Option<&Map>) -> String {
             Some(vars) if name == "vars" => Value::Map(vars.clone()).to_string(),
             _ => name.clone(),
         },
-        Syntax::Select(select) => match vars.and_then(|vars| vars.get(&select.field)) {
-            Some(value) if identifier(&select.operand) == Some("vars") => value.to_string(),
-            _ if select.field.contains(|c: char| !c.is_alphanumeric() && c != '_') => {
-                format!("{}[{}]", one(&select.operand), Value::text(&select.field))
-            }
-            _ => format!("{}.{}", one(&select.operand), select.field),
-        },
+        Syntax::Select(select) if select.field.contains(|c: char| !c.is_alphanumeric() && c != '_') => {
+            format!("{}[{}]", one(&select.operand), Value::text(&select.field))
+        }
+        Syntax::Select(select) => format!("{}.{}", one(&select.operand), select.field),
         Syntax::List(list) => {
             let item = |(at, item)| format!("{}{}", mark(list.optional_indices.contains(&at)), one(item));
             format!("[{}]", join(list.elements.iter().enumerate().map(item).collect()))

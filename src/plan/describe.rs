@@ -52,7 +52,7 @@ pub fn describe_call(call: &AggregateCall) -> Accumulated {
 
 /// `text`, which is made from `exprs`, or its digest: it holds the values of their variables, which may be secrets.
 fn publishable(text: String, exprs: &[Expr]) -> String {
-    if exprs.iter().any(|expr| expr.text().contains("vars")) { digest(&text) } else { shorten(text) }
+    if exprs.iter().any(Expr::reads_vars) { digest(&text) } else { shorten(text) }
 }
 
 /// A description goes into the catalog, and into the descriptions that build on it.

@@ -64,6 +64,22 @@ fn canonical_text_ignores_spelling_but_not_meaning() {
 }
 
 #[test]
+fn canonical_text_has_only_the_variables_that_are_read() {
+    let canonical = |text, limit, other| {
+        let vars = vec![("limit".into(), Value::Int(limit)), ("other".into(), Value::Int(other))];
+        Expr::compile(text, &Scope::new(vars.into())).unwrap().canonical().to_owned()
+    };
+    for text in
+        ["vars.limit", "vars['limit']", "vars.?limit.orValue(0)", "vars[?'limit'].orValue(vars.?absent.orValue(0))"]
+    {
+        assert_eq!(canonical(text, 1, 1), canonical(text, 1, 2), "{text}");
+        assert_ne!(canonical(text, 1, 1), canonical(text, 2, 1), "{text}");
+    }
+    assert_ne!(canonical("vars.values()", 1, 1), canonical("vars.values()", 1, 2));
+    assert!(compile("vars.limit").reads_vars() && !compile("value.vars + 'vars' // vars").reads_vars());
+}
+
+#[test]
 fn a_refusal_does_not_show_a_variable() {
     let scope = scope(Value::text("(secret".repeat(20))).with(Binding::RECORD);
     for text in ["key.matches(vars.limit)", "timestamp.getHours(vars.limit)"] {
