@@ -99,7 +99,7 @@ impl Connection {
             let _ = self.0.jobs.send((frame, Awaited { correlation_id, terms, reply }));
             Ok((version, replied))
         });
-        let open = self.0.clone();
+        let (open, asked) = (self.0.clone(), Instant::now());
         Box::pin(async move {
             let (version, replied) = queued?;
             let Line { address, quiet_until, failure } = &*open.line;
@@ -107,6 +107,7 @@ impl Connection {
                 || failure.get().cloned().unwrap_or_else(|| retry(format!("closed the connection to {address}")));
             let response = wire::decode_reply::<R>(replied.await.map_err(|_| closed())?, version)
                 .map_err(|error| retry(format!("broker {address}: {error}")))?;
+            tracing::trace!("broker {address} answered a {} in {:.1?}", R::NAME, asked.elapsed());
             if let Ok(millis @ 1..) = u64::try_from(R::throttle_millis(&response)) {
                 tracing::debug!("broker {address} throttles this client for {millis} ms");
                 *quiet_until.lock() = Instant::now() + Duration::from_millis(millis);
