@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anabranch::{EditPlan, Fate, StepPlan};
+use anabranch::{EditPlan, StepPlan};
 
 use super::failure::{Failure, Outcome};
 use super::output::Output;
@@ -68,11 +68,5 @@ fn show(plan: &EditPlan, output: &mut Output) -> Outcome {
 }
 
 fn row(step: &StepPlan) -> [String; 3] {
-    let fate = match step.fate {
-        Fate::Kept => "kept",
-        Fate::New => "new",
-        Fate::Lost => "lost",
-        _ => "changed",
-    };
-    [step.id.clone(), fate.to_owned(), step.reason.clone().unwrap_or_default()]
+    [step.id.clone(), step.fate.to_string(), step.reason.clone().unwrap_or_default()]
 }

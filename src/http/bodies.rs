@@ -58,3 +58,35 @@ pub struct InstanceOutcome {
     /// Why it failed.
     pub error: Option<ApiError>,
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::{EditPlan, Event, EventKind, Fate};
+
+    #[test]
+    fn a_word_of_a_later_release_is_read_and_passed_on_as_unknown() {
+        let topologies = json!([{"state": "novel", "tasks": [{"role": "novel", "state": "novel"}]}]);
+        let member: Member = from_value(json!({"reachable": true, "topologies": topologies})).unwrap();
+        let (topology, passed_on) = (&member.status.topologies[0], json!(member));
+        let task = &topology.tasks[0];
+        assert_eq!(format!("{} {} {}", topology.state, task.role, task.state), "unknown unknown unknown");
+        assert_eq!(passed_on["topologies"][0]["state"], "unknown");
+        assert_eq!(from_value::<Member>(passed_on).unwrap(), member);
+
+        let plan: EditPlan = from_value(json!({"steps": [{"id": "n", "fate": "novel"}]})).unwrap();
+        assert_eq!((plan.steps[0].fate, plan.steps[0].fate.to_string()), (Fate::Unknown, "unknown".to_owned()));
+        let event: Event = from_value(json!({"time": 0, "kind": "novel", "message": ""})).unwrap();
+        assert_eq!(event.kind, EventKind::Unknown);
+    }
+
+    #[test]
+    fn the_schemas_do_not_list_unknown() {
+        let schemas =
+            json!([schemars::schema_for!(Cluster), schemars::schema_for!(EditPlan), schemars::schema_for!(Event)]);
+        let text = schemas.to_string();
+        assert!(text.contains(r#""warmup""#) && !text.contains(r#""unknown""#), "{text}");
+    }
+}

@@ -59,6 +59,10 @@ pub enum Fate {
     Changed,
     /// All of it, or one field's, is discarded.
     Lost,
+    /// A fate of a later release, read over HTTP.
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 /// What is stored under a name before an edit.
@@ -183,6 +187,7 @@ impl fmt::Display for Fate {
             Self::New => "new",
             Self::Changed => "changed",
             Self::Lost => "lost",
+            Self::Unknown => "unknown",
         })
     }
 }

@@ -59,7 +59,7 @@ impl Node {
                     let (plan, _) = plans.iter().find(|(plan, _)| plan.name().as_str() == topology.name)?;
                     self.directory.describe(plan.layout().topics().cloned().collect()).await.err()?;
                 }
-                TopologyState::Failed | TopologyState::Paused | TopologyState::Outdated => {}
+                TopologyState::Failed | TopologyState::Paused | TopologyState::Outdated | TopologyState::Unknown => {}
             }
             let why = topology.error.as_ref().or(topology.reason.as_ref()).map(|why| format!(": {why}"));
             stuck.push(format!("`{}` is {}{}", topology.name, topology.state, why.unwrap_or_default()));

@@ -63,6 +63,10 @@ pub enum EventKind {
     Trouble,
     /// Such trouble is over.
     Recovered,
+    /// A kind of a later release, read over HTTP.
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 /// Logs events and passes them to listeners. It also knows what is wrong just now, and says so only once.

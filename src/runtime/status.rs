@@ -141,12 +141,17 @@ macro_rules! words {
         #[non_exhaustive]
         pub enum $name {
             $($(#[$about])* #[serde(rename = $word)] $variant,)*
+            /// A word of a later release, read over HTTP. An instance never says it of itself.
+            #[serde(rename = "unknown", other)]
+            #[schemars(skip)]
+            Unknown,
         }
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self {
                     $(Self::$variant => $word,)*
+                    Self::Unknown => "unknown",
                 })
             }
         }

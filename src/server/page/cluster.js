@@ -7,7 +7,7 @@ import { sum } from "./dom.js";
 
 const RATE_WINDOW_MS = 5000;
 /** From the one that most needs attention. */
-const STATES = ["failed", "waiting", "outdated", "parked", "starting", "paused", "running", "removed"];
+const STATES = ["failed", "waiting", "outdated", "parked", "starting", "paused", "unknown", "running", "removed"];
 
 /** One topology, on every instance that has heard of it. */
 export class Topology {
