@@ -94,7 +94,7 @@ pub use instance::{Added, Instance, InstanceBuilder, Outcome, Query, Row, Rows};
 pub use log::kafka::{KafkaConfig, KafkaConfigError};
 pub use plan::{EditPlan, Fate, Graph, GraphEdge, GraphNode, StepPlan, Topology};
 pub use registry::{RegistryConfig, RegistryError, SchemaRegistry};
-pub use runtime::{Event, EventKind, Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus};
+pub use runtime::{Event, EventKind, Events, Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus};
 pub use runtime::{TopologyState, TopologyStatus};
 
 /// The Kafka client as the engine uses it, for `benches/floor.rs`. It is no part of the API.

@@ -80,7 +80,7 @@ async fn run_at(copy: &Stopped, app: App, process: ProcessId, age: Millis) -> (u
     assert_eq!(node.idle().await.stuck, [""; 0]);
     let restored = restored(&node.board.lock().status());
     assert!(runtime.stop().await);
-    (restored, std::iter::from_fn(|| events.try_recv().ok()).filter(|event| event.kind == EventKind::Corrupted).count())
+    (restored, std::iter::from_fn(|| events.try_recv()).filter(|event| event.kind == EventKind::Corrupted).count())
 }
 
 fn restored(status: &Status) -> u64 {

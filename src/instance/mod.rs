@@ -20,15 +20,13 @@ mod tests;
 
 use std::sync::Arc;
 
-use tokio::sync::broadcast;
-
 pub use builder::InstanceBuilder;
 pub use query::{Query, Row, Rows};
 
 use crate::error::{Error, ErrorKind};
 use crate::model::Name;
 use crate::plan::{EditPlan, Topology};
-use crate::runtime::{Arrival, Board, Event, Node, Runtime, Status};
+use crate::runtime::{Arrival, Board, Events, Node, Runtime, Status};
 use definitions::{Definitions, Origin};
 use folder::Folder;
 use peers::Peers;
@@ -207,14 +205,15 @@ impl Instance {
     /// let copy = "{name: copy, sources: {orders: {topic: orders}}, flows: {all: {from: orders, to: copies}}}";
     /// instance.add_named_topology(Topology::from_yaml(copy)?).await?;
     ///
-    /// let mut event = events.recv().await?;
-    /// while event.kind != EventKind::Added {
-    ///     event = events.recv().await?;
+    /// while let Some(event) = events.recv().await {
+    ///     if event.kind == EventKind::Added {
+    ///         assert_eq!(event.topology.as_deref(), Some("copy"));
+    ///         break;
+    ///     }
     /// }
-    /// assert_eq!(event.topology.as_deref(), Some("copy"));
     /// # instance.shutdown().await?; Ok(()) }
     /// ```
-    pub fn events(&self) -> broadcast::Receiver<Event> {
+    pub fn events(&self) -> Events {
         self.core.node.journal.listen()
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::broadcast;
+use tokio::sync::broadcast::{self, error::RecvError};
 
 use crate::clock::WallClock;
 use crate::model::Name;
@@ -69,6 +69,30 @@ pub enum EventKind {
     Unknown,
 }
 
+/// A listener to an instance's events, from [`Instance::events`](crate::Instance::events).
+#[derive(Debug)]
+pub struct Events(broadcast::Receiver<Event>);
+
+impl Events {
+    /// Waits for the next event. A listener that has fallen far behind misses the oldest. Cancel-safe.
+    ///
+    /// There is none once every handle to the instance has been dropped, and the remaining events have been read.
+    pub async fn recv(&mut self) -> Option<Event> {
+        loop {
+            match self.0.recv().await {
+                Ok(event) => return Some(event),
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return None,
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn try_recv(&mut self) -> Option<Event> {
+        self.0.try_recv().ok()
+    }
+}
+
 /// Logs events and passes them to listeners. It also knows what is wrong just now, and says so only once.
 pub struct Journal {
     clock: WallClock,
@@ -119,12 +143,12 @@ impl Journal {
         let _ = self.listeners.send(event);
     }
 
-    pub fn listen(&self) -> broadcast::Receiver<Event> {
-        self.listeners.subscribe()
+    pub fn listen(&self) -> Events {
+        Events(self.listeners.subscribe())
     }
 
     /// The latest events, and those that follow them.
-    pub fn recall(&self) -> (Vec<Event>, broadcast::Receiver<Event>) {
+    pub fn recall(&self) -> (Vec<Event>, Events) {
         let recent = self.recent.lock();
         (recent.iter().cloned().collect(), self.listen())
     }
@@ -203,6 +227,14 @@ pub fn tasks(count: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_slow_listener_misses_the_oldest_events_and_goes_on() {
+        let journal = Journal::new(WallClock::System);
+        let mut events = journal.listen();
+        (0..BACKLOG_EVENTS + 5).for_each(|number| journal.tell(EventKind::Added, None, number.to_string()));
+        assert_eq!(events.recv().await.unwrap().message, "5");
+    }
 
     #[tokio::test]
     async fn a_trouble_ends_with_the_last_effort_even_if_that_is_given_up() {

@@ -42,7 +42,7 @@ use tokio::task::JoinSet;
 
 pub use board::{Amendment, Arrival, Board};
 pub use commit_times::COMMIT_BUCKETS_SECONDS;
-pub use journal::{Event, EventKind, Journal};
+pub use journal::{Event, EventKind, Events, Journal};
 pub use query::{Location, QueryError};
 #[cfg(test)]
 pub use simulation::run_on_two_instances;

@@ -116,3 +116,18 @@ async fn wrong_settings_are_named() {
         assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(cause), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_listener_hears_the_remaining_events_and_ends_once_the_instance_is_dropped() {
+    let site = Site::new().await;
+    let instance = site.builder().start().await.unwrap();
+    let mut events = instance.events();
+    instance.add_named_topology(counter("heard")).await.unwrap();
+    instance.shutdown().await.unwrap();
+    drop(instance);
+    let mut kinds = Vec::new();
+    while let Some(event) = tokio::time::timeout(Duration::from_secs(30), events.recv()).await.unwrap() {
+        kinds.push(event.kind);
+    }
+    assert!(kinds.contains(&crate::EventKind::Added), "{kinds:?}");
+}

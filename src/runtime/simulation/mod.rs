@@ -19,11 +19,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::{Amendment, Config, Event, Node, Runtime, Status, TaskRole, TaskState, TopologyState};
+use super::{Amendment, Config, Events, Node, Runtime, Status, TaskRole, TaskState, TopologyState};
 use crate::clock::WallClock;
 use crate::cluster::{Action, Warming};
 use crate::log::embedded::Embedded;
@@ -76,7 +75,7 @@ struct Host {
 struct Process {
     runtime: Runtime,
     link: Arc<Link>,
-    events: broadcast::Receiver<Event>,
+    events: Events,
     /// The workers, and calls that are waiting.
     futures: JoinSet<()>,
 }
@@ -281,7 +280,7 @@ impl World {
         let mut heard = Vec::new();
         for (name, process) in self.hosts.iter_mut().filter_map(|(name, host)| Some((name, host.running.as_mut()?))) {
             heard.extend(
-                std::iter::from_fn(|| process.events.try_recv().ok()).map(|event| format!("{name}: {}", event.message)),
+                std::iter::from_fn(|| process.events.try_recv()).map(|event| format!("{name}: {}", event.message)),
             );
             while let Some(ended) = process.futures.try_join_next() {
                 ended.unwrap();

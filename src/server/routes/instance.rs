@@ -5,7 +5,6 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::broadcast::error::RecvError;
 
 use super::{Query, Result, State};
 use crate::http::{Cluster, Code};
@@ -77,12 +76,8 @@ pub async fn events(api: State, Query(Listening { all, history }): Query<Listeni
         for item in past.into_iter().filter(|_| history) {
             outlet.send(&Sourced { instance: instance.clone(), item }).await;
         }
-        loop {
-            match news.recv().await {
-                Ok(item) => outlet.send(&Sourced { instance: instance.clone(), item }).await,
-                Err(RecvError::Lagged(_)) => {}
-                Err(RecvError::Closed) => return,
-            }
+        while let Some(item) = news.recv().await {
+            outlet.send(&Sourced { instance: instance.clone(), item }).await;
         }
     })?;
     if all {
