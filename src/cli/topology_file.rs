@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use anabranch::extension::Extensions;
 use anabranch::http::Remote;
 use anabranch::{Diagnostic, Document, Topology, Variables};
 use serde::de::DeserializeOwned;
@@ -23,7 +24,7 @@ pub fn load(path: &Path, variables: &Variables) -> Outcome<Topology> {
 pub fn load_in(path: &Path, folder: &Path, variables: &Variables) -> Outcome<Topology> {
     let document = read(path)?;
     let shown = |found: &Diagnostic| shown(found, &document);
-    let topology = Topology::compile_at(document.clone(), variables, path, folder)
+    let topology = Topology::compile_at(document.clone(), variables, &Extensions::new(), path, folder)
         .map_err(|mistake| Failure::failed(shown(&mistake)))?;
     topology.warnings().iter().map(shown).for_each(logging::warning);
     Ok(topology)

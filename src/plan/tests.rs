@@ -152,3 +152,15 @@ fn a_changed_window_is_told_as_a_file_has_it() {
         ["n: its window changes from `tumbling 1h` to `90s every 1500ms`"]
     );
 }
+
+#[test]
+fn a_file_on_disk_may_use_both_a_rust_function_and_a_lookup_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("t.yaml");
+    let text =
+        file("lookup: {table: rates, key: twice(key), as: rate}") + "tables: {rates: {file: r.csv, key: value.k}}";
+    std::fs::write(&path, text).unwrap();
+    std::fs::write(folder.path().join("r.csv"), "k\naa\n").unwrap();
+    assert!(Topology::from_file(&path).unwrap_err().message.contains("twice"));
+    Topology::from_file_with(&path, &Extensions::new().function("twice", |text: String| Ok(text.repeat(2)))).unwrap();
+}

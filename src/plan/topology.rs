@@ -49,6 +49,11 @@ impl Topology {
     /// Reads and compiles a topology file, with the defaults of its `vars`. The files that it refers to must be in its
     /// own folder, or below.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Diagnostic> {
+        Self::from_file_with(path, &Extensions::default())
+    }
+
+    /// Like [`Topology::from_file`], for a file that uses these functions and processors.
+    pub fn from_file_with(path: impl AsRef<Path>, extensions: &Extensions) -> Result<Self, Diagnostic> {
         let path = path.as_ref();
         let (file, mut bytes) = (path.display().to_string(), Vec::new());
         if let Err(error) = File::open(path).and_then(|opened| opened.take(MAX_READ_BYTES).read_to_end(&mut bytes)) {
@@ -59,7 +64,7 @@ impl Topology {
                 message: format!("cannot read it: {error}"),
             });
         }
-        Self::compile_at(Document::from_bytes(file, &bytes)?, &Variables::default(), path, folder_of(path))
+        Self::compile_at(Document::from_bytes(file, &bytes)?, &Variables::default(), extensions, path, folder_of(path))
     }
 
     /// Compiles `document`, with `variables` overriding its `vars`. The error is its first mistake.
@@ -84,6 +89,7 @@ impl Topology {
     pub fn compile_at(
         document: Document,
         variables: &Variables,
+        extensions: &Extensions,
         path: &Path,
         folder: &Path,
     ) -> Result<Self, Diagnostic> {
@@ -91,7 +97,7 @@ impl Topology {
             let (own, folder) = (fs::canonicalize(folder_of(path)).ok()?, fs::canonicalize(folder).ok()?);
             Some(own.strip_prefix(folder).ok()?.join(path.file_name()?))
         };
-        Self::compile_reading(document, variables, &Extensions::default(), &mut |written| {
+        Self::compile_reading(document, variables, extensions, &mut |written| {
             let from = within().ok_or_else(|| format!("the topology file is not in {}", folder.display()))?;
             reference::read_within(folder, &reference::resolve(&from, written)?)
         })
