@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use bytes::Bytes;
 use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use serde::{Deserialize, Serialize};
 
 use super::{At, Diagnostic};
 
@@ -14,14 +13,13 @@ use super::{At, Diagnostic};
 const FILE_LIMIT_BYTES: usize = 4 << 20;
 
 /// The text of a topology file, and the content of the files that it refers to.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Document {
     /// The file's name as messages show it. Empty for text that came from no file.
     pub file: String,
     /// The YAML or JSON.
     pub text: String,
     /// By the path that the text gives.
-    #[serde(default, with = "in_base64")]
     pub(crate) referenced: BTreeMap<PathBuf, Bytes>,
 }
 
@@ -98,24 +96,6 @@ impl Document {
     pub(super) fn diagnostic(&self, at: At, message: impl Into<String>) -> Diagnostic {
         let file = (!self.file.is_empty()).then(|| self.file.clone());
         Diagnostic { file, line: at.line, column: at.column, message: message.into() }
-    }
-}
-
-mod in_base64 {
-    use base64::Engine;
-    use base64::engine::general_purpose::STANDARD;
-    use serde::{Deserialize, Deserializer, Serializer, de};
-
-    use super::{BTreeMap, Bytes, PathBuf};
-
-    pub fn serialize<S: Serializer>(files: &BTreeMap<PathBuf, Bytes>, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_map(files.iter().map(|(path, content)| (path, STANDARD.encode(content))))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<PathBuf, Bytes>, D::Error> {
-        let decode =
-            |(path, text): (PathBuf, String)| Ok((path, STANDARD.decode(text).map_err(de::Error::custom)?.into()));
-        BTreeMap::deserialize(from)?.into_iter().map(decode).collect()
     }
 }
 
