@@ -44,8 +44,9 @@
 //! # Compatibility
 //!
 //! Later releases add fields and variants to what is marked `#[non_exhaustive]`. To make such a struct, start from its
-//! `new` or `default`, and set its fields. The only other crates in this API are `serde`, `serde_json`, `schemars` and
-//! `tokio`, each at version 1.
+//! `new` or `default`, and set its fields. The only other crates in this API are `serde`, `serde_json` and `tokio`,
+//! each at version 1. The implementations of `schemars::JsonSchema` are there to make `/openapi.json`, and are no part
+//! of the API.
 
 // The build with all features finds what nothing uses.
 #![cfg_attr(not(all(feature = "avro", feature = "protobuf", feature = "server")), allow(dead_code, unused_imports))]
