@@ -25,7 +25,8 @@ const DEFAULT_PORTS: std::ops::Range<u16> = 7420..7520;
 /// Run the topologies in a folder, as its files come, change and go
 ///
 /// Running it again, with the same data directory or the same brokers, starts another instance of the same application.
-/// SIGTERM and Ctrl-C commit, hand the tasks over and exit with 0.
+/// SIGTERM and Ctrl-C commit, hand the tasks over and exit with 0. With --instance-id the tasks are not handed over:
+/// they wait for a restart until the session timeout.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Run {
@@ -35,7 +36,8 @@ pub struct Run {
     /// The application, which names the group and prefixes the internal topics
     #[arg(long, env = "ANABRANCH_APP", value_name = "ID", default_value = "anabranch")]
     app: String,
-    /// Exit once all input is processed and committed; with 1 if a file was rejected, or a task failed or is waiting
+    /// Exit once all input is processed and committed; with 1 if a file was rejected, a task failed or is waiting, or
+    /// a topology is paused or outdated
     #[arg(long, env = "ANABRANCH_UNTIL_IDLE")]
     until_idle: bool,
     /// Threads that run tasks; each is a member of the group [default: the cores, at most 8]

@@ -27,7 +27,7 @@ pub struct Member {
     pub error: Option<String>,
 }
 
-/// What saving or deleting a topology did.
+/// What saving, deleting or steering a topology did.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
@@ -36,7 +36,8 @@ pub struct Change {
     pub name: String,
     /// The revision that was saved.
     pub revision: Option<String>,
-    /// On the instance that was asked: `unparked`, `rebalanced`, `updated` or `unchanged`; `removed` or `absent`.
+    /// On the instance that was asked: `unparked`, `rebalanced`, `updated` or `unchanged`; `removed` or `absent`;
+    /// `paused`, `resumed`, `restarted`, `skipped`, `reset` or `purged`.
     pub outcome: Option<String>,
     /// With `all`, how it went on each instance.
     #[serde(skip_serializing_if = "Vec::is_empty")]

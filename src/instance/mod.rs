@@ -218,7 +218,7 @@ impl Instance {
     }
 
     /// Waits until all input is processed and committed. It is an error if a file was rejected, or if a topology has
-    /// failed, is paused or is waiting for a topic.
+    /// failed, is paused or outdated, or is waiting for a topic.
     pub async fn until_idle(&self) -> Result<()> {
         self.call(|core| async move {
             let mut reasons = core.node.idle().await.stuck;
@@ -235,7 +235,8 @@ impl Instance {
         ousted.map_or(Ok(()), Err)
     }
 
-    /// Commits, hands the tasks over and stops. Calling it again does nothing.
+    /// Commits, hands the tasks over and stops. Calling it again does nothing. The tasks of an instance with an
+    /// [`instance_id`](InstanceBuilder::instance_id) are not handed over, but wait for it until the session timeout.
     ///
     /// It is an error if the log did not answer within the session timeout. Nothing is lost by that: the tasks' next
     /// owners do the uncommitted work again.
