@@ -10,13 +10,15 @@ mod resolve;
 mod tests;
 mod write;
 
+use std::sync::Arc;
+
 use smol_str::SmolStr;
 
 use crate::record::Value;
 
 const NANOS_PER_DAY: i64 = 86_400_000_000_000;
 
-/// A parsed schema. Two are equal if they read the same bytes as the same values.
+/// A parsed schema. Equal ones read the same bytes as the same values; names, aliases and defaults are compared too.
 #[derive(Debug, PartialEq)]
 pub struct Schema {
     root: Type,
@@ -26,10 +28,16 @@ pub struct Schema {
 
 #[derive(Debug, PartialEq)]
 struct Record {
-    /// With its namespace.
-    name: String,
-    aliases: Vec<SmolStr>,
+    name: Name,
     fields: Vec<Field>,
+}
+
+/// What a record or an enum is matched by in another version of the schema.
+#[derive(Debug, PartialEq)]
+struct Name {
+    /// With its namespace.
+    full: String,
+    aliases: Vec<SmolStr>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +52,8 @@ enum Type {
     Bytes(Option<u32>),
     String,
     Enum {
-        symbols: std::sync::Arc<[SmolStr]>,
+        name: Arc<Name>,
+        symbols: Arc<[SmolStr]>,
         default: Option<usize>,
     },
     Array(Box<Type>),

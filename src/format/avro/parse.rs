@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value as Json};
 use smol_str::SmolStr;
 
-use super::{Field, NANOS_PER_DAY, Record, Schema, Type, Unit};
+use super::{Field, NANOS_PER_DAY, Name, Record, Schema, Type, Unit};
 use crate::format::decimal;
 use crate::record::SchemaFile;
 
@@ -71,7 +71,8 @@ impl Parser {
                 let symbols = names(required(object, "symbols")?).ok_or("`symbols` must be a list of text")?;
                 let default =
                     symbols.iter().position(|symbol| object.get("default").is_some_and(|name| name == symbol.as_str()));
-                Type::Enum { symbols: symbols.into(), default }
+                let name = Name { full: full_name(object, namespace)?, aliases: aliases(object) };
+                Type::Enum { name: name.into(), symbols: symbols.into(), default }
             }
             Some("fixed") => {
                 logical(object, Type::Bytes(Some(number(object, "size").ok_or("a `fixed` needs a `size`")?)))
@@ -84,8 +85,8 @@ impl Parser {
 
     fn record(&mut self, object: &Object, namespace: &str) -> Parsed<Type> {
         let (name, index) = (full_name(object, namespace)?, self.records.len());
-        let aliases = object.get("aliases").and_then(names).unwrap_or_default();
-        self.records.push(Record { name: name.clone(), aliases, fields: Vec::new() });
+        let own = Name { full: name.clone(), aliases: aliases(object) };
+        self.records.push(Record { name: own, fields: Vec::new() });
         self.named.insert(name.clone(), Type::Record(index));
         let namespace = name.rsplit_once('.').map_or("", |(namespace, _)| namespace);
         let fields = object.get("fields").and_then(Json::as_array);
@@ -139,6 +140,10 @@ fn number(object: &Object, key: &str) -> Option<u32> {
 
 fn names(json: &Json) -> Option<Vec<SmolStr>> {
     json.as_array()?.iter().map(|name| name.as_str().map(SmolStr::new)).collect()
+}
+
+fn aliases(object: &Object) -> Vec<SmolStr> {
+    object.get("aliases").and_then(names).unwrap_or_default()
 }
 
 fn full_name(object: &Object, enclosing: &str) -> Parsed<String> {

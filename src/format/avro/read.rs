@@ -104,12 +104,12 @@ impl<'a> Reader<'a> {
             Type::Double => Value::Double(f64::from_le_bytes(self.input.array()?)),
             Type::Bytes(size) => Value::Bytes(self.bytes(*size)?.into()),
             Type::String => Value::text(utf8(self.bytes(None)?)?),
-            Type::Enum { symbols, .. } => Value::Text(self.one_of(symbols)?.clone()),
+            Type::Enum { symbols, .. } => Value::Text(self.input.one_of(symbols)?.clone()),
             Type::Decimal { size, scale, .. } => decimal::read(self.digits(*size)?, *scale),
             Type::Uuid => Value::Text(uuid::Uuid::from_bytes(self.input.array()?).to_smolstr()),
             Type::Instant(unit) => self.time(*unit, |nanos| Timestamp::from_nanos(nanos).map(Value::Timestamp))?,
             Type::Time(unit) => self.time(*unit, |nanos| Duration::from_nanos(nanos).map(Value::Duration))?,
-            Type::Union(branches) => return self.one_of(branches).and_then(|branch| self.value(branch, level)),
+            Type::Union(branches) => return self.input.one_of(branches).and_then(|branch| self.value(branch, level)),
             Type::Array(item) => {
                 let (level, mut items) = (descend(level)?, Vec::new());
                 self.each_item(|reader| reader.value(item, level).map(|value| items.push(value)))?;
@@ -144,11 +144,11 @@ impl<'a> Reader<'a> {
             Type::Double => self.input.take(8).map(drop),
             Type::Bytes(size) => self.bytes(*size).map(drop),
             Type::String => check_utf8(self.bytes(None)?),
-            Type::Enum { symbols, .. } => self.one_of(symbols).map(drop),
+            Type::Enum { symbols, .. } => self.input.one_of(symbols).map(drop),
             Type::Decimal { size, .. } => self.digits(*size).map(drop),
             Type::Uuid => self.input.take(16).map(drop),
             Type::Instant(unit) | Type::Time(unit) => self.integer(unit.is_long).map(drop),
-            Type::Union(branches) => self.one_of(branches).and_then(|branch| self.skip(branch, level)),
+            Type::Union(branches) => self.input.one_of(branches).and_then(|branch| self.skip(branch, level)),
             Type::Array(item) => descend(level).and_then(|level| self.each_item(|reader| reader.skip(item, level))),
             Type::Map(item) => {
                 let level = descend(level)?;
@@ -169,23 +169,12 @@ impl<'a> Reader<'a> {
             .try_for_each(|field| read(self, field).inspect_err(|_| _ = self.damaged.get_or_insert(&field.name)))
     }
 
-    /// Items come in blocks. A negative count is followed by the block's size, which a validating reader has no use for.
     fn each_item(&mut self, mut read: impl FnMut(&mut Self) -> Read<()>) -> Read<()> {
-        loop {
-            let count = self.input.zigzag()?;
-            match count {
-                0 => return Ok(()),
-                ..0 => _ = self.input.zigzag()?,
-                _ => {}
-            }
-            self.allowance.spend(count.unsigned_abs())?;
-            (0..count.unsigned_abs()).try_for_each(|_| read(self))?;
+        while let count @ 1.. = self.input.block_count()? {
+            self.allowance.spend(count)?;
+            (0..count).try_for_each(|_| read(self))?;
         }
-    }
-
-    #[inline]
-    fn one_of<T>(&mut self, choices: &'a [T]) -> Read<&'a T> {
-        usize::try_from(self.input.zigzag()?).ok().and_then(|index| choices.get(index)).ok_or(Damage::Index)
+        Ok(())
     }
 
     #[inline]
@@ -219,5 +208,24 @@ impl<'a> Reader<'a> {
     fn time(&mut self, unit: Unit, convert: fn(i128) -> Result<Value, ValueError>) -> Read<Value> {
         let count = self.integer(unit.is_long)?;
         Ok(convert(i128::from(count) * i128::from(unit.nanos)).unwrap_or(Value::Int(count)))
+    }
+}
+
+impl Cursor<'_> {
+    /// A union's branch or an enum's symbol.
+    #[inline]
+    pub(super) fn one_of<'c, T>(&mut self, choices: &'c [T]) -> Read<&'c T> {
+        usize::try_from(self.zigzag()?).ok().and_then(|index| choices.get(index)).ok_or(Damage::Index)
+    }
+
+    /// How many items the next block has; after the last, none. A negative count is followed by the block's size, which
+    /// a validating reader has no use for.
+    #[inline]
+    pub(super) fn block_count(&mut self) -> Read<u64> {
+        let count = self.zigzag()?;
+        if count < 0 {
+            self.zigzag()?;
+        }
+        Ok(count.unsigned_abs())
     }
 }

@@ -1,9 +1,12 @@
 //! Bringing a record that was written with one schema into the shape of another, as Avro's schema resolution does.
 //!
-//! The two schemas decide, not the values: records are matched by name, and fields by name or alias.
+//! The two schemas decide, not the values: records, enums and fields are matched by name or alias, and a scalar is
+//! only ever promoted.
+
+use std::mem::discriminant;
 
 use super::write::Writer;
-use super::{Record, Schema, Type};
+use super::{Name, Record, Schema, Type};
 use crate::format::fit::{Fit, Fitted, Misfit};
 use crate::format::wire::{Cursor, Damage, put_zigzag};
 use crate::record::{MAX_RECORD_BYTES, ValueError, too_large};
@@ -14,6 +17,35 @@ impl Schema {
         let mut resolver = Resolver { theirs, ours: self, input: Cursor(bytes), out: Vec::new() };
         resolver.value(&theirs.root, &self.root).map_err(|misfit| misfit.describe("Avro"))?;
         Ok(resolver.out)
+    }
+
+    /// What an error calls `kind`.
+    fn label(&self, kind: &Type) -> String {
+        let word = match kind {
+            Type::Record(index) => return format!("`{}`", self.records[*index].name.full),
+            Type::Enum { name, .. } => return format!("`{}`", name.full),
+            Type::Bytes(Some(size)) => return format!("fixed({size})"),
+            Type::Union(branches) => {
+                return format!("[{}]", Vec::from_iter(branches.iter().map(|kind| self.label(kind))).join(", "));
+            }
+            Type::Null => "null",
+            Type::Boolean => "boolean",
+            Type::Int => "int",
+            Type::Long => "long",
+            Type::Float => "float",
+            Type::Double => "double",
+            Type::Bytes(None) => "bytes",
+            Type::String => "string",
+            Type::Array(_) => "array",
+            Type::Map(_) => "map",
+            Type::Decimal { .. } => "decimal",
+            Type::Uuid => "uuid",
+            Type::Instant(unit) if unit.is_long => "timestamp",
+            Type::Instant(_) => "date",
+            Type::Time(unit) if unit.is_long => "time-micros",
+            Type::Time(_) => "time-millis",
+        };
+        word.into()
     }
 }
 
@@ -32,26 +64,34 @@ impl Resolver<'_> {
         }
         match (from, to) {
             (Type::Union(branches), _) => {
-                let index = usize::try_from(self.input.zigzag()?).ok();
-                self.value(index.and_then(|index| branches.get(index)).ok_or(Damage::Index)?, to)
+                let branch = self.input.one_of(branches)?;
+                self.value(branch, to)
             }
-            (_, Type::Union(branches)) => self.branch(from, branches),
+            (_, Type::Union(branches)) => {
+                let matching = branches.iter().enumerate().filter_map(|(at, to)| Some((self.distance(from, to)?, at)));
+                let (_, index) = matching.min().ok_or_else(|| self.mismatch(from, to))?;
+                put_zigzag(index as i64, &mut self.out);
+                self.value(from, &branches[index])
+            }
+            _ if self.distance(from, to).is_none() => Err(self.mismatch(from, to)),
             (Type::Record(from), Type::Record(to)) => self.record(&self.theirs.records[*from], &self.ours.records[*to]),
             (Type::Array(from), Type::Array(to)) => self.items(|resolver| resolver.value(from, to)),
             (Type::Map(from), Type::Map(to)) => self.items(|resolver| {
                 resolver.scalar(&Type::String, &Type::String)?;
                 resolver.value(from, to)
             }),
+            // By its count, since a time that is out of range has no value that tells its unit.
+            (Type::Instant(from), Type::Instant(to)) | (Type::Time(from), Type::Time(to)) => {
+                let nanos = i128::from(self.input.zigzag()?) * i128::from(from.nanos);
+                Writer::new(self.ours, Fit::Evolved, &mut self.out).time(nanos, *to)
+            }
+            // A logical type that only one side has is its underlying type.
+            _ if is_logical(from) != is_logical(to) => self.scalar(&underlying(from), &underlying(to)),
             _ => self.scalar(from, to),
         }
     }
 
     fn record(&mut self, from: &Record, to: &Record) -> Fitted<()> {
-        if !to.answers_to(&from.name) {
-            let Record { name, .. } = from;
-            let advice = "if it was renamed, list that name in the record's `aliases`";
-            return Err(Misfit::new(format_args!("expected a record `{}`, not `{name}`; {advice}", to.name)));
-        }
         let written = self.theirs.next_fields(&from.fields, &mut self.input)?;
         let after = self.input;
         for field in &to.fields {
@@ -69,69 +109,61 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    /// Takes the branch that is most like `from`. Only scalars are tried in turn, so nothing large is done twice.
-    fn branch(&mut self, from: &Type, branches: &[Type]) -> Fitted<()> {
-        let (input, start, mut first_misfit) = (self.input, self.out.len(), None);
-        let mut ranked: Vec<_> = branches.iter().enumerate().collect();
-        ranked.sort_by_key(|(_, to)| self.distance(from, to));
-        let tries = if matches!(from, Type::Record(_) | Type::Array(_) | Type::Map(_)) { 1 } else { ranked.len() };
-        for (index, to) in ranked.into_iter().take(tries) {
-            put_zigzag(index as i64, &mut self.out);
-            let Err(misfit) = self.value(from, to) else { return Ok(()) };
-            self.out.truncate(start);
-            self.input = input;
-            first_misfit.get_or_insert(misfit);
-        }
-        Err(first_misfit.unwrap_or_else(|| Misfit::new("the union has no branches")))
-    }
-
-    fn distance(&self, from: &Type, to: &Type) -> u8 {
-        match (from, to) {
-            (Type::Record(from), Type::Record(to)) => {
-                let (name, to) = (&self.theirs.records[*from].name, &self.ours.records[*to]);
-                u8::from(to.name != *name) + u8::from(!to.answers_to(name))
-            }
-            _ if from == to => 0,
-            _ if std::mem::discriminant(from) == std::mem::discriminant(to) => 1,
-            _ if is_promotion(&underlying(from), &underlying(to)) => 2,
-            (_, Type::Null) => 4,
-            _ => 3,
-        }
-    }
-
     fn items(&mut self, resolve: impl Fn(&mut Self) -> Fitted<()>) -> Fitted<()> {
         let mut index = 0;
-        loop {
-            let count = self.input.zigzag()?;
-            if count < 0 {
-                self.input.zigzag()?;
-            }
-            put_zigzag(count.saturating_abs(), &mut self.out);
-            if count == 0 {
-                return Ok(());
-            }
-            for _ in 0..count.unsigned_abs() {
+        while let count @ 1.. = self.input.block_count()? {
+            put_zigzag(count as i64, &mut self.out);
+            for _ in 0..count {
                 resolve(self).map_err(|misfit| misfit.in_item(index))?;
                 index += 1;
             }
         }
+        self.out.push(0);
+        Ok(())
     }
 
-    /// A logical type that only one side has is its underlying type. Between two, a time or an amount stays the same.
     fn scalar(&mut self, from: &Type, to: &Type) -> Fitted<()> {
-        let plain = (is_logical(from) != is_logical(to)).then(|| (underlying(from), underlying(to)));
-        let plain = plain.filter(|(from, to)| is_promotion(from, to));
-        let (from, to) = plain.as_ref().map_or((from, to), |(from, to)| (from, to));
         let value = self.theirs.next_value(from, &mut self.input)?;
         Writer::new(self.ours, Fit::Evolved, &mut self.out).value(to, &value, 0)
     }
+
+    /// How unlike `from` the type `to` is, or `None` if it cannot read it. Neither is a union.
+    fn distance(&self, from: &Type, to: &Type) -> Option<u8> {
+        match (from, to) {
+            (Type::Record(from), Type::Record(to)) => {
+                self.ours.records[*to].name.distance(&self.theirs.records[*from].name)
+            }
+            (Type::Enum { name: from, .. }, Type::Enum { name: to, .. }) => to.distance(from),
+            (Type::Array(_), Type::Array(_)) | (Type::Map(_), Type::Map(_)) => Some(0),
+            _ if from == to => Some(0),
+            (Type::Decimal { .. }, Type::Decimal { .. }) => Some(1),
+            (Type::String, Type::Bytes(None)) | (Type::Bytes(None), Type::String) => Some(3),
+            _ => {
+                let (plain_from, plain_to) = (underlying(from), underlying(to));
+                let is_same = plain_from == plain_to;
+                let distance = match is_logical(from) && is_logical(to) {
+                    true => (discriminant(from) == discriminant(to)).then_some(1)?,
+                    false => 2 + u8::from(!is_same),
+                };
+                (is_same || is_promotion(&plain_from, &plain_to)).then_some(distance)
+            }
+        }
+    }
+
+    #[cold]
+    fn mismatch(&self, from: &Type, to: &Type) -> Misfit {
+        let is_named = matches!(from, Type::Record(_) | Type::Enum { .. });
+        let advice = if is_named { "; if it was renamed, list that name in the type's `aliases`" } else { "" };
+        Misfit::new(format_args!("expected {}, not {}{advice}", self.ours.label(to), self.theirs.label(from)))
+    }
 }
 
-impl Record {
-    /// Namespaces are left out, as the specification asks.
-    fn answers_to(&self, name: &str) -> bool {
-        let is_same = |own: &str| own.rsplit('.').next() == name.rsplit('.').next();
-        is_same(&self.name) || self.aliases.iter().any(|alias| is_same(alias))
+impl Name {
+    /// Namespaces need not match, as the specification asks, but the same full name is closer.
+    fn distance(&self, written: &Self) -> Option<u8> {
+        let is_same = |own: &str| own.rsplit('.').next() == written.full.rsplit('.').next();
+        let answers = is_same(&self.full) || self.aliases.iter().any(|alias| is_same(alias));
+        answers.then(|| u8::from(self.full != written.full))
     }
 }
 
@@ -150,11 +182,8 @@ fn underlying(kind: &Type) -> Type {
 }
 
 fn is_promotion(from: &Type, to: &Type) -> bool {
-    use Type::{Bytes, Double, Float, Int, Long};
-    matches!(
-        (from, to),
-        (Int, Int | Long | Float | Double) | (Long, Long | Float | Double) | (Float, Double) | (Bytes(_), Bytes(_))
-    )
+    use Type::{Double, Float, Int, Long};
+    matches!((from, to), (Int, Long | Float | Double) | (Long, Float | Double) | (Float, Double))
 }
 
 impl From<Damage> for Misfit {

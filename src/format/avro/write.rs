@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use smol_str::SmolStr;
 
-use super::{Field, NANOS_PER_DAY, Record, Schema, Type, Unit};
+use super::{Field, NANOS_PER_DAY, Name, Record, Schema, Type, Unit};
 use crate::format::fit::{self, Fit, Fitted, Misfit};
 use crate::format::wire::{Cursor, put_zigzag};
 use crate::record::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Value, ValueError, too_deep, too_large};
@@ -93,7 +93,7 @@ impl<'a> Writer<'a> {
             }
             Type::Instant(unit) => self.time(fit::timestamp(value)?.nanos(), *unit)?,
             Type::Time(unit) => self.time(fit::duration(value)?.nanos.into(), *unit)?,
-            Type::Enum { symbols, default } => {
+            Type::Enum { symbols, default, .. } => {
                 let text = fit.text(value)?;
                 let index =
                     symbols.iter().position(|symbol| *symbol == *text).or(default.filter(|_| fit == Fit::Evolved));
@@ -196,7 +196,7 @@ impl<'a> Writer<'a> {
             let mut chosen: Option<(&str, Vec<u8>)> = None;
             for (index, branch) in branches.iter().enumerate() {
                 let Type::Record(record) = branch else { continue };
-                let Record { name, fields, .. } = &schema.records[*record];
+                let Record { name: Name { full: name, .. }, fields } = &schema.records[*record];
                 if (fields.len() == map.fields().len()) != is_exact {
                     continue;
                 }
@@ -248,7 +248,7 @@ impl<'a> Writer<'a> {
     }
 
     /// What is finer than the unit is cut off, as Java does.
-    fn time(&mut self, nanos: i128, unit: Unit) -> Fitted<()> {
+    pub fn time(&mut self, nanos: i128, unit: Unit) -> Fitted<()> {
         let count = i64::try_from(nanos.div_euclid(unit.nanos.into()));
         self.integer(&Value::Int(count.map_err(|_| Misfit::new("the time is out of range"))?), unit.is_long)
     }

@@ -255,6 +255,52 @@ fn types_evolve_as_the_specification_allows() {
 }
 
 #[test]
+fn the_enums_of_an_evolved_union_are_matched_by_name() {
+    let color = r#"{"type": "enum", "name": "Color", "symbols": ["RED"]}"#;
+    let size = r#"{"type": "enum", "name": "Size", "symbols": ["S", "M"], "default": "S"}"#;
+    for name in [r#""Color""#, r#""Hue", "aliases": ["Color"]"#] {
+        let ours = format!(r#"[{size}, {{"type": "enum", "name": {name}, "symbols": ["RED", "PINK"]}}]"#);
+        assert_eq!(resolved(color, &ours, "00").unwrap(), r#""RED""#);
+    }
+    assert!(resolved(color, size, "00").unwrap_err().contains("expected `Size`, not `Color`; if it was renamed"));
+}
+
+#[test]
+fn a_time_out_of_range_is_brought_into_the_local_unit() {
+    let [millis, micros] =
+        ["millis", "micros"].map(|unit| format!(r#"{{"type": "long", "logicalType": "timestamp-{unit}"}}"#));
+    let count = |json| String::from_iter(written(&avro(&millis), json).unwrap().iter().map(|b| format!("{b:02x}")));
+    assert_eq!(resolved(&millis, &micros, &count("-62135769600000")).unwrap(), "-62135769600000000");
+    let never = "9223372036854775807";
+    assert!(resolved(&millis, &micros, &count(never)).unwrap_err().contains("out of range"));
+    assert_eq!(resolved(&millis, &format!("[{millis}]"), &count(never)).unwrap(), never);
+}
+
+#[test]
+fn the_schemas_decide_what_can_be_read_whatever_the_value() {
+    let logical = |kind: &str, name: &str| format!(r#"{{"type": "{kind}", "logicalType": "{name}"}}"#);
+    let (date, millis) = (logical("int", "date"), logical("long", "timestamp-millis"));
+    let times = format!("[{date}, {}]", logical("long", "timestamp-micros"));
+    let symbols = r#"{"type": "enum", "name": "E", "symbols": ["A"], "default": "A"}"#;
+    let (map, fields) = (r#"{"type": "map", "values": "int"}"#, record("R", &[("a", r#""int""#)]));
+    assert_eq!(resolved(r#""string""#, &format!(r#"[{symbols}, "bytes"]"#), "0278").unwrap(), r#""eA==""#);
+    assert_eq!(resolved(&millis, &times, "0e").unwrap(), r#""1970-01-01T00:00:00.007Z""#);
+    assert_eq!(resolved(&date, &millis, "02").unwrap(), r#""1970-01-02T00:00:00Z""#);
+    for (theirs, ours, bytes, cause) in [
+        (r#""string""#, symbols, "0278", "expected `E`, not string"),
+        (r#""double""#, r#""float""#, "000000000000e03f", "expected float, not double"),
+        (r#""long""#, r#"["null", "int"]"#, "0e", "expected [null, int], not long"),
+        (&millis, &date, "00", "expected date, not timestamp"),
+        (&date, &logical("int", "time-millis"), "00", "expected time-millis, not date"),
+        (map, &fields, "0202610e00", "expected `R`, not map"),
+        (&fields, map, "0e", "expected map, not `R`"),
+    ] {
+        let error = resolved(theirs, ours, bytes).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn an_unknown_id_is_asked_for_again_after_a_while() {
     let mut schemas = schemas();
     let awaits = |schemas: &Schemas| {
