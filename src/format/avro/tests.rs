@@ -124,3 +124,15 @@ fn a_few_bytes_cannot_claim_more_than_the_limits() {
     }
     assert!(matches!(avro(nulls).to_value(&hex("80800800")), Ok(Value::List(items)) if items.len() == 65_536));
 }
+
+#[test]
+fn an_alias_stands_in_for_a_field_and_hides_none() {
+    let codec = avro(
+        r#"{"type": "record", "name": "R", "fields": [
+            {"name": "new", "aliases": ["old"], "type": "int", "default": 0},
+            {"name": "a", "aliases": ["b"], "type": "int", "default": 0}, {"name": "b", "type": "int", "default": 0}]}"#,
+    );
+    assert_eq!(written(&codec, r#"{"old": 2, "b": 1}"#), Ok(hex("04 00 02")));
+    assert!(written(&codec, r#"{"new": 1, "old": 2}"#).unwrap_err().starts_with("field `old`"));
+    assert!(written(&codec, r#"{"b": 1, "x": 2}"#).unwrap_err().starts_with("field `x`"));
+}

@@ -129,8 +129,9 @@ impl<'a> Writer<'a> {
         }
         let mut found = 0;
         for (at, field) in fields.iter().enumerate() {
-            let given = map.get(&field.name).or_else(|| field.aliases.iter().find_map(|alias| map.get(alias)));
-            found += usize::from(given.is_some());
+            let own = map.get(&field.name);
+            found += usize::from(own.is_some());
+            let given = own.or_else(|| map.get(alias_in(map, field, fields)?));
             match (kept(at), given) {
                 (Some(bytes), _) => self.out.extend_from_slice(bytes),
                 (None, Some(value)) => {
@@ -140,8 +141,8 @@ impl<'a> Writer<'a> {
             }
         }
         if found < map.fields().len() {
-            let is_known =
-                |name: &SmolStr| fields.iter().any(|field| field.name == *name || field.aliases.contains(name));
+            let aliases: Vec<_> = fields.iter().filter_map(|field| alias_in(map, field, fields)).collect();
+            let is_known = |name: &SmolStr| aliases.contains(&name) || fields.iter().any(|field| field.name == *name);
             if let Some((name, _)) = map.fields().iter().find(|(name, _)| !is_known(name)) {
                 return Err(Misfit::unknown_field(name, self.fit));
             }
@@ -269,6 +270,13 @@ impl<'a> Writer<'a> {
         self.out.extend_from_slice(bytes);
         Ok(())
     }
+}
+
+/// The alias that stands in for `field` where `map` lacks its name. The name of another of `fields` never does.
+fn alias_in<'f>(map: &Map, field: &'f Field, fields: &[Field]) -> Option<&'f SmolStr> {
+    let is_free = |alias: &SmolStr| fields.iter().all(|other| other.name != *alias);
+    let alias = field.aliases.iter().find(|alias| map.get(alias).is_some() && is_free(alias))?;
+    map.get(&field.name).is_none().then_some(alias)
 }
 
 fn is_nullable(kind: &Type) -> bool {
