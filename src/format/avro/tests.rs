@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use crate::format::samples::{avro, check_damage, hex, read, written};
-use crate::format::{Codec, Decoder, Projection};
+use crate::format::{Codec, Decoder, Fit, Projection};
 use crate::record::{Encoding, Value};
 
 const ORDER: &str = r#"{"type": "record", "name": "Order", "namespace": "shop", "fields": [
@@ -135,4 +135,34 @@ fn an_alias_stands_in_for_a_field_and_hides_none() {
     assert_eq!(written(&codec, r#"{"old": 2, "b": 1}"#), Ok(hex("04 00 02")));
     assert!(written(&codec, r#"{"new": 1, "old": 2}"#).unwrap_err().starts_with("field `old`"));
     assert!(written(&codec, r#"{"b": 1, "x": 2}"#).unwrap_err().starts_with("field `x`"));
+}
+
+#[test]
+fn a_union_keeps_the_type_of_a_number() {
+    for (schema, json, bytes) in [
+        (r#"["int", "float"]"#, "2.0", "02 00000040"),
+        (r#"["float", "int"]"#, "2", "02 04"),
+        (r#"["float", "double"]"#, "2.0", "02 0000000000000040"),
+        (r#"["int", "float"]"#, "16777217.0", "00 82808010"),
+    ] {
+        assert_eq!(written(&avro(schema), json), Ok(hex(bytes)), "{json} as {schema}");
+    }
+}
+
+#[test]
+fn a_default_takes_the_first_branch_that_fits() {
+    for (kind, default, bytes) in [
+        (r#"["double", "long"]"#, "0", "00 0000000000000000"),
+        (r#"["bytes", "string"]"#, r#""a""#, "00 0261"),
+        (r#"["null", "int", "string"]"#, r#""""#, "04 00"),
+        (r#"["int", "string"]"#, r#""1""#, "02 0231"),
+    ] {
+        let field = format!(r#"{{"name": "a", "type": {kind}, "default": {default}}}"#);
+        let codec = avro(&format!(r#"{{"type": "record", "name": "R", "fields": [{field}]}}"#));
+        for fit in [Fit::Strict, Fit::Cells] {
+            let mut out = Vec::new();
+            codec.payload().write(&Value::Map(Vec::new().into()), fit, &mut out).unwrap();
+            assert_eq!(out, hex(bytes), "{field}");
+        }
+    }
 }

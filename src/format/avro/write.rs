@@ -6,7 +6,7 @@ use smol_str::SmolStr;
 
 use super::{Field, NANOS_PER_DAY, Name, Record, Schema, Type, Unit};
 use crate::format::fit::{self, Fit, Fitted, Misfit};
-use crate::format::wire::{Cursor, put_zigzag};
+use crate::format::wire::{Cursor, put_zigzag, widen};
 use crate::record::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Value, ValueError, too_deep, too_large};
 
 /// Unions of records inside one another can be tried in exponentially many ways.
@@ -154,9 +154,11 @@ impl<'a> Writer<'a> {
     pub fn absent(&mut self, field: &Field, level: usize) -> Fitted<()> {
         match &field.default {
             Some(default) => {
-                let was_default = std::mem::replace(&mut self.is_default, true);
+                // What is forgiven in the input must not steer a default to another branch.
+                let outer = (self.is_default, self.fit);
+                (self.is_default, self.fit) = (true, Fit::Strict);
                 let written = self.value(&field.kind, default, level);
-                self.is_default = was_default;
+                (self.is_default, self.fit) = outer;
                 written
             }
             None if is_nullable(&field.kind) => self.value(&field.kind, &Value::Null, level),
@@ -164,7 +166,8 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Takes the first branch that fits, trying those of the value's own type before those that would convert it.
+    /// Takes the first branch that fits, trying those of the value's own type before those that would convert it. A
+    /// default has no type of its own, so the schema's order decides.
     fn union(&mut self, branches: &[Type], value: &Value, level: usize) -> Fitted<()> {
         if let Value::Map(map) = value
             && !self.is_default
@@ -174,8 +177,14 @@ impl<'a> Writer<'a> {
             return Ok(());
         }
         let (start, mut first_misfit) = (self.out.len(), None);
-        let ranked = |own: bool| branches.iter().enumerate().filter(move |(_, kind)| is_own_type(kind, value) == own);
-        for (index, branch) in ranked(true).chain(ranked(false)) {
+        let is_in_order = self.is_default && !value.is_null();
+        let ranked = |wanted| {
+            branches
+                .iter()
+                .enumerate()
+                .filter(move |(_, kind)| wanted == if is_in_order { 0 } else { rank(kind, value) })
+        };
+        for (index, branch) in (0..=2).flat_map(ranked) {
             if matches!(branch, Type::Null) && !self.fit.is_null(value) {
                 continue;
             }
@@ -281,6 +290,16 @@ fn alias_in<'f>(map: &Map, field: &'f Field, fields: &[Field]) -> Option<&'f Smo
 
 fn is_nullable(kind: &Type) -> bool {
     matches!(kind, Type::Null) || matches!(kind, Type::Union(branches) if branches.contains(&Type::Null))
+}
+
+/// A `float` that keeps a number's digits goes after a `double`, and before the integers.
+fn rank(kind: &Type, value: &Value) -> u8 {
+    let fits_float = |number: f64| widen(number as f32).to_double() == Some(number);
+    match (kind, value) {
+        _ if is_own_type(kind, value) => 0,
+        (Type::Float, Value::Double(_) | Value::Number(_)) if value.to_double().is_some_and(fits_float) => 1,
+        _ => 2,
+    }
 }
 
 fn is_own_type(kind: &Type, value: &Value) -> bool {
