@@ -14,9 +14,11 @@ use crate::record::{MAX_RECORD_BYTES, ValueError, too_large};
 impl Schema {
     /// What this schema would have written for `bytes`, which `theirs` [accepts](Self::accepts).
     pub fn resolve(&self, theirs: &Self, bytes: &[u8]) -> Result<Vec<u8>, ValueError> {
-        let mut resolver = Resolver { theirs, ours: self, input: Cursor(bytes), out: Vec::new() };
+        let mut out = Vec::new();
+        let writer = Writer::new(self, Fit::Evolved, &mut out);
+        let mut resolver = Resolver { theirs, ours: self, input: Cursor(bytes), writer };
         resolver.value(&theirs.root, &self.root).map_err(|misfit| misfit.describe("Avro"))?;
-        Ok(resolver.out)
+        Ok(out)
     }
 
     /// What an error calls `kind`.
@@ -53,13 +55,14 @@ struct Resolver<'a> {
     theirs: &'a Schema,
     ours: &'a Schema,
     input: Cursor<'a>,
-    out: Vec<u8>,
+    /// One for the whole record, so that its limits hold for all of it.
+    writer: Writer<'a>,
 }
 
 impl Resolver<'_> {
     fn value(&mut self, from: &Type, to: &Type) -> Fitted<()> {
         // Defaults can make a record far larger than it was.
-        if self.out.len() > MAX_RECORD_BYTES {
+        if self.writer.out.len() > MAX_RECORD_BYTES {
             return Err(Misfit::new(too_large()));
         }
         match (from, to) {
@@ -70,7 +73,7 @@ impl Resolver<'_> {
             (_, Type::Union(branches)) => {
                 let matching = branches.iter().enumerate().filter_map(|(at, to)| Some((self.distance(from, to)?, at)));
                 let (_, index) = matching.min().ok_or_else(|| self.mismatch(from, to))?;
-                put_zigzag(index as i64, &mut self.out);
+                put_zigzag(index as i64, self.writer.out);
                 self.value(from, &branches[index])
             }
             _ if self.distance(from, to).is_none() => Err(self.mismatch(from, to)),
@@ -83,7 +86,7 @@ impl Resolver<'_> {
             // By its count, since a time that is out of range has no value that tells its unit.
             (Type::Instant(from), Type::Instant(to)) | (Type::Time(from), Type::Time(to)) => {
                 let nanos = i128::from(self.input.zigzag()?) * i128::from(from.nanos);
-                Writer::new(self.ours, Fit::Evolved, &mut self.out).time(nanos, *to)
+                self.writer.time(nanos, *to)
             }
             // A logical type that only one side has is its underlying type.
             _ if is_logical(from) != is_logical(to) => self.scalar(&underlying(from), &underlying(to)),
@@ -101,7 +104,7 @@ impl Resolver<'_> {
                     self.input = Cursor(written[at]);
                     self.value(&from.fields[at].kind, &field.kind)
                 }
-                None => Writer::new(self.ours, Fit::Strict, &mut self.out).absent(field, 0),
+                None => self.writer.absent(field, 0),
             };
             resolved.map_err(|misfit| misfit.in_field(&field.name))?;
         }
@@ -112,19 +115,19 @@ impl Resolver<'_> {
     fn items(&mut self, resolve: impl Fn(&mut Self) -> Fitted<()>) -> Fitted<()> {
         let mut index = 0;
         while let count @ 1.. = self.input.block_count()? {
-            put_zigzag(count as i64, &mut self.out);
+            put_zigzag(count as i64, self.writer.out);
             for _ in 0..count {
                 resolve(self).map_err(|misfit| misfit.in_item(index))?;
                 index += 1;
             }
         }
-        self.out.push(0);
+        self.writer.out.push(0);
         Ok(())
     }
 
     fn scalar(&mut self, from: &Type, to: &Type) -> Fitted<()> {
         let value = self.theirs.next_value(from, &mut self.input)?;
-        Writer::new(self.ours, Fit::Evolved, &mut self.out).value(to, &value, 0)
+        self.writer.value(to, &value, 0)
     }
 
     /// How unlike `from` the type `to` is, or `None` if it cannot read it. Neither is a union.

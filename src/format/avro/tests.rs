@@ -101,21 +101,30 @@ fn damage_never_panics_and_a_projection_never_changes_a_result() {
     assert_eq!(read(&*codec, &bytes[..4]).unwrap_err(), "invalid Avro in field `note`: the record ends too soon");
 }
 
+/// Each level doubles the values that no bytes at all stand for.
+fn doubling() -> String {
+    (0..40).fold(r#"{"type": "record", "name": "R0", "fields": []}"#.to_owned(), |inner, at| {
+        let first = format!(r#"{{"name": "a", "type": {inner}, "default": {{}}}}"#);
+        let second = format!(r#"{{"name": "b", "type": "R{at}", "default": {{}}}}"#);
+        format!(r#"{{"type": "record", "name": "R{}", "fields": [{first}, {second}]}}"#, at + 1)
+    })
+}
+
+#[test]
+fn defaults_cannot_claim_more_than_the_limits() {
+    assert!(written(&avro(&doubling()), "{}").unwrap_err().contains("limit of 16 MiB"));
+}
+
 #[test]
 fn a_few_bytes_cannot_claim_more_than_the_limits() {
     let nulls = r#"{"type": "array", "items": "null"}"#;
     let endless = r#"{"type": "record", "name": "R", "fields": [{"name": "r", "type": "R"}]}"#;
-    // Each level doubles the values that no bytes at all stand for.
-    let doubling = (0..40).fold(r#"{"type": "record", "name": "R0", "fields": []}"#.to_owned(), |inner, at| {
-        let fields = format!(r#"[{{"name": "a", "type": {inner}}}, {{"name": "b", "type": "R{at}"}}]"#);
-        format!(r#"{{"type": "record", "name": "R{}", "fields": {fields}}}"#, at + 1)
-    });
     for (schema, bytes, cause) in [
         (nulls, "feffffffffffffff7f00".to_owned(), "limit of 16 MiB"),
         (nulls, "808008".repeat(100) + "00", "limit of 16 MiB"),
         (r#""bytes""#, "feffffffffffffff7f".to_owned(), "ends too soon"),
         (endless, String::new(), "limit of 128 levels"),
-        (&doubling, String::new(), "limit of 16 MiB"),
+        (&doubling(), String::new(), "limit of 16 MiB"),
     ] {
         for projection in [Projection::default(), Projection::whole()] {
             let error = Decoder::new(Arc::new(avro(schema)), &projection).decode(Some(&hex(&bytes))).unwrap_err();

@@ -12,6 +12,9 @@ use crate::record::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Value, ValueError,
 /// Unions of records inside one another can be tried in exponentially many ways.
 const MAX_FAILED_BRANCHES: usize = 1 << 20;
 
+/// Defaults that take no bytes can hold exponentially many more. A record may have this many beyond one for each byte.
+const MAX_SPARE_DEFAULTS: usize = 1 << 18;
+
 /// The times, in milliseconds, that a count in text may stand for: from 2001 to 2286. Other digits are more likely a
 /// date such as 20250301, a spreadsheet's serial number, or in another unit.
 const LIKELY_MILLIS: std::ops::Range<f64> = 1e12..1e13;
@@ -43,15 +46,16 @@ impl Schema {
 pub(super) struct Writer<'a> {
     schema: &'a Schema,
     fit: Fit,
-    out: &'a mut Vec<u8>,
+    pub out: &'a mut Vec<u8>,
     /// The value at hand is from the schema, whose JSON has its own way with bytes.
     is_default: bool,
     failed_branches: usize,
+    defaults: usize,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(schema: &'a Schema, fit: Fit, out: &'a mut Vec<u8>) -> Self {
-        Self { schema, fit, out, is_default: false, failed_branches: 0 }
+        Self { schema, fit, out, is_default: false, failed_branches: 0, defaults: 0 }
     }
 
     pub fn value(&mut self, kind: &Type, value: &Value, level: usize) -> Fitted<()> {
@@ -152,6 +156,10 @@ impl<'a> Writer<'a> {
 
     /// Writes a field that has no value.
     pub fn absent(&mut self, field: &Field, level: usize) -> Fitted<()> {
+        self.defaults += 1;
+        if self.defaults > self.out.len() + MAX_SPARE_DEFAULTS {
+            return Err(Misfit::new(too_large()));
+        }
         match &field.default {
             Some(default) => {
                 // What is forgiven in the input must not steer a default to another branch.
