@@ -15,6 +15,8 @@ type Object = Map<String, Json>;
 #[derive(Default)]
 struct Parser {
     named: BTreeMap<String, Type>,
+    /// The names that the file at hand defines. It may repeat one of an earlier file.
+    defined: BTreeSet<String>,
     records: Vec<Record>,
 }
 
@@ -24,6 +26,7 @@ impl Schema {
         let (mut parser, mut root) = (Parser::default(), Type::Null);
         for SchemaFile { name, text, .. } in files {
             let json = serde_json::from_str(text).map_err(|error| format!("{name}: invalid JSON: {error}"))?;
+            parser.defined.clear();
             root = parser.kind(&json, "").map_err(|cause| format!("{name}: {cause}"))?;
         }
         Ok(Self { root, records: parser.records })
@@ -79,15 +82,23 @@ impl Parser {
             }
             _ => return Ok(logical(object, self.kind(inner, namespace)?)),
         };
-        self.named.insert(full_name(object, namespace)?, kind.clone());
+        self.define(full_name(object, namespace)?, kind.clone())?;
         Ok(kind)
+    }
+
+    fn define(&mut self, name: String, kind: Type) -> Parsed<()> {
+        if !self.defined.insert(name.clone()) {
+            return Err(format!("`{name}` is defined twice; after the first time, give only its name"));
+        }
+        self.named.insert(name, kind);
+        Ok(())
     }
 
     fn record(&mut self, object: &Object, namespace: &str) -> Parsed<Type> {
         let (name, index) = (full_name(object, namespace)?, self.records.len());
         let own = Name { full: name.clone(), aliases: aliases(object) };
         self.records.push(Record { name: own, fields: Vec::new() });
-        self.named.insert(name.clone(), Type::Record(index));
+        self.define(name.clone(), Type::Record(index))?;
         let namespace = name.rsplit_once('.').map_or("", |(namespace, _)| namespace);
         let fields = object.get("fields").and_then(Json::as_array);
         let mut seen = BTreeSet::new();

@@ -144,6 +144,8 @@ fn an_avro_schema_that_cannot_be_used_names_the_file_and_the_cause() {
         ),
         (r#"{"type": "record", "name": "R"}"#, "needs a list of `fields`"),
         (r#"[null, "int"]"#, "written in quotes"),
+        (&record("R", &[("a", &record("R", &[]))]), "field `a`: `R` is defined twice"),
+        (r#"[{"type": "fixed", "name": "F", "size": 1}, {"type": "enum", "name": "F", "symbols": []}]"#, "twice"),
     ] {
         let error = local(SchemaKind::Avro, &[("a.avsc", text)], None).unwrap_err();
         assert!(error.contains(cause), "{error}");
