@@ -64,7 +64,10 @@ fn field(declared: &FieldDescriptor, ids: &Ids) -> Field {
         Declared::Bool => Kind::Bool,
         Declared::String => Kind::String,
         Declared::Bytes => Kind::Bytes,
-        Declared::Enum(names) => Kind::Enum(names.values().map(|one| (one.number(), one.name().into())).collect()),
+        // In the order of the file, since a number with aliases is read as its first name.
+        Declared::Enum(names) => Kind::Enum(
+            names.enum_descriptor_proto().value.iter().map(|one| (one.number(), one.name().into())).collect(),
+        ),
         Declared::Message(message) if declared.is_group() => Kind::Group(ids[message.full_name()]),
         Declared::Message(message) => Kind::Message(ids[message.full_name()]),
     };

@@ -160,3 +160,11 @@ fn a_schema_that_cannot_be_used_names_the_file_and_the_cause() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn an_enum_with_aliases_is_read_as_its_first_name() {
+    let codec = with_field("enum E { option allow_alias = true; NONE = 0; UNSET = 0; STARTED = 1; RUNNING = 1; } E");
+    assert_eq!(read(&codec, &hex("0801")).unwrap(), r#"{"a":"STARTED"}"#);
+    assert_eq!(read(&codec, b"").unwrap(), r#"{"a":"NONE"}"#);
+    assert_eq!(written(&codec, r#"{"a": "RUNNING"}"#), Ok(hex("0801")));
+}
