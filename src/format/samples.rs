@@ -22,7 +22,8 @@ pub fn avro(schema: &str) -> Local {
 pub fn protobuf(declarations: &str) -> Local {
     let google = ["protobuf/timestamp", "protobuf/duration", "protobuf/struct", "protobuf/wrappers", "type/date"];
     let imports: String = google.map(|name| format!("import 'google/{name}.proto';")).concat();
-    let text = format!("syntax = 'proto3'; {imports} import 'confluent/type/decimal.proto'; {declarations}");
+    let decimals = "import 'confluent/type/decimal.proto'; import 'google/type/decimal.proto';";
+    let text = format!("syntax = 'proto3'; {imports} {decimals} {declarations}");
     local(SchemaKind::Protobuf, &[("m.proto", &text)], Some("M")).unwrap()
 }
 

@@ -168,3 +168,15 @@ fn an_enum_with_aliases_is_read_as_its_first_name() {
     assert_eq!(read(&codec, b"").unwrap(), r#"{"a":"NONE"}"#);
     assert_eq!(written(&codec, r#"{"a": "RUNNING"}"#), Ok(hex("0801")));
 }
+
+#[test]
+fn a_decimal_may_have_a_negative_scale_or_no_digits() {
+    for (declaration, bytes, json) in [
+        ("confluent.type.Decimal", "0a0e 0a01f4 18feffffffffffffffff01", "-1200"),
+        ("confluent.type.Decimal", "0a0e 0a010c 18d8ffffffffffffffff01", "12e40"),
+        ("confluent.type.Decimal", "0a00", "0"),
+        ("google.type.Decimal", "0a00", "0"),
+    ] {
+        assert_eq!(read(&with_field(declaration), &hex(bytes)), Ok(format!(r#"{{"a":{json}}}"#)));
+    }
+}

@@ -61,11 +61,14 @@ impl WellKnown {
                 member => member.cloned().unwrap_or_default(),
             }),
             (Self::BinaryDecimal, Value::Bytes(digits)) if digits.len() <= decimal::MAX_BYTES => {
-                Some(decimal::read(digits, int(2)?.try_into().ok().filter(|scale| *scale <= decimal::MAX_SCALE)?))
+                let scale = int(2)?;
+                let places = scale.unsigned_abs().try_into().ok().filter(|places| *places <= decimal::MAX_SCALE)?;
+                match scale {
+                    0.. => Some(decimal::read(digits, places)),
+                    _ => number(&format!("{}e{places}", decimal::read(digits, 0))),
+                }
             }
-            (Self::TextDecimal, Value::Text(text)) => {
-                parse_decimal(text).map(Value::Decimal).or_else(|| Number::parse(text.as_bytes()))
-            }
+            (Self::TextDecimal, Value::Text(text)) => number(if text.is_empty() { "0" } else { text }),
             (Self::BinaryDecimal | Self::TextDecimal, _) => None,
         }
     }
@@ -111,6 +114,10 @@ impl WellKnown {
         };
         Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
     }
+}
+
+fn number(text: &str) -> Option<Value> {
+    parse_decimal(text).map(Value::Decimal).or_else(|| Number::parse(text.as_bytes()))
 }
 
 fn text_of(value: &Value) -> Fitted<Value> {
