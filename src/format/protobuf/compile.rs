@@ -79,9 +79,9 @@ fn field(declared: &FieldDescriptor, ids: &Ids) -> Field {
         Cardinality::Optional if declared.supports_presence() => Label::Optional,
         Cardinality::Optional => Label::Implicit,
     };
+    let proto = declared.field_descriptor_proto();
     // With their defaults, all the members of a oneof would look set.
-    let has_default =
-        declared.field_descriptor_proto().default_value.is_some() && declared.containing_oneof().is_none();
+    let has_default = proto.default_value.is_some() && declared.containing_oneof().is_none();
     let unset = match label {
         Label::Map => Value::Map(Vec::new().into()),
         Label::Repeated { .. } => Value::List(Vec::new().into()),
@@ -92,7 +92,8 @@ fn field(declared: &FieldDescriptor, ids: &Ids) -> Field {
         name: declared.name().into(),
         json_name: declared.json_name().into(),
         number: declared.number(),
-        oneof: declared.field_descriptor_proto().oneof_index,
+        // A proto3 `optional` is alone in a oneof, and looking for its rivals would take a pass over the message.
+        oneof: proto.oneof_index.filter(|_| !proto.proto3_optional()),
         kind,
         label,
         unset,

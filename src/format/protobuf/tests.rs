@@ -1,8 +1,9 @@
 use std::sync::Arc;
 
+use super::Schema;
 use crate::format::samples::{check_damage, hex, local, protobuf, read, written};
 use crate::format::{Codec, Local};
-use crate::record::{Encoding, SchemaKind};
+use crate::record::{Encoding, SchemaFile, SchemaKind};
 
 const ORDER: &str = "
     enum State { NEW = 0; PAID = 1; }
@@ -179,4 +180,13 @@ fn a_decimal_may_have_a_negative_scale_or_no_digits() {
     ] {
         assert_eq!(read(&with_field(declaration), &hex(bytes)), Ok(format!(r#"{{"a":{json}}}"#)));
     }
+}
+
+#[test]
+fn an_optional_field_is_not_searched_for_as_a_member_of_a_oneof() {
+    let text = "syntax = 'proto3'; message M { optional int32 a = 1; oneof one { int32 b = 2; } }";
+    let file = SchemaFile { name: "m.proto".into(), text: text.into(), references: Vec::new() };
+    let schema = Schema::parse(&[file]).unwrap();
+    let fields = &schema.message(schema.find(None).unwrap()).fields;
+    assert_eq!(Vec::from_iter(fields.iter().map(|field| field.oneof.is_some())), [false, true]);
 }
