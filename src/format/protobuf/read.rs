@@ -1,7 +1,5 @@
 //! Decoding Protobuf: one pass checks all of a record, and then only what is asked for is built.
 
-use std::borrow::Cow;
-
 use smol_str::{SmolStr, ToSmolStr};
 
 use super::scan::{self, Checker, Entry, entries};
@@ -12,7 +10,7 @@ use crate::record::{self, Decoded, Number, Value, ValueError};
 impl Schema {
     /// Decodes all of `bytes`.
     pub fn read(&self, id: MessageId, bytes: &[u8]) -> Result<Value, ValueError> {
-        self.check(id, bytes).map(|()| self.message_value(id, bytes))
+        self.check(id, bytes).map(|()| self.message_value(id, &[bytes]))
     }
 
     /// Fills the slots of `decoded`, or decodes everything if the message is a well-known type.
@@ -23,8 +21,8 @@ impl Schema {
         }
         self.check(id, bytes)?;
         for (name, slot) in &mut decoded.slots {
-            *slot =
-                message.fields.iter().find(|field| field.name == *name).map(|field| self.search(message, field, bytes));
+            let field = message.fields.iter().find(|field| field.name == *name);
+            *slot = field.map(|field| self.search(message, field, entries(bytes)));
         }
         Ok(())
     }
@@ -34,22 +32,24 @@ impl Schema {
         checker.message(self.message(id), bytes, 0).map_err(|damage| damage.describe("Protobuf", checker.damaged))
     }
 
-    fn message_value(&self, id: MessageId, bytes: &[u8]) -> Value {
+    /// A message that is set more than once is merged, which is what reading its `pieces` as one does.
+    fn message_value(&self, id: MessageId, pieces: &[&[u8]]) -> Value {
         let message = self.message(id);
-        let fields = self.fields(message, bytes);
+        let fields = self.fields(message, pieces);
         message.well_known.and_then(|known| known.to_value(&fields)).unwrap_or_else(|| Value::Map(fields.into()))
     }
 
-    fn fields(&self, message: &Message, bytes: &[u8]) -> Vec<record::Field> {
+    fn fields(&self, message: &Message, pieces: &[&[u8]]) -> Vec<record::Field> {
+        let all = pieces.iter().flat_map(|piece| entries(piece));
         let mut found: Vec<_> =
-            entries(bytes).filter_map(|entry| Some((message.position(entry.number)?, entry))).collect();
+            all.clone().filter_map(|entry| Some((message.position(entry.number)?, entry))).collect();
         found.sort_by_key(|(position, _)| *position);
         let mut rest = &found[..];
         let value = |(position, field): (usize, &Field)| {
             let own;
             (own, rest) = rest.split_at(rest.iter().take_while(|entry| entry.0 == position).count());
             let value = match (field.oneof, own) {
-                (Some(_), [_, ..]) => self.search(message, field, bytes),
+                (Some(_), [_, ..]) => self.search(message, field, all.clone()),
                 _ => self.field_value(field, own.iter().map(|entry| entry.1)),
             };
             (field.name.clone(), value)
@@ -58,13 +58,13 @@ impl Schema {
     }
 
     /// One field of a message. Setting a member of a oneof clears what was set before.
-    fn search(&self, message: &Message, field: &Field, bytes: &[u8]) -> Value {
+    fn search<'a>(&self, message: &Message, field: &Field, all: impl Iterator<Item = Entry<'a>> + Clone) -> Value {
         let is_rival = |entry: &Entry<'_>| {
             entry.number != field.number
                 && message.position(entry.number).is_some_and(|at| message.fields[at].oneof == field.oneof)
         };
-        let rival = field.oneof.and_then(|_| entries(bytes).enumerate().filter(|(_, entry)| is_rival(entry)).last());
-        let since = entries(bytes).skip(rival.map_or(0, |(at, _)| at + 1));
+        let rival = field.oneof.and_then(|_| all.clone().enumerate().filter(|(_, entry)| is_rival(entry)).last());
+        let since = all.skip(rival.map_or(0, |(at, _)| at + 1));
         self.field_value(field, since.filter(|entry| entry.number == field.number))
     }
 
@@ -73,7 +73,7 @@ impl Schema {
         let all = |found| std::iter::once(first).chain(found);
         match (field.label, &field.kind) {
             (Label::Map, Kind::Message(id)) => Value::Map(
-                all(found).filter_map(|entry| map_entry(self.fields(self.message(*id), entry.bytes))).collect(),
+                all(found).filter_map(|entry| map_entry(self.fields(self.message(*id), &[entry.bytes]))).collect(),
             ),
             (Label::Repeated { .. }, kind) => {
                 let mut items = Vec::new();
@@ -88,12 +88,13 @@ impl Schema {
                 }
                 Value::List(items.into())
             }
-            // A message that is set twice is merged, which is what reading the two as one does.
-            (_, Kind::Message(id) | Kind::Group(id)) => {
-                let mut merged = Cow::Borrowed(first.bytes);
-                found.for_each(|entry| merged.to_mut().extend_from_slice(entry.bytes));
-                self.message_value(*id, &merged)
-            }
+            (_, Kind::Message(id) | Kind::Group(id)) => match found.next() {
+                None => self.message_value(*id, &[first.bytes]),
+                Some(second) => {
+                    let pieces = [first, second].into_iter().chain(found).map(|entry| entry.bytes);
+                    self.message_value(*id, &Vec::from_iter(pieces))
+                }
+            },
             (_, kind) => self.item(kind, found.last().unwrap_or(first)),
         }
     }
@@ -102,7 +103,7 @@ impl Schema {
         match kind {
             Kind::String => Value::text(utf8(entry.bytes).unwrap_or_default()),
             Kind::Bytes => Value::Bytes(entry.bytes.into()),
-            Kind::Message(id) | Kind::Group(id) => self.message_value(*id, entry.bytes),
+            Kind::Message(id) | Kind::Group(id) => self.message_value(*id, &[entry.bytes]),
             _ => kind.scalar(entry.bits),
         }
     }

@@ -34,7 +34,7 @@ impl Kind {
 }
 
 /// The entries of bytes that have been checked.
-pub fn entries(bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> {
+pub fn entries(bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> + Clone {
     let mut input = Cursor(bytes);
     std::iter::from_fn(move || entry(&mut input).ok())
 }

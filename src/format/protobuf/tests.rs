@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use super::Schema;
 use crate::format::samples::{check_damage, hex, local, protobuf, read, written};
+use crate::format::wire::put_varint;
 use crate::format::{Codec, Local};
 use crate::record::{Encoding, SchemaFile, SchemaKind};
 
@@ -189,4 +190,18 @@ fn an_optional_field_is_not_searched_for_as_a_member_of_a_oneof() {
     let schema = Schema::parse(&[file]).unwrap();
     let fields = &schema.message(schema.find(None).unwrap()).fields;
     assert_eq!(Vec::from_iter(fields.iter().map(|field| field.oneof.is_some())), [false, true]);
+}
+
+#[test]
+fn a_message_may_be_split_at_every_level() {
+    let codec = with_field("string text = 2; M");
+    let innermost = written(&codec, &format!(r#"{{"text": "{}"}}"#, "x".repeat(100_000))).unwrap();
+    let nested = |after: &[u8]| {
+        (0..100).fold(innermost.clone(), |inner, _| {
+            let mut outer = vec![0x0a];
+            put_varint(inner.len() as u64, &mut outer);
+            [&outer, &inner, after].concat()
+        })
+    };
+    assert_eq!(read(&codec, &nested(&hex("0a00"))).unwrap(), read(&codec, &nested(&[])).unwrap());
 }
