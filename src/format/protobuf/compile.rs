@@ -35,7 +35,7 @@ impl Schema {
                 full_name: declared.full_name().into(),
                 indexes: indexes.filter(|_| declared.parent_file() == file).collect(),
                 nested: declared.child_messages().map(|child| ids[child.full_name()]).collect(),
-                has_required: fields.iter().any(|field| field.label == Label::Required),
+                minds_missing: fields.iter().any(|field| matches!(field.label, Label::Required | Label::MapValue)),
                 well_known: WellKnown::of(declared.full_name()),
                 fields,
                 by_number,
@@ -71,11 +71,12 @@ fn field(declared: &FieldDescriptor, ids: &Ids) -> Field {
         Declared::Message(message) if declared.is_group() => Kind::Group(ids[message.full_name()]),
         Declared::Message(message) => Kind::Message(ids[message.full_name()]),
     };
-    let is_entry = declared.parent_message().is_map_entry() && !matches!(kind, Kind::Message(_));
+    let is_entry = declared.parent_message().is_map_entry();
     let label = match declared.cardinality() {
         Cardinality::Repeated if declared.is_map() => Label::Map,
         Cardinality::Repeated => Label::Repeated { is_packed: declared.is_packed() },
         Cardinality::Required => Label::Required,
+        Cardinality::Optional if is_entry && matches!(kind, Kind::Message(_)) => Label::MapValue,
         Cardinality::Optional if declared.supports_presence() => Label::Optional,
         Cardinality::Optional => Label::Implicit,
     };
@@ -85,6 +86,7 @@ fn field(declared: &FieldDescriptor, ids: &Ids) -> Field {
     let unset = match label {
         Label::Map => Value::Map(Vec::new().into()),
         Label::Repeated { .. } => Value::List(Vec::new().into()),
+        Label::MapValue => Value::Null,
         _ if label == Label::Implicit || is_entry || has_default => default(declared, &kind),
         _ => Value::Null,
     };

@@ -42,7 +42,8 @@ struct Message {
     fields: Vec<Field>,
     /// Each field's number and its position in `fields`, sorted.
     by_number: Vec<(u32, usize)>,
-    has_required: bool,
+    /// Whether a field is [`Label::Required`] or a [`Label::MapValue`].
+    minds_missing: bool,
     well_known: Option<WellKnown>,
 }
 
@@ -71,6 +72,8 @@ enum Label {
     },
     /// Repeated messages of a key and a value.
     Map,
+    /// A message as the value of a map. Writers may leave out an empty one.
+    MapValue,
 }
 
 #[derive(Debug)]

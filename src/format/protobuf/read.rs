@@ -69,7 +69,12 @@ impl Schema {
     }
 
     fn field_value<'a>(&self, field: &Field, mut found: impl Iterator<Item = Entry<'a>>) -> Value {
-        let Some(first) = found.next() else { return field.unset.clone() };
+        let Some(first) = found.next() else {
+            return match (field.label, &field.kind) {
+                (Label::MapValue, Kind::Message(id)) => self.message_value(*id, &[]),
+                _ => field.unset.clone(),
+            };
+        };
         let all = |found| std::iter::once(first).chain(found);
         match (field.label, &field.kind) {
             (Label::Map, Kind::Message(id)) => Value::Map(

@@ -110,12 +110,23 @@ impl<'a> Checker<'a> {
                 self.field(field, entry, level).inspect_err(|_| _ = self.damaged.get_or_insert(&field.name))?;
             }
         }
-        let is_missing = |field: &&Field| entries(bytes).all(|entry| entry.number != field.number);
-        if message.has_required
-            && let Some(field) = message.fields.iter().filter(|field| field.label == Label::Required).find(is_missing)
-        {
-            self.damaged = Some(&field.name);
-            return Err(Damage::Required);
+        if message.minds_missing { self.missing(message, bytes, level) } else { Ok(()) }
+    }
+
+    fn missing(&mut self, message: &'a Message, bytes: &[u8], level: usize) -> Read<()> {
+        for field in &message.fields {
+            let is_missing = || entries(bytes).all(|entry| entry.number != field.number);
+            match (field.label, &field.kind) {
+                (Label::Required, _) if is_missing() => {
+                    self.damaged = Some(&field.name);
+                    return Err(Damage::Required);
+                }
+                // It is built as an empty message, which counts against the limits.
+                (Label::MapValue, Kind::Message(id)) if is_missing() => {
+                    self.message(self.schema.message(*id), &[], level)?;
+                }
+                _ => {}
+            }
         }
         Ok(())
     }

@@ -205,3 +205,26 @@ fn a_message_may_be_split_at_every_level() {
     };
     assert_eq!(read(&codec, &nested(&hex("0a00"))).unwrap(), read(&codec, &nested(&[])).unwrap());
 }
+
+#[test]
+fn a_map_entry_without_its_message_has_an_empty_one() {
+    let codec = with_field("message V { int32 n = 1; } map<string, V>");
+    assert_eq!(read(&codec, &hex("0a03 0a016b")).unwrap(), r#"{"a":{"k":{"n":0}}}"#);
+    let fields: String = (2..1000).map(|number| format!("int32 f{number} = {number};")).collect();
+    let wide = with_field(&format!("{fields} map<string, M>"));
+    assert!(read(&wide, &hex(&"0a00".repeat(1000))).unwrap_err().contains("limit of 16 MiB"));
+}
+
+#[test]
+fn a_list_or_map_holds_null_only_as_a_json_value() {
+    for (declaration, json, field) in [
+        ("repeated google.protobuf.Int32Value", "[1, null]", "a[1]"),
+        ("map<string, google.protobuf.Int32Value>", r#"{"k": null}"#, "a.k"),
+        ("map<string, M>", r#"{"k": null}"#, "a.k"),
+    ] {
+        let error = written(&with_field(declaration), &format!(r#"{{"a": {json}}}"#)).unwrap_err();
+        assert!(error.starts_with(&format!("field `{field}`")) && error.ends_with("not null"), "{error}");
+    }
+    let (codec, json) = (with_field("repeated google.protobuf.Value"), r#"{"a":[null]}"#);
+    assert_eq!(read(&codec, &written(&codec, json).unwrap()).unwrap(), json);
+}

@@ -77,6 +77,8 @@ impl WellKnown {
     pub fn to_fields(self, value: &Value, fit: Fit) -> Fitted<Map> {
         let int = |number: i128| Value::Int(number as i64);
         let fields = match (self, value) {
+            // It would be read back as zero.
+            (Self::Wrapper(_), Value::Null) => return Err(Misfit::expected("a value", value)),
             (Self::Wrapper(name), _) => vec![(name, value.clone())],
             (Self::Json, Value::Null) => vec![("null_value", Value::Int(0))],
             (Self::Json, Value::Bool(_)) => vec![("bool_value", value.clone())],

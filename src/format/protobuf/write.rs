@@ -1,7 +1,6 @@
 //! Writing values as Protobuf.
 
 use super::scan::{DELIMITED, GROUP_END};
-use super::well_known::WellKnown;
 use super::{Coding, Field, Kind, Label, Message, MessageId, Schema};
 use crate::format::fit::{self, Fit, Fitted, Misfit};
 use crate::format::json;
@@ -104,12 +103,7 @@ impl Writer<'_> {
         };
         let parsed = if matches!(key_field.kind, Kind::String) { None } else { json::parse(name.as_bytes()).ok() };
         self.tagged(key_field, &parsed.unwrap_or_else(|| Value::text(name)))?;
-        match value_field.kind {
-            Kind::Message(id) if value.is_null() && self.schema.message(id).well_known != Some(WellKnown::Json) => {
-                Ok(())
-            }
-            _ => self.tagged(value_field, value),
-        }
+        self.tagged(value_field, value)
     }
 
     fn tagged(&mut self, field: &Field, value: &Value) -> Fitted<()> {
