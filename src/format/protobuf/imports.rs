@@ -6,7 +6,7 @@ use protox::file::{File, FileResolver, GoogleFileResolver};
 
 use crate::record::SchemaFile;
 
-/// The parser recurses, and has no limit of its own.
+/// The compiler limits how deep messages nest, but recurses into an option's value without a limit.
 const MAX_LEVELS: usize = 32;
 
 /// Confluent's serializers take these for granted, as they do `google/protobuf/`, and register no reference to them.

@@ -106,13 +106,12 @@ impl Schema {
         let own = || (0..self.messages.len()).map(MessageId).filter(|id| !self.message(*id).indexes.is_empty());
         let Some(name) = name else { return self.outermost.first().copied().ok_or("it has no message".into()) };
         let (name, suffix) = (name.trim_start_matches('.'), format!(".{name}"));
-        let exact = own().find(|id| self.message(*id).full_name == name);
         let shortest = || {
             own()
                 .filter(|id| self.message(*id).full_name.ends_with(&suffix))
                 .min_by_key(|id| self.message(*id).indexes.len())
         };
-        exact.or_else(shortest).ok_or_else(|| {
+        self.named(name).or_else(shortest).ok_or_else(|| {
             let names: Vec<_> = self.outermost.iter().map(|id| self.message(*id).full_name.as_str()).collect();
             format!("it has no message `{name}`; it has `{}`", names.join("`, `"))
         })
