@@ -59,11 +59,7 @@ fn parse(name: &str, text: &str) -> Result<File, String> {
         descriptor.name = Some(name.to_owned());
         return Ok(descriptor.into());
     }
-    let levels = text.bytes().scan(0_usize, |level, byte| {
-        *level = (*level + usize::from(byte == b'{')).saturating_sub(usize::from(byte == b'}'));
-        Some(*level)
-    });
-    if levels.max() > Some(MAX_LEVELS) {
+    if levels(text) > MAX_LEVELS {
         return Err(format!("{name}: it is nested deeper than the limit of {MAX_LEVELS} levels"));
     }
     // Only `Debug` has the line and column.
@@ -74,6 +70,32 @@ fn parse(name: &str, text: &str) -> Result<File, String> {
         }
         message => message,
     })
+}
+
+/// How deep `text` nests, outside its comments and strings. An option nests by `{`, by `<` and by the dots in its name.
+fn levels(text: &str) -> usize {
+    let (mut chars, mut open, mut dots, mut deepest) = (text.chars(), 0_usize, 0, 0);
+    while let Some(next) = chars.next() {
+        let rest = chars.as_str();
+        let after = |rest, end| str::split_once(rest, end).unwrap_or_default().1.chars();
+        match next {
+            '#' => chars = after(rest, "\n"),
+            '/' if rest.starts_with('/') => chars = after(rest, "\n"),
+            '/' if rest.starts_with('*') => chars = after(&rest[1..], "*/"),
+            '"' | '\'' => {
+                while chars.find(|inside| [next, '\n', '\\'].contains(inside)) == Some('\\') {
+                    chars.next();
+                }
+            }
+            '{' | '<' => (open, dots) = (open + 1, 0),
+            '}' | '>' => (open, dots) = (open.saturating_sub(1), 0),
+            '.' => dots += 1,
+            ';' | '=' | ',' | ':' => dots = 0,
+            _ => {}
+        }
+        deepest = deepest.max(open).max(dots);
+    }
+    deepest
 }
 
 /// Finds imports among a schema's own files and the built-in ones, and never on disk.

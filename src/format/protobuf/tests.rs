@@ -228,3 +228,24 @@ fn a_list_or_map_holds_null_only_as_a_json_value() {
     let (codec, json) = (with_field("repeated google.protobuf.Value"), r#"{"a":[null]}"#);
     assert_eq!(read(&codec, &written(&codec, json).unwrap()).unwrap(), json);
 }
+
+#[test]
+fn an_option_cannot_nest_without_a_limit() {
+    let load = |option: &str| {
+        let text = format!(
+            "import 'google/protobuf/descriptor.proto'; message M {{ optional M a = 1; optional string s = 2; }}
+             extend google.protobuf.FileOptions {{ optional M m = 5000; }} option (m){option};"
+        );
+        local(SchemaKind::Protobuf, &[("m.proto", &text)], None).map(drop)
+    };
+    let nested = |open: &str, close: &str| format!("= {{ {}{} }}", open.repeat(50_000), close.repeat(50_000));
+    for option in [
+        nested("a <", ">"),
+        nested("a { /* } */ // }\n # }\n", "}"),
+        nested(r#"a { s: "\"}" "#, "}"),
+        format!("{}.s = ''", ".a".repeat(50_000)),
+    ] {
+        assert!(load(&option).unwrap_err().contains("limit of 32 levels"));
+    }
+    assert_eq!(load(&format!(".a = {{ a < s: '{0}' > }} /* {0} */ // {0}\n", "{<.".repeat(40))), Ok(()));
+}
