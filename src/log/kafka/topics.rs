@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
@@ -224,14 +225,26 @@ async fn create(kafka: &Kafka, mut open: Vec<&TopicSpec>) -> Result<BTreeMap<Top
 /// A read names its topic by id, so its answer shows that the leader has this very topic, and not one that was just
 /// deleted. If it fails, so will the first real use, with the same reason.
 async fn await_leaders(kafka: &Kafka, topics: &Descriptions) {
-    let mut reads = Vec::new();
+    let mut awaited = Vec::new();
     for (topic, description) in topics {
-        for index in 0..description.as_ref().map_or(0, |description| description.route.partitions()) {
-            let partition = Partition::new(topic, index);
-            reads.push(kafka.fetcher.fetch(Fetch { partition, from: Offset(0), max_bytes: 1, wait: false }));
-        }
+        let count = description.as_ref().map_or(0, |description| description.route.partitions());
+        awaited.extend((0..count).map(|index| Partition::new(topic, index)));
     }
-    join_all(reads).await;
+    let is_unready = |partition: &Partition| {
+        let read = Fetch { partition: partition.clone(), from: Offset(0), max_bytes: 1, wait: false };
+        async { fails_with(&kafka.fetcher.fetch_within(read, Duration::ZERO).await, Recovery::Retry) }
+    };
+    // A broker opens new partitions in one go, and retries for each of them would only slow it. So one stands for all.
+    let mut patience = kafka.cluster.patience();
+    while let Some(watched) = awaited.pop() {
+        while is_unready(&watched).await {
+            if patience.pause_briefly(retry("")).await.is_err() {
+                return;
+            }
+        }
+        let mut unready = join_all(awaited.iter().map(is_unready)).await.into_iter();
+        awaited.retain(|_| unready.next() == Some(true));
+    }
 }
 
 async fn ask_controller<R: Api>(kafka: &Kafka, request: &R) -> Result<R::Response> {

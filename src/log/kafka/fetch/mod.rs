@@ -10,6 +10,7 @@ mod unpack;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kafka_protocol::messages::fetch_response::PartitionData;
 use parking_lot::Mutex;
@@ -19,13 +20,14 @@ use tokio::task::JoinSet;
 use super::cluster::Cluster;
 use super::codes::{check, refused, retry};
 use super::net::Address;
+use super::patience::Patience;
 use super::route::Leader;
 use crate::log::{Fetch, LogError, Recovery, Result};
 use crate::record::batch::Chunk;
 use lanes::{Answer, Caller, Slot, Spot};
 use trail::{Step, Trails};
 
-const CHECK_LEADER_EVERY: std::time::Duration = std::time::Duration::from_secs(60);
+const CHECK_LEADER_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Fetcher {
     cluster: Arc<Cluster>,
@@ -45,9 +47,14 @@ impl Fetcher {
     }
 
     pub async fn fetch(&self, request: Fetch) -> Result<Chunk> {
+        self.fetch_within(request, self.cluster.settings.api_timeout).await
+    }
+
+    /// Retries for as long as `budget` lasts.
+    pub async fn fetch_within(&self, request: Fetch, budget: Duration) -> Result<Chunk> {
         let Fetch { partition, from, .. } = &request;
         let last = self.trails.leading_to(partition, *from);
-        let mut patience = self.cluster.patience();
+        let mut patience = Patience::new(budget);
         loop {
             let leader = patience.keep_trying(|| self.cluster.leader(partition)).await?;
             let Answer { data, was_waiting } = self.ask(&request, &leader, last).await;
@@ -56,7 +63,7 @@ impl Fetcher {
                 Err(error) => {
                     // Time spent waiting for records was not spent failing.
                     if was_waiting {
-                        patience = self.cluster.patience();
+                        patience = Patience::new(budget);
                     }
                     if error.recovery == Recovery::Retry {
                         self.cluster.doubt(&partition.topic, &leader);
