@@ -11,6 +11,8 @@ use crate::cluster::TaskKey;
 pub struct Needs {
     pub work: bool,
     pub seal: bool,
+    /// It would rather be sealed with another task now than alone soon.
+    pub seal_along: bool,
     pub release: bool,
     /// When to be asked again, if nothing else happens.
     pub wake_at: Option<Instant>,
@@ -26,6 +28,7 @@ pub struct Agenda {
     busy: VecDeque<TaskKey>,
     queued: BTreeSet<TaskKey>,
     due: BTreeSet<TaskKey>,
+    nearly_due: BTreeSet<TaskKey>,
     timers: BTreeSet<(Instant, TaskKey)>,
     unsealed_bytes: usize,
     /// The memory that each task's state takes, and their sum.
@@ -44,10 +47,12 @@ impl Agenda {
         if needs.work && self.queued.insert(task) {
             if old.work { &mut self.busy } else { &mut self.woken }.push_back(task);
         }
-        if needs.seal {
-            self.due.insert(task);
-        } else {
-            self.due.remove(&task);
+        for (tasks, belongs) in [(&mut self.due, needs.seal), (&mut self.nearly_due, needs.seal_along)] {
+            if belongs {
+                tasks.insert(task);
+            } else {
+                tasks.remove(&task);
+            }
         }
     }
 
@@ -82,14 +87,15 @@ impl Agenda {
         !self.due.is_empty()
     }
 
-    /// The tasks to seal: those that asked for it and, if the worker `is_full`, those that take much of the room.
+    /// The tasks to seal: those that asked for it or soon would and, if the worker `is_full`, those that take much room.
     pub fn to_seal(&self, is_full: bool) -> Vec<TaskKey> {
         if !is_full {
-            return self.due.iter().copied().collect();
+            return self.due.union(&self.nearly_due).copied().collect();
         }
         let open = || self.needs.iter().filter(|(_, needs)| needs.unsealed_bytes > 0);
         let much = self.unsealed_bytes / open().count().max(1) / 2;
-        open().filter(|(_, needs)| needs.seal || needs.unsealed_bytes >= much).map(|(task, _)| *task).collect()
+        let goes = |needs: &Needs| needs.seal || needs.seal_along || needs.unsealed_bytes >= much;
+        open().filter(|(_, needs)| goes(needs)).map(|(task, _)| *task).collect()
     }
 
     pub fn unsealed_bytes(&self) -> usize {
@@ -102,5 +108,25 @@ impl Agenda {
 
     pub fn expired(&self, now: Instant) -> Vec<TaskKey> {
         self.timers.iter().take_while(|(at, _)| *at <= now).map(|(_, task)| *task).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::TopologyIndex;
+
+    #[test]
+    fn a_task_that_is_nearly_due_joins_a_commit_and_never_causes_one() {
+        let [due, nearly, young] =
+            [0, 1, 2].map(|partition| TaskKey { topology: TopologyIndex(1), stage: 0, partition });
+        let (mut agenda, open) = (Agenda::default(), Needs { unsealed_bytes: 1, ..Needs::default() });
+        agenda.set(young, open);
+        agenda.set(nearly, Needs { seal_along: true, ..open });
+        assert!(!agenda.has_due());
+        agenda.set(due, Needs { seal: true, ..open });
+        assert_eq!(agenda.to_seal(false), [due, nearly]);
+        agenda.remove(nearly);
+        assert_eq!(agenda.to_seal(false), [due]);
     }
 }

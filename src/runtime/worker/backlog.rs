@@ -51,6 +51,12 @@ impl Backlog {
         if has_more { oldest } else { expected.map_or(since, |until| until.min(oldest)) }
     }
 
+    /// Whether an epoch that merges nothing may join another's commit. Many tasks with a backlog then fall into step,
+    /// where each at its own time would keep the log committing without a pause.
+    pub fn is_half_grown(&self) -> bool {
+        self.unsealed_since.is_some_and(|since| since.elapsed() >= self.age.min(MAX_AGE) / 2)
+    }
+
     pub fn is_behind(&self) -> bool {
         self.is_behind
     }
