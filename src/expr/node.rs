@@ -8,7 +8,7 @@ use super::{Env, EvalError};
 use crate::record::{Value, excerpt};
 
 pub(super) type Outcome<T = Value> = Result<T, EvalError>;
-type Closure<T> = Box<dyn Fn(&Frame<'_>) -> Outcome<T> + Send + Sync>;
+pub(super) type Closure<T> = Box<dyn Fn(&Frame<'_>) -> Outcome<T> + Send + Sync>;
 
 /// The record, and the variables that macros have bound. They are a list on the stack, innermost first.
 pub(super) struct Frame<'a> {

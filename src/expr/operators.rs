@@ -9,7 +9,7 @@ use super::Budget;
 use super::EvalError;
 use super::access::{self, Mode};
 use super::compile::{Call, Compiled, Compiler};
-use super::node::{Node, Outcome};
+use super::node::{Closure, Node, Outcome};
 use super::syntax::identifier;
 use crate::record::Value;
 
@@ -65,7 +65,7 @@ fn binary(name: &str) -> Option<fn(Node, Node) -> Node> {
         op::LESS_EQUALS => |left, right| comparison(left, right, Ordering::is_le),
         op::GREATER => |left, right| comparison(left, right, Ordering::is_gt),
         op::GREATER_EQUALS => |left, right| comparison(left, right, Ordering::is_ge),
-        op::IN => |left, right| predicate(left, right, contains),
+        op::IN => |left, right| Node::Bool(of_both(left, right, contains)),
         op::ADD => |left, right| arithmetic(left, right, i64::checked_add, add),
         op::SUBSTRACT => |left, right| arithmetic(left, right, i64::checked_sub, |a, b, _| a.subtract(b)),
         op::MULTIPLY => |left, right| arithmetic(left, right, i64::checked_mul, |a, b, _| a.multiply(b)),
@@ -87,26 +87,29 @@ fn logic<const DECISIVE: bool>(left: Node, right: Node) -> Node {
     })
 }
 
-/// A test of two values, with a closure of its own for the commonest form: a field against a constant.
-fn predicate(
+/// A function of two values, with closures of their own for the commonest forms: something against a constant.
+fn of_both<T>(
     left: Node,
     right: Node,
-    test: impl Fn(&Value, &Value, &Budget) -> Outcome<bool> + Send + Sync + 'static,
-) -> Node {
-    match (&left, right) {
+    apply: impl Fn(&Value, &Value, &Budget) -> Outcome<T> + Send + Sync + 'static,
+) -> Closure<T> {
+    match (left, right) {
         (Node::Field(name), Node::Constant(constant)) => {
-            let name = name.clone();
-            Node::bool(move |frame| match frame.env.value.decoded_field(&name) {
-                Some(Some(field)) => test(field, &constant, frame.env.budget),
-                _ => test(&*left.borrow(frame)?, &constant, frame.env.budget),
+            let left = Node::Field(name.clone());
+            Box::new(move |frame| match frame.env.value.decoded_field(&name) {
+                Some(Some(field)) => apply(field, &constant, frame.env.budget),
+                _ => apply(&*left.borrow(frame)?, &constant, frame.env.budget),
             })
         }
-        (_, right) => Node::bool(move |frame| test(&*left.borrow(frame)?, &*right.borrow(frame)?, frame.env.budget)),
+        (Node::Any(left), Node::Constant(constant)) => {
+            Box::new(move |frame| apply(&left(frame)?, &constant, frame.env.budget))
+        }
+        (left, right) => Box::new(move |frame| apply(&*left.borrow(frame)?, &*right.borrow(frame)?, frame.env.budget)),
     }
 }
 
 fn equality(left: Node, right: Node, wanted: bool) -> Node {
-    predicate(left, right, move |a, b, budget| Ok(equal(a, b, budget)? == wanted))
+    Node::Bool(of_both(left, right, move |a, b, budget| Ok(equal(a, b, budget)? == wanted)))
 }
 
 #[inline]
@@ -119,7 +122,7 @@ pub(super) fn equal(a: &Value, b: &Value, budget: &Budget) -> Outcome<bool> {
 }
 
 fn comparison(left: Node, right: Node, accepts: impl Fn(Ordering) -> bool + Send + Sync + 'static) -> Node {
-    predicate(left, right, move |a, b, budget| {
+    Node::Bool(of_both(left, right, move |a, b, budget| {
         if let (Value::Int(a), Value::Int(b)) = (a, b) {
             return Ok(accepts(a.cmp(b)));
         }
@@ -130,7 +133,7 @@ fn comparison(left: Node, right: Node, accepts: impl Fn(Ordering) -> bool + Send
             None if a.to_double().is_some() && b.to_double().is_some() => Ok(false),
             None => Err(a.incomparable(b)),
         }
-    })
+    }))
 }
 
 fn contains(item: &Value, container: &Value, budget: &Budget) -> Outcome<bool> {
@@ -156,15 +159,14 @@ fn arithmetic(
     integers: impl Fn(i64, i64) -> Option<i64> + Send + Sync + 'static,
     general: impl Fn(&Value, &Value, &Budget) -> Outcome + Send + Sync + 'static,
 ) -> Node {
-    Node::any(move |frame| {
-        let (a, b) = (left.borrow(frame)?, right.borrow(frame)?);
-        if let (Value::Int(a), Value::Int(b)) = (&*a, &*b)
+    Node::Any(of_both(left, right, move |a, b, budget| {
+        if let (Value::Int(a), Value::Int(b)) = (a, b)
             && let Some(result) = integers(*a, *b)
         {
             return Ok(Value::Int(result));
         }
-        general(&a, &b, frame.env.budget)
-    })
+        general(a, b, budget)
+    }))
 }
 
 fn add(a: &Value, b: &Value, budget: &Budget) -> Outcome {
