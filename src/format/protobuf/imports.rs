@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use prost_reflect::{DynamicMessage, FieldDescriptor, ReflectMessage, Value};
 use protox::file::{File, FileResolver, GoogleFileResolver};
 
 use crate::record::SchemaFile;
@@ -56,12 +57,11 @@ fn parse(name: &str, text: &str) -> Result<File, String> {
     if let Ok(descriptor @ [_, ..]) = BASE64_STANDARD.decode(text).as_deref() {
         let file = File::decode_file_descriptor_proto(descriptor).map_err(|error| format!("{name}: {error}"))?;
         let mut descriptor = file.file_descriptor_proto().clone();
+        check_levels(name, option_levels(&descriptor.transcode_to_dynamic()))?;
         descriptor.name = Some(name.to_owned());
         return Ok(descriptor.into());
     }
-    if levels(text) > MAX_LEVELS {
-        return Err(format!("{name}: it is nested deeper than the limit of {MAX_LEVELS} levels"));
-    }
+    check_levels(name, levels(text))?;
     // Only `Debug` has the line and column.
     File::from_source(name, text).map_err(|error| match format!("{error:?}") {
         // The parser has this one message for both mistakes.
@@ -70,6 +70,26 @@ fn parse(name: &str, text: &str) -> Result<File, String> {
         }
         message => message,
     })
+}
+
+fn check_levels(name: &str, levels: usize) -> Result<(), String> {
+    if levels > MAX_LEVELS {
+        return Err(format!("{name}: it is nested deeper than the limit of {MAX_LEVELS} levels"));
+    }
+    Ok(())
+}
+
+/// How deep the options nest that a part of a descriptor still has as text.
+fn option_levels(part: &DynamicMessage) -> usize {
+    let is_option = part.descriptor().name() == "UninterpretedOption";
+    let of_field = |(field, value): (FieldDescriptor, &Value)| match value {
+        Value::String(text) if field.name() == "aggregate_value" => levels(text),
+        Value::List(names) if is_option => names.len(),
+        Value::List(parts) => parts.iter().filter_map(Value::as_message).map(option_levels).max().unwrap_or(0),
+        Value::Message(part) => option_levels(part),
+        _ => 0,
+    };
+    part.fields().map(of_field).max().unwrap_or(0)
 }
 
 /// How deep `text` nests, outside its comments and strings. An option nests by `{`, by `<` and by the dots in its name.

@@ -231,13 +231,25 @@ fn a_list_or_map_holds_null_only_as_a_json_value() {
 
 #[test]
 fn an_option_cannot_nest_without_a_limit() {
-    let load = |option: &str| {
-        let text = format!(
+    use base64::Engine;
+    use prost_reflect::prost::Message;
+
+    let source = |option: &str| {
+        format!(
             "import 'google/protobuf/descriptor.proto'; message M {{ optional M a = 1; optional string s = 2; }}
              extend google.protobuf.FileOptions {{ optional M m = 5000; }} option (m){option};"
-        );
-        local(SchemaKind::Protobuf, &[("m.proto", &text)], None).map(drop)
+        )
     };
+    let open = |text: &str| local(SchemaKind::Protobuf, &[("m.proto", text)], None).map(drop);
+    let load = |option: &str| open(&source(option));
+    let load_compiled = |option: &str| {
+        let file = protox::file::File::from_source("m.proto", &source(option)).unwrap();
+        open(&base64::prelude::BASE64_STANDARD.encode(file.file_descriptor_proto().encode_to_vec()))
+    };
+    for option in [format!("= {{ {}{} }}", "a <".repeat(40), ">".repeat(40)), format!("{}.s = ''", ".a".repeat(40))] {
+        assert!(load_compiled(&option).unwrap_err().contains("limit of 32 levels"));
+    }
+    assert_eq!(load_compiled(".a = { a < s: 'x' > }"), Ok(()));
     let nested = |open: &str, close: &str| format!("= {{ {}{} }}", open.repeat(50_000), close.repeat(50_000));
     for option in [
         nested("a <", ">"),
