@@ -76,8 +76,7 @@ async fn round(node: &Node, worker: u16, member: &mut dyn Member, backoff: &mut 
         Some(subscriptions) => while_member(member, leading::lead(node, &joined.membership, subscriptions)).await?,
         None => Vec::new(),
     };
-    let assignment = Assignment::decode(&member.sync(assignments).await?)
-        .map_err(|error| LogError::new(Recovery::Refused, error.to_string()))?;
+    let assignment = read_assignment(&member.sync(assignments).await?)?;
     while_member(member, node.catalog.tail.reach(assignment.catalog_end)).await?;
     node.board.update(|board| board.synced(worker, assignment, &node.catalog.tail.table()));
     node.journal.recovered(ACTIVITY);
@@ -99,6 +98,15 @@ async fn round(node: &Node, worker: u16, member: &mut dyn Member, backoff: &mut 
             ended => return ended,
         }
     }
+}
+
+/// A leader gives nothing to a member whose report it cannot read.
+fn read_assignment(bytes: &[u8]) -> Result<Assignment> {
+    if bytes.is_empty() {
+        let cause = "the group's leader cannot read this instance's report; if it runs an older release, upgrade it";
+        return Err(LogError::new(Recovery::Refused, cause));
+    }
+    Assignment::decode(bytes).map_err(|error| LogError::new(Recovery::Refused, error.to_string()))
 }
 
 /// Tells of the trouble, and waits for less than would cost the member its session.
