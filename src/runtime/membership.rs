@@ -76,7 +76,9 @@ async fn round(node: &Node, worker: u16, member: &mut dyn Member, backoff: &mut 
         Some(subscriptions) => while_member(member, leading::lead(node, &joined.membership, subscriptions)).await?,
         None => Vec::new(),
     };
-    let assignment = read_assignment(&member.sync(assignments).await?)?;
+    // Without an assignment that it can read, it cannot tell whether the leader has given its tasks away.
+    let assignment = read_assignment(&member.sync(assignments).await?)
+        .inspect_err(|error| node.board.update(|board| board.lose(worker, board.tenure(worker), error)))?;
     while_member(member, node.catalog.tail.reach(assignment.catalog_end)).await?;
     node.board.update(|board| board.synced(worker, assignment, &node.catalog.tail.table()));
     node.journal.recovered(ACTIVITY);
@@ -103,7 +105,7 @@ async fn round(node: &Node, worker: u16, member: &mut dyn Member, backoff: &mut 
 /// A leader gives nothing to a member whose report it cannot read.
 fn read_assignment(bytes: &[u8]) -> Result<Assignment> {
     if bytes.is_empty() {
-        let cause = "the group's leader cannot read this instance's report; if it runs an older release, upgrade it";
+        let cause = "the group's leader could not read this instance's report; if it runs an older release, upgrade it";
         return Err(LogError::new(Recovery::Refused, cause));
     }
     Assignment::decode(bytes).map_err(|error| LogError::new(Recovery::Refused, error.to_string()))

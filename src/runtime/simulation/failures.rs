@@ -32,6 +32,21 @@ fn f1_a_fenced_worker_drops_its_tasks_and_rejoins() {
 }
 
 #[test]
+fn a1_a_member_whose_report_the_leader_cannot_read_gives_up_its_tasks_and_says_why() {
+    simulate(1, async |world| {
+        world.run_on(&["a", "b"]).await;
+        world.link("b").is_newer.store(true, std::sync::atomic::Ordering::Relaxed);
+        world.node("b").board.update(super::super::Board::call_round);
+        world.until("the takeover", |world| world.states("a", "t") == [TaskState::Running; 4]).await;
+        assert!(world.has_told("dropped its 2 tasks") && world.has_told("if it runs an older release, upgrade it"));
+        world.feed("t", 20).await;
+        world.link("b").is_newer.store(false, std::sync::atomic::Ordering::Relaxed);
+        world.until("its return", |world| world.states("b", "t") == [TaskState::Running; 2]).await;
+        world.assert_exact("t").await;
+    });
+}
+
+#[test]
 fn without_the_fence_a_stalled_worker_commits_twice() {
     let is_flawed = |millis| {
         simulate(millis, async |world| {

@@ -1,6 +1,7 @@
 //! The way from one process to the log, where the faults are.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -57,6 +58,8 @@ pub struct Link {
     pub changelog_ends: Gate,
     /// For the next commits.
     pub commit_faults: Mutex<Vec<CommitFault>>,
+    /// Its members report in a format that no leader knows.
+    pub is_newer: AtomicBool,
     this: Weak<Self>,
 }
 
@@ -88,7 +91,7 @@ impl Network {
 impl Link {
     pub fn new(log: &Arc<Embedded>, network: &Arc<Network>) -> Arc<Self> {
         let (log, network) = (log.clone(), network.clone());
-        let (cut, workers, joins, changelog_ends, commit_faults) = Default::default();
+        let (cut, workers, joins, changelog_ends, commit_faults, is_newer) = Default::default();
         Arc::new_cyclic(|this| Self {
             log,
             network,
@@ -97,6 +100,7 @@ impl Link {
             joins,
             changelog_ends,
             commit_faults,
+            is_newer,
             this: this.clone(),
         })
     }
@@ -235,6 +239,8 @@ impl Writer for Linked<Box<dyn Writer>> {
 #[async_trait]
 impl Member for Linked<Box<dyn Member>> {
     async fn join(&mut self, subscription: Bytes) -> Result<Joined> {
+        let is_newer = self.link.is_newer.load(Ordering::Relaxed);
+        let subscription = if is_newer { Bytes::from_static(&[u8::MAX]) } else { subscription };
         self.link.joins[self.worker].guard(self.link.carry(self.inner.join(subscription))).await
     }
 
