@@ -19,12 +19,19 @@ pub struct Stride {
     pub due_bytes: usize,
     /// One write of state to the disk.
     pub write_bytes: usize,
+    /// Whether an epoch may end early, to share the commit of another task.
+    pub joins_commits: bool,
 }
 
 impl Stride {
     /// Beside a live topology, which has to wait for each of these.
-    pub const SHORT: Self =
-        Self { epoch_bytes: 256 << 10, changed_bytes: 1 << 20, due_bytes: 256 << 10, write_bytes: 1 << 20 };
+    pub const SHORT: Self = Self {
+        epoch_bytes: 256 << 10,
+        changed_bytes: 1 << 20,
+        due_bytes: 256 << 10,
+        write_bytes: 1 << 20,
+        joins_commits: false,
+    };
 }
 
 #[derive(Clone, Copy)]
@@ -63,9 +70,13 @@ impl Budget {
         let epoch_bytes = self.epoch_bytes.min(MAX_TASK_EPOCH_BYTES);
         match has_live_neighbour {
             true => Stride { epoch_bytes: epoch_bytes.min(Stride::SHORT.epoch_bytes), ..Stride::SHORT },
-            false => {
-                Stride { epoch_bytes, changed_bytes: usize::MAX, due_bytes: self.epoch_bytes, write_bytes: usize::MAX }
-            }
+            false => Stride {
+                epoch_bytes,
+                changed_bytes: usize::MAX,
+                due_bytes: self.epoch_bytes,
+                write_bytes: usize::MAX,
+                joins_commits: true,
+            },
         }
     }
 

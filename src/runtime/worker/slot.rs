@@ -236,7 +236,7 @@ impl Slot {
         let needs = Needs {
             work: pause == Some(0),
             seal: seal_at.is_some_and(|at| at <= Instant::now()),
-            seal_along: !run.task.merges() && run.backlog.is_half_grown(),
+            seal_along: cx.stride.joins_commits && !run.task.merges() && run.backlog.is_half_grown(),
             release: self.is_closing && seal_at.is_none() && !self.is_in_flight,
             wake_at: work_at.into_iter().chain(seal_at).filter(|at| *at > now).min(),
             unsealed_bytes,
