@@ -69,6 +69,7 @@ pub fn same_name(a: &[u8], b: &[u8]) -> bool {
         && match a.len() {
             4..8 => a.first_chunk::<4>() == b.first_chunk() && a.last_chunk::<4>() == b.last_chunk(),
             8..=16 => a.first_chunk::<8>() == b.first_chunk() && a.last_chunk::<8>() == b.last_chunk(),
+            17..=32 => a.first_chunk::<16>() == b.first_chunk() && a.last_chunk::<16>() == b.last_chunk(),
             _ => a == b,
         }
 }

@@ -135,3 +135,16 @@ fn a_patch_reaches_inside_objects_and_nothing_else() {
     assert_eq!(patch.over(&base).to_value().unwrap().to_string(), r#"{"a":{"x":null},"n":1,"b":{"c":3}}"#);
     assert!(patch.set(&base, &path("n.x"), Value::Null).unwrap_err().to_string().contains("`n.x`"));
 }
+
+#[test]
+fn names_of_any_length_differ_if_one_byte_does() {
+    for length in 0..40 {
+        let name = vec![b'a'; length];
+        assert!(same_name(&name, &name.clone()) && !same_name(&name, &vec![b'a'; length + 1]));
+        for at in 0..length {
+            let mut other = name.clone();
+            other[at] = b'b';
+            assert!(!same_name(&name, &other), "at {at} of {length}");
+        }
+    }
+}

@@ -73,6 +73,7 @@ impl Buffer {
     /// The keys of the next records, as far as their chunk goes.
     pub fn next_keys(&self, records: usize) -> impl Iterator<Item = &[u8]> {
         let (chunk, mut cursor) = (self.chunks.get(self.current), self.cursor);
+        chunk.into_iter().for_each(|chunk| cursor.warm(chunk, records));
         std::iter::from_fn(move || cursor.next(chunk?)?.ok()).take(records).filter_map(|record| record.key)
     }
 

@@ -10,6 +10,8 @@ use crate::state::MAX_KEY_BYTES;
 
 /// Any changelog has room for several summaries of this size.
 const MAX_UNMEASURED_BYTES: usize = 4 << 10;
+/// More than the accumulator of one integer takes.
+const MAX_PLAIN_BYTES: usize = 128;
 
 /// A summary of records that have one group and the same windows. Its space is reused.
 #[derive(Clone)]
@@ -34,8 +36,9 @@ impl Contribution {
             };
             self.span = span;
         }
-        self.summary.read(&spec.calls, &cx.env(record))?;
-        if self.key.len() + self.summary.size_bytes() > MAX_UNMEASURED_BYTES {
+        let is_plain = self.summary.read(&spec.calls, &cx.env(record))?;
+        let summary_bytes = if is_plain { spec.calls.len() * MAX_PLAIN_BYTES } else { self.summary.size_bytes() };
+        if self.key.len() + summary_bytes > MAX_UNMEASURED_BYTES {
             self.check_room(spec, cx)?;
         }
         Ok(true)

@@ -4,6 +4,10 @@ use super::records::RecordCursor;
 use super::{Batch, BatchError, WireRecord, until_error};
 use crate::model::{Offset, TopicId};
 
+const CACHE_LINE_BYTES: usize = 64;
+/// More would push what came first out of the nearest cache.
+const MAX_WARM_BYTES: usize = 32 << 10;
+
 /// The committed records of one partition in `from..next`.
 #[derive(Clone, Debug)]
 pub struct Chunk {
@@ -38,6 +42,16 @@ pub struct ChunkCursor {
 }
 
 impl ChunkCursor {
+    /// Brings about so many `records` into the processor's cache, as far as their batch goes. Going from one record to
+    /// the next would wait for memory at each, whereas these reads overlap.
+    pub fn warm(self, chunk: &Chunk, records: usize) {
+        let Some(batch) = chunk.batches.get(self.batch) else { return };
+        let rest = batch.body.get(self.within.position()..).unwrap_or_default();
+        let bytes = batch.body.len() / batch.header.record_count.max(1) as usize * records;
+        let lines = rest[..rest.len().min(bytes).min(MAX_WARM_BYTES)].iter().step_by(CACHE_LINE_BYTES);
+        std::hint::black_box(lines.fold(0, |all, byte| all ^ byte));
+    }
+
     /// The next record in `from..next`. It does not move past an error, so damage is never skipped.
     #[inline(always)]
     pub fn next<'a>(&mut self, chunk: &'a Chunk) -> Option<Result<WireRecord<'a>, BatchError>> {

@@ -63,10 +63,11 @@ impl Summary {
         Self { time: Millis::MIN, accumulators, ..Self::default() }
     }
 
-    /// Becomes the summary of one record, but for `by`. It must have no pages.
+    /// Becomes the summary of one record, but for `by`. It must have no pages. Returns whether it has only integers.
     #[inline]
-    pub fn read(&mut self, calls: &[Call], env: &Env<'_>) -> Result<(), ValueError> {
+    pub fn read(&mut self, calls: &[Call], env: &Env<'_>) -> Result<bool, ValueError> {
         (self.time, self.records) = (env.timestamp, 1);
+        let mut is_all_plain = self.by.is_empty();
         for (call, accumulator) in calls.iter().zip(&mut self.accumulators) {
             let is_plain = match (&call.item, call.function) {
                 (None, _) => accumulator.start_plain(1),
@@ -78,6 +79,7 @@ impl Summary {
             if is_plain {
                 continue;
             }
+            is_all_plain = false;
             let mut read = || {
                 accumulator.clear();
                 let item = call.item.as_ref().map_or(Ok(Value::Bool(true)), |item| item.eval(env))?;
@@ -91,7 +93,7 @@ impl Summary {
             };
             read().map_err(|error| call.blame(error))?;
         }
-        Ok(())
+        Ok(is_all_plain)
     }
 
     /// Notes that `earlier` records arrived before its own. It must have no pages.
