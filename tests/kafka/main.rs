@@ -17,3 +17,4 @@ pub mod process;
 pub mod sandbox;
 mod security;
 pub mod support;
+mod topics;

@@ -5,13 +5,19 @@
 mod cluster;
 mod commands;
 mod counting;
+mod data_files;
 mod files;
+mod folder;
 mod formats;
 mod http;
 mod imports;
+mod isolation;
 mod library;
 #[cfg(target_os = "linux")]
 mod names;
 mod process;
+mod records;
 mod registry;
 mod sandbox;
+mod steering;
+mod tables;

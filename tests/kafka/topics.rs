@@ -1,0 +1,1 @@
+//! Topics with settings of their own, and records that those refuse.

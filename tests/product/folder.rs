@@ -1,0 +1,1 @@
+//! Which file of a folder runs, and with which variables.

@@ -1,0 +1,1 @@
+//! No record, file or connection takes an instance down.

@@ -1,0 +1,1 @@
+//! Keys, values and headers keep their bytes and their meaning.

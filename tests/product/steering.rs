@@ -1,0 +1,1 @@
+//! Retention, `reset` and lag, as an operator meets them.

@@ -1,0 +1,1 @@
+//! Change data, and tables that are looked up.
