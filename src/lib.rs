@@ -58,6 +58,7 @@ mod cluster;
 #[cfg(test)]
 mod compatibility;
 mod definition;
+mod encoding;
 mod error;
 mod expr;
 pub mod extension;

@@ -30,7 +30,7 @@ pub struct ReadArgs {
     /// Pass over this many lines at the top
     #[arg(long, env = "ANABRANCH_SKIP_LINES", value_name = "N", default_value_t = 0)]
     skip_lines: u64,
-    /// The encoding of a file that is neither UTF-8 nor UTF-16, such as windows-1252
+    /// The encoding of a file that is not UTF-8 and has no byte-order mark, such as windows-1252 or utf-16le
     #[arg(long, env = "ANABRANCH_ENCODING", value_name = "NAME")]
     encoding: Option<Encoding>,
 }

@@ -5,9 +5,9 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use super::{At, Diagnostic};
+use crate::encoding;
 
 /// A file of this size or more is refused.
 const FILE_LIMIT_BYTES: usize = 4 << 20;
@@ -36,7 +36,7 @@ impl Document {
         self
     }
 
-    /// Decodes UTF-8 or UTF-16, with or without a byte-order mark, and packed with gzip or not.
+    /// Decodes UTF-8, or UTF-16 with a byte-order mark. Either may be packed with gzip.
     pub fn from_bytes(file: impl Into<String>, bytes: &[u8]) -> Result<Self, Diagnostic> {
         let mut document = Self::new(file, "");
         document.check_size(bytes.len())?;
@@ -51,16 +51,9 @@ impl Document {
         } else {
             bytes
         };
-        let (encoding, mark_bytes) = Encoding::for_bom(bytes).unwrap_or_else(|| (unmarked_encoding(bytes), 0));
-        let mut decoder = encoding.new_decoder_without_bom_handling();
-        // No character is more than twice as long in UTF-8 as in UTF-16, and the decoder wants room for one more.
-        document.text.reserve(2 * bytes.len() + 8);
-        let (result, _) = decoder.decode_to_string_without_replacement(&bytes[mark_bytes..], &mut document.text, true);
-        if result != DecoderResult::InputEmpty {
-            let message = format!("this is not valid {}; save the file as UTF-8", encoding.name());
-            return Err(document.diagnostic(At::START.after(&document.text), message));
-        }
-        document.text.shrink_to_fit();
+        document.text = encoding::decode(bytes).map_err(|error| {
+            document.diagnostic(At::START.after(&error.before), format!("this {}; save the file as UTF-8", error.cause))
+        })?;
         Ok(document)
     }
 
@@ -96,14 +89,5 @@ impl Document {
     pub(super) fn diagnostic(&self, at: At, message: impl Into<String>) -> Diagnostic {
         let file = (!self.file.is_empty()).then(|| self.file.clone());
         Diagnostic { file, line: at.line, column: at.column, message: message.into() }
-    }
-}
-
-/// YAML starts with an ASCII character, so a zero among the first two bytes gives UTF-16 away.
-fn unmarked_encoding(bytes: &[u8]) -> &'static Encoding {
-    match bytes {
-        [0, 1..=255, ..] => UTF_16BE,
-        [1..=255, 0, ..] => UTF_16LE,
-        _ => UTF_8,
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+use crate::encoding;
 use crate::error::{Error, ErrorKind};
 
 const MAX_BYTES: usize = 4096;
@@ -28,7 +29,7 @@ impl Token {
     /// Reads a file that holds only the token.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let file = path.as_ref().display();
-        let text = std::fs::read_to_string(&path).map_err(|error| Error::io(format_args!("read {file}"), error))?;
+        let text = encoding::read_to_string(&path).map_err(|error| Error::io(format_args!("read {file}"), error))?;
         Self::new(&text).map_err(|error| Error::new(error.kind(), format!("{file}: {error}")))
     }
 

@@ -1,7 +1,7 @@
 //! The one reader of data files: JSON Lines, JSON arrays, CSV, TSV, text lines, and what `consume` prints.
 //!
 //! A file is streamed, so memory is bounded by its largest record. It is read as people save it: packed with gzip or
-//! zstd, in UTF-16, with a byte-order mark, any line ends or blank lines. Such a file gives the same records as the
+//! zstd, with a byte-order mark, any line ends or blank lines. Such a file gives the same records as the
 //! clean one. Where it could mean two things, the reader stops with the line and the cause; what it skipped or doubts,
 //! it tells in a warning. JSON on one line keeps its bytes, and a table's cells are text.
 //!
@@ -32,7 +32,7 @@ mod tests;
 mod window;
 
 pub use error::InputError;
-pub use options::{Encoding, FileFormat, ReadOptions};
+pub use options::{DecimalMark, Encoding, FileFormat, ReadOptions};
 pub use reader::{Content, Reader};
 pub use records::{InputRecord, OutputRecord};
 pub use stamp::Stamp;

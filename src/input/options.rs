@@ -57,6 +57,15 @@ impl FromStr for Encoding {
     }
 }
 
+/// What stands between a number's whole part and its fraction. The other of the two may separate thousands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DecimalMark {
+    /// `1,250.5`
+    Point,
+    /// `1.250,5`
+    Comma,
+}
+
 /// How to read a data file. By default everything is worked out from its name and content.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -65,7 +74,7 @@ pub struct ReadOptions {
     pub format: Option<FileFormat>,
     /// Each JSON value describes a whole record, as `anabranch consume` prints it.
     pub records: bool,
-    /// For a file with no byte-order mark that is neither UTF-8 nor UTF-16.
+    /// For a file with no byte-order mark that is not UTF-8.
     pub encoding: Option<Encoding>,
     /// Lines to pass over at the top.
     pub skip_lines: u64,
@@ -73,6 +82,11 @@ pub struct ReadOptions {
     pub delimiter: Option<u8>,
     /// The column names of a table that has no header.
     pub columns: Option<Vec<String>>,
+    /// What stands between a number's whole part and its fraction. With one, a table's cells that are numbers in
+    /// that notation are rewritten plainly: `1.250,5` becomes the text `1250.5`.
+    pub decimal_mark: Option<DecimalMark>,
+    /// A table's empty cells are null, and not empty text.
+    pub empty_is_null: bool,
     /// The user cannot give these options, so messages say how to change the file instead.
     pub(crate) is_fixed: bool,
 }

@@ -1,8 +1,6 @@
-//! What a file's first bytes tell: how it is packed, how it is encoded, and whether it is text at all.
+//! What a file's first bytes tell: how it is packed, and whether it is text at all.
 
 use std::io::{self, Cursor, Read};
-
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use super::error::Fault;
 
@@ -21,12 +19,12 @@ const NOT_TEXT: [(&[u8], &str); 9] = [
 
 pub(super) type Source<'a> = Box<dyn Read + Send + 'a>;
 
-/// The unpacked bytes of `source`, and their likely encoding.
-pub(super) fn open(source: Source<'_>) -> Result<(Source<'_>, &'static Encoding), Fault> {
+/// The unpacked bytes of `source`, and the first few of them.
+pub(super) fn open(source: Source<'_>) -> Result<(Source<'_>, Vec<u8>), Fault> {
     let (head, source) = unpack(source).and_then(peek).map_err(|error| Fault::whole(unreadable(&error)))?;
     match NOT_TEXT.iter().find(|(magic, _)| head.starts_with(magic)) {
         Some((_, what)) => Err(Fault::whole(*what)),
-        None => Ok((source, guess_encoding(&head))),
+        None => Ok((source, head)),
     }
 }
 
@@ -54,14 +52,4 @@ fn unpack(source: Source<'_>) -> io::Result<Source<'_>> {
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::new(source)?),
         _ => source,
     })
-}
-
-/// UTF-16 with no byte-order mark shows itself by a zero beside each ASCII character.
-fn guess_encoding(head: &[u8]) -> &'static Encoding {
-    let zeros_at = |parity: usize| head.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
-    match (zeros_at(0), zeros_at(1)) {
-        (0, odd) if odd > head.len() / 8 => UTF_16LE,
-        (even, 0) if even > head.len() / 8 => UTF_16BE,
-        _ => UTF_8,
-    }
 }

@@ -23,6 +23,7 @@ pub(super) struct Table {
     header_line: Option<u64>,
     /// The line of the latest row, if that row is labelled as a total.
     total_line: Option<u64>,
+    empty_is_null: bool,
 }
 
 impl Table {
@@ -42,8 +43,14 @@ impl Table {
             Some(_) => return Err(Fault::whole("the delimiter must be an ASCII character, and no quote or line end")),
             None => dialect::find_delimiter(window, (format == FileFormat::Tsv).then_some(b'\t'))?,
         };
-        let mut table =
-            Self { delimiter, columns: Vec::new(), header: Vec::new(), header_line: None, total_line: None };
+        let mut table = Self {
+            delimiter,
+            columns: Vec::new(),
+            header: Vec::new(),
+            header_line: None,
+            total_line: None,
+            empty_is_null: options.empty_is_null,
+        };
         match &options.columns {
             Some(columns) => {
                 table.columns = columns.clone();
@@ -154,7 +161,10 @@ impl Table {
                 json.push(if json.is_empty() { b'{' } else { b',' });
                 write_json_string(name, &mut json);
                 json.push(b':');
-                write_json_string(cell, &mut json);
+                match cell.is_empty() && self.empty_is_null {
+                    true => json.extend_from_slice(b"null"),
+                    false => write_json_string(cell, &mut json),
+                }
             } else if !cell.is_empty() {
                 let cause = format!("column {} holds `{}` but has no name in the header", index + 1, excerpt(cell));
                 let flags = "name it, or use `--skip-lines` if the header is further down";
@@ -237,12 +247,12 @@ fn refuse_other_content(window: &Window) -> Result<(), Fault> {
     Err(Fault::at(line, message))
 }
 
-/// UTF-16 with no byte-order mark and few Latin letters can be valid UTF-8, though full of control characters.
+/// They may separate the cells, as in what Hive writes.
 fn refuse_control_characters(window: &Window, delimiter: Option<u8>) -> Result<(), Fault> {
     let first = window.rest().lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
     if first.bytes().all(|byte| byte >= b' ' || byte.is_ascii_whitespace() || Some(byte) == delimiter) {
         return Ok(());
     }
-    let flags = "if it is UTF-16, give `--encoding utf-16le` or `utf-16be`; if they separate cells, give `--delimiter`";
-    Err(Fault::at(window.line(), "the header holds control characters").advising(flags, "save the file as UTF-8"))
+    let fault = Fault::at(window.line(), "the header holds control characters");
+    Err(fault.advising("if they separate cells, give `--delimiter`", "if they separate cells, give `delimiter`"))
 }

@@ -49,7 +49,6 @@ fn saved_forms(text: &str) -> Vec<(&'static str, Vec<u8>)> {
         ("byte-order mark", marked.clone().into()),
         ("UTF-16 LE", utf16(&marked.replace('\n', "\r\n"), u16::to_le_bytes)),
         ("UTF-16 BE", utf16(&marked, u16::to_be_bytes)),
-        ("UTF-16 with no mark", utf16(text, u16::to_le_bytes)),
         ("CRLF", text.replace('\n', "\r\n").into()),
         ("CRCRLF", text.replace('\n', "\r\r\n").into()),
         ("CR", text.replace('\n', "\r").into()),

@@ -2,11 +2,12 @@
 
 use std::io::Read;
 
-use encoding_rs::{Decoder, DecoderResult, Encoding};
+use encoding_rs::Encoding;
 
 use super::error::Fault;
 use super::line_ends::LineEnds;
 use super::sniff::{self, Source, unreadable};
+use crate::encoding::{Decoder, NotText};
 use crate::record::MAX_RECORD_BYTES;
 
 /// How much is read at a time, and so how much of a file's start there is to judge it by.
@@ -32,16 +33,15 @@ enum State {
     /// What follows `text` cannot be read, for this reason. It is reported once a parser gets that far.
     Broken(String),
     /// Likewise, as it is not in the encoding.
-    Malformed,
+    NotText(NotText),
 }
 
 impl<'a> Window<'a> {
     pub fn open(source: Source<'a>, encoding: Option<&'static Encoding>) -> Result<Self, Fault> {
-        let (source, guessed) = sniff::open(source)?;
+        let (source, head) = sniff::open(source)?;
         let mut window = Self {
             source,
-            // A byte-order mark overrides the encoding given here.
-            decoder: encoding.unwrap_or(guessed).new_decoder(),
+            decoder: Decoder::new(&head, encoding),
             block: Vec::new(),
             text: String::new(),
             start: 0,
@@ -50,7 +50,11 @@ impl<'a> Window<'a> {
             state: State::Reading,
         };
         window.read_block();
-        Ok(window)
+        // A parser would judge the file by the piece before the fault, and blame something else.
+        match window.state {
+            State::NotText(cause) => Err(not_text(window.line_at(window.text.len()), cause)),
+            _ => Ok(window),
+        }
     }
 
     pub fn rest(&self) -> &str {
@@ -83,11 +87,7 @@ impl<'a> Window<'a> {
         match &self.state {
             State::Ended => return Ok(false),
             State::Broken(cause) => return Err(Fault::at(self.line_at(self.rest().len()), cause)),
-            State::Malformed => {
-                let cause = format!("this line is not valid {}", self.decoder.encoding().name());
-                let flags = "save the file as UTF-8, or name its encoding, as in `--encoding windows-1252`";
-                return Err(Fault::at(self.line_at(self.rest().len()), cause).advising(flags, "save the file as UTF-8"));
-            }
+            State::NotText(cause) => return Err(not_text(self.line_at(self.rest().len()), *cause)),
             State::Reading if self.rest().len() > MAX_RECORD_BYTES => return Err(too_large(self.line)),
             State::Reading => {}
         }
@@ -131,17 +131,22 @@ impl<'a> Window<'a> {
         self.block.clear();
         let read = self.source.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut self.block);
         let last = matches!(read, Ok(bytes) if bytes < BLOCK_BYTES);
-        let room = self.decoder.max_utf8_buffer_length_without_replacement(self.block.len());
-        let mut decoded = String::with_capacity(room.expect("a block is too small to overflow"));
-        let (outcome, _) = self.decoder.decode_to_string_without_replacement(&self.block, &mut decoded, last);
+        let mut decoded = String::new();
+        let outcome = self.decoder.decode(&self.block, last, &mut decoded);
         self.line_ends.append(&decoded, &mut self.text);
         self.state = match (read, outcome) {
             (Err(error), _) => State::Broken(unreadable(&error)),
-            (_, DecoderResult::Malformed(..)) => State::Malformed,
+            (_, Err(cause)) => State::NotText(cause),
             _ if last => State::Ended,
             _ => State::Reading,
         };
     }
+}
+
+fn not_text(line: u64, cause: NotText) -> Fault {
+    let example = if cause == NotText::Nul { "utf-16le" } else { "windows-1252" };
+    let flags = format!("save the file as UTF-8, or name its encoding, as in `--encoding {example}`");
+    Fault::at(line, format!("this line {cause}")).advising(flags, "save the file as UTF-8")
 }
 
 pub(super) fn too_large(line: u64) -> Fault {

@@ -110,9 +110,10 @@ fn a_slip_of_layout_is_explained() {
 fn every_encoding_and_line_end_is_the_same_topology_with_the_same_places() {
     let saves = |text: &str| -> Vec<Vec<u8>> {
         let ends = ["\n", "\r\n", "\r"].map(|end| text.replace('\n', end));
-        let texts = ends.into_iter().flat_map(|text| [format!("\u{feff}{text}"), text]);
+        let marked = ends.clone().map(|text| format!("\u{feff}{text}"));
         let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-        texts.flat_map(|text| [utf16(&text, u16::to_le_bytes), utf16(&text, u16::to_be_bytes), text.into()]).collect()
+        let wide = marked.iter().flat_map(|text| [utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)]);
+        wide.chain(ends.iter().chain(&marked).map(|text| text.as_bytes().to_vec())).collect()
     };
     let read = |bytes: &[u8]| Definition::parse(&Document::from_bytes("t.yaml", bytes)?, &Variables::default());
     for bytes in saves(PLAIN) {
