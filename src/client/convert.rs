@@ -144,7 +144,7 @@ impl Converter {
         {
             *value = self.attempt(|encoding| {
                 let mut json = Vec::new();
-                encoding.value.to_value(value)?.write_json(&mut json).map(|()| json)
+                encoding.value.to_value(value)?.to_printable().write_json(&mut json).map(|()| json)
             })?;
         }
         outcome

@@ -41,7 +41,7 @@ impl<'a> Compiler<'a> {
                 return Ok(match mode {
                     Mode::Required => Node::Field(field),
                     Mode::Optional => Node::optional(move |frame| Ok(frame.field(&field)?.map(Cow::into_owned))),
-                    Mode::Presence => Node::bool(move |frame| Ok(frame.field(&field)?.is_some())),
+                    Mode::Presence => Node::bool(move |frame| frame.has_field(&field)),
                 });
             }
             Some("headers") if self.use_binding("headers").is_some() => return Ok(select_header(field, mode)),
@@ -93,7 +93,10 @@ fn access(container: Node, key: Node, mode: Mode, place: String) -> Node {
                     let found = find_inside(inner.as_deref(), &key, mode, &place)?;
                     Ok(Value::Optional(found.map(Into::into)))
                 }
-                container => find(container, &key)?.cloned().ok_or_else(|| missing(&place, container, &key)),
+                container => match find(container, &key)? {
+                    Some(found) => read(found, &key, &place),
+                    None => Err(missing(&place, container, &key)),
+                },
             }
         });
     }
@@ -115,9 +118,21 @@ fn access(container: Node, key: Node, mode: Mode, place: String) -> Node {
 
 fn find_inside(container: Option<&Value>, key: &Value, mode: Mode, place: &str) -> Outcome<Option<Value>> {
     match container {
-        Some(container @ (Value::Map(_) | Value::List(_))) => Ok(find(container, key)?.cloned()),
+        Some(container @ (Value::Map(_) | Value::List(_))) => match find(container, key)? {
+            Some(found) if mode != Mode::Presence => read(found, key, place).map(Some),
+            found => Ok(found.cloned()),
+        },
         Some(scalar) if mode == Mode::Required => Err(missing(place, scalar, key)),
         _ => Ok(None),
+    }
+}
+
+/// `found` is at `key` in the container that is written as `place`.
+#[inline]
+fn read(found: &Value, key: &Value, place: &str) -> Outcome {
+    match found {
+        Value::Unreadable(unreadable) => Err(unreadable.refusal(&format!("`{place}[{key}]`"))),
+        _ => Ok(found.clone()),
     }
 }
 

@@ -29,6 +29,7 @@ pub use env::{Budget, Env, Source};
 pub use error::CompileError;
 pub use evaluate::{ExpressionError, evaluate};
 pub use functions::{HostFunction, panic_text};
+pub use names::binary_key;
 pub use scope::{Binding, Scope};
 pub use secrets::Secrets;
 pub use shape::{Scratch, Shape};
@@ -92,7 +93,10 @@ impl Expr {
     #[inline(always)]
     pub fn peek<'e>(&self, env: &Env<'e>) -> Option<&'e Value> {
         let Node::Field(name) = &self.0.root else { return None };
-        let found = env.value.decoded_field(name)?.filter(|value| !matches!(value, Value::Optional(_)))?;
+        let found = env
+            .value
+            .decoded_field(name)?
+            .filter(|value| !matches!(value, Value::Optional(_) | Value::Unreadable(_)))?;
         env.budget.spend(self.0.steps).ok().map(|()| found)
     }
 

@@ -35,6 +35,9 @@ impl Compiler<'_> {
         }
         let time = |millis| Timestamp::from_millis(millis).map(Value::Timestamp);
         Ok(match self.use_binding(name).ok_or_else(|| self.unknown_name(at, name))? {
+            Binding::Key if self.scope.has_binary_keys() => {
+                Node::any(|frame| Ok(frame.env.key.map_or(Value::Null, Value::text_or_bytes)))
+            }
             Binding::Key => Node::any(|frame| frame.env.key.map_or(Ok(Value::Null), key)),
             Binding::Value => {
                 self.reads.merge(&Projection::whole());
@@ -94,20 +97,30 @@ pub(super) const SOURCE_FIELDS: [(&str, Read); 3] = [
 
 fn key(bytes: &[u8]) -> Outcome {
     let text = std::str::from_utf8(bytes);
-    text.map(Value::text).map_err(|_| EvalError::new("the key is not UTF-8 text; set the source's `key_format`"))
+    text.map(Value::text).map_err(|_| binary_key())
+}
+
+/// The error of a step that reads a key that is not text, where the source has not said that it may be.
+#[cold]
+pub fn binary_key() -> EvalError {
+    EvalError::new(
+        "the key is not UTF-8 text; set `key_format: bytes` on the source, or the format that its keys are written in",
+    )
 }
 
 fn whole_value(env: &Env<'_>) -> Outcome {
     let value = env.value.to_value()?;
+    if let Value::Unreadable(unreadable) = &value {
+        return Err(unreadable.refusal("`value`"));
+    }
     if !env.value.is_decoded() {
         env.budget.spend_walk(&value)?;
     }
     Ok(value)
 }
 
-/// A header as text. One that is binary must not stop a record whose other headers are read, so this is lossy.
 pub(super) fn header(value: Option<&[u8]>) -> Value {
-    value.map_or(Value::Null, |bytes| Value::text(String::from_utf8_lossy(bytes)))
+    value.map_or(Value::Null, Value::text_or_bytes)
 }
 
 fn headers(env: &Env<'_>) -> Outcome {

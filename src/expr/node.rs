@@ -30,13 +30,30 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn field(&self, name: &str) -> Outcome<Option<Cow<'a, Value>>> {
         match self.env.value.decoded_field(name) {
+            None | Some(Some(Value::Unreadable(_))) => self.decode_field(name),
             Some(found) => Ok(found.map(Cow::Borrowed)),
-            None => self.decode_field(name),
+        }
+    }
+
+    /// Whether `value` has this field, readable or not.
+    pub fn has_field(&self, name: &str) -> Outcome<bool> {
+        match self.env.value.decoded_field(name) {
+            Some(found) => Ok(found.is_some()),
+            None => Ok(self.find_field(name)?.is_some()),
         }
     }
 
     #[cold]
     fn decode_field(&self, name: &str) -> Outcome<Option<Cow<'a, Value>>> {
+        let found = self.find_field(name)?;
+        match found.as_deref() {
+            Some(Value::Unreadable(unreadable)) => Err(unreadable.refusal(&format!("`value.{name}`"))),
+            _ => Ok(found),
+        }
+    }
+
+    #[cold]
+    fn find_field(&self, name: &str) -> Outcome<Option<Cow<'a, Value>>> {
         self.env.budget.spend_bytes(self.env.value.encoded_bytes())?;
         self.env.value.field(name)
     }
@@ -90,7 +107,10 @@ impl Node {
         match self {
             Self::Constant(value) => Ok(Cow::Borrowed(value)),
             Self::Field(name) => frame.field(name)?.ok_or_else(|| missing_from_value(frame.env, name)),
-            Self::Local(depth) => Ok(Cow::Borrowed(frame.local(*depth))),
+            Self::Local(depth) => match frame.local(*depth) {
+                Value::Unreadable(unreadable) => Err(unreadable.refusal("an item")),
+                local => Ok(Cow::Borrowed(local)),
+            },
             Self::Any(run) => run(frame).map(Cow::Owned),
             Self::Bool(run) => run(frame).map(|flag| Cow::Owned(Value::Bool(flag))),
             Self::Optional(run) => Value::Optional(run(frame)?.map(Into::into)).within_limits().map(Cow::Owned),

@@ -97,7 +97,9 @@ fn of_both<T>(
         (Node::Field(name), Node::Constant(constant)) => {
             let left = Node::Field(name.clone());
             Box::new(move |frame| match frame.env.value.decoded_field(&name) {
-                Some(Some(field)) => apply(field, &constant, frame.env.budget),
+                Some(Some(field)) if !matches!(field, Value::Unreadable(_)) => {
+                    apply(field, &constant, frame.env.budget)
+                }
                 _ => apply(&*left.borrow(frame)?, &constant, frame.env.budget),
             })
         }
@@ -117,6 +119,7 @@ pub(super) fn equal(a: &Value, b: &Value, budget: &Budget) -> Outcome<bool> {
     match (a, b) {
         (Value::Int(a), Value::Int(b)) => Ok(a == b),
         (Value::Text(a), Value::Text(b)) => budget.spend_bytes(a.len().min(b.len())).map(|()| a == b),
+        (Value::Unreadable(item), _) | (_, Value::Unreadable(item)) => Err(item.refusal("an item")),
         _ => budget.spend_walk(if a.weight() < b.weight() { a } else { b }).map(|()| a == b),
     }
 }

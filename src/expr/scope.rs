@@ -49,12 +49,19 @@ pub struct Scope {
     /// `vars` without the hidden ones.
     pub(super) public_vars: Map,
     bindings: Vec<Binding>,
+    has_binary_keys: bool,
 }
 
 impl Scope {
     /// A scope with only `vars`, which are folded into expressions as constants.
     pub fn new(vars: Map) -> Self {
-        Self { public_vars: vars.clone(), vars, functions: Arc::default(), bindings: Vec::new() }
+        Self {
+            public_vars: vars.clone(),
+            vars,
+            functions: Arc::default(),
+            bindings: Vec::new(),
+            has_binary_keys: false,
+        }
     }
 
     /// This scope with the embedding program's functions.
@@ -76,6 +83,15 @@ impl Scope {
     /// This scope with more names.
     pub fn with(&self, bindings: impl IntoIterator<Item = Binding>) -> Self {
         Self { bindings: self.bindings.iter().copied().chain(bindings).collect(), ..self.clone() }
+    }
+
+    /// This scope, in which a `key` that is not UTF-8 is bytes or else an error.
+    pub fn with_binary_keys(self, has_binary_keys: bool) -> Self {
+        Self { has_binary_keys, ..self }
+    }
+
+    pub fn has_binary_keys(&self) -> bool {
+        self.has_binary_keys
     }
 
     pub(super) fn has(&self, binding: Binding) -> bool {

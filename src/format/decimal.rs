@@ -8,7 +8,7 @@ use crate::record::{Number, Value};
 pub const MAX_BYTES: usize = 128;
 pub const MAX_SCALE: u32 = 1000;
 
-/// A decimal or, past its 28 digits, a number that keeps all of them. `bytes` and `scale` are within the limits.
+/// A decimal that keeps all of its digits. `bytes` and `scale` are within the limits.
 pub fn read(bytes: &[u8], scale: u32) -> Value {
     let bytes = shortest(bytes);
     let is_negative = bytes.first().is_some_and(|first| *first >= 0x80);
@@ -37,7 +37,7 @@ pub fn read(bytes: &[u8], scale: u32) -> Value {
     }
     text.extend(is_negative.then_some(b'-'));
     text.reverse();
-    Number::parse(&text).unwrap_or_default()
+    Number::parse_any_decimal(&String::from_utf8_lossy(&text)).unwrap_or_default()
 }
 
 /// A number as digits and the place of their point.

@@ -109,7 +109,8 @@ impl Fit {
     }
 
     pub fn double(self, value: &Value) -> Fitted<f64> {
-        self.number(value).to_double().ok_or_else(|| Misfit::expected("a number", value))
+        let double = self.number(value).to_double().or_else(|| value.to_non_finite());
+        double.ok_or_else(|| Misfit::expected("a number", value))
     }
 
     pub fn float(self, value: &Value) -> Fitted<f32> {
@@ -180,6 +181,17 @@ pub fn timestamp(value: &Value) -> Fitted<Timestamp> {
         Value::Timestamp(time) => Ok(*time),
         Value::Text(text) => Timestamp::parse(text).map_err(|_| Misfit::new("the text is not an RFC 3339 time")),
         _ => Err(Misfit::expected("a timestamp", value)),
+    }
+}
+
+/// An instant on the day that `value` names. Text names the day that it shows, which its offset does not move.
+pub fn date(value: &Value) -> Fitted<Timestamp> {
+    let instant = timestamp(value)?;
+    match value {
+        Value::Text(text) if let Some(Ok(day)) = text.get(..10).map(str::parse::<jiff::civil::Date>) => {
+            Timestamp::from_local(day.into(), 0).map_err(Misfit::new)
+        }
+        _ => Ok(instant),
     }
 }
 

@@ -54,20 +54,20 @@ impl KeyFormat {
             Self::Plain => buffer.extend_from_slice(key),
             Self::Long => buffer.extend(text.parse::<i64>().map_err(|_| misfit("long"))?.to_be_bytes()),
             Self::Int => buffer.extend(text.parse::<i32>().map_err(|_| misfit("int"))?.to_be_bytes()),
-            Self::Encoded(codec) => write(&**codec, &text, buffer).map_err(|error| error.within("in the key"))?,
+            Self::Encoded(codec) => write(&**codec, key, buffer).map_err(|error| error.within("in the key"))?,
         }
         Ok(Some(buffer))
     }
 }
 
 /// The key `7` may be the number or the text, and the schema decides.
-fn write(codec: &dyn Codec, text: &str, out: &mut Vec<u8>) -> Result<(), ValueError> {
-    let parsed = json::parse(text.as_bytes()).ok().filter(|value| !matches!(value, Value::Text(_) | Value::Null));
+fn write(codec: &dyn Codec, key: &[u8], out: &mut Vec<u8>) -> Result<(), ValueError> {
+    let parsed = json::parse(key).ok().filter(|value| !matches!(value, Value::Text(_) | Value::Null));
     let misfit = match parsed.map(|value| codec.write(&Body::Owned(&value), out)) {
         Some(Ok(())) => return Ok(()),
         Some(Err(misfit)) => Some(misfit),
         None => None,
     };
     out.clear();
-    codec.write(&Body::Owned(&Value::text(text)), out).map_err(|error| misfit.unwrap_or(error))
+    codec.write(&Body::Owned(&Value::text_or_bytes(key)), out).map_err(|error| misfit.unwrap_or(error))
 }

@@ -106,6 +106,8 @@ fn gather(
         return Err(format!("the schema has more than the limit of {MAX_SCHEMA_FILES} files"));
     }
     let own = read(name)?;
+    // Not every registry takes comments.
+    let own = if text.kind == SchemaKind::Avro { avro::without_comments(name, &own)? } else { own };
     let references = if text.kind == SchemaKind::Protobuf { protobuf::imports_of(name, &own)? } else { Vec::new() };
     open.push(name.to_owned());
     references.iter().try_for_each(|import| gather(import, text, open, read))?;

@@ -7,7 +7,7 @@
 #[cfg_attr(not(feature = "avro"), path = "absent/avro.rs")]
 mod avro;
 mod csv;
-mod decimal;
+pub mod decimal;
 mod fit;
 mod framed;
 pub mod json;

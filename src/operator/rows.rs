@@ -49,7 +49,7 @@ pub struct PageRow {
 /// What JSON cannot hold, such as NaN, is shown as the reason why not.
 pub fn to_json(value: &Value) -> Box<RawValue> {
     let mut json = Vec::new();
-    let written = value.write_json(&mut json).map_err(|error| error.to_string());
+    let written = value.to_printable().write_json(&mut json).map_err(|error| error.to_string());
     let raw = written.and_then(|()| serde_json::from_slice(&json).map_err(|error| error.to_string()));
     raw.or_else(|cause| serde_json::value::to_raw_value(&format!("(not JSON: {cause})"))).unwrap_or_default()
 }

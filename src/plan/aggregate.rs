@@ -93,6 +93,7 @@ impl Builder<'_> {
 
     fn fields(&self, step: &definition::Aggregate, input: &Scope) -> Result<Fields> {
         let result = self.scope.with([Binding::Key]).with(step.window.iter().flat_map(|_| Binding::WINDOW));
+        let result = result.with_binary_keys(input.has_binary_keys());
         let mut fields = Fields::default();
         for field in &step.fields {
             let refuse = |offset, message| self.definition.expression_diagnostic(&field.value, offset, message);

@@ -140,7 +140,14 @@ impl<'a> Builder<'a> {
             self.graph.add_edge(input.node, node, Link::Local(*port));
             self.graph[input.node].gives_rows |= input.rows;
         }
-        Ok(Stream { node, depth, lineage: if is_stateful { Lineage::Mixed } else { lineage }, ..first.clone() })
+        let has_binary_keys = inputs.iter().any(|(input, _)| input.has_binary_keys);
+        Ok(Stream {
+            node,
+            depth,
+            has_binary_keys,
+            lineage: if is_stateful { Lineage::Mixed } else { lineage },
+            ..first.clone()
+        })
     }
 
     pub fn add_node(

@@ -15,7 +15,8 @@ use crate::operator::call::{Call, Processor};
 impl Builder<'_> {
     pub fn call(&mut self, input: &Stream, step: &definition::Call, site: &Site) -> Result<Stream> {
         self.expect_events(input, "call", site)?;
-        let operator = Call::new(step.processor.value.clone(), self.processor(step)?, step.id.is_some());
+        let operator =
+            Call::new(step.processor.value.clone(), self.processor(step)?, step.id.is_some(), input.has_binary_keys);
         let Some(id) = &step.id else { return self.then(input, site, operator) };
         let keyed = self.group(input, &GroupBy::Key, id, site)?;
         // What one processor has stored means nothing to another.

@@ -39,7 +39,8 @@ impl Builder<'_> {
     pub fn fold(&mut self, input: &Stream, step: &definition::Fold, site: &Site) -> Result<Stream> {
         self.expect_events(input, "fold", site)?;
         let keyed = self.group(input, &step.by, &step.id, site)?;
-        let (event, timed_out) = (self.scope_of(&keyed.stream), self.scope.with([Binding::Key, Binding::State]));
+        let event = self.scope_of(&keyed.stream);
+        let timed_out = self.scope.with([Binding::Key, Binding::State]).with_binary_keys(input.has_binary_keys);
         let spec = FoldSpec {
             start: self.shape(&step.start, &event)?,
             update: self.shape(&step.update, &event.with([Binding::State]))?,

@@ -23,7 +23,8 @@ fn literal(definition: &Definition, json: &Json) -> Result<Value> {
 impl Builder<'_> {
     /// What expressions see of the records of `stream`.
     pub fn scope_of(&self, stream: &Stream) -> Scope {
-        self.scope.with(Binding::RECORD.into_iter().chain(stream.has_source.then_some(Binding::Source)))
+        let bindings = Binding::RECORD.into_iter().chain(stream.has_source.then_some(Binding::Source));
+        self.scope.with(bindings).with_binary_keys(stream.has_binary_keys)
     }
 
     pub fn expr(&self, expression: &Expression, scope: &Scope) -> Result<Expr> {

@@ -60,8 +60,17 @@ impl Builder<'_> {
             false => self.add_node(&site, role, lineage, Source::new(spec)),
         };
         self.graph[node].points.push(source.name.to_string());
-        let stream =
-            Stream { node, rows: false, made_of: MadeOf::Tables, key, placed_by, has_source: true, lineage, depth: 1 };
+        let stream = Stream {
+            node,
+            rows: false,
+            made_of: MadeOf::Tables,
+            key,
+            placed_by,
+            has_binary_keys: has_binary_keys(source),
+            has_source: true,
+            lineage,
+            depth: 1,
+        };
         if is_table {
             self.table(source, &plan, stream, site)?;
         } else {
@@ -75,7 +84,7 @@ impl Builder<'_> {
     }
 
     fn source_spec(&self, source: &definition::Source, encoding: &Encoding) -> Result<SourceSpec> {
-        let scope = self.scope.with(Binding::RECORD).with([Binding::Source]);
+        let scope = self.scope.with(Binding::RECORD).with([Binding::Source]).with_binary_keys(has_binary_keys(source));
         Ok(SourceSpec {
             codec: encoding.value.clone(),
             key_format: encoding.key.clone(),
@@ -104,6 +113,10 @@ impl Builder<'_> {
             key_format: encoding.key.clone(),
         })
     }
+}
+
+fn has_binary_keys(source: &definition::Source) -> bool {
+    source.key_format.value == definition::KeyFormat::Bytes
 }
 
 fn is_debezium(source: &definition::Source) -> bool {

@@ -18,6 +18,8 @@ pub struct Stream {
     /// What has put each record into the partition of its key, if anything has. Two streams with the same answer line
     /// up partition for partition.
     pub placed_by: Option<Placer>,
+    /// A source of it has `key_format: bytes`, so steps may read a key that is not UTF-8.
+    pub has_binary_keys: bool,
     /// Whether `source.*` is still known.
     pub has_source: bool,
     pub lineage: Lineage,

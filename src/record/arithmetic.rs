@@ -4,7 +4,7 @@ use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 
 use super::number::nearest_double;
-use super::{Duration, Timestamp, Value, ValueError, parse_decimal};
+use super::{Duration, Number, Timestamp, Value, ValueError, parse_decimal};
 
 /// Two numbers brought to one kind.
 enum Pair {
@@ -21,7 +21,7 @@ impl Pair {
         };
         match (left, right) {
             (Value::Int(a), Value::Int(b)) => Ok(Self::Ints(*a, *b)),
-            (Value::Decimal(_), _) | (_, Value::Decimal(_)) => {
+            _ if left.is_decimal() || right.is_decimal() => {
                 left.to_decimal().zip(right.to_decimal()).map(|(a, b)| Self::Decimals(a, b)).ok_or_else(inexact)
             }
             _ => {
@@ -38,8 +38,11 @@ pub fn overflow() -> ValueError {
     ValueError::new("integer overflow: the result does not fit in 64 bits")
 }
 
-fn inexact() -> ValueError {
-    ValueError::new("decimal overflow: the exact result needs more than 28 digits")
+/// The error for a decimal that would have to be rounded.
+pub fn inexact() -> ValueError {
+    ValueError::new(
+        "decimal overflow: the exact result needs more than 28 digits; use `round(x, N)` or `double(x)` first",
+    )
 }
 
 fn by_zero() -> ValueError {
@@ -184,6 +187,15 @@ impl Value {
         match self {
             Self::Int(int) => int.checked_neg().map(Self::Int).ok_or_else(overflow),
             Self::Double(double) => Ok(Self::Double(-double)),
+            Self::Number(number) if self.is_long_decimal() => {
+                let text = self.to_string();
+                match text.strip_prefix('-') {
+                    Some(unsigned) => Number::parse_any_decimal(unsigned),
+                    None if number.to_decimal().is_some_and(|decimal| decimal.is_zero()) => Some(self.clone()),
+                    None => Number::parse_any_decimal(&format!("-{text}")),
+                }
+                .ok_or_else(inexact)
+            }
             Self::Number(number) => self.refuse_wide_integer().map(|()| Self::Double(-number.to_double())),
             Self::Decimal(decimal) => Ok(Self::Decimal(if decimal.is_zero() { *decimal } else { -decimal })),
             Self::Duration(span) => Duration::from_nanos(-i128::from(span.nanos)).map(Self::Duration),

@@ -7,7 +7,7 @@ use rust_decimal::Decimal;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smol_str::SmolStr;
 
-use super::{Duration, MAX_RECORD_LEVELS, Number, Timestamp, Value, ValueError};
+use super::{Bytes, Duration, MAX_RECORD_LEVELS, Number, Timestamp, Unreadable, Value, ValueError};
 
 /// Operators wrap records in a few levels of their own.
 const MAX_LEVELS: usize = 2 * MAX_RECORD_LEVELS;
@@ -27,6 +27,9 @@ const LIST: u8 = 11;
 const MAP: u8 = 12;
 const NONE: u8 = 13;
 const SOME: u8 = 14;
+const LONG_DECIMAL: u8 = 15;
+const VERBATIM_BYTES: u8 = 16;
+const UNREADABLE: u8 = 17;
 
 /// Appends `value`.
 pub fn write(value: &Value, out: &mut Vec<u8>) {
@@ -39,7 +42,7 @@ pub fn write(value: &Value, out: &mut Vec<u8>) {
             out.extend_from_slice(&double.to_le_bytes());
         }
         Value::Number(number) => {
-            out.push(NUMBER);
+            out.push(if value.is_long_decimal() { LONG_DECIMAL } else { NUMBER });
             number.write(out);
             out.push(0);
         }
@@ -52,7 +55,7 @@ pub fn write(value: &Value, out: &mut Vec<u8>) {
             write_bytes(text.as_bytes(), out);
         }
         Value::Bytes(bytes) => {
-            out.push(BYTES);
+            out.push(if bytes.is_verbatim() { VERBATIM_BYTES } else { BYTES });
             write_bytes(bytes, out);
         }
         Value::Timestamp(time) => write_signed(TIMESTAMP, time.nanos(), out),
@@ -69,6 +72,10 @@ pub fn write(value: &Value, out: &mut Vec<u8>) {
                 write_bytes(name.as_bytes(), out);
                 write(item, out);
             }
+        }
+        Value::Unreadable(Unreadable(json)) => {
+            out.push(UNREADABLE);
+            write_bytes(json.as_bytes(), out);
         }
         Value::Optional(None) => out.push(NONE),
         Value::Optional(Some(inner)) => {
@@ -143,13 +150,16 @@ fn read_value(input: &mut &[u8], levels: usize) -> Option<Value> {
         TRUE => Value::Bool(true),
         INT => Value::Int(read_signed(input)?.try_into().ok()?),
         DOUBLE => Value::Double(f64::from_le_bytes(input.split_off(..8)?.try_into().ok()?)),
-        NUMBER => Number::parse(input.split_off(..=memchr::memchr(0, input)?)?.split_last()?.1)?,
+        NUMBER => Number::parse(read_digits(input)?)?,
+        LONG_DECIMAL => Number::parse_any_decimal(str::from_utf8(read_digits(input)?).ok()?)?,
         DECIMAL => {
             let units = read_signed(input)?;
             Value::Decimal(Decimal::try_from_i128_with_scale(units, (*input.split_off_first()?).into()).ok()?)
         }
         TEXT => Value::Text(read_text(input)?),
         BYTES => Value::Bytes(read_bytes(input)?.into()),
+        VERBATIM_BYTES => Value::Bytes(Bytes::verbatim(read_bytes(input)?)),
+        UNREADABLE => Value::Unreadable(Unreadable(read_text(input)?.into())),
         TIMESTAMP => Value::Timestamp(Timestamp::from_nanos(read_signed(input)?).ok()?),
         DURATION => Value::Duration(Duration::from_nanos(read_signed(input)?).ok()?),
         LIST => Value::List(read_items(input, |input| read_value(input, levels.checked_sub(1)?))?.into()),
@@ -195,6 +205,10 @@ fn read_bytes<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     input.split_off(..length)
 }
 
+fn read_digits<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    Some(input.split_off(..=memchr::memchr(0, input)?)?.split_last()?.1)
+}
+
 fn read_text(input: &mut &[u8]) -> Option<SmolStr> {
     std::str::from_utf8(read_bytes(input)?).ok().map(SmolStr::new)
 }
@@ -209,6 +223,6 @@ impl Serialize for Value {
 
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        read(&mut &*bytes::Bytes::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        read(&mut &*::bytes::Bytes::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Value, ValueError};
+use super::{Exact, Value, ValueError};
 
 impl PartialEq for Value {
     fn eq(&self, other: &Self) -> bool {
@@ -13,6 +13,7 @@ impl PartialEq for Value {
             (Self::Map(a), Self::Map(b)) => {
                 a.fields().len() == b.fields().len() && a.fields().iter().all(|(name, item)| b.get(name) == Some(item))
             }
+            (Self::Unreadable(a), Self::Unreadable(b)) => a == b,
             (Self::Optional(a), Self::Optional(b)) => a.as_deref() == b.as_deref(),
             _ => self.compare_scalars(other) == Some(Ordering::Equal),
         }
@@ -27,7 +28,7 @@ impl Value {
             (Self::Int(a), Self::Int(b)) => Some(a.cmp(b)),
             (Self::Text(a), Self::Text(b)) => Some(a.cmp(b)),
             (Self::Bool(a), Self::Bool(b)) => Some(a.cmp(b)),
-            (Self::Bytes(a), Self::Bytes(b)) => Some(a.cmp(b)),
+            (Self::Bytes(a), Self::Bytes(b)) => Some(a[..].cmp(b)),
             (Self::Timestamp(a), Self::Timestamp(b)) => Some(a.cmp(b)),
             (Self::Duration(a), Self::Duration(b)) => Some(a.cmp(b)),
             _ => self.compare_numbers(other),
@@ -36,6 +37,11 @@ impl Value {
 
     fn compare_numbers(&self, other: &Self) -> Option<Ordering> {
         let (a, b) = (self.to_double()?, other.to_double()?);
+        if (self.is_long_decimal() || other.is_long_decimal())
+            && let Some((a, b)) = Exact::of(self).zip(Exact::of(other))
+        {
+            return Some(a.compare(&b));
+        }
         let is_exact = |value: &Self| match value {
             Self::Decimal(_) => true,
             Self::Number(number) => number.is_integer(),

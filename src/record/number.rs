@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rust_decimal::Decimal;
 
-use super::Value;
+use super::{Exact, Value};
 
 /// Any run of this many digits fits in an `i64`.
 const MAX_SHORT_DIGITS: usize = 18;
@@ -23,12 +23,23 @@ enum Digits {
     Short { units: i64, scale: u8 },
     /// The text, and the nearest double.
     Long(Arc<(Box<str>, f64)>),
+    /// The same for a decimal that [`Decimal`] has no room for.
+    LongDecimal(Arc<(Box<str>, f64)>),
 }
 
 impl Number {
     /// The [`Value::Int`] or [`Value::Number`] that `text` spells, if it is a JSON number.
     pub fn parse(text: &[u8]) -> Option<Value> {
         Self::parse_short(text).or_else(|| Self::parse_long(text))
+    }
+
+    /// The decimal that `text` spells, however many digits it has.
+    pub fn parse_any_decimal(text: &str) -> Option<Value> {
+        if let Some(decimal) = parse_decimal(text) {
+            return Some(Value::Decimal(decimal));
+        }
+        let double = Self::parse(text.as_bytes())?.to_double()?;
+        Some(Value::Number(Self(Digits::LongDecimal(Arc::new((text.into(), double))))))
     }
 
     fn parse_short(text: &[u8]) -> Option<Value> {
@@ -71,7 +82,7 @@ impl Number {
     pub fn to_double(&self) -> f64 {
         match self.0 {
             Digits::Short { units, scale } => nearest_double(units.into(), scale.into()),
-            Digits::Long(ref long) => long.1,
+            Digits::Long(ref long) | Digits::LongDecimal(ref long) => long.1,
         }
     }
 
@@ -80,6 +91,8 @@ impl Number {
         match &self.0 {
             Digits::Short { units, scale } => Some(Decimal::new(*units, u32::from(*scale))),
             Digits::Long(long) => parse_decimal(&long.0),
+            // It may be too long only by the zeros at its end.
+            Digits::LongDecimal(long) => Exact::parse(&long.0)?.to_decimal(),
         }
     }
 
@@ -91,7 +104,7 @@ impl Number {
     pub(super) fn weight(&self) -> usize {
         match &self.0 {
             Digits::Short { .. } => 3,
-            Digits::Long(long) => long.0.len(),
+            Digits::Long(long) | Digits::LongDecimal(long) => long.0.len(),
         }
     }
 
@@ -111,8 +124,27 @@ impl Number {
                 out.resize(out.len() + scale - fraction.len(), b'0');
                 out.extend_from_slice(fraction);
             }
-            Digits::Long(long) => out.extend_from_slice(long.0.as_bytes()),
+            Digits::Long(long) | Digits::LongDecimal(long) => out.extend_from_slice(long.0.as_bytes()),
         }
+    }
+}
+
+impl Value {
+    /// Whether this is a decimal of more than 28 digits. What is computed from one is exact, or an error.
+    #[inline]
+    pub fn is_long_decimal(&self) -> bool {
+        matches!(self, Self::Number(Number(Digits::LongDecimal(_))))
+    }
+
+    /// Whether this is a decimal of any length.
+    #[inline]
+    pub fn is_decimal(&self) -> bool {
+        matches!(self, Self::Decimal(_)) || self.is_long_decimal()
+    }
+
+    /// A decimal that rounds to `places` after the point as this number does, if one can hold that many digits.
+    pub fn for_rounding(&self, places: u32) -> Option<Decimal> {
+        self.to_decimal().or_else(|| Exact::of(self).filter(|_| self.is_long_decimal())?.for_rounding(places))
     }
 }
 

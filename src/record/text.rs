@@ -6,10 +6,11 @@ use std::io::Write;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::{Field, Value, ValueError};
+use super::{Exact, Field, Value, ValueError};
 
 impl Value {
-    /// Appends compact JSON. Bytes become base64, and timestamps and durations text. NaN and infinity are refused.
+    /// Appends compact JSON. Bytes become base64, and timestamps and durations text. NaN and infinity are refused,
+    /// unless they were read from JSON.
     pub fn write_json(&self, out: &mut Vec<u8>) -> Result<(), ValueError> {
         self.write::<false>(out)
     }
@@ -22,6 +23,10 @@ impl Value {
         match self {
             Self::Null | Self::Optional(None) => Ok(false),
             Self::Optional(Some(inner)) => inner.write_key(out),
+            Self::Bytes(bytes) if bytes.is_verbatim() => {
+                out.extend_from_slice(bytes);
+                Ok(true)
+            }
             _ => self.write_unquoted::<true>(out).map(|()| true),
         }
     }
@@ -37,6 +42,9 @@ impl Value {
             Self::Bytes(bytes) => out.extend_from_slice(BASE64_STANDARD.encode(bytes).as_bytes()),
             Self::Timestamp(time) => append(out, time),
             Self::Duration(span) => append(out, span),
+            Self::Unreadable(unreadable) if self.to_non_finite().is_none() => {
+                return Err(unreadable.refusal("the text"));
+            }
             _ => return self.write::<KEY>(out),
         }
         Ok(())
@@ -58,12 +66,15 @@ impl Value {
             Self::Double(double) => out.extend_from_slice(zmij::Buffer::new().format_finite(*double).as_bytes()),
             Self::Number(number) if KEY => match number.to_decimal() {
                 Some(decimal) => append(out, decimal.normalize()),
+                None if self.is_long_decimal() => Exact::of(self).into_iter().for_each(|exact| exact.write(out)),
                 None if number.is_integer() || !number.to_double().is_finite() => number.write(out),
                 None => Self::Double(number.to_double()).write::<KEY>(out)?,
             },
             Self::Number(number) => number.write(out),
             Self::Decimal(decimal) => append(out, if KEY { decimal.normalize() } else { *decimal }),
             Self::Text(text) => write_json_string(text, out),
+            Self::Unreadable(unreadable) if KEY => return Err(unreadable.refusal("it for a key")),
+            Self::Unreadable(unreadable) => out.extend_from_slice(unreadable.0.as_bytes()),
             Self::Bytes(_) | Self::Timestamp(_) | Self::Duration(_) => {
                 out.push(b'"');
                 self.write_unquoted::<KEY>(out)?;

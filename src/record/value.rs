@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rust_decimal::Decimal;
 use smol_str::SmolStr;
 
-use super::{Duration, List, Map, Number, Timestamp, ValueError};
+use super::{Bytes, Duration, List, Map, Number, Timestamp, Unreadable, ValueError};
 
 /// The most bytes in a record's value.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
@@ -23,17 +23,20 @@ pub enum Value {
     Bool(bool),
     Int(i64),
     Double(f64),
-    /// A number that was read and is not a 64-bit integer. It computes as a double, and is written as it was read.
+    /// A number that was read and is not a 64-bit integer. It is written as it was read, and computes as a double
+    /// unless it is a [long decimal](Value::is_long_decimal).
     Number(Number),
     Decimal(Decimal),
     Text(SmolStr),
-    Bytes(Arc<[u8]>),
+    Bytes(Bytes),
     Timestamp(Timestamp),
     Duration(Duration),
     List(List),
     Map(Map),
     /// CEL's optional. It is written as what it holds, or as null.
     Optional(Option<Arc<Value>>),
+    /// It can be passed on, and is written as it was read, but no expression can read it.
+    Unreadable(Unreadable),
 }
 
 impl Value {
@@ -64,6 +67,7 @@ impl Value {
             Self::Null => "null",
             Self::Bool(_) => "bool",
             Self::Int(_) => "int",
+            Self::Number(_) if self.is_long_decimal() => "decimal",
             Self::Number(number) if number.is_integer() => "int",
             Self::Double(_) | Self::Number(_) => "double",
             Self::Decimal(_) => "decimal",
@@ -74,6 +78,7 @@ impl Value {
             Self::List(_) => "list",
             Self::Map(_) => "map",
             Self::Optional(_) => "optional",
+            Self::Unreadable(unreadable) => unreadable.name(),
         }
     }
 
@@ -84,6 +89,7 @@ impl Value {
             Self::Text(text) => text.len() + 2,
             Self::Bytes(bytes) => bytes.len() + 2,
             Self::Number(number) => number.weight(),
+            Self::Unreadable(Unreadable(json)) => json.len(),
             Self::List(list) => list.extent().weight,
             Self::Map(map) => map.extent().weight,
             Self::Optional(Some(inner)) => inner.weight(),

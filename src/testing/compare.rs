@@ -158,7 +158,7 @@ impl<'a> Found<'a> {
 
 /// A test has only JSON to say a timestamp or bytes in.
 fn as_json(codec: &dyn Codec, bytes: &[u8]) -> Option<Value> {
-    json::parse(codec.to_value(bytes).ok()?.to_string().as_bytes()).ok()
+    json::parse(codec.to_value(bytes).ok()?.to_printable().to_string().as_bytes()).ok()
 }
 
 struct Expected<'a> {

@@ -49,7 +49,7 @@ fn int(args: &Args<'_>) -> Outcome<i64> {
         Value::Int(int) => return Ok(*int),
         Value::Text(text) => return text.parse().map_err(|_| unreadable(args, text)),
         Value::Timestamp(time) => return Ok(time.seconds()),
-        Value::Decimal(_) | Value::Number(_) => value.to_decimal(),
+        Value::Decimal(_) | Value::Number(_) => value.for_rounding(0),
         _ => None,
     };
     let whole = match (exact, value.to_double()) {
@@ -75,6 +75,7 @@ fn double(args: &Args<'_>) -> Outcome {
 
 fn decimal(args: &Args<'_>) -> Outcome {
     let decimal = match &args.values[0] {
+        long if long.is_long_decimal() => return Ok(long.clone()),
         Value::Text(text) => parse_decimal(text).ok_or_else(|| unreadable(args, text))?,
         number => {
             args.double(0)?;

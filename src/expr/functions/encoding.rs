@@ -15,7 +15,10 @@ const DIGEST_STEPS: usize = 16;
 pub(super) const FUNCTIONS: &[Function] = &[
     Function::global("parse_json", 1..=1, |args| {
         args.budget.spend(args.bytes(0)?.len() / 4)?;
-        json::parse(args.bytes(0)?).map_err(|error| args.error(error))
+        match json::parse_record(args.bytes(0)?) {
+            Ok(Value::Unreadable(unreadable)) => Err(args.error(unreadable.refusal("the text"))),
+            parsed => parsed.map_err(|error| args.error(error)),
+        }
     }),
     Function::global("to_json", 1..=1, |args| {
         args.budget.spend_walk(&args.values[0])?;

@@ -72,12 +72,14 @@ impl Clause {
         let precision = self.precision;
         let sign = |int: i64| if int < 0 { "-" } else { "" };
         Some(match (self.verb, item) {
+            (_, Value::Unreadable(_)) => return None,
             ('s', _) => plain(item),
             ('d' | 'f' | 'e', Value::Double(double)) if !double.is_finite() => double_text(*double),
             ('d', _) => item.to_double().map(|_| item.to_whole().map_or_else(|| plain(item), |int| int.to_string()))?,
-            ('f', Value::Decimal(_) | Value::Int(_)) => {
-                let exact =
-                    item.to_decimal()?.round_dp_with_strategy(precision as u32, RoundingStrategy::MidpointNearestEven);
+            ('f', _) if item.is_decimal() || matches!(item, Value::Int(_)) => {
+                let exact = item
+                    .for_rounding(precision as u32)?
+                    .round_dp_with_strategy(precision as u32, RoundingStrategy::MidpointNearestEven);
                 let point = if exact.scale() == 0 && precision > 0 { "." } else { "" };
                 format!("{exact}{point}{}", "0".repeat(precision - exact.scale() as usize))
             }

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use rust_decimal::{Decimal, RoundingStrategy};
 
 use super::{Args, Function, Outcome};
-use crate::record::{Value, overflow};
+use crate::record::{Value, inexact, overflow};
 
 /// The most digits that `round` can keep, and can take away before the point.
 const MAX_DIGITS: u32 = Decimal::MAX_SCALE;
@@ -46,7 +46,7 @@ fn whole(args: &Args<'_>, round: fn(f64) -> f64, strategy: RoundingStrategy) -> 
     let rounded = match &args.values[0] {
         Value::Int(int) => return Ok(Value::Int(*int)),
         Value::Double(double) => Value::Double(round(*double)),
-        number => match number.to_decimal() {
+        number => match number.for_rounding(0) {
             Some(exact) => Value::Decimal(exact.round_dp_with_strategy(0, strategy)),
             None => Value::Double(round(args.double(0)?)),
         },
@@ -61,7 +61,10 @@ fn round_to_digits(args: &Args<'_>) -> Outcome {
     if digits.unsigned_abs() > MAX_DIGITS.into() {
         return Err(args.error(format!("the digits must be from -{MAX_DIGITS} to {MAX_DIGITS}")));
     }
-    let Some(exact) = number.to_decimal() else {
+    let Some(exact) = number.for_rounding(digits.max(0) as u32) else {
+        if number.is_long_decimal() {
+            return Err(inexact());
+        }
         // It is beyond 28 digits on one side of the point.
         let scale = 10_f64.powi(digits as i32);
         return finite(args, if double.abs() < 1.0 { (double * scale).round() / scale } else { double });
@@ -78,7 +81,7 @@ fn round_to_digits(args: &Args<'_>) -> Outcome {
         rounded.set_sign_positive(true);
     }
     match number {
-        Value::Decimal(_) => {
+        _ if number.is_decimal() => {
             rounded.rescale(digits.max(0) as u32);
             Ok(Value::Decimal(rounded))
         }

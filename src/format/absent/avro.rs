@@ -1,4 +1,4 @@
-//! Takes the place of `avro/` in a build without that feature. No schema can exist, so only `parse` is ever called.
+//! Takes the place of `avro/` in a build without that feature. No schema can exist, so no method is ever called.
 
 use super::Fit;
 use super::schemas::left_out;
@@ -6,6 +6,10 @@ use crate::record::{Decoded, SchemaFile, SchemaKind, Value, ValueError};
 
 #[derive(Debug, PartialEq)]
 pub enum Schema {}
+
+pub fn without_comments(_: &str, _: &str) -> Result<String, String> {
+    Err(left_out(SchemaKind::Avro))
+}
 
 impl Schema {
     pub fn parse(_: &[SchemaFile]) -> Result<Self, String> {

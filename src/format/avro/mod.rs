@@ -12,6 +12,7 @@ mod write;
 
 use std::sync::Arc;
 
+pub use parse::without_comments;
 use smol_str::SmolStr;
 
 use crate::record::Value;

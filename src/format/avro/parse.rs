@@ -25,12 +25,22 @@ impl Schema {
     pub fn parse(files: &[SchemaFile]) -> Parsed<Self> {
         let (mut parser, mut root) = (Parser::default(), Type::Null);
         for SchemaFile { name, text, .. } in files {
-            let json = serde_json::from_str(text).map_err(|error| format!("{name}: invalid JSON: {error}"))?;
+            let text = without_comments(name, text)?;
+            let json = serde_json::from_str(&text).map_err(|error| format!("{name}: invalid JSON: {error}"))?;
             parser.defined.clear();
             root = parser.kind(&json, "").map_err(|cause| format!("{name}: {cause}"))?;
         }
         Ok(Self { root, records: parser.records })
     }
+}
+
+/// The text of the file `name` as plain JSON. Avro's Java parser allows comments. They become spaces, so that messages
+/// name the right line and column.
+pub fn without_comments(name: &str, text: &str) -> Parsed<String> {
+    let mut plain = text.to_owned();
+    json_strip_comments::strip(&mut plain).map_err(|_| format!("{name}: invalid JSON: a `/` begins no comment"))?;
+    let with_line_ends = plain.bytes().zip(text.bytes()).map(|(new, old)| if old == b'\n' { old } else { new });
+    String::from_utf8(with_line_ends.collect()).map_err(|error| format!("{name}: {error}"))
 }
 
 impl Parser {

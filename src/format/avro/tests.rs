@@ -47,7 +47,7 @@ fn each_type_has_the_bytes_of_the_specification_and_the_matching_value() {
             decimal(r#""bytes""#),
             "-3402823669209384634633746074317682114.56",
             &format!("22ff{}", "00".repeat(16)),
-            "double",
+            "decimal",
         ),
         (uuid.into(), r#""abababab-abab-abab-abab-abababababab""#, &"ab".repeat(16), "string"),
     ] {

@@ -95,6 +95,7 @@ impl<'a> Writer<'a> {
                 }
                 self.integer(value, unit.is_long)?;
             }
+            Type::Instant(unit) if unit.nanos == NANOS_PER_DAY => self.time(fit::date(value)?.nanos(), *unit)?,
             Type::Instant(unit) => self.time(fit::timestamp(value)?.nanos(), *unit)?,
             Type::Time(unit) => self.time(fit::duration(value)?.nanos.into(), *unit)?,
             Type::Enum { symbols, default, .. } => {
@@ -315,6 +316,7 @@ fn is_own_type(kind: &Type, value: &Value) -> bool {
         (Type::Instant(unit), Value::Timestamp(time)) => {
             unit.nanos < NANOS_PER_DAY || time.nanos() % i128::from(NANOS_PER_DAY) == 0
         }
+        (Type::Double, Value::Number(_)) if value.is_long_decimal() => false,
         (Type::Null, Value::Null)
         | (Type::Boolean, Value::Bool(_))
         | (Type::Int | Type::Long, Value::Int(_))

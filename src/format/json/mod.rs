@@ -1,12 +1,14 @@
 //! JSON, plain or behind the Schema Registry's framing.
 //!
-//! Numbers keep their digits. A field that appears twice has its first place and its last value.
+//! Numbers keep their digits. A field that appears twice has its first place and its last value. A record may hold
+//! values that are [unreadable](crate::record::Unreadable).
 
+mod mask;
 mod read;
 mod scan;
 mod write;
 
-pub use read::parse;
+pub use read::{parse, parse_record};
 
 use super::{Codec, is_binary};
 use crate::record::{Body, Decoded, Encoding, Value, ValueError};
@@ -21,7 +23,7 @@ impl Encoding for Json {
     }
 
     fn to_value(&self, bytes: &[u8]) -> Result<Value, ValueError> {
-        parse(document(bytes)).map_err(|error| with_hint(error, bytes))
+        parse_record(document(bytes)).map_err(|error| with_hint(error, bytes))
     }
 }
 

@@ -3,12 +3,29 @@
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, LinePosition, Peek};
 use smol_str::SmolStr;
 
+use super::mask::Masked;
 use crate::record::{Decoded, MAX_RECORD_LEVELS, Number, Slot, Value, ValueError};
 
 /// Decodes all of a JSON document.
 pub fn parse(json: &[u8]) -> Result<Value, ValueError> {
+    parse_masked(json, None)
+}
+
+/// As [`parse`], but it takes values that are [unreadable](crate::record::Unreadable).
+pub fn parse_record(json: &[u8]) -> Result<Value, ValueError> {
+    parse(json).or_else(|error| parse_again(json, error))
+}
+
+/// Gives `error`, which the strict parser gave, unless the document has unreadable values.
+#[cold]
+fn parse_again(json: &[u8], error: ValueError) -> Result<Value, ValueError> {
+    let masked = Masked::of(json).ok_or(error)?;
+    parse_masked(&masked.json, Some(&masked))
+}
+
+fn parse_masked(json: &[u8], masked: Option<&Masked<'_>>) -> Result<Value, ValueError> {
     let mut reader = Jiter::new(json);
-    let value = reader.peek().and_then(|next| value(&mut reader, next, 0));
+    let value = reader.peek().and_then(|next| value(&mut reader, next, 0, masked));
     value.and_then(|value| reader.finish().map(|()| value)).map_err(|error| describe(&error, json))
 }
 
@@ -18,13 +35,13 @@ pub(super) fn project(json: &[u8], decoded: &mut Decoded, scratch: &mut Vec<u8>)
         return Ok(());
     }
     if json.trim_ascii_start().first() != Some(&b'{') {
-        decoded.whole = Some(parse(json)?);
+        decoded.whole = Some(parse_record(json)?);
         return Ok(());
     }
     let mut reader = Jiter::with_tape(json, std::mem::take(scratch));
     let outcome = fill(&mut reader, &mut decoded.slots);
     *scratch = reader.into_tape();
-    outcome.map_err(|error| describe(&error, json))
+    outcome.or_else(|error| parse_again(json, describe(&error, json)).map(|whole| decoded.whole = Some(whole)))
 }
 
 fn fill(reader: &mut Jiter<'_>, slots: &mut [Slot]) -> Result<(), JiterError> {
@@ -33,7 +50,7 @@ fn fill(reader: &mut Jiter<'_>, slots: &mut [Slot]) -> Result<(), JiterError> {
         let slot = slots.iter_mut().find(|slot| slot.0 == name);
         let next = reader.peek()?;
         match slot {
-            Some(slot) => slot.1 = Some(value(reader, next, 1)?),
+            Some(slot) => slot.1 = Some(value(reader, next, 1, None)?),
             None => skip(reader, next, 1)?,
         }
         field = reader.next_key()?;
@@ -42,7 +59,10 @@ fn fill(reader: &mut Jiter<'_>, slots: &mut [Slot]) -> Result<(), JiterError> {
 }
 
 /// Decodes the value that begins with `next`, inside `level` lists and objects.
-fn value(reader: &mut Jiter<'_>, next: Peek, level: usize) -> Result<Value, JiterError> {
+fn value(reader: &mut Jiter<'_>, next: Peek, level: usize, masked: Option<&Masked<'_>>) -> Result<Value, JiterError> {
+    if let Some(hidden) = masked.and_then(|masked| masked.hidden_at(reader.current_index())) {
+        return skip(reader, next, level).map(|()| hidden);
+    }
     match next {
         Peek::String => reader.known_str().map(Value::text),
         Peek::Null => reader.known_null().map(|()| Value::Null),
@@ -52,7 +72,7 @@ fn value(reader: &mut Jiter<'_>, next: Peek, level: usize) -> Result<Value, Jite
             let mut items = Vec::new();
             let mut item = reader.known_array()?;
             while let Some(next) = item {
-                items.push(value(reader, next, level)?);
+                items.push(value(reader, next, level, masked)?);
                 item = reader.array_step()?;
             }
             Ok(Value::List(items.into()))
@@ -63,7 +83,7 @@ fn value(reader: &mut Jiter<'_>, next: Peek, level: usize) -> Result<Value, Jite
             let mut field = reader.known_object()?.map(SmolStr::new);
             while let Some(name) = field {
                 let next = reader.peek()?;
-                fields.push((name, value(reader, next, level)?));
+                fields.push((name, value(reader, next, level, masked)?));
                 field = reader.next_key()?.map(SmolStr::new);
             }
             Ok(Value::Map(fields.into()))

@@ -3,6 +3,7 @@
 use jiter::{Jiter, JiterError};
 use smol_str::SmolStr;
 
+use super::mask::Masked;
 use super::{Json, document, read};
 use crate::record::{
     Body, Encoding, MAX_RECORD_LEVELS, Value, ValueError, too_deep, write_json_object, write_json_string,
@@ -105,18 +106,48 @@ fn edited_members<'a>(
     (0..count).try_for_each(|at| apply(at, visit))
 }
 
+/// Why not all members were visited.
+enum Stop {
+    Invalid(JiterError),
+    /// By the visitor.
+    Refused(ValueError),
+}
+
 fn encoded_members(json: &[u8], level: usize, visit: Visit<'_>) -> Result<(), ValueError> {
-    let invalid = |error: JiterError| read::describe(&error, json);
-    let mut reader = Jiter::new(json);
+    let mut visited_to = 0;
+    match members_after(&mut visited_to, (json, json), level, visit) {
+        Err(Stop::Invalid(_)) if let Some(masked) = Masked::of(json) => {
+            members_after(&mut visited_to, (json, &masked.json), level, visit)
+        }
+        outcome => outcome,
+    }
+    .map_err(|stop| match stop {
+        Stop::Invalid(error) => read::describe(&error, json),
+        Stop::Refused(error) => error,
+    })
+}
+
+/// Visits the members of `json` that end after `visited_to`, and moves that on. They are found in `masked`.
+fn members_after(
+    visited_to: &mut usize,
+    (json, masked): (&[u8], &[u8]),
+    level: usize,
+    visit: Visit<'_>,
+) -> Result<(), Stop> {
+    let mut reader = Jiter::new(masked);
     let mut start = 0;
-    let mut field = reader.next_object().map_err(invalid)?.map(SmolStr::new);
+    let mut field = reader.next_object().map_err(Stop::Invalid)?.map(SmolStr::new);
     while let Some(name) = field {
-        reader.peek().and_then(|next| read::skip(&mut reader, next, level)).map_err(invalid)?;
-        // After the brace or comma before it.
-        let member = reader.slice_to_current(start).trim_ascii_start()[1..].trim_ascii_start();
-        visit(&name, Member::Encoded(member))?;
-        start = reader.current_index();
-        field = reader.next_key().map_err(invalid)?.map(SmolStr::new);
+        reader.peek().and_then(|next| read::skip(&mut reader, next, level)).map_err(Stop::Invalid)?;
+        let end = reader.current_index();
+        if end > *visited_to {
+            // After the brace or comma before it.
+            visit(&name, Member::Encoded(json[start..end].trim_ascii_start()[1..].trim_ascii_start()))
+                .map_err(Stop::Refused)?;
+            *visited_to = end;
+        }
+        start = end;
+        field = reader.next_key().map_err(Stop::Invalid)?.map(SmolStr::new);
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use crate::format::decimal;
 use crate::format::fit::{self, Fit, Fitted, Misfit};
-use crate::record::{Duration, Field, Map, Number, Timestamp, Value, parse_decimal};
+use crate::record::{Duration, Field, Map, Number, Timestamp, Value};
 
 const NANOS_PER_SECOND: i128 = 1_000_000_000;
 
@@ -65,10 +65,12 @@ impl WellKnown {
                 let places = scale.unsigned_abs().try_into().ok().filter(|places| *places <= decimal::MAX_SCALE)?;
                 match scale {
                     0.. => Some(decimal::read(digits, places)),
-                    _ => number(&format!("{}e{places}", decimal::read(digits, 0))),
+                    _ => Number::parse_any_decimal(&format!("{}e{places}", decimal::read(digits, 0))),
                 }
             }
-            (Self::TextDecimal, Value::Text(text)) => number(if text.is_empty() { "0" } else { text }),
+            (Self::TextDecimal, Value::Text(text)) => {
+                Number::parse_any_decimal(if text.is_empty() { "0" } else { text })
+            }
             (Self::BinaryDecimal | Self::TextDecimal, _) => None,
         }
     }
@@ -99,7 +101,7 @@ impl WellKnown {
                 vec![("seconds", int(nanos / NANOS_PER_SECOND)), ("nanos", int(nanos % NANOS_PER_SECOND))]
             }
             (Self::Date, _) => {
-                let date = fit::timestamp(value)?.to_local(0);
+                let date = fit::date(value)?.to_local(0);
                 vec![
                     ("year", int(date.year().into())),
                     ("month", int(date.month().into())),
@@ -116,10 +118,6 @@ impl WellKnown {
         };
         Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
     }
-}
-
-fn number(text: &str) -> Option<Value> {
-    parse_decimal(text).map(Value::Decimal).or_else(|| Number::parse(text.as_bytes()))
 }
 
 fn text_of(value: &Value) -> Fitted<Value> {

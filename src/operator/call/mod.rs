@@ -15,7 +15,7 @@ use super::floor::Floor;
 use super::keyed::{receive, storable_key};
 use super::stored::Encoded;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
-use crate::expr::panic_text;
+use crate::expr::{binary_key, panic_text};
 use crate::format::Projection;
 use crate::model::{Clock, Millis, Name};
 use crate::record::{Body, ValueError};
@@ -34,13 +34,14 @@ pub struct Call {
     name: Name,
     processor: Arc<dyn Processor>,
     is_stateful: bool,
+    has_binary_keys: bool,
     timers: Timers,
     floor: Floor,
 }
 
 impl Call {
-    pub fn new(name: Name, processor: Arc<dyn Processor>, is_stateful: bool) -> Self {
-        Self { name, processor, is_stateful, timers: Timers::default(), floor: Floor::default() }
+    pub fn new(name: Name, processor: Arc<dyn Processor>, is_stateful: bool, has_binary_keys: bool) -> Self {
+        Self { name, processor, is_stateful, has_binary_keys, timers: Timers::default(), floor: Floor::default() }
     }
 
     fn take(&mut self, event: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
@@ -100,8 +101,10 @@ impl Call {
     /// `fired_at` is the time for the results of a timer.
     fn run(&mut self, record: &Record<'_>, fired_at: Option<Millis>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let is_timer = fired_at.is_some();
-        let key = record.key.map(str::from_utf8).transpose();
-        let key = key.map_err(|_| ValueError::new("the key is not UTF-8 text; set the source's `key_format`"))?;
+        let key = record.key;
+        if !self.has_binary_keys && key.is_some_and(|key| str::from_utf8(key).is_err()) {
+            return Err(binary_key().into());
+        }
         let (mut effects, state) = (Effects::default(), self.is_stateful.then(|| cx.state_mut()));
         let mut own = ProcessorContext { key, time: record.time, is_timer, state, effects: &mut effects };
         let outcome = catch_unwind(AssertUnwindSafe(|| match is_timer {

@@ -10,7 +10,7 @@ use crate::format::{Json, encode, json};
 use crate::model::Millis;
 use crate::operator::Record;
 use crate::operator::stored::Encoded;
-use crate::record::{Body, Value};
+use crate::record::{Body, Unreadable, Value};
 use crate::state::{State, StateError};
 
 const MAX_NAME_BYTES: usize = 1 << 10;
@@ -80,12 +80,18 @@ pub trait Processor: Send + Sync + 'static {
 pub struct Event<'a>(pub(super) &'a Record<'a>);
 
 impl Event<'_> {
-    /// The value, read as if from its JSON.
+    /// The value, read as if from its JSON. NaN, infinity or broken text is an error only in a field that `T` has.
     pub fn value<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        let mut buffer = Vec::new();
+        let read = |value: &Value| -> Result<T, Error> {
+            Ok(serde_json::from_slice(encode(&Json, &Body::Owned(value), &mut Vec::new())?.unwrap_or(b"null"))?)
+        };
         // The bytes that were read may be framed.
         let value = self.0.value.to_value()?;
-        Ok(serde_json::from_slice(encode(&Json, &Body::Owned(&value), &mut buffer)?.unwrap_or(b"null"))?)
+        read(&value).or_else(|error| {
+            // serde_json passes over half a surrogate pair in a field that it ignores, and reads it as no type.
+            let ignorable = |_: &str| Value::Unreadable(Unreadable(r#""\ud800""#.into()));
+            read(&value.replacing_invalid(&ignorable)).map_err(|_| error)
+        })
     }
 
     /// The last header called `name`.
@@ -111,7 +117,7 @@ pub(super) struct Effects {
 /// The store holds named values, as JSON. It and the timers need the step to have an `id`; they commit with the output,
 /// and move and restore with the task.
 pub struct Context<'a> {
-    pub(super) key: Option<&'a str>,
+    pub(super) key: Option<&'a [u8]>,
     pub(super) time: Millis,
     pub(super) is_timer: bool,
     pub(super) state: Option<&'a mut State>,
@@ -119,8 +125,14 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// The key of the event or timer. It is never None in a step with an `id`.
+    /// The key of the event or timer. In a step with an `id` it is None only for a key that is not UTF-8, which takes
+    /// `key_format: bytes`.
     pub fn key(&self) -> Option<&str> {
+        self.key.and_then(|key| str::from_utf8(key).ok())
+    }
+
+    /// The same key, whether or not it is text.
+    pub fn key_bytes(&self) -> Option<&[u8]> {
         self.key
     }
 
@@ -183,7 +195,7 @@ impl Context<'_> {
         Ok(())
     }
 
-    fn stateful_key(&self) -> Result<&str, Error> {
+    fn stateful_key(&self) -> Result<&[u8], Error> {
         self.key.filter(|_| self.state.is_some()).ok_or_else(|| "it keeps state, so give its step an `id`".into())
     }
 
@@ -191,6 +203,6 @@ impl Context<'_> {
         if name.len() > MAX_NAME_BYTES {
             return Err(format!("the name of a stored value is longer than the limit of {MAX_NAME_BYTES} bytes").into());
         }
-        Ok(entry_key(self.stateful_key()?.as_bytes(), name))
+        Ok(entry_key(self.stateful_key()?, name))
     }
 }

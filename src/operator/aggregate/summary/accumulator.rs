@@ -15,7 +15,7 @@ use super::total::Total;
 use crate::model::Millis;
 use crate::operator::Fault;
 use crate::operator::aggregate::codec::{put, take};
-use crate::record::{MAX_RECORD_BYTES, Value, ValueError, binary, too_large};
+use crate::record::{MAX_RECORD_BYTES, Value, ValueError, binary, inexact, too_large};
 
 /// The first byte of a stored accumulator, so that a reader can pass over a function that it does not know.
 const COUNT: u8 = 0;
@@ -85,6 +85,11 @@ impl Accumulator {
         time: Millis,
     ) -> Result<(), ValueError> {
         let refuse = |needs, found: &Value| ValueError::new(format!("{needs}, not {}", found.type_name()));
+        let item = match (&*self, item) {
+            // A sum would take it for a double.
+            (Self::Total(_), long) if long.is_long_decimal() => Value::Decimal(long.to_decimal().ok_or_else(inexact)?),
+            (_, item) => item,
+        };
         match (self, function, item) {
             (Self::Count(count), Function::CountIf, Value::Bool(holds)) => *count = holds.into(),
             (Self::Count(_), Function::CountIf, other) => return Err(refuse("`count_if` needs true or false", &other)),

@@ -64,6 +64,9 @@ pub fn by_value(a: &Value, b: &Value) -> Ordering {
         }
         _ => match (a.to_double(), b.to_double()) {
             // Several numbers share a double.
+            (Some(x), Some(y)) if x == y && (a.is_long_decimal() || b.is_long_decimal()) => {
+                a.compare_scalars(b).unwrap_or(Ordering::Equal)
+            }
             (Some(x), Some(y)) if x == y => match (a.to_decimal(), b.to_decimal()) {
                 (None, None) if x.abs() >= 1.0 => by_digits(a, b, x),
                 (a, b) => a.cmp(&b),
