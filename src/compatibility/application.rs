@@ -14,7 +14,7 @@ use crate::clock::WallClock;
 use crate::cluster::{Catalog, Change, Warming};
 use crate::log::embedded::Embedded;
 use crate::model::{Millis, Name, ProcessId};
-use crate::operator::repartition::{Content, Envelope};
+use crate::operator::repartition::{Content, Envelope, Packed};
 use crate::runtime::{Amendment, Config, Runtime};
 use crate::state::Store;
 use crate::{EventKind, Instance, InstanceBuilder, Query, Status};
@@ -215,8 +215,8 @@ async fn every_step_has_state_and_repartition_records_are_unread() {
         for record in copy.records(&topic).await {
             let kind = match Envelope::decode(record.value.as_deref()).unwrap().content {
                 Content::Clock(_) => "clock",
-                Content::Record { retraction: false, .. } => "record",
-                Content::Record { retraction: true, .. } => "retraction",
+                Content::Record(Packed { retraction: false, .. }) => "record",
+                Content::Record(Packed { retraction: true, .. }) => "retraction",
                 Content::Loaded => "loaded",
                 Content::Retired { .. } => "retired",
             };

@@ -3,10 +3,11 @@
 use std::fs;
 
 use super::{samples, v1};
-use crate::cluster::{Assignment, Change, Report, decode_versioned};
+use crate::cluster::{Assignment, Change, Report};
 use crate::model::Progress;
-use crate::operator::repartition::{Content, Envelope};
+use crate::operator::repartition::{Content, Envelope, Packed};
 use crate::record::binary;
+use crate::runtime::progress;
 
 fn stored(name: &str) -> Vec<u8> {
     fs::read(v1().join("records").join(name)).unwrap()
@@ -30,7 +31,11 @@ fn catalog_records_are_read() {
 
 #[test]
 fn progress_is_read() {
-    assert_eq!(decode_versioned::<Progress>("progress", 1, &stored("progress")).unwrap(), samples::progress());
+    let (held, waiting, timestamps) = Default::default();
+    assert_eq!(
+        progress::decode(&stored("progress")).unwrap(),
+        Progress { held, waiting, timestamps, ..samples::progress() }
+    );
 }
 
 #[test]
@@ -40,7 +45,7 @@ fn repartition_records_and_their_values_are_read() {
     assert!(envelopes.iter().all(|envelope| (envelope.port, envelope.task) == (1, 300)));
     let [
         Content::Clock(samples::CLOCK),
-        Content::Record { time: -5, clock_lead: 6, retraction: true, attachment: b"a", mut value },
+        Content::Record(Packed { time: -5, clock_lead: 6, retraction: true, attachment: b"a", mut value }),
         Content::Loaded,
         Content::Retired { time: 7, attachment: b"b" },
     ] = envelopes.map(|envelope| envelope.content)

@@ -7,8 +7,8 @@ use rust_decimal::Decimal;
 use crate::cluster::{Action, Answered, Assignment, Change, Clearing, Controls, Entry, Hold, Next, Peer, Place};
 use crate::cluster::{ProcessReport, Report, Request, ResetTo, Role, Seat, TaskKey, TopologyIndex, Wipe};
 use crate::model::{Accumulated, Clock, Description, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress};
-use crate::model::{Revision, Sizing, StageLayout, StateSignature, Topic, TopicId};
-use crate::operator::repartition::{Content, Envelope};
+use crate::model::{OrderKey, Revision, Sizing, StageLayout, StateSignature, Timestamps, Topic, TopicId};
+use crate::operator::repartition::{Content, Envelope, Packed};
 use crate::record::{Duration, Number, Timestamp, Value, binary};
 
 /// Each file's name, and its content as this release writes it.
@@ -16,24 +16,29 @@ pub fn encoded() -> Vec<(String, Vec<u8>)> {
     let mut files = vec![
         ("group-report".into(), report().encode()),
         ("group-assignment".into(), assignment().encode()),
-        ("progress".into(), postcard::to_extend(&progress(), vec![1]).unwrap()),
+        ("progress".into(), crate::runtime::progress::encode(&progress())),
     ];
     let mut stored = Vec::new();
     binary::write(&value(), &mut stored);
     for (name, content) in [
         ("clock", Content::Clock(CLOCK)),
-        ("record", Content::Record { time: -5, clock_lead: 6, retraction: true, attachment: b"a", value: &stored }),
+        (
+            "record",
+            Content::Record(Packed { time: -5, clock_lead: 6, retraction: true, attachment: b"a", value: &stored }),
+        ),
         ("loaded", Content::Loaded),
         ("retired", Content::Retired { time: 7, attachment: b"b" }),
     ] {
-        let envelope = Envelope { port: 1, task: 300, content };
-        files.push((format!("repartition-{name}"), postcard::to_extend(&envelope, vec![1]).unwrap()));
+        let mut bytes = Vec::new();
+        Envelope { port: 1, task: 300, content, order: (name == "record").then_some(ORDER) }.encode(&mut bytes);
+        files.push((format!("repartition-{name}"), bytes));
     }
     files.extend(catalog().into_iter().map(|(name, _, change)| (name.into(), change.encode().unwrap())));
     files
 }
 
 pub const CLOCK: Clock = Clock { time: 1_748_764_800_000, idle: true, pending: 1_748_764_860_000 };
+pub const ORDER: OrderKey = OrderKey { clock: 1_748_764_700_000, topic: 2, partition: 301, offset: Offset(1 << 33) };
 
 fn seat(worker: u16) -> Seat {
     Seat { process: ProcessId(0xfedc_ba98_7654_3210), worker }
@@ -93,6 +98,9 @@ pub fn progress() -> Progress {
         steps: vec![(Name::new("totals"), 3)],
         loaded: vec![(1, 400)],
         table: Some(u64::MAX - 5),
+        held: vec![(Name::new("forth"), ORDER)],
+        waiting: vec![(Name::new("streak"), 500)],
+        timestamps: Timestamps { have_agreed: true, records_ahead: 600, highest_ahead: Some(-7) },
     }
 }
 

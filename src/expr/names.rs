@@ -43,7 +43,10 @@ impl Compiler<'_> {
                 self.reads.merge(&Projection::whole());
                 Node::any(|frame| whole_value(frame.env))
             }
-            Binding::Timestamp => Node::any(move |frame| time(frame.env.timestamp)),
+            Binding::Timestamp => Node::any(move |frame| match frame.env.timestamp {
+                crate::model::NO_TIMESTAMP => Err(super::EvalError::new(crate::model::NO_TIMESTAMP_MESSAGE)),
+                timestamp => time(timestamp),
+            }),
             Binding::Headers => Node::any(|frame| headers(frame.env)),
             Binding::Source => Node::any(|frame| {
                 Ok(Value::Map(SOURCE_FIELDS.iter().map(|(name, read)| ((*name).into(), read(frame.env))).collect()))

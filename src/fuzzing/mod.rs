@@ -9,7 +9,7 @@ use bytes::Bytes;
 use crate::cluster::{Assignment, Catalog, Change, Report, decode_versioned};
 use crate::format::{self, Access, Codec, Csv, Decoder, Framed, Json, Local, Origin, Projection, Registered, Schemas};
 use crate::model::{Name, Offset, Progress, TopicId};
-use crate::operator::repartition::{Content, Envelope};
+use crate::operator::repartition::{Content, Envelope, Packed};
 use crate::record::batch::{self, BatchWriter, Compression, HeadersBuf};
 use crate::record::{Body, SchemaFile, SchemaKind, SchemaRequest, SchemaText, Value, binary};
 use crate::state::{State, Store};
@@ -200,7 +200,7 @@ fn batch_seeds() -> Vec<Vec<u8>> {
 /// As a repartition record, and as a bare value, whose length then need not be right.
 fn repartition(input: &[u8]) {
     let inner = match Envelope::decode(Some(input)) {
-        Ok(Envelope { content: Content::Record { value, .. }, .. }) => value,
+        Ok(Envelope { content: Content::Record(Packed { value, .. }), .. }) => value,
         _ => input,
     };
     let Ok(value) = binary::read(&mut &*inner) else { return };

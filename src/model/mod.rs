@@ -9,6 +9,7 @@ mod diff;
 mod digest;
 mod id;
 mod layout;
+mod order;
 mod progress;
 mod topics;
 
@@ -18,8 +19,14 @@ pub use diff::{LayoutDiff, SizedLayout};
 pub use digest::digest_of;
 pub use id::{LayoutId, Name, Offset, Partition, ProcessId, Revision, TaskId, Topic, TopicId};
 pub use layout::{Input, Layout, Sizing, StageLayout, StateSignature};
-pub use progress::Progress;
+pub use order::OrderKey;
+pub use progress::{Progress, Timestamps};
 pub use topics::{InternalTopics, TopicInfo};
 
 /// A time in milliseconds since the Unix epoch, or a span of milliseconds.
 pub type Millis = i64;
+
+/// The timestamp of a Kafka record that has none.
+pub const NO_TIMESTAMP: Millis = -1;
+pub const NO_TIMESTAMP_MESSAGE: &str =
+    "the record has no timestamp (-1); give its source a `time` that reads one from the value";

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Clock, Millis, Name, Offset, TopicId};
+use super::{Clock, Millis, Name, Offset, OrderKey, TopicId};
 
 /// Committed with the output and state that it led to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,4 +21,21 @@ pub struct Progress {
     pub loaded: Vec<(u8, u32)>,
     /// Of a table's topic: a digest of the state that its rows went into.
     pub table: Option<u64>,
+    /// By the id of a repartition topic on the way to a step that depends on order: the lowest key that the task's
+    /// steps still hold back from it.
+    pub held: Vec<(Name, OrderKey)>,
+    /// By step: how many records that the task has read still wait for their turn.
+    pub waiting: Vec<(Name, u64)>,
+    pub timestamps: Timestamps,
+}
+
+/// How the timestamps of a source partition's records compare with their event times.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timestamps {
+    /// Some event time was no more than `max_ahead` past its timestamp.
+    pub have_agreed: bool,
+    /// How many of the latest records in a row were further past it.
+    pub records_ahead: u32,
+    /// The highest event time among them, unless that has moved the clock.
+    pub highest_ahead: Option<Millis>,
 }

@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use super::graph::{Node, Place, deliver};
 use super::table::GlobalTable;
-use super::{Fault, NodeId, Outbox, Policy, Record, Tap};
+use super::{Failure, Fault, NodeId, OrderUse, Outbox, Policy, Record, ReorderControl, Tap};
 use crate::expr::{Budget, Env, Secrets, Source};
 use crate::format::Schemas;
-use crate::model::{Clock, Millis, Offset, Partition, TaskId, Topic};
+use crate::model::{Clock, Millis, Offset, OrderKey, Partition, TaskId, Timestamps, Topic};
 use crate::record::ValueError;
 use crate::record::batch::WireHeaders;
 use crate::state::State;
 
 /// Writing counts towards the limit on a record's evaluation steps, which so bounds what it can be multiplied into.
-const WRITTEN_BYTES_PER_STEP: usize = 32;
+const WRITTEN_BYTES_PER_STEP: usize = 8;
+/// A result that takes this many evaluation steps uses up a further turn, so that large results make short slices.
+const STEPS_PER_TURN: usize = 256;
 /// More than a batch, a record and a step add to a stored key and value.
 const CHANGE_OVERHEAD_BYTES: usize = 256;
 
@@ -38,6 +40,10 @@ pub struct Workspace {
     pub turns: usize,
     /// The memory that operators hold until the next flush.
     pub held_bytes: usize,
+    /// The memory of the records that wait for their turn, which is freed at the next seal.
+    pub queued_bytes: usize,
+    /// By state: the queue in front of its step, if that depends on order.
+    pub reorders: Vec<ReorderControl>,
     /// The least wall-clock time between clocks that cross a repartition without data.
     pub lone_clock_interval: Millis,
     /// No warning about a record is logged before this wall-clock time.
@@ -45,6 +51,10 @@ pub struct Workspace {
     /// These records have been through once already, and so are not printed again.
     pub replaying: bool,
     pub budget: Budget,
+    /// The next record has been found to exceed its budget, with this failure. It goes to the error policy unprocessed.
+    pub over_budget: Option<Box<Failure>>,
+    /// An input record is being processed, and not a result that was due.
+    pub is_reading: bool,
     pub taps: Vec<Arc<Tap>>,
     /// Operators bind their formats to these when they open.
     pub schemas: Schemas,
@@ -59,6 +69,9 @@ pub struct Reading {
     pub partitions: u32,
     /// Its partition's clock, which a source moves.
     pub clock: Millis,
+    pub timestamps: Timestamps,
+    /// The [`OrderKey::topic`] of a source's topic.
+    pub rank: u32,
 }
 
 /// What a task has done since it was created. Work that is discarded is not counted.
@@ -92,14 +105,25 @@ impl Workspace {
             max_changelog_bytes: usize::MAX,
             outbox,
             counters: Counters::default(),
-            reading: Reading { partition, offset: Offset(-1), partitions: 1, clock: Millis::MIN },
+            reading: Reading {
+                partition,
+                offset: Offset(-1),
+                partitions: 1,
+                clock: Millis::MIN,
+                timestamps: Timestamps::default(),
+                rank: 0,
+            },
             now: 0,
             turns: 0,
             held_bytes: 0,
+            queued_bytes: 0,
+            reorders: Vec::new(),
             lone_clock_interval: 0,
             quiet_until: Millis::MIN,
             replaying: false,
             budget: Budget::default(),
+            over_budget: None,
+            is_reading: false,
             taps: Vec::new(),
             schemas: Schemas::default(),
             secrets: Arc::default(),
@@ -108,7 +132,10 @@ impl Workspace {
 
     /// Roughly the memory that the open epoch's output and changes take.
     pub fn size_bytes(&self) -> usize {
-        self.outbox.size_bytes() + self.held_bytes + self.states.iter().map(State::open_bytes).sum::<usize>()
+        self.outbox.size_bytes()
+            + self.held_bytes
+            + self.queued_bytes
+            + self.states.iter().map(State::open_bytes).sum::<usize>()
     }
 
     #[inline]
@@ -173,6 +200,30 @@ impl Context<'_> {
         if self.place.has_one_origin { self.place.clock.time.max(record.clock) } else { self.place.clock.time }
     }
 
+    /// The place of `record` in event-time order.
+    #[inline]
+    pub fn order_of(&self, record: &Record<'_>) -> OrderKey {
+        let (clock, reading) = (record.clock, &self.work.reading);
+        match (record.order, record.original) {
+            (Some(order), _) => *order,
+            (None, Some(read)) => {
+                OrderKey { clock, topic: reading.rank, partition: reading.partition.index, offset: read.offset }
+            }
+            (None, None) => {
+                OrderKey { clock, topic: OrderKey::RESULTS, partition: self.work.task.partition, offset: Offset(0) }
+            }
+        }
+    }
+
+    pub fn order_use(&self) -> OrderUse {
+        self.place.wiring.order_use
+    }
+
+    /// The lowest order key that the earlier steps of this task still hold back.
+    pub fn held_before(&self) -> OrderKey {
+        self.place.held_before
+    }
+
     /// The clock of the rows that the step looks up.
     pub fn side_clock(&self) -> Clock {
         self.place.side_clock
@@ -193,7 +244,7 @@ impl Context<'_> {
 
     /// Begins a result that no input record carries, with an evaluation budget of its own.
     pub fn take_turn(&mut self) {
-        self.work.turns = self.work.turns.saturating_sub(1);
+        self.work.turns = self.work.turns.saturating_sub(1 + self.work.budget.spent() / STEPS_PER_TURN);
         self.work.begin_record();
     }
 
@@ -203,17 +254,29 @@ impl Context<'_> {
         self.work.budget.spend(steps)
     }
 
+    /// Counts `bytes` that are written or kept for the record towards its limit.
+    #[inline]
+    pub fn spend_on_bytes(&self, bytes: usize) -> Result<(), ValueError> {
+        self.spend(1 + bytes / WRITTEN_BYTES_PER_STEP)
+    }
+
     /// Counts memory that is held until the next flush towards the size of the epoch.
     pub fn hold(&mut self, bytes: usize) {
         self.work.held_bytes += bytes;
     }
 
+    #[inline]
+    pub(super) fn state_index(&self) -> usize {
+        self.place.wiring.state.expect("the step was planned with state")
+    }
+
     pub fn state(&self) -> &State {
-        &self.work.states[self.place.wiring.state.expect("the step was planned with state")]
+        &self.work.states[self.state_index()]
     }
 
     pub fn state_mut(&mut self) -> &mut State {
-        &mut self.work.states[self.place.wiring.state.expect("the step was planned with state")]
+        let at = self.state_index();
+        &mut self.work.states[at]
     }
 
     /// Whether a changelog takes a key and value of `bytes` together.
@@ -257,7 +320,7 @@ impl Context<'_> {
         value: Option<&[u8]>,
         headers: WireHeaders<'_>,
     ) -> Result<u32, ValueError> {
-        self.spend(1 + value.map_or(0, <[u8]>::len) / WRITTEN_BYTES_PER_STEP)?;
+        self.spend_on_bytes(key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.len_bytes())?;
         let partition = self.work.outbox.place(output, key, self.work.task.partition);
         self.work.outbox.write(output, partition, time, key, value, headers).map(|()| partition)
     }

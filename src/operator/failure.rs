@@ -38,6 +38,8 @@ pub struct Failure {
     pub cause: String,
     /// Another policy than `fail` would have gone on.
     pub is_by_policy: bool,
+    /// The record has exceeded its budget half way. The policy applies once all that it did has been taken back.
+    pub is_over_budget: bool,
     /// The local store is at fault, so creating the task again may help. Otherwise it takes an edit.
     pub transient: bool,
     /// Its local state was unreadable, and the task finds it empty when it is created again.
@@ -57,6 +59,7 @@ impl Failure {
             step: None,
             cause: cause.to_string(),
             is_by_policy: false,
+            is_over_budget: false,
             transient: false,
             corrupted: false,
             unknown_topic: None,

@@ -4,6 +4,7 @@
 //! dated at the clock instead. Where no later step follows time, nothing can be late, and it keeps the timer's time.
 
 use super::stored::Time;
+use super::{Context, OrderUse};
 use crate::model::{Clock, Millis};
 use crate::state::{State, StateError};
 
@@ -27,15 +28,15 @@ impl Floor {
         Ok(())
     }
 
-    /// Whether a timer that is set behind `clock` must fire at once, with that time. Left for later, its time would
-    /// depend on where a slice ends.
-    pub fn applies_at(&self, clock: Millis) -> bool {
-        self.0.is_some() && clock != Clock::END.time
+    /// Whether a timer that is set behind `clock` must fire at once. Left for later, its time would depend on where
+    /// a slice ends, and in event-time order its result would come before the event that set it.
+    pub fn applies_at(&self, clock: Millis, cx: &Context<'_>) -> bool {
+        (self.0.is_some() || cx.order_use() != OrderUse::None) && clock != Clock::END.time
     }
 
-    /// The time for the result of a timer at `time`.
-    pub fn lift(&self, time: Millis) -> Millis {
-        self.0.map_or(time, |floor| floor.max(time))
+    /// The time for the result of a timer at `time`, with the `clock` if the timer fires as it is set.
+    pub fn lift(&self, time: Millis, clock: Option<Millis>) -> Millis {
+        self.0.map_or(time, |floor| floor.max(time).max(clock.unwrap_or(time)))
     }
 
     pub fn raise(&mut self, passed: Millis, state: &mut State) -> Result<(), StateError> {

@@ -13,7 +13,7 @@ use super::keyed::{receive, storable_key};
 use super::stored::check_size;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::expr::{Env, Shape};
-use crate::model::Millis;
+use crate::model::{Millis, OrderKey};
 use crate::record::{Body, Value, ValueError, binary};
 use crate::state::{Slot, State, StateError, Stored, Timers};
 
@@ -96,7 +96,7 @@ impl Fold {
         let value = event.value.join(&field, &added)?;
 
         if !is_live {
-            self.time_out(key, slot, Millis::MIN, cx)?;
+            self.time_out(key, slot, None, cx)?;
         }
         if state.is_null() {
             self.remove(key, slot, cx.state_mut())?;
@@ -112,8 +112,8 @@ impl Fold {
         }
         cx.emit(&Record { value, ..*event })?;
         let clock = cx.clock_at(event);
-        if !is_live && self.deadline(event.time) < clock && self.floor.applies_at(clock) {
-            self.time_out(key, slot, clock, cx)?;
+        if !is_live && self.deadline(event.time) < clock && self.floor.applies_at(clock, cx) {
+            self.time_out(key, slot, Some((clock, cx.order_of(event))), cx)?;
         }
         Ok(())
     }
@@ -124,13 +124,21 @@ impl Fold {
         Ok(state.take(slot))
     }
 
-    /// Deletes the state in `slot`, if there is one, and emits `on_timeout` with a time from `earliest` on.
-    fn time_out(&mut self, key: &[u8], slot: Slot, earliest: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+    /// Deletes the state in `slot`, if there is one, and emits `on_timeout`. A deadline that an old event has put
+    /// behind the clock comes `after` that clock and that event.
+    fn time_out(
+        &mut self,
+        key: &[u8],
+        slot: Slot,
+        after: Option<(Millis, OrderKey)>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
         let (Some(folded), Some(shape)) = (self.remove(key, slot, cx.state_mut())?, &self.spec.on_timeout) else {
             return Ok(());
         };
-        let time = self.floor.lift(self.deadline(folded.newest)).max(earliest);
-        let result = Record { key: Some(key), time, clock: time, ..Record::default() };
+        let (clock, order) = after.unzip();
+        let time = self.floor.lift(self.deadline(folded.newest), clock);
+        let result = Record { key: Some(key), time, clock: time, order: order.as_ref(), ..Record::default() };
         match shape.eval(&Env { state: &folded.state, ..cx.env(&result) }) {
             Ok(value) => cx.emit(&Record { value: Body::Owned(&value), ..result }),
             Err(error) => {
@@ -142,7 +150,7 @@ impl Fold {
     fn fire(&mut self, key: &[u8], until: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
         let slot = self.find(key, cx.state_mut())?;
         let Some(folded) = cx.state_mut().get_mut::<Folded>(slot).filter(|folded| folded.newest > until) else {
-            return self.time_out(key, slot, Millis::MIN, cx);
+            return self.time_out(key, slot, None, cx);
         };
         let (old, new) = (std::mem::replace(&mut folded.timer, folded.newest), folded.newest);
         self.timers.cancel(cx.state_mut(), old, key)?;

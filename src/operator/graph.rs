@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Context, Fault, KeyUse, Operator, Port, Record, Workspace};
-use crate::model::{Clock, Millis, Name};
+use crate::model::{Clock, Millis, Name, OrderKey};
 use crate::record::ValueError;
 
 /// A node's position in its stage.
@@ -30,6 +30,19 @@ pub struct Wiring {
     pub state: Option<usize>,
     /// An index into the outbox.
     pub output: Option<usize>,
+    pub order_use: OrderUse,
+}
+
+/// What the steps after a node need, in order to take its records in event-time order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OrderUse {
+    /// None of them depends on order.
+    #[default]
+    None,
+    /// The order key of each record.
+    Keys,
+    /// Beside that, a step on the way gives results by its clock.
+    KeysAndClocks,
 }
 
 /// A step that keeps state from another's rows.
@@ -48,6 +61,8 @@ pub(super) struct Node {
     pub place: Place,
     /// The clock that it has passed on.
     passed: Clock,
+    /// The lowest order key that it, or a node before it, still holds back.
+    held: OrderKey,
 }
 
 /// What a [`Context`] knows of its own node.
@@ -56,7 +71,9 @@ pub(super) struct Place {
     pub wiring: Arc<Wiring>,
     pub clock: Clock,
     pub side_clock: Clock,
-    /// All its records come from one source partition.
+    /// The lowest order key that the nodes before it still hold back.
+    pub held_before: OrderKey,
+    /// All its records come from one source partition, or are merged as if they did.
     pub has_one_origin: bool,
 }
 
@@ -69,8 +86,9 @@ impl Graph {
     /// Appends a node, whose clock starts at `time`.
     pub fn add(&mut self, operator: Box<dyn Operator>, wiring: Arc<Wiring>, time: Millis, has_one_origin: bool) {
         let (clock, side_clock) = (Clock::new(time, false), Clock::START);
-        let place = Place { id: self.nodes.len(), wiring, clock, side_clock, has_one_origin };
-        self.nodes.push(Node { operator, place, passed: Clock::START });
+        let held = OrderKey::LAST;
+        let place = Place { id: self.nodes.len(), wiring, clock, side_clock, held_before: held, has_one_origin };
+        self.nodes.push(Node { operator, place, passed: Clock::START, held });
     }
 
     pub fn open(&mut self, work: &mut Workspace) -> Result<(), Fault> {
@@ -81,6 +99,9 @@ impl Graph {
     #[inline]
     pub fn push(&mut self, entry: NodeId, record: &Record<'_>, work: &mut Workspace) -> Result<(), Fault> {
         work.begin_record();
+        if let Some(failure) = work.over_budget.take() {
+            return self.with(entry, work, |_, cx| cx.apply_policy(record, *failure));
+        }
         deliver(&mut self.nodes[entry..], Port::default(), record, work)
     }
 
@@ -111,6 +132,7 @@ impl Graph {
         work: &mut Workspace,
     ) -> Result<bool, Fault> {
         let mut all_done = true;
+        work.is_reading = false;
         for id in 0..self.nodes.len() {
             let feeders = self.nodes[id].place.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].passed);
             let clock = feeders.reduce(Clock::merge).unwrap_or_else(|| entry_clock(id)).limited();
@@ -118,6 +140,9 @@ impl Graph {
             if let Some(side) = self.nodes[id].place.wiring.side {
                 self.nodes[id].place.side_clock = self.nodes[side].passed;
             }
+            let held_before = self.nodes[id].place.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].held).min();
+            let (held_before, mut held) = (held_before.unwrap_or(OrderKey::LAST), None);
+            self.nodes[id].place.held_before = held_before;
             self.nodes[id].passed = self.with(id, work, |operator, cx| {
                 if flush {
                     cx.work.begin_record();
@@ -125,17 +150,29 @@ impl Graph {
                 }
                 let advance = operator.advance(cx)?;
                 all_done &= advance.done;
+                held = operator.held().or((!advance.done).then_some(OrderKey::first_at(advance.passed)));
                 if !(clock.idle && advance.done) {
                     return Ok(Clock::new(advance.passed, false));
                 }
                 let pending = operator.earliest_result(cx)?.map_or(clock.pending, |own| own.min(clock.pending));
                 Ok::<_, Fault>(Clock { time: advance.passed, idle: true, pending })
             })?;
+            self.nodes[id].held = held.map_or(held_before, |own| own.min(held_before));
         }
         if flush {
             work.held_bytes = 0;
         }
         Ok(all_done)
+    }
+
+    pub fn save(&mut self, work: &mut Workspace) -> Result<(), Fault> {
+        work.queued_bytes = 0;
+        (0..self.nodes.len()).try_for_each(|id| self.with(id, work, |operator, cx| operator.save(cx)))
+    }
+
+    /// The lowest order key that is still on its way to the node `id`, if any record is.
+    pub fn held(&self, id: NodeId) -> Option<OrderKey> {
+        self.nodes.get(id).map(|node| node.held).filter(|held| *held != OrderKey::LAST)
     }
 
     /// The state in which the records that enter at `id` find their key, and the bytes before it there.

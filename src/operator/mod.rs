@@ -8,7 +8,7 @@
 //! - Its output depends on no hash order and no wall clock.
 //!
 //! The first byte of a key in a step's state fixes the type of its value. Each step numbers its own from 0, and these
-//! are taken in every state: 252 by `floor`, 253 by `refill` and 254 by [`Timers`](crate::state::Timers).
+//! are taken in every state: 251 by `reorder`, 252 by `floor`, 253 by `refill` and 254 by [`Timers`](crate::state::Timers).
 
 pub mod aggregate;
 mod browse;
@@ -34,6 +34,7 @@ mod pass;
 mod policy;
 mod record;
 mod refill;
+mod reorder;
 pub mod repartition;
 mod route;
 pub mod rows;
@@ -42,6 +43,7 @@ mod set_fields;
 mod set_headers;
 mod sink;
 mod source;
+mod source_clock;
 mod stored;
 mod sweep;
 pub mod table;
@@ -55,7 +57,7 @@ pub use filter::Filter;
 pub use flat_map::FlatMap;
 pub use fold::{Fold, FoldSpec};
 pub use generator::Generator;
-pub use graph::{Consumer, Graph, NodeId, Wiring};
+pub use graph::{Consumer, Graph, NodeId, OrderUse, Wiring};
 pub use key_by::KeyBy;
 pub use keyed::Rekey;
 pub use log::Log;
@@ -64,6 +66,7 @@ pub use outbox::Outbox;
 pub use pass::Pass;
 pub use policy::Policy;
 pub use record::{Record, Row, RowMemo};
+pub use reorder::{Reorder, ReorderControl};
 pub use route::{Route, RouteSpec};
 pub use set_fields::SetFields;
 pub use set_headers::SetHeaders;
@@ -72,7 +75,7 @@ pub use source::{Source, SourceSpec};
 pub use tap::{Sample, Tap, Taps};
 
 use crate::format::Projection;
-use crate::model::Millis;
+use crate::model::{Millis, OrderKey};
 use browse::Browse;
 
 /// Which of an operator's inputs a record arrives on.
@@ -112,6 +115,16 @@ pub trait Operator: Fork + Send + Sync {
     /// Emits all that it has held back to merge. Called at least before each seal, after the steps before it.
     fn flush(&mut self, _cx: &mut Context<'_>) -> Result<(), Fault> {
         Ok(())
+    }
+
+    /// Writes to its state what it has kept only in memory. Called before each seal, after the last flush.
+    fn save(&mut self, _cx: &mut Context<'_>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// No record that it has taken and is yet to pass on has a lower order key, if it holds any.
+    fn held(&self) -> Option<OrderKey> {
+        None
     }
 
     /// What it does with a record's key. Only speed depends on this.

@@ -26,6 +26,14 @@ impl Context<'_> {
     #[cold]
     pub fn reject(&mut self, record: &Record<'_>, error: &ValueError) -> Result<(), Fault> {
         let failure = Failure { awaited: error.awaited().cloned(), ..self.failure(error) };
+        if self.work.is_reading && self.work.policy != Policy::Fail && self.spend(0).is_err() {
+            return Err(Fault::Stop(Box::new(Failure { is_over_budget: true, ..failure })));
+        }
+        self.apply_policy(record, failure)
+    }
+
+    #[cold]
+    pub(super) fn apply_policy(&mut self, record: &Record<'_>, failure: Failure) -> Result<(), Fault> {
         match self.work.policy {
             _ if failure.awaited.is_some() => return Err(Fault::Stop(Box::new(failure))),
             Policy::Fail => return Err(Fault::Stop(Box::new(Failure { is_by_policy: true, ..failure }))),
@@ -95,6 +103,9 @@ impl Context<'_> {
         };
         let (key, value) = if payload { (key, value) } else { (None, None) };
         let (full, bare) = (self.error_headers(headers, failure), self.error_headers(WireHeaders::default(), failure));
+        // One record can fail once for each item of a list. The step that makes the items notices the excess.
+        let _may_exceed =
+            self.spend_on_bytes(key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + full.as_wire().len_bytes());
         let (outbox, own) = (&mut self.work.outbox, self.work.task.partition);
         let mut write = |key, value, headers: &HeadersBuf| {
             outbox.write(output, outbox.place(output, key, own), time, key, value, headers.as_wire())

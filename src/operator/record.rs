@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use crate::model::{Millis, Name};
+use crate::model::{Millis, Name, OrderKey};
 use crate::record::Body;
 use crate::record::batch::{WireHeaders, WireRecord};
 
@@ -21,6 +21,8 @@ pub struct Record<'a> {
     pub attachment: &'a [u8],
     /// Set on the changes of a row.
     pub row: Option<Row<'a>>,
+    /// Its place in event-time order, once it has lost its `original`. A result that a step makes has neither.
+    pub order: Option<&'a OrderKey>,
     /// As it was read, until the first repartition or aggregate.
     pub original: Option<&'a WireRecord<'a>>,
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::source_clock::time_of_timestamp;
 use super::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
 use crate::expr::Expr;
 use crate::format::{Codec, Decoder, KeyFormat, Projection};
@@ -27,6 +28,7 @@ pub struct Source {
     key_format: KeyFormat,
     /// A step keeps state by this source's keys, with no repartition between.
     must_be_placed: bool,
+    uses_time: bool,
     decoded_key: Vec<u8>,
     computed_key: Vec<u8>,
 }
@@ -35,7 +37,15 @@ impl Source {
     pub fn new(spec: SourceSpec) -> Self {
         let decoder = Decoder::new(spec.codec.clone(), &Projection::default());
         let (key_format, decoded_key, computed_key) = (spec.key_format.clone(), Vec::new(), Vec::new());
-        Self { spec: Arc::new(spec), decoder, key_format, must_be_placed: false, decoded_key, computed_key }
+        Self {
+            spec: Arc::new(spec),
+            decoder,
+            key_format,
+            must_be_placed: false,
+            uses_time: false,
+            decoded_key,
+            computed_key,
+        }
     }
 }
 
@@ -44,7 +54,7 @@ impl Operator for Source {
         let own = [&self.spec.key, &self.spec.time].into_iter().flatten();
         let needs = own.fold(after, |needs, expr| needs.reading(expr.reads()));
         self.decoder = Decoder::new(self.spec.codec.clone(), &needs.fields);
-        self.must_be_placed = needs.placement;
+        (self.must_be_placed, self.uses_time) = (needs.placement, needs.time);
         needs
     }
 
@@ -73,21 +83,20 @@ impl Operator for Source {
         let mut record = Record { key, value, time: read.timestamp, headers: read.headers, ..*record };
 
         let time = match &spec.time {
-            Some(expr) => expr.eval(&cx.env(&record)).and_then(|time| time.to_event_time(spec.time_unit)),
-            None => Ok(read.timestamp),
+            Some(expr) => {
+                let time = expr.eval(&cx.env(&record)).and_then(|time| time.to_event_time(spec.time_unit));
+                time.map_err(|error| ValueError::new(format!("in `time`: {error}")))
+            }
+            None => time_of_timestamp(read.timestamp, self.uses_time),
         };
         if let Ok(time) = time {
-            if time > cx.work.now.saturating_add(spec.max_ahead) {
-                cx.work.counters.ahead += 1;
-            } else {
-                cx.work.reading.clock = cx.work.reading.clock.max(time);
-            }
+            cx.move_clock(time, read.timestamp, spec.max_ahead);
         }
         if value.is_null() && !spec.keeps_tombstones {
             cx.work.counters.tombstones += 1;
             return Ok(());
         }
-        record.time = time.map_err(|error| ValueError::new(format!("in `time`: {error}")))?;
+        record.time = time?;
         record.clock = cx.work.reading.clock;
 
         if let Some(expr) = &spec.key {

@@ -71,6 +71,8 @@ pub enum Role {
     },
     /// Uses the state of the step with this id.
     Reader(Name),
+    /// Keeps records in the state of the step with this id, until it is their turn.
+    Reorder(Name),
     /// Looks rows up in this one of the plan's global tables.
     Global(usize),
     Writer(Target),
@@ -129,7 +131,9 @@ impl<'a> Builder<'a> {
         role: Role,
         operator: impl Operator + 'static,
     ) -> Result<Stream> {
-        let depth = 1 + inputs.iter().map(|(input, _)| input.depth).max().unwrap_or(0);
+        // The limit is on the steps that users can count.
+        let depth = usize::from(!matches!(role, Role::Reorder(_)))
+            + inputs.iter().map(|(input, _)| input.depth).max().unwrap_or(0);
         if depth > MAX_DEPTH {
             return Err(self.error(&site.at, format!("a record would pass more than the limit of {MAX_DEPTH} steps")));
         }

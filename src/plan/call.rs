@@ -9,7 +9,6 @@ use super::stream::Stream;
 use crate::definition::wording::unknown;
 use crate::definition::{self, GroupBy, Json};
 use crate::expr::panic_text;
-use crate::operator::Port;
 use crate::operator::call::{Call, Processor};
 
 impl Builder<'_> {
@@ -21,7 +20,7 @@ impl Builder<'_> {
         let keyed = self.group(input, &GroupBy::Key, id, site)?;
         // What one processor has stored means nothing to another.
         let role = keyed.role(id, &format!("call {}", step.processor), String::new(), true);
-        Ok(Stream { has_source: false, ..self.add(&[(&keyed.stream, Port::default())], site, role, operator)? })
+        Ok(Stream { has_source: false, ..self.add_in_order(&keyed.stream, site, role, operator)? })
     }
 
     fn processor(&self, step: &definition::Call) -> Result<Arc<dyn Processor>> {

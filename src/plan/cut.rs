@@ -9,11 +9,12 @@ use petgraph::unionfind::UnionFind;
 use petgraph::visit::EdgeRef;
 
 use super::builder::{Drafts, Link, Role};
+use super::ordering::{Orderings, Upstream};
 use super::stage::Node;
 use super::{Inlet, Output, PortPlan, Stage, Target, consumers};
 use crate::definition::{Definition, ErrorPolicy};
 use crate::model::{Input, Layout, Name, StageLayout, Topic};
-use crate::operator::{Needs, NodeId, Policy, Wiring};
+use crate::operator::{Needs, NodeId, OrderUse, Policy, Wiring};
 
 struct Cut {
     graph: Drafts,
@@ -21,22 +22,30 @@ struct Cut {
     homes: BTreeMap<NodeIndex, (Name, NodeId)>,
     /// By node: what it and the steps after it need.
     needs: Vec<Needs>,
+    order_uses: Vec<OrderUse>,
     /// What all the flows that write a topic make of it together.
     outputs: BTreeMap<Topic, Output>,
 }
 
-pub fn into_stages(definition: &Definition, mut graph: Drafts) -> (Layout, BTreeMap<Name, Arc<Stage>>) {
+/// `lookups` has the nodes that give each lookup its records and its rows.
+pub fn into_stages(
+    definition: &Definition,
+    mut graph: Drafts,
+    lookups: &[(NodeIndex, NodeIndex)],
+) -> (Layout, BTreeMap<Name, Arc<Stage>>, Vec<Upstream>) {
     let (needs, pieces, outputs) = (prepare(&mut graph), pieces(&graph), outputs(definition, &graph));
     let homes =
         pieces.iter().flat_map(|(name, nodes)| nodes.iter().enumerate().map(|(id, node)| (*node, (name.clone(), id))));
-    let cut = Cut { homes: homes.collect(), graph, needs, outputs };
+    let homes: BTreeMap<_, _> = homes.collect();
+    let Orderings { upstreams, uses } = Orderings::of(&graph, lookups, |node| homes[&node].0.clone());
+    let cut = Cut { homes, graph, needs, order_uses: uses, outputs };
     let layouts = pieces.iter().map(|(name, nodes)| (name.clone(), cut.layout(nodes)));
     let layout = Layout { topology: definition.name.clone(), stages: layouts.collect() };
     let stages = pieces
         .iter()
         .map(|(name, nodes)| (name.clone(), Arc::new(cut.stage(nodes, &layout.stages[name], &definition.errors))));
     let stages = stages.collect();
-    (layout, stages)
+    (layout, stages, upstreams)
 }
 
 /// Tells each operator what the ones after it need.
@@ -131,7 +140,8 @@ impl Cut {
                 Role::Receiver(id, _) => inputs.extend([Input::Repartition(id.clone())]),
                 Role::Writer(Target::Repartition(id)) => feeds.extend([id.clone()]),
                 Role::Stateful { id, signature, .. } => state.extend([(id.clone(), signature.clone())]),
-                Role::Plain | Role::Reader(_) | Role::Global(_) | Role::Writer(Target::Topic(_)) => {}
+                Role::Plain | Role::Reader(_) | Role::Reorder(_) | Role::Global(_) | Role::Writer(Target::Topic(_)) => {
+                }
             }
         }
         StageLayout { inputs, feeds, state }
@@ -142,6 +152,7 @@ impl Cut {
         let mut targets = Targets::default();
         let mut globals = Vec::new();
         let (mut nodes, mut timed_steps, mut kept_clocks) = (Vec::new(), Vec::new(), Vec::new());
+        let mut ordered_senders = Vec::new();
         for (id, node) in members.iter().enumerate() {
             let (draft, mut wiring) = (&self.graph[*node], self.wiring(*node));
             match &draft.role {
@@ -149,12 +160,15 @@ impl Cut {
                     wiring.state = states.binary_search(step).ok();
                     timed_steps.extend(uses_time.then(|| (step.clone(), id)));
                 }
-                Role::Reader(step) => wiring.state = states.binary_search(step).ok(),
+                Role::Reader(step) | Role::Reorder(step) => wiring.state = states.binary_search(step).ok(),
                 Role::Global(table) => globals.push(*table),
                 Role::Writer(Target::Topic(output)) => {
                     wiring.output = Some(targets.position(self.target(&output.topic)))
                 }
-                Role::Writer(target) => wiring.output = Some(targets.position(target.clone())),
+                Role::Writer(target @ Target::Repartition(topic)) => {
+                    wiring.output = Some(targets.position(target.clone()));
+                    ordered_senders.extend((wiring.order_use != OrderUse::None).then(|| (topic.clone(), id)));
+                }
                 Role::Source(source) if source.advance_when_idle && self.needs[node.index()].time => {
                     kept_clocks.push((Name::new(&draft.site.step), id));
                 }
@@ -172,7 +186,7 @@ impl Cut {
         };
         let uses_time = members.iter().any(|node| self.needs[node.index()].time);
         let (inlets, targets) = (self.inlets(members), targets.in_order);
-        Stage { nodes, inlets, states, globals, targets, policy, uses_time, timed_steps, kept_clocks }
+        Stage { nodes, inlets, states, globals, targets, policy, uses_time, timed_steps, kept_clocks, ordered_senders }
     }
 
     fn target(&self, topic: &Topic) -> Target {
@@ -200,6 +214,7 @@ impl Cut {
             consumers: consumers::of(&self.graph, node, |node| self.homes[&node].1),
             state: None,
             output: None,
+            order_use: self.order_uses[node.index()],
         }
     }
 

@@ -90,7 +90,10 @@ impl Builder<'_> {
             }
             StepKind::Aggregate(aggregate) => self.aggregate(input, aggregate, site),
             StepKind::Lookup(lookup) => self.lookup(input, lookup, site),
-            StepKind::Changes if input.rows => Ok(Stream { rows: false, ..self.then(input, site, Changes)? }),
+            StepKind::Changes if input.rows => {
+                let changes = Changes { is_of_one_table: super::ordering::is_one_table(&self.graph, input.node) };
+                Ok(Stream { rows: false, ..self.then(input, site, changes)? })
+            }
             StepKind::Changes => Err(self.error(&site.at, "`changes` needs rows, and here the flow carries events")),
             StepKind::Join(join) => self.join(input, join, site),
             StepKind::Dedupe(dedupe) => self.dedupe(input, dedupe, site),

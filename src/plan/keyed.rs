@@ -8,7 +8,7 @@ use crate::definition::{self, GroupBy};
 use crate::expr::{Binding, Shape};
 use crate::model::{Name, StateSignature};
 use crate::operator::aggregate::Grouping;
-use crate::operator::{Dedupe, Fold, FoldSpec, Operator, Port, Rekey};
+use crate::operator::{Dedupe, Fold, FoldSpec, Operator, Port, Rekey, Reorder};
 use crate::record::Value;
 
 /// A stream that is placed by a step's key.
@@ -80,6 +80,22 @@ impl Builder<'_> {
         Ok(Keyed { stream: self.repartition(&rekeyed, site, id, port)?, keyed_by, is_own_key })
     }
 
+    /// Adds a stateful step that takes `input` in event-time order.
+    pub fn add_in_order(
+        &mut self,
+        input: &Stream,
+        site: &Site,
+        role: Role,
+        step: impl Operator + 'static,
+    ) -> Result<Stream> {
+        let mut merged = input.clone();
+        if let Role::Stateful { id, .. } = &role {
+            merged = self.add(&[(input, Port::default())], site, Role::Reorder(id.clone()), Reorder::default())?;
+        }
+        // Merged by their clocks, the records are as those of one partition.
+        self.add(&[(&Stream { lineage: Lineage::Partition, ..merged }, Port::default())], site, role, step)
+    }
+
     /// Adds a step that passes events on under their own keys and clocks.
     pub fn pass_keyed(
         &mut self,
@@ -88,7 +104,7 @@ impl Builder<'_> {
         role: Role,
         step: impl Operator + 'static,
     ) -> Result<Stream> {
-        let events = self.add(&[(&keyed.stream, Port::default())], site, role, step)?;
+        let events = self.add_in_order(&keyed.stream, site, role, step)?;
         let placed_by = events.placed_by.clone().filter(|_| keyed.is_own_key);
         Ok(Stream { placed_by, lineage: keyed.stream.lineage, ..events })
     }

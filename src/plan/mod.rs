@@ -25,6 +25,7 @@ mod loading;
 mod lookup;
 mod lower;
 mod order;
+mod ordering;
 mod route;
 mod source;
 mod stage;
@@ -43,13 +44,14 @@ pub use files::{Read, read_files, text_of};
 pub use formats::{Encoding, codec, key_codec};
 pub use graph::{Graph, GraphEdge, GraphNode};
 pub use loading::Loading;
+pub use ordering::Upstream;
 pub use stage::{Inlet, Output, PortPlan, SourcePlan, Stage, Target};
 pub use table::{Shared, TableState};
 pub use topology::Topology;
 
 use crate::definition::{self, Definition, Diagnostic, Origin};
 use crate::expr::Secrets;
-use crate::model::{Description, Layout, LayoutId, Name, Revision, Sizing, Topic, digest_of};
+use crate::model::{Description, Input, Layout, LayoutId, Name, Revision, Sizing, Topic, digest_of};
 use crate::operator::table::GlobalSpec;
 use crate::record::batch::Compression;
 use align::Alignment;
@@ -70,6 +72,7 @@ pub struct Plan {
     sources: Vec<Arc<SourcePlan>>,
     alignments: Vec<Alignment>,
     loading: Loading,
+    upstreams: Vec<Upstream>,
     globals: Vec<Arc<GlobalSpec>>,
     table_states: BTreeMap<Name, TableState>,
     shared: BTreeMap<Name, Shared>,
@@ -95,7 +98,7 @@ impl Plan {
             }
         }
         let loading = Loading::of(&builder.graph, &builder.lookups);
-        let (layout, stages) = cut::into_stages(definition, builder.graph);
+        let (layout, stages, upstreams) = cut::into_stages(definition, builder.graph, &builder.lookups);
         let (layout_id, revision) = (layout.id(), revision(definition));
         let plan = Self {
             layout_id,
@@ -109,6 +112,7 @@ impl Plan {
             routed: builder.routed,
             alignments: builder.alignments,
             loading,
+            upstreams,
             globals: builder.globals,
             table_states: builder.table_states,
             secrets: Arc::new(builder.scope.secrets()),
@@ -183,6 +187,16 @@ impl Plan {
 
     pub fn loading(&self) -> &Loading {
         &self.loading
+    }
+
+    /// What feeds each step that depends on order.
+    pub fn upstreams(&self) -> &[Upstream] {
+        &self.upstreams
+    }
+
+    /// The [`OrderKey::topic`](crate::model::OrderKey::topic) of the records of a source's `input`.
+    pub fn rank_of(&self, input: &Input) -> u32 {
+        self.sources.iter().flat_map(|source| &source.inputs).filter(|other| *other < input).count() as u32
     }
 
     pub fn globals(&self) -> &[Arc<GlobalSpec>] {

@@ -25,6 +25,8 @@ pub struct Stage {
     pub timed_steps: Vec<(Name, NodeId)>,
     /// The nodes whose clocks are committed with progress, because idleness can move them past their inputs'.
     pub kept_clocks: Vec<(Name, NodeId)>,
+    /// The nodes that write to a repartition topic on the way to a step that depends on order, with the topic's id.
+    pub ordered_senders: Vec<(Name, NodeId)>,
 }
 
 pub struct Node {

@@ -21,7 +21,7 @@ mod idle;
 mod journal;
 mod leading;
 mod membership;
-mod progress;
+pub(crate) mod progress;
 mod pulse;
 mod query;
 #[cfg(test)]

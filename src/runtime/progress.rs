@@ -12,7 +12,7 @@ use crate::model::{Millis, Name, Partition, Progress, Topic, TopicInfo};
 use crate::record::batch::{Batch, BatchWriter, Compression, WireHeaders};
 use crate::record::partition_for;
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// An open transaction holds up every handover through its partition, and each partition adds to a commit's cost.
 const PARTITIONS: u32 = 4;
@@ -57,8 +57,7 @@ impl ProgressTopic {
         let tail = &self.tails[place_of(topology)];
         tail.catch_up().await?;
         let records = tail.table();
-        let decode = |bytes: &Vec<u8>| decode_versioned("a progress record", VERSION, bytes);
-        let read = |input| records.0.get(key_of(topology, input).as_bytes()).map(decode).transpose();
+        let read = |input| records.0.get(key_of(topology, input).as_bytes()).map(|bytes| decode(bytes)).transpose();
         inputs.iter().map(|input| read(input).map_err(|error| tail.unreadable(error))).collect()
     }
 
@@ -89,7 +88,7 @@ impl ProgressTopic {
         let writer = |_| BatchWriter::new(Compression::None, self.max_batch_bytes);
         let mut writers: Vec<_> = self.tails.iter().map(writer).collect();
         for (topology, input, progress) in records {
-            let (key, value) = (key_of(topology, input), progress.map(|progress| encode_versioned(VERSION, progress)));
+            let (key, value) = (key_of(topology, input), progress.map(encode));
             let pushed =
                 writers[place_of(topology)].push(now, Some(key.as_bytes()), value.as_deref(), WireHeaders::default());
             pushed.map_err(|error| {
@@ -102,6 +101,19 @@ impl ProgressTopic {
             });
         Ok(finished.collect())
     }
+}
+
+pub fn encode(progress: &Progress) -> Vec<u8> {
+    encode_versioned(VERSION, progress)
+}
+
+pub fn decode(bytes: &[u8]) -> std::result::Result<Progress, FormatError> {
+    const WHAT: &str = "a progress record";
+    if bytes.first() != Some(&1) {
+        return decode_versioned(WHAT, VERSION, bytes);
+    }
+    let (topic_id, next, clock, upstream, steps, loaded, table) = decode_versioned(WHAT, 1, bytes)?;
+    Ok(Progress { topic_id, next, clock, upstream, steps, loaded, table, ..Progress::default() })
 }
 
 fn place_of(topology: &Name) -> usize {

@@ -54,7 +54,7 @@ pub struct TopologyStatus {
     pub lag: u64,
     /// Why it has failed or what it is waiting for.
     pub error: Option<String>,
-    /// In a sentence, why it is starting, parked or outdated.
+    /// In a sentence, why it is starting, parked or outdated, or which unread partition a step waits for.
     pub reason: Option<String>,
     /// Its tasks on this instance.
     pub tasks: Vec<TaskStatus>,
@@ -116,8 +116,12 @@ pub struct StepStatus {
     pub clock: Option<i64>,
     /// Roughly the memory that its state takes, if this task keeps it.
     pub memory_bytes: Option<u64>,
-    /// The partition or task that holds the clock back.
+    /// The partition or task that holds the clock back, or whose unread records the step waits for.
     pub held_by: Option<String>,
+    /// The records that wait for their turn in event-time order.
+    pub waiting: u64,
+    /// Whether they wait for a partition that is not being read, because its task has failed, is parked or is starting.
+    pub is_stalled: bool,
     /// The records that this task found to be late for it.
     pub late: u64,
     /// Lookups that found no row.

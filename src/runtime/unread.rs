@@ -1,5 +1,7 @@
 //! What a topology has yet to commit of some partitions, as the log shows it to any instance.
 
+use std::collections::BTreeMap;
+
 use super::Node;
 use crate::log::{Fetch, Position, Recovery, Result};
 use crate::model::{Name, Offset, Partition};
@@ -10,6 +12,8 @@ pub struct Unread {
     ends: Vec<Offset>,
     /// For each partition with records left, the first offset that is not committed.
     firsts: Vec<Offset>,
+    /// By step: records that were read, and wait there for their turn.
+    waiting: BTreeMap<Name, u64>,
 }
 
 impl Unread {
@@ -17,7 +21,10 @@ impl Unread {
     pub async fn of(node: &Node, topology: &Name, partitions: &[Partition]) -> Result<Self> {
         // Progress first: what was committed with it is then within the ends.
         let progress = node.progress.read(topology, partitions).await?;
-        let mut unread = Self { ends: Vec::new(), firsts: Vec::new() };
+        let mut unread = Self { ends: Vec::new(), firsts: Vec::new(), waiting: BTreeMap::new() };
+        for (step, count) in progress.iter().flatten().flat_map(|progress| &progress.waiting) {
+            *unread.waiting.entry(step.clone()).or_default() += count;
+        }
         let ends = node.log.offsets(partitions, Position::End).await?;
         for ((partition, progress), end) in partitions.iter().zip(progress).zip(ends) {
             let end = match end {
@@ -34,8 +41,14 @@ impl Unread {
         Ok(unread)
     }
 
+    /// Leaves out the records that wait for any step but those for which `counts` is true.
+    pub fn waiting_for(mut self, counts: impl Fn(&Name) -> bool) -> Self {
+        self.waiting.retain(|step, _| counts(step));
+        self
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.firsts.is_empty()
+        self.firsts.is_empty() && self.waiting.is_empty()
     }
 }
 

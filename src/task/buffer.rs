@@ -88,13 +88,11 @@ impl Buffer {
         mut take: impl FnMut(&WireRecord<'_>) -> Result<bool, Fault>,
     ) -> Result<(), Fault> {
         let mut wants_more = true;
-        while *next < limit
-            && let Some(chunk) = self.chunks.get(self.current)
-        {
+        while let Some(chunk) = self.chunks.get(self.current) {
             let mut ahead = self.cursor;
             match ahead.next(chunk) {
                 None => (*next, self.current, self.cursor) = (chunk.next, self.current + 1, ChunkCursor::default()),
-                Some(_) if !wants_more => break,
+                Some(_) if !wants_more || *next >= limit => break,
                 Some(Err(error)) => {
                     let record = Some((partition.clone(), *next));
                     return Err(Fault::Stop(Box::new(Failure { record, ..Failure::new(error) })));

@@ -3,6 +3,7 @@
 use super::input::Input;
 use super::{Sealed, Task};
 use crate::model::{Millis, Offset, Partition};
+use crate::operator::Workspace;
 use crate::state::State;
 
 /// The least changed state from which `seal_yield` is measured. A smaller epoch says little about a large one.
@@ -18,7 +19,8 @@ impl Task {
     /// bounds it, by giving no more work until it has sealed.
     pub fn unsealed_bytes(&self) -> usize {
         let read_bytes: usize = self.inputs.iter().map(Input::read_bytes).sum();
-        if self.has_unsealed() { 1 + self.work.outbox.size_bytes() + self.work.held_bytes + read_bytes } else { 0 }
+        let Workspace { outbox, held_bytes, queued_bytes, .. } = &self.work;
+        if self.has_unsealed() { 1 + outbox.size_bytes() + held_bytes + queued_bytes + read_bytes } else { 0 }
     }
 
     /// Whether each state has room for more changes in this epoch, and has had fewer than `bytes` of them.
@@ -55,6 +57,7 @@ impl Task {
         if self.is_running() {
             self.guard(|task| task.advance(0, true).or_else(|fault| task.recover_result(fault)));
         }
+        self.guard(|task| task.graph.save(&mut task.work));
         let changes: Vec<_> = self.work.states.iter().map(State::encode_open).collect();
         let mut writes = Vec::new();
         for (changelog, changes) in self.changelogs.iter().zip(&changes) {
@@ -72,6 +75,7 @@ impl Task {
         writes.append(&mut self.work.outbox.take());
         self.work.outbox.routes.seal(self.failure.is_some(), now);
         let progress: Vec<_> = self.inputs.iter_mut().filter_map(Input::seal).collect();
+        self.ordering.seal();
         self.sealed_counters.clone_from(&self.work.counters);
         self.in_flight = !(writes.is_empty() && progress.is_empty());
         self.expire_schemas(now);

@@ -65,7 +65,14 @@ impl Loading {
 impl Task {
     /// Whether the tables that `input` looks up are loaded.
     pub(super) fn may_read(&self, input: usize) -> bool {
-        self.loading.waits[input].iter().all(|first| self.inputs[*first].is_loaded())
+        self.loading.waits[input].iter().all(|first| self.has_loaded(*first, Some(&self.inputs[input].key)))
+    }
+
+    /// Whether an input of this task or another waits for more of `input`.
+    pub(super) fn is_being_loaded(&self, input: usize) -> bool {
+        let announced = self.loading.announcements.iter().map(|announcement| &announcement.inputs);
+        self.loading.waits.iter().chain(announced).any(|first| first.contains(&input))
+            && !self.inputs[input].is_loaded()
     }
 
     /// The inputs whose waiting records go before those of `input`.
@@ -83,7 +90,7 @@ impl Task {
     }
 
     pub(super) fn due_announcement(&self) -> Option<usize> {
-        let is_due = |due: &Announcement| !due.is_written && due.inputs.iter().all(|at| self.inputs[*at].is_loaded());
+        let is_due = |due: &Announcement| !due.is_written && due.inputs.iter().all(|at| self.has_loaded(*at, None));
         self.loading.announcements.iter().position(is_due)
     }
 

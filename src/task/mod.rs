@@ -13,6 +13,7 @@ mod epoch;
 mod input;
 mod inspect;
 mod loading;
+mod ordering;
 mod pace;
 mod recovery;
 mod report;
@@ -26,6 +27,7 @@ mod work;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use ordering::{Snapshot, StepQueue, Watched};
 pub use report::TaskReport;
 
 pub use crate::operator::{Counters, Failure};
@@ -40,6 +42,7 @@ use crate::state::{State, Store};
 use changelog::Changelog;
 use input::Input;
 use loading::Loading;
+use ordering::Ordering;
 use pace::{Throttle, Waking};
 
 /// Clocks cross a repartition without data at most this often.
@@ -109,6 +112,7 @@ pub struct Task {
     sizing: Arc<Sizing>,
     inputs: Vec<Input>,
     loading: Loading,
+    ordering: Ordering,
     globals: Globals,
     /// One for each of the workspace's states.
     changelogs: Vec<Changelog>,
@@ -151,6 +155,7 @@ impl Task {
         work.globals = globals_of(&plan, &stage, &globals);
         Ok(Self {
             loading: Loading::new(&plan, &stage, &inputs),
+            ordering: Ordering::default(),
             globals,
             throttle: Throttle::of(&plan, &sizing),
             waking: Waking::default(),
@@ -184,6 +189,7 @@ impl Task {
     /// Begins to run, with one `Resume` for each input. What goes wrong from here on shows in [`Task::failure`].
     pub fn start(&mut self, resumes: Vec<Resume>, now: Millis) {
         (self.started, self.work.now) = (true, now);
+        self.plan_ordering();
         match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
             Ok(()) => self.guard(Self::rewind),
             Err(failure) => self.failure = Some(failure),
@@ -229,6 +235,7 @@ impl Task {
         self.loading = Loading::new(&plan, &stage, &self.inputs);
         self.work.globals = globals_of(&plan, &stage, &self.globals);
         (self.plan, self.stage) = (plan, stage);
+        self.plan_ordering();
         self.sealed_counters.emitted.clear();
         self.work.schemas.refresh();
         if self.started {
@@ -245,11 +252,22 @@ impl Task {
 
     /// Whether all input, as far as it is known to go, is processed and committed.
     pub fn is_settled(&self) -> bool {
+        self.is_at_rest() && !self.has_waiting() && self.inputs.iter().all(Input::is_exhausted)
+    }
+
+    /// Whether it is settled, or has committed all that it can do until another task goes on.
+    pub fn is_blocked_or_settled(&self) -> bool {
+        let is_held = |at: usize| !self.may_read(at) || self.is_stopped(at);
+        self.is_at_rest()
+            && (self.snapshot_due_at().is_none() || self.has_asked_in_vain())
+            && self.inputs.iter().enumerate().all(|(at, input)| input.is_exhausted() || is_held(at))
+    }
+
+    fn is_at_rest(&self) -> bool {
         self.is_running()
             && !(self.behind || self.in_flight || self.has_unsealed())
             && self.graph.flush_at().or(self.waking.until()).is_none()
             && self.due_announcement().is_none()
-            && self.inputs.iter().all(Input::is_exhausted)
     }
 
     /// Sets the memory of each of the task's states.

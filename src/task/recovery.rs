@@ -72,8 +72,9 @@ impl Task {
         self.work.outbox.discard();
         self.work.closed.clear();
         self.loading.rewind();
+        self.ordering.rewind();
         self.work.counters.clone_from(&self.sealed_counters);
-        (self.work.held_bytes, self.turn, self.graph) = (0, 0, Graph::default());
+        (self.work.held_bytes, self.work.queued_bytes, self.turn, self.graph) = (0, 0, 0, Graph::default());
     }
 
     /// Goes back to the last seal, with new operators.
@@ -102,10 +103,22 @@ impl Task {
             Err(Fault::Stop(_)) => self.find_first_failure()?,
             outcome => outcome?,
         };
-        if is_complete {
-            self.failure = Some(failure);
+        match failure {
+            _ if !is_complete => {}
+            Failure { is_over_budget: true, .. } => self.reject_unprocessed(failure)?,
+            _ => self.failure = Some(failure),
         }
         Ok(())
+    }
+
+    /// Applies the error policy to the record that the task stands at, so that none of its many results comes out.
+    fn reject_unprocessed(&mut self, failure: Failure) -> Result<(), Fault> {
+        let is_at_fault = |input: &&mut Input| failure.record.as_ref().is_some_and(|record| input.stands_at(record));
+        let Some(input) = self.inputs.iter_mut().find(is_at_fault) else { return Err(Fault::Stop(failure.into())) };
+        (input.limit, self.work.over_budget, self.awaits_seal) = (None, Some(failure.into()), true);
+        let read = input.read(1, None, &mut self.graph, &mut self.work);
+        (self.work.over_budget, self.behind) = (None, true);
+        read.map(drop)
     }
 
     /// Stops before a result that failed: a window's, or an update that was held back to merge.

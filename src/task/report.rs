@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::input::Input;
-use super::{Counters, Task};
+use super::{Counters, StepQueue, Task};
 use crate::model::{Millis, Name};
 use crate::state::State;
 
@@ -13,6 +13,8 @@ pub struct TaskReport {
     pub counters: Counters,
     /// Of each step that uses time.
     pub clocks: Vec<StepClock>,
+    /// Of each step that merges partitions in event-time order.
+    pub queues: Vec<StepQueue>,
     /// Of its sources' partitions that are not idle, the one with the lowest clock.
     pub slowest_input: Option<String>,
     /// Offsets not yet processed, as of the last fetches.
@@ -59,6 +61,7 @@ impl Task {
         TaskReport {
             counters,
             clocks,
+            queues: self.queues(),
             slowest_input,
             lag,
             lags,

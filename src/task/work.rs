@@ -59,16 +59,18 @@ impl Task {
     pub(super) fn read(&mut self, max_records: usize) -> Result<bool, Fault> {
         let Some(chosen) = self.choose_input() else { return Ok(false) };
         self.turn = chosen + 1;
+        let (stop, size_bytes) = (self.stop_of(chosen), self.work.size_bytes());
         let input = &mut self.inputs[chosen];
         let mut throttle = self.throttle.as_mut().filter(|_| input.is_source() && !self.work.replaying);
         let allowed = throttle.as_mut().map_or(max_records, |throttle| throttle.allowance(self.work.now));
-        let records = input.read(allowed.min(max_records), &mut self.graph, &mut self.work)?;
+        let records = input.read(allowed.min(max_records), stop, &mut self.graph, &mut self.work)?;
         if let Some(throttle) = throttle {
             throttle.spend(records);
         }
         if input.readable_at().is_none() {
             self.loading.ran_dry(chosen);
         }
+        self.note_produced(chosen, self.work.size_bytes().saturating_sub(size_bytes));
         Ok(true)
     }
 
@@ -82,14 +84,20 @@ impl Task {
     }
 
     fn readable_at(&self, at: usize) -> Option<Millis> {
-        let input = self.may_read(at).then_some(&self.inputs[at])?;
+        let input = (self.may_read(at) && !self.is_stopped(at)).then_some(&self.inputs[at])?;
         let throttle = self.throttle.as_ref().filter(|_| input.is_source() && !self.work.replaying);
         Some(input.readable_at()?.max(throttle.map_or(Millis::MIN, |throttle| throttle.open_at())))
+    }
+
+    /// Whether `input` has been read as far as event-time order allows for now.
+    pub(super) fn is_stopped(&self, input: usize) -> bool {
+        self.stop_of(input).is_some_and(|stop| self.inputs[input].progress.next >= stop)
     }
 
     /// Carries the inputs' clocks through the steps, which may emit `turns` results.
     pub(super) fn advance(&mut self, turns: usize, flush: bool) -> Result<(), Fault> {
         let flush = std::mem::take(&mut self.loading.needs_flush) || flush;
+        let bounds = self.set_limits();
         let Self { inputs, graph, work, stage, waking, .. } = self;
         inputs.iter_mut().for_each(|input| input.observe_silence(work.now, graph));
         let is_waking = stage.uses_time && waking.observe(inputs.iter().flat_map(Input::idleness), work.now);
@@ -105,6 +113,7 @@ impl Task {
             first.progress.steps.clear();
             first.progress.steps.extend(reached.map(|(name, time)| (name.clone(), time)));
         }
+        self.note_released(bounds);
         Ok(())
     }
 }

@@ -14,7 +14,7 @@ use crate::plan::Plan;
 use crate::record::MAX_RECORD_BYTES;
 use crate::record::batch::{Batch, BatchWriter, Compression, HeadersBuf};
 use crate::state::Store;
-use crate::task::{Failure, Resume, Sealed, Task, TaskSetup};
+use crate::task::{Failure, Resume, Sealed, Snapshot, Task, TaskSetup};
 
 const APP: &str = "anabranch";
 const MAX_BATCH_BYTES: usize = MAX_RECORD_BYTES + (1 << 20);
@@ -164,6 +164,22 @@ impl Rig {
         }
     }
 
+    /// Gives a task a snapshot if it needs one, now or later. Returns whether that had news for it.
+    pub fn observe(&mut self, task: usize) -> bool {
+        self.tasks[task].snapshot_due_at().is_some() && {
+            let snapshot = self.snapshot(task);
+            !self.tasks[task].observe(Some(snapshot), self.now)
+        }
+    }
+
+    pub fn snapshot(&self, task: usize) -> Snapshot {
+        let partitions = || self.tasks[task].watched().iter().map(|watched| &watched.partition);
+        Snapshot {
+            progress: partitions().map(|partition| self.progress.get(partition).cloned()).collect(),
+            ends: partitions().map(|partition| self.log.end(partition)).collect(),
+        }
+    }
+
     /// Brings every global table up to date.
     pub fn follow_globals(&mut self) {
         for table in self.globals.all() {
@@ -217,6 +233,7 @@ impl Rig {
             self.follow_globals();
             for at in 0..self.tasks.len() {
                 (0..self.inputs[at].len()).for_each(|input| self.fetch(at, input, u32::MAX));
+                is_busy |= self.observe(at);
                 let task = &mut self.tasks[at];
                 while task.is_ready(self.now)
                     && task.unsealed_bytes() < MAX_EPOCH_BYTES

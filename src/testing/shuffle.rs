@@ -55,27 +55,39 @@ pub fn run_shuffled(topology: &Topology, inputs: &Inputs, seed: u64) -> Vec<Outp
     run_loaded(topology, inputs, "", seed)
 }
 
-/// Like [`run_shuffled`], but all of the topic `loaded` is there from the start.
+/// Like [`run_shuffled`], but all of the topic `loaded` is there from the start, or with `*` of every topic.
 pub fn run_loaded(topology: &Topology, inputs: &Inputs, loaded: &str, seed: u64) -> Vec<OutputRecord> {
     if INSTANCE_SEEDS.contains(&seed) {
         return run_on_two_instances(topology, inputs, loaded, seed);
     }
     let (mut rig, mut random) = (rig(topology, inputs), Rng::with_seed(seed));
     let (first, later): (Vec<_>, Vec<_>) =
-        partitions(inputs).partition(|(partition, _)| partition.topic.as_str() == loaded);
+        partitions(inputs).partition(|(partition, _)| ["*", partition.topic.as_str()].contains(&loaded));
     first.into_iter().for_each(|(partition, records)| rig.produce(&partition, records).unwrap());
     let mut waiting: Vec<_> =
         later.into_iter().map(|(partition, records)| (partition, records, random.usize(1..20))).collect();
     let mut in_flight: Vec<Option<Sealed>> = rig.tasks.iter().map(|_| None).collect();
-    while !waiting.is_empty() {
-        let at = random.usize(..waiting.len());
-        let (partition, records, speed) = &mut waiting[at];
-        let (now, later) = records.split_at(random.usize(..=*speed).min(records.len()));
-        rig.produce(partition, now).unwrap();
-        *records = later;
-        waiting.retain(|(_, records, _)| !records.is_empty());
+    // On a backlog the tasks set the speeds. Some get many times the moves of others.
+    let (mut rounds, mut turns) = (0, Vec::from_iter(0..rig.tasks.len()));
+    if waiting.is_empty() {
+        rounds = 150;
+        turns = turns.into_iter().flat_map(|task| vec![task; 1 << random.u8(..4)]).collect();
+    }
+    while !waiting.is_empty() || rounds > 0 {
+        if rounds > 0 {
+            rounds -= 1;
+            let lead_bytes = [200, 2000, 1 << 20][seed as usize % 3];
+            rig.tasks.iter_mut().for_each(|task| task.set_max_lead_bytes(lead_bytes));
+        } else {
+            let at = random.usize(..waiting.len());
+            let (partition, records, speed) = &mut waiting[at];
+            let (now, later) = records.split_at(random.usize(..=*speed).min(records.len()));
+            rig.produce(partition, now).unwrap();
+            *records = later;
+            waiting.retain(|(_, records, _)| !records.is_empty());
+        }
         for _ in 0..random.usize(..8 * rig.tasks.len()) {
-            let task = random.usize(..rig.tasks.len());
+            let task = turns[random.usize(..turns.len())];
             make_move(&mut rig, task, &mut in_flight[task], &mut random);
             assert_eq!(rig.tasks[task].failure(), None, "seed {seed}");
         }
@@ -90,6 +102,7 @@ pub fn run_loaded(topology: &Topology, inputs: &Inputs, loaded: &str, seed: u64)
 
 fn make_move(rig: &mut Rig, task: usize, in_flight: &mut Option<Sealed>, random: &mut Rng) {
     match random.u8(..100) {
+        0..8 if rig.observe(task) => {}
         0..30 => rig.fetch(task, random.usize(..rig.tasks[task].inputs().len()), random.u32(1..30)),
         30..60 if rig.answer(task) => {}
         30..55 => rig.tasks[task].work(rig.now),

@@ -17,7 +17,7 @@ use super::stored::Encoded;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::expr::{binary_key, panic_text};
 use crate::format::Projection;
-use crate::model::{Clock, Millis, Name};
+use crate::model::{Clock, Millis, Name, OrderKey};
 use crate::record::{Body, ValueError};
 use crate::state::Timers;
 use processor::Effects;
@@ -50,18 +50,24 @@ impl Call {
         }
         // Otherwise the order of a key's events and timers would depend on where a slice ends.
         let (key, clock) = (storable_key(event.key)?, cx.clock_at(event));
-        self.catch_up(key, clock, Millis::MIN, cx)?;
+        self.catch_up(key, clock, None, cx)?;
         self.run(event, None, cx)?;
-        if self.floor.applies_at(clock) {
-            self.catch_up(key, clock, clock, cx)?;
+        if self.floor.applies_at(clock, cx) {
+            self.catch_up(key, clock, Some(&cx.order_of(event)), cx)?;
         }
         Ok(())
     }
 
     /// Fires the timers of `key` that are before `clock`.
-    fn catch_up(&mut self, key: &[u8], clock: Millis, earliest: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn catch_up(
+        &mut self,
+        key: &[u8],
+        clock: Millis,
+        set_by: Option<&OrderKey>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
         for _ in 0..MAX_FIRINGS_AT_EVENT {
-            if !self.fire(key, clock, earliest, cx)? {
+            if !self.fire(key, clock, set_by, cx)? {
                 break;
             }
         }
@@ -76,22 +82,28 @@ impl Call {
             match due.first() {
                 None => break,
                 Some((time, _)) if cx.turns_left() == 0 => return Ok(Advance { passed: *time, done: false }),
-                Some(_) => due.iter().try_for_each(|(_, key)| self.fire(key, clock, Millis::MIN, cx).map(drop))?,
+                Some(_) => due.iter().try_for_each(|(_, key)| self.fire(key, clock, None, cx).map(drop))?,
             }
         }
         Ok(Advance { passed: clock, done: true })
     }
 
-    /// Fires the first timer of `key` if it is before `clock`, and returns whether it was. What it emits has a time
-    /// from `earliest` on.
-    fn fire(&mut self, key: &[u8], clock: Millis, earliest: Millis, cx: &mut Context<'_>) -> Result<bool, Fault> {
+    /// Fires the first timer of `key` if it is before `clock`, and returns whether it was. `set_by` is the event
+    /// that has just set it, if one has.
+    fn fire(
+        &mut self,
+        key: &[u8],
+        clock: Millis,
+        set_by: Option<&OrderKey>,
+        cx: &mut Context<'_>,
+    ) -> Result<bool, Fault> {
         let is_due = |schedule: &&Schedule| schedule.earliest().is_some_and(|time| time < clock);
         let mut schedule = Schedule::of(key, cx.state_mut())?.filter(is_due).cloned().unwrap_or_default();
         let Some(time) = schedule.0.pop_first() else { return Ok(false) };
         cx.take_turn();
         schedule.save(key, &mut self.timers, cx.state_mut())?;
-        let timer = Record { key: Some(key), time, clock: time, ..Record::default() };
-        match self.run(&timer, Some(self.floor.lift(time).max(earliest)), cx) {
+        let timer = Record { key: Some(key), time, clock: time, order: set_by, ..Record::default() };
+        match self.run(&timer, Some(self.floor.lift(time, set_by.map(|_| clock))), cx) {
             Err(Fault::Record(error)) => cx.reject(&timer, &error)?,
             outcome => outcome?,
         }

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::EVENTS;
+use super::{EVENTS, STRAGGLERS};
 use crate::model::Millis;
+use crate::operator::stored::Time;
 use crate::operator::{Port, Record};
 use crate::record::batch::HeadersBuf;
 use crate::record::{Value, ValueError, binary};
@@ -20,6 +21,29 @@ pub struct EventId {
 
 impl EventId {
     const BYTES: usize = 16;
+    /// Set in the number of a straggler, so that no other event costs a look for its horizon.
+    const STRAGGLER: u64 = 1 << 62;
+
+    pub fn new(time: Millis, arrival: u64, is_straggler: bool) -> Self {
+        Self { time, number: if is_straggler { arrival | Self::STRAGGLER } else { arrival } }
+    }
+
+    pub fn is_straggler(self) -> bool {
+        self.number & Self::STRAGGLER != 0
+    }
+
+    /// Of a straggler: the horizon that it was behind when it came.
+    pub fn horizon(self, port: Port, state: &mut State) -> Result<Option<Millis>, StateError> {
+        if !self.is_straggler() {
+            return Ok(None);
+        }
+        let slot = self.find_horizon(port, state)?;
+        Ok(state.get::<Time>(slot).map(|horizon| horizon.0))
+    }
+
+    pub fn find_horizon(self, port: Port, state: &mut State) -> Result<Slot, StateError> {
+        state.find(&[&[STRAGGLERS + port.0][..], &self.to_bytes()].concat(), Time::decode)
+    }
 
     /// Bytes that sort as ids do.
     pub fn to_bytes(self) -> [u8; Self::BYTES] {

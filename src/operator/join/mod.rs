@@ -3,6 +3,10 @@
 //! An event is paired with those that the other side holds, and is then held itself until the horizon, the time before
 //! which any event is late, is out of its reach. So each pair is made once, by whichever of its events comes second,
 //! and an event is reported unmatched only when nothing can match it any more.
+//!
+//! An inner join reports none, and so also takes **stragglers**: events that are further behind than the grace. It
+//! holds each event for the whole window and the grace, as Kafka Streams does. A straggler is paired with the events
+//! that were still held when its own partition's clock stood where it did, so no pair depends on which side is ahead.
 
 mod event;
 mod index;
@@ -12,11 +16,11 @@ use smol_str::SmolStr;
 
 use super::browse::Browse;
 use super::keyed::{receive, storable_key};
-use super::stored::Plain;
+use super::stored::{Plain, Time};
 use super::sweep::Sweep;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::format::Projection;
-use crate::model::{Clock, Millis};
+use crate::model::{Clock, Millis, OrderKey};
 use crate::record::Body;
 use crate::record::batch::HeadersBuf;
 use crate::state::{State, StateError, Stored};
@@ -31,6 +35,7 @@ const LEDGER: u8 = 0;
 const EVENTS: u8 = 2;
 const LISTS: u8 = 4;
 const OVERFLOW: u8 = 6;
+const STRAGGLERS: u8 = 8;
 
 /// One input of a compiled `join`.
 #[derive(Clone, Copy)]
@@ -88,14 +93,27 @@ impl Join {
         Self { sides, grace, field, ledger, sweeps, unmatched_from, index, matches, headers, buffer }
     }
 
+    fn is_inner(&self) -> bool {
+        self.sides.iter().all(|side| !side.emits_unmatched)
+    }
+
+    /// From the earliest match of an event to its latest.
+    fn window(&self) -> Millis {
+        self.sides[0].reach + self.sides[1].reach
+    }
+
     fn take(&mut self, port: Port, key: Option<&[u8]>, event: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        if event.time < self.ledger.horizon.max(event.clock.saturating_sub(self.grace)) {
+        let (own, other) = (usize::from(port.0), Port(1 - port.0));
+        // Its own horizon, if it is behind that.
+        let behind =
+            Some(self.ledger.horizon.max(event.clock.saturating_sub(self.grace))).filter(|at| event.time < *at);
+        let latest_match = event.time.saturating_add(self.sides[own].reach);
+        if behind.is_some_and(|horizon| !self.is_inner() || latest_match < horizon.saturating_sub(self.window())) {
             return cx.late(event, 1);
         }
         if port == LEFT {
             event.value.join(&self.field, &Body::Null)?;
         }
-        let (own, other) = (usize::from(port.0), Port(1 - port.0));
         if key.is_none() {
             let result = Record { key, ..*event };
             return if self.sides[own].emits_unmatched {
@@ -107,12 +125,17 @@ impl Join {
         let key = storable_key(key)?;
         let held = Event::new(key, event, &mut self.buffer)?;
         cx.check_room_for(held.size_bytes())?;
+        cx.spend_on_bytes(held.size_bytes())?;
 
         let state = cx.state_mut();
-        let times =
-            event.time.saturating_sub(self.sides[1 - own].reach)..=event.time.saturating_add(self.sides[own].reach);
+        let still_held = behind.map_or(Millis::MIN, |horizon| horizon.saturating_sub(self.window()));
+        let times = event.time.saturating_sub(self.sides[1 - own].reach).max(still_held)..=latest_match;
         self.ledger.unmatched[1 - own] -= self.index.pair(other, key, times, &mut self.matches, state)?;
-        let id = EventId { time: event.time, number: self.ledger.events };
+        let id = EventId::new(event.time, self.ledger.events, behind.is_some());
+        if let Some(horizon) = behind {
+            let slot = id.find_horizon(port, state)?;
+            state.put(slot, Time(horizon));
+        }
         self.index.add(port, key, id, !self.matches.is_empty(), state)?;
         let slot = id.find(port, state)?;
         state.put(slot, held);
@@ -121,7 +144,14 @@ impl Join {
         self.ledger.unmatched[own] += u64::from(self.matches.is_empty());
         self.ledger.save(state)?;
 
+        let own_order = cx.order_of(event);
+        let window = self.window();
         for id in &self.matches {
+            cx.spend(1)?;
+            let found_behind = id.horizon(other, cx.state_mut())?;
+            if found_behind.is_some_and(|horizon| event.time < horizon.saturating_sub(window)) {
+                continue;
+            }
             let slot = id.find(other, cx.state_mut())?;
             let found = cx.state().get::<Event>(slot).and_then(|found| found.read(&mut self.headers));
             let found = found.ok_or_else(|| damaged(cx))?;
@@ -131,7 +161,11 @@ impl Join {
             };
             let (time, value) =
                 (event.time.max(id.time), Body::Joined { base: &left, name: &self.field, other: &right });
-            cx.emit(&Record { key: Some(key), value, time, clock: time, headers, ..Record::default() })?;
+            // So the pair has one place, whichever of its events came first.
+            let order = Some(&OrderKey { clock: own_order.clock.max(id.time), ..own_order });
+            // The steps after the join do not wait for stragglers, and so judge such a pair by its straggler's horizon.
+            let clock = behind.max(found_behind).map_or(time, |horizon| horizon.max(time));
+            cx.emit(&Record { key: Some(key), value, time, clock, headers, order, ..Record::default() })?;
         }
         Ok(())
     }
@@ -139,9 +173,14 @@ impl Join {
     /// Lets go of the events of one side that the horizon has left behind. Returns false if the turns ran out.
     fn release(&mut self, port: Port, cx: &mut Context<'_>) -> Result<bool, Fault> {
         let own = usize::from(port.0);
+        let held_for = if self.is_inner() { self.window() } else { self.sides[own].reach };
         let Self { sides, field, ledger, sweeps, index, headers, .. } = self;
-        sweeps[own].run(ledger.horizon.saturating_sub(sides[own].reach), cx, |stored, cx| {
+        sweeps[own].run(ledger.horizon.saturating_sub(held_for), cx, |stored, cx| {
             let id = EventId::of_key(stored).ok_or_else(|| damaged(cx))?;
+            if id.is_straggler() {
+                let slot = id.find_horizon(port, cx.state_mut())?;
+                cx.state_mut().take::<Time>(slot);
+            }
             let slot = id.find(port, cx.state_mut())?;
             let held = cx.state_mut().take::<Event>(slot).ok_or_else(|| damaged(cx))?;
             let key = held.key().ok_or_else(|| damaged(cx))?;
@@ -157,7 +196,7 @@ impl Join {
             emit_unmatched(
                 port,
                 field,
-                &Record { key: Some(key), value, time: id.time, headers, ..Record::default() },
+                &Record { key: Some(key), value, time: id.time, clock: id.time, headers, ..Record::default() },
                 cx,
             )
         })
@@ -236,7 +275,9 @@ fn emit_unmatched(port: Port, field: &SmolStr, event: &Record<'_>, cx: &mut Cont
         LEFT => Body::Joined { base: &event.value, name: field, other: &Body::Null },
         _ => Body::Joined { base: &Body::Object(&[]), name: field, other: &event.value },
     };
-    cx.emit(&Record { value, clock: event.time, original: None, ..*event })
+    // An event with no key is unmatched at once, and keeps its place.
+    let order = cx.order_of(event);
+    cx.emit(&Record { value, clock: event.time, order: Some(&order), original: None, ..*event })
 }
 
 fn damaged(cx: &Context<'_>) -> Fault {

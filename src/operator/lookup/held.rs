@@ -19,6 +19,7 @@ impl Held {
     pub fn of(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
         let value = record.value.to_value()?;
         check_size(record.key.unwrap_or_default(), &value, cx)?;
+        cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + value.weight())?;
         let headers = record.headers.iter().map(|(name, value)| (name.to_vec(), value.map(Vec::from)));
         Ok(Self { value, headers: headers.collect() })
     }

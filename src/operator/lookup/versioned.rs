@@ -9,7 +9,7 @@ use super::held::Held;
 use super::versions::Versions;
 use super::waiting::{Event, Waiting};
 use super::{Spec, TABLE};
-use crate::model::{Clock, Millis};
+use crate::model::{Clock, Millis, OrderKey};
 use crate::operator::browse::Browse;
 use crate::operator::scan::SCAN_KEYS;
 use crate::operator::table::{deleted_at, storable};
@@ -53,7 +53,8 @@ impl Versioned {
                 cx.take_turn();
                 let row = event.key.map_or(Ok(None), |key| self.versions.get(&key, event.time, cx.state_mut()))?;
                 let record = event.held.record(event.time, event.clock, &mut self.headers);
-                self.spec.emit_event(&Record { key: event.own_key.as_deref(), ..record }, row.as_ref(), cx)?;
+                let record = Record { key: event.own_key.as_deref(), order: Some(&event.order), ..record };
+                self.spec.emit_event(&record, row.as_ref(), cx)?;
             }
         }
         Ok(true)
@@ -100,7 +101,7 @@ impl Operator for Versioned {
         let (own_key, key, held) = (event.key.map(Vec::from), key.map(Vec::from), Held::of(&event, cx)?);
         let due_at = if key.is_some() { due_at } else { Millis::MIN };
         Ok(self.waiting.add(
-            Event { own_key, key, time: event.time, clock: event.clock, held },
+            Event { own_key, key, time: event.time, clock: event.clock, held, order: cx.order_of(&event) },
             due_at,
             cx.state_mut(),
         )?)
@@ -121,5 +122,9 @@ impl Operator for Versioned {
 
     fn earliest_result(&mut self, _: &mut Context<'_>) -> Result<Option<Millis>, Fault> {
         Ok(self.waiting.earliest())
+    }
+
+    fn held(&self) -> Option<OrderKey> {
+        self.waiting.earliest().map(OrderKey::first_at)
     }
 }

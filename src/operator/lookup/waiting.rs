@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::cell::{Cell, next_number};
 use super::held::Held;
 use super::versioned::{ARRIVALS, DELAYED, LINES, WAITING};
-use crate::model::Millis;
+use crate::model::{Millis, OrderKey};
 use crate::operator::stored::Plain;
 use crate::record::partition_for;
 use crate::state::{Blob, State, StateError, ordered, unordered};
@@ -20,9 +20,17 @@ pub struct Event {
     pub time: Millis,
     pub clock: Millis,
     pub held: Held,
+    pub order: OrderKey,
 }
 
 impl Plain for Event {
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let ((own_key, key, time, clock, held), rest) = postcard::take_from_bytes(bytes).ok()?;
+        // The first version of this value ended here.
+        let order = if rest.is_empty() { OrderKey::first_at(clock) } else { postcard::from_bytes(rest).ok()? };
+        Some(Self { own_key, key, time, clock, held, order })
+    }
+
     fn heap_bytes(&self) -> usize {
         [&self.own_key, &self.key].into_iter().flatten().map(Vec::len).sum::<usize>() + self.held.heap_bytes()
     }

@@ -8,6 +8,7 @@ use crate::expr::{self, Budget, Env};
 use crate::format::{Decoder, KeyFormat, Projection, Schemas};
 use crate::model::Millis;
 use crate::operator::source::check_placement;
+use crate::operator::source_clock::time_of_timestamp;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record, SourceSpec};
 use crate::record::batch::WireRecord;
 use crate::record::{Body, Value, ValueError};
@@ -112,17 +113,18 @@ pub struct TableSource {
     reader: RowReader,
     /// A step keeps state by this table's keys, with no repartition between.
     must_be_placed: bool,
+    uses_time: bool,
 }
 
 impl TableSource {
     pub fn new(reader: RowReader) -> Self {
-        Self { reader, must_be_placed: false }
+        Self { reader, must_be_placed: false, uses_time: false }
     }
 }
 
 impl Operator for TableSource {
     fn prepare(&mut self, after: Needs) -> Needs {
-        self.must_be_placed = after.placement;
+        (self.must_be_placed, self.uses_time) = (after.placement, after.time);
         after
     }
 
@@ -136,16 +138,17 @@ impl Operator for TableSource {
         if self.must_be_placed {
             check_placement(wire.key, cx)?;
         }
+        if self.reader.spec.time.is_none() {
+            time_of_timestamp(wire.timestamp, self.uses_time)?;
+        }
         let max_ahead = self.reader.spec.max_ahead;
         let change = self.reader.read(wire, cx.env(record).source, &cx.work.budget)?;
         let Some(Change { key, value, time, has_event_time, deleted_at }) = change else {
             cx.work.counters.tombstones += 1;
             return Ok(());
         };
-        if time > cx.work.now.saturating_add(max_ahead) {
-            cx.work.counters.ahead += 1;
-        } else if has_event_time {
-            cx.work.reading.clock = cx.work.reading.clock.max(time);
+        if has_event_time {
+            cx.move_clock(time, wire.timestamp, max_ahead);
         }
         let (headers, clock) = (wire.headers, cx.work.reading.clock);
         let deleted_at = deleted_at.map(Millis::to_be_bytes);

@@ -34,6 +34,10 @@ impl<'a> WireHeaders<'a> {
         std::iter::from_fn(move || take_header(&mut rest))
     }
 
+    pub fn len_bytes(&self) -> usize {
+        self.encoded.len()
+    }
+
     /// Reads headers that fill `input` exactly.
     #[inline(always)]
     fn decode(mut input: &'a [u8]) -> Option<Self> {

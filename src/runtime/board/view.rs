@@ -7,6 +7,11 @@ use crate::cluster::{Entry, Role, TaskKey};
 use crate::model::{Name, TaskId};
 use crate::runtime::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
+fn stalled_step(task: &TaskStatus) -> Option<String> {
+    let (id, step) = task.steps.iter().find(|(_, step)| step.is_stalled)?;
+    Some(format!("`{id}` waits for {}, which has unread records and is not being read", step.held_by.as_ref()?))
+}
+
 impl Board {
     pub fn status(&self) -> Status {
         let mut tasks: BTreeMap<&Name, BTreeMap<&TaskId, TaskStatus>> = BTreeMap::new();
@@ -150,7 +155,7 @@ impl Board {
                 (Waiting, Some(format!("{} {why}", task.id)))
             }
             Some(task) => (Starting, Some(format!("{} is {}", task.id, task.state))),
-            None => (Running, None),
+            None => (Running, tasks.iter().find_map(stalled_step)),
         }
     }
 }

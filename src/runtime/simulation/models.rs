@@ -23,17 +23,25 @@ pub fn run_on_two_instances(topology: &Topology, inputs: &Inputs, loaded: &str, 
             world.log.ensure_topics(&[spec]).await.unwrap().remove(0).unwrap();
         }
         let (first, mut waiting): (Vec<_>, Vec<_>) =
-            partitions(inputs).partition(|(partition, _)| partition.topic.as_str() == loaded);
+            partitions(inputs).partition(|(partition, _)| ["*", partition.topic.as_str()].contains(&loaded));
         for (partition, records) in first {
             world.produce(&partition, records).await;
         }
         world.settings.standbys = random.u32(0..2);
         world.start_all(&HOSTS).await;
         HOSTS.into_iter().for_each(|host| world.give(host, &[topology]));
+        if waiting.is_empty() {
+            // All input is a backlog, so the restart must come before that is worked off.
+            while HOSTS.into_iter().all(|host| world.tasks(host, topology.name()).is_empty()) {
+                sleep(Duration::from_millis(1)).await;
+            }
+            sleep(Duration::from_millis(random.u64(0..30))).await;
+            world.restart_one(topology, &mut random).await;
+        }
         world.settle().await;
 
         let left = |waiting: &[(Partition, &[InputRecord])]| waiting.iter().map(|(_, left)| left.len()).sum::<usize>();
-        let mut restart_at = Some(random.usize(..left(&waiting)));
+        let mut restart_at = Some(random.usize(..left(&waiting).max(1)));
         while !waiting.is_empty() {
             let at = random.usize(..waiting.len());
             let (partition, records) = &mut waiting[at];

@@ -15,6 +15,7 @@ use crate::log::Result;
 use crate::model::{Topic, TopicInfo};
 use crate::record::batch::Chunk;
 use crate::registry::RegistryError;
+use crate::task::Snapshot;
 
 pub type Topics = BTreeMap<Topic, TopicInfo>;
 
@@ -29,6 +30,8 @@ pub enum Done {
     /// From the input at this position.
     Fetched(usize, Result<Chunk>, Turn),
     Sighted(Vec<Sighting>),
+    /// Of the partitions that the task merges, if the log gave it.
+    Observed(Option<Snapshot>),
     /// By the Schema Registry.
     Answered(std::result::Result<Answer, RegistryError>),
 }

@@ -17,6 +17,7 @@ mod restore;
 mod run;
 mod schemas;
 mod slot;
+mod snapshots;
 mod view;
 mod vigil;
 
@@ -170,7 +171,13 @@ impl Worker {
     fn work(&mut self) {
         if self.may_work() {
             for task in self.agenda.take_turns(TURNS_AT_ONCE) {
-                self.with_slot(task, |slot, cx| slot.work(cx.now));
+                // One slice can fill the epoch. The tasks that are passed over are queued again.
+                let may_work = !self.is_full();
+                self.with_slot(task, |slot, cx| {
+                    if may_work {
+                        slot.work(cx.now);
+                    }
+                });
                 self.run_errands();
             }
         }

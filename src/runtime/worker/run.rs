@@ -9,11 +9,12 @@ use super::jobs::{Done, Job, Topics};
 use super::opening;
 use super::restore::Restore;
 use super::schemas::SchemaFetch;
+use super::snapshots;
 use crate::log::{Fetch, Result};
 use crate::model::{Millis, Offset, Partition, Topic, TopicInfo};
 use crate::record::batch::Chunk;
 use crate::runtime::board::Order;
-use crate::task::{Failure, InputKind, Task, TaskInput};
+use crate::task::{Failure, InputKind, Snapshot, Task, TaskInput};
 
 pub struct Run {
     pub task: Task,
@@ -26,6 +27,8 @@ pub struct Run {
     describing: Option<Job>,
     /// Finds the topic that a record picked.
     probing: Option<Job>,
+    /// Takes a snapshot of the partitions that the task merges.
+    observing: Option<Job>,
     pub backlog: Backlog,
 }
 
@@ -53,6 +56,7 @@ impl Run {
             inputs,
             describing: None,
             probing: None,
+            observing: None,
             backlog: Backlog::default(),
         }
     }
@@ -75,6 +79,7 @@ impl Run {
     pub fn swap(&mut self, order: &Order, topics: Topics, now: Millis) -> std::result::Result<(), Failure> {
         self.task.swap(order.plan.clone(), &topics, now)?;
         (self.order, self.topics, self.describing) = (order.clone(), topics, None);
+        self.observing = None;
         // The open epoch is lost, so edits in quick succession must not find long ones.
         self.backlog = Backlog::default();
         Ok(())
@@ -148,6 +153,22 @@ impl Run {
     pub fn probed(&mut self, topic: Topic, info: Result<Option<TopicInfo>>, now: Millis) -> Result<()> {
         self.probing = None;
         info.map(|info| self.task.learn_topic(topic, info, now))
+    }
+
+    /// Starts a snapshot if the task needs one now. Otherwise gives the wall-clock time at which it will.
+    pub fn observe(&mut self, cx: &mut Context<'_>) -> Option<Millis> {
+        let due_at = self.task.snapshot_due_at().filter(|_| self.observing.is_none())?;
+        if due_at > cx.now {
+            return Some(due_at);
+        }
+        let taken = snapshots::take(cx.node.clone(), self.task.id().topology.clone(), self.task.watched().clone());
+        self.observing = Some(cx.start(async { Done::Observed(taken.await) }));
+        None
+    }
+
+    pub fn observed(&mut self, snapshot: Option<Snapshot>, now: Millis) {
+        self.observing = None;
+        self.task.observe(snapshot, now);
     }
 
     pub fn kind_of(&self, input: &Partition) -> Option<InputKind> {

@@ -134,6 +134,7 @@ impl Slot {
                 self.has_gap |= chunk.as_ref().is_err_and(|error| error.recovery == Recovery::OutOfRange);
                 run.fetched(at, chunk, turn, cx).map_err(Failure::new)
             }
+            (Phase::Running(run), Done::Observed(snapshot)) => return run.observed(snapshot, cx.now),
             (_, Done::Sighted(sightings)) => self.sighted(sightings, cx),
             (Phase::Running(run), Done::Answered(outcome)) => return run.schemas.ended(outcome, &mut run.task, cx),
             (_, Done::Described(Err(error)) | Done::Located(Err(error))) => Err(Failure::new(error)),
@@ -221,9 +222,12 @@ impl Slot {
             return self.drive(cx);
         }
         let is_wanted = !self.is_closing && !is_demoted && self.order.halt.is_none();
+        run.task.drain(self.order.grant.drains.as_ref().map(|_| &self.order.grant.lost_steps));
+        let mut observe_at = None;
         if is_wanted {
             run.fetch(&self.order, cx);
             run.probe(cx);
+            observe_at = run.observe(cx);
         }
         run.schemas.drive(&run.task, cx);
         let has_room = unsealed_bytes < cx.stride.epoch_bytes
@@ -231,14 +235,15 @@ impl Slot {
             && run.task.may_change_more(cx.stride.changed_bytes);
         let may_work = is_wanted && !run.is_revising() && has_room;
         let (now, seal_at) = (Instant::now(), run.seal_at(may_work, cx.now));
-        let pause = run.task.wake_at().filter(|_| may_work).map(|at| at.saturating_sub(cx.now).clamp(0, MAX_SLEEP_MS));
-        let work_at = pause.map(|pause| now + Duration::from_millis(pause as u64));
+        let pause_until = |at: Millis| Duration::from_millis(at.saturating_sub(cx.now).clamp(0, MAX_SLEEP_MS) as u64);
+        let pause = run.task.wake_at().filter(|_| may_work).map(pause_until);
+        let timers = pause.into_iter().chain(observe_at.map(pause_until)).map(|pause| now + pause);
         let needs = Needs {
-            work: pause == Some(0),
+            work: pause == Some(Duration::ZERO),
             seal: seal_at.is_some_and(|at| at <= Instant::now()),
             seal_along: cx.stride.joins_commits && !run.task.merges() && run.backlog.is_half_grown(),
             release: self.is_closing && seal_at.is_none() && !self.is_in_flight,
-            wake_at: work_at.into_iter().chain(seal_at).filter(|at| *at > now).min(),
+            wake_at: timers.chain(seal_at).filter(|at| *at > now).min(),
             unsealed_bytes,
         };
         run.review_turns(needs.work);

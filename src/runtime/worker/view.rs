@@ -35,7 +35,7 @@ impl Slot {
                 let has_stopped =
                     view.status.error.is_some() || view.status.waiting.is_some() || self.order.halt.is_some();
                 view.is_settled =
-                    run.task.is_settled() || has_stopped && !self.is_in_flight && !run.task.has_unsealed();
+                    run.task.is_blocked_or_settled() || has_stopped && !self.is_in_flight && !run.task.has_unsealed();
                 match &self.order.halt {
                     // It counts as paused once all that it did is committed.
                     Some(Halt::Paused) if view.is_settled => view.status.state = TaskState::Paused,
@@ -62,7 +62,7 @@ fn point_of(failure: &Failure) -> Option<String> {
 }
 
 fn status_of(
-    TaskReport { counters, clocks, slowest_input, lag, lags, emitted, memory_bytes, .. }: TaskReport,
+    TaskReport { counters, clocks, queues, slowest_input, lag, lags, emitted, memory_bytes, .. }: TaskReport,
 ) -> TaskStatus {
     let clocks = clocks.into_iter();
     let steps = clocks
@@ -82,6 +82,11 @@ fn status_of(
         steps: steps.collect(),
         ..TaskStatus::default()
     };
+    for queue in queues {
+        let step = status.steps.entry(queue.step.to_string()).or_default();
+        (step.waiting, step.is_stalled) = (queue.waiting, queue.is_stalled);
+        step.held_by = queue.waits_for.map(|partition| partition.to_string()).or(step.held_by.take());
+    }
     for (step, misses) in counters.misses {
         status.steps.entry(step).or_default().misses = misses;
     }

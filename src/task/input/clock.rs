@@ -61,6 +61,10 @@ impl Input {
     pub fn observe_silence(&mut self, now: Millis, graph: &Graph) {
         let Inlet::Source { entry, .. } = &self.inlet else { return };
         let is_idle = self.idle_at().is_some_and(|at| at <= now) && self.readable_at().is_none_or(|at| at > now);
+        if is_idle && let Some(time) = self.progress.timestamps.highest_ahead.take() {
+            // No record follows that could show this time to be wrong, and the wall clock has passed it.
+            self.progress.clock = self.progress.clock.max(Some(time));
+        }
         // The entry's clock is ahead if an earlier silence has moved it.
         let base = || self.progress.clock.unwrap_or(Millis::MIN).max(graph.clock(*entry).time);
         self.silence.idle =

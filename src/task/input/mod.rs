@@ -25,6 +25,8 @@ pub struct Input {
     /// How many partitions its topic has.
     partitions: u32,
     topic_id: TopicId,
+    /// The [`OrderKey::topic`](model::OrderKey::topic) of a source's records.
+    rank: u32,
     /// Of a table's topic: a digest of the state that its rows go into.
     table: Option<u64>,
     /// Of a repartition topic: how many tasks write to each port.
@@ -82,6 +84,7 @@ impl Input {
                 topic_id: if is_real { info_of(topics, &topic)?.id } else { TopicId::default() },
                 partition: Partition::new(&topic, id.partition),
                 partitions,
+                rank: plan.rank_of(key),
                 sender_counts: inlet.ports().iter().map(|port| sizing.tasks_of(&port.sender)).collect(),
                 buffer: Buffer::default(),
                 schedule: None,
@@ -104,6 +107,10 @@ impl Input {
             (_, Inlet::Repartition(_)) => (InputKind::Repartition, Start::Earliest),
         };
         TaskInput { partition: self.partition.clone(), start, kind, table: self.table }
+    }
+
+    pub fn partition(&self) -> &Partition {
+        &self.partition
     }
 
     pub fn source(&self) -> Option<&model::Name> {
@@ -228,6 +235,8 @@ impl Input {
             offset: Offset(self.progress.next.0 - 1),
             partitions: self.partitions,
             clock: self.progress.clock.unwrap_or(Millis::MIN),
+            timestamps: self.progress.timestamps,
+            rank: self.rank,
         }
     }
 

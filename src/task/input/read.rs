@@ -6,7 +6,6 @@ use crate::operator::repartition::{Content, Envelope};
 use crate::operator::{Failure, Fault, Generator, Graph, NodeId, Record, Workspace};
 use crate::plan::{Inlet, PortPlan};
 use crate::record::batch::{WireHeaders, WireRecord};
-use crate::record::{Body, binary};
 use crate::state::WARM_KEYS;
 
 /// A slice ends early once its records have cost this many evaluation steps.
@@ -46,9 +45,17 @@ impl Input {
         self.buffer.read(&self.partition, next, Offset(i64::MAX), |_| Ok(false))
     }
 
-    /// Processes up to `max_records`, and returns how many. After a fault, the progress stands at the record at fault.
-    pub fn read(&mut self, max_records: usize, graph: &mut Graph, work: &mut Workspace) -> Result<usize, Fault> {
-        work.reading = self.reading();
+    /// Processes up to `max_records` before the offset `stop`, and returns how many. After a fault, the progress stands
+    /// at the record at fault.
+    pub fn read(
+        &mut self,
+        max_records: usize,
+        stop: Option<Offset>,
+        graph: &mut Graph,
+        work: &mut Workspace,
+    ) -> Result<usize, Fault> {
+        (work.reading, work.is_reading) = (self.reading(), true);
+        let limit = self.limit.into_iter().chain(stop).min().unwrap_or(Offset(i64::MAX));
         let entry = match &self.inlet {
             Inlet::Source { entry, .. } => Some(*entry),
             Inlet::Repartition(ports) => ports.first().map(|port| port.entry),
@@ -61,21 +68,28 @@ impl Input {
                 work.states[state].warm(prefix, self.buffer.next_keys(WARM_KEYS));
                 slice.max_records = max_records.min(slice.records + WARM_KEYS);
             }
-            self.read_slice(&mut slice, graph, work)?;
+            self.read_slice(&mut slice, limit, graph, work)?;
             if slice.records < slice.max_records || slice.records >= max_records || slice.steps >= SLICE_STEPS {
                 break;
             }
         }
         self.progress.clock = Some(work.reading.clock).filter(|clock| *clock != Millis::MIN);
+        self.progress.timestamps = work.reading.timestamps;
         if slice.records > 0 {
             self.silence.hear(work.now);
         }
         Ok(slice.records)
     }
 
-    fn read_slice(&mut self, slice: &mut Slice, graph: &mut Graph, work: &mut Workspace) -> Result<(), Fault> {
+    fn read_slice(
+        &mut self,
+        slice: &mut Slice,
+        limit: Offset,
+        graph: &mut Graph,
+        work: &mut Workspace,
+    ) -> Result<(), Fault> {
         let Self { inlet, partition, buffer, schedule, progress, .. } = self;
-        let (Progress { next, upstream, loaded, .. }, limit) = (&mut *progress, self.limit.unwrap_or(Offset(i64::MAX)));
+        let Progress { next, upstream, loaded, .. } = progress;
         match (&*inlet, schedule.zip(inlet.generator())) {
             (Inlet::Source { entry, .. }, Some((schedule, generator))) => {
                 while let Some(time) = schedule.due(*next).filter(|due| *due <= work.now && *next < limit) {
@@ -132,13 +146,13 @@ fn receive(
     work: &mut Workspace,
 ) -> Result<(), Fault> {
     work.reading.offset = wire.offset;
-    let stop = |cause: String| {
+    let stop = |cause: String, work: &Workspace| {
         let record = Some((work.reading.partition.clone(), wire.offset));
         Fault::Stop(Box::new(Failure { record, ..Failure::new(cause) }))
     };
-    let Envelope { port, task, content } = Envelope::decode(wire.value).map_err(stop)?;
+    let Envelope { port, task, content, order } = Envelope::decode(wire.value).map_err(|cause| stop(cause, work))?;
     let (Some(plan), Some(clocks)) = (ports.get(usize::from(port)), upstream.get_mut(usize::from(port))) else {
-        return Err(stop(format!("the repartition record is for input {port}, which this step does not have")));
+        return Err(stop(format!("the repartition record is for input {port}, which this step does not have"), work));
     };
     // A stage that has grown has senders that this task does not wait for until it is made anew.
     let sender = clocks.get_mut(task as usize);
@@ -159,14 +173,13 @@ fn receive(
             sender.into_iter().for_each(|known| known.idle = false);
             graph.retire(plan.entry, &Record { key: wire.key, time, attachment, ..Record::default() }, work)
         }
-        Content::Record { time, clock_lead, retraction, attachment, mut value } => {
+        Content::Record(packed) => {
             sender.into_iter().for_each(|known| known.idle = false);
-            let value = binary::read(&mut value).map_err(|error| stop(error.to_string()))?;
-            let (key, headers, clock) = (wire.key, wire.headers, time.wrapping_add(clock_lead));
-            let value = if value.is_null() { Body::Null } else { Body::Owned(&value) };
-            work.counters.records_in += 1;
-            let record = Record { key, value, time, headers, clock, retraction, attachment, ..Record::default() };
-            graph.push(plan.entry, &record, work)
+            let pushed = packed.unpack((wire.key, wire.headers), order.as_ref(), |record| {
+                work.counters.records_in += 1;
+                graph.push(plan.entry, record, work)
+            });
+            pushed.map_err(|cause| stop(cause, work))?
         }
     }
 }

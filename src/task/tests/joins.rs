@@ -9,6 +9,8 @@ use crate::testing::shuffle::{Inputs, events, run_shuffled, seeds};
 const BEFORE: Millis = 20;
 const AFTER: Millis = 45;
 const GRACE: Millis = 30;
+/// How long an inner join holds an event.
+const HELD: Millis = BEFORE + AFTER + GRACE;
 
 /// The join key, the time, and a number that no other event has.
 type Event = (Option<String>, Millis, u32);
@@ -33,39 +35,47 @@ fn side(random: &mut Rng, partitions: u32, is_placed: bool) -> Vec<Vec<Event>> {
         let pace = random.i64(1..9);
         let mut event = |n: u32| {
             let key = keys.get(if random.bool() { 0 } else { random.usize(..14) }).cloned();
-            (key, i64::from(n) * pace - random.i64(0..45), index * 1000 + n)
+            (
+                key,
+                i64::from(n) * pace - if random.u8(..6) == 0 { random.i64(0..200) } else { random.i64(0..45) },
+                index * 1000 + n,
+            )
         };
         (0..70).map(&mut event).collect()
     };
     (0..partitions).map(&mut partition).collect()
 }
 
-fn in_time(partitions: &[Vec<Event>]) -> Vec<&Event> {
+/// The events that are not late, each with its partition's clock. One may be `lag` behind that.
+fn in_time(partitions: &[Vec<Event>], lag: Millis) -> Vec<(&Event, Millis)> {
     let mut accepted = Vec::new();
     for events in partitions {
         let mut clock = Millis::MIN;
-        accepted.extend(events.iter().filter(|(_, time, _)| {
-            clock = clock.max(*time);
-            clock <= time + GRACE
-        }));
+        for event in events {
+            clock = clock.max(event.1);
+            accepted.extend((clock <= event.1 + lag).then_some((event, clock)));
+        }
     }
     accepted
 }
 
-fn model(lefts: &[&Event], rights: &[&Event], kind: &str) -> Vec<(String, Millis, String)> {
-    let pairs = |l: &Event, r: &Event| l.0.is_some() && l.0 == r.0 && (l.1 - BEFORE..=l.1 + AFTER).contains(&r.1);
+fn model(lefts: &[(&Event, Millis)], rights: &[(&Event, Millis)], kind: &str) -> Vec<(String, Millis, String)> {
+    let pairs = |(l, left_clock): &(&Event, Millis), (r, right_clock): &(&Event, Millis)| {
+        let are_held = *left_clock <= r.1 + HELD && *right_clock <= l.1 + HELD;
+        l.0.is_some() && l.0 == r.0 && (l.1 - BEFORE..=l.1 + AFTER).contains(&r.1) && are_held
+    };
     let (key, mut results) = (|event: &Event| event.0.clone().unwrap_or_default(), Vec::new());
     for left in lefts {
         let before = results.len();
         for right in rights.iter().filter(|right| pairs(left, right)) {
-            results.push((key(left), left.1.max(right.1), format!("[{},{}]", left.2, right.2)));
+            results.push((key(left.0), left.0.1.max(right.0.1), format!("[{},{}]", left.0.2, right.0.2)));
         }
         if results.len() == before && kind != "inner" {
-            results.push((key(left), left.1, format!("[{},null]", left.2)));
+            results.push((key(left.0), left.0.1, format!("[{},null]", left.0.2)));
         }
     }
     for right in rights.iter().filter(|right| kind == "outer" && !lefts.iter().any(|left| pairs(left, right))) {
-        results.push((key(right), right.1, format!("[null,{}]", right.2)));
+        results.push((key(right.0), right.0.1, format!("[null,{}]", right.0.2)));
     }
     results.sort();
     results
@@ -117,13 +127,25 @@ flows:
             Inputs::from([("in", records(&lefts, left_is_placed)), ("other", records(&rights, right_is_placed))]);
 
         let output = run_shuffled(&topology, &inputs, seed);
-        let (lefts, rights) = (in_time(&lefts), in_time(&rights));
+        let lag = |reach| if kind == "inner" { HELD + reach } else { GRACE };
+        let (lefts, rights) = (in_time(&lefts, lag(AFTER)), in_time(&rights, lag(BEFORE)));
         let expected = model(&lefts, &rights, kind);
         assert_eq!(events(&output, "out"), expected, "seed {seed}");
         let late = 70 * (partitions + others) as usize - lefts.len() - rights.len();
-        assert_eq!(events(&output, "late").len(), late, "seed {seed}");
+        let (late_pairs, late_events): (Vec<_>, Vec<_>) =
+            events(&output, "late").into_iter().partition(|(_, _, value)| value.starts_with('['));
+        assert_eq!(late_events.len(), late, "seed {seed}");
+        // Only the pair of a straggler is late for the next step, whose windows end at multiples of 7.
+        let clock_of =
+            |events: &[(&Event, Millis)], n| events.iter().find(|it| Some(it.0.2) == n).map_or(-1000, |it| it.1);
+        let is_late = |(_, time, pair): &&(String, Millis, String)| {
+            let (left, right) = serde_json::from_str(pair).unwrap();
+            kind == "inner"
+                && clock_of(&lefts, left).max(clock_of(&rights, right)) - GRACE >= (time.div_euclid(7) + 1) * 7
+        };
+        assert_eq!(late_pairs.len(), expected.iter().filter(is_late).count(), "seed {seed}");
         let counted: usize = events(&output, "counts").iter().map(|(_, _, n)| n.parse::<usize>().unwrap()).sum();
-        assert_eq!(counted, expected.len(), "no result may be late for the next step; seed {seed}");
+        assert_eq!(counted + late_pairs.len(), expected.len(), "seed {seed}");
     }
 }
 
@@ -139,6 +161,26 @@ fn a_join_holds_an_event_exactly_as_long_as_it_can_match() {
     };
     assert!(matches!(pass(115), (0, 1500..)));
     assert_eq!(pass(116), (1500, 1), "only the ledger is left");
+}
+
+#[test]
+fn an_inner_join_pairs_a_straggler_for_as_long_as_kafka_streams_keeps_its_partner() {
+    let mut rig = start(&joining("within: 10s, grace: 1s", "errors: {dead_letter: late}"), 1);
+    send(&mut rig, 0, &[("tea", 92_000, r#"{"n":1}"#), ("jam", 91_000, r#"{"n":2}"#), ("", 112_500, "null")]);
+    rig.settle().unwrap();
+    for (key, time) in [("", 112_500), ("tea", 95_000), ("jam", 95_000), ("oat", 81_000)] {
+        send_other(&mut rig, key, time, if key.is_empty() { "null" } else { "7" });
+        rig.settle().unwrap();
+    }
+    assert_eq!(
+        (values(&rig, "out"), values(&rig, "late")),
+        (vec![r#"{"n":1,"r":7}"#.to_owned()], vec!["7".to_owned()])
+    );
+
+    send(&mut rig, 0, &[("", 200_000, "null")]);
+    send_other(&mut rig, "", 200_000, "null");
+    rig.settle().unwrap();
+    assert_eq!(rig.tasks[0].count_stored_keys().unwrap(), 1, "only the ledger is left");
 }
 
 #[test]

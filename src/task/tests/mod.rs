@@ -4,11 +4,14 @@ mod joins;
 mod keyed;
 mod lifecycle;
 mod lookups;
+mod multiplying;
+mod ordering;
 mod refills;
 mod routes;
 mod shuffled;
 mod tables;
 mod time;
+mod timestamps;
 mod versions;
 mod windowed_rows;
 

@@ -230,7 +230,10 @@ impl Keeper for Fixed {
             if !self.emits_updates {
                 return self.add_to_slice(groups, Span { first, last }, next, cx.state_mut());
             }
-            cx.spend(((last - first) / self.grid.every) as usize)?;
+            // Each window keeps the key, and its update has the key twice.
+            let windows = ((last - first) / self.grid.every) as usize;
+            cx.spend(windows)?;
+            cx.spend_on_bytes(windows * 3 * next.key.len())?;
         }
         if first == last && self.last.0 != last {
             self.last.0 = last;

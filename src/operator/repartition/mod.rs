@@ -4,79 +4,18 @@
 //! every earlier step has flushed, and not on each record: one that was combined or emitted in a slice could otherwise
 //! overtake others that its clock covers.
 
-use serde::{Deserialize, Serialize};
+mod envelope;
 
-use super::{Advance, Context, Fault, Needs, Operator, Port, Record, Workspace};
+pub use envelope::{Content, Envelope, Packed};
+
+use super::{Advance, Context, Fault, Needs, Operator, OrderUse, Port, Record, Workspace};
 use crate::model::{Clock, Millis};
 use crate::record::batch::WireHeaders;
-use crate::record::{Body, Value, binary};
-
-const FORMAT_VERSION: u8 = 1;
-
-/// The value of a record in a repartition topic, after its version byte. The key and headers are the record's own.
-///
-/// Its timestamp is the time of writing, so that retention never takes old events for old records.
-#[derive(Serialize, Deserialize)]
-pub struct Envelope<'a> {
-    /// Which of the step's inputs it is for. Each has one sending stage.
-    pub port: u8,
-    /// The sending task's partition.
-    pub task: u32,
-    #[serde(borrow)]
-    pub content: Content<'a>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Content<'a> {
-    Clock(Clock),
-    Record {
-        time: Millis,
-        /// The clock that it is judged by, less its time.
-        clock_lead: Millis,
-        retraction: bool,
-        #[serde(serialize_with = "as_bytes")]
-        attachment: &'a [u8],
-        /// In the binary form of values.
-        #[serde(serialize_with = "as_bytes")]
-        value: &'a [u8],
-    },
-    /// The sender has passed on all that its inputs held when it started.
-    Loaded,
-    /// The row will not change again.
-    Retired {
-        time: Millis,
-        #[serde(serialize_with = "as_bytes")]
-        attachment: &'a [u8],
-    },
-}
-
-fn as_bytes<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
-}
-
-impl<'a> Envelope<'a> {
-    pub fn decode(bytes: Option<&'a [u8]>) -> Result<Self, String> {
-        let damaged = || "this is not a repartition record; does something else write to the topic?".to_owned();
-        match bytes {
-            Some([FORMAT_VERSION, rest @ ..]) => postcard::from_bytes(rest).map_err(|_| damaged()),
-            Some([version, ..]) if *version > FORMAT_VERSION => Err(format!(
-                "the repartition record has format version {version}, and this release reads version {FORMAT_VERSION}"
-            )),
-            _ => Err(damaged()),
-        }
-    }
-
-    fn encode(&self, buffer: &mut Vec<u8>) {
-        buffer.clear();
-        buffer.push(FORMAT_VERSION);
-        binary::put(self, buffer);
-    }
-}
 
 /// Writes [`Content::Loaded`] to every partition of `output`.
 pub fn announce_loaded(output: usize, port: Port, work: &mut Workspace) -> Result<(), Fault> {
     let mut buffer = Vec::new();
-    Envelope { port: port.0, task: work.task.partition, content: Content::Loaded }.encode(&mut buffer);
+    Envelope::new(port.0, work.task.partition, Content::Loaded).encode(&mut buffer);
     for partition in 0..work.outbox.partitions(output) {
         work.outbox.write(output, partition, work.now, None, Some(&buffer), WireHeaders::default())?;
     }
@@ -153,25 +92,15 @@ impl Operator for Sender {
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        self.value.clear();
-        match record.value {
-            Body::Null => binary::write(&Value::Null, &mut self.value),
-            other => binary::write(&other.to_value()?, &mut self.value),
-        }
-        let content = Content::Record {
-            time: record.time,
-            clock_lead: record.clock.wrapping_sub(record.time),
-            retraction: record.retraction,
-            attachment: record.attachment,
-            value: &self.value,
-        };
-        Envelope { port: self.port.0, task: cx.work.task.partition, content }.encode(&mut self.buffer);
+        let order = (cx.order_use() != OrderUse::None).then(|| cx.order_of(record));
+        let content = Content::Record(Packed::of(record, &mut self.value)?);
+        Envelope { port: self.port.0, task: cx.work.task.partition, content, order }.encode(&mut self.buffer);
         self.send_buffer(record, cx)
     }
 
     fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let content = Content::Retired { time: row.time, attachment: row.attachment };
-        Envelope { port: self.port.0, task: cx.work.task.partition, content }.encode(&mut self.buffer);
+        Envelope::new(self.port.0, cx.work.task.partition, content).encode(&mut self.buffer);
         self.send_buffer(row, cx)
     }
 
@@ -182,11 +111,12 @@ impl Operator for Sender {
 
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
         let (clock, now, output) = (cx.clock(), cx.work.now, cx.output());
+        // A task that heard the clock later than the others would give its results too late to be merged with theirs.
+        let tells_all = cx.order_use() == OrderUse::KeysAndClocks && self.destinations.iter().any(|it| it.has_data);
         let may_go_alone = now >= self.lone_after;
-        Envelope { port: self.port.0, task: cx.work.task.partition, content: Content::Clock(clock) }
-            .encode(&mut self.buffer);
+        Envelope::new(self.port.0, cx.work.task.partition, Content::Clock(clock)).encode(&mut self.buffer);
         for (partition, destination) in (0..).zip(&mut self.destinations) {
-            let rides = std::mem::take(&mut destination.has_data);
+            let rides = std::mem::take(&mut destination.has_data) || tells_all;
             if destination.told == clock || !(rides || may_go_alone) {
                 continue;
             }

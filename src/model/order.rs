@@ -1,0 +1,41 @@
+//! The order in which `fold`, `dedupe` and `call` take the records of several partitions.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Millis, Offset};
+
+/// A record's place in event-time order. A partition's clock never goes back, so its own records keep their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct OrderKey {
+    /// The clock of its source partition when it was read.
+    pub clock: Millis,
+    /// The rank of its topic's name among the topics that the topology reads.
+    pub topic: u32,
+    pub partition: u32,
+    pub offset: Offset,
+}
+
+impl OrderKey {
+    pub const FIRST: Self = Self::first_at(Millis::MIN);
+    pub const LAST: Self = Self::last_at(Millis::MAX);
+
+    /// The `topic` of what a step emits by itself, such as a window's result. It follows the events of its time.
+    pub const RESULTS: u32 = u32::MAX - 1;
+    /// The `topic` of the changes of computed rows, which must stay in the order in which their task made them.
+    pub const CHANGES: u32 = u32::MAX - 2;
+
+    /// No record with this clock comes before it.
+    pub const fn first_at(clock: Millis) -> Self {
+        Self { clock, topic: 0, partition: 0, offset: Offset(i64::MIN) }
+    }
+
+    /// Every record with this clock comes before it.
+    pub const fn last_at(clock: Millis) -> Self {
+        Self { clock, topic: u32::MAX, partition: u32::MAX, offset: Offset(i64::MAX) }
+    }
+
+    /// The lowest key that is higher than this one.
+    pub fn next(self) -> Self {
+        Self { offset: Offset(self.offset.0.saturating_add(1)), ..self }
+    }
+}
