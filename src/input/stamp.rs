@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::records::InputRecord;
 use crate::expr::{Binding, Budget, Env, Expr, ExpressionError, Scope};
 use crate::format::{Decoder, Json, Projection, Text};
+use crate::record::TimeUnit;
 use crate::record::batch::HeadersBuf;
-use crate::record::{TimeUnit, Value};
 
 /// Gives each record its key and time, by the rules of a source's `key` and `time`. The default changes nothing.
 ///
@@ -81,9 +81,5 @@ fn compile(text: &str) -> Result<Expr, ExpressionError> {
 
 fn time_of(expr: &Expr, unit: Option<TimeUnit>, env: &Env) -> Result<i64, String> {
     let value = expr.eval(env).map_err(|error| error.to_string())?;
-    value.to_event_time(unit).map_err(|error| match &value {
-        // A table's cells are text, and digits alone could as well be a date such as 20250301.
-        Value::Text(text) if text.parse::<f64>().is_ok() => format!("{error}; for a number, write `double({expr:?})`"),
-        _ => error.to_string().replace("`time_unit` on the source", "`--time-unit`"),
-    })
+    value.to_event_time(unit).map_err(|error| error.to_string().replace("`time_unit` on the source", "`--time-unit`"))
 }

@@ -36,6 +36,6 @@ pub use partitioner::partition_for;
 pub use patch::{Patch, Path};
 pub use schema::{SchemaFile, SchemaKind, SchemaRequest, SchemaText};
 pub use text::{write_json_object, write_json_string};
-pub use time::{Duration, TimeUnit, Timestamp, parse_offset};
+pub use time::{Duration, TimeUnit, Timestamp, Zone, find_zone, spells_date};
 pub use unreadable::Unreadable;
 pub use value::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Value, too_deep, too_large};

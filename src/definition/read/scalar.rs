@@ -5,15 +5,13 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, civil};
-
 use super::Item;
 use crate::definition::diagnostic::Result;
 use crate::definition::wording::{advice, one_of, quote};
 use crate::definition::yaml::{Scalar, ScalarKind};
 use crate::definition::{At, Located};
 use crate::model::{Millis, Name, Topic};
+use crate::record::Timestamp;
 
 pub const SECOND: Millis = 1000;
 pub const MINUTE: Millis = 60 * SECOND;
@@ -103,7 +101,7 @@ impl<'a> Item<'a> {
 
     /// Milliseconds since the epoch, or RFC 3339 text.
     pub fn time(self) -> Result<Millis> {
-        self.parse("milliseconds or a time such as `2025-03-01T10:00:00Z`", parse_time)
+        self.parse("milliseconds or a time such as `2025-03-01T10:00:00Z`", Timestamp::parse_millis)
     }
 }
 
@@ -136,14 +134,4 @@ fn parse_duration(mut text: &str) -> Option<Millis> {
             return Some(total);
         }
     }
-}
-
-/// A time with no zone is in UTC.
-fn parse_time(text: &str) -> Option<Millis> {
-    if let Ok(millis) = text.parse() {
-        return Some(millis);
-    }
-    let in_utc = || TimeZone::UTC.to_timestamp(text.parse::<civil::DateTime>().ok()?).ok();
-    let time = text.parse::<Timestamp>().ok().or_else(in_utc)?;
-    time.as_nanosecond().div_euclid(1_000_000).try_into().ok()
 }

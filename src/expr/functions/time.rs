@@ -1,14 +1,15 @@
 //! The parts of timestamps and durations, and time as text or milliseconds.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use jiff::civil::DateTime;
 use jiff::fmt::strtime::BrokenDownTime;
-use jiff::tz::{Offset, TimeZone};
+use jiff::tz::TimeZone;
 
 use super::{Args, Function, Outcome, Prepared};
 use crate::expr::EvalError;
-use crate::record::{TimeUnit, Timestamp, Value, excerpt, parse_offset};
+use crate::record::{TimeUnit, Timestamp, Value, Zone, excerpt, find_zone};
 
 const MAX_FORMAT_BYTES: usize = 1 << 10;
 const NANOS_PER_MILLI: i64 = 1_000_000;
@@ -75,34 +76,15 @@ fn instant(time: Timestamp) -> jiff::Timestamp {
 }
 
 fn prepare_zone(name: &str) -> Outcome<Prepared> {
-    zone(name).map(Prepared::Zone)
+    find_zone(name).map(Prepared::Zone)
 }
 
 fn zone_argument<'a>(args: &Args<'a>, at: usize) -> Outcome<Cow<'a, TimeZone>> {
     match args.prepared {
         Some(Prepared::Zone(zone)) => Ok(Cow::Borrowed(zone)),
-        _ if args.has(at) => zone(args.text(at)?).map(Cow::Owned),
+        _ if args.has(at) => find_zone(args.text(at)?).map(Cow::Owned),
         _ => Ok(Cow::Owned(TimeZone::UTC)),
     }
-}
-
-fn zone(name: &str) -> Outcome<TimeZone> {
-    let seconds = match name.as_bytes() {
-        b"UTC" | b"Z" => return Ok(TimeZone::UTC),
-        [b'-', offset @ ..] => parse_offset(offset).map(|seconds| -seconds),
-        [b'+', offset @ ..] | offset => parse_offset(offset),
-    };
-    let zone = match seconds {
-        Some(seconds) => Offset::from_seconds(seconds).map(TimeZone::fixed),
-        None => TimeZone::get(name),
-    };
-    zone.map_err(|_| {
-        let advice = match jiff::tz::db().is_definitively_empty() {
-            true => "this machine has no time zone database, so install `tzdata`",
-            false => "use a name such as Europe/Paris, or an offset such as +02:00",
-        };
-        EvalError::new(format!("unknown time zone {}: {advice}", excerpt(name)))
-    })
 }
 
 fn format_argument<'a>(args: &Args<'a>) -> Outcome<&'a str> {
@@ -138,18 +120,53 @@ fn format(time: Timestamp, pattern: &str, zone: &TimeZone) -> Outcome<String> {
     explained(fields.to_string(pattern))
 }
 
-/// An offset or zone in the text wins over `zone`. Of a local time that happens twice, the first is taken.
-fn parse(text: &str, pattern: &str, zone: &TimeZone) -> Outcome<Timestamp> {
-    let fields = explained(BrokenDownTime::parse(pattern, text))?;
+/// An offset or zone in the text wins over `home`. Of a local time that happens twice, the first is taken.
+fn parse(text: &str, pattern: &str, home: &TimeZone) -> Outcome<Timestamp> {
+    let (fields, written) = parse_fields(text, pattern)?;
     if let Some(instant) = fields.timestamp() {
-        return Timestamp::from_nanos(instant.as_nanosecond());
+        // `%s` has only the whole seconds, and the sign of `-0.5` is not among them.
+        let is_negative = instant.as_second() < 0 || text.trim_start().starts_with("-0");
+        let fraction = i128::from(fields.subsec_nanosecond().unwrap_or(0));
+        return Timestamp::from_nanos(instant.as_nanosecond() + if is_negative { -fraction } else { fraction });
     }
     let local = explained(fields.to_datetime())?;
-    let named = fields.iana_time_zone().map(self::zone).transpose()?;
-    let zone = named.as_ref().unwrap_or(zone);
-    match fields.offset().or_else(|| zone.to_fixed_offset().ok()) {
-        Some(offset) => Timestamp::from_local(local, offset.seconds()),
-        None => Timestamp::from_nanos(explained(zone.to_timestamp(local))?.as_nanosecond()),
+    // These two are from `%Q`.
+    if let Some(offset) = fields.offset() {
+        return Timestamp::from_local(local, offset.seconds());
+    }
+    let named = fields.iana_time_zone().map(find_zone).transpose()?;
+    written.instant(local, named.as_ref().unwrap_or(home))
+}
+
+/// `jiff` takes one spelling for `%z` and none for `%Z`, so zones are read here, and it gets a space in their place.
+fn parse_fields<'a>(text: &'a str, pattern: &str) -> Outcome<(BrokenDownTime, Zone<'a>)> {
+    let (mut zone, mut zoneless_text, mut zoneless_pattern) = (Zone::default(), Cow::from(text), Cow::from(pattern));
+    while let Some(directive) = zone_directive(&zoneless_pattern) {
+        let (before, after) = (&zoneless_pattern[..directive.start], &zoneless_pattern[directive.end..]);
+        let (fields, start) = explained(BrokenDownTime::parse_prefix(before, &*zoneless_text))?;
+        // Both texts end alike.
+        let at_zone = text.len().checked_sub(zoneless_text.len() - start).and_then(|at| text.get(at..));
+        // With `%Z%z`, the first has read all of `GMT+0100`.
+        let rest = at_zone.and_then(|at_zone| zone.take(at_zone).or(zone.is_fixed().then_some(at_zone)));
+        let rest = rest.ok_or_else(|| EvalError::new("expected a zone such as Z, +02:00 or UTC"))?;
+        if after.is_empty() && rest.is_empty() {
+            return Ok((fields, zone));
+        }
+        let read = zoneless_text.get(..start).unwrap_or_default();
+        (zoneless_text, zoneless_pattern) = (format!("{read} {rest}").into(), format!("{before} {after}").into());
+    }
+    Ok((explained(BrokenDownTime::parse(&*zoneless_pattern, &*zoneless_text))?, zone))
+}
+
+/// Where the first `%z`, `%:z` or `%Z` is.
+fn zone_directive(pattern: &str) -> Option<Range<usize>> {
+    let mut from = 0;
+    loop {
+        let start = from + pattern[from..].find('%')?;
+        from = start + 2 + pattern[start + 1..].find(|c: char| c == '%' || c.is_ascii_alphabetic())?;
+        if pattern[..from].ends_with(['z', 'Z']) {
+            return Some(start..from);
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::{NoQuery, Path, Query, Result, State};
 use crate::cluster::ResetTo;
 use crate::http::{Change, Code};
+use crate::record::Timestamp;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -50,11 +51,10 @@ fn done(name: String, outcome: &str) -> Json<Change> {
 }
 
 fn position(text: &str) -> Result<ResetTo> {
-    let time = || text.parse().ok().or_else(|| text.parse().ok().map(jiff::Timestamp::as_millisecond));
     match text {
         "earliest" => Ok(ResetTo::Earliest),
         "latest" => Ok(ResetTo::Latest),
-        _ => time().map(ResetTo::Time).ok_or_else(|| {
+        _ => Timestamp::parse_millis(text).map(ResetTo::Time).ok_or_else(|| {
             Code::Invalid.failure("`to` must be earliest, latest, a time like 2025-01-31T09:00:00Z, or milliseconds")
         }),
     }

@@ -1,18 +1,25 @@
 //! Timestamps and durations with CEL's ranges, their text, and event time.
 
+mod text;
+mod zone;
+
 use std::fmt;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use jiff::SignedDuration;
 use jiff::civil::DateTime;
 
-use super::{Value, ValueError, excerpt};
+pub use self::text::spells_date;
+pub use self::zone::{Zone, find_zone};
+use super::{Number, Value, ValueError, excerpt};
 use crate::model::Millis;
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const NANOS_PER_MILLI: i64 = 1_000_000;
 /// The years 1 to 9999. `jiff::Timestamp` stops a day short of their end.
 const SECONDS: RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
+/// From 2001 to 2286.
+const LIKELY_MILLIS: Range<f64> = 1e12..1e13;
 const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 
 /// An instant in the years 1 to 9999, to the nanosecond. `Display` gives RFC 3339 in UTC.
@@ -45,12 +52,22 @@ impl Timestamp {
         Self::new(midnight + of_day - i64::from(offset_seconds), local.subsec_nanosecond().unsigned_abs())
     }
 
-    /// Reads RFC 3339, also with a space for the `T`, with no zone (UTC), or with no time of day (midnight).
+    /// Reads RFC 3339, or another common form that has one meaning. No zone is UTC, and no time of day is midnight.
     pub fn parse(text: &str) -> Result<Self, ValueError> {
-        let (local, offset_seconds) = parse_rfc3339(text.as_bytes()).ok_or_else(|| {
-            ValueError::new(format!("{} is not an RFC 3339 time such as 2025-03-01T10:15:00Z", excerpt(text)))
-        })?;
-        Self::from_local(local, offset_seconds)
+        text::parse(text).map(|(_, instant)| instant)
+    }
+
+    /// Midnight UTC of the day that `text` shows, which its zone does not move.
+    pub fn parse_day(text: &str) -> Result<Self, ValueError> {
+        Self::from_local(text::parse(text)?.0.date().into(), 0)
+    }
+
+    /// Reads a setting that is either milliseconds since the epoch or a time.
+    pub fn parse_millis(text: &str) -> Option<Millis> {
+        match text.parse() {
+            Ok(millis) => (!spells_date(millis)).then_some(millis),
+            Err(_) => Self::parse(text).ok().map(Self::millis),
+        }
     }
 
     /// Whole seconds since the epoch, rounded down.
@@ -90,49 +107,6 @@ impl fmt::Display for Timestamp {
     }
 }
 
-fn digits(text: &[u8]) -> Option<i32> {
-    text.iter().try_fold(0, |sum, byte| byte.is_ascii_digit().then(|| sum * 10 + i32::from(byte - b'0')))
-}
-
-fn parse_rfc3339(text: &[u8]) -> Option<(DateTime, i32)> {
-    let pair = |tens: u8, ones: u8| digits(&[tens, ones]).map(|number| number as i8);
-    let (&[y0, y1, y2, y3, b'-', m0, m1, b'-', d0, d1], rest) = text.split_first_chunk()? else { return None };
-    let date = jiff::civil::Date::new(digits(&[y0, y1, y2, y3])? as i16, pair(m0, m1)?, pair(d0, d1)?).ok()?;
-    if rest.is_empty() {
-        return Some((date.into(), 0));
-    }
-    let (&[b'T' | b't' | b' ', h0, h1, b':', m0, m1, b':', s0, s1], mut rest) = rest.split_first_chunk()? else {
-        return None;
-    };
-    let mut nanos = 0;
-    if let [b'.', fraction @ ..] = rest {
-        let length = fraction.iter().take_while(|byte| byte.is_ascii_digit()).count();
-        let kept = Some(length.min(9)).filter(|&kept| kept > 0)?;
-        nanos = digits(&fraction[..kept])? * 10_i32.pow(9 - kept as u32);
-        rest = &fraction[length..];
-    }
-    let offset_seconds = match rest {
-        [] | [b'Z' | b'z'] => 0,
-        [b'+', offset @ ..] => parse_offset(offset)?,
-        [b'-', offset @ ..] => -parse_offset(offset)?,
-        _ => return None,
-    };
-    // Unix time has no leap second.
-    let second = pair(s0, s1).map(|second| if second == 60 { 59 } else { second })?;
-    let time = jiff::civil::Time::new(pair(h0, h1)?, pair(m0, m1)?, second, nanos).ok()?;
-    Some((date.to_datetime(time), offset_seconds))
-}
-
-/// The seconds in `HH:MM`, `HHMM` or `HH`.
-pub fn parse_offset(text: &[u8]) -> Option<i32> {
-    let (hours, minutes) = match *text {
-        [h0, h1] => (digits(&[h0, h1])?, 0),
-        [h0, h1, b':', m0, m1] | [h0, h1, m0, m1] => (digits(&[h0, h1])?, digits(&[m0, m1])?),
-        _ => return None,
-    };
-    (hours < 24 && minutes < 60).then_some(hours * 3600 + minutes * 60)
-}
-
 /// A signed span of up to 292 years. `Display` gives seconds, such as `1.5s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Duration {
@@ -144,6 +118,12 @@ impl Duration {
     pub fn from_nanos(nanos: i128) -> Result<Self, ValueError> {
         let nanos = nanos.try_into().map_err(|_| ValueError::new("the duration is out of range: at most 292 years"))?;
         Ok(Self { nanos })
+    }
+
+    /// The time since midnight at a time of day, such as `08:30`, `08:30:00.250` or `8:30 PM`.
+    pub fn parse_time_of_day(text: &str) -> Option<Self> {
+        let (time, "") = text::clock(text.trim())? else { return None };
+        Self::from_nanos(time.duration_since(jiff::civil::Time::midnight()).as_nanos()).ok()
     }
 
     /// Reads a signed run of numbers with the units `d`, `h`, `m`, `s`, `ms`, `us` and `ns`, such as `-1h30.5m`.
@@ -207,27 +187,20 @@ pub enum TimeUnit {
 }
 
 impl Value {
-    /// This as an event time: a timestamp, RFC 3339 text, or a number of `unit`.
+    /// This as an event time: a timestamp, a time in text, or a number of `unit`, which may be in text too.
     ///
-    /// With no unit a number counts milliseconds, and one that looks like another unit is refused.
+    /// With no unit a number counts milliseconds, and one that looks like another unit or a date is refused.
     pub fn to_event_time(&self, unit: Option<TimeUnit>) -> Result<Millis, ValueError> {
         let count = match self {
             Self::Timestamp(time) => return Ok(time.millis()),
-            Self::Text(text) => return Timestamp::parse(text).map(Timestamp::millis),
+            Self::Text(text) => return event_time_of(text, unit),
             _ => self.to_double().ok_or_else(|| {
                 let found = self.type_name();
                 ValueError::new(format!("an event time must be a timestamp, RFC 3339 text or a number, not {found}"))
             })?,
         };
-        if unit.is_none() && ((1e9..=1e10).contains(&count) || count > 1e14) {
-            let likely = match count {
-                ..=1e10 => "s",
-                ..=1e17 => "us",
-                _ => "ns",
-            };
-            return Err(ValueError::new(format!(
-                "the time {self} does not look like milliseconds: set `time_unit` on the source, probably to `{likely}`"
-            )));
+        if unit.is_none() && !LIKELY_MILLIS.contains(&count) {
+            self.check_is_millis(count)?;
         }
         let (multiplier, divisor): (i64, i64) = match unit.unwrap_or(TimeUnit::Millis) {
             TimeUnit::Seconds => (1000, 1),
@@ -242,5 +215,37 @@ impl Value {
                 .and_then(|count| (count / rust_decimal::Decimal::from(divisor)).floor().try_into().ok()),
         };
         Timestamp::from_millis(millis.ok_or_else(out_of_range)?).map(Timestamp::millis)
+    }
+
+    fn check_is_millis(&self, count: f64) -> Result<(), ValueError> {
+        if self.to_whole().is_some_and(spells_date) {
+            return Err(ValueError::new(format!(
+                "the time {self} looks like a date: read it with `parse_time(string(x), '%Y%m%d')` or the like, or if it \
+                 counts milliseconds, set `time_unit` on the source"
+            )));
+        }
+        let likely = match count {
+            1e9..=1e10 => "s",
+            ..=1e14 => return Ok(()),
+            ..=1e17 => "us",
+            _ => "ns",
+        };
+        Err(ValueError::new(format!(
+            "the time {self} does not look like milliseconds: set `time_unit` on the source, probably to `{likely}`"
+        )))
+    }
+}
+
+fn event_time_of(text: &str, unit: Option<TimeUnit>) -> Result<Millis, ValueError> {
+    // The usual text, with a `-` after its year, is not tried as a number.
+    let number = (text.as_bytes().get(4) != Some(&b'-')).then(|| Number::parse(text.trim().as_bytes()));
+    let Some(number) = number.flatten() else { return Timestamp::parse(text).map(Timestamp::millis) };
+    match number.to_event_time(unit)? {
+        // Text with so few digits is more often a year, or a spreadsheet's count of days.
+        millis if unit.is_none() && millis != 0 && millis.abs() < 10_000_000_000 => Err(ValueError::new(format!(
+            "the text {} could mean several times: write a date, or if it is a count, set `time_unit` on the source",
+            excerpt(text)
+        ))),
+        millis => Ok(millis),
     }
 }
