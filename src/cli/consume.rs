@@ -8,6 +8,7 @@ use super::failure::{Failure, Outcome};
 use super::formats::FormatArgs;
 use super::location::LocationArgs;
 use super::output::Output;
+use super::sheet::Sheet;
 use super::{logging, topics};
 
 /// How often `--follow` looks for a topic that does not exist yet.
@@ -17,6 +18,7 @@ const EXAMPLES: &str = "\
 Examples:
   anabranch consume orders --max 10
   anabranch consume alerts --follow --from latest --values
+  anabranch consume revenue --csv > revenue.csv
   anabranch consume orders --partition 2 --from 1500 --max 1
   anabranch consume payments --schema-registry http://localhost:8081
   anabranch consume rejects | anabranch produce orders --records";
@@ -38,6 +40,9 @@ pub struct Consume {
     /// Print only the values
     #[arg(long, env = "ANABRANCH_VALUES")]
     values: bool,
+    /// Print CSV for a spreadsheet, with a column for each field of the values
+    #[arg(long, env = "ANABRANCH_CSV")]
+    csv: bool,
     /// Stop after this many records
     #[arg(long, short = 'n', env = "ANABRANCH_MAX", value_name = "N")]
     max: Option<usize>,
@@ -57,7 +62,7 @@ impl Consume {
     pub async fn execute(self) -> Outcome {
         let (mut converter, mut has_warned) = (self.formats.converter(&self.topic)?, false);
         let mut consumer = self.open().await?;
-        let mut output = Output::new();
+        let (mut output, mut sheet) = (Output::new(), self.csv.then(|| Sheet::of_records(self.values)));
         let mut wanted = self.max.unwrap_or(usize::MAX);
         while wanted > 0
             && let Some(mut records) = consumer.next().await?
@@ -72,12 +77,20 @@ impl Consume {
                     }
                     outcome => outcome?,
                 }
-                output.record(record, self.values)?;
+                match &mut sheet {
+                    Some(sheet) => sheet.add_record(record)?,
+                    None => output.record(record, self.values)?,
+                }
+            }
+            // A topic that is followed has no end to wait for, so its first records settle the columns.
+            if let Some(sheet) = sheet.as_mut().filter(|_| self.follow && !records.is_empty()) {
+                sheet.print(&mut output)?;
             }
             output.flush()?;
             wanted = wanted.saturating_sub(records.len());
         }
-        Ok(())
+        sheet.map_or(Ok(()), |mut sheet| sheet.print(&mut output))?;
+        output.flush()
     }
 
     async fn open(&self) -> Outcome<Consumer> {

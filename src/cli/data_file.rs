@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anabranch::InputRecord;
 use anabranch::client::{ConvertError, Converter};
-use anabranch::input::{Encoding, FileFormat, ReadOptions, Reader};
+use anabranch::input::{DecimalMark, Encoding, FileFormat, ReadOptions, Reader};
 
 use super::failure::{Failure, Outcome};
 use super::logging;
@@ -33,6 +33,12 @@ pub struct ReadArgs {
     /// The encoding of a file that is not UTF-8 and has no byte-order mark, such as windows-1252 or utf-16le
     #[arg(long, env = "ANABRANCH_ENCODING", value_name = "NAME")]
     encoding: Option<Encoding>,
+    /// Numbers in text are written like 1.250,5
+    #[arg(long, env = "ANABRANCH_DECIMAL_COMMA")]
+    decimal_comma: bool,
+    /// Numbers in text are written like 1,250.5
+    #[arg(long, env = "ANABRANCH_DECIMAL_POINT")]
+    decimal_point: bool,
 }
 
 impl ReadArgs {
@@ -60,6 +66,12 @@ impl ReadArgs {
         options.columns = self.columns.as_ref().map(|names| names.iter().map(|name| name.trim().to_owned()).collect());
         options.skip_lines = self.skip_lines;
         options.encoding = self.encoding;
+        options.decimal_mark = match (self.decimal_comma, self.decimal_point) {
+            (true, true) => return Err(Failure::usage("give --decimal-comma or --decimal-point, not both")),
+            (true, false) => Some(DecimalMark::Comma),
+            (false, true) => Some(DecimalMark::Point),
+            (false, false) => None,
+        };
         Ok(options)
     }
 }

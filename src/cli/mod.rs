@@ -25,6 +25,7 @@ mod remote;
 mod run;
 mod search;
 mod setup;
+mod sheet;
 mod signals;
 mod status;
 mod tap;

@@ -70,8 +70,8 @@ impl Produce {
         let (stamp, location) = (self.stamp()?, self.location.location()?);
         let progress = Progress::new(true);
         let (converter, file) = (self.formats.converter(&self.topic)?, data_file::name_of(self.file()));
-        let reader = self.read.open(self.file(), &progress)?.stamped(stamp);
-        let converter = converter.taking(reader.content());
+        let mut reader = self.read.open(self.file(), &progress)?.stamped(stamp);
+        let converter = converter.taking_from(&mut reader).map_err(|error| nothing_written(error.into()))?;
         let mut batches = Batches { reader, converter, file, progress: progress.clone() };
         let first = batches.read().map_err(nothing_written)?;
 

@@ -8,11 +8,13 @@ use super::failure::Outcome;
 use super::logging;
 use super::output::Output;
 use super::remote::RemoteArgs;
+use super::sheet::Sheet;
 
 const EXAMPLES: &str = "\
 Examples:
   anabranch query revenue by_country FR
-  anabranch query revenue customers --prefix 7 --limit 20";
+  anabranch query revenue customers --prefix 7 --limit 20
+  anabranch query revenue by_country --csv > revenue.csv";
 
 const PAGE_ROWS: usize = 1000;
 
@@ -49,21 +51,26 @@ pub struct Query {
     /// Print `{"rows": [..]}`, as the API does
     #[arg(long, env = "ANABRANCH_JSON")]
     json: bool,
+    /// Print CSV for a spreadsheet, with a column for each field of the values
+    #[arg(long, env = "ANABRANCH_CSV")]
+    csv: bool,
     #[command(flatten)]
     remote: RemoteArgs,
 }
 
 impl Query {
-    /// Settles between `--json` and `--values`: a flag goes before a variable, and otherwise `--values` wins.
+    /// Settles between `--json` and the other forms: a flag goes before a variable, and otherwise `--json` loses.
     pub fn choose_output(&mut self, given: &ArgMatches) {
         let is_flag = |id| given.value_source(id) == Some(ValueSource::CommandLine);
-        self.json &= !self.values || is_flag("json") && !is_flag("values");
+        let yields = |is_set: bool, id| !is_set || is_flag("json") && !is_flag(id);
+        self.json &= yields(self.values, "values") && yields(self.csv, "csv");
+        self.csv &= !self.json;
     }
 
     pub async fn execute(self) -> Outcome {
         let (remote, path) = (self.remote.remote()?, ["v1", "topologies", &self.name, "state", &self.id]);
         let (mut output, mut all, mut left) = (Output::new(), Rows::default(), self.limit.unwrap_or(usize::MAX));
-        let mut cursor = None;
+        let (mut cursor, mut sheet) = (None, self.csv.then(|| Sheet::of_rows(self.values)));
         while left > 0 {
             let (limit, stale) = (Some(left.min(PAGE_ROWS).to_string()), Some(self.stale.to_string()));
             let given = [("key", &self.key), ("prefix", &self.prefix), ("from", &self.from_key), ("to", &self.to_key)];
@@ -74,6 +81,7 @@ impl Query {
             all.stale |= page.stale;
             for row in page.rows {
                 match (self.json, self.values) {
+                    _ if let Some(sheet) = &mut sheet => sheet.add_row(&row)?,
                     (true, _) => all.rows.push(row),
                     (_, true) => output.json(&row.value)?,
                     _ => output.json(&row)?,
@@ -83,6 +91,7 @@ impl Query {
                 break;
             }
         }
+        sheet.map_or(Ok(()), |mut sheet| sheet.print(&mut output))?;
         if self.json {
             output.json(&all)?;
         } else if self.limit.unwrap_or(usize::MAX) == left {

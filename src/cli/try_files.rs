@@ -13,6 +13,7 @@ use super::failure::{Failure, Outcome};
 use super::output::Output;
 use super::progress::Progress;
 use super::registry::RegistryArgs;
+use super::sheet::Sheet;
 use super::terminal::printable_line;
 use super::variables::VariableArgs;
 use super::wording::{counted, one_of};
@@ -52,6 +53,9 @@ pub struct Try {
     /// Print only the values
     #[arg(long, env = "ANABRANCH_VALUES")]
     values: bool,
+    /// Print CSV for a spreadsheet, with a column for each field of the values
+    #[arg(long, env = "ANABRANCH_CSV")]
+    csv: bool,
     #[command(flatten)]
     variables: VariableArgs,
     #[command(flatten)]
@@ -73,6 +77,8 @@ struct Trial {
     converters: BTreeMap<String, Option<Converter>>,
     output: Output,
     only_values: bool,
+    /// With `--csv`.
+    sheet: Option<Sheet>,
     printed: usize,
 }
 
@@ -85,11 +91,21 @@ impl Try {
         };
         let sources: Vec<_> = driver.sources().map(str::to_owned).collect();
         let inputs = self.inputs(&sources)?;
+        let (only_values, sheet) = (self.values, self.csv.then(|| Sheet::of_records(self.values)));
+        let mut trial =
+            Trial { driver, converters: BTreeMap::new(), output: Output::new(), only_values, sheet, printed: 0 };
+        let outcome = self.run(&sources, &inputs, &mut trial);
+        // What came out before a failure is printed too.
+        if let Some(sheet) = trial.sheet.as_mut().filter(|_| outcome.is_ok() || trial.printed > 0) {
+            sheet.print(&mut trial.output)?;
+        }
+        outcome.and(trial.output.flush())
+    }
+
+    fn run(&self, sources: &[String], inputs: &[Input], trial: &mut Trial) -> Outcome {
         // As in an instance, a table is loaded to its end before the first event can be looked up in it.
         let (tables, events): (Vec<_>, _) =
-            inputs.iter().partition(|input| driver.tables().any(|table| table == input.source));
-        let mut trial =
-            Trial { driver, converters: BTreeMap::new(), output: Output::new(), only_values: self.values, printed: 0 };
+            inputs.iter().partition(|input| trial.driver.tables().any(|table| table == input.source));
 
         // Records on the same terminal would tear the bar, and show progress themselves.
         let progress = Progress::new(!trial.output.is_terminal());
@@ -99,7 +115,7 @@ impl Try {
         };
         let (table_readers, event_readers) = (open(&tables)?, open(&events)?);
         tables.iter().zip(table_readers).try_for_each(|(input, reader)| trial.read(input, reader, &progress))?;
-        self.generate(&sources, &inputs, &mut trial)?;
+        self.generate(sources, inputs, trial)?;
         events.iter().zip(event_readers).try_for_each(|(input, reader)| trial.read(input, reader, &progress))?;
         progress.clear();
 
@@ -108,7 +124,7 @@ impl Try {
         if trial.printed == 0 {
             logging::note("the topology wrote no records");
         }
-        trial.output.flush()
+        Ok(())
     }
 
     fn inputs<'a>(&'a self, sources: &'a [String]) -> Outcome<Vec<Input<'a>>> {
@@ -169,7 +185,7 @@ impl<'a> Input<'a> {
 impl Trial {
     fn read(&mut self, input: &Input, mut reader: Reader, progress: &Progress) -> Outcome {
         let (file, mut pushed) = (data_file::name_of(input.path), 0);
-        let mut converter = self.driver.input_converter(input.source)?.taking(reader.content());
+        let mut converter = self.driver.input_converter(input.source)?.taking_from(&mut reader)?;
         loop {
             let mut batch = Batch::read(&mut reader, if pushed < SINGLE_RECORDS { 1 } else { BATCH_BYTES }, progress)?;
             let place = match batch.lines[..] {
@@ -199,7 +215,10 @@ impl Trial {
                 None | Some(Err(ConvertError::Record(_))) => {}
                 Some(outcome) => outcome?,
             }
-            self.output.record(record, self.only_values)?;
+            match &mut self.sheet {
+                Some(sheet) => sheet.add_record(record)?,
+                None => self.output.record(record, self.only_values)?,
+            }
         }
         self.printed += records.len();
         if self.output.is_terminal() {

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use super::{InputRecord, OutputRecord};
 use crate::definition::{Format, KeyFormat as DeclaredKey};
-use crate::format::{self, Access, Codec, Fit, Framed, KeyFormat, Origin, Schemas, is_binary, json};
-use crate::input::Content;
+use crate::format::{self, Access, Codec, Fit, Framed, KeyFormat, Notation, Origin, Schemas, is_binary, json};
+use crate::input::{Content, Reader};
 use crate::model::Millis;
 use crate::plan::{Encoding, codec, key_codec, text_of};
 use crate::record::{Body, SchemaRequest, Value, ValueError};
@@ -95,7 +95,7 @@ impl Converter {
 
     pub(crate) fn of(topic: &str, encoding: &Encoding, access: Access, registry: Option<SchemaRegistry>) -> Self {
         let mut schemas = Schemas::new(access);
-        schemas.fit = Fit::Loose;
+        schemas.fit = Fit::Loose(Notation::Usual);
         let encoding = encoding.bound(&schemas, topic);
         let (topic, content, began) = (topic.to_owned(), Content::Records, Instant::now());
         Self { topic, encoding, schemas, registry, finds_key: false, finds_value: false, content, began }
@@ -103,8 +103,21 @@ impl Converter {
 
     /// Says what the values to [`encode`](Self::encode) are. The default is [`Content::Records`].
     #[must_use]
-    pub fn taking(mut self, content: Content) -> Self {
-        self.schemas.fit = if content == Content::Cells { Fit::Cells } else { Fit::Loose };
+    pub fn taking(self, content: Content) -> Self {
+        self.taking_in(content, Notation::Usual)
+    }
+
+    /// Like [`taking`](Self::taking), for the records of `reader`, which also tells how their numbers are written.
+    pub fn taking_from(mut self, reader: &mut Reader) -> Result<Self, ConvertError> {
+        let has_types = self.converts_values() && !self.encoding.value.name().starts_with("csv");
+        if reader.content() == Content::Cells && has_types && (!self.finds_value || self.has_subject("value")?) {
+            reader.leave_numbers_to_schema();
+        }
+        Ok(self.taking_in(reader.content(), reader.notation()))
+    }
+
+    fn taking_in(mut self, content: Content, notation: Notation) -> Self {
+        self.schemas.fit = if content == Content::Cells { Fit::Cells(notation) } else { Fit::Loose(notation) };
         Self { encoding: self.encoding.bound(&self.schemas, &self.topic), content, ..self }
     }
 
@@ -112,9 +125,10 @@ impl Converter {
     /// [`Content::Records`], what is in those formats already stays. Text is taken for a number or a boolean where the
     /// schema has one.
     pub fn encode(&mut self, record: &mut InputRecord) -> Result<(), ConvertError> {
+        let (content, fit) = (self.content, self.schemas.fit);
         if let Some(key) = &mut record.key
             && self.converts_keys()?
-            && let Some(wire) = self.attempt(|encoding| encode_key(&encoding.key, key))?
+            && let Some(wire) = self.attempt(|encoding| encode_key(&encoding.key, key, content, fit))?
         {
             *key = wire;
         }
@@ -122,7 +136,6 @@ impl Converter {
             && self.converts_values()
             && (!self.finds_value || self.has_subject("value")?)
         {
-            let content = self.content;
             record.value = self.attempt(|encoding| encode_value(&*encoding.value, value, content))?;
         }
         Ok(())
@@ -198,11 +211,25 @@ impl Converter {
 }
 
 /// `None` if the key is to stay as it is.
-fn encode_key(format: &KeyFormat, key: &[u8]) -> Result<Option<Vec<u8>>, ValueError> {
-    if is_binary(key) && fits(format.decode(Some(key), &mut Vec::new()))? {
+fn encode_key(format: &KeyFormat, key: &[u8], content: Content, fit: Fit) -> Result<Option<Vec<u8>>, ValueError> {
+    let is_encoded = || fits(format.decode(Some(key), &mut Vec::new()));
+    if content == Content::Records && format.is_own_json(key) || is_binary(key) && is_encoded()? {
         return Ok(None);
     }
-    Ok(format.encode(Some(key), &mut Vec::new())?.map(Vec::from))
+    let mut buffer = Vec::new();
+    let written = match (format, str::from_utf8(key)) {
+        (KeyFormat::Long | KeyFormat::Int, Ok(text)) if content == Content::Cells => {
+            let number = fit.integer::<i64>(&Value::text(text), "a whole number");
+            let digits = number.map_err(|misfit| ValueError::new(format!("in the key: {}", misfit.cause())))?;
+            format.encode(Some(digits.to_string().as_bytes()), &mut buffer).map(|wire| wire.map(Vec::from))
+        }
+        _ => format.encode(Some(key), &mut buffer).map(|wire| wire.map(Vec::from)),
+    };
+    match written {
+        // Such as a CSV row, or Protobuf whose bytes are all printable.
+        Err(error) if content == Content::Records && error.awaited().is_none() && is_encoded()? => Ok(None),
+        written => written,
+    }
 }
 
 fn encode_value(codec: &dyn Codec, bytes: &[u8], content: Content) -> Result<Option<Vec<u8>>, ValueError> {
@@ -212,6 +239,8 @@ fn encode_value(codec: &dyn Codec, bytes: &[u8], content: Content) -> Result<Opt
         Content::Lines if codec.name().starts_with("csv") => return as_it_is(),
         Content::Lines => Value::text(String::from_utf8_lossy(bytes)),
         Content::Records => match json::parse(bytes) {
+            // A CSV row of one cell can be JSON too.
+            Ok(value) if codec.name().starts_with("csv") && !matches!(value, Value::Map(_)) => return as_it_is(),
             Ok(value) => value,
             Err(_) if is_binary(bytes) || fits(codec.to_value(bytes))? => return as_it_is(),
             Err(_) => Value::text(String::from_utf8_lossy(bytes)),

@@ -35,8 +35,8 @@ impl Csv {
     fn check_names(&self, row: &Map) -> Result<(), ValueError> {
         let lacks = |column: &SmolStr| row.get(column).is_none();
         let is_misnamed = match self.fit {
-            Fit::Cells => self.columns.iter().any(lacks),
-            Fit::Loose => self.columns.iter().all(lacks),
+            Fit::Cells(_) => self.columns.iter().any(lacks),
+            Fit::Loose(_) => self.columns.iter().all(lacks),
             Fit::Strict | Fit::Evolved => false,
         };
         if !is_misnamed {
@@ -44,7 +44,7 @@ impl Csv {
         }
         let (columns, fields) = (self.columns.join(","), Vec::from_iter(row.fields().iter().map(|field| &*field.0)));
         let advice = match self.fit {
-            Fit::Cells => format!("; if the file has no header, give `--columns {columns}`"),
+            Fit::Cells(_) => format!("; if the file has no header, give `--columns {columns}`"),
             _ => String::new(),
         };
         let fields = excerpt(&fields.join(","));
@@ -130,6 +130,7 @@ impl Codec for Csv {
             Value::Map(map) => map,
             other => return Err(ValueError::new(format!("a CSV row is made from a map, not {}", other.type_name()))),
         };
+        let map = self.fit.renamed(&map, self.columns.iter().map(SmolStr::as_str)).unwrap_or(map);
         self.check_names(&map)?;
         let delimiter = self.delimiter as u8;
         for (at, column) in self.columns.iter().enumerate() {

@@ -10,7 +10,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::decimal::Digits;
-use crate::record::{Duration, Map, Number, Timestamp, Value, ValueError};
+use super::notation::{CHOOSE_MARK, Notation, has_two_readings};
+use crate::record::{Duration, Field, Map, Timestamp, Value, ValueError, excerpt};
 
 /// Why a value does not fit, and where in it.
 #[derive(Debug)]
@@ -50,6 +51,10 @@ impl Misfit {
         Self { path: format!("[{index}]{}", self.path), ..self }
     }
 
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
     #[cold]
     pub fn describe(self, schema: &str) -> ValueError {
         let Self { path, cause } = self;
@@ -66,42 +71,60 @@ pub enum Fit {
     #[default]
     Strict,
     /// For data files: numbers and booleans are also read from text.
-    Loose,
-    /// For a table, whose cells are all text: the same, and empty text is null.
-    Cells,
+    Loose(Notation),
+    /// For a table, whose cells are all text: the same, empty text is null, and names may be in another case.
+    Cells(Notation),
     /// For a scalar of another version of the schema: text and bytes are one, and an unknown symbol is the default.
     Evolved,
 }
 
 impl Fit {
     pub fn is_for_files(self) -> bool {
-        matches!(self, Self::Loose | Self::Cells)
+        matches!(self, Self::Loose(_) | Self::Cells(_))
+    }
+
+    fn is_for_cells(self) -> bool {
+        matches!(self, Self::Cells(_))
     }
 
     pub fn is_null(self, value: &Value) -> bool {
-        value.is_null() || self == Self::Cells && matches!(value, Value::Text(text) if text.is_empty())
+        value.is_null() || self.is_for_cells() && matches!(value, Value::Text(text) if text.is_empty())
     }
 
-    fn number(self, value: &Value) -> Cow<'_, Value> {
-        match value {
-            Value::Text(text)
-                if self.is_for_files()
-                    && let Some(number) = Number::parse(text.trim().as_bytes()) =>
-            {
-                Cow::Owned(number)
+    /// The number that `value` spells in a file, or else itself.
+    pub fn number(self, value: &Value) -> Fitted<Cow<'_, Value>> {
+        let (Self::Loose(notation) | Self::Cells(notation), Value::Text(text)) = (self, value) else {
+            return Ok(Cow::Borrowed(value));
+        };
+        let number = notation.read(text).map_err(|cause| Misfit::new(format_args!("{} {cause}", excerpt(text))))?;
+        Ok(number.map_or(Cow::Borrowed(value), Cow::Owned))
+    }
+
+    /// Text from a file is no secret, and shows the cause.
+    #[cold]
+    fn expected(self, wanted: &str, found: &Value) -> Misfit {
+        match found {
+            Value::Text(text) if self.is_for_files() => {
+                Misfit::new(format_args!("expected {wanted}, not the text {}", excerpt(text)))
             }
-            _ => Cow::Borrowed(value),
+            _ => Misfit::expected(wanted, found),
         }
     }
 
     /// A whole number in the range of `T`, which the schema calls `name`.
     pub fn integer<T: TryFrom<i128>>(self, value: &Value, name: &str) -> Fitted<T> {
-        if self.is_for_files() && matches!(value, Value::Text(text) if may_be_thousands(text)) {
-            return Err(Misfit::new("its point could separate thousands; write the number without one"));
+        if let (Self::Loose(Notation::Usual) | Self::Cells(Notation::Usual), Value::Text(text)) = (self, value)
+            && text.contains('.')
+            && has_two_readings(text)
+        {
+            return Err(Misfit::new(format_args!(
+                "the mark in {} could separate thousands; {CHOOSE_MARK}",
+                excerpt(text)
+            )));
         }
-        let whole = match &*self.number(value) {
+        let whole = match &*self.number(value)? {
             Value::Int(int) => Some(i128::from(*int)),
-            number if number.to_double().is_none() => return Err(Misfit::expected(name, value)),
+            number if number.to_double().is_none() => return Err(self.expected(name, value)),
             number => number.to_decimal().filter(|exact| exact.is_integer()).map(|exact| exact.normalize().mantissa()),
         };
         let fitted = whole.and_then(|whole| whole.try_into().ok());
@@ -109,8 +132,8 @@ impl Fit {
     }
 
     pub fn double(self, value: &Value) -> Fitted<f64> {
-        let double = self.number(value).to_double().or_else(|| value.to_non_finite());
-        double.ok_or_else(|| Misfit::expected("a number", value))
+        let double = self.number(value)?.to_double().or_else(|| value.to_non_finite());
+        double.ok_or_else(|| self.expected("a number", value))
     }
 
     pub fn float(self, value: &Value) -> Fitted<f32> {
@@ -123,20 +146,19 @@ impl Fit {
     }
 
     pub fn decimal(self, value: &Value) -> Fitted<Digits> {
-        Digits::of(&self.number(value)).ok_or_else(|| Misfit::expected("a decimal", value))
+        Digits::of(&*self.number(value)?).ok_or_else(|| self.expected("a decimal", value))
     }
 
     pub fn boolean(self, value: &Value) -> Fitted<bool> {
-        match value {
-            Value::Bool(flag) => Ok(*flag),
-            Value::Text(text)
-                if self.is_for_files()
-                    && let Ok(flag) = text.to_ascii_lowercase().parse() =>
-            {
-                Ok(flag)
-            }
-            _ => Err(Misfit::expected("a boolean", value)),
-        }
+        let is_one_of = |words: [&str; 6], text: &str| words.iter().any(|word| word.eq_ignore_ascii_case(text.trim()));
+        let flag = match value {
+            Value::Bool(flag) => Some(*flag),
+            _ if !self.is_for_files() => None,
+            Value::Text(text) if is_one_of(["true", "t", "yes", "y", "1", "1.0"], text) => Some(true),
+            Value::Text(text) if is_one_of(["false", "f", "no", "n", "0", "0.0"], text) => Some(false),
+            _ => value.to_whole().filter(|whole| matches!(whole, 0 | 1)).map(|whole| whole == 1),
+        };
+        flag.ok_or_else(|| self.expected("a boolean", value))
     }
 
     pub fn bytes(self, value: &Value) -> Fitted<Cow<'_, [u8]>> {
@@ -166,32 +188,70 @@ impl Fit {
 
     /// Whether `value` is a count, where a time could also be given as one.
     pub fn is_number(self, value: &Value) -> bool {
-        self.number(value).to_double().is_some()
+        self.number(value).map_or(true, |number| number.to_double().is_some())
+    }
+
+    /// The position of `text` among an enum's `symbols`. A cell may spell it in another case.
+    pub fn symbol<'a>(self, text: &str, symbols: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+        let loosely = || only(symbols.clone().enumerate().filter(|(_, symbol)| is_same_name(symbol, text)));
+        symbols.clone().position(|symbol| symbol == text).or_else(|| Some(self.is_for_cells().then(loosely)??.0))
+    }
+
+    /// A table's `row` under the `names` of a schema, if its header spells some otherwise, as `Order ID` does
+    /// `order_id`.
+    #[inline]
+    pub fn renamed<'a>(self, row: &Map, names: impl Iterator<Item = &'a str> + Clone) -> Option<Map> {
+        if !self.is_for_cells() || names.clone().all(|name| row.get(name).is_some()) {
+            return None;
+        }
+        let in_schema = |column: &str| {
+            let name = only(names.clone().filter(|name| is_same_name(name, column)))?;
+            only(row.fields().iter().filter(|(other, _)| is_same_name(other, name))).map(|_| name)
+        };
+        let rename = |(column, cell): &Field| (in_schema(column).unwrap_or(column).into(), cell.clone());
+        Some(row.fields().iter().map(rename).collect())
     }
 }
 
-/// Such as `1.000`.
-fn may_be_thousands(text: &str) -> bool {
-    let parts = text.trim().trim_start_matches('-').split_once(".000");
-    parts.is_some_and(|(whole, rest)| rest.is_empty() && whole.len() <= 3 && whole.parse().is_ok_and(|n: u16| n > 0))
+/// Whether two names differ only in case, and in what is between their words.
+fn is_same_name(a: &str, b: &str) -> bool {
+    let letters = |name| str::chars(name).filter(|c| !" _-".contains(*c)).flat_map(char::to_lowercase);
+    letters(a).eq(letters(b))
+}
+
+fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
+    items.next().filter(|_| items.next().is_none())
 }
 
 pub fn timestamp(value: &Value) -> Fitted<Timestamp> {
     match value {
         Value::Timestamp(time) => Ok(*time),
-        Value::Text(text) => Timestamp::parse(text).map_err(|_| Misfit::new("the text is not an RFC 3339 time")),
+        Value::Text(text) => Timestamp::parse(text).map_err(|error| not_a_time(text, &error)),
         _ => Err(Misfit::expected("a timestamp", value)),
     }
 }
 
 /// An instant on the day that `value` names. Text names the day that it shows, which its offset does not move.
 pub fn date(value: &Value) -> Fitted<Timestamp> {
-    let instant = timestamp(value)?;
     match value {
-        Value::Text(text) if let Some(Ok(day)) = text.get(..10).map(str::parse::<jiff::civil::Date>) => {
-            Timestamp::from_local(day.into(), 0).map_err(Misfit::new)
+        Value::Text(text) => Timestamp::parse_day(text).map_err(|error| not_a_time(text, &error)),
+        _ => timestamp(value),
+    }
+}
+
+/// The cause without the text, which may have come from a variable that is a secret.
+#[cold]
+fn not_a_time(text: &str, error: &ValueError) -> Misfit {
+    Misfit::new(error.to_string().replace(&excerpt(text.trim()), "the text"))
+}
+
+/// The time since midnight.
+pub fn time_of_day(value: &Value) -> Fitted<Duration> {
+    match value {
+        Value::Text(text) if text.contains(':') => {
+            Duration::parse_time_of_day(text).ok_or_else(|| Misfit::new("the text is not a time of day such as 08:30"))
         }
-        _ => Ok(instant),
+        _ => duration(value),
     }
 }
 

@@ -49,14 +49,21 @@ impl KeyFormat {
         let text = String::from_utf8_lossy(key);
         let misfit =
             |format| ValueError::new(format!("the key {} does not fit `key_format: {format}`", excerpt(&text)));
+        // pandas writes the ids of a column that has gaps like `7.0`.
+        let whole = || text.strip_suffix(".0").unwrap_or(&text);
         buffer.clear();
         match self {
             Self::Plain => buffer.extend_from_slice(key),
-            Self::Long => buffer.extend(text.parse::<i64>().map_err(|_| misfit("long"))?.to_be_bytes()),
-            Self::Int => buffer.extend(text.parse::<i32>().map_err(|_| misfit("int"))?.to_be_bytes()),
+            Self::Long => buffer.extend(whole().parse::<i64>().map_err(|_| misfit("long"))?.to_be_bytes()),
+            Self::Int => buffer.extend(whole().parse::<i32>().map_err(|_| misfit("int"))?.to_be_bytes()),
             Self::Encoded(codec) => write(&**codec, key, buffer).map_err(|error| error.within("in the key"))?,
         }
         Ok(Some(buffer))
+    }
+
+    /// Whether a key that a user gives is the format's own JSON, as `"c2"` is, and not the text that steps see.
+    pub fn is_own_json(&self, key: &[u8]) -> bool {
+        matches!(self, Self::Encoded(codec) if codec.name() == "json") && json::parse(key).is_ok()
     }
 }
 

@@ -13,6 +13,7 @@ mod framed;
 pub mod json;
 mod key;
 mod local;
+mod notation;
 mod plain;
 mod projection;
 #[cfg_attr(not(feature = "protobuf"), path = "absent/protobuf.rs")]
@@ -32,6 +33,7 @@ pub use framed::{Framed, Origin};
 pub use json::Json;
 pub use key::KeyFormat;
 pub use local::{Local, MAX_SCHEMA_FILES};
+pub use notation::{Notation, has_two_readings, plain_number};
 pub use plain::{Bytes, Text, is_binary};
 pub use projection::Projection;
 pub use schemas::{Access, Answer, Registered, Schema, Schemas, require};

@@ -21,7 +21,7 @@ impl<'a> Sample<'a> {
         let text = window.rest();
         let (mut rows, mut start) = (Vec::new(), 0);
         while start < text.len() && rows.len() < SAMPLE_ROWS {
-            let Ok(row) = Row::parse(&text[start..], delimiter, window.is_last()) else { break };
+            let Ok(row) = Row::parse(window, start, delimiter) else { break };
             let next = start + row.length_bytes;
             if row.filled() > 0 {
                 rows.push((start, row));
@@ -40,13 +40,21 @@ impl<'a> Sample<'a> {
         self.rows.first()
     }
 
+    /// The cells of a column that hold something, each with the index at which its row starts.
+    pub fn column(&self, column: usize) -> impl Iterator<Item = (usize, &str)> {
+        let cells = self.rows.iter().filter_map(move |(start, row)| Some((*start, row.cells.get(column)?.as_ref())));
+        cells.filter(|(_, cell): &(usize, &str)| !cell.is_empty())
+    }
+
     /// The index at which the header starts: after any title and comments, which are skipped with a warning.
     pub fn find_header(&self, window: &Window, warnings: &mut Vec<Fault>) -> Result<usize, Fault> {
         let is_comment = |row: &Row| row.cells[0].starts_with('#') && row.cells.len() != self.usual.0;
         let is_title = |row: &Row| row.filled() == 1 && !row.cells[0].is_empty();
         let found = self.rows.iter().position(|(_, row)| !is_comment(row) && !is_title(row));
         // With no such row, the table has one column.
-        let Some(index) = found.filter(|&index| index > 0) else { return self.check_header(0, window).map(|()| 0) };
+        let Some(index) = found.filter(|&index| index > 0) else {
+            return self.check_header(0, window, warnings).map(|()| 0);
+        };
         let ((start, header), (above_start, above)) = (&self.rows[index], &self.rows[index - 1]);
         let (first_start, first) = &self.rows[0];
         let (line, header_line) = (window.line_at(*first_start), window.line_at(*start));
@@ -59,35 +67,48 @@ impl<'a> Sample<'a> {
         let is_wide = header.filled() > 2 && self.delimiter != b'|';
         if !table_follows || !(set_apart || is_wide) {
             let cause = format!("cannot tell whether `{title}` is a title or the name of the only column");
-            let flags = format!(
-                "use `--skip-lines {}` if the header is on line {header_line}, or quote the cell on that line",
-                header_line - 1
-            );
-            return Err(Fault::at(line, cause).advising(flags, "remove a title, or quote the cells of an only column"));
+            return Err(with_skip_advice(Fault::at(line, cause), header_line, "quote the cell on that line"));
         }
-        self.check_header(index, window)?;
+        self.check_header(index, window, warnings)?;
         warnings.push(Fault::at(line, format!("skipped `{title}` as a title; the header is on line {header_line}")));
         Ok(*start)
     }
 
-    /// Refuses the row at `index` as the header if it could as well be a title or a comment above the real one.
-    fn check_header(&self, index: usize, window: &Window) -> Result<(), Fault> {
+    /// Refuses the row at `index` as the header if it could as well be a title or a comment above the real one, and
+    /// warns if that is less likely.
+    fn check_header(&self, index: usize, window: &Window, warnings: &mut Vec<Fault>) -> Result<(), Fault> {
         let Some([(start, row), (next_start, next), rest @ ..]) = self.rows.get(index..) else { return Ok(()) };
-        let is_comment = row.cells[0].starts_with("# ") && !row.has_quotes;
-        let is_set_apart = start + row.length_bytes < *next_start
-            && rest.first().is_some_and(|(third_start, _)| next_start + next.length_bytes == *third_start);
-        if !(is_comment || is_set_apart) || is_number(&next.cells[0]) || next.cells.iter().any(|cell| is_data(cell)) {
+        if is_number(&next.cells[0]) || next.cells.iter().any(|cell| is_data(cell)) {
             return Ok(());
         }
+        let text_of = |start: usize, row: &Row| &window.rest()[start..start + row.length_bytes];
+        let is_comment = row.cells[0].starts_with("# ") && row.quoted.is_empty();
+        let is_set_apart = start + row.length_bytes < *next_start
+            && rest.first().is_some_and(|(third_start, _)| next_start + next.length_bytes == *third_start);
+        // Prose has a space after a comma, and the rows of a table have one everywhere or nowhere.
+        let spaced = format!("{} ", char::from(self.delimiter));
+        let is_prose = row.quoted.is_empty()
+            && text_of(*start, row).trim_end().contains(&spaced)
+            && !(next.quoted.is_empty() && text_of(*next_start, next).contains(&spaced));
+        let has_phrase = row.cells.iter().any(|cell| cell.contains(' '));
+
         let (line, next_line) = (window.line_at(*start), window.line_at(*next_start));
-        let cause = format!("cannot tell whether `{}` is the header or a title", excerpt(&window.rest()[*start..]));
-        let (mend, without) = match is_comment {
-            true => ("quote its first cell", "remove a title, or quote a header's first cell"),
-            false => ("remove the blank line below it", "remove a title, or the blank line below a header"),
+        let shown = excerpt(text_of(*start, row));
+        let mend = if is_comment {
+            "quote its first cell"
+        } else if is_set_apart {
+            "remove the blank line below it"
+        } else if is_prose && has_phrase && next.filled() == next.cells.len() && !rest.is_empty() {
+            "remove the spaces between its cells"
+        } else {
+            if is_prose || row.cells[0].ends_with(':') {
+                let doubt = Fault::at(line, format!("`{shown}` was read as the header, but could be a title"));
+                warnings.push(with_skip_advice(doubt, next_line, "ignore this"));
+            }
+            return Ok(());
         };
-        let flags =
-            format!("use `--skip-lines {}` if the header is on line {next_line}, or else {mend}", next_line - 1);
-        Err(Fault::at(line, cause).advising(flags, without))
+        let fault = Fault::at(line, format!("cannot tell whether `{shown}` is the header or a title"));
+        Err(with_skip_advice(fault, next_line, mend))
     }
 
     /// A cell of the first row that another row has in the same column, as a value would and a name would not.
@@ -102,12 +123,19 @@ impl<'a> Sample<'a> {
     pub fn second_header(&self) -> Option<usize> {
         let [_, (start, second), data @ ..] = &self.rows[..] else { return None };
         let numeric = |&column: &usize| {
-            data.len() > 1 && data.iter().all(|(_, row)| row.cells.get(column).is_some_and(|cell| is_number(cell)))
+            let mut filled = data.iter().filter_map(|(_, row)| row.cells.get(column)).filter(|cell| !cell.is_empty());
+            filled.next().is_some_and(|cell| is_number(cell)) && filled.all(|cell| is_number(cell))
         };
         let mut cells = (0..second.cells.len()).filter(numeric).map(|column| &second.cells[column]).peekable();
         let no_number = cells.peek().is_some() && cells.clone().all(|cell| !is_number(cell));
         (no_number && cells.any(|cell| !cell.is_empty())).then_some(*start)
     }
+}
+
+fn with_skip_advice(fault: Fault, header_line: u64, otherwise: &str) -> Fault {
+    let lines = header_line - 1;
+    let advice = |option| format!("use `{option} {lines}` if the header is on line {header_line}, or else {otherwise}");
+    fault.advising(advice("--skip-lines"), advice("skip_lines:"))
 }
 
 /// The delimiter under which most rows have the same number of cells. `preferred` wins a tie.
@@ -122,7 +150,7 @@ pub(super) fn find_delimiter(window: &Window, preferred: Option<u8>) -> Result<u
         (&[first, second, ..], _) => {
             let [first, second] = [first, second].map(|byte| byte.escape_ascii());
             let fault = Fault::at(window.line(), format!("both `{first}` and `{second}` could separate the cells"));
-            Err(fault.advising("choose with `--delimiter`", "quote the cells that hold the other one"))
+            Err(fault.advising("choose with `--delimiter`", "choose with `delimiter`"))
         }
         _ => Ok(best[0]),
     }

@@ -30,8 +30,8 @@ impl std::error::Error for InputError {}
 pub(super) struct Fault {
     line: Option<u64>,
     message: String,
-    /// The way out with flags, and the one without.
-    advice: Option<(String, &'static str)>,
+    /// The way out with a command's flags, and with the options of a file table.
+    advice: Option<(String, String)>,
 }
 
 impl Fault {
@@ -43,14 +43,14 @@ impl Fault {
         Self { line: None, message: message.into(), advice: None }
     }
 
-    pub fn advising(self, with_flags: impl Into<String>, without: &'static str) -> Self {
-        Self { advice: Some((with_flags.into(), without)), ..self }
+    pub fn advising(self, with_flags: impl Into<String>, without: impl Into<String>) -> Self {
+        Self { advice: Some((with_flags.into(), without.into())), ..self }
     }
 
     pub fn in_file(self, file: &str, has_flags: bool) -> InputError {
         let message = match self.advice {
             Some((with_flags, without)) => {
-                format!("{}; {}", self.message, if has_flags { &with_flags } else { without })
+                format!("{}; {}", self.message, if has_flags { with_flags } else { without })
             }
             None => self.message,
         };
@@ -61,7 +61,7 @@ impl Fault {
 /// The start of the first line of `text`, short enough to quote in a message.
 pub(super) fn excerpt(text: &str) -> String {
     const MAX_CHARS: usize = 40;
-    let mut chars = text.chars().take_while(|&c| c != '\n');
+    let mut chars = text.chars().take_while(|c| !['\r', '\n'].contains(c));
     let mut shown: String = chars.by_ref().take(MAX_CHARS).collect();
     if chars.next().is_some() {
         shown.push_str("...");

@@ -33,8 +33,8 @@ impl JsonValues {
             if chosen {
                 return Ok(Self::Sequence);
             }
-            while !window.rest().trim_end().contains('\n') && window.grow()? {}
-            match window.rest().trim_end().split_once('\n') {
+            while !window.rest().trim_end().contains(['\r', '\n']) && window.grow()? {}
+            match window.rest().trim_end().split_once(['\r', '\n']) {
                 Some((first, _)) if is_json(first) => return Ok(Self::Sequence),
                 Some(_) => {}
                 None if !window.rest()[1..].trim_start().starts_with('{') => return Ok(Self::Sequence),
@@ -59,7 +59,7 @@ impl JsonValues {
         let (text, after) = window.rest().split_at(length);
         // Otherwise a line of prose such as `404 500` would be taken for records.
         let is_scalar = !text.starts_with(['{', '[']);
-        let next_on_line = after.trim_start_matches([' ', '\t']).chars().next().filter(|&c| c != '\n');
+        let next_on_line = after.trim_start_matches([' ', '\t']).chars().next().filter(|c| !['\r', '\n'].contains(c));
         if *self == Self::Sequence && is_scalar && next_on_line.is_some() {
             return Err(not_json(window));
         }
@@ -107,7 +107,8 @@ impl JsonValues {
 fn measure_value(window: &mut Window) -> Result<usize, Fault> {
     loop {
         let text = window.rest();
-        let mut parser = Jiter::new(text.as_bytes());
+        // Python writes NaN, and only a step that reads it fails.
+        let mut parser = Jiter::new(text.as_bytes()).with_allow_inf_nan();
         let outcome = parser.next_skip().map(|()| parser.current_index());
         let reached = match &outcome {
             Ok(length) => *length,
@@ -140,7 +141,7 @@ fn explain(window: &Window, error: &JiterError) -> Fault {
     }
     let index = text.floor_char_boundary(error.index);
     let (line, found) = (window.line_at(index), &text[index..]);
-    let mut message = match found.starts_with('\n') {
+    let mut message = match found.starts_with(['\r', '\n']) {
         true => "invalid JSON: the line ends inside a string".to_owned(),
         false => format!("invalid JSON: {} at `{}`", error.error_type, excerpt(found)),
     };
@@ -174,8 +175,6 @@ fn hint(found: &str) -> Option<&'static str> {
         Some("remove the Markdown code fence")
     } else if starts(&["'", "\u{201c}", "\u{201d}"]) {
         Some("JSON needs straight double quotes")
-    } else if starts(&["NaN", "Infinity", "-Infinity"]) {
-        Some("JSON has no NaN or Infinity; write null")
     } else if starts(&["True", "False", "None"]) {
         Some("JSON writes true, false and null")
     } else if starts(&[","]) {

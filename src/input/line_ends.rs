@@ -1,31 +1,55 @@
-//! Unix, Windows and old Mac line ends, also where a block of the file ends inside one.
+//! Unix, Windows and old Mac line ends. The text keeps them, since one inside quotes is data.
 
-/// Turns every kind of line end into `\n`.
-#[derive(Default)]
-pub(super) struct LineEnds {
-    /// Whether a `\r` by itself ends a line, as on old Macs. Elsewhere it is data. Decided by the first lines.
-    bare_return_ends_line: Option<bool>,
-    /// The last block ended in `\r`, whose meaning depends on the next one.
-    pending_return: bool,
+/// What ends the lines of a file.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum LineEnds {
+    /// `\n`, with any `\r` before it. Elsewhere `\r` is data.
+    #[default]
+    Feed,
+    /// Also a `\r` by itself, as on old Macs.
+    FeedOrReturn,
 }
 
 impl LineEnds {
-    pub fn append(&mut self, block: &str, text: &mut String) {
-        if self.bare_return_ends_line.is_none() {
-            self.bare_return_ends_line = block.find(['\r', '\n']).map(|first| {
-                let is_bare = !block[first..].trim_start_matches('\r').starts_with('\n');
-                is_bare && block.matches('\r').count() > block.matches('\n').count()
-            });
+    /// Judges by the start of a file, if that holds a line end outside quotes.
+    pub fn of(text: &str) -> Option<Self> {
+        let unquoted: String = text.split('"').step_by(2).collect();
+        let first = unquoted.find(['\r', '\n'])?;
+        let is_bare = !unquoted[first..].trim_start_matches('\r').starts_with('\n');
+        let is_mac = is_bare && unquoted.matches('\r').count() > unquoted.matches('\n').count();
+        Some(if is_mac { Self::FeedOrReturn } else { Self::Feed })
+    }
+
+    /// Where the first line end or `other` is. Of a `\r\n`, that may be either byte.
+    pub fn find_or(self, other: u8, bytes: &[u8]) -> Option<usize> {
+        match self {
+            Self::Feed => memchr::memchr2(other, b'\n', bytes),
+            Self::FeedOrReturn => memchr::memchr3(other, b'\n', b'\r', bytes),
         }
-        for (index, piece) in block.split('\r').enumerate() {
-            self.pending_return |= index > 0;
-            if piece.is_empty() {
-                continue;
+    }
+
+    pub fn find(self, bytes: &[u8]) -> Option<usize> {
+        self.find_or(b'\n', bytes)
+    }
+
+    /// The length of the line end that `bytes` start with. Each `\r` that ends them counts as a part of one.
+    pub fn length(self, bytes: &[u8]) -> Option<usize> {
+        let returns = bytes.iter().take_while(|&&byte| byte == b'\r');
+        let returns = if self == Self::Feed { returns.count() } else { returns.take(1).count() };
+        match bytes.get(returns) {
+            Some(b'\n') => Some(returns + 1),
+            Some(_) if self == Self::Feed => None,
+            _ => Some(returns).filter(|&returns| returns > 0),
+        }
+    }
+
+    pub fn count(self, bytes: &[u8]) -> usize {
+        let feeds = memchr::memchr_iter(b'\n', bytes).count();
+        match self {
+            Self::Feed => feeds,
+            Self::FeedOrReturn => {
+                feeds + memchr::memchr_iter(b'\r', bytes).filter(|at| bytes.get(at + 1) != Some(&b'\n')).count()
             }
-            if std::mem::take(&mut self.pending_return) && !piece.starts_with('\n') {
-                text.push(if self.bare_return_ends_line == Some(true) { '\n' } else { '\r' });
-            }
-            text.push_str(piece);
         }
     }
 }

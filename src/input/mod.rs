@@ -18,8 +18,10 @@
 mod dialect;
 mod envelope;
 mod error;
+mod header;
 mod json;
 mod line_ends;
+mod numbers;
 mod options;
 mod reader;
 mod records;
@@ -29,6 +31,7 @@ mod stamp;
 mod table;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod window;
 
 pub use error::InputError;

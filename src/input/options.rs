@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::str::FromStr;
 
+use crate::format::Notation;
+
 /// How a data file holds its records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -66,6 +68,16 @@ pub enum DecimalMark {
     Comma,
 }
 
+impl DecimalMark {
+    pub(super) fn character(self) -> char {
+        if self == Self::Comma { ',' } else { '.' }
+    }
+
+    pub(super) fn notation(self) -> Notation {
+        if self == Self::Comma { Notation::Comma } else { Notation::Point }
+    }
+}
+
 /// How to read a data file. By default everything is worked out from its name and content.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -82,11 +94,11 @@ pub struct ReadOptions {
     pub delimiter: Option<u8>,
     /// The column names of a table that has no header.
     pub columns: Option<Vec<String>>,
-    /// What stands between a number's whole part and its fraction. With one, a table's cells that are numbers in
-    /// that notation are rewritten plainly: `1.250,5` becomes the text `1250.5`.
+    /// The decimal mark of numbers in text. Unless a schema reads them, the numbers of a table are rewritten plainly:
+    /// `1.250,5` becomes the text `1250.5`.
     pub decimal_mark: Option<DecimalMark>,
     /// A table's empty cells are null, and not empty text.
     pub empty_is_null: bool,
-    /// The user cannot give these options, so messages say how to change the file instead.
+    /// These are the options of a file table, which messages name in place of flags.
     pub(crate) is_fixed: bool,
 }

@@ -5,11 +5,12 @@ use std::io::Read;
 use super::envelope;
 use super::error::{Fault, InputError};
 use super::json::{JsonValues, is_json};
-use super::options::{FileFormat, ReadOptions};
+use super::options::{DecimalMark, FileFormat, ReadOptions};
 use super::records::InputRecord;
 use super::stamp::Stamp;
 use super::table::Table;
 use super::window::{Window, too_large};
+use crate::format::Notation;
 use crate::record::MAX_RECORD_BYTES;
 
 /// Warnings beyond these are dropped, so that a file with one on every line cannot fill the memory.
@@ -20,6 +21,7 @@ pub struct Reader<'a> {
     file: String,
     has_flags: bool,
     content: Content,
+    notation: Notation,
     window: Window<'a>,
     parser: Parser,
     stamp: Stamp,
@@ -44,7 +46,7 @@ pub enum Content {
 enum Parser {
     Values(JsonValues),
     Envelopes(JsonValues),
-    Table(Table),
+    Table(Box<Table>),
     Lines,
     Ended,
 }
@@ -76,6 +78,18 @@ impl<'a> Reader<'a> {
         self.warnings.drain(..).map(|fault| fault.in_file(&self.file, self.has_flags)).collect()
     }
 
+    /// How the numbers in its text are written.
+    pub(crate) fn notation(&self) -> Notation {
+        self.notation
+    }
+
+    /// Keeps a table's cells as they are, for a schema that knows which of them are numbers.
+    pub(crate) fn leave_numbers_to_schema(&mut self) {
+        if let Parser::Table(table) = &mut self.parser {
+            table.numbers.leave_to_schema();
+        }
+    }
+
     fn open(file: &str, source: Box<dyn Read + Send + 'a>, options: &ReadOptions) -> Result<Self, Fault> {
         let mut window = Window::open(source, options.encoding.map(|encoding| encoding.0))?;
         while window.line() <= options.skip_lines && window.next_line()?.is_some() {}
@@ -95,7 +109,7 @@ impl<'a> Reader<'a> {
             }
             _ if options.records => return Err(Fault::whole("`--records` reads JSON, not a table or text lines")),
             FileFormat::Csv | FileFormat::Tsv => {
-                Parser::Table(Table::open(&mut window, format, options, &mut warnings)?)
+                Parser::Table(Table::open(&mut window, format, options, &mut warnings)?.into())
             }
             FileFormat::Text => Parser::Lines,
         };
@@ -105,8 +119,12 @@ impl<'a> Reader<'a> {
             FileFormat::Csv | FileFormat::Tsv => Content::Cells,
             FileFormat::Text => Content::Lines,
         };
+        let notation = match &parser {
+            Parser::Table(table) => table.numbers.notation,
+            _ => options.decimal_mark.map_or(Notation::Usual, DecimalMark::notation),
+        };
         let (file, has_flags) = (file.to_owned(), !options.is_fixed);
-        Ok(Self { file, has_flags, content, window, parser, stamp: Stamp::default(), line: 0, warnings })
+        Ok(Self { file, has_flags, content, notation, window, parser, stamp: Stamp::default(), line: 0, warnings })
     }
 
     fn read(&mut self) -> Result<Option<InputRecord>, Fault> {

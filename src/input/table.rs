@@ -1,28 +1,20 @@
 //! CSV and TSV: each row becomes a JSON object of text cells.
 
-use std::collections::BTreeSet;
-
-use super::dialect::{self, Sample};
+use super::dialect;
 use super::error::{Fault, excerpt};
-use super::options::{FileFormat, ReadOptions};
-use super::row::{Row, RowError};
+use super::header::Header;
+use super::numbers::Numbers;
+use super::options::{DecimalMark, FileFormat, ReadOptions};
+use super::row::{Row, next_row};
+use super::totals::Totals;
 use super::window::Window;
 use crate::record::write_json_string;
 
-const NAME_BY_FLAG: &str = "name the columns, as in `--columns id,name`";
-const NAME_BY_FORMAT: &str = "a table with no header needs `format: {csv: {columns: [id, name]}}`";
-
 /// A table whose header has been read.
 pub(super) struct Table {
-    delimiter: u8,
-    /// A column with no name must stay empty.
-    columns: Vec<String>,
-    /// As the file has it, if it has one.
-    header: Vec<String>,
-    /// `None` when the user named the columns.
-    header_line: Option<u64>,
-    /// The line of the latest row, if that row is labelled as a total.
-    total_line: Option<u64>,
+    header: Header,
+    pub numbers: Numbers,
+    totals: Totals,
     empty_is_null: bool,
 }
 
@@ -41,191 +33,75 @@ impl Table {
         let delimiter = match named {
             Some(delimiter) if delimiter.is_ascii() && !b"\"\r\n".contains(&delimiter) => delimiter,
             Some(_) => return Err(Fault::whole("the delimiter must be an ASCII character, and no quote or line end")),
-            None => dialect::find_delimiter(window, (format == FileFormat::Tsv).then_some(b'\t'))?,
-        };
-        let mut table = Self {
-            delimiter,
-            columns: Vec::new(),
-            header: Vec::new(),
-            header_line: None,
-            total_line: None,
-            empty_is_null: options.empty_is_null,
-        };
-        match &options.columns {
-            Some(columns) => {
-                table.columns = columns.clone();
-                table.pass_header(window, warnings)?;
+            None if format == FileFormat::Tsv => dialect::find_delimiter(window, Some(b'\t'))?,
+            None => {
+                dialect::find_delimiter(window, (options.decimal_mark == Some(DecimalMark::Comma)).then_some(b';'))?
             }
-            None => table.read_header(window, warnings)?,
-        }
-        let mut seen = BTreeSet::new();
-        if let Some(name) = table.columns.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
-            let line = table.header_line.unwrap_or(1);
-            return Err(Fault::at(line, format!("two columns are named `{}`", excerpt(name))));
-        }
-        Ok(table)
+        };
+        let header = Header::take(window, delimiter, options.columns.as_deref(), warnings)?;
+        let numbers = Numbers::of(window, delimiter, header.columns.len(), options.decimal_mark);
+        let totals = Totals::new(header.columns.len(), numbers.notation);
+        Ok(Self { header, numbers, totals, empty_is_null: options.empty_is_null })
     }
 
     /// The next row as JSON, and the line it starts on.
     pub fn next(&mut self, window: &mut Window, warnings: &mut Vec<Fault>) -> Result<Option<(u64, Vec<u8>)>, Fault> {
+        warnings.extend(self.numbers.doubt.take());
         loop {
-            let read = next_row(window, self.delimiter, self.columns.len(), |line, row| {
-                if self.header.len() > 1 && row.cells == self.header {
+            let read = next_row(window, self.header.delimiter, self.header.columns.len(), |line, row| {
+                if self.header.cells.len() > 1 && row.cells == self.header.cells {
                     warnings.push(Fault::at(line, "skipped a repeat of the header"));
                     return Ok(None);
                 }
-                let is_total = ["total", "totals", "grand total"].iter().any(|w| row.cells[0].eq_ignore_ascii_case(w));
-                self.total_line = is_total.then_some(line);
+                warnings.extend(self.totals.add(row, line));
                 Ok(Some((line, self.to_json(row, line)?)))
             })?;
             match read {
                 Some(None) => {}
                 Some(record) => return Ok(record),
                 None => {
-                    let message = "the last row looks like a total, and was read as a record like the others";
-                    warnings.extend(self.total_line.take().map(|line| Fault::at(line, message)));
+                    warnings.extend(self.totals.finish());
                     return Ok(None);
                 }
             }
         }
     }
 
-    /// With named columns, a first row that has those names is a header all the same.
-    fn pass_header(&mut self, window: &mut Window, warnings: &mut Vec<Fault>) -> Result<(), Fault> {
-        let sample = Sample::take(window, self.delimiter);
-        let Some((start, row)) = sample.first() else { return Ok(()) };
-        let mut found: Vec<_> = row.cells.iter().map(|cell| cell.trim().to_lowercase()).collect();
-        let mut named: Vec<_> = self.columns.iter().map(|name| name.to_lowercase()).collect();
-        let (line, end) = (window.line_at(*start), start + row.length_bytes);
-        if found == named {
-            warnings.push(Fault::at(line, "skipped this line as a header, since it has the names of the columns"));
-            self.header = row.cells.iter().map(ToString::to_string).collect();
-            window.consume(end);
-            return Ok(());
-        }
-        found.sort();
-        named.sort();
-        if found != named {
-            return Ok(());
-        }
-        let cause = format!("this header has the columns in another order than `{}`", self.columns.join(","));
-        Err(Fault::at(line, cause).advising("leave `--columns` out to go by it", "leave the `format` out to go by it"))
-    }
-
-    fn read_header(&mut self, window: &mut Window, warnings: &mut Vec<Fault>) -> Result<(), Fault> {
-        let start = Sample::take(window, self.delimiter).find_header(window, warnings)?;
-        window.consume(start);
-        let sample = Sample::take(window, self.delimiter);
-        let repeated = sample.name_among_values().map(excerpt);
-        if let Some(start) = sample.second_header() {
-            let message = "this row has words where the others have numbers, as units or a second header would; \
-                it was read as a record";
-            warnings.push(Fault::at(window.line_at(start), message));
-        }
-        let header = next_row(window, self.delimiter, 0, |line, row| {
-            Ok((line, row.cells.iter().map(|name| name.trim().to_owned()).collect::<Vec<_>>()))
-        })?;
-        let Some((line, mut names)) = header else { return Ok(()) };
-
-        let is_data =
-            |(index, name): &(usize, &String)| dialect::is_data(name) || *index == 0 && dialect::is_number(name);
-        if let Some((_, name)) = names.iter().enumerate().find(is_data) {
-            let fault = Fault::at(line, format!("expected a header, but `{}` looks like data", excerpt(name)));
-            let flags = format!("{NAME_BY_FLAG} (and add `--skip-lines {line}` if this line is no record)");
-            return Err(fault.advising(flags, NAME_BY_FORMAT));
-        }
-        if let Some(name) = repeated {
-            let doubt = format!("this line was read as the header, but `{name}` is also a value in its column");
-            warnings.push(
-                Fault::at(line, doubt).advising(format!("if the table has no header, {NAME_BY_FLAG}"), NAME_BY_FORMAT),
-            );
-        }
-        self.header.clone_from(&names);
-        // Data frames are saved with their row labels in a first column that has no name.
-        if names[0].is_empty() && names[1..].iter().all(|name| !name.is_empty()) {
-            names[0] = "_1".to_owned();
-        }
-        (self.columns, self.header_line) = (names, Some(line));
-        Ok(())
-    }
-
     fn to_json(&self, row: &Row, line: u64) -> Result<Vec<u8>, Fault> {
-        let named = self.columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        let mut extra = row.cells.iter().skip(self.columns.len());
+        let columns = &self.header.columns;
+        let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        let mut extra = row.cells.iter().skip(columns.len());
         if row.cells.len() < named || extra.any(|cell| !cell.is_empty()) {
-            return Err(self.wrong_width(line, row.cells.len(), named));
+            return Err(self.header.wrong_width(line, row.cells.len(), named));
         }
         let mut json = Vec::with_capacity(2 * row.length_bytes);
-        for (index, (name, cell)) in self.columns.iter().zip(&row.cells).enumerate() {
+        for (index, (name, cell)) in columns.iter().zip(&row.cells).enumerate() {
             if !name.is_empty() {
                 json.push(if json.is_empty() { b'{' } else { b',' });
                 write_json_string(name, &mut json);
                 json.push(b':');
                 match cell.is_empty() && self.empty_is_null {
                     true => json.extend_from_slice(b"null"),
-                    false => write_json_string(cell, &mut json),
+                    false => write_json_string(&self.numbers.rewrite(index, cell), &mut json),
                 }
             } else if !cell.is_empty() {
-                let cause = format!("column {} holds `{}` but has no name in the header", index + 1, excerpt(cell));
-                let flags = "name it, or use `--skip-lines` if the header is further down";
-                return Err(Fault::at(line, cause).advising(flags, "name it, or remove any line above the header"));
+                let header = self.header.line.map_or_else(String::new, |line| format!(" on line {line}"));
+                let cause =
+                    format!("column {} holds `{}` but has no name in the header{header}", index + 1, excerpt(cell));
+                let advice = |option| format!("name it, or use `{option}` if the header is further down");
+                return Err(Fault::at(line, cause).advising(advice("--skip-lines"), advice("skip_lines")));
             }
         }
         json.push(b'}');
         Ok(json)
     }
-
-    fn wrong_width(&self, line: u64, cells: usize, columns: usize) -> Fault {
-        let found = if cells == 1 { "this row has 1 cell".to_owned() } else { format!("this row has {cells} cells") };
-        let Some(header_line) = self.header_line else {
-            return Fault::at(line, format!("{found}, but {columns} columns were named"));
-        };
-        let cause = format!("{found}, but the header on line {header_line} has {columns}");
-        if cells < columns {
-            return Fault::at(line, cause);
-        }
-        let fault = Fault::at(line, format!("{cause}; quote any cell that holds `{}`", self.delimiter.escape_ascii()));
-        fault.advising("use `--skip-lines` if the header is further down", "remove any line above the header")
-    }
-}
-
-/// Consumes the next row that is not blank, and gives it with its line to `read`. Writers quote the empty cells of
-/// a real row, so such a row of `columns` cells is not blank.
-fn next_row<T>(
-    window: &mut Window,
-    delimiter: u8,
-    columns: usize,
-    read: impl FnOnce(u64, &Row) -> Result<T, Fault>,
-) -> Result<Option<T>, Fault> {
-    while !(window.rest().is_empty() && window.is_last()) {
-        let (open, cause) = match Row::parse(window.rest(), delimiter, window.is_last()) {
-            Ok(row) if row.filled() == 0 && !(row.has_quotes && row.cells.len() == columns) => {
-                window.consume(row.length_bytes);
-                continue;
-            }
-            Ok(row) => {
-                let result = read(window.line(), &row)?;
-                window.consume(row.length_bytes);
-                return Ok(Some(result));
-            }
-            Err(RowError::Incomplete) => {
-                window.grow()?;
-                continue;
-            }
-            Err(RowError::UnclosedQuote(open)) => (open, "is never closed"),
-            Err(RowError::TextAfterQuote(open)) => (open, "does not close at the end of a cell"),
-        };
-        let cell = excerpt(&window.rest()[open..]);
-        let message = format!("the quote at `{cell}` {cause}; inside a quoted cell, write a quote as `\"\"`");
-        return Err(Fault::at(window.line_at(open), message));
-    }
-    Ok(None)
 }
 
 /// Consumes a first line such as `sep=;`, which tells Excel the delimiter.
 fn take_excel_hint(window: &mut Window) -> Option<u8> {
-    let &[b's', b'e', b'p', b'=', delimiter, b'\n', ..] = window.rest().as_bytes() else { return None };
-    window.consume("sep=;\n".len());
+    let [b's', b'e', b'p', b'=', delimiter, rest @ ..] = window.rest().as_bytes() else { return None };
+    let (delimiter, length) = (*delimiter, "sep=;".len() + window.line_ends().length(rest)?);
+    window.consume(length);
     Some(delimiter)
 }
 

@@ -67,7 +67,10 @@ fn every_saved_form_gives_the_records_of_the_clean_file() {
     {
         assert_eq!(values(file, text), expected);
         for (form, bytes) in saved_forms(text) {
-            assert_eq!(values(file, bytes), expected, "{file}, {form}");
+            // A line end inside quotes is kept, and so is that of the form.
+            let unified =
+                |value: &String| value.replace("\\r\\r\\n", "\\n").replace("\\r\\n", "\\n").replace("\\r", "\\n");
+            assert_eq!(Vec::from_iter(values(file, bytes).iter().map(unified)), expected, "{file}, {form}");
         }
         assert!(values(file, "").is_empty());
     }
@@ -90,7 +93,7 @@ fn json_is_cut_into_values_however_it_is_laid_out() {
 
 #[test]
 fn bad_json_names_its_line_and_cause() {
-    assert_refused("a.jsonl", "{}\n\n{\"a\": NaN}\n", ":3", "JSON has no NaN");
+    assert_refused("a.jsonl", "{}\n\n{\"a\": None}\n", ":3", "true, false and null");
     assert_refused("a.jsonl", "{}\n{\"a\": 1\n{\"a\": 2}\n", ":3", "starts on line 2");
     assert_refused("a.jsonl", "{}\n{\"a\": \"b", ":2", "cut off");
     assert_refused("a.jsonl", "{},\n{}", ":1", "remove the comma");
@@ -188,8 +191,7 @@ fn skipped_and_doubtful_rows_get_a_warning() {
     assert_eq!(warnings("id,city\n"), ["t.csv: there are no records in it"]);
     assert!(warnings("Al,Lyon\nBo,Nice\nCy,Lyon\n")[0].starts_with("t.csv:1: this line was read as the header"));
     let found = warnings("Sales\nshop,day,sum\n-,-,EUR\na,Mon,1\nb,Tue,2\nTotal,,3\n");
-    let expected =
-        ["t.csv:1: skipped `Sales`", "t.csv:3: this row has words", "t.csv:6: the last row looks like a total"];
+    let expected = ["t.csv:1: skipped `Sales`", "t.csv:3: this row has words", "t.csv:6: this row looks like a total"];
     assert_eq!(found.len(), expected.len(), "{found:?}");
     assert!(found.iter().zip(expected).all(|(found, start)| found.starts_with(start)), "{found:?}");
 }

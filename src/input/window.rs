@@ -1,4 +1,4 @@
-//! A file's bytes as a sliding window of text: unpacked, in UTF-8, and with `\n` for every line end.
+//! A file's bytes as a sliding window of text: unpacked, and in UTF-8.
 
 use std::io::Read;
 
@@ -23,7 +23,8 @@ pub(super) struct Window<'a> {
     start: usize,
     /// The line that `start` is on.
     line: u64,
-    line_ends: LineEnds,
+    /// `None` until the first has been read.
+    line_ends: Option<LineEnds>,
     state: State,
 }
 
@@ -46,7 +47,7 @@ impl<'a> Window<'a> {
             text: String::new(),
             start: 0,
             line: 1,
-            line_ends: LineEnds::default(),
+            line_ends: None,
             state: State::Reading,
         };
         window.read_block();
@@ -66,6 +67,10 @@ impl<'a> Window<'a> {
         matches!(self.state, State::Ended)
     }
 
+    pub fn line_ends(&self) -> LineEnds {
+        self.line_ends.unwrap_or_default()
+    }
+
     /// The line on which [`Self::rest`] starts.
     pub fn line(&self) -> u64 {
         self.line
@@ -73,7 +78,7 @@ impl<'a> Window<'a> {
 
     /// The line of a byte of [`Self::rest`].
     pub fn line_at(&self, index: usize) -> u64 {
-        self.line + memchr::memchr_iter(b'\n', &self.rest().as_bytes()[..index]).count() as u64
+        self.line + self.line_ends().count(&self.rest().as_bytes()[..index]) as u64
     }
 
     pub fn consume(&mut self, bytes: usize) {
@@ -115,8 +120,9 @@ impl<'a> Window<'a> {
     /// Consumes one line, and returns it without its end.
     pub fn next_line(&mut self) -> Result<Option<&str>, Fault> {
         let (length, with_end) = loop {
-            if let Some(length) = memchr::memchr(b'\n', self.rest().as_bytes()) {
-                break (length, length + 1);
+            let (bytes, ends) = (self.rest().as_bytes(), self.line_ends());
+            if let Some(length) = ends.find(bytes) {
+                break (length, length + ends.length(&bytes[length..]).unwrap_or(1));
             }
             if !self.grow()? {
                 break (self.rest().len(), self.rest().len());
@@ -124,16 +130,16 @@ impl<'a> Window<'a> {
         };
         let start = self.start;
         self.consume(with_end);
-        Ok((with_end > 0).then(|| &self.text[start..start + length]))
+        Ok((with_end > 0).then(|| self.text[start..start + length].trim_end_matches('\r')))
     }
 
     fn read_block(&mut self) {
         self.block.clear();
         let read = self.source.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut self.block);
         let last = matches!(read, Ok(bytes) if bytes < BLOCK_BYTES);
-        let mut decoded = String::new();
-        let outcome = self.decoder.decode(&self.block, last, &mut decoded);
-        self.line_ends.append(&decoded, &mut self.text);
+        let known = self.text.len();
+        let outcome = self.decoder.decode(&self.block, last, &mut self.text);
+        self.line_ends = self.line_ends.or_else(|| LineEnds::of(&self.text[known..]));
         self.state = match (read, outcome) {
             (Err(error), _) => State::Broken(unreadable(&error)),
             (_, Err(cause)) => State::NotText(cause),
@@ -145,8 +151,8 @@ impl<'a> Window<'a> {
 
 fn not_text(line: u64, cause: NotText) -> Fault {
     let example = if cause == NotText::Nul { "utf-16le" } else { "windows-1252" };
-    let flags = format!("save the file as UTF-8, or name its encoding, as in `--encoding {example}`");
-    Fault::at(line, format!("this line {cause}")).advising(flags, "save the file as UTF-8")
+    let advice = |option: &str| format!("save the file as UTF-8, or name its encoding, as in `{option} {example}`");
+    Fault::at(line, format!("this line {cause}")).advising(advice("--encoding"), advice("encoding:"))
 }
 
 pub(super) fn too_large(line: u64) -> Fault {

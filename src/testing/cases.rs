@@ -107,7 +107,10 @@ fn offline(encoding: &Encoding) -> Encoding {
 /// The record as a producer would have written it.
 fn encode(input: &TestInput, encoding: &Encoding) -> Result<InputRecord, ValueError> {
     let mut buffer = Vec::new();
-    let key = encoding.key.encode(input.key.as_deref().map(str::as_bytes), &mut buffer)?.map(Vec::from);
+    let key = match input.key.as_deref().map(str::as_bytes) {
+        Some(json) if encoding.key.is_own_json(json) => Some(json.to_vec()),
+        text => encoding.key.encode(text, &mut buffer)?.map(Vec::from),
+    };
     let value = match &input.value {
         Payload::Null => None,
         Payload::Raw(text) => Some(text.clone().into_bytes()),

@@ -168,7 +168,7 @@ fn a_default_takes_the_first_branch_that_fits() {
     ] {
         let field = format!(r#"{{"name": "a", "type": {kind}, "default": {default}}}"#);
         let codec = avro(&format!(r#"{{"type": "record", "name": "R", "fields": [{field}]}}"#));
-        for fit in [Fit::Strict, Fit::Cells] {
+        for fit in [Fit::Strict, Fit::Cells(crate::format::Notation::Usual)] {
             let mut out = Vec::new();
             codec.payload().write(&Value::Map(Vec::new().into()), fit, &mut out).unwrap();
             assert_eq!(out, hex(bytes), "{field}");

@@ -7,7 +7,7 @@ use smol_str::SmolStr;
 use super::{Field, NANOS_PER_DAY, Name, Record, Schema, Type, Unit};
 use crate::format::fit::{self, Fit, Fitted, Misfit};
 use crate::format::wire::{Cursor, put_zigzag, widen};
-use crate::record::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Value, ValueError, too_deep, too_large};
+use crate::record::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Value, ValueError, spells_date, too_deep, too_large};
 
 /// Unions of records inside one another can be tried in exponentially many ways.
 const MAX_FAILED_BRANCHES: usize = 1 << 20;
@@ -87,8 +87,13 @@ impl<'a> Writer<'a> {
             Type::Instant(unit) | Type::Time(unit) if fit.is_number(value) => {
                 let millis = fit.double(value)? * unit.nanos as f64 / 1e6;
                 let is_likely = matches!(kind, Type::Instant(_)) && unit.is_long && LIKELY_MILLIS.contains(&millis);
-                if matches!(value, Value::Text(_)) && !is_likely {
-                    let example = if matches!(kind, Type::Time(_)) { "10h15m" } else { "2025-03-01T00:00:00Z" };
+                // A step may well count from 1970, but no count of days is that large.
+                let may_be_date =
+                    !self.is_default && (fit.is_for_files() || fit == Fit::Strict && unit.nanos == NANOS_PER_DAY);
+                let is_date =
+                    may_be_date && matches!(kind, Type::Instant(_)) && value.to_whole().is_some_and(spells_date);
+                if is_date || matches!(value, Value::Text(_)) && !is_likely {
+                    let example = if matches!(kind, Type::Time(_)) { "10:15:00" } else { "2025-03-01T00:00:00Z" };
                     return Err(Misfit::new(format_args!(
                         "digits alone could mean several times; write it like {example}"
                     )));
@@ -97,11 +102,11 @@ impl<'a> Writer<'a> {
             }
             Type::Instant(unit) if unit.nanos == NANOS_PER_DAY => self.time(fit::date(value)?.nanos(), *unit)?,
             Type::Instant(unit) => self.time(fit::timestamp(value)?.nanos(), *unit)?,
-            Type::Time(unit) => self.time(fit::duration(value)?.nanos.into(), *unit)?,
+            Type::Time(unit) => self.time(fit::time_of_day(value)?.nanos.into(), *unit)?,
             Type::Enum { symbols, default, .. } => {
                 let text = fit.text(value)?;
                 let index =
-                    symbols.iter().position(|symbol| *symbol == *text).or(default.filter(|_| fit == Fit::Evolved));
+                    fit.symbol(&text, symbols.iter().map(SmolStr::as_str)).or(default.filter(|_| fit == Fit::Evolved));
                 let index = index.ok_or_else(|| Misfit::new(format_args!("expected one of {}", symbols.join(", "))))?;
                 put_zigzag(index as i64, self.out);
             }
@@ -132,7 +137,8 @@ impl<'a> Writer<'a> {
         if level > MAX_RECORD_LEVELS || self.out.len() > MAX_RECORD_BYTES {
             return Err(Misfit::new(if level > MAX_RECORD_LEVELS { too_deep() } else { too_large() }));
         }
-        let mut found = 0;
+        let renamed = self.fit.renamed(map, fields.iter().map(|field| field.name.as_str()));
+        let (map, mut found) = (renamed.as_ref().unwrap_or(map), 0);
         for (at, field) in fields.iter().enumerate() {
             let own = map.get(&field.name);
             found += usize::from(own.is_some());
@@ -193,7 +199,7 @@ impl<'a> Writer<'a> {
                 .enumerate()
                 .filter(move |(_, kind)| wanted == if is_in_order { 0 } else { rank(kind, value) })
         };
-        for (index, branch) in (0..=2).flat_map(ranked) {
+        for (index, branch) in (0..=3).flat_map(ranked) {
             if matches!(branch, Type::Null) && !self.fit.is_null(value) {
                 continue;
             }
@@ -307,6 +313,8 @@ fn rank(kind: &Type, value: &Value) -> u8 {
     match (kind, value) {
         _ if is_own_type(kind, value) => 0,
         (Type::Float, Value::Double(_) | Value::Number(_)) if value.to_double().is_some_and(fits_float) => 1,
+        // In a file, `1` is a boolean only if no other branch takes it.
+        (Type::Boolean, _) => 3,
         _ => 2,
     }
 }

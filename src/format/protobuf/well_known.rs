@@ -11,6 +11,8 @@ pub enum WellKnown {
     Timestamp,
     Duration,
     Date,
+    /// It is read as a map, and is also written from text.
+    TimeOfDay,
     /// A message that is its one field, which has this name.
     Wrapper(&'static str),
     /// Any JSON value.
@@ -35,6 +37,7 @@ impl WellKnown {
                 WRAPPED.contains(&name.strip_suffix("Value")?).then_some(Self::Wrapper("value"))?
             }
             ("google.type", "Date") => Self::Date,
+            ("google.type", "TimeOfDay") => Self::TimeOfDay,
             ("google.type", "Decimal") => Self::TextDecimal,
             ("confluent.type", "Decimal") => Self::BinaryDecimal,
             _ => return None,
@@ -71,7 +74,7 @@ impl WellKnown {
             (Self::TextDecimal, Value::Text(text)) => {
                 Number::parse_any_decimal(if text.is_empty() { "0" } else { text })
             }
-            (Self::BinaryDecimal | Self::TextDecimal, _) => None,
+            (Self::TimeOfDay | Self::BinaryDecimal | Self::TextDecimal, _) => None,
         }
     }
 
@@ -108,13 +111,23 @@ impl WellKnown {
                     ("day", int(date.day().into())),
                 ]
             }
+            (Self::TimeOfDay, _) => {
+                let nanos = i128::from(fit::time_of_day(value)?.nanos);
+                let seconds = nanos / NANOS_PER_SECOND;
+                vec![
+                    ("hours", int(seconds / 3600)),
+                    ("minutes", int(seconds / 60 % 60)),
+                    ("seconds", int(seconds % 60)),
+                    ("nanos", int(nanos % NANOS_PER_SECOND)),
+                ]
+            }
             (Self::BinaryDecimal, _) => {
                 let digits = fit.decimal(value)?;
                 let scale = digits.scale();
                 let bytes = digits.write(scale, u32::MAX).map_err(Misfit::new)?;
                 vec![("value", Value::Bytes(bytes.into())), ("scale", int(scale.into()))]
             }
-            (Self::TextDecimal, _) => vec![("value", fit.decimal(value).and_then(|_| text_of(value))?)],
+            (Self::TextDecimal, _) => vec![("value", fit.decimal(value).and_then(|_| text_of(&*fit.number(value)?))?)],
         };
         Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
     }

@@ -30,6 +30,8 @@ impl Writer<'_> {
     }
 
     fn fields(&mut self, message: &Message, map: &Map) -> Fitted<()> {
+        let renamed = self.fit.renamed(map, message.fields.iter().map(|field| field.name.as_str()));
+        let map = renamed.as_ref().unwrap_or(map);
         let (mut found, mut members) = (0, Vec::<&Field>::new());
         for field in message.by_number.iter().map(|(_, position)| &message.fields[*position]) {
             let given = map.get(&field.name).or_else(|| map.get(&field.json_name)).map(fit::plain);
@@ -139,11 +141,11 @@ impl Writer<'_> {
             Kind::Enum(_) if fit.is_number(value) => put_varint(fit.integer::<i32>(value, "an enum")? as u64, self.out),
             Kind::Enum(ref names) => {
                 let text = fit.text(value)?;
-                let (number, _) = names.iter().find(|(_, name)| *name == *text).ok_or_else(|| {
+                let position = fit.symbol(&text, names.iter().map(|(_, name)| name.as_str())).ok_or_else(|| {
                     let names: Vec<_> = names.iter().map(|(_, name)| name.as_str()).collect();
                     Misfit::new(format_args!("expected one of {}", names.join(", ")))
                 })?;
-                put_varint(*number as u64, self.out);
+                put_varint(names[position].0 as u64, self.out);
             }
             Kind::Message(id) => self.delimited(|writer| writer.message(id, value))?,
             Kind::Group(id) => self.message(id, value)?,

@@ -26,6 +26,7 @@ fn a_topology_is_added_planned_steered_and_purged() {
     a.send(APPEND, &[], &lines(["x", "y"])).ok();
     until("the rows", || run("query t counts").json_lines().len() == 2);
     assert_eq!(run("query t counts y").json_lines(), [json!({"key": "y", "value": {"n": 1}})]);
+    assert_eq!(run("query t counts y --csv").ok(), "key,n\ny,1\n");
     assert_eq!(run("query t counts --limit 1 --values").ok(), "{\"n\":1}\n");
     for (variable, flag, start) in
         [("ANABRANCH_JSON", "--values", "{\"n\""), ("ANABRANCH_VALUES", "--json", "{\"rows\"")]

@@ -1,0 +1,74 @@
+//! What a table's first rows show about its numbers, and those numbers in plain notation.
+
+use std::borrow::Cow;
+
+use super::dialect::Sample;
+use super::error::{Fault, excerpt};
+use super::options::DecimalMark;
+use super::window::Window;
+use crate::format::{Notation, has_two_readings, plain_number};
+
+/// How the numbers of one table are written.
+pub(super) struct Numbers {
+    pub notation: Notation,
+    /// The declared mark, and whether each column holds numbers. `None` if all cells stay as they are.
+    rewriting: Option<(char, Vec<bool>)>,
+    /// About a number that an expression could misread.
+    pub doubt: Option<Fault>,
+}
+
+impl Numbers {
+    /// `window` starts below the header.
+    pub fn of(window: &Window, delimiter: u8, columns: usize, declared: Option<DecimalMark>) -> Self {
+        let sample = Sample::take(window, delimiter);
+        if let Some(declared) = declared {
+            let mark = declared.character();
+            // An address such as 192.168.100.200 is a number too, but most of its neighbours are not.
+            let holds_numbers = |column| {
+                let others = sample.column(column).filter(|(_, cell)| plain_number(cell, mark).is_none());
+                2 * others.count() <= sample.column(column).count()
+            };
+            let rewriting = Some((mark, (0..columns).map(holds_numbers).collect()));
+            return Self { notation: declared.notation(), rewriting, doubt: None };
+        }
+        // Spreadsheets write `;` between cells where the comma is taken for numbers.
+        if delimiter != b';' {
+            return Self { notation: Notation::Usual, rewriting: None, doubt: None };
+        }
+        // `30.5` settles what `1.250` in the same column is.
+        let needs_point = |cell: &str| plain_number(cell, '.').is_some() && plain_number(cell, ',').is_none();
+        let doubtful = |column| sample.column(column).find(|(_, cell)| has_two_readings(cell));
+        let (settled, open): (Vec<_>, Vec<_>) = (0..columns)
+            .filter_map(|column| Some((column, doubtful(column)?)))
+            .partition(|(column, _)| sample.column(*column).any(|(_, cell)| needs_point(cell)));
+        let notation = if open.is_empty() && !settled.is_empty() { Notation::Usual } else { Notation::Doubtful };
+        let doubt = open.first().map(|(_, (start, cell))| {
+            let cause = format!("`{}` stays text, and its mark could separate thousands", excerpt(cell));
+            Fault::at(window.line_at(*start), cause).advising(
+                "if it is a number, give `--decimal-comma` or `--decimal-point`",
+                "if it is a number, give `decimal_comma: true` or `decimal_point: true`",
+            )
+        });
+        Self { notation, rewriting: None, doubt }
+    }
+
+    /// Leaves the cells to a schema, which knows which of them are numbers.
+    pub fn leave_to_schema(&mut self) {
+        (self.rewriting, self.doubt) = (None, None);
+    }
+
+    /// A cell as a record has it.
+    pub fn rewrite<'a>(&self, column: usize, cell: &'a str) -> Cow<'a, str> {
+        match &self.rewriting {
+            Some((mark, holds_numbers)) if holds_numbers[column] && !may_be_code(cell) => {
+                plain_number(cell, *mark).map_or(cell.into(), Cow::Owned)
+            }
+            _ => cell.into(),
+        }
+    }
+}
+
+/// Such as `007` or `+33123`, which must keep every character.
+fn may_be_code(cell: &str) -> bool {
+    cell.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'+')
+}
