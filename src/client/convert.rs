@@ -235,7 +235,7 @@ fn encode_key(format: &KeyFormat, key: &[u8], content: Content, fit: Fit) -> Res
 fn encode_value(codec: &dyn Codec, bytes: &[u8], content: Content) -> Result<Option<Vec<u8>>, ValueError> {
     let as_it_is = || codec.to_value(bytes).map(|_| Some(bytes.to_vec()));
     let value = match content {
-        Content::Json | Content::Cells => json::parse(bytes)?,
+        Content::Json | Content::Cells => json::parse_record(bytes)?,
         Content::Lines if codec.name().starts_with("csv") => return as_it_is(),
         Content::Lines => Value::text(String::from_utf8_lossy(bytes)),
         Content::Records => match json::parse(bytes) {
@@ -259,14 +259,17 @@ fn fits<T>(read: Result<T, ValueError>) -> Result<bool, ValueError> {
 
 /// The format that a schema's file stands for.
 fn schema_file(text: &str) -> Option<Format> {
-    match text.rsplit_once(".proto:").filter(|_| !text.starts_with('{')) {
-        Some((stem, message)) => {
-            Some(Format::Protobuf { schema: Some(format!("{stem}.proto").into()), message: Some(message.into()) })
+    let lowercase = text.to_ascii_lowercase();
+    match lowercase.rfind(".proto:").filter(|_| !text.starts_with('{')) {
+        Some(extension) => {
+            let (file, message) = text.split_at(extension + ".proto".len());
+            Some(Format::Protobuf { schema: Some(file.into()), message: Some(message[1..].into()) })
         }
-        None if text.ends_with(".proto") => Some(Format::Protobuf { schema: Some(text.into()), message: None }),
-        None => {
-            [".avsc", ".json"].iter().any(|end| text.ends_with(end)).then(|| Format::Avro { schema: Some(text.into()) })
-        }
+        None if lowercase.ends_with(".proto") => Some(Format::Protobuf { schema: Some(text.into()), message: None }),
+        None => [".avsc", ".json"]
+            .iter()
+            .any(|end| lowercase.ends_with(end))
+            .then(|| Format::Avro { schema: Some(text.into()) }),
     }
 }
 

@@ -133,6 +133,11 @@ impl Fit {
 
     pub fn double(self, value: &Value) -> Fitted<f64> {
         let double = self.number(value)?.to_double().or_else(|| value.to_non_finite());
+        // Such as the `inf` of pandas.
+        let double = double.or_else(|| match value {
+            Value::Text(text) if self.is_for_files() => text.parse().ok().filter(|double: &f64| !double.is_finite()),
+            _ => None,
+        });
         double.ok_or_else(|| self.expected("a number", value))
     }
 
@@ -191,10 +196,10 @@ impl Fit {
         self.number(value).map_or(true, |number| number.to_double().is_some())
     }
 
-    /// The position of `text` among an enum's `symbols`. A cell may spell it in another case.
+    /// The position of `text` among an enum's `symbols`. A file may spell it in another case.
     pub fn symbol<'a>(self, text: &str, symbols: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
         let loosely = || only(symbols.clone().enumerate().filter(|(_, symbol)| is_same_name(symbol, text)));
-        symbols.clone().position(|symbol| symbol == text).or_else(|| Some(self.is_for_cells().then(loosely)??.0))
+        symbols.clone().position(|symbol| symbol == text).or_else(|| Some(self.is_for_files().then(loosely)??.0))
     }
 
     /// A table's `row` under the `names` of a schema, if its header spells some otherwise, as `Order ID` does

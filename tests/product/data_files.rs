@@ -94,6 +94,16 @@ fn a_typed_cell_is_read_as_databases_and_spreadsheets_write_it() {
 }
 
 #[test]
+fn numbers_are_read_as_python_writes_them() {
+    let sandbox = Sandbox::new();
+    sandbox.write("N.AVSC", r#"{"type": "array", "items": "double"}"#);
+    sandbox.write("a.jsonl", "[NaN, \"-inf\"]\n");
+    sandbox.run("produce n a.jsonl --value-format N.AVSC").ok();
+    assert_eq!(sandbox.run("consume n --values --value-format N.AVSC").json_lines(), [json!(["NaN", "-Infinity"])]);
+    assert_eq!(sandbox.run("eval int('7.0')").ok(), "7\n");
+}
+
+#[test]
 fn protobuf_fields_and_whole_keys_take_such_cells_too() {
     let sandbox = Sandbox::new();
     let imports = "import 'google/type/timeofday.proto'; import 'google/type/decimal.proto';";

@@ -47,7 +47,10 @@ fn int(args: &Args<'_>) -> Outcome<i64> {
     let value = &args.values[0];
     let exact = match value {
         Value::Int(int) => return Ok(*int),
-        Value::Text(text) => return text.parse().map_err(|_| unreadable(args, text)),
+        // pandas writes the whole numbers of a column that has gaps like `7.0`.
+        Value::Text(text) => {
+            return text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| unreadable(args, text));
+        }
         Value::Timestamp(time) => return Ok(time.seconds()),
         Value::Decimal(_) | Value::Number(_) => value.for_rounding(0),
         _ => None,

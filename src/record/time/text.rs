@@ -65,7 +65,7 @@ fn refusal(text: &str) -> ValueError {
     let parts: Vec<_> = text.split([' ', 'T']).next().unwrap_or_default().split(['/', '-']).collect();
     let advice = match parts[..] {
         [first, second, _] if [first, second].iter().all(|part| part.len() < 3 && part.parse::<u8>().is_ok()) => {
-            "; the day could be first or the month, so say which with `parse_time`, as in '%d/%m/%Y'"
+            "; the day could be first or the month, so write the year first, or read it with `parse_time`"
         }
         _ => "",
     };
