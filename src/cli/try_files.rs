@@ -116,7 +116,15 @@ impl Try {
         let (table_readers, event_readers) = (open(&tables)?, open(&events)?);
         tables.iter().zip(table_readers).try_for_each(|(input, reader)| trial.read(input, reader, &progress))?;
         self.generate(sources, inputs, trial)?;
-        events.iter().zip(event_readers).try_for_each(|(input, reader)| trial.read(input, reader, &progress))?;
+        // A step that depends on order merges the files in event time, as it would merge their topics.
+        for input in &events {
+            trial.driver.expect_more(input.source, true)?;
+        }
+        for (input, reader) in events.iter().zip(event_readers) {
+            trial.read(input, reader, &progress)?;
+            let ended = trial.driver.expect_more(input.source, false);
+            trial.print(ended, format_args!("at the end of {}", input.path.display()))?;
+        }
         progress.clear();
 
         let finished = trial.driver.finish();

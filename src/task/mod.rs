@@ -295,6 +295,8 @@ impl Task {
     /// Prepares for a run in memory, whose wall clock stands still: nothing is paced, and generators are fed.
     pub fn run_unpaced(&mut self) {
         (self.throttle, self.work.lone_clock_interval) = (None, 0);
+        // A caller that pushes one source after another could not let a slower one catch up.
+        self.set_max_lead_bytes(usize::MAX);
         self.inputs.iter_mut().for_each(Input::expect_feeding);
     }
 

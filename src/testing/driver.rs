@@ -131,6 +131,18 @@ impl Driver {
         self.settle()
     }
 
+    /// Says whether records of `source` are still to be pushed, which at first none are taken to be.
+    ///
+    /// While they are, a `fold`, `dedupe` or `call` that merges several sources waits for them, as it does in an
+    /// instance for a partition with unread records. So whole files can be pushed one after another.
+    pub fn expect_more(&mut self, source: &str, has_more: bool) -> Result<(), DriverError> {
+        if let Some(partition) = partitions(&*self.source(source)?).next() {
+            let incomplete = &mut self.rig.incomplete;
+            let _is_change = if has_more { incomplete.insert(partition) } else { incomplete.remove(&partition) };
+        }
+        self.settle()
+    }
+
     /// Pushes what `source` generates, up to `max_records`, with times that start at 0. Returns how many records that
     /// was, which is none unless the source has `generate`.
     pub fn generate(&mut self, source: &str, max_records: u64) -> Result<u64, DriverError> {
@@ -150,6 +162,7 @@ impl Driver {
     /// Ends the input, which closes every window.
     pub fn finish(&mut self) -> Result<(), DriverError> {
         self.is_finished = true;
+        self.rig.incomplete.clear();
         // One at a time, because what one source's windows give may be written to the topic of a later one.
         for source in self.rig.plan.clone().sources() {
             for partition in partitions(source) {

@@ -1,6 +1,6 @@
 //! All the tasks of a topology around a log in memory. It does for them what a worker does, one move at a time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::memory::MemoryLog;
@@ -34,6 +34,8 @@ pub struct Rig {
     pub sink: Option<Box<dyn FnMut(OutputRecord) + Send>>,
     /// What new tasks are told of the Schema Registry.
     pub access: Access,
+    /// These count as having a further record, which is yet to be produced.
+    pub incomplete: BTreeSet<Partition>,
     globals: Globals,
     /// How far each global table has been read.
     global_offsets: BTreeMap<(u64, Partition), Offset>,
@@ -73,6 +75,7 @@ impl Rig {
             output: Vec::new(),
             sink: None,
             access: Access::None,
+            incomplete: BTreeSet::new(),
             globals: Globals::default(),
             global_offsets: BTreeMap::new(),
             sizing: Arc::new(sizing),
@@ -174,9 +177,10 @@ impl Rig {
 
     pub fn snapshot(&self, task: usize) -> Snapshot {
         let partitions = || self.tasks[task].watched().iter().map(|watched| &watched.partition);
+        let end = |partition| Offset(self.log.end(partition).0 + i64::from(self.incomplete.contains(partition)));
         Snapshot {
             progress: partitions().map(|partition| self.progress.get(partition).cloned()).collect(),
-            ends: partitions().map(|partition| self.log.end(partition)).collect(),
+            ends: partitions().map(end).collect(),
         }
     }
 

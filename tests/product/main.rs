@@ -15,6 +15,7 @@ mod isolation;
 mod library;
 #[cfg(target_os = "linux")]
 mod names;
+mod ordering;
 mod process;
 mod records;
 mod registry;

@@ -15,7 +15,7 @@ export interface Task {
   skipped: number; dead_lettered: number;
   steps: Record<string, Step>; emitted: Record<string, number>; lags: Record<string, number>;
 }
-export interface Step { clock: number | null; held_by: string | null; late: number; misses: number; memory_bytes: number | null }
+export interface Step { clock: number | null; held_by: string | null; waiting: number; late: number; misses: number; memory_bytes: number | null }
 export interface Definition {
   name: string; description: string | null; revision: string; file: string | null; instance: string;
   text: string; warnings: string[]; graph: Graph;

@@ -161,7 +161,6 @@ impl Task {
     }
 
     /// Sets how much a source partition may send past the slowest that it is merged with.
-    #[cfg(test)]
     pub fn set_max_lead_bytes(&mut self, bytes: usize) {
         self.ordering.max_lead_bytes = bytes;
     }
