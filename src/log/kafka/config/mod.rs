@@ -3,6 +3,7 @@
 //! Every setting is used, warned about or refused. No message and no `Debug` output shows a secret.
 
 mod jaas;
+mod librdkafka;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -49,15 +50,12 @@ impl KafkaConfig {
         Self { brokers: brokers.to_owned(), entries: BTreeMap::new() }
     }
 
-    /// Adds the settings of a `client.properties` file. They replace earlier ones of the same name.
+    /// Adds the settings of a `client.properties` file, Java's or librdkafka's. They replace earlier ones of the same name.
     pub fn read_properties(&mut self, path: impl AsRef<Path>) -> Result<&mut Self, KafkaConfigError> {
         let file = path.as_ref().display();
-        let bytes = std::fs::read(&path).map_err(|error| KafkaConfigError(format!("cannot read {file}: {error}")))?;
-        // Java reads Latin-1 and librdkafka UTF-8. Text beyond ASCII is hardly ever valid as both.
-        let encoding = if str::from_utf8(&bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
-        // A byte-order mark wins. The parser's own decoding panics if the file ends in half a character.
-        let (text, ..) = encoding.decode(&bytes);
-        for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
+        let text = crate::encoding::read_to_string(&path)
+            .map_err(|error| KafkaConfigError(format!("cannot read {file}: {error}")))?;
+        for line in PropertiesIter::new_with_encoding(librdkafka::to_java(&text).as_bytes(), encoding_rs::UTF_8) {
             let line = line.map_err(|error| {
                 let line = error.line_number().unwrap_or(1);
                 KafkaConfigError(format!("{file}:{line}: a `\\u` must be followed by a character in four hex digits"))

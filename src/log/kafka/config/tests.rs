@@ -32,20 +32,60 @@ fn reads_a_java_file_with_its_comments_continuations_and_escapes() {
 }
 
 #[test]
-fn reads_a_file_in_utf16_even_if_it_is_cut_off_inside_a_character() {
-    let whole: Vec<_> = "\u{feff}client.id=é\n# end".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for file in [&whole[..], &whole[..whole.len() - 1]] {
-        assert_eq!(settings_of(file).unwrap().client_id, "é");
+fn reads_a_file_in_utf16_by_its_mark() {
+    let file: Vec<_> = "\u{feff}client.id=é\n# end".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(settings_of(file).unwrap().client_id, "é");
+}
+
+#[test]
+fn reads_librdkafkas_names() {
+    let file = "security.protocol=sasl_plaintext\nsasl.mechanisms=PLAIN\nsasl.username=bob\nsasl.password=é";
+    let login = settings_of(file).unwrap().login;
+    assert!(matches!(login, Some(Login::Plain { password, .. }) if password.expose() == "é"));
+}
+
+#[test]
+fn a_backslash_in_a_librdkafka_file_is_a_backslash() {
+    for secret in [r"pa\ss\tword", r"two\\", r"C:\users", r"ends\", r"=\ #\u0041"] {
+        for line_end in ["\n", "\r\n"] {
+            let lines = [
+                "security.protocol=sasl_ssl".to_owned(),
+                format!("ssl.key.password={secret}"),
+                format!("  sasl.password={secret}"),
+                r"sasl.username=SHOP\tom".to_owned(),
+                r"ssl.ca.location=C:\users\ca.pem".to_owned(),
+                "sasl.mechanism=PLAIN".to_owned(),
+            ];
+            let settings = settings_of(lines.join(line_end)).unwrap();
+            let (Some(Login::Plain { username, password }), Some(tls)) = (settings.login, settings.tls) else {
+                panic!()
+            };
+            assert_eq!((username.as_str(), password.expose()), (r"SHOP\tom", secret));
+            assert_eq!(tls.key_password.unwrap().expose(), secret);
+            assert!(matches!(tls.trust, Some(Material::File(path)) if path == Path::new(r"C:\users\ca.pem")));
+        }
     }
 }
 
 #[test]
-fn reads_librdkafkas_names_in_utf8_and_latin1() {
-    let start = b"security.protocol=sasl_plaintext\nsasl.mechanisms=PLAIN\nsasl.username=bob\nsasl.password=";
-    for password in ["é".as_bytes(), b"\xe9"] {
-        let settings = settings_of([start, password].concat()).unwrap();
-        assert!(matches!(settings.login, Some(Login::Plain { password, .. }) if password.expose() == "é"));
+fn a_setting_that_both_clients_have_is_read_as_the_rest_of_its_file() {
+    for (other, expected) in [
+        ("", r"a\b"),
+        ("ssl.truststore.location=ca.p12", r"a\b"),
+        ("ssl.truststore.location=ca.p12\nsocket.timeout.ms=1", r"a\b"),
+        ("# ssl.ca.location=ca.pem", r"a\b"),
+        ("ssl.ca.location=ca.pem", r"a\\b"),
+        ("metadata.broker.list=a:1", r"a\\b"),
+    ] {
+        let settings = settings_of(format!("security.protocol=SSL\nssl.keystore.password=a\\\\b\n{other}")).unwrap();
+        assert_eq!(settings.tls.unwrap().store_password.expose(), expected, "{other}");
     }
+}
+
+#[test]
+fn a_certificate_may_take_several_lines_in_either_kind_of_file() {
+    let tls = settings_of("security.protocol=SSL\nssl.ca.pem=-----BEGIN\\n\\\n  MII").unwrap().tls.unwrap();
+    assert!(matches!(tls.trust, Some(Material::Inline { pem, .. }) if pem.expose() == "-----BEGIN\nMII"));
 }
 
 #[test]
@@ -131,6 +171,8 @@ fn a_file_that_cannot_be_read_is_named() {
     let path = folder.path().join("client.properties");
     let error = || KafkaConfig::new("a:1").read_properties(&path).unwrap_err().to_string();
     assert!(error().starts_with(&format!("cannot read {}", path.display())));
-    std::fs::write(&path, "a.b=c\nssl.ca.location=C:\\users\\ca.pem").unwrap();
+    std::fs::write(&path, "a.b=c\nssl.truststore.location=C:\\users\\ca.pem").unwrap();
     assert!(error().contains("client.properties:2: "), "{}", error());
+    std::fs::write(&path, b"a.b=c\nsasl.password=\xe9").unwrap();
+    assert!(error().contains("line 2 is not valid UTF-8"), "{}", error());
 }

@@ -49,7 +49,7 @@ impl Tokens {
         let (url, client_id, client_secret, scope) = match source {
             TokenSource::Endpoint { url, client_id, client_secret, scope } => (url, client_id, client_secret, scope),
             TokenSource::File(path) => {
-                let token = std::fs::read_to_string(path);
+                let token = crate::encoding::read_to_string(path);
                 let token = token.map_err(|e| refused(format!("cannot read the token in {}: {e}", path.display())))?;
                 return Ok(Secret::new(token.trim()));
             }
