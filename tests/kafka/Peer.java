@@ -23,7 +23,7 @@ public class Peer {
         }
     }
 
-    /** SCRAM passwords, a quota, and for the user `app` exactly the ACLs that docs/kafka.md lists. */
+    /** SCRAM passwords, quotas, and for the user `app` exactly the ACLs that docs/kafka.md lists. */
     static void prepare(Map<String, Object> settings) throws Exception {
         try (Admin admin = Admin.create(settings)) {
             for (var mechanism : List.of(ScramMechanism.SCRAM_SHA_256, ScramMechanism.SCRAM_SHA_512)) {
@@ -36,6 +36,11 @@ public class Peer {
                     new ClientQuotaAlteration.Op("producer_byte_rate", 100_000.0),
                     new ClientQuotaAlteration.Op("consumer_byte_rate", 100_000.0));
             admin.alterClientQuotas(List.of(new ClientQuotaAlteration(slow, rates))).all().get();
+            for (String client : List.of("rationed-1", "rationed-2")) {
+                var entity = new ClientQuotaEntity(Map.of(ClientQuotaEntity.CLIENT_ID, client));
+                var rate = List.of(new ClientQuotaAlteration.Op("producer_byte_rate", 200_000.0));
+                admin.alterClientQuotas(List.of(new ClientQuotaAlteration(entity, rate))).all().get();
+            }
 
             List<AclBinding> acls = new ArrayList<>();
             allow(acls, ResourceType.TOPIC, "shop.", "CREATE", "DELETE", "READ", "WRITE", "DESCRIBE_CONFIGS");

@@ -91,9 +91,10 @@ fn sort(code: Code) -> (Reaction, &'static str) {
         Code::UnknownMemberId | Code::GroupIdNotFound => (Report(Fenced), "this member is no longer in the group"),
         Code::FencedInstanceId => (Report(Replaced), "another member has joined with this one's instance id"),
         // Which of these a replaced writer hears depends on the request and the protocol.
-        Code::ProducerFenced | Code::InvalidProducerEpoch | Code::InvalidTxnState | Code::InvalidProducerIdMapping => {
+        Code::ProducerFenced | Code::InvalidProducerEpoch | Code::InvalidTxnState => {
             (Report(Fenced), "this writer was replaced, or its transaction timed out")
         }
+        Code::InvalidProducerIdMapping => (Report(Fenced), "this writer was replaced, or its id expired while idle"),
 
         Code::OffsetOutOfRange => (Report(OutOfRange), "the offset is before its start or past its end"),
 

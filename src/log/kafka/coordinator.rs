@@ -21,6 +21,8 @@ pub struct Coordinator {
     address: Option<Address>,
     /// Set when a request's fate is unknown: it may have taken effect, or may yet. Only the owner clears it.
     pub in_doubt: bool,
+    /// How many requests got no reply.
+    pub unanswered: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,7 +36,7 @@ pub type Verdict = (i16, Option<Partition>);
 
 impl Coordinator {
     pub fn new(cluster: &Arc<Cluster>, pool: &Arc<Pool>, key: Key) -> Self {
-        Self { cluster: cluster.clone(), pool: pool.clone(), key, address: None, in_doubt: false }
+        Self { cluster: cluster.clone(), pool: pool.clone(), key, address: None, in_doubt: false, unanswered: 0 }
     }
 
     /// One attempt to reach the coordinator.
@@ -70,7 +72,10 @@ impl Coordinator {
                 }
             };
             let error = match connection.send_on(terms, request).await {
-                Err(error) => error,
+                Err(error) => {
+                    self.unanswered += 1;
+                    error
+                }
                 Ok(response) => {
                     let (code, partition) = verdict(&response);
                     let error = match (reaction(code), check(code, None, &self.key)) {

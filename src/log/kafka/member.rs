@@ -29,6 +29,9 @@ const ENVELOPE_VERSION: i16 = 0;
 const BEAT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the leader may take between joining and syncing, if the session is no longer. It makes topics there.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(120);
+/// Before a static member takes its id back. If another process does have it, one of this one's other members hears so
+/// meanwhile, and this process stops without fencing that one.
+const RETAKE_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct KafkaMember {
     config: MemberConfig,
@@ -37,6 +40,7 @@ pub struct KafkaMember {
     id: Option<MemberId>,
     /// The generation that the last join gave, under this id.
     generation: Option<i32>,
+    claim: Claim,
     /// A join or a sync was dropped, and the broker serves nothing else on that connection until the round ends.
     blocked: bool,
     /// These two are kept here, so that a caller that keeps dropping `heartbeat` sends no more and misses no answer.
@@ -44,12 +48,39 @@ pub struct KafkaMember {
     beat: Option<BoxFuture<'static, (Coordinator, Result<HeartbeatResponse>)>>,
 }
 
+/// How sure a static member can be that only another process would get its id fenced.
+///
+/// A coordinator that restarts during a rebalance knows only the id before this one. And a join with no id that was
+/// given up may be served after the one that followed it, and so take the member's place.
+#[derive(Default)]
+struct Claim {
+    /// Of the first sync under the present id, by which the coordinator has stored it.
+    synced_at: Option<Instant>,
+    has_stray_join: bool,
+    /// When it was fenced and let that pass, unless it has synced since.
+    excused_at: Option<Instant>,
+}
+
+impl Claim {
+    /// Whether to take this fencing for the member's own doing, and to join again.
+    fn excuse(&mut self, session_timeout: Duration) -> bool {
+        let is_excused = match self.synced_at {
+            None => self.excused_at.is_none(),
+            Some(at) => self.has_stray_join && at.elapsed() < session_timeout,
+        };
+        if is_excused {
+            *self = Self { excused_at: Some(Instant::now()), ..Self::default() };
+        }
+        is_excused
+    }
+}
+
 impl KafkaMember {
     pub fn new(cluster: &Arc<Cluster>, config: MemberConfig) -> Self {
         let pool = Arc::new(Pool::new(&cluster.dialer).with_client_id(&config.client_id));
         let coordinator = Coordinator::new(cluster, &pool, Key::Group(config.group.clone()));
-        let next_beat = Instant::now();
-        Self { config, pool, coordinator, id: None, generation: None, blocked: false, next_beat, beat: None }
+        let (claim, next_beat) = (Claim::default(), Instant::now());
+        Self { config, pool, coordinator, id: None, generation: None, claim, blocked: false, next_beat, beat: None }
     }
 
     fn joined(&self) -> Result<(&MemberId, i32)> {
@@ -81,17 +112,24 @@ impl KafkaMember {
     }
 
     fn judge(&mut self, action: &str, code: i16) -> Result<()> {
-        let outcome = self.coordinator.judge(action, (code, None));
-        if outcome.as_ref().is_err_and(|error| error.recovery == Recovery::Fenced) {
-            (self.id, self.generation) = (None, None);
+        let Err(mut error) = self.coordinator.judge(action, (code, None)) else { return Ok(()) };
+        if error.recovery == Recovery::Replaced && self.claim.excuse(self.config.session_timeout) {
+            let message = format!("{} knows this instance under another member id", self.coordinator.key);
+            error = LogError::new(Recovery::Fenced, message);
         }
-        outcome
+        if error.recovery == Recovery::Fenced {
+            (self.id, self.generation, self.claim.synced_at) = (None, None, None);
+        }
+        Err(error)
     }
 }
 
 #[async_trait]
 impl Member for KafkaMember {
     async fn join(&mut self, subscription: Bytes) -> Result<Joined> {
+        if let Some(at) = self.claim.excused_at {
+            sleep_until(at + RETAKE_PAUSE).await;
+        }
         let protocol = JoinGroupRequestProtocol::default().with_name(text(PROTOCOL_NAME));
         let mut request = JoinGroupRequest::default()
             .with_group_id(text(&self.config.group))
@@ -102,7 +140,10 @@ impl Member for KafkaMember {
             .with_protocols(vec![protocol.with_metadata(envelope(&subscription))]);
         let response = loop {
             request.member_id = text(self.id.as_ref().map_or("", |id| &id.0));
-            let response = self.call(&request, |response| response.error_code).await?;
+            let unanswered = self.coordinator.unanswered;
+            let response = self.call(&request, |response| response.error_code).await;
+            self.claim.has_stray_join |= self.id.is_none() && self.coordinator.unanswered > unanswered;
+            let response = response?;
             match ResponseError::try_from_code(response.error_code) {
                 Some(ResponseError::MemberIdRequired) if self.id.is_none() => {
                     self.id = Some(MemberId(response.member_id.to_string()));
@@ -139,6 +180,8 @@ impl Member for KafkaMember {
             .with_assignments(assignments.into_iter().map(assignment).collect());
         let response = self.call(&request, |response| response.error_code).await?;
         self.judge("get an assignment from", response.error_code)?;
+        self.claim.synced_at.get_or_insert_with(Instant::now);
+        self.claim.excused_at = None;
         Ok(user_data(response.assignment))
     }
 
@@ -178,7 +221,7 @@ impl Member for KafkaMember {
         let response = self.call(&request, |response| response.error_code).await?;
         match self.judge("leave", response.error_code) {
             Err(error) if error.recovery != Recovery::Fenced => return Err(error),
-            _ => (self.id, self.generation) = (None, None),
+            _ => (self.id, self.generation, self.claim) = (None, None, Claim::default()),
         }
         Ok(())
     }

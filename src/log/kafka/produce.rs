@@ -9,8 +9,11 @@ use std::time::Duration;
 use bytes::{BufMut, Bytes};
 use foldhash::{HashMap, HashSet};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
 
 use super::cluster::Cluster;
+use super::codes::retry;
 use super::leaders::{Answer, Answers, Asked, Errand};
 use super::naming::{by_topic, partition_named};
 use super::net::{Connection, Frame, Pool, Terms, millis};
@@ -23,16 +26,19 @@ use crate::record::batch::{Batch, HEADER_BYTES, Stamp};
 /// Far below the largest request that a broker takes, and enough to hide a round trip.
 const WAVE_BYTES: usize = 16 << 20;
 const ALL_REPLICAS: i16 = -1;
-const NO_TAGGED_FIELDS: u8 = 0;
+/// A quota that has held nothing back for this long is no longer in the way.
+const QUOTA_CALM: Duration = Duration::from_secs(60);
 
 pub struct Sender {
     cluster: Arc<Cluster>,
-    pool: Arc<Pool>,
+    pool: Pool,
     transactional_id: String,
     /// How long a batch is retried.
     budget: Duration,
     /// Each partition's next sequence number, under this producer's epoch.
     sequences: (Option<Producer>, HashMap<Partition, i32>),
+    /// The end of the last pause that a quota imposed.
+    throttled_until: Mutex<Option<Instant>>,
 }
 
 struct Stamped<'a> {
@@ -43,17 +49,42 @@ struct Stamped<'a> {
 }
 
 impl Sender {
-    pub fn new(cluster: &Arc<Cluster>, pool: &Arc<Pool>, transactional_id: &str, budget: Duration) -> Self {
-        let transactional_id = transactional_id.to_owned();
-        Self { cluster: cluster.clone(), pool: pool.clone(), transactional_id, budget, sequences: Default::default() }
+    pub fn new(cluster: &Arc<Cluster>, transactional_id: &str, budget: Duration) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            // A broker reads nothing from a connection that is over its quota, so the commit goes over another.
+            pool: Pool::new(&cluster.dialer),
+            transactional_id: transactional_id.to_owned(),
+            budget,
+            sequences: Default::default(),
+            throttled_until: Mutex::default(),
+        }
     }
 
-    /// Gives the offset after each batch, a partition's in order. After an error, the producer needs a new epoch.
+    /// Whether a quota holds writes back now, and until after `time`.
+    pub fn is_throttled_past(&self, time: Instant) -> bool {
+        self.throttled_until.lock().is_some_and(|until| until > time.max(Instant::now()))
+    }
+
+    pub fn was_throttled_lately(&self) -> bool {
+        self.throttled_until.lock().is_some_and(|until| until.elapsed() < QUOTA_CALM)
+    }
+
+    pub async fn await_quota(&self) {
+        let until = self.throttled_until.lock().filter(|until| *until > Instant::now());
+        if let Some(until) = until {
+            sleep_until(until).await;
+        }
+    }
+
+    /// Gives the offset after each batch, a partition's in order. It gives up if a quota would hold a batch back past
+    /// `deadline`. After an error, the producer needs a new epoch.
     pub async fn send<'a>(
         &mut self,
         producer: Producer,
         terms: Terms,
         mut batches: Vec<&'a (Partition, Batch)>,
+        deadline: Option<Instant>,
     ) -> Result<Vec<(&'a Partition, Offset)>> {
         if self.sequences.0 != Some(producer) {
             self.sequences.0 = Some(producer);
@@ -61,13 +92,17 @@ impl Sender {
         }
         let mut ends = Vec::with_capacity(batches.len());
         while !batches.is_empty() {
-            let wave = self.next_wave(producer, &mut batches);
+            if deadline.is_some_and(|deadline| self.is_throttled_past(deadline)) {
+                return Err(retry("a quota would hold the transaction back until it timed out"));
+            }
+            self.await_quota().await;
+            let (wave, this) = (self.next_wave(producer, &mut batches), &*self);
             let ask = |connection: Connection, asked: Vec<Asked>| {
                 let reply = connection.send_encoded::<ProduceRequest>(terms, |frame, _| {
                     self.encode(frame, asked.iter().map(|asked| &wave[asked.place]));
                     Ok(())
                 });
-                async move { reply.await.map(base_offsets) }
+                async move { reply.await.inspect(|response| this.note_throttling(response)).map(base_offsets) }
             };
             let errand = Errand {
                 cluster: &self.cluster,
@@ -82,6 +117,16 @@ impl Sender {
             }
         }
         Ok(ends)
+    }
+
+    fn note_throttling(&self, response: &ProduceResponse) {
+        let Ok(millis @ 1..) = u64::try_from(response.throttle_time_ms) else { return };
+        if !self.was_throttled_lately() {
+            let client = &self.cluster.settings.client_id;
+            tracing::warn!("a quota of the broker slows the writes of client `{client}`; to write faster, raise it");
+        }
+        let mut until = self.throttled_until.lock();
+        *until = Some(Instant::now() + Duration::from_millis(millis)).max(*until);
     }
 
     /// Takes the first batch of each partition out of `batches`.
@@ -106,7 +151,7 @@ impl Sender {
         first.map(stamp).collect()
     }
 
-    /// Versions 9 to 12 of the request are alike. It is written by hand so that the records are not copied.
+    /// Versions 7 to 12 of the request have the same fields. It is written by hand so that the records are not copied.
     fn encode<'a>(&self, frame: &mut Frame, batches: impl Iterator<Item = &'a Stamped<'a>>) {
         let topics = by_topic(batches.map(|batch| (&batch.partition.topic, batch)));
         frame.put_text(&self.transactional_id);
@@ -122,11 +167,11 @@ impl Sender {
                 frame.put_length(HEADER_BYTES + batch.body.len());
                 frame.tail.put_slice(&batch.header);
                 frame.put_shared(batch.body.clone());
-                frame.tail.put_u8(NO_TAGGED_FIELDS);
+                frame.end_structure();
             }
-            frame.tail.put_u8(NO_TAGGED_FIELDS);
+            frame.end_structure();
         }
-        frame.tail.put_u8(NO_TAGGED_FIELDS);
+        frame.end_structure();
     }
 }
 

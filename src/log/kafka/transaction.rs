@@ -3,7 +3,9 @@
 //! Under v1 a transaction names its partitions beforehand, and all share one epoch. Under v2 (KIP-890) the brokers add
 //! them, and every end raises the epoch.
 
+use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
@@ -15,10 +17,10 @@ use kafka_protocol::messages::*;
 use tokio::time::Instant;
 
 use super::cluster::Cluster;
-use super::codes::unanswered;
+use super::codes::{retry, unanswered};
 use super::coordinator::{Coordinator, Key, first_error};
 use super::naming::by_topic;
-use super::net::{Pool, Terms, millis, text};
+use super::net::{Connection, Pool, Terms, millis, text};
 use crate::log::{Fence, LogError, Recovery, Result};
 use crate::model::Partition;
 
@@ -26,6 +28,10 @@ use crate::model::Partition;
 const MARKERS_TAKE: Duration = Duration::from_millis(50);
 /// Tools show no lag for this, and nothing reads the anchor's offset.
 const NO_OFFSET: i64 = -1;
+/// The most that Kafka allows by default.
+const EXTENDED_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// A timeout that the broker refuses is halved, as long as it is above this.
+const LEAST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the brokers know a writer by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,10 +49,20 @@ pub struct Transactions {
     coordinator: Coordinator,
     group: Option<Coordinator>,
     id: TransactionalId,
-    timeout: Duration,
+    timeouts: Timeouts,
     pub terms: Terms,
     pub producer: Producer,
     owed: Owed,
+    has_renewed_id: bool,
+}
+
+/// How long a transaction may stay open. The broker learns that with each new epoch.
+struct Timeouts {
+    usual: Duration,
+    /// Longer than the usual one while a quota slows the writer.
+    wanted: Duration,
+    granted: Option<Duration>,
+    is_extended: bool,
 }
 
 /// What must happen before the next transaction begins.
@@ -62,31 +78,52 @@ enum Owed {
 
 impl Transactions {
     /// Fences any earlier writer of this name, and waits until its transaction has ended.
-    pub async fn open(cluster: &Arc<Cluster>, pool: &Arc<Pool>, id: &str, timeout: Duration) -> Result<Self> {
-        let mut coordinator = Coordinator::new(cluster, pool, Key::Transaction(id.to_owned()));
+    pub async fn open(cluster: &Arc<Cluster>, id: &str, timeout: Duration) -> Result<Self> {
+        let pool = Arc::new(Pool::new(&cluster.dialer));
+        let mut coordinator = Coordinator::new(cluster, &pool, Key::Transaction(id.to_owned()));
         let mut patience = cluster.patience();
-        let offered = loop {
+        let has_v2 = loop {
             match coordinator.connection().await {
-                Ok(connection) => break connection.feature("transaction.version"),
+                Ok(connection) => break offers_v2(&connection),
                 Err(error) => patience.pause(error).await?,
             }
         };
         let mut this = Self {
             cluster: cluster.clone(),
-            pool: pool.clone(),
+            pool,
             coordinator,
             group: None,
             id: text(id),
-            timeout,
-            terms: Terms {
-                transactions_v2: offered.min(cluster.settings.transaction_version) >= 2,
-                ..Terms::default()
-            },
+            timeouts: Timeouts { usual: timeout, wanted: timeout, granted: None, is_extended: false },
+            terms: Terms { transactions_v2: has_v2 && cluster.settings.transaction_version >= 2, ..Terms::default() },
             producer: Producer { id: -1, epoch: -1 },
             owed: Owed::NewEpoch,
+            has_renewed_id: false,
         };
         this.settle().await?;
         Ok(this)
+    }
+
+    /// The usual timeout, which is less than was asked for if the broker allows no more.
+    pub fn timeout(&self) -> Duration {
+        self.timeouts.usual
+    }
+
+    pub fn is_timeout_extended(&self) -> bool {
+        self.timeouts.is_extended
+    }
+
+    /// Gives the transactions after the open one the longest timeout that the broker allows, or the usual one again.
+    pub fn set_timeout_extended(&mut self, is_extended: bool) {
+        let timeouts = &mut self.timeouts;
+        if mem::replace(&mut timeouts.is_extended, is_extended) != is_extended {
+            timeouts.wanted = if is_extended { EXTENDED_TIMEOUT.max(timeouts.usual) } else { timeouts.usual };
+        }
+    }
+
+    /// Whether, since the last call, the transactional id turned out to have expired and was registered again.
+    pub fn take_renewal(&mut self) -> bool {
+        mem::take(&mut self.has_renewed_id)
     }
 
     /// Does what the last transaction left to do. It can be dropped, and called again after an error.
@@ -103,6 +140,15 @@ impl Transactions {
                 }
             };
         }
+    }
+
+    /// Settles, and tells the broker of a new timeout. Only between transactions.
+    pub async fn prepare(&mut self) -> Result<()> {
+        self.settle().await?;
+        if self.timeouts.granted != Some(self.timeouts.wanted) {
+            self.owed = Owed::NewEpoch;
+        }
+        self.settle().await
     }
 
     /// Settles early, if the last transaction has only its markers to be written. A failure shows in the next one.
@@ -141,7 +187,25 @@ impl Transactions {
     /// Has the group check the membership. Call it only once every record is acknowledged: a writer that passed the
     /// fence first could be replaced, and then write where its successor has already read.
     pub async fn pass(&mut self, fence: Option<&Fence>) -> Result<Cleared> {
-        let Some(Fence { membership, anchor }) = fence else { return Ok(Cleared(())) };
+        let Some(fence) = fence else { return Ok(Cleared(())) };
+        let is_put_off = AtomicBool::new(false);
+        let note = |code| {
+            is_put_off.store(code == ResponseError::ConcurrentTransactions.code(), Ordering::Relaxed);
+            code
+        };
+        // Kafka says so only for the moment that markers take. Redpanda does between a join and its sync, which is when
+        // the leader writes the catalog.
+        self.ask_group(fence, note).await.map_err(|error| match error.recovery {
+            Recovery::Retry if is_put_off.into_inner() => retry(format!(
+                "{error}; a broker that takes no commit while its group rebalances, such as Redpanda, cannot run \
+                 topologies"
+            )),
+            _ => error,
+        })
+    }
+
+    /// Each code that the brokers answer with goes through `note`.
+    async fn ask_group(&mut self, Fence { membership, anchor }: &Fence, note: impl Fn(i16) -> i16) -> Result<Cleared> {
         let key = Key::Group(membership.group.clone());
         // The broker would take this for a writer that uses no group, and check nothing.
         if membership.generation < 0 || membership.member.0.is_empty() {
@@ -154,7 +218,7 @@ impl Transactions {
                 .with_producer_epoch(self.producer.epoch)
                 .with_group_id(text(&membership.group));
             let action = format!("commit for {key} as");
-            self.coordinator.require(&action, self.terms, &request, |r| (r.error_code, None)).await?;
+            self.coordinator.require(&action, self.terms, &request, |r| (note(r.error_code), None)).await?;
         }
         let offset = TxnOffsetCommitRequestPartition::default()
             .with_partition_index(anchor.index as i32)
@@ -171,7 +235,7 @@ impl Transactions {
         let code = |response: &TxnOffsetCommitResponse| Some(response.topics.first()?.partitions.first()?.error_code);
         let group = self.group.take().filter(|group| group.key == key);
         let group = self.group.insert(group.unwrap_or_else(|| Coordinator::new(&self.cluster, &self.pool, key)));
-        let verdict = |response: &TxnOffsetCommitResponse| (code(response).unwrap_or(0), Some(anchor.clone()));
+        let verdict = |response: &TxnOffsetCommitResponse| (note(code(response).unwrap_or(0)), Some(anchor.clone()));
         let response = group.require("commit for", self.terms, &request, verdict).await?;
         code(&response).map(|_| Cleared(())).ok_or_else(|| unanswered(format_args!("cannot commit for {}", group.key)))
     }
@@ -196,6 +260,13 @@ impl Transactions {
     async fn abort(&mut self) -> Result<Owed> {
         let request = self.end(false);
         let response = self.coordinator.call(self.terms, &request, |r| (r.error_code, None)).await?;
+        // The broker forgets an id that is idle for `transactional.id.expiration.ms`. If another writer has the name
+        // instead, the new epoch is refused.
+        if response.error_code == ResponseError::InvalidProducerIdMapping.code() {
+            let owed = self.raise_epoch().await?;
+            self.has_renewed_id = true;
+            return Ok(owed);
+        }
         // v1 says this of a transaction that failed before it began.
         if self.terms.transactions_v2 || response.error_code != ResponseError::InvalidTxnState.code() {
             self.coordinator.judge("abort as", (response.error_code, None))?;
@@ -222,15 +293,43 @@ impl Transactions {
 
     /// Naming the present epoch keeps a writer that was replaced from taking the name back.
     async fn raise_epoch(&mut self) -> Result<Owed> {
-        let request = InitProducerIdRequest::default()
+        let mut request = InitProducerIdRequest::default()
             .with_transactional_id(Some(self.id.clone()))
-            .with_transaction_timeout_ms(millis(self.timeout))
             .with_producer_id(self.producer.id.into())
             .with_producer_epoch(self.producer.epoch);
-        let response = self.coordinator.require("write as", self.terms, &request, |r| (r.error_code, None)).await?;
+        let response = loop {
+            request.transaction_timeout_ms = millis(self.timeouts.wanted);
+            let response = self.coordinator.call(self.terms, &request, |r| (r.error_code, None)).await?;
+            if response.error_code != ResponseError::InvalidTransactionTimeout.code() || !self.timeouts.lower() {
+                break response;
+            }
+        };
+        self.coordinator.judge("write as", (response.error_code, None))?;
+        self.timeouts.granted = Some(self.timeouts.wanted);
         self.producer = Producer { id: response.producer_id.0, epoch: response.producer_epoch };
         Ok(Owed::Nothing)
     }
+}
+
+impl Timeouts {
+    /// Wants less, since the broker does not say what its `transaction.max.timeout.ms` is. False if there is no less.
+    fn lower(&mut self) -> bool {
+        if self.wanted <= LEAST_TIMEOUT {
+            return false;
+        }
+        self.wanted = if self.wanted > self.usual { self.usual.max(self.wanted / 2) } else { self.wanted / 2 };
+        self.usual = self.usual.min(self.wanted);
+        true
+    }
+}
+
+/// A proxy in front of the brokers may offer older requests than the cluster's protocol needs.
+fn offers_v2(connection: &Connection) -> bool {
+    connection.feature("transaction.version") >= 2
+        && connection.takes_v2::<InitProducerIdRequest>()
+        && connection.takes_v2::<ProduceRequest>()
+        && connection.takes_v2::<TxnOffsetCommitRequest>()
+        && connection.takes_v2::<EndTxnRequest>()
 }
 
 fn unknown(error: LogError) -> LogError {

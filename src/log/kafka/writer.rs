@@ -1,4 +1,7 @@
 //! One transaction at a time: the records, then the fence, then the end.
+//!
+//! The first call of a transaction holds all of it so far. So it is begun again, unseen by the caller, if the writer's
+//! id has expired or a quota needs a longer timeout.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -6,10 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::cluster::Cluster;
-use super::net::Pool;
 use super::produce::Sender;
 use super::transaction::Transactions;
 use crate::log::{Fence, LogError, Recovery, Result, Writer};
@@ -18,6 +20,8 @@ use crate::record::batch::Batch;
 
 /// However short the transaction timeout, a leader gets this long to settle.
 const LEAST_BUDGET: Duration = Duration::from_secs(2);
+/// Once for an expired id, and once for a quota.
+const MAX_RESTARTS: u8 = 2;
 
 pub struct KafkaWriter {
     cluster: Arc<Cluster>,
@@ -34,11 +38,11 @@ pub struct KafkaWriter {
 
 impl KafkaWriter {
     pub async fn open(cluster: &Arc<Cluster>, id: &str, timeout: Duration) -> Result<Self> {
-        let pool = Arc::new(Pool::new(&cluster.dialer));
-        let budget = (timeout / 2).max(LEAST_BUDGET).min(cluster.settings.api_timeout);
+        let transactions = Transactions::open(cluster, id, timeout).await?;
+        let budget = (transactions.timeout() / 2).max(LEAST_BUDGET).min(cluster.settings.api_timeout);
         Ok(Self {
-            transactions: Transactions::open(cluster, &pool, id, timeout).await?,
-            sender: Sender::new(cluster, &pool, id, budget),
+            transactions,
+            sender: Sender::new(cluster, id, budget),
             cluster: cluster.clone(),
             id: id.to_owned(),
             budget,
@@ -53,12 +57,40 @@ impl KafkaWriter {
         if batches.is_empty() {
             return Ok(());
         }
-        self.transactions.settle().await?;
+        if self.open.is_some() {
+            return self.send(&batches, None).await;
+        }
+        let mut restarts = 0..MAX_RESTARTS;
+        loop {
+            // The pause that the last transaction has earned must not count against this one's timeout.
+            self.sender.await_quota().await;
+            if !self.sender.was_throttled_lately() {
+                self.transactions.set_timeout_extended(false);
+            }
+            self.transactions.prepare().await?;
+            let halfway = Instant::now() + self.transactions.timeout() / 2;
+            let deadline = (!self.transactions.is_timeout_extended()).then_some(halfway);
+            let Err(error) = self.send(&batches, deadline).await else { return Ok(()) };
+
+            let needs_time = error.recovery == Recovery::Retry
+                && deadline.is_some_and(|deadline| self.sender.is_throttled_past(deadline));
+            if needs_time {
+                self.transactions.set_timeout_extended(true);
+            }
+            let may_restart = self.discard().await.is_ok() && (self.transactions.take_renewal() || needs_time);
+            if !may_restart || restarts.next().is_none() {
+                return Err(error);
+            }
+        }
+    }
+
+    async fn send(&mut self, batches: &[&(Partition, Batch)], deadline: Option<Instant>) -> Result<()> {
         let open = self.open.get_or_insert_default();
         let new: BTreeSet<_> =
             batches.iter().map(|(partition, _)| partition).filter(|p| !open.contains_key(p)).collect();
         self.transactions.add(new.into_iter().collect()).await?;
-        let ends = self.sender.send(self.transactions.producer, self.transactions.terms, batches).await?;
+        let ends =
+            self.sender.send(self.transactions.producer, self.transactions.terms, batches.to_vec(), deadline).await?;
         open.extend(ends.into_iter().map(|(partition, end)| (partition.clone(), end)));
         Ok(())
     }
@@ -68,8 +100,14 @@ impl KafkaWriter {
             return Ok(Vec::new());
         }
         self.transactions.settle().await?;
+        let is_first_call = self.open.is_none();
         self.open.get_or_insert_default();
-        let cleared = self.transactions.pass(fence).await?;
+        let mut cleared = self.transactions.pass(fence).await;
+        if cleared.is_err() && is_first_call && self.discard().await.is_ok() && self.transactions.take_renewal() {
+            self.open.get_or_insert_default();
+            cleared = self.transactions.pass(fence).await;
+        }
+        let cleared = cleared?;
         self.transactions.commit(cleared).await?;
         Ok(self.open.take().into_iter().flatten().collect())
     }

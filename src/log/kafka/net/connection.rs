@@ -78,6 +78,11 @@ impl Connection {
         feature.map_or(0, |feature| feature.max_version_level)
     }
 
+    /// Whether the broker takes this request as the second transaction protocol has it.
+    pub fn takes_v2<R: Api>(&self) -> bool {
+        self.version::<R>(Terms { transactions_v2: true, ..Terms::default() }).is_ok()
+    }
+
     pub fn send<R: Api>(&self, request: &R) -> Reply<R> {
         self.send_on(Terms::default(), request)
     }
@@ -122,7 +127,8 @@ impl Connection {
         let common = offered.and_then(|(oldest, newest)| spoken.clone().rfind(|v| (oldest..=newest).contains(&v)));
         common.ok_or_else(|| {
             refused(format!(
-                "broker {} takes no {} in versions {} to {}: Kafka 3.0 or later is needed",
+                "broker {} takes no {} in versions {} to {}: Kafka 3.0 or later is needed, or for commands other than \
+                 `run` Redpanda 25.3 or later",
                 self.address(),
                 R::NAME,
                 spoken.start(),

@@ -12,13 +12,18 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Below this, copying is cheaper than another entry in a vectored write.
 const SHARED_BYTES: usize = 2 << 10;
+/// Kafka numbers the tagged fields of each structure from 0, and none has this many.
+const FIRST_UNKNOWN_TAG: u64 = 128;
+/// In the older replies, a count looks like any other number. This is above every partition index and leader epoch, and
+/// is 35 minutes of throttling.
+const MAX_FIXED_WIDTH_NUMBER: usize = 1 << 21;
 
 /// A request that this client sends.
 pub trait Api: Encodable + HeaderVersion + Sync + 'static {
     type Response: Decodable + HeaderVersion + Send;
     const KEY: i16;
     const NAME: &str;
-    /// The oldest is one that Kafka 3.0 has.
+    /// The oldest is one that Kafka 3.0 has, and Redpanda too from when it has topic ids.
     const SPOKEN: RangeInclusive<i16>;
     /// The version that selects the second transaction protocol, for requests that differ in it.
     const WITH_TRANSACTIONS_V2: Option<i16>;
@@ -50,15 +55,15 @@ apis! {
     Metadata: MetadataRequest MetadataResponse 10..=12, throttle_time_ms;
     FindCoordinator: FindCoordinatorRequest FindCoordinatorResponse 3..=3, throttle_time_ms;
     Fetch: FetchRequest FetchResponse 12..=13, throttle_time_ms;
-    ListOffsets: ListOffsetsRequest ListOffsetsResponse 6..=7, throttle_time_ms;
-    InitProducerId: InitProducerIdRequest InitProducerIdResponse 4..=4 => 5, throttle_time_ms;
+    ListOffsets: ListOffsetsRequest ListOffsetsResponse 4..=7, throttle_time_ms;
+    InitProducerId: InitProducerIdRequest InitProducerIdResponse 3..=4 => 5, throttle_time_ms;
     AddPartitionsToTxn: AddPartitionsToTxnRequest AddPartitionsToTxnResponse 3..=3, throttle_time_ms;
-    AddOffsetsToTxn: AddOffsetsToTxnRequest AddOffsetsToTxnResponse 3..=3, throttle_time_ms;
-    Produce: ProduceRequest ProduceResponse 9..=11 => 12, throttle_time_ms;
+    AddOffsetsToTxn: AddOffsetsToTxnRequest AddOffsetsToTxnResponse 1..=3, throttle_time_ms;
+    Produce: ProduceRequest ProduceResponse 7..=11 => 12, throttle_time_ms;
     TxnOffsetCommit: TxnOffsetCommitRequest TxnOffsetCommitResponse 3..=3 => 5, throttle_time_ms;
     EndTxn: EndTxnRequest EndTxnResponse 3..=3 => 5, throttle_time_ms;
-    JoinGroup: JoinGroupRequest JoinGroupResponse 7..=9, throttle_time_ms;
-    SyncGroup: SyncGroupRequest SyncGroupResponse 5..=5, throttle_time_ms;
+    JoinGroup: JoinGroupRequest JoinGroupResponse 6..=9, throttle_time_ms;
+    SyncGroup: SyncGroupRequest SyncGroupResponse 4..=5, throttle_time_ms;
     Heartbeat: HeartbeatRequest HeartbeatResponse 4..=4, throttle_time_ms;
     LeaveGroup: LeaveGroupRequest LeaveGroupResponse 4..=5, throttle_time_ms;
     OffsetCommit: OffsetCommitRequest OffsetCommitResponse 8..=8, throttle_time_ms;
@@ -84,12 +89,13 @@ pub struct Frame {
     pieces: Vec<Bytes>,
     /// Where to write small things.
     pub tail: BytesMut,
+    is_fixed_width: bool,
 }
 
 impl Frame {
     /// A frame that holds the request's header.
     pub fn begin<R: Api>(version: i16, correlation_id: i32, client_id: &StrBytes) -> io::Result<Self> {
-        let mut frame = Self::default();
+        let mut frame = Self { is_fixed_width: !is_compact::<R>(version), ..Self::default() };
         RequestHeader::default()
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
@@ -107,8 +113,11 @@ impl Frame {
         self.pieces.extend([self.tail.split().freeze(), bytes]);
     }
 
-    /// The length of an array, a string or bytes, in the compact form.
+    /// The length of an array or of bytes.
     pub fn put_length(&mut self, length: usize) {
+        if self.is_fixed_width {
+            return self.tail.put_u32(length as u32);
+        }
         let mut rest = length + 1;
         while rest >= 0x80 {
             self.tail.put_u8(rest as u8 | 0x80);
@@ -118,8 +127,19 @@ impl Frame {
     }
 
     pub fn put_text(&mut self, text: &str) {
-        self.put_length(text.len());
+        if self.is_fixed_width {
+            self.tail.put_u16(text.len() as u16);
+        } else {
+            self.put_length(text.len());
+        }
         self.tail.put_slice(text.as_bytes());
+    }
+
+    /// Ends a structure, with no tagged fields.
+    pub fn end_structure(&mut self) {
+        if !self.is_fixed_width {
+            self.tail.put_u8(0);
+        }
     }
 
     pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
@@ -165,7 +185,7 @@ pub async fn read_reply(
 }
 
 pub fn decode_reply<R: Api>(bytes: Bytes, version: i16) -> io::Result<R::Response> {
-    let mut bytes = Bounded::new(bytes, R::header_version(version) >= 2);
+    let mut bytes = Bounded::new(bytes, if is_compact::<R>(version) { usize::MAX } else { MAX_FIXED_WIDTH_NUMBER });
     ResponseHeader::decode(&mut bytes, R::Response::header_version(version))
         .and_then(|_| R::Response::decode(&mut bytes, version))
         .map_err(|error| {
@@ -175,27 +195,41 @@ pub fn decode_reply<R: Api>(bytes: Bytes, version: i16) -> io::Result<R::Respons
 
 /// Decodes a message of the old, fixed-width kind whose only 32-bit numbers are lengths.
 pub fn decode<T: Decodable>(bytes: Bytes, version: i16) -> Option<T> {
-    T::decode(&mut Bounded::new(bytes, false), version).ok()
+    T::decode(&mut Bounded::new(bytes, 0), version).ok()
 }
 
-/// Bytes that refuse a length longer than themselves. The decoder allocates for an array before it reads one element,
-/// so a damaged count could otherwise ask for terabytes.
+/// Whether lengths are varints and there are tagged fields, as in the later versions of each request.
+fn is_compact<R: Api>(version: i16) -> bool {
+    R::header_version(version) >= 2
+}
+
+/// Bytes that give no length far beyond their own. The decoder allocates for an array before it reads one element, so
+/// a damaged count could otherwise ask for terabytes.
 struct Bounded {
     bytes: Bytes,
-    /// Lengths are varints, which the decoder reads byte by byte. Otherwise they are 32 bits wide.
-    compact: bool,
-    varint: u64,
-    shift: u32,
+    /// A 32-bit number above this is taken for a length.
+    max_number: usize,
+    /// The bits of a varint that the decoder, which reads byte by byte, has yet to get.
+    varint: Option<u64>,
 }
 
 impl Bounded {
-    fn new(bytes: Bytes, compact: bool) -> Self {
-        Self { bytes, compact, varint: 0, shift: 0 }
+    fn new(bytes: Bytes, max_number: usize) -> Self {
+        Self { bytes, max_number, varint: None }
     }
 
-    fn allow(&self, length: usize) -> Result<(), TryGetError> {
-        let available = self.bytes.len();
-        if length <= available { Ok(()) } else { Err(TryGetError { requested: length, available }) }
+    /// A varint is a length or a tag, and only the decoder knows which. So a large one is lowered to a number that is
+    /// still too long as a length, and still unknown as a tag.
+    fn take_varint(&mut self) -> Result<u64, TryGetError> {
+        let mut number = 0;
+        for shift in (0..u32::BITS).step_by(7) {
+            let byte = self.bytes.try_get_u8()?;
+            number |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                break;
+            }
+        }
+        Ok(number.min(self.bytes.len() as u64 + FIRST_UNKNOWN_TAG))
     }
 }
 
@@ -213,22 +247,18 @@ impl Buf for Bounded {
     }
 
     fn try_get_u8(&mut self) -> Result<u8, TryGetError> {
-        let byte = self.bytes.try_get_u8()?;
-        self.varint |= u64::from(byte & 0x7f) << self.shift;
-        // One byte alone may be a flag or a tag, and is harmless as a length.
-        if self.shift > 0 {
-            self.allow(self.varint.saturating_sub(1) as usize)?;
-        }
-        (self.varint, self.shift) = if byte < 0x80 { (0, 0) } else { (self.varint, (self.shift + 7).min(35)) };
-        Ok(byte)
+        let bits = match self.varint.take() {
+            Some(bits) => bits,
+            None => self.take_varint()?,
+        };
+        self.varint = Some(bits >> 7).filter(|rest| *rest > 0);
+        Ok(if self.varint.is_some() { bits as u8 | 0x80 } else { bits as u8 })
     }
 
     fn try_get_i32(&mut self) -> Result<i32, TryGetError> {
         let number = self.bytes.try_get_i32()?;
-        if !self.compact {
-            self.allow(number.max(0) as usize)?;
-        }
-        Ok(number)
+        let (requested, available) = (number.max(0) as usize, self.bytes.len());
+        if requested > available.max(self.max_number) { Err(TryGetError { requested, available }) } else { Ok(number) }
     }
 }
 
@@ -257,6 +287,34 @@ mod tests {
     }
 
     #[test]
+    fn an_unknown_tagged_field_is_skipped_whatever_its_number() {
+        for tag in [100, 128, 10_000, 1 << 16, i32::MAX as usize] {
+            let mut reply = Frame::default();
+            // The header, no throttling, no brokers, no cluster id and a controller.
+            reply.tail.put_slice(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0]);
+            reply.put_length(2);
+            for name in ["orders", "prices"] {
+                reply.tail.put_i16(0);
+                reply.put_text(name);
+                // Its id, that it is not internal, no partitions, its operations and one tagged field.
+                reply.tail.put_slice(&[&[7; 16][..], &[0, 1, 0, 0, 0, 0, 1]].concat());
+                [tag, 200].into_iter().for_each(|number| reply.put_length(number - 1));
+                reply.tail.put_bytes(0xff, 200);
+            }
+            reply.tail.put_u8(0);
+            let topics = decode_reply::<MetadataRequest>(reply.tail.freeze(), 12).unwrap().topics;
+            let names = topics.iter().map(|topic| topic.name.as_ref().unwrap().as_str());
+            assert_eq!(Vec::from_iter(names), ["orders", "prices"]);
+        }
+    }
+
+    #[test]
+    fn a_number_in_a_reply_of_fixed_widths_is_not_taken_for_a_length() {
+        let reply = Bytes::from([&[0; 4][..], &600_000_i32.to_be_bytes(), &[0; 2]].concat());
+        assert_eq!(decode_reply::<AddOffsetsToTxnRequest>(reply, 1).unwrap().throttle_time_ms, 600_000);
+    }
+
+    #[test]
     fn no_reply_causes_a_panic() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5_000 {
@@ -264,6 +322,7 @@ mod tests {
             let reply: Bytes = (0..120).map(byte).collect();
             let _ = decode_reply::<MetadataRequest>(reply.clone(), 12);
             let _ = decode_reply::<FetchRequest>(reply.clone(), 13);
+            let _ = decode_reply::<ProduceRequest>(reply.clone(), 7);
             assert!(decode_reply::<JoinGroupRequest>(reply.slice(..12), 9).is_err());
         }
     }

@@ -2,11 +2,13 @@
 
 mod commits;
 mod interop;
+mod limits;
 mod outages;
 mod reads;
 #[path = "../../../../tests/kafka/support/mod.rs"]
 mod support;
 mod topics;
+mod versions;
 
 use std::io::Seek;
 

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::coordinator::{Coordinator, Key};
 use super::support::Brokers;
 use super::*;
-use crate::log::Recovery::{OutOfRange, Retry};
+use crate::log::Recovery::{Fenced, OutOfRange, Rejoin, Replaced, Retry};
 use crate::log::contract::group::{Peer, write_as};
 
 #[tokio::test]
@@ -71,6 +71,60 @@ async fn calls_say_retry_while_the_broker_is_away_and_work_again_when_it_is_back
     }))
     .await;
     assert_eq!(shown(&f.chunks(&kept, kept_end).await), "b");
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/kafka/run"]
+async fn a_static_member_outlasts_a_coordinator_that_restarts_between_join_and_sync() {
+    let brokers = Arc::new(Brokers::start(1, &[]));
+    let (_, f) = connect(&brokers.addresses()[0], &[("default.api.timeout.ms", "120000")]).await;
+    let [mut a, mut b, mut restarted] = ["a", "b", "b"].map(|id| Peer::of(&f, id, id, LONG));
+    a.settle().await;
+    a.admit(&mut b).await;
+    let restart = async {
+        b.member.heartbeat().await.unwrap();
+        restarted.join().await.unwrap()
+    };
+    let lost = tokio::join!(a.join(), restart).1.membership.generation;
+
+    brokers.kill(1);
+    let restarting = brokers.clone();
+    blocking(move || restarting.restart()).await;
+    assert_eq!(recovery(a.member.sync(Vec::new()).await), Rejoin);
+    assert_eq!(recovery(restarted.member.sync(Vec::new()).await), Fenced);
+    restarted.join().await.unwrap();
+    restarted.member.sync(Vec::new()).await.unwrap();
+    let (_, again) = in_time(async { tokio::join!(a.settle(), restarted.follow()) }).await;
+    assert_eq!(again.membership.generation, lost, "the same number is given twice");
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/kafka/run"]
+async fn a_static_member_outlasts_its_own_join_that_arrives_late() {
+    let (proxy, _, f) = behind_proxy(&[]).await;
+    let mut peer = Peer::of(&f, "a", "a", LONG);
+    proxy.once(ApiKey::JoinGroup, Fate::Delay);
+    peer.settle().await;
+    assert_eq!(proxy.deliver_late(), 1);
+    assert_eq!(recovery(peer.member.heartbeat().await), Fenced);
+    peer.join().await.unwrap();
+    peer.member.sync(Vec::new()).await.unwrap();
+
+    Peer::of(&f, "a", "twin", LONG).join().await.unwrap();
+    assert_eq!(recovery(peer.member.heartbeat().await), Replaced);
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/kafka/run"]
+async fn a_static_member_that_is_replaced_twice_before_its_assignment_gives_way() {
+    let (_, f) = shared().await;
+    Peer::of(&f, "a", "first", LONG).settle().await;
+    let mut peer = Peer::of(&f, "a", "a", LONG);
+    for expected in [Fenced, Replaced] {
+        peer.join().await.unwrap();
+        Peer::of(&f, "a", "twin", LONG).join().await.unwrap();
+        assert_eq!(recovery(peer.member.sync(Vec::new()).await), expected);
+    }
 }
 
 #[tokio::test]
