@@ -77,6 +77,8 @@ struct Desk {
     membership: Option<Membership>,
     /// Of the last join, in any tenure.
     generation: Option<i32>,
+    /// Counts its joins and its syncs.
+    group_replies: u64,
     /// The generation of the last assignment.
     synced: i32,
     /// The report that has not been answered. With none, the member is between rebalances.

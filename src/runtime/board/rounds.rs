@@ -34,10 +34,18 @@ impl Board {
         let desk = self.desk_mut(worker);
         (desk.generation, desk.has_led) = (Some(membership.generation), leads);
         desk.membership = Some(membership);
+        desk.group_replies += 1;
+    }
+
+    /// Rises with each join and each sync. The generation need not: a coordinator that restarts during a round gives
+    /// the same number again.
+    pub(in crate::runtime) fn group_replies(&self, worker: u16) -> u64 {
+        self.desk(worker).group_replies
     }
 
     /// Ends a round. `catalog` has been read as far as the assignment asks.
     pub(in crate::runtime) fn synced(&mut self, worker: u16, assignment: Assignment, catalog: &Catalog) {
+        self.desk_mut(worker).group_replies += 1;
         let Some(sent) = self.desk_mut(worker).sent.take() else { return };
         if sent.tenure != self.desk(worker).tenure {
             return;

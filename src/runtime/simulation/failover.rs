@@ -120,6 +120,25 @@ fn a3_a_restart_with_an_empty_disk_never_holds_a_task_twice() {
 }
 
 #[test]
+fn a_refused_commit_goes_on_when_the_group_gives_the_same_generation_again() {
+    simulate(1, async |world| {
+        world.run_on(&["a"]).await;
+        let lost = world.generation() + 1;
+        world.link("a").syncs.close();
+        world.node("a").board.update(Board::call_round);
+        world.pass(SESSION_TIMEOUT / 8).await;
+
+        *world.link("a").lost_generation.lock() = Some(lost);
+        let refused = world.network.0.lock().refused_fences;
+        world.feed("t", 20).await;
+        world.until("a refused commit", |world| world.network.0.lock().refused_fences > refused).await;
+        world.link("a").syncs.open();
+        world.assert_exact("t").await;
+        assert_eq!(world.generation(), lost);
+    });
+}
+
+#[test]
 fn a_process_whose_instance_id_is_taken_stops() {
     simulate(1, async |world| {
         world.settings = Settings { workers: 2, is_static: true, ..world.settings };

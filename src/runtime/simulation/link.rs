@@ -56,6 +56,9 @@ pub struct Link {
     pub joins: [Gate; MAX_WORKERS],
     /// Keeps a copy from learning how far it is.
     pub changelog_ends: Gate,
+    pub syncs: Gate,
+    /// The group's coordinator restarted before it had stored this generation, and so gives its number again.
+    pub lost_generation: Mutex<Option<i32>>,
     /// For the next commits.
     pub commit_faults: Mutex<Vec<CommitFault>>,
     /// Its members report in a format that no leader knows.
@@ -99,6 +102,8 @@ impl Link {
             workers,
             joins,
             changelog_ends,
+            syncs: Gate::default(),
+            lost_generation: Mutex::default(),
             commit_faults,
             is_newer,
             this: this.clone(),
@@ -213,7 +218,11 @@ impl Writer for Linked<Box<dyn Writer>> {
     }
 
     async fn commit(&mut self, fence: Option<&Fence>) -> Result<Vec<(Partition, Offset)>> {
-        let fence = fence.filter(|_| !self.link.network.0.lock().drops_fences);
+        let mut fence = fence.filter(|_| !self.link.network.0.lock().drops_fences).cloned();
+        if let (Some(Fence { membership, .. }), Some(lost)) = (&mut fence, *self.link.lost_generation.lock()) {
+            membership.generation += i32::from(membership.generation >= lost);
+        }
+        let fence = fence.as_ref();
         let fault = self.link.commit_faults.lock().pop();
         let recovery = match fault {
             None => {
@@ -241,10 +250,19 @@ impl Member for Linked<Box<dyn Member>> {
     async fn join(&mut self, subscription: Bytes) -> Result<Joined> {
         let is_newer = self.link.is_newer.load(Ordering::Relaxed);
         let subscription = if is_newer { Bytes::from_static(&[u8::MAX]) } else { subscription };
-        self.link.joins[self.worker].guard(self.link.carry(self.inner.join(subscription))).await
+        let mut joined = self.link.joins[self.worker].guard(self.link.carry(self.inner.join(subscription))).await?;
+        if let Some(lost) = *self.link.lost_generation.lock() {
+            joined.membership.generation -= i32::from(joined.membership.generation > lost);
+        }
+        Ok(joined)
     }
 
     async fn sync(&mut self, assignments: Vec<(MemberId, Bytes)>) -> Result<Bytes> {
+        let lost_before = *self.link.lost_generation.lock();
+        self.link.syncs.guard(async {}).await;
+        if *self.link.lost_generation.lock() != lost_before {
+            return Err(LogError::new(Recovery::Rejoin, "the coordinator does not know this generation"));
+        }
         self.link.carry(self.inner.sync(assignments)).await
     }
 

@@ -2,11 +2,15 @@
 //!
 //! Five eighths are for state, a quarter for the two epochs and an eighth for input.
 
+use std::time::Duration;
+
 use super::intake::TURN_BYTES;
 use crate::runtime::Config;
 
 /// Larger epochs of output save nothing more.
 const MAX_TASK_EPOCH_BYTES: usize = 4 << 20;
+/// A commit that is slow with less than this is not slow for its size.
+const MIN_PACED_EPOCH_BYTES: usize = 128 << 10;
 
 /// How much a task does at once.
 #[derive(Clone, Copy)]
@@ -42,6 +46,8 @@ pub struct Budget {
     pub input_bytes: usize,
     /// For the open epochs of all the worker's tasks. As much again may be in flight.
     pub epoch_bytes: usize,
+    /// What `epoch_bytes` is while the log keeps up.
+    max_epoch_bytes: usize,
     /// For each state. Those that need less leave it higher for the others.
     pub cache_bytes: usize,
     state_bytes: usize,
@@ -60,6 +66,7 @@ impl Budget {
             fetch_bytes: eighth.min(TURN_BYTES),
             input_bytes: eighth,
             epoch_bytes: eighth,
+            max_epoch_bytes: eighth,
             cache_bytes: 5 * eighth,
             state_bytes: 5 * eighth,
             shared_at_bytes: 0,
@@ -77,6 +84,17 @@ impl Budget {
                 write_bytes: usize::MAX,
                 joins_commits: true,
             },
+        }
+    }
+
+    /// Keeps epochs to what the log takes in a quarter of a transaction's `timeout`, as under a quota or on a slow link.
+    pub fn note_commit(&mut self, bytes: usize, took: Duration, timeout: Duration) {
+        let aim = timeout / 4;
+        if took <= aim / 2 {
+            self.epoch_bytes = self.epoch_bytes.saturating_mul(2).min(self.max_epoch_bytes);
+        } else if took > aim && bytes > MIN_PACED_EPOCH_BYTES {
+            let fitting = (bytes as f64 * aim.div_duration_f64(took)) as usize;
+            self.epoch_bytes = fitting.max(MIN_PACED_EPOCH_BYTES).min(self.epoch_bytes);
         }
     }
 
@@ -107,6 +125,17 @@ impl Budget {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn epochs_shrink_to_what_a_slow_log_takes_and_grow_back() {
+        let mut budget = Budget::with(256 << 20);
+        let mut commit = |bytes, seconds| {
+            budget.note_commit(bytes, Duration::from_secs(seconds), Duration::from_secs(8));
+            budget.epoch_bytes >> 20
+        };
+        assert_eq!([commit(32 << 20, 2), commit(1000, 60), commit(32 << 20, 16), commit(4 << 20, 2)], [32, 32, 4, 4]);
+        assert_eq!([(); 4].map(|()| commit(1000, 0)), [8, 16, 32, 32]);
+    }
 
     #[test]
     fn busy_states_share_what_idle_ones_leave() {

@@ -1,11 +1,12 @@
 //! Commits one epoch at a time, on the I/O runtime, while the worker goes on with the next.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
 
 use crate::cluster::TaskKey;
-use crate::log::{Fence, LogError, Membership, Recovery, Result, Writer};
+use crate::log::{Fence, LogError, Recovery, Result, Writer};
 use crate::model::{Name, Offset, Partition};
 use crate::runtime::backoff::Backoff;
 use crate::runtime::board::Tenure;
@@ -28,6 +29,8 @@ pub struct Ended {
     pub committed: Vec<Part>,
     pub ends: Vec<(Partition, Offset)>,
     pub refused: Vec<(TaskKey, LogError)>,
+    /// How many bytes the last attempt wrote, and how long it took.
+    pub pace: Option<(usize, Duration)>,
 }
 
 pub struct Committer {
@@ -90,12 +93,15 @@ impl Transactions {
             self.writer = None;
         }
         let mut ended = Ended { tenure, ..Ended::default() };
-        let (mut backoff, mut refused_generation) = (Backoff::default(), None);
+        let (mut backoff, mut refused_at) = (Backoff::default(), None);
         let journal = self.node.journal.clone();
         let mut effort = journal.effort(COMMITTING);
-        while !parts.is_empty() && self.await_membership(tenure, refused_generation).await {
+        while !parts.is_empty() && self.await_membership(tenure, refused_at).await {
             let began = tokio::time::Instant::now();
-            let (error, generation) = match self.attempt(tenure, &parts).await {
+            let outcome = self.attempt(tenure, &parts).await;
+            let bytes = parts.iter().flat_map(|part| &part.sealed.writes).map(|(_, batch)| batch.len_bytes()).sum();
+            ended.pace = Some((bytes, began.elapsed()));
+            let (error, fenced_at) = match outcome {
                 Ok(ends) => {
                     effort.succeed();
                     self.node.commit_times.lock().note(began.elapsed());
@@ -110,7 +116,7 @@ impl Transactions {
                 |part: &Part| part.sealed.writes.iter().any(|(to, _)| Some(&to.topic) == error.topic.as_ref());
             match error.recovery {
                 // Every task here was reported as held in the round that is ending, so none has another owner.
-                Recovery::Rejoin => refused_generation = generation,
+                Recovery::Rejoin => refused_at = fenced_at,
                 Recovery::Fenced | Recovery::Replaced | Recovery::Unknown => {
                     // A new writer settles the last transaction, and the tasks then read back what became of it.
                     self.writer = None;
@@ -135,22 +141,22 @@ impl Transactions {
         ended
     }
 
-    /// Waits for a generation other than `refused`. Returns false if the tenure has ended.
-    async fn await_membership(&mut self, tenure: Tenure, refused: Option<i32>) -> bool {
+    /// Waits until the group has replied again since a fence was refused. Returns false if the tenure has ended.
+    async fn await_membership(&mut self, tenure: Tenure, refused_at: Option<u64>) -> bool {
         let worker = self.worker;
         let decide = |board: &Board| match board.membership(worker, tenure) {
-            Some(membership) => (Some(membership.generation) != refused).then_some(true),
+            Some(_) => (Some(board.group_replies(worker)) != refused_at).then_some(true),
             None => Some(false),
         };
         self.node.board.until(decide).await
     }
 
-    /// An error comes with the generation that the fence named, if it got that far.
+    /// An error comes with [`Board::group_replies`] as of the fence, if it got that far.
     async fn attempt(
         &mut self,
         tenure: Tenure,
         parts: &[Part],
-    ) -> std::result::Result<Vec<(Partition, Offset)>, (LogError, Option<i32>)> {
+    ) -> std::result::Result<Vec<(Partition, Offset)>, (LogError, Option<u64>)> {
         let (node, worker) = (self.node.clone(), self.worker);
         let early = |error| (error, None);
         let progress = parts.iter().flat_map(|part| {
@@ -162,13 +168,15 @@ impl Transactions {
         writer.append(&batches).await.map_err(early)?;
 
         // Taken as late as possible, since any rebalance meanwhile would have it refused.
-        let membership: Option<Membership> = node.board.lock().membership(worker, tenure).cloned();
+        let (membership, replies) = {
+            let board = node.board.lock();
+            (board.membership(worker, tenure).cloned(), board.group_replies(worker))
+        };
         let Some(membership) = membership else {
             return Err(early(LogError::new(Recovery::Fenced, "the worker has lost its tasks")));
         };
-        let generation = Some(membership.generation);
         let fence = Fence { membership, anchor: node.progress.anchor().clone() };
-        writer.commit(Some(&fence)).await.map_err(|error| (error, generation))
+        writer.commit(Some(&fence)).await.map_err(|error| (error, Some(replies)))
     }
 
     async fn writer(&mut self) -> Result<&mut Box<dyn Writer>> {

@@ -196,7 +196,10 @@ impl Worker {
         }
     }
 
-    fn end_epoch(&mut self, Ended { tenure, committed, ends, refused }: Ended) {
+    fn end_epoch(&mut self, Ended { tenure, committed, ends, refused, pace }: Ended) {
+        if let Some((bytes, took)) = pace {
+            self.budget.note_commit(bytes, took, self.node.config.session_timeout);
+        }
         // The tasks of another tenure are gone, and those here now may have the same keys.
         if tenure != self.tenure || tenure != self.node.board.lock().tenure(self.number) {
             return;
