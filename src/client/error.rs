@@ -1,6 +1,6 @@
 //! Why a client's call failed.
 
-use crate::log::LogError;
+use crate::log::{LogError, Recovery};
 
 /// Why a call of a [`Client`](super::Client) failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,6 +21,12 @@ pub enum ClientError {
     /// The log could not be reached, or refused.
     #[error("{0}")]
     Log(String),
+}
+
+impl ClientError {
+    pub(crate) fn of_commit(error: LogError) -> Self {
+        if error.recovery == Recovery::Unknown { Self::Uncertain(error.message) } else { error.into() }
+    }
 }
 
 impl From<LogError> for ClientError {

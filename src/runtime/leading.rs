@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 
 use super::catalog::CatalogTopic;
 use super::directory::position_of;
-use super::{EventKind, Node};
+use super::{Appenders, EventKind, Node};
 use crate::cluster::{self, Change, Decision, Entry, Facts, Report, ResetTo, Seat, Wipe};
 use crate::log::{MemberId, Membership, Recovery, Result};
 use crate::model::{Partition, Progress, Topic, TopicId};
@@ -70,6 +70,7 @@ async fn end_transactions_of_departed(node: &Node, reports: &[Report]) {
     let mut writers = Vec::new();
     for (&process, peer) in node.catalog.tail.table().roster().iter().filter(|(id, _)| !present.contains(id)) {
         writers.push(CatalogTopic::writer_id(&node.config, process));
+        writers.extend(Appenders::writer_ids(&node.config, process));
         writers.extend(peer.workers.iter().map(|&worker| node.config.writer_id(Seat { process, worker })));
     }
     let patience = node.config.session_timeout;

@@ -8,6 +8,7 @@
 //! simulation.
 
 mod advances;
+mod appenders;
 mod backoff;
 mod batched;
 mod board;
@@ -40,6 +41,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
 
+pub use appenders::Appenders;
 pub use board::{Amendment, Arrival, Board};
 pub use commit_times::COMMIT_BUCKETS_SECONDS;
 pub use journal::{Event, EventKind, Events, Journal};

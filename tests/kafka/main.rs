@@ -4,6 +4,7 @@
 #![allow(missing_docs, clippy::new_without_default, reason = "shared helpers are public, as no crate uses them all")]
 
 mod access;
+mod appends;
 mod chaos;
 mod cluster;
 mod commands;

@@ -13,6 +13,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use serde_json::Value;
 use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
 use super::guard::{self, Guard};
 use super::openapi::Routes;
@@ -20,7 +21,7 @@ use super::stream::MAX_STREAMS;
 use crate::http::{Change, Cluster, Code, Failure};
 use crate::instance::Instance;
 use crate::instance::query::{self, Part, PartQuery, Rows};
-use crate::runtime::{Event, Status};
+use crate::runtime::{Appenders, Event, Status};
 use extract::{Body, NoQuery, Path, Query};
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -31,6 +32,8 @@ pub struct Api {
     instance: Instance,
     streams: Arc<Semaphore>,
     description: Value,
+    appenders: Arc<Appenders>,
+    _background: JoinSet<()>,
 }
 
 pub fn router(instance: Instance, guard: Guard) -> Router {
@@ -40,7 +43,11 @@ pub fn router(instance: Instance, guard: Guard) -> Router {
     of_instance(&mut routes);
     of_topologies(&mut routes);
     of_records(&mut routes);
-    let api = Api { instance, streams: Arc::new(Semaphore::new(MAX_STREAMS)), description: routes.document() };
+    let (appenders, mut background) = (Arc::new(Appenders::new(instance.node())), JoinSet::new());
+    let starting = appenders.clone();
+    background.spawn(async move { starting.end_earlier_transactions().await });
+    let (streams, description) = (Arc::new(Semaphore::new(MAX_STREAMS)), routes.document());
+    let api = Api { instance, streams, description, appenders, _background: background };
     let wrong_method = async || Code::MethodNotAllowed.failure("this route takes other methods");
     (routes.guarded.fallback(async || Code::NotFound.failure("there is no such route; /openapi.json lists them")))
         .method_not_allowed_fallback(wrong_method)

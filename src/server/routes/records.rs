@@ -130,22 +130,16 @@ pub async fn append(
     let access = if registry.is_some() { Access::Full } else { Access::None };
     let converter = Converter::of(&topic, &plan.encoding, access, registry);
     let records = tokio::task::block_in_place(|| appending.read(&lines, &plan.encoding, converter))?;
-    let client = Client::of(api.instance.node().log.clone());
-    // On its own, so that a client that goes away leaves no transaction open.
-    let written = tokio::spawn(async move {
-        let mut producer = client.producer(&topic, 1).await?;
-        for record in &records {
-            if let Err(error) = producer.send(record).await {
-                return producer.abort().await.and(Err(error));
-            }
-        }
-        Ok(Appended { records: producer.commit().await?, topic })
-    });
     let refusal = |error: ClientError| match error {
         ClientError::TooLarge(_) => Code::TooLarge.failure(error.to_string()),
         _ => Code::Unavailable.failure(error.to_string()),
     };
-    written.await.map_err(|_| Code::Unavailable.because("the instance has stopped"))?.map(Json).map_err(refusal)
+    let count = records.len() as u64;
+    let batches = Client::of(api.instance.node().log.clone()).batches(&topic, records).await.map_err(refusal)?;
+    let committed = api.appenders.clone().commit(batches).await;
+    let committed = committed.ok_or_else(|| Code::Unavailable.because("the instance has stopped"))?;
+    committed.map_err(|error| refusal(ClientError::of_commit(error)))?;
+    Ok(Json(Appended { topic, records: count }))
 }
 
 impl Appending {
