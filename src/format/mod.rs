@@ -63,7 +63,7 @@ pub trait Codec: Encoding {
         raw.encoding.name() == self.name()
     }
 
-    /// This format as it reads with `schemas` and writes under `subject`. `None` if they make no difference to it.
+    /// This format as it reads and writes under `subject`, with `schemas`. `None` if they make no difference to it.
     fn bind(&self, _schemas: &Schemas, _subject: &str) -> Option<Arc<dyn Codec>> {
         None
     }
@@ -97,9 +97,9 @@ impl Decoder {
         }
     }
 
-    /// Lets it use `schemas`.
-    pub fn bind(&mut self, schemas: &Schemas) {
-        bind(&mut self.codec, schemas, "");
+    /// Lets it use `schemas`, for the values of `topic`.
+    pub fn bind(&mut self, schemas: &Schemas, topic: &str) {
+        bind(&mut self.codec, schemas, topic);
     }
 
     /// Validates a record's value. A tombstone gives [`Body::Null`], and so does a format's own null.

@@ -58,6 +58,8 @@ pub(super) fn left_out(kind: SchemaKind) -> String {
 #[derive(Clone, Debug)]
 pub struct Registered {
     pub id: u32,
+    /// The part of the registry in which `id` has this meaning, unless that is the default one.
+    pub context: Option<String>,
     pub schema: Arc<Schema>,
 }
 
@@ -84,9 +86,10 @@ pub struct Schemas {
     pub access: Access,
     /// How values are fitted to a schema on writing.
     pub fit: Fit,
-    by_id: BTreeMap<u32, Option<Arc<Schema>>>,
+    /// By the subject that it was asked for under, and its id.
+    by_id: BTreeMap<(String, u32), Answer>,
     /// Oldest first, each with when [`Self::expire`] first met it.
-    unknown_ids: VecDeque<(u32, Option<Millis>)>,
+    unknown_ids: VecDeque<((String, u32), Option<Millis>)>,
     by_subject: BTreeMap<SchemaRequest, Answer>,
 }
 
@@ -96,16 +99,19 @@ impl Schemas {
     }
 
     pub fn learn(&mut self, request: SchemaRequest, answer: Answer) {
-        match (&request, &answer) {
-            (_, Some(Registered { id, schema })) => drop(self.by_id.insert(*id, Some(schema.clone()))),
-            (SchemaRequest::Id(id), None) => {
-                self.by_id.insert(*id, None);
-                self.unknown_ids.push_back((*id, None));
+        match request {
+            SchemaRequest::Id { id, subject } => {
+                if answer.is_none() {
+                    self.unknown_ids.push_back(((subject.clone(), id), None));
+                }
+                self.by_id.insert((subject, id), answer);
             }
-            _ => {}
-        }
-        if !matches!(request, SchemaRequest::Id(_)) {
-            self.by_subject.insert(request, answer);
+            SchemaRequest::Latest { ref subject, .. } | SchemaRequest::Register { ref subject, .. } => {
+                if let Some(registered) = &answer {
+                    self.by_id.insert((subject.clone(), registered.id), answer.clone());
+                }
+                self.by_subject.insert(request, answer);
+            }
         }
     }
 
@@ -136,8 +142,15 @@ impl Schemas {
         }
     }
 
-    pub(super) fn ids(&self) -> impl Iterator<Item = (u32, Option<&Arc<Schema>>)> {
-        self.by_id.iter().map(|(id, schema)| (*id, schema.as_ref()))
+    /// The ids that were asked for under `subject`.
+    pub(super) fn ids(&self, subject: &str) -> impl Iterator<Item = (u32, Option<&Arc<Schema>>)> {
+        let own = self.by_id.range((subject.to_owned(), 0)..=(subject.to_owned(), u32::MAX));
+        own.map(|((_, id), answer)| (*id, answer.as_ref().map(|registered| &registered.schema)))
+    }
+
+    /// Every schema at hand, with the subject that it was asked for under.
+    pub(super) fn registered(&self) -> impl Iterator<Item = (&str, &Registered)> {
+        self.by_id.iter().filter_map(|((subject, _), answer)| Some((subject.as_str(), answer.as_ref()?)))
     }
 
     pub fn about_subject(&self, request: &SchemaRequest) -> Option<&Answer> {

@@ -133,7 +133,10 @@ fn avro(input: &[u8]) {
     let file = SchemaFile { name: "writer".into(), text: String::from_utf8_lossy(text).into(), references: Vec::new() };
     let parsed = format::Schema::parse(&SchemaText { kind: SchemaKind::Avro, files: vec![file] });
     let mut schemas = Schemas::new(Access::Full);
-    schemas.learn(SchemaRequest::Id(1), Some(Registered { id: 1, schema: parsed.expect("it was parsed").into() }));
+    schemas.learn(
+        SchemaRequest::Id { id: 1, subject: "subject".into() },
+        Some(Registered { id: 1, context: None, schema: parsed.expect("it was parsed").into() }),
+    );
     let codec = Framed::new(Origin::Local(reader.into())).bind(&schemas, "subject").expect("it uses schemas");
     read_both_ways(&mut decoder(&codec), &*codec, &[&[0, 0, 0, 0, 1], bytes].concat());
 }

@@ -12,6 +12,7 @@
 
 pub mod aggregate;
 mod browse;
+mod by_topic;
 pub mod call;
 mod changes;
 mod context;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::by_topic::ByTopic;
 use super::source_clock::time_of_timestamp;
 use super::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
 use crate::expr::Expr;
@@ -24,8 +25,7 @@ pub struct SourceSpec {
 #[derive(Clone)]
 pub struct Source {
     spec: Arc<SourceSpec>,
-    decoder: Decoder,
-    key_format: KeyFormat,
+    formats: ByTopic<(Decoder, KeyFormat)>,
     /// A step keeps state by this source's keys, with no repartition between.
     must_be_placed: bool,
     uses_time: bool,
@@ -36,16 +36,9 @@ pub struct Source {
 impl Source {
     pub fn new(spec: SourceSpec) -> Self {
         let decoder = Decoder::new(spec.codec.clone(), &Projection::default());
-        let (key_format, decoded_key, computed_key) = (spec.key_format.clone(), Vec::new(), Vec::new());
-        Self {
-            spec: Arc::new(spec),
-            decoder,
-            key_format,
-            must_be_placed: false,
-            uses_time: false,
-            decoded_key,
-            computed_key,
-        }
+        let formats = ByTopic::new((decoder, spec.key_format.clone()));
+        let (decoded_key, computed_key) = Default::default();
+        Self { spec: Arc::new(spec), formats, must_be_placed: false, uses_time: false, decoded_key, computed_key }
     }
 }
 
@@ -53,19 +46,19 @@ impl Operator for Source {
     fn prepare(&mut self, after: Needs) -> Needs {
         let own = [&self.spec.key, &self.spec.time].into_iter().flatten();
         let needs = own.fold(after, |needs, expr| needs.reading(expr.reads()));
-        self.decoder = Decoder::new(self.spec.codec.clone(), &needs.fields);
+        let decoder = Decoder::new(self.spec.codec.clone(), &needs.fields);
+        self.formats = ByTopic::new((decoder, self.spec.key_format.clone()));
         (self.must_be_placed, self.uses_time) = (needs.placement, needs.time);
         needs
     }
 
-    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
-        self.decoder.bind(&cx.work.schemas);
-        self.key_format.bind(&cx.work.schemas, "");
+    fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
+        self.formats.clear();
         Ok(())
     }
 
     fn key_use(&self) -> KeyUse<'_> {
-        if self.spec.key.is_none() && matches!(self.key_format, KeyFormat::Plain) {
+        if self.spec.key.is_none() && matches!(self.spec.key_format, KeyFormat::Plain) {
             KeyUse::Keeps
         } else {
             KeyUse::Other
@@ -78,8 +71,13 @@ impl Operator for Source {
         if self.must_be_placed {
             check_placement(read.key, cx)?;
         }
-        let value = self.decoder.decode(read.value)?;
-        let key = self.key_format.decode(read.key, &mut self.decoded_key)?;
+        let topic = &cx.work.reading.partition.topic;
+        let (decoder, key_format) = self.formats.of(topic, |(decoder, key_format)| {
+            decoder.bind(&cx.work.schemas, topic.as_str());
+            key_format.bind(&cx.work.schemas, topic.as_str());
+        });
+        let value = decoder.decode(read.value)?;
+        let key = key_format.decode(read.key, &mut self.decoded_key)?;
         let mut record = Record { key, value, time: read.timestamp, headers: read.headers, ..*record };
 
         let time = match &spec.time {

@@ -41,8 +41,8 @@ pub struct SchemaFile {
 /// A question for the registry. `Display` says what is waited for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SchemaRequest {
-    /// The schema that a record names.
-    Id(u32),
+    /// The schema that a record names. Each context of a registry has its own ids, and the subject decides which.
+    Id { id: u32, subject: String },
     /// The subject's latest schema, which must be of this kind and have this message, if they are given.
     Latest { subject: String, kind: Option<SchemaKind>, message: Option<String>, may_be_absent: bool },
     /// The id of a local schema, which is registered under the subject if it is not there yet.
@@ -52,7 +52,7 @@ pub enum SchemaRequest {
 impl fmt::Display for SchemaRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Id(id) => write!(f, "schema {id}"),
+            Self::Id { id, .. } => write!(f, "schema {id}"),
             Self::Latest { subject, .. } => write!(f, "the latest schema of subject `{subject}`"),
             Self::Register { subject, .. } => write!(f, "the id of the local schema under subject `{subject}`"),
         }

@@ -53,16 +53,22 @@ impl Http {
         Ok(Self { client, urls, user, token_file: config.token_file.clone() })
     }
 
+    /// Whether its URL names a context, as `/contexts/.eu` does. The registry then keeps every request within that.
+    pub fn is_within_context(&self) -> bool {
+        self.urls.iter().any(|url| url.path().contains("/contexts/"))
+    }
+
     /// Gets `path`, or posts `body` to it. `None` if the registry says that there is no such thing. One replica may
     /// lag, so the other URLs are asked before that is believed.
     pub async fn call<T: DeserializeOwned>(
         &self,
         path: &[&str],
+        query: &[(&str, &str)],
         body: Option<&serde_json::Value>,
     ) -> Result<Option<T>, String> {
         let (mut causes, mut is_absent) = (Vec::new(), false);
         for url in &self.urls {
-            match self.call_at(url.clone(), path, body).await {
+            match self.call_at(url.clone(), path, query, body).await {
                 Ok(None) => is_absent = true,
                 Ok(reply) => return Ok(reply),
                 Err(cause) => {
@@ -78,9 +84,13 @@ impl Http {
         &self,
         mut url: Url,
         path: &[&str],
+        query: &[(&str, &str)],
         body: Option<&serde_json::Value>,
     ) -> Result<Option<T>, String> {
         url.path_segments_mut().map_err(|()| "has a URL with no path")?.pop_if_empty().extend(path);
+        for (name, value) in query {
+            url.query_pairs_mut().append_pair(name, value);
+        }
         let mut request = self.client.request(if body.is_some() { Method::POST } else { Method::GET }, url);
         request = request.header(ACCEPT, format!("{MEDIA_TYPE}, application/json"));
         if let Some(body) = body {
@@ -122,8 +132,9 @@ fn interpret<T: DeserializeOwned>(status: StatusCode, reply: &[u8]) -> Result<Op
 }
 
 fn token(file: &Path) -> Result<String, String> {
-    let bytes = std::fs::read(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-    let token = String::from_utf8(bytes).unwrap_or_default().trim().to_owned();
+    let text =
+        crate::encoding::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+    let token = text.trim().to_owned();
     let is_valid = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
     if is_valid { Ok(token) } else { Err(format!("{} does not hold a token on one line", file.display())) }
 }

@@ -80,7 +80,7 @@ impl SchemaRegistry {
             return outcome.result.clone();
         }
         let result = api::answer(&self.0.http, request).await.map_err(RegistryError);
-        let is_final = matches!((request, &result), (SchemaRequest::Id(_), Ok(Some(_))));
+        let is_final = matches!((request, &result), (SchemaRequest::Id { .. }, Ok(Some(_))));
         *kept = Some(Outcome { result: result.clone(), expires: (!is_final).then(|| Instant::now() + REUSE) });
         result
     }

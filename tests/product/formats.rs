@@ -89,8 +89,13 @@ fn versions_mix_in_a_topic_and_only_a_record_at_fault_is_rejected() {
     let asked = registry.state().requests.clone();
     assert_eq!(
         asked,
-        ["schemas/ids/1", "subjects/large-value/versions/latest", "schemas/ids/2", "schemas/ids/99"]
-            .map(|path| format!("GET /{path}"))
+        [
+            "schemas/ids/1?subject=orders-value",
+            "subjects/large-value/versions/latest",
+            "schemas/ids/2?subject=orders-value",
+            "schemas/ids/99?subject=orders-value"
+        ]
+        .map(|path| format!("GET /{path}"))
     );
     let newer = r#"{"note":"new","id":3,"total":99.00,"at":null}"#;
     assert_eq!(lines(run("consume large --values", "").ok()), [ROWS[1], newer]);

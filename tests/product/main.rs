@@ -4,6 +4,7 @@
 
 mod cluster;
 mod commands;
+mod contexts;
 mod counting;
 mod data_files;
 mod files;

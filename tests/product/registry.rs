@@ -14,7 +14,7 @@ pub struct Registry {
 
 #[derive(Default)]
 pub struct State {
-    /// Each subject with one of its versions. The first has the id 1.
+    /// Each subject with one of its versions. The first of each context, such as `:.eu:`, has the id 1.
     pub schemas: Vec<(String, Value)>,
     /// The `Authorization` header that it requires.
     pub authorization: Option<String>,
@@ -69,9 +69,15 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     write!(stream, "HTTP/1.1 {status} X\r\nconnection: close\r\n\r\n{reply}")
 }
 
+/// A subject's context, and its name there.
+fn split(subject: &str) -> (&str, &str) {
+    subject.strip_prefix(":.").and_then(|rest| rest.split_once(':')).unwrap_or(("", subject))
+}
+
 impl State {
     fn answer(&mut self, request: &str, body: Value) -> (u16, Value) {
-        let path: Vec<_> = request.split('/').collect();
+        let (path, query) = request.split_once('?').unwrap_or((request, ""));
+        let path: Vec<_> = path.split('/').collect();
         if let ["POST ", "subjects", subject, "versions"] = path[..] {
             self.schemas.push((subject.into(), body));
             return (200, json!({"id": self.schemas.len()}));
@@ -79,14 +85,22 @@ impl State {
         let described = |(at, (subject, stored)): (usize, &(String, Value))| {
             let mut stored = stored.clone();
             let version = self.schemas[..=at].iter().filter(|other| other.0 == *subject).count();
-            (stored["id"], stored["subject"], stored["version"]) = (json!(at + 1), json!(subject), json!(version));
+            let id = self.schemas[..=at].iter().filter(|other| split(&other.0).0 == split(subject).0).count();
+            (stored["id"], stored["subject"], stored["version"]) = (json!(id), json!(subject), json!(version));
             stored
         };
         let mut all = self.schemas.iter().enumerate().map(described);
         let is = |field: &Value, text: &str| field.as_u64() == text.parse().ok();
         let found = match path[..] {
-            ["GET ", "schemas", "ids", id] => all.find(|one| is(&one["id"], id)),
+            // Other contexts are searched only for a subject that is named.
+            ["GET ", "schemas", "ids", id] => {
+                let subject = |one: &Value| one["subject"].as_str().unwrap().to_owned();
+                let mut all = all.filter(|one| is(&one["id"], id));
+                let named = all.clone().find(|one| query.strip_prefix("subject=") == Some(split(&subject(one)).1));
+                named.or_else(|| all.find(|one| split(&subject(one)).0.is_empty()))
+            }
             ["GET ", "subjects", subject, "versions", version] => {
+                let mut all = all.filter(|one| one["deleted"] != true || query == "deleted=true");
                 all.rfind(|one| one["subject"] == subject && (version == "latest" || is(&one["version"], version)))
             }
             ["POST ", "subjects", subject] => {

@@ -12,10 +12,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::local::Local;
-use super::{Access, Codec, Fit, Json, Schemas};
+use super::{Access, Codec, Fit, Json, Schema, Schemas};
 use crate::record::{Body, Decoded, Encoding, Raw, SchemaKind, Value, ValueError};
 use read::{Located, Writer};
-use write::Target;
+use write::{Target, shares_ids};
 
 /// The zero byte and the id.
 const FRAMING_BYTES: usize = 5;
@@ -37,8 +37,13 @@ pub struct Framed {
     origin: Origin,
     access: Access,
     fit: Fit,
-    /// The schemas that records were written with, by id.
+    subject: String,
+    /// The schemas that the subject's records were written with, by id.
     writers: BTreeMap<u32, Writer>,
+    /// Those of the records that may be written here, whatever their subject.
+    sources: BTreeMap<u32, Arc<Schema>>,
+    /// Whether the id of a record that was read means the same where it is written.
+    shares_ids: bool,
     target: Target,
 }
 
@@ -49,10 +54,15 @@ impl Framed {
     }
 
     fn bound(origin: Origin, schemas: &Schemas, subject: &str) -> Self {
+        // Where two contexts have one id, a record is more likely from the input's than from the output's.
+        let (own, others): (Vec<_>, Vec<_>) = schemas.registered().partition(|(under, _)| *under == subject);
         Self {
+            subject: subject.to_owned(),
+            sources: own.iter().chain(&others).map(|(_, known)| (known.id, known.schema.clone())).collect(),
+            shares_ids: shares_ids(schemas, subject),
             access: schemas.access,
             fit: schemas.fit,
-            writers: schemas.ids().map(|(id, schema)| (id, Writer::new(schema, &origin))).collect(),
+            writers: schemas.ids(subject).map(|(id, schema)| (id, Writer::new(schema, &origin))).collect(),
             target: Target::new(&origin, schemas, subject),
             origin,
         }

@@ -129,7 +129,12 @@ impl Framed {
 
     #[inline]
     fn writer(&self, id: u32) -> Result<&Writer, ValueError> {
-        self.writers.get(&id).ok_or_else(|| ValueError::awaiting(SchemaRequest::Id(id)))
+        self.writers.get(&id).ok_or_else(|| self.awaiting(id))
+    }
+
+    #[cold]
+    fn awaiting(&self, id: u32) -> ValueError {
+        ValueError::awaiting(SchemaRequest::Id { id, subject: self.subject.clone() })
     }
 }
 

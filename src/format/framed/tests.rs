@@ -12,7 +12,11 @@ const NEW: &str = r#"{"type": "record", "name": "R", "fields": [
 const OLD_RECORD: &str = "00 00000001 02 0261";
 
 fn registered(id: u32, schema: &Local) -> Option<Registered> {
-    Some(Registered { id, schema: schema.schema.clone() })
+    Some(Registered { id, context: None, schema: schema.schema.clone() })
+}
+
+fn by_id(id: u32) -> SchemaRequest {
+    SchemaRequest::Id { id, subject: "s".into() }
 }
 
 /// Ids 1 and 2 are Avro, 3 is Protobuf, and 9 is not in the registry.
@@ -20,9 +24,9 @@ fn schemas() -> Schemas {
     let file = protobuf("message A { int32 a = 1; } message M { message Inner { int32 b = 1; } }");
     let mut schemas = Schemas::new(Access::Full);
     for (id, schema) in [(1, avro(OLD)), (2, avro(NEW)), (3, file)] {
-        schemas.learn(SchemaRequest::Id(id), registered(id, &schema));
+        schemas.learn(by_id(id), registered(id, &schema));
     }
-    schemas.learn(SchemaRequest::Id(9), None);
+    schemas.learn(by_id(9), None);
     schemas
 }
 
@@ -60,7 +64,7 @@ fn each_record_is_read_with_the_schema_that_it_names() {
 #[test]
 fn only_a_schema_that_was_never_asked_for_is_awaited() {
     let codec = registry(SchemaKind::Protobuf, None, &schemas());
-    assert_eq!(codec.to_value(&hex("00 00000011 00")).unwrap_err().awaited(), Some(&SchemaRequest::Id(17)));
+    assert_eq!(codec.to_value(&hex("00 00000011 00")).unwrap_err().awaited(), Some(&by_id(17)));
     for (bytes, cause) in [
         ("00 00000009 00", "schema 9, which the Schema Registry does not have"),
         (OLD_RECORD, "for the format `avro`"),
@@ -93,10 +97,10 @@ fn output_has_the_subjects_latest_schema_or_keeps_its_own_if_there_is_none() {
 fn protobuf_output_names_its_message() {
     for (message, framing) in [(None, "00"), (Some("M"), "0202"), (Some("Inner"), "040200")] {
         let mut schemas = schemas();
-        let file = schemas.ids().find(|(id, _)| *id == 3).unwrap().1.unwrap().clone();
+        let file = schemas.ids("s").find(|(id, _)| *id == 3).unwrap().1.unwrap().clone();
         schemas.learn(
             awaited(&*registry(SchemaKind::Protobuf, message, &schemas)),
-            Some(Registered { id: 3, schema: file }),
+            Some(Registered { id: 3, context: None, schema: file }),
         );
         let bytes = written(&*registry(SchemaKind::Protobuf, message, &schemas), "{}");
         assert_eq!(bytes, Ok(hex(&format!("00 00000003 {framing}"))));
@@ -157,7 +161,7 @@ const EVENTS: &str = "message M { int32 id = 1; string name = 2; } message Delet
 /// A registry in which `schema` has the ids 4 and 5, and is the subject's latest as `latest`.
 fn with_subject(kind: SchemaKind, schema: &Local, latest: u32) -> Arc<dyn Codec> {
     let mut schemas = Schemas::new(Access::Full);
-    [4, 5].into_iter().for_each(|id| schemas.learn(SchemaRequest::Id(id), registered(id, schema)));
+    [4, 5].into_iter().for_each(|id| schemas.learn(by_id(id), registered(id, schema)));
     schemas.learn(awaited(&*registry(kind, None, &schemas)), registered(latest, schema));
     registry(kind, None, &schemas)
 }
@@ -185,7 +189,7 @@ fn a_protobuf_record_stays_the_message_that_it_was() {
 #[test]
 fn a_local_protobuf_schema_reads_only_its_own_message() {
     let mut schemas = schemas();
-    schemas.learn(SchemaRequest::Id(4), registered(4, &protobuf(EVENTS)));
+    schemas.learn(by_id(4), registered(4, &protobuf(EVENTS)));
     let [with, without] = [schemas, Schemas::default()].map(|schemas| with_local(protobuf(EVENTS), &schemas));
     let deleted = hex("00 00000004 0202 0807");
     assert_eq!(read(&*with, &deleted).unwrap_err(), "the record is a `Deleted` of schema 4, not a `M`");
@@ -214,7 +218,7 @@ fn a_changed_avro_value_keeps_the_branch_of_a_union_or_is_refused() {
 /// What the schema `ours` makes of `bytes` that were written with `theirs`.
 fn resolved(theirs: &str, ours: &str, bytes: &str) -> Result<String, String> {
     let mut schemas = Schemas::new(Access::Full);
-    schemas.learn(SchemaRequest::Id(4), registered(4, &avro(theirs)));
+    schemas.learn(by_id(4), registered(4, &avro(theirs)));
     read(&*with_local(avro(ours), &schemas), &hex(&format!("00 00000004 {bytes}")))
 }
 
@@ -309,7 +313,7 @@ fn an_unknown_id_is_asked_for_again_after_a_while() {
         registry(SchemaKind::Avro, None, schemas).to_value(&hex("00 00000009 00")).unwrap_err().awaited().is_some()
     };
     assert!(!schemas.expire(10_000) && !schemas.expire(11_000) && !awaits(&schemas));
-    schemas.learn(SchemaRequest::Id(10), None);
+    schemas.learn(by_id(10), None);
     assert!(schemas.expire(12_000) && awaits(&schemas));
-    assert_eq!(Vec::from_iter(schemas.ids().map(|(id, _)| id)), [1, 2, 3, 10]);
+    assert_eq!(Vec::from_iter(schemas.ids("s").map(|(id, _)| id)), [1, 2, 3, 10]);
 }

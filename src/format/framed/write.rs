@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::read::Writer;
 use super::{FRAMING_BYTES, Framed, Origin, unframe};
 use crate::format::local::Payload;
 use crate::format::protobuf::{self, MessageId};
@@ -46,7 +45,7 @@ impl Target {
         match schemas.about_subject(&required).or(schemas.about_subject(&optional)) {
             None => Self::Awaited(optional),
             Some(None) => Self::Absent(required),
-            Some(Some(Registered { id, schema })) => match &**schema {
+            Some(Some(Registered { id, schema, .. })) => match &**schema {
                 Schema::Protobuf(file) => match file.find(name.as_deref()) {
                     Ok(message) => Self::framed(*id, schema, Some(message)),
                     Err(_) => Self::Awaited(required),
@@ -63,6 +62,12 @@ impl Target {
         }
         Self::Ready { framing, schema: schema.clone(), message }
     }
+}
+
+/// Whether all of `schemas` are in the context of `subject`. One that has no schema yet is in the default context.
+pub fn shares_ids(schemas: &Schemas, subject: &str) -> bool {
+    let own = schemas.registered().find(|(under, _)| *under == subject).and_then(|(_, own)| own.context.as_ref());
+    schemas.registered().all(|(_, other)| other.context.as_ref() == own)
 }
 
 impl Framed {
@@ -106,8 +111,7 @@ impl Framed {
     /// The message of `file` that has the name of the one that `raw` was written as.
     fn message_of(&self, raw: &Raw<'_>, file: &protobuf::Schema) -> Option<MessageId> {
         let (id, rest) = unframe(raw.bytes).filter(|_| raw.encoding.name().starts_with(SchemaKind::Protobuf.name()))?;
-        let Writer::Other(schema) = self.writers.get(&id)? else { return None };
-        let Schema::Protobuf(theirs) = &**schema else { return None };
+        let Schema::Protobuf(theirs) = &**self.sources.get(&id)? else { return None };
         file.named(theirs.full_name(theirs.follow_indexes(rest)?.0))
     }
 
@@ -117,6 +121,7 @@ impl Framed {
         let name = raw.encoding.name();
         match &self.target {
             Target::Awaited(_) => false,
+            _ if !self.shares_ids => false,
             Target::Absent(_) => name == self.name(),
             Target::Ready { framing, schema, .. } if framing.is_empty() => {
                 let reads_framing = schema.kind() == SchemaKind::Protobuf || self.access == Access::ReadOnly;

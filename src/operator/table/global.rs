@@ -112,7 +112,7 @@ impl GlobalTable {
         now: Millis,
     ) -> Result<(), ValueError> {
         let (mut reader, budget, mut changes) = (self.spec.reader.clone(), Budget::default(), Vec::new());
-        reader.bind(schemas);
+        reader.bind(schemas, partition.topic.as_str());
         let latest = now.saturating_add(reader.spec.max_ahead);
         for record in chunk.records() {
             let record = record.map_err(|error| ValueError::new(format!("{partition}: {error}")))?;

@@ -7,6 +7,7 @@ use super::debezium::{self, Event};
 use crate::expr::{self, Budget, Env};
 use crate::format::{Decoder, KeyFormat, Projection, Schemas};
 use crate::model::Millis;
+use crate::operator::by_topic::ByTopic;
 use crate::operator::source::check_placement;
 use crate::operator::source_clock::time_of_timestamp;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record, SourceSpec};
@@ -50,10 +51,10 @@ impl RowReader {
         Self { spec: Arc::new(spec), is_debezium, decoder, key_format, row, decoded_key, unwrapped_key, computed_key }
     }
 
-    /// Lets it use `schemas`. A record that needs another gives an error that [awaits](ValueError::awaited) it.
-    pub fn bind(&mut self, schemas: &Schemas) {
-        self.decoder.bind(schemas);
-        self.key_format.bind(schemas, "");
+    /// Lets it use `schemas` for `topic`. A record that needs another [awaits](ValueError::awaited) it.
+    pub fn bind(&mut self, schemas: &Schemas, topic: &str) {
+        self.decoder.bind(schemas, topic);
+        self.key_format.bind(schemas, topic);
     }
 
     /// Gives None for a record that changes nothing.
@@ -110,7 +111,7 @@ fn key_error(error: &ValueError, has_no_value: bool) -> ValueError {
 /// Where a table's records enter. It takes those that have only their `original`, and moves their partition's clock.
 #[derive(Clone)]
 pub struct TableSource {
-    reader: RowReader,
+    readers: ByTopic<RowReader>,
     /// A step keeps state by this table's keys, with no repartition between.
     must_be_placed: bool,
     uses_time: bool,
@@ -118,7 +119,7 @@ pub struct TableSource {
 
 impl TableSource {
     pub fn new(reader: RowReader) -> Self {
-        Self { reader, must_be_placed: false, uses_time: false }
+        Self { readers: ByTopic::new(reader), must_be_placed: false, uses_time: false }
     }
 }
 
@@ -128,8 +129,8 @@ impl Operator for TableSource {
         after
     }
 
-    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
-        self.reader.bind(&cx.work.schemas);
+    fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
+        self.readers.clear();
         Ok(())
     }
 
@@ -138,11 +139,13 @@ impl Operator for TableSource {
         if self.must_be_placed {
             check_placement(wire.key, cx)?;
         }
-        if self.reader.spec.time.is_none() {
+        let topic = &cx.work.reading.partition.topic;
+        let reader = self.readers.of(topic, |reader| reader.bind(&cx.work.schemas, topic.as_str()));
+        if reader.spec.time.is_none() {
             time_of_timestamp(wire.timestamp, self.uses_time)?;
         }
-        let max_ahead = self.reader.spec.max_ahead;
-        let change = self.reader.read(wire, cx.env(record).source, &cx.work.budget)?;
+        let max_ahead = reader.spec.max_ahead;
+        let change = reader.read(wire, cx.env(record).source, &cx.work.budget)?;
         let Some(Change { key, value, time, has_event_time, deleted_at }) = change else {
             cx.work.counters.tombstones += 1;
             return Ok(());
