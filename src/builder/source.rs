@@ -174,6 +174,20 @@ impl Source {
         global() => "global": true;
         /// For a table: deletes a row once the clock is this far past its time.
         ttl(age: Duration) => "ttl": millis(age);
+        /// For a table from a file with no byte-order mark: its encoding, such as `windows-1252`.
+        encoding(label: &str) => "encoding": label;
+        /// For a table from a file: how many lines to pass over at the top.
+        skip_lines(count: u32) => "skip_lines": count;
+        /// For a table from a file: the ASCII character between its cells.
+        delimiter(delimiter: char) => "delimiter": json!(delimiter);
+        /// For a table from a file with no header: the names of its columns.
+        columns(names: &[&str]) => "columns": json!(names);
+        /// For a table from a file: reads `1.250,5` as `1250.5`.
+        decimal_comma() => "decimal_comma": true;
+        /// For a table from a file: reads `1,250.5` as `1250.5`.
+        decimal_point() => "decimal_point": true;
+        /// For a table from a file: makes each empty cell null.
+        empty_null() => "empty": "null";
     }
 }
 

@@ -219,6 +219,7 @@ async fn every_step_has_state_and_repartition_records_are_unread() {
                 Content::Record(Packed { retraction: true, .. }) => "retraction",
                 Content::Loaded => "loaded",
                 Content::Retired { .. } => "retired",
+                Content::Handover { .. } => "handover",
             };
             let read = progress.get(&format!("{topology}/{topic}/{}", record.partition));
             if read.is_none_or(|read| read.next.0 <= record.offset) {

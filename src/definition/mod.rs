@@ -32,7 +32,9 @@ pub use document::Document;
 pub use expression::{Expression, Field, FieldPath, Json, Shape};
 pub use flow::{Destination, Flow, Sink};
 pub use schema::json_schema;
-pub use source::{Envelope, Format, Generator, KeyFormat, Origin, Source, SourceKind, Start, TimeUnit, Tombstones};
+pub use source::{
+    Envelope, FileOptions, Format, Generator, KeyFormat, Origin, Source, SourceKind, Start, TimeUnit, Tombstones,
+};
 pub use step::{
     Aggregate, Call, Dedupe, Emit, Fold, GroupBy, Join, JoinKind, Lookup, LookupKind, LookupTime, Step, StepKind,
     Window, WindowKind,

@@ -178,6 +178,13 @@ properties:
       properties:
         <<: *input
         file: {type: string, description: "A CSV, JSON Lines or JSON file, instead of a topic."}
+        encoding: {type: string, description: "Of a file with no byte-order mark, such as windows-1252.", default: utf-8}
+        skip_lines: {<<: *count, description: Lines to pass over at the top of the file.}
+        delimiter: {type: string, description: "Between the file's cells. By default it is detected."}
+        columns: {description: The names for a file with no header., anyOf: [*scalar, {type: array, items: *scalar}]}
+        decimal_comma: {<<: *flag, description: "The file writes numbers like 1.250,5."}
+        decimal_point: {<<: *flag, description: "The file writes numbers like 1,250.5."}
+        empty: {description: What an empty cell is., default: text, anyOf: [enum: [null, "null", text], *variable]}
         envelope: {anyOf: [const: debezium, *variable]}
         global: {<<: *flag, description: Every instance holds all of it.}
         ttl: {<<: *duration, description: Deletes a row once the clock is so far past its time.}

@@ -29,6 +29,37 @@ pub struct Source {
     pub idle_after: Millis,
     pub advance_when_idle: bool,
     pub max_ahead: Millis,
+    /// Only for a table from a file. Left out where there are none, so that they change no other revision.
+    #[serde(skip_serializing_if = "FileOptions::is_default")]
+    pub file_options: FileOptions,
+}
+
+/// How to read a table's file. They are named after the flags of `produce`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct FileOptions {
+    pub encoding: Option<Located<String>>,
+    pub skip_lines: u64,
+    pub delimiter: Option<u8>,
+    pub columns: Option<Vec<String>>,
+    pub decimal_comma: bool,
+    pub decimal_point: bool,
+    /// `empty: null`.
+    pub empty_is_null: bool,
+}
+
+impl FileOptions {
+    fn is_default(&self) -> bool {
+        self.encoding.is_none() && self.skip_lines == 0 && !self.has_any_for_cells()
+    }
+
+    /// Whether any is given that only a CSV file can have.
+    pub fn has_any_for_cells(&self) -> bool {
+        self.delimiter.is_some()
+            || self.columns.is_some()
+            || self.decimal_comma
+            || self.decimal_point
+            || self.empty_is_null
+    }
 }
 
 /// Whether a [`Source`] gives events or rows, with the options that only that kind has.

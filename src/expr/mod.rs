@@ -133,6 +133,14 @@ impl Expr {
         self.0.root.constant()
     }
 
+    /// If it is written as a map: the names of its fields that are written out, in order.
+    pub fn literal_fields(&self) -> Vec<smol_str::SmolStr> {
+        if !self.0.canonical.starts_with('{') {
+            return Vec::new();
+        }
+        syntax::with_tree(&self.0.text, |tree| Ok(syntax::literal_fields(&tree.root))).unwrap_or_default()
+    }
+
     /// A text for digests and comparisons, free of spacing, comments and styles of quoting: `key`, `value.a`.
     ///
     /// It holds the values of the variables that are read, so it must not be shown.

@@ -154,6 +154,7 @@ fn missing_from_value(env: &Env<'_>, name: &str) -> EvalError {
 #[cold]
 pub(super) fn missing(place: &str, container: &Value, key: &Value) -> EvalError {
     const MAX_NAME_BYTES: usize = 60;
+    const MAX_COMPARED_FIELDS: usize = 100;
     let name = match key {
         Value::Text(name) if name.len() <= MAX_NAME_BYTES => name.to_string(),
         Value::Text(name) => excerpt(name),
@@ -163,7 +164,12 @@ pub(super) fn missing(place: &str, container: &Value, key: &Value) -> EvalError 
         Value::List(items) => {
             EvalError::missing(format!("index {name} is out of range: the size of `{place}` is {}", items.len()))
         }
-        Value::Map(_) => EvalError::missing(format!("missing field `{name}` in `{place}`")),
+        Value::Map(map) => {
+            // Anything more than a change of case would take too long to find for `coalesce`, which discards it.
+            let near = map.fields().iter().take(MAX_COMPARED_FIELDS).find(|(own, _)| own.eq_ignore_ascii_case(&name));
+            let hint = near.map_or_else(String::new, |(near, _)| format!("; did you mean `{near}`?"));
+            EvalError::missing(format!("missing field `{name}` in `{place}`{hint}"))
+        }
         other => no_fields(place, other.type_name(), &name),
     }
 }

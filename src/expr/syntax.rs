@@ -120,6 +120,20 @@ fn explain(text: &str, errors: &[ParseError]) -> CompileError {
     CompileError { message, offset }
 }
 
+/// The names that are written out as text, if `expr` is a map.
+pub(super) fn literal_fields(expr: &IdedExpr) -> Vec<smol_str::SmolStr> {
+    let Syntax::Map(map) = &expr.expr else { return Vec::new() };
+    let mut names = Vec::new();
+    for entry in &map.entries {
+        if let EntryExpr::MapEntry(entry) = &entry.expr
+            && let Syntax::Literal(LiteralValue::String(name)) = &entry.key.expr
+        {
+            names.push(smol_str::SmolStr::new(name.inner()));
+        }
+    }
+    names
+}
+
 /// The hint for words that were perhaps meant as text. YAML takes the outer quotes, and CEL the inner ones.
 pub(super) fn text_hint(words: &str) -> String {
     format!("; if it is meant as text, quote it: \"'{words}'\"")

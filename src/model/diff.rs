@@ -41,6 +41,41 @@ impl Layout {
         self.stages.values().flat_map(StageLayout::repartitions)
     }
 
+    /// Whether the state of a step with the signature `old` is that of one with the signature `new`, in `next`.
+    ///
+    /// It is if they differ only in that a topic whose keys were checked is now repartitioned: each key that got into
+    /// the state was in its murmur2 partition, where a repartition into as many partitions sends it too.
+    fn carries_over(&self, old: &StateSignature, new: &StateSignature, next: &Layout) -> bool {
+        let checked: Vec<_> =
+            self.topics().filter(|topic| self.checks_keys(topic) && next.topics().any(|kept| kept == *topic)).collect();
+        let is_alike = |old: &str, new: &str| {
+            let (old, new) = (words(old), words(new));
+            let is_moved = |(old, new): (&[&str; 2], &[&str; 2])| {
+                old[0] == "topic"
+                    && new.contains(&"repartition")
+                    && checked.iter().any(|topic| topic.as_str() == old[1])
+            };
+            old.len() == new.len() && old.iter().zip(&new).all(|pair| pair.0 == pair.1 || is_moved(pair))
+        };
+        // The producer hashed the bytes of a number, and a repartition hashes its digits.
+        let has_text_keys = !["long key", "int key"].iter().any(|binary| old.keyed_by.contains(binary));
+        old == new
+            || has_text_keys
+                && (&old.kind, &old.window) == (&new.kind, &new.window)
+                && is_alike(&old.keyed_by, &new.keyed_by)
+                && is_alike(&old.partitioned_by, &new.partitioned_by)
+    }
+
+    /// Whether its source stops at a misplaced key: it meets another input, or a step keeps state by its events' keys.
+    fn checks_keys(&self, topic: &Topic) -> bool {
+        let (input, placed) = (Input::Topic(topic.clone()), format!("topic {topic}"));
+        let checks = |state: &StateSignature| {
+            ["aggregate", "dedupe", "fold", "call"].contains(&state.kind.as_str()) && state.partitioned_by == placed
+        };
+        let mut stages = self.stages.values().filter(|stage| stage.inputs.contains(&input));
+        stages.any(|stage| stage.inputs.len() > 1 || stage.state.values().any(checks))
+    }
+
     fn writers_of<'a>(&'a self, id: &'a Name) -> impl Iterator<Item = &'a Name> {
         self.stages.iter().filter(move |(_, stage)| stage.feeds.contains(id)).map(|(name, _)| name)
     }
@@ -62,7 +97,9 @@ impl SizedLayout<'_> {
         let mut sizing = next.size(partitions_of)?;
         for (name, stage) in next.stages.iter().filter(|(_, stage)| stage.repartitions().count() == stage.inputs.len())
         {
-            let keeper = |(step, signature)| self.layout.keeper_of(step).filter(|(_, old)| *old == signature);
+            let keeper = |(step, signature)| {
+                self.layout.keeper_of(step).filter(|(_, old)| self.layout.carries_over(old, signature, next))
+            };
             if let Some((old, _)) = stage.state.iter().find_map(keeper) {
                 sizing.tasks.insert(name.clone(), self.sizing.tasks_of(old));
             }
@@ -90,6 +127,7 @@ impl SizedLayout<'_> {
         let Some((new_stage, new)) = next.layout.keeper_of(step) else { return Some("the step is gone".into()) };
         let tasks = [self.sizing.tasks_of(old_stage), next.sizing.tasks_of(new_stage)].map(|count| count.to_string());
         let windows = [&old.window, &new.window].map(|window| as_written(window));
+        let new = if self.layout.carries_over(old, new, next.layout) { old } else { new };
         let aspects = [
             ("its kind", &old.kind, &new.kind),
             ("what it is keyed by", &old.keyed_by, &new.keyed_by),
@@ -101,6 +139,16 @@ impl SizedLayout<'_> {
         let (what, old, new) = aspects.into_iter().find(|(_, old, new)| old != new)?;
         Some(format!("{what} changes from {} to {}", shown(old), shown(new)))
     }
+}
+
+/// The words of a signature's text. Each placement, such as `topic orders` or `a repartition`, is one pair.
+fn words(text: &str) -> Vec<[&str; 2]> {
+    let (mut words, mut pairs) = (text.split(' ').peekable(), Vec::new());
+    while let Some(word) = words.next() {
+        let second = words.next_if(|next| matches!((word, *next), ("topic" | "repartition", _) | ("a", "repartition")));
+        pairs.push([word, second.unwrap_or_default()]);
+    }
+    pairs
 }
 
 /// A signature's window, which is frozen in milliseconds, much as a file has it.

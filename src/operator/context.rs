@@ -50,6 +50,8 @@ pub struct Workspace {
     pub quiet_until: Millis,
     /// These records have been through once already, and so are not printed again.
     pub replaying: bool,
+    /// The task began with no progress, and so with no state.
+    pub is_new: bool,
     pub budget: Budget,
     /// The next record has been found to exceed its budget, with this failure. It goes to the error policy unprocessed.
     pub over_budget: Option<Box<Failure>>,
@@ -121,6 +123,7 @@ impl Workspace {
             lone_clock_interval: 0,
             quiet_until: Millis::MIN,
             replaying: false,
+            is_new: false,
             budget: Budget::default(),
             over_budget: None,
             is_reading: false,

@@ -4,6 +4,7 @@
 //! to look, however many its key has, and forgetting is a sweep over whole spans.
 
 use super::browse::{Browse, KeyFinder, StateRow, instant, object};
+use super::handover::{Movable, damaged};
 use super::keyed::{receive, storable_key};
 use super::stored::Time;
 use super::sweep::Sweep;
@@ -73,9 +74,36 @@ impl Browse for Dedupe {
     }
 }
 
+impl Movable for Dedupe {
+    fn tags(&self) -> [u8; 2] {
+        [PASSED; 2]
+    }
+
+    fn key_of(&mut self, stored: &[u8], _: &mut State) -> Result<Vec<u8>, Fault> {
+        Ok(stored[1 + size_of::<i64>()..].to_vec())
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let slot = cx.state_mut().find(stored, Time::decode)?;
+        Ok(cx.state_mut().take::<Time>(slot).iter().map(|passed| passed.0.to_be_bytes().to_vec()).collect())
+    }
+
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let Time(time) = Time::decode(part).ok_or_else(|| damaged(cx))?;
+        let slot = self.find(self.span_of(time), key, cx.state_mut())?;
+        let passed = cx.state_mut().get_or_put(slot, || Time(time));
+        (passed.0, self.sweep) = (passed.0.max(time), Sweep::new(PASSED));
+        Ok(())
+    }
+}
+
 impl Operator for Dedupe {
     fn prepare(&mut self, after: Needs) -> Needs {
         Needs { time: true, placement: true, ..after }
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
     }
 
     fn browse(&self) -> Option<&dyn Browse> {

@@ -9,6 +9,7 @@ use smol_str::SmolStr;
 
 use super::browse::{Browse, StateRow};
 use super::floor::Floor;
+use super::handover::{Movable, damaged, report_dropped};
 use super::keyed::{receive, storable_key};
 use super::stored::check_size;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
@@ -191,6 +192,10 @@ impl Operator for Fold {
         Ok(self.floor.open(cx.state_mut())?)
     }
 
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
+    }
+
     fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
@@ -221,6 +226,34 @@ impl Browse for Fold {
     fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
         let slot = state.find(stored, Folded::decode)?;
         Ok(state.get::<Folded>(slot).map(|folded| folded.state.clone().into()))
+    }
+}
+
+impl Movable for Fold {
+    fn tags(&self) -> [u8; 2] {
+        [STATES; 2]
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let (slot, mut part) = (self.find(&stored[1..], cx.state_mut())?, Vec::new());
+        let Some(folded) = self.remove(&stored[1..], slot, cx.state_mut())? else { return Ok(Vec::new()) };
+        folded.encode(&mut part);
+        Ok(vec![part])
+    }
+
+    /// States cannot be merged, so the one with the later event stays.
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let mut kept = Folded::decode(part).ok_or_else(|| damaged(cx))?;
+        let slot = self.find(key, cx.state_mut())?;
+        if let Some(mut other) = self.remove(key, slot, cx.state_mut())? {
+            if other.newest >= kept.newest {
+                std::mem::swap(&mut kept, &mut other);
+            }
+            report_dropped(key, &other.state, cx)?;
+        }
+        self.timers.set(cx.state_mut(), kept.timer, key)?;
+        cx.state_mut().put(slot, kept);
+        Ok(())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::handover::{Gate, Handover};
 use super::{Context, Fault, KeyUse, Operator, Port, Record, Workspace};
 use crate::model::{Clock, Millis, Name, OrderKey};
 use crate::record::ValueError;
@@ -30,6 +31,8 @@ pub struct Wiring {
     pub state: Option<usize>,
     /// An index into the outbox.
     pub output: Option<usize>,
+    /// If an earlier release may have kept the step's state under other keys.
+    pub handover: Option<Handover>,
     pub order_use: OrderUse,
 }
 
@@ -63,6 +66,7 @@ pub(super) struct Node {
     passed: Clock,
     /// The lowest order key that it, or a node before it, still holds back.
     held: OrderKey,
+    gate: Gate,
 }
 
 /// What a [`Context`] knows of its own node.
@@ -88,11 +92,33 @@ impl Graph {
         let (clock, side_clock) = (Clock::new(time, false), Clock::START);
         let held = OrderKey::LAST;
         let place = Place { id: self.nodes.len(), wiring, clock, side_clock, held_before: held, has_one_origin };
-        self.nodes.push(Node { operator, place, passed: Clock::START, held });
+        self.nodes.push(Node { operator, place, passed: Clock::START, held, gate: Gate::Open });
     }
 
     pub fn open(&mut self, work: &mut Workspace) -> Result<(), Fault> {
-        (0..self.nodes.len()).try_for_each(|id| self.with(id, work, |operator, cx| operator.open(cx)))
+        for id in 0..self.nodes.len() {
+            self.nodes[id].gate = self.with(id, work, |operator, cx| {
+                operator.open(cx)?;
+                cx.place.wiring.handover.as_ref().map_or(Ok(Gate::Open), |handover| handover.open(cx))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Gives `step` what one of its stage's tasks has sent it.
+    pub fn hand_over(&mut self, step: &str, key: &[u8], message: &[u8], work: &mut Workspace) -> Result<(), Fault> {
+        let is_its = |node: &Node| node.place.wiring.handover.as_ref().is_some_and(|own| own.step.as_str() == step);
+        let Some(id) = self.nodes.iter().position(is_its) else { return Ok(()) };
+        work.begin_record();
+        self.with(id, work, |operator, cx| {
+            cx.place.wiring.handover.as_ref().map_or(Ok(()), |handover| handover.receive(operator, key, message, cx))
+        })
+    }
+
+    /// Whether state is still on its way through the repartition topic `id`.
+    pub fn awaits_handover(&self, id: &Name) -> bool {
+        let holding = self.nodes.iter().filter(|node| node.gate == Gate::Holding);
+        holding.filter_map(|node| node.place.wiring.handover.as_ref()).any(|handover| handover.topic == *id)
     }
 
     /// Takes one record through every step that it reaches.
@@ -134,15 +160,20 @@ impl Graph {
         let mut all_done = true;
         work.is_reading = false;
         for id in 0..self.nodes.len() {
+            let held_before = self.nodes[id].place.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].held).min();
+            let (held_before, mut held) = (held_before.unwrap_or(OrderKey::LAST), None);
+            self.nodes[id].place.held_before = held_before;
+            if self.nodes[id].gate == Gate::Holding {
+                all_done &= self.advance_handover(id, work)?;
+            }
+            let is_holding = self.nodes[id].gate == Gate::Holding;
             let feeders = self.nodes[id].place.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].passed);
             let clock = feeders.reduce(Clock::merge).unwrap_or_else(|| entry_clock(id)).limited();
+            let clock = if is_holding { Clock::START } else { clock };
             self.nodes[id].place.clock.follow(clock);
             if let Some(side) = self.nodes[id].place.wiring.side {
                 self.nodes[id].place.side_clock = self.nodes[side].passed;
             }
-            let held_before = self.nodes[id].place.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].held).min();
-            let (held_before, mut held) = (held_before.unwrap_or(OrderKey::LAST), None);
-            self.nodes[id].place.held_before = held_before;
             self.nodes[id].passed = self.with(id, work, |operator, cx| {
                 if flush {
                     cx.work.begin_record();
@@ -157,12 +188,24 @@ impl Graph {
                 let pending = operator.earliest_result(cx)?.map_or(clock.pending, |own| own.min(clock.pending));
                 Ok::<_, Fault>(Clock { time: advance.passed, idle: true, pending })
             })?;
+            let held = if is_holding { Some(OrderKey::FIRST) } else { held };
             self.nodes[id].held = held.map_or(held_before, |own| own.min(held_before));
         }
         if flush {
             work.held_bytes = 0;
         }
         Ok(all_done)
+    }
+
+    /// Returns false if the turns ran out.
+    #[cold]
+    fn advance_handover(&mut self, id: NodeId, work: &mut Workspace) -> Result<bool, Fault> {
+        let (gate, done) = self.with(id, work, |operator, cx| match &cx.place.wiring.handover {
+            Some(handover) => handover.advance(operator, cx),
+            None => Ok((Gate::Open, true)),
+        })?;
+        self.nodes[id].gate = gate;
+        Ok(done)
     }
 
     pub fn save(&mut self, work: &mut Workspace) -> Result<(), Fault> {
@@ -223,7 +266,14 @@ impl Graph {
 pub(super) fn deliver(nodes: &mut [Node], port: Port, record: &Record<'_>, work: &mut Workspace) -> Result<(), Fault> {
     let (node, later) = nodes.split_first_mut().expect("node ids come from the same plan");
     let mut cx = Context { place: &node.place, later, work };
-    match node.operator.push(port, record, &mut cx) {
+    let pushed = if node.gate != Gate::Open
+        && let Some(handover) = &node.place.wiring.handover
+    {
+        handover.push(node.operator.as_mut(), port, record, &mut cx)
+    } else {
+        node.operator.push(port, record, &mut cx)
+    };
+    match pushed {
         Err(Fault::Record(error)) => cx.reject(record, &error),
         outcome => outcome,
     }

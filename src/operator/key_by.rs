@@ -1,28 +1,26 @@
 //! `key_by`: replaces the key. The record moves only when a later step needs it to.
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
-use crate::expr::Expr;
+use super::{Context, Fault, KeyExpr, Needs, Operator, Port, Record};
 
 #[derive(Clone)]
 pub struct KeyBy {
-    expr: Expr,
+    expr: KeyExpr,
     key: Vec<u8>,
 }
 
 impl KeyBy {
-    pub fn new(expr: Expr) -> Self {
+    pub fn new(expr: KeyExpr) -> Self {
         Self { expr, key: Vec::new() }
     }
 }
 
 impl Operator for KeyBy {
     fn prepare(&mut self, after: Needs) -> Needs {
-        after.reading(self.expr.reads())
+        after.reading(self.expr.expr.reads())
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        self.key.clear();
-        let has_key = self.expr.eval(&cx.env(record))?.write_key(&mut self.key)?;
+        let has_key = self.expr.write(&cx.env(record), &mut self.key)?;
         cx.emit(&Record { key: has_key.then_some(&self.key), ..*record })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
+use super::{Context, Fault, FieldOrder, Needs, Operator, Port, Record};
 use crate::expr::Shape;
 use crate::format::Projection;
 use crate::record::ValueError;
@@ -17,6 +17,7 @@ const OWN_KEY: u8 = 1;
 pub struct Rekey {
     /// With none, the event's own key.
     by: Option<Arc<Shape>>,
+    order: FieldOrder,
     /// An event with no key goes on, for a join to emit as unmatched.
     allows_null: bool,
     key: Vec<u8>,
@@ -24,8 +25,8 @@ pub struct Rekey {
 }
 
 impl Rekey {
-    pub fn new(by: Option<Shape>, allows_null: bool) -> Self {
-        Self { by: by.map(Arc::new), allows_null, key: Vec::new(), attachment: Vec::new() }
+    pub fn new(by: Option<Shape>, order: FieldOrder, allows_null: bool) -> Self {
+        Self { by: by.map(Arc::new), order, allows_null, key: Vec::new(), attachment: Vec::new() }
     }
 }
 
@@ -38,12 +39,15 @@ impl Operator for Rekey {
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         self.key.clear();
         let key = match &self.by {
-            Some(by) => by.eval(&cx.env(record))?.write_key(&mut self.key)?.then_some(&self.key[..]),
+            Some(by) => {
+                let group = by.eval(&cx.env(record)).map_err(absent_group)?;
+                self.order.write(&group, &mut self.key)?.then_some(&self.key[..])
+            }
             None => record.key,
         };
         match key {
             None if self.allows_null => {}
-            None if self.by.is_some() => return Err(ValueError::new("the group is null: `by` gave no key").into()),
+            None if self.by.is_some() => return Err(null_group().into()),
             _ => drop(storable_key(key)?),
         }
         self.attachment.clear();
@@ -75,10 +79,28 @@ pub fn receive<'a>(
     }
 }
 
+const WAYS_OUT: &str = "give a default with `coalesce`, or drop such records with a `filter` before this step";
+
+#[cold]
+pub fn null_group() -> ValueError {
+    ValueError::new(format!("the group is null: `by` gave no key; {WAYS_OUT}"))
+}
+
+#[cold]
+pub fn no_key() -> ValueError {
+    ValueError::new(format!("the group is null: the record has no key, and the step no `by`; in `by`, {WAYS_OUT}"))
+}
+
+/// Names the ways out, if a group's `error` is that a field is absent.
+#[cold]
+pub fn absent_group(error: ValueError) -> ValueError {
+    if error.is_missing() { ValueError::new(format!("{error}; {WAYS_OUT}")) } else { error }
+}
+
 /// Refuses a key that no state can be kept under.
 pub fn storable_key(key: Option<&[u8]>) -> Result<&[u8], ValueError> {
     match key {
-        None => Err(ValueError::new("the group is null: the record has no key")),
+        None => Err(no_key()),
         Some(key) if key.len() > MAX_KEY_BYTES => {
             Err(ValueError::new(format!("the key is longer than the limit of {} KiB", MAX_KEY_BYTES >> 10)))
         }

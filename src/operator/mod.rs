@@ -8,7 +8,8 @@
 //! - Its output depends on no hash order and no wall clock.
 //!
 //! The first byte of a key in a step's state fixes the type of its value. Each step numbers its own from 0, and these
-//! are taken in every state: 251 by `reorder`, 252 by `floor`, 253 by `refill` and 254 by [`Timers`](crate::state::Timers).
+//! are taken in every state: 250 by `handover`, 251 by `reorder`, 252 by `floor`, 253 by `refill` and 254 by
+//! [`Timers`](crate::state::Timers).
 
 pub mod aggregate;
 mod browse;
@@ -18,12 +19,14 @@ mod changes;
 mod context;
 mod dedupe;
 mod failure;
+mod field_order;
 mod filter;
 mod flat_map;
 mod floor;
 mod fold;
 mod generator;
 mod graph;
+pub mod handover;
 pub mod join;
 mod key_by;
 mod keyed;
@@ -54,6 +57,7 @@ pub use changes::Changes;
 pub use context::{Context, Counters, Reading, Workspace};
 pub use dedupe::Dedupe;
 pub use failure::{Failure, Fault};
+pub use field_order::{FieldOrder, KeyExpr};
 pub use filter::Filter;
 pub use flat_map::FlatMap;
 pub use fold::{Fold, FoldSpec};
@@ -135,6 +139,11 @@ pub trait Operator: Fork + Send + Sync {
 
     /// What queries see of its state, if that holds anything of interest.
     fn browse(&self) -> Option<&dyn Browse> {
+        None
+    }
+
+    /// Its state, if that can move to other keys.
+    fn movable(&mut self) -> Option<&mut dyn handover::Movable> {
         None
     }
 

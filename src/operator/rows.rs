@@ -1,5 +1,7 @@
 //! Answers a query with one bounded page of rows, from a step's state or from a table in memory.
 
+use std::borrow::Cow;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -153,12 +155,21 @@ impl Selection {
     where
         K: std::borrow::Borrow<[u8]> + std::hash::Hash + Eq,
     {
-        let span = self.span(self.key.as_deref());
         let one = self.key.as_ref().and_then(|key| table.get_key_value(key.as_bytes()));
         let all = self.key.is_none().then_some(table).into_iter().flatten();
         let rows =
             one.into_iter().chain(all).map(|(key, row)| (<K as std::borrow::Borrow<[u8]>>::borrow(key), value_of(row)));
-        let matches = rows.filter(|(key, value)| span.contains(key) && **key >= *self.start && !value.is_null());
+        self.pick_among(rows.filter(|(_, value)| !value.is_null()), Cow::Borrowed)
+    }
+
+    /// Reads one page of `rows`, which come in any order. Only those on the page are given to `value_of`.
+    pub fn pick_among<'a, R>(
+        &self,
+        rows: impl Iterator<Item = (&'a [u8], R)>,
+        value_of: impl Fn(R) -> Cow<'a, Value>,
+    ) -> Page {
+        let span = self.span(self.key.as_deref());
+        let matches = rows.filter(|(key, _)| span.contains(key) && **key >= *self.start);
         let mut rows = Vec::new();
         for row in matches {
             rows.push(row);
@@ -176,7 +187,7 @@ impl Selection {
             if bytes >= MAX_PAGE_BYTES {
                 return Page { next: Some(key.to_vec()), ..page };
             }
-            let value = to_json(value);
+            let value = to_json(&value_of(value));
             bytes += key.len() + value.get().len();
             page.rows.push(PageRow { place: key.to_vec(), key: String::from_utf8_lossy(key).into_owned(), value });
         }

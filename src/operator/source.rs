@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::by_topic::ByTopic;
 use super::source_clock::time_of_timestamp;
-use super::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
+use super::{Context, Fault, KeyExpr, KeyUse, Needs, Operator, Port, Record};
 use crate::expr::Expr;
 use crate::format::{Codec, Decoder, KeyFormat, Projection};
 use crate::model::Millis;
@@ -14,7 +14,7 @@ use crate::record::{TimeUnit, ValueError, excerpt, partition_for};
 pub struct SourceSpec {
     pub codec: Arc<dyn Codec>,
     pub key_format: KeyFormat,
-    pub key: Option<Expr>,
+    pub key: Option<KeyExpr>,
     pub time: Option<Expr>,
     pub time_unit: Option<TimeUnit>,
     pub keeps_tombstones: bool,
@@ -44,7 +44,7 @@ impl Source {
 
 impl Operator for Source {
     fn prepare(&mut self, after: Needs) -> Needs {
-        let own = [&self.spec.key, &self.spec.time].into_iter().flatten();
+        let own = self.spec.key.iter().map(|key| &key.expr).chain(&self.spec.time);
         let needs = own.fold(after, |needs, expr| needs.reading(expr.reads()));
         let decoder = Decoder::new(self.spec.codec.clone(), &needs.fields);
         self.formats = ByTopic::new((decoder, self.spec.key_format.clone()));
@@ -98,8 +98,7 @@ impl Operator for Source {
         record.clock = cx.work.reading.clock;
 
         if let Some(expr) = &spec.key {
-            self.computed_key.clear();
-            let has_key = expr.eval(&cx.env(&record)).and_then(|key| key.write_key(&mut self.computed_key));
+            let has_key = expr.write(&cx.env(&record), &mut self.computed_key);
             let has_key = has_key.map_err(|error| ValueError::new(format!("in `key`: {error}")))?;
             record.key = has_key.then_some(&self.computed_key);
         }

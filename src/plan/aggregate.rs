@@ -40,7 +40,8 @@ impl Builder<'_> {
         let key = describe_grouping(&grouping, &input.key);
         let is_placed = grouping.is_own_key() && input.placed_by.is_some();
         let emits_updates = step.emit == Emit::Updates;
-        let spec = Spec { grouping, calls: calls.into(), fields: outputs, window, emits_updates, ttl: step.ttl };
+        let order = grouping.order(&input.field_order);
+        let spec = Spec { grouping, order, calls: calls.into(), fields: outputs, window, emits_updates, ttl: step.ttl };
         let spec = Arc::new(spec);
 
         let placement_of = if input.rows { Stream::placement } else { Stream::placement_of_events };
@@ -68,7 +69,12 @@ impl Builder<'_> {
             signature.partitioned_by = placement_of(&placed);
         }
         let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: spec.uses_time() };
+        placed.field_order = spec.order.clone();
         let results = self.add(&[(&placed, port)], site, role, Aggregate::new(spec))?;
+        // Rows that stay in place are deleted and put anew by the step that holds them.
+        if !(input.rows && is_placed) {
+            self.note_field_order(&results, &placed, &placed.field_order);
+        }
         let made_of = if step.window.is_some() { MadeOf::Windows } else { MadeOf::Groups };
         let results = Stream { rows: emits_updates, made_of, key, has_source: false, ..results };
         let results = if emits_updates { self.refilling(results) } else { results };

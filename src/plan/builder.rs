@@ -1,6 +1,6 @@
 //! The graph of all a topology's operators, while it grows. Each kind of step adds its own `impl Builder`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use petgraph::graph::{DiGraph, NodeIndex};
@@ -12,10 +12,11 @@ use super::table::{Shared, TableState};
 use super::{Extensions, Result, SourcePlan, Target, lower};
 use crate::definition::{At, Definition, Diagnostic};
 use crate::expr::Scope;
-use crate::model::{Accumulators, Name, StateSignature};
+use crate::model::{Accumulators, Name, StateSignature, Topic};
+use crate::operator::handover::Respelling;
 use crate::operator::repartition::Sender;
 use crate::operator::table::GlobalSpec;
-use crate::operator::{Operator, Pass, Port};
+use crate::operator::{FieldOrder, Operator, Pass, Port};
 
 /// A record is pushed from step to step by calls, so this bounds the stack.
 const MAX_DEPTH: usize = 200;
@@ -40,6 +41,8 @@ pub struct Builder<'a> {
     pub table_states: BTreeMap<Name, TableState>,
     /// The nodes that give each lookup its records and its rows.
     pub lookups: Vec<(NodeIndex, NodeIndex)>,
+    /// The topics whose own partitions place rows that are looked up.
+    pub looked_up_in_place: BTreeSet<Topic>,
     pub warnings: Vec<Diagnostic>,
     pub accumulators: Accumulators,
 }
@@ -56,6 +59,8 @@ pub struct Draft {
     pub gives_rows: bool,
     /// If it holds rows that it can send again: the node that they then leave, which is mostly itself.
     pub refills: Option<NodeIndex>,
+    /// If its keys may have changed since an earlier release: how, and the repartition topic that places them.
+    pub respelt: Option<(Respelling, Name)>,
 }
 
 /// What a node has beside its operator.
@@ -105,6 +110,7 @@ impl<'a> Builder<'a> {
             globals,
             table_states,
             lookups,
+            looked_up_in_place: BTreeSet::new(),
             warnings,
             definition,
             extensions,
@@ -169,7 +175,15 @@ impl<'a> Builder<'a> {
             lineage,
             gives_rows: false,
             refills: None,
+            respelt: None,
         })
+    }
+
+    /// Notes that the stateful `step` takes `placed` by keys whose fields have `order`.
+    pub fn note_field_order(&mut self, step: &Stream, placed: &Stream, order: &FieldOrder) {
+        if let (Some(Placer::Repartition(topic)), FieldOrder::Sorted(_)) = (&placed.placed_by, order) {
+            self.graph[step.node].respelt = Some((Respelling::Ordered(order.clone()), topic.clone()));
+        }
     }
 
     /// Notes that the node of `rows` holds them, and fills a step that an edit adds after it.

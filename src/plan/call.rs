@@ -20,7 +20,9 @@ impl Builder<'_> {
         let keyed = self.group(input, &GroupBy::Key, id, site)?;
         // What one processor has stored means nothing to another.
         let role = keyed.role(id, &format!("call {}", step.processor), String::new(), true);
-        Ok(Stream { has_source: false, ..self.add_in_order(&keyed.stream, site, role, operator)? })
+        let events = self.add_in_order(&keyed.stream, site, role, operator)?;
+        self.note_field_order(&events, &keyed.stream, &keyed.order);
+        Ok(Stream { has_source: false, ..events })
     }
 
     fn processor(&self, step: &definition::Call) -> Result<Arc<dyn Processor>> {

@@ -14,6 +14,7 @@ use super::stage::Node;
 use super::{Inlet, Output, PortPlan, Stage, Target, consumers};
 use crate::definition::{Definition, ErrorPolicy};
 use crate::model::{Input, Layout, Name, StageLayout, Topic};
+use crate::operator::handover::Handover;
 use crate::operator::{Needs, NodeId, OrderUse, Policy, Wiring};
 
 struct Cut {
@@ -158,6 +159,10 @@ impl Cut {
             match &draft.role {
                 Role::Stateful { id: step, uses_time, .. } => {
                     wiring.state = states.binary_search(step).ok();
+                    wiring.handover = draft.respelt.clone().map(|(respelling, topic)| {
+                        let output = targets.position(Target::Repartition(topic.clone()));
+                        Handover { step: step.clone(), respelling, topic, output }
+                    });
                     timed_steps.extend(uses_time.then(|| (step.clone(), id)));
                 }
                 Role::Reader(step) | Role::Reorder(step) => wiring.state = states.binary_search(step).ok(),
@@ -215,6 +220,7 @@ impl Cut {
             state: None,
             output: None,
             order_use: self.order_uses[node.index()],
+            handover: None,
         }
     }
 

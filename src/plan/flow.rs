@@ -8,7 +8,7 @@ use super::stream::Stream;
 use super::{Output, Result, Target};
 use crate::definition::{self, Destination, FieldPath, Flow, StepKind};
 use crate::model::Name;
-use crate::operator::{Changes, Filter, FlatMap, KeyBy, Log, Map, Pass, Port, SetFields, SetHeaders, Sink};
+use crate::operator::{Changes, Filter, FlatMap, KeyBy, KeyExpr, Log, Map, Pass, Port, SetFields, SetHeaders, Sink};
 use crate::record::Path;
 
 impl Builder<'_> {
@@ -79,7 +79,9 @@ impl Builder<'_> {
                 let expr = self.expr(key, &scope)?;
                 let key = describe_key(&expr, &input.key);
                 let placed_by = input.placed_by.clone().filter(|_| expr.canonical() == "key");
-                Ok(Stream { key, placed_by, ..self.then(input, site, KeyBy::new(expr))? })
+                let expr = KeyExpr::new(expr);
+                let field_order = if key == input.key { &input.field_order } else { &expr.order }.clone();
+                Ok(Stream { key, field_order, placed_by, ..self.then(input, site, KeyBy::new(expr))? })
             }
             StepKind::SetHeaders(headers) => {
                 let changes = headers.iter().map(|header| Ok((header.name.clone(), self.expr(&header.value, &scope)?)));

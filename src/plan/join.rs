@@ -5,6 +5,7 @@ use super::builder::{Builder, Role, Site};
 use super::stream::Stream;
 use crate::definition::{self, Expression, JoinKind};
 use crate::model::StateSignature;
+use crate::operator::FieldOrder;
 use crate::operator::aggregate::Grouping;
 use crate::operator::join::{Join, LEFT, RIGHT, Side};
 
@@ -24,10 +25,17 @@ impl Builder<'_> {
             let may_stay = both_stay || self.lines_up_with_repartition(side);
             Stream { placed_by: side.placed_by.clone().filter(|_| may_stay), ..side.clone() }
         });
-        let left = self.place(&left, left_key, true, (&step.id, LEFT), site)?;
+        // Both sides must write an object alike. An own key cannot adapt, and a map in the file keeps its order.
+        let order = match [left_key.order(&input.field_order), right_key.order(&other.field_order)] {
+            [left, _] if left_key.is_own_key() => left,
+            [_, right] if right_key.is_own_key() => right,
+            [FieldOrder::Sorted(written), right] if written.is_empty() => right,
+            [left, _] => left,
+        };
+        let left = self.place(&left, (left_key, order.clone()), true, (&step.id, LEFT), site)?;
         // The ports of a repartition topic have no gaps.
         let port = if left.stream.node == input.node { LEFT } else { RIGHT };
-        let right = self.place(&right, right_key, true, (&step.id, port), site)?;
+        let right = self.place(&right, (right_key, order), true, (&step.id, port), site)?;
         self.require_aligned(&left.stream, &right.stream, site);
 
         let signature = StateSignature {
@@ -43,7 +51,8 @@ impl Builder<'_> {
         let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: true };
         let operator = Join::new(sides, step.grace, step.field.as_str().into());
         let pairs = self.add(&[(&left.stream, LEFT), (&right.stream, RIGHT)], site, role, operator)?;
-        Ok(Stream { key: left.keyed_by, has_source: false, ..pairs })
+        self.note_field_order(&pairs, &left.stream, &left.order);
+        Ok(Stream { key: left.keyed_by, field_order: left.order, has_source: false, ..pairs })
     }
 
     fn join_key(&self, key: &Option<Expression>, side: &Stream) -> Result<Grouping> {

@@ -8,7 +8,7 @@ use crate::definition::{self, GroupBy};
 use crate::expr::{Binding, Shape};
 use crate::model::{Name, StateSignature};
 use crate::operator::aggregate::Grouping;
-use crate::operator::{Dedupe, Fold, FoldSpec, Operator, Port, Rekey, Reorder};
+use crate::operator::{Dedupe, FieldOrder, Fold, FoldSpec, Operator, Port, Rekey, Reorder};
 use crate::record::Value;
 
 /// A stream that is placed by a step's key.
@@ -18,6 +18,8 @@ pub struct Keyed {
     pub keyed_by: String,
     /// The step's key is the events' own.
     pub is_own_key: bool,
+    /// Of the step's key.
+    pub order: FieldOrder,
 }
 
 impl Keyed {
@@ -60,24 +62,26 @@ impl Builder<'_> {
     /// Places `input` by the groups of the step `id`.
     pub fn group(&mut self, input: &Stream, by: &GroupBy, id: &Name, site: &Site) -> Result<Keyed> {
         let grouping = self.grouping(by, &self.scope_of(input))?;
-        self.place(input, grouping, false, (id, Port::default()), site)
+        let order = grouping.order(&input.field_order);
+        self.place(input, (grouping, order), false, (id, Port::default()), site)
     }
 
     /// Places `input` by a key, through one port of a step's repartition topic unless it is placed so already.
     pub fn place(
         &mut self,
         input: &Stream,
-        grouping: Grouping,
+        (grouping, order): (Grouping, FieldOrder),
         allows_null: bool,
         (id, port): (&Name, Port),
         site: &Site,
     ) -> Result<Keyed> {
         let (keyed_by, is_own_key) = (describe_grouping(&grouping, &input.key), grouping.is_own_key());
         if is_own_key && input.placed_by.is_some() {
-            return Ok(Keyed { stream: input.clone(), keyed_by, is_own_key });
+            return Ok(Keyed { stream: input.clone(), keyed_by, is_own_key, order });
         }
-        let rekeyed = self.then(input, site, Rekey::new(key_shape(grouping).filter(|_| !is_own_key), allows_null))?;
-        Ok(Keyed { stream: self.repartition(&rekeyed, site, id, port)?, keyed_by, is_own_key })
+        let rekey = Rekey::new(key_shape(grouping).filter(|_| !is_own_key), order.clone(), allows_null);
+        let rekeyed = self.then(input, site, rekey)?;
+        Ok(Keyed { stream: self.repartition(&rekeyed, site, id, port)?, keyed_by, is_own_key, order })
     }
 
     /// Adds a stateful step that takes `input` in event-time order.
@@ -105,6 +109,7 @@ impl Builder<'_> {
         step: impl Operator + 'static,
     ) -> Result<Stream> {
         let events = self.add_in_order(&keyed.stream, site, role, step)?;
+        self.note_field_order(&events, &keyed.stream, &keyed.order);
         let placed_by = events.placed_by.clone().filter(|_| keyed.is_own_key);
         Ok(Stream { placed_by, lineage: keyed.stream.lineage, ..events })
     }

@@ -8,7 +8,7 @@ use petgraph::visit::EdgeRef;
 
 use super::Target;
 use super::builder::{Drafts, Link, Role};
-use crate::model::{Input, Name};
+use crate::model::{Input, Name, Topic};
 use crate::operator::Port;
 
 type Inputs = BTreeSet<Input>;
@@ -19,6 +19,8 @@ pub struct Loading {
     pub waits: BTreeMap<Input, Inputs>,
     /// The senders that must tell their readers when they have loaded all that feeds them.
     pub senders: Vec<Announcer>,
+    /// The topics whose own partitions place rows that are looked up.
+    pub in_place: BTreeSet<Topic>,
 }
 
 pub struct Announcer {
@@ -30,7 +32,7 @@ pub struct Announcer {
 
 impl Loading {
     /// `lookups` has the nodes that give each lookup its records and its rows.
-    pub fn of(graph: &Drafts, lookups: &[(NodeIndex, NodeIndex)]) -> Self {
+    pub fn of(graph: &Drafts, lookups: &[(NodeIndex, NodeIndex)], in_place: BTreeSet<Topic>) -> Self {
         if lookups.is_empty() {
             return Self::default();
         }
@@ -55,7 +57,7 @@ impl Loading {
             port,
             inputs: fed_by[node.index()].clone(),
         });
-        Self { senders: senders.collect(), waits }
+        Self { senders: senders.collect(), waits, in_place }
     }
 }
 

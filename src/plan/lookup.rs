@@ -7,18 +7,29 @@ use super::builder::{Builder, Link, Role, Site};
 use super::describe::describe_key;
 use super::stream::{MadeOf, Placer, Stream};
 use super::table::Shared;
-use crate::definition::{Lookup, LookupKind, LookupTime};
+use crate::definition::{KeyFormat, Lookup, LookupKind, LookupTime};
 use crate::model::{Millis, Name, StateSignature};
 use crate::operator::lookup::foreign::{Match, Resolve, Subscribe};
 use crate::operator::lookup::{ByOwnKey, InFile, Key, Latest, RECORDS, Rows, Spec, Swap, TABLE, Versioned};
 use crate::operator::repartition::Sender;
-use crate::operator::table::FileTable;
-use crate::operator::{Operator, Port};
+use crate::operator::table::{FileTable, KeyCheck};
+use crate::operator::{KeyExpr, Operator, Port};
 
 impl Builder<'_> {
     pub fn lookup(&mut self, input: &Stream, step: &Lookup, site: &Site) -> Result<Stream> {
         let key = self.optional_expr(step.key.as_ref(), &self.scope_of(input))?;
-        let key = key.filter(|expr| expr.canonical() != "key").map_or(Key::Own, Key::Computed);
+        let key = key.filter(|expr| expr.canonical() != "key");
+        let (order, rows) = match self.shared.get(&step.table.value).cloned() {
+            Some(Shared::File(_, order)) => (order, None),
+            Some(Shared::Global { changes, .. }) => (changes.field_order.clone(), Some(changes)),
+            None => self.rows_of(step).map(|rows| (rows.field_order.clone(), Some(rows)))?,
+        };
+        if let Some(rows) = rows.filter(|rows| self.has_producers_keys(&step.table.value, rows))
+            && (key.is_some() || !["key", &rows.key].contains(&input.key.as_str()))
+        {
+            self.then(&rows, site, KeyCheck)?;
+        }
+        let key = key.map_or(Key::Own, |expr| Key::Computed(KeyExpr { expr, order }));
         let spec = Spec { key, field: step.field.as_str().into(), keeps_misses: step.kind == LookupKind::Left };
         let history = if let LookupTime::EventTime { history } = step.time { Some(history) } else { None };
         if input.rows && history.is_some() {
@@ -26,8 +37,8 @@ impl Builder<'_> {
             return Err(self.error(&site.at, format!("`event_time` needs events; {advice}")));
         }
         match (self.shared.get(&step.table.value).cloned(), input.rows, history) {
-            (Some(Shared::File(table)), true, _) => self.rows_in_file(input, step, spec, table, site),
-            (Some(Shared::File(table)), false, _) => {
+            (Some(Shared::File(table, _)), true, _) => self.rows_in_file(input, step, spec, table, site),
+            (Some(Shared::File(table, _)), false, _) => {
                 self.then(input, site, Latest::new(spec, Rows::File { table, history }))
             }
             (Some(Shared::Global { index, .. }), false, None) => {
@@ -75,7 +86,7 @@ impl Builder<'_> {
                 self.beside(&events, (&placed, None), site, role, Latest::new(spec, Rows::Local))?
             }
             (None, _) => {
-                let copy = self.hold_rows(&placed, id.clone(), &format!("`{}`", step.table), None, site)?;
+                let copy = self.hold_rows(&placed, id.clone(), &format!("`{}`", step.table), (None, false), site)?;
                 self.beside(&events, (&copy, None), site, Role::Reader(id.clone()), Latest::new(spec, Rows::Local))?
             }
         };
@@ -141,6 +152,16 @@ impl Builder<'_> {
         Ok(self.refilling(Stream { has_source: false, ..results }))
     }
 
+    /// Whether the `rows` of `name` have the text keys that a table's producer wrote, or what `envelope` has left of those.
+    fn has_producers_keys(&self, name: &Name, rows: &Stream) -> bool {
+        let mut name = name;
+        while let Some(flow) = self.definition.flows.iter().find(|flow| flow.name == *name) {
+            name = &flow.from[0].value;
+        }
+        let table = self.definition.source(name).filter(|table| table.key.is_none());
+        rows.made_of == MadeOf::Tables && table.is_some_and(|table| table.key_format.value == KeyFormat::Text)
+    }
+
     /// The rows that `step` looks up, in partitions.
     fn rows_of(&mut self, step: &Lookup) -> Result<Stream> {
         let rows = self.stream(&step.table)?;
@@ -169,6 +190,9 @@ impl Builder<'_> {
     fn meet(&mut self, records: &Stream, rows: &Stream, site: &Site) {
         self.require_aligned(records, rows, site);
         self.lookups.push((records.node, rows.node));
+        if let Some(Placer::Topic(topic)) = &rows.placed_by {
+            self.looked_up_in_place.insert(topic.clone());
+        }
     }
 
     /// Adds a node that follows the clock of `input` alone, in the stage of `side`. With a port, it also gets the
@@ -190,7 +214,7 @@ impl Builder<'_> {
 
 fn describe_lookup(spec: &Spec, input: &Stream) -> String {
     match &spec.key {
-        Key::Computed(expr) => format!("{}, for {}", describe_key(expr, &input.key), input.key),
+        Key::Computed(key) => format!("{}, for {}", describe_key(&key.expr, &input.key), input.key),
         _ => input.key.clone(),
     }
 }

@@ -97,7 +97,7 @@ impl Plan {
                 Part::Flow(flow) => builder.flow(flow)?,
             }
         }
-        let loading = Loading::of(&builder.graph, &builder.lookups);
+        let loading = Loading::of(&builder.graph, &builder.lookups, builder.looked_up_in_place);
         let (layout, stages, upstreams) = cut::into_stages(definition, builder.graph, &builder.lookups);
         let (layout_id, revision) = (layout.id(), revision(definition));
         let plan = Self {

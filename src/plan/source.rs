@@ -11,7 +11,7 @@ use crate::expr::Binding;
 use crate::format::KeyFormat;
 use crate::model::Input;
 use crate::operator::table::{RowReader, TableSource};
-use crate::operator::{Generator, Source, SourceSpec};
+use crate::operator::{FieldOrder, Generator, KeyExpr, Source, SourceSpec};
 use crate::record::TimeUnit;
 
 impl Builder<'_> {
@@ -35,7 +35,9 @@ impl Builder<'_> {
             format!("{} key", source.key_format.name())
         };
         let own_key = if is_debezium(source) { format!("Debezium {wire_key}") } else { wire_key.clone() };
-        let key = spec.key.as_ref().map_or(own_key.clone(), |expr| describe_key(expr, &own_key));
+        let key = spec.key.as_ref().map_or(own_key.clone(), |key| describe_key(&key.expr, &own_key));
+        let field_order =
+            spec.key.as_ref().filter(|_| key != own_key).map_or(FieldOrder::AsGiven, |key| key.order.clone());
         // One encoded key has many spellings and schema ids, and several topics may differ in their partition counts.
         let keeps_placement = key == wire_key && !matches!(encoding.key, KeyFormat::Encoded(_)) && !source.repartition;
         let placed_by = match &inputs[..] {
@@ -65,6 +67,7 @@ impl Builder<'_> {
             rows: false,
             made_of: MadeOf::Tables,
             key,
+            field_order,
             placed_by,
             has_binary_keys: has_binary_keys(source),
             has_source: true,
@@ -88,7 +91,7 @@ impl Builder<'_> {
         Ok(SourceSpec {
             codec: encoding.value.clone(),
             key_format: encoding.key.clone(),
-            key: self.optional_expr(source.key.as_ref(), &scope)?,
+            key: self.optional_expr(source.key.as_ref(), &scope)?.map(KeyExpr::new),
             time: self.optional_expr(source.time.as_ref(), &scope)?,
             time_unit: source.time_unit.map(|unit| match unit {
                 definition::TimeUnit::Seconds => TimeUnit::Seconds,
@@ -119,6 +122,6 @@ fn has_binary_keys(source: &definition::Source) -> bool {
     source.key_format.value == definition::KeyFormat::Bytes
 }
 
-fn is_debezium(source: &definition::Source) -> bool {
+pub fn is_debezium(source: &definition::Source) -> bool {
     matches!(source.kind, SourceKind::Table { envelope: Some(Envelope::Debezium), .. })
 }

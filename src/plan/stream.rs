@@ -5,6 +5,7 @@ use std::fmt;
 use petgraph::graph::NodeIndex;
 
 use crate::model::{Input, Name, Topic};
+use crate::operator::FieldOrder;
 
 #[derive(Clone)]
 pub struct Stream {
@@ -15,6 +16,8 @@ pub struct Stream {
     pub made_of: MadeOf,
     /// How the key came about, for state signatures.
     pub key: String,
+    /// The order of fields in a key that is an object.
+    pub field_order: FieldOrder,
     /// What has put each record into the partition of its key, if anything has. Two streams with the same answer line
     /// up partition for partition.
     pub placed_by: Option<Placer>,

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use super::builder::{Builder, Role, Site};
 use super::describe::shorten;
+use super::source::is_debezium;
 use super::stream::{Placer, Stream};
 use super::{Result, SourcePlan};
-use crate::definition::{self, Located, Origin, SourceKind};
+use crate::definition::{self, KeyFormat, Located, Origin, SourceKind};
 use crate::model::{Input, Millis, Name, StateSignature, digest_of};
-use crate::operator::Port;
-use crate::operator::table::{FileTable, GlobalSpec, Table};
+use crate::operator::handover::Respelling;
+use crate::operator::repartition::Sender;
+use crate::operator::table::{FileTable, GlobalSpec, Spread, Table, is_for_all};
+use crate::operator::{FieldOrder, Port};
 
 /// A table that every instance holds whole.
 #[derive(Clone)]
 pub enum Shared {
-    File(Arc<FileTable>),
+    File(Arc<FileTable>, FieldOrder),
     /// It is also kept in partitions, from its `changes`, if a step must follow those or see its past.
     Global {
         index: usize,
@@ -74,8 +77,13 @@ impl Builder<'_> {
 
     fn partitioned(&mut self, table: &definition::Source, changes: &Stream, site: &Site) -> Result<Stream> {
         let id = self.derived_id(&table.name, "table", &table.at)?;
+        let has_owners = is_debezium(table) && table.key.is_some();
         let placed = match changes.placed_by {
             Some(_) => changes.clone(),
+            None if has_owners => {
+                let spread = self.then(changes, site, Spread::default())?;
+                self.send(&spread, site, &id, Port::default(), Sender::broadcasting(is_for_all))?
+            }
             None => self.repartition(changes, site, &id, Port::default())?,
         };
         let origin = match &table.origin.value {
@@ -86,7 +94,14 @@ impl Builder<'_> {
             }
             _ => "a generator".into(),
         };
-        let rows = self.hold_rows(&placed, id.clone(), &origin, ttl_of(table), site)?;
+        let rows = self.hold_rows(&placed, id.clone(), &origin, (ttl_of(table), has_owners), site)?;
+        self.note_field_order(&rows, &placed, &rows.field_order);
+        if is_debezium(table)
+            && table.key.is_none()
+            && matches!(table.key_format.value, KeyFormat::Text | KeyFormat::Bytes)
+        {
+            self.graph[rows.node].respelt = Some((Respelling::Unwrapped, id.clone()));
+        }
         let digest = digest_of(&(&id, &rows.key, rows.placed_by.as_ref().map(Placer::to_string), origin));
         self.table_states
             .insert(table.name.clone(), TableState { id, digest, is_repartitioned: placed.node != changes.node });
@@ -100,7 +115,7 @@ impl Builder<'_> {
         placed: &Stream,
         id: Name,
         origin: &str,
-        ttl: Option<Millis>,
+        (ttl, has_owners): (Option<Millis>, bool),
         site: &Site,
     ) -> Result<Stream> {
         let signature = StateSignature {
@@ -110,7 +125,7 @@ impl Builder<'_> {
             window: String::new(),
         };
         let role = Role::Stateful { id, signature, uses_time: ttl.is_some() };
-        let rows = self.add(&[(placed, Port::default())], site, role, Table::new(ttl))?;
+        let rows = self.add(&[(placed, Port::default())], site, role, Table::new(ttl, has_owners))?;
         Ok(self.refilling(Stream { rows: true, ..rows }))
     }
 }

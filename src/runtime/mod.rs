@@ -22,6 +22,7 @@ mod idle;
 mod journal;
 mod leading;
 mod membership;
+mod placement;
 pub(crate) mod progress;
 mod pulse;
 mod query;

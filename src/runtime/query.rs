@@ -91,7 +91,7 @@ impl Node {
     /// Reads the table `id`, if it is one that every instance holds whole. A copy that no task uses is loaded for this.
     pub async fn read_whole(&self, plan: &Plan, id: &str, selection: &Selection) -> Option<Result<Page, QueryError>> {
         let table = match plan.shared(&Name::new(id))? {
-            Shared::File(table) => return Some(Ok(block_in_place(|| table.pick(selection)))),
+            Shared::File(table, _) => return Some(Ok(block_in_place(|| table.pick(selection)))),
             Shared::Global { index, .. } => self.globals.get(&plan.globals()[*index]),
         };
         let loaded = timeout(PATIENCE, async {

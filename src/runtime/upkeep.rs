@@ -23,7 +23,8 @@ pub fn start(node: &Arc<Node>, services: &mut JoinSet<()>) {
             tidy(&node),
             follow_progress(&node),
             sweep::run(&node),
-            globals::keep(&node)
+            globals::keep(&node),
+            super::placement::keep(&node)
         );
     });
 }

@@ -1,17 +1,20 @@
 //! Tables first: an input waits until the tables that it looks up are loaded, and gives way to their changes.
 //!
 //! A source is loaded once it has been read to where it ended when the task started. A repartition topic is loaded
-//! once, beside that, each of its senders has said that all its own inputs were.
+//! once, beside that, each of its senders has said that all its own inputs were. A table that is looked up
+//! in its topic's own partitions must also pass its [`PlacementCheck`].
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::Task;
 use super::input::Input;
+use super::{Task, TaskInput};
 use crate::model::{self, Millis};
+use crate::operator::table::{Globals, PlacedTopic, PlacementCheck};
 use crate::operator::{Fault, Port, repartition};
 use crate::plan::{Plan, Stage, Target};
 
-/// How often a task looks whether its global tables are loaded.
+/// How often a task looks whether its global tables are loaded, and its checks have passed.
 const GLOBAL_POLL_MS: Millis = 20;
 
 /// Inputs are known by their position in the task.
@@ -19,6 +22,8 @@ const GLOBAL_POLL_MS: Millis = 20;
 pub struct Loading {
     /// By input: those that go first.
     waits: Vec<Vec<usize>>,
+    /// By input: the check of its topic, if that is a table's and others wait for it.
+    checks: Vec<Option<Arc<PlacementCheck>>>,
     announcements: Vec<Announcement>,
     /// An input that others wait for has run dry, so what its steps hold back must reach the tables.
     pub needs_flush: bool,
@@ -33,7 +38,7 @@ struct Announcement {
 }
 
 impl Loading {
-    pub fn new(plan: &Plan, stage: &Stage, inputs: &[Input]) -> Self {
+    pub fn new(plan: &Plan, stage: &Stage, inputs: &[Input], globals: &Globals) -> Self {
         let positions = |wanted: &BTreeSet<model::Input>| {
             (0..inputs.len()).filter(|at| wanted.contains(&inputs[*at].key)).collect::<Vec<_>>()
         };
@@ -48,7 +53,14 @@ impl Loading {
             let output = stage.targets.iter().position(is_its)?;
             Some(Announcement { output, port: sender.port, inputs: positions(&sender.inputs), is_written: false })
         });
-        Self { waits: waits.collect(), announcements: announcements.collect(), needs_flush: false }
+        let check = |input: &Input| {
+            let topic = input.key.topic().filter(|topic| plan.loading().in_place.contains(*topic))?.clone();
+            let (TaskInput { start, table, .. }, (topic_id, partitions)) = (input.describe(), input.topic_shape());
+            let of = PlacedTopic { topology: plan.name().clone(), topic, topic_id, partitions, start, table };
+            (table.is_some() && partitions > 1).then(|| globals.placement().get(of))
+        };
+        let checks = inputs.iter().map(check).collect();
+        Self { waits: waits.collect(), checks, announcements: announcements.collect(), needs_flush: false }
     }
 
     /// The open epoch is lost, and may have held announcements. To repeat one does no harm.
@@ -65,7 +77,23 @@ impl Loading {
 impl Task {
     /// Whether the tables that `input` looks up are loaded.
     pub(super) fn may_read(&self, input: usize) -> bool {
-        self.loading.waits[input].iter().all(|first| self.has_loaded(*first, Some(&self.inputs[input].key)))
+        self.loading.waits[input].iter().all(|first| {
+            let table = &self.inputs[*first];
+            let is_moving = matches!(&table.key, model::Input::Repartition(id) if self.graph.awaits_handover(id));
+            self.has_loaded(*first, Some(&self.inputs[input].key)) && !is_moving && !self.awaits_check(*first)
+        })
+    }
+
+    /// A replay must get as far as the epoch that it repeats.
+    fn awaits_check(&self, table: usize) -> bool {
+        self.loading.checks[table].as_ref().is_some_and(|check| !check.has_passed()) && !self.work.replaying
+    }
+
+    /// When to look again, if records wait for a check.
+    pub(super) fn placement_due_at(&self) -> Option<Millis> {
+        let waits =
+            |at: usize| self.before(at).any(|table| self.awaits_check(table)) && !self.inputs[at].is_exhausted();
+        (0..self.inputs.len()).any(waits).then_some(self.work.now + GLOBAL_POLL_MS)
     }
 
     /// Whether an input of this task or another waits for more of `input`.

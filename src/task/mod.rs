@@ -154,7 +154,7 @@ impl Task {
         let inputs = Input::all_of(&plan, &stage, &id, &sizing, &internal, &topics)?;
         work.globals = globals_of(&plan, &stage, &globals);
         Ok(Self {
-            loading: Loading::new(&plan, &stage, &inputs),
+            loading: Loading::new(&plan, &stage, &inputs, &globals),
             ordering: Ordering::default(),
             globals,
             throttle: Throttle::of(&plan, &sizing),
@@ -190,6 +190,7 @@ impl Task {
     pub fn start(&mut self, resumes: Vec<Resume>, now: Millis) {
         (self.started, self.work.now) = (true, now);
         self.plan_ordering();
+        self.work.is_new = resumes.iter().all(|resume| matches!(resume, Resume::Fresh(_)));
         match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
             Ok(()) => self.guard(Self::rewind),
             Err(failure) => self.failure = Some(failure),
@@ -232,7 +233,7 @@ impl Task {
         (self.work.policy, self.work.now) = (stage.policy, now);
         self.inputs.iter_mut().for_each(|input| input.replan(&stage, now));
         self.throttle = Throttle::of(&plan, &self.sizing);
-        self.loading = Loading::new(&plan, &stage, &self.inputs);
+        self.loading = Loading::new(&plan, &stage, &self.inputs, &self.globals);
         self.work.globals = globals_of(&plan, &stage, &self.globals);
         (self.plan, self.stage) = (plan, stage);
         self.plan_ordering();

@@ -28,7 +28,7 @@ impl Task {
         }
         let reads = (0..self.inputs.len()).filter_map(|input| self.readable_at(input));
         let ticks = self.inputs.iter().filter(|_| self.stage.uses_time).filter_map(Input::tick_at);
-        reads.chain(ticks).chain(self.waking.until()).chain(self.graph.flush_at()).min()
+        reads.chain(ticks).chain(self.waking.until()).chain(self.graph.flush_at()).chain(self.placement_due_at()).min()
     }
 
     /// Does one bounded slice of work.

@@ -184,8 +184,15 @@ impl Rig {
         }
     }
 
-    /// Brings every global table up to date.
+    /// Brings every global table up to date, and every check of a table's placement.
     pub fn follow_globals(&mut self) {
+        for check in self.globals.placement().all() {
+            for partition in (0..check.of.partitions).map(|index| Partition::new(&check.of.topic, index)) {
+                let from = self.progress.get(&partition).map_or(Offset(0), |progress| progress.next);
+                let unread = self.log.read(&partition, from, u32::MAX);
+                check.set_passed(partition.index, check.first_misplaced(partition.index, &unread).is_none());
+            }
+        }
         for table in self.globals.all() {
             for topic in &table.spec.topics {
                 for partition in (0..self.topics[topic].partitions).map(|index| Partition::new(topic, index)) {

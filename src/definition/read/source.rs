@@ -5,7 +5,8 @@ use super::scalar::{MINUTE, SECOND};
 use super::{Item, Options};
 use crate::definition::diagnostic::Result;
 use crate::definition::{
-    Envelope, Format, Generator, KeyFormat, Located, Origin, Source, SourceKind, Start, TimeUnit, Tombstones,
+    Envelope, FileOptions, Format, Generator, KeyFormat, Located, Origin, Source, SourceKind, Start, TimeUnit,
+    Tombstones,
 };
 
 const KEYS: &[&str] = &[
@@ -27,6 +28,9 @@ const KEYS: &[&str] = &[
     "advance_when_idle",
     "max_ahead",
 ];
+/// Only for a table from a `file`.
+const FILE_KEYS: &[&str] =
+    &["encoding", "skip_lines", "delimiter", "columns", "decimal_comma", "decimal_point", "empty"];
 /// Each partition is a task, so a slip of a few digits must not be taken at its word.
 pub const PARTITION_LIMIT: u32 = 10_000;
 
@@ -42,7 +46,8 @@ pub fn source(item: Item<'_>) -> Result<Source> {
 }
 
 pub fn table(item: Item<'_>) -> Result<Source> {
-    let options = item.options(KEYS)?;
+    let has_file = item.entries("a map").is_ok_and(|entries| entries.iter().any(|entry| entry.key == "file"));
+    let options = item.options(&[KEYS, if has_file { FILE_KEYS } else { &[] }].concat())?;
     options.refuse(&["tombstones"], "is only for sources; in a table a null value always deletes its row")?;
     let origin = options.exactly_one(&["topic", "file", "generate"])?;
     let is_file = origin.key == "file";
@@ -94,7 +99,42 @@ fn common(item: Item<'_>, options: &Options<'_>, origin: Item<'_>, kind: SourceK
         idle_after: options.optional("idle_after", Item::duration)?.unwrap_or(30 * SECOND),
         advance_when_idle: options.flag("advance_when_idle")?,
         max_ahead: options.optional("max_ahead", Item::duration)?.unwrap_or(MINUTE),
+        file_options: file_options(options)?,
     })
+}
+
+fn file_options(options: &Options<'_>) -> Result<FileOptions> {
+    if options.flag("decimal_comma")? && options.flag("decimal_point")? {
+        options.refuse(&["decimal_point"], "contradicts `decimal_comma`; give one of them")?;
+    }
+    if options.get("format").is_some_and(Item::is_map) {
+        options.refuse(&["delimiter", "columns"], "cannot be given beside a `format` that has its own")?;
+    }
+    // YAML's null is the value here, and not a sign that the key is absent.
+    let empty =
+        |item: Item<'_>| if item.node.is_null() { Ok(true) } else { item.choice(&[("null", true), ("text", false)]) };
+    Ok(FileOptions {
+        encoding: options.optional("encoding", |item| Ok(item.locate(item.text()?)))?,
+        skip_lines: options.optional("skip_lines", |item| item.whole_number(0..=u64::from(u32::MAX)))?.unwrap_or(0),
+        delimiter: options.optional("delimiter", delimiter)?,
+        columns: options.optional("columns", columns)?,
+        decimal_comma: options.flag("decimal_comma")?,
+        decimal_point: options.flag("decimal_point")?,
+        empty_is_null: options.given("empty").map_or(Ok(false), empty)?,
+    })
+}
+
+fn columns(item: Item<'_>) -> Result<Vec<String>> {
+    let columns = item.one_or_more(|column| Ok(column.locate(column.text()?)))?;
+    distinct("column", columns.iter().map(|column| (column.as_str(), column.at)))?;
+    Ok(columns.into_iter().map(|column| column.value).collect())
+}
+
+fn delimiter(item: Item<'_>) -> Result<u8> {
+    match item.text()?.as_bytes() {
+        [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+        _ => Err(item.expected("one ASCII character, such as \";\" or \"\\t\"")),
+    }
 }
 
 fn read_origin(item: Item<'_>) -> Result<Origin> {
@@ -153,13 +193,8 @@ fn format_with_options(item: Item<'_>) -> Result<Format> {
     match item.key {
         "csv" => {
             let options = item.options(&["columns", "delimiter"])?;
-            let columns = options.require("columns")?.one_or_more(|column| Ok(column.locate(column.text()?)))?;
-            distinct("column", columns.iter().map(|column| (column.as_str(), column.at)))?;
-            let delimiter = options.optional("delimiter", |item| match item.text()?.as_bytes() {
-                [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
-                _ => Err(item.expected("one ASCII character, such as \";\" or \"\\t\"")),
-            })?;
-            let columns = columns.into_iter().map(|column| column.value).collect();
+            let (columns, delimiter) =
+                (columns(options.require("columns")?)?, options.optional("delimiter", delimiter)?);
             Ok(Format::Csv { columns, delimiter: delimiter.unwrap_or(b',') })
         }
         "avro" => Ok(Format::Avro { schema: item.options(&["schema"])?.optional("schema", Item::path)? }),

@@ -4,6 +4,7 @@ use super::codec::{put, take};
 use super::summary::{MIN_SPLIT_ENTRIES, Summary};
 use super::window::Span;
 use super::{Grouping, Spec};
+use crate::operator::keyed::{absent_group, no_key, null_group};
 use crate::operator::{Context, Fault, Record};
 use crate::record::{Value, ValueError};
 use crate::state::MAX_KEY_BYTES;
@@ -62,30 +63,28 @@ impl Contribution {
             Grouping::Expression(expr) => {
                 let env = cx.env(record);
                 match expr.peek(&env) {
-                    Some(field) => field.write_key(key)?,
-                    None => expr.eval(&env)?.write_key(key)?,
+                    Some(field) => spec.order.write(field, key)?,
+                    None => spec.order.write(&expr.eval(&env).map_err(absent_group)?, key)?,
                 }
             }
             Grouping::Fields(fields) => {
                 let env = cx.env(record);
                 for (_, expr) in fields {
-                    by.push(expr.eval(&env)?);
+                    by.push(expr.eval(&env).map_err(absent_group)?);
                 }
                 match &by[..] {
                     [] => Value::text("all").write_key(key)?,
-                    [only] => only.write_key(key)?,
+                    [only] => spec.order.write(only, key)?,
                     several => {
                         let names = fields.iter().map(|(name, _)| name.clone());
-                        Value::Map(names.zip(several.iter().cloned()).collect()).write_key(key)?
+                        spec.order.write(&Value::Map(names.zip(several.iter().cloned()).collect()), key)?
                     }
                 }
             }
         };
         match (has_key, &spec.grouping) {
-            (false, Grouping::Key) => {
-                Err(ValueError::new("the group is null: the record has no key, and the step no `by`"))
-            }
-            (false, _) => Err(ValueError::new("the group is null: `by` gave no key")),
+            (false, Grouping::Key) => Err(no_key()),
+            (false, _) => Err(null_group()),
             _ if key.len() > MAX_KEY_BYTES => {
                 Err(ValueError::new(format!("the group's key is longer than the limit of {} KiB", MAX_KEY_BYTES >> 10)))
             }

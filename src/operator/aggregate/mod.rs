@@ -16,6 +16,7 @@ mod eras;
 mod expiry;
 mod group;
 mod groups;
+mod moving;
 mod results;
 mod rows;
 mod spec;
@@ -34,13 +35,15 @@ pub use summary::Call;
 pub use window::{Grid, Window};
 
 use super::browse::Browse;
+use super::handover::Movable;
 use super::refill::Refill;
 use super::{Advance, Context, Fault, KeyUse, Needs, Operator, Port, Record};
 use crate::model::Millis;
-use crate::state::{State, StateError};
+use crate::state::{Slot, State, StateError};
 use contribution::Contribution;
 use eras::Eras;
 use groups::Groups;
+use moving::Moved;
 use summary::{collect_garbage, count_arrivals};
 use unwindowed::Unwindowed;
 use window::{Fixed, Sessions, Sliding};
@@ -68,6 +71,12 @@ trait Keeper {
     ) -> Result<(), Fault>;
 
     fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault>;
+
+    /// Deletes the group in `slot`, whose newest record is at `time`, and its row.
+    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault>;
+
+    /// Adds what was stored under another key. It is never late or refused.
+    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault>;
 
     /// No open window has its final result before this time.
     fn earliest_final(&mut self, state: &mut State) -> Result<Option<Millis>, StateError>;
@@ -152,6 +161,10 @@ impl Operator for Aggregate {
         self.groups.eras = Eras::open(&self.groups.spec.calls, cx.state_mut())?;
         self.refill = Refill::open(codec::GROUPS, cx)?;
         Ok(self.kind.keeper().open(cx.state_mut())?)
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
     }
 
     fn browse(&self) -> Option<&dyn Browse> {

@@ -119,8 +119,11 @@ impl Operator for Rows {
             let Record { time, clock, .. } = *record;
             cx.emit(&Record { key: Some(group), time, clock, attachment: &self.buffer, ..Record::default() })
         };
+        // An earlier release may have stored the same group with its fields in another order.
+        let is_same =
+            |from: &[u8], to: &[u8]| from == to || self.spec.order.rewrite(from).is_some_and(|from| from == to);
         match (old, new) {
-            (Some((from, taken)), Some((to, given))) if from == to => send(to, Some(taken), Some(given)),
+            (Some((from, taken)), Some((to, given))) if is_same(from, to) => send(to, Some(taken), Some(given)),
             _ => {
                 old.map_or(Ok(()), |(from, taken)| send(from, Some(taken), None))?;
                 new.map_or(Ok(()), |(to, given)| send(to, None, Some(given)))

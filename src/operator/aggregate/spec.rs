@@ -10,10 +10,11 @@ use super::window::Window;
 use crate::expr::Expr;
 use crate::format::Projection;
 use crate::model::Millis;
-use crate::operator::{Context, Policy};
+use crate::operator::{Context, FieldOrder, Policy};
 
 pub struct Spec {
     pub grouping: Grouping,
+    pub order: FieldOrder,
     /// Every aggregate call in `fields`.
     pub calls: Arc<[Call]>,
     pub fields: Vec<(SmolStr, Output)>,
@@ -35,6 +36,15 @@ impl Grouping {
             Self::Expression(expr) => Some(expr),
             Self::Fields(fields) if fields.len() == 1 => Some(&fields[0].1),
             _ => None,
+        }
+    }
+
+    /// The order of fields in the group's key, for records whose own keys have the order `own`.
+    pub fn order(&self, own: &FieldOrder) -> FieldOrder {
+        match (self.only_expr(), self) {
+            _ if self.is_own_key() => own.clone(),
+            (None, Self::Fields(fields)) => FieldOrder::Sorted(fields.iter().map(|(name, _)| name.clone()).collect()),
+            (expr, _) => expr.map_or(FieldOrder::AsGiven, FieldOrder::of),
         }
     }
 

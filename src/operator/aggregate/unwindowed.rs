@@ -5,11 +5,12 @@ use super::contribution::Contribution;
 use super::expiry::Expiry;
 use super::group::Group;
 use super::groups::Groups;
+use super::moving::Moved;
 use super::rows::Change;
 use super::summary::{Keep, Summary};
 use crate::model::Millis;
 use crate::operator::{Advance, Context, Fault, Record};
-use crate::state::{State, StateError};
+use crate::state::{Slot, State, StateError};
 
 #[derive(Clone)]
 pub struct Unwindowed {
@@ -90,6 +91,29 @@ impl Keeper for Unwindowed {
 
     fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
         self.expiry.advance(groups, cx)
+    }
+
+    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        self.expiry.delete(groups, slot, time, cx)
+    }
+
+    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let state = cx.state_mut();
+        let slot = groups.find_unwindowed(moved.place.key, state)?;
+        let since = &mut groups.get_mut(slot, state).since;
+        for &(sender, first) in &moved.since {
+            match since.iter_mut().find(|own| own.0 == sender) {
+                Some(own) => own.1 = own.1.min(first),
+                None => since.push((sender, first)),
+            }
+        }
+        // Only rows have senders, and only they are taken back.
+        let keep = if moved.since.is_empty() { Keep::Best } else { Keep::All };
+        let time = groups.edit(slot, state, |own, pages| {
+            own.add(&moved.summary, &groups.spec.calls, keep, pages).map(|()| own.time)
+        })?;
+        groups.mark(slot, time, state);
+        Ok(self.expiry.watch(slot, state)?)
     }
 
     fn earliest_final(&mut self, _: &mut State) -> Result<Option<Millis>, StateError> {

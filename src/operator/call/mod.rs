@@ -12,6 +12,7 @@ pub use processor::{Context as ProcessorContext, Error, Event, Processor};
 
 use super::browse::Browse;
 use super::floor::Floor;
+use super::handover::Movable;
 use super::keyed::{receive, storable_key};
 use super::stored::Encoded;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
@@ -178,6 +179,10 @@ impl Operator for Call {
             self.floor.open(cx.state_mut())?;
         }
         Ok(())
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
     }
 
     fn browse(&self) -> Option<&dyn Browse> {

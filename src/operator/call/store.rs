@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Millis;
-use crate::operator::Fault;
 use crate::operator::browse::{Browse, KeyFinder, StateRow, object};
+use crate::operator::handover::{Movable, damaged, encode, report_dropped};
 use crate::operator::stored::{Encoded, Plain};
+use crate::operator::{Context, Fault};
 use crate::record::Value;
 use crate::state::{Slot, State, StateError, Timers};
 
@@ -39,6 +40,56 @@ impl Browse for super::Call {
         let slot = state.find(stored, Encoded::decode)?;
         let value = state.get::<Encoded>(slot).map(|entry| crate::format::json::parse(&entry.0)).transpose()?;
         Ok(value.map(|value| object([("name", name), ("value", value)]).into()))
+    }
+}
+
+/// What moves to another key.
+#[derive(Serialize, Deserialize)]
+enum Part {
+    Entry { name: String, json: Vec<u8> },
+    Timers(Schedule),
+}
+
+impl Movable for super::Call {
+    fn tags(&self) -> [u8; 2] {
+        [ENTRIES, SCHEDULES]
+    }
+
+    fn key_of(&mut self, stored: &[u8], _: &mut State) -> Result<Vec<u8>, Fault> {
+        Ok(if stored[0] == ENTRIES { &stored[key_range(stored)] } else { &stored[1..] }.to_vec())
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let state = cx.state_mut();
+        let part = if stored[0] == ENTRIES {
+            let (name, slot) = (&stored[key_range(stored).end..], state.find(stored, Encoded::decode)?);
+            state
+                .take::<Encoded>(slot)
+                .map(|entry| Part::Entry { name: String::from_utf8_lossy(name).into(), json: entry.0 })
+        } else {
+            let schedule = Schedule::of(&stored[1..], state)?.cloned();
+            Schedule::default().save(&stored[1..], &mut self.timers, state)?;
+            schedule.map(Part::Timers)
+        };
+        Ok(part.iter().map(encode).collect())
+    }
+
+    /// Timers are merged. Of two values with one name, the one that is there stays.
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        match postcard::from_bytes(part).map_err(|_| damaged(cx))? {
+            Part::Entry { name, json } => {
+                let slot = cx.state_mut().find(&entry_key(key, &name), Encoded::decode)?;
+                if cx.state().get::<Encoded>(slot).is_some() {
+                    return report_dropped(key, &object([(&name, crate::format::json::parse(&json)?)]), cx);
+                }
+                cx.state_mut().put(slot, Encoded(json));
+            }
+            Part::Timers(mut schedule) => {
+                schedule.0.extend(Schedule::of(key, cx.state_mut())?.iter().flat_map(|own| &own.0));
+                schedule.save(key, &mut self.timers, cx.state_mut())?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -83,6 +83,13 @@ impl Event {
         Ok(Self(buffer[..].into()))
     }
 
+    /// The stored `event`, under another join key.
+    pub fn with_key(key: &[u8], event: &[u8]) -> Option<Self> {
+        let ((_, rest), mut bytes): ((&[u8], _), _) = (postcard::take_from_bytes(event).ok()?, Vec::new());
+        binary::put(&key, &mut bytes);
+        Some(Self([&bytes, rest].concat().into()))
+    }
+
     pub fn key(&self) -> Option<&[u8]> {
         postcard::from_bytes(&self.0).ok()
     }

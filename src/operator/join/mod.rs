@@ -10,11 +10,13 @@
 
 mod event;
 mod index;
+mod moving;
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::browse::Browse;
+use super::handover::Movable;
 use super::keyed::{receive, storable_key};
 use super::stored::{Plain, Time};
 use super::sweep::Sweep;
@@ -238,6 +240,10 @@ impl Operator for Join {
         let slot = cx.state_mut().find(&[LEDGER], Ledger::decode)?;
         self.ledger = cx.state().get(slot).copied().unwrap_or(self.ledger);
         Ok(())
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
     }
 
     fn browse(&self) -> Option<&dyn Browse> {

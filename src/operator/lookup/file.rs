@@ -1,5 +1,6 @@
 //! `lookup` on rows, in a table from a file. When the file has been edited, the rows that this changes are sent again.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -56,13 +57,13 @@ impl InFile {
         Self { spec: Arc::new(spec), table, stale_from, refill, key, stored_key, headers }
     }
 
-    fn row_of(&self, left: &Left) -> Option<&Value> {
+    fn row_of(&self, left: &Left) -> Option<Cow<'_, Value>> {
         self.table.latest(left.key.as_deref()?)
     }
 
     /// Looks `left` up, emits the result under `key`, and stores it.
     fn show(&mut self, key: &[u8], left: Left, clock: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let found = self.row_of(&left).cloned();
+        let found = self.row_of(&left).map(Cow::into_owned);
         let change = Record { key: Some(key), ..left.held.record(left.time, clock, &mut self.headers) };
         let shown = left.shown;
         let shown = self
@@ -87,7 +88,7 @@ impl InFile {
         for key in &keys {
             cx.take_turn();
             let cell = Cell::<Left>::find(key, cx.state_mut())?;
-            if cell.get(cx.state()).is_some_and(|left| self.row_of(left) != left.found.as_ref())
+            if cell.get(cx.state()).is_some_and(|left| self.row_of(left).as_deref() != left.found.as_ref())
                 && let Some(left) = cell.take(cx.state_mut())
             {
                 let time = left.time.max(now);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Key, Spec};
 use crate::model::Millis;
-use crate::operator::table::{FileTable, ROWS, find_value};
+use crate::operator::table::{FileTable, MissCheck, ROWS, find_value};
 use crate::operator::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
 
 /// Where the rows are.
@@ -24,11 +24,12 @@ pub struct Latest {
     rows: Rows,
     key: Vec<u8>,
     stored_key: Vec<u8>,
+    misses: MissCheck,
 }
 
 impl Latest {
     pub fn new(spec: Spec, rows: Rows) -> Self {
-        Self { spec: Arc::new(spec), rows, key: Vec::new(), stored_key: Vec::new() }
+        Self { spec: Arc::new(spec), rows, key: Vec::new(), stored_key: Vec::new(), misses: MissCheck::default() }
     }
 }
 
@@ -47,19 +48,24 @@ impl Operator for Latest {
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let (key, event) = self.spec.key_of(record, &mut self.key, cx)?;
         let Some(key) = key else { return self.spec.emit_event(&event, None, cx) };
-        let found;
+        let (found, in_file);
         let row = match &self.rows {
             Rows::Local => {
                 found = find_value(key, &mut self.stored_key, cx.state_mut())?;
+                if found.is_none() && matches!(self.spec.key, Key::Own) {
+                    self.misses.check(key, cx)?;
+                }
                 found.as_ref()
             }
             Rows::Global(table) => {
                 found = cx.work.globals[*table].as_ref().and_then(|table| table.get(key));
                 found.as_ref()
             }
-            Rows::File { table, history: None } => table.latest(key),
             Rows::File { history: Some(history), .. } if event.time < event.clock.saturating_sub(*history) => None,
-            Rows::File { table, .. } => table.as_of(key, event.time),
+            Rows::File { table, history } => {
+                in_file = if history.is_some() { table.as_of(key, event.time) } else { table.latest(key) };
+                in_file.as_deref()
+            }
         };
         self.spec.emit_event(&event, row, cx)
     }

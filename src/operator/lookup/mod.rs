@@ -23,8 +23,7 @@ pub use own_key::ByOwnKey;
 pub use swap::Swap;
 pub use versioned::Versioned;
 
-use super::{Context, Fault, Needs, Port, Record};
-use crate::expr::Expr;
+use super::{Context, Fault, KeyExpr, Needs, Port, Record};
 use crate::record::{Body, Value, ValueError};
 use crate::state::MAX_KEY_BYTES;
 
@@ -47,14 +46,14 @@ pub struct Spec {
 #[derive(Clone)]
 pub enum Key {
     Own,
-    Computed(Expr),
+    Computed(KeyExpr),
     /// In the place of its own, which [`Swap`] has put into the attachment.
     Swapped,
 }
 
 impl Spec {
     fn needs(&self, after: Needs) -> Needs {
-        if let Key::Computed(expr) = &self.key { after.reading(expr.reads()) } else { after }
+        if let Key::Computed(key) = &self.key { after.reading(key.expr.reads()) } else { after }
     }
 
     /// The key to look up, unless no row can have it, and the record as it is to go on.
@@ -69,10 +68,7 @@ impl Spec {
         record.value.join(&self.field, &Body::Null)?;
         let (key, record) = match &self.key {
             Key::Own => (record.key, *record),
-            Key::Computed(expr) => {
-                buffer.clear();
-                (expr.eval(&cx.env(record))?.write_key(buffer)?.then_some(&buffer[..]), *record)
-            }
+            Key::Computed(key) => (key.write(&cx.env(record), buffer)?.then_some(&buffer[..]), *record),
             Key::Swapped => (record.key, Record { key: record.attachment.get(1..), attachment: &[], ..*record }),
         };
         Ok((key.filter(|key| key.len() <= MAX_KEY_BYTES), record))

@@ -37,6 +37,12 @@ pub enum Content<'a> {
         #[serde(serialize_with = "as_bytes")]
         attachment: &'a [u8],
     },
+    /// From one of the tasks that read the topic, for the [handover](crate::operator::handover) of `step`.
+    Handover {
+        step: &'a str,
+        #[serde(serialize_with = "as_bytes")]
+        message: &'a [u8],
+    },
 }
 
 /// All of a record but its key and headers.

@@ -9,7 +9,8 @@ mod envelope;
 pub use envelope::{Content, Envelope, Packed};
 
 use super::{Advance, Context, Fault, Needs, Operator, OrderUse, Port, Record, Workspace};
-use crate::model::{Clock, Millis};
+use crate::model::{Clock, Millis, Name};
+use crate::record::ValueError;
 use crate::record::batch::WireHeaders;
 
 /// Writes [`Content::Loaded`] to every partition of `output`.
@@ -22,12 +23,27 @@ pub fn announce_loaded(output: usize, port: Port, work: &mut Workspace) -> Resul
     Ok(())
 }
 
+/// Writes [`Content::Handover`] to one partition of `output`.
+pub fn hand_over(
+    (output, partition): (usize, u32),
+    step: &Name,
+    key: Option<&[u8]>,
+    message: &[u8],
+    work: &mut Workspace,
+) -> Result<(), ValueError> {
+    let (mut buffer, content) = (Vec::new(), Content::Handover { step: step.as_str(), message });
+    Envelope::new(0, work.task.partition, content).encode(&mut buffer);
+    work.outbox.write(output, partition, work.now, key, Some(&buffer), WireHeaders::default())
+}
+
 /// The sending half.
 #[derive(Clone)]
 pub struct Sender {
     port: Port,
     /// Each record goes to the partition that its attachment begins with, and not to that of its key.
     replies: bool,
+    /// Picks the records that go to every partition.
+    is_for_all: Option<fn(&Record<'_>) -> bool>,
     /// Whether any step beyond the repartition uses time.
     sends_clocks: bool,
     destinations: Vec<Destination>,
@@ -50,7 +66,17 @@ impl Sender {
     pub fn new(port: Port) -> Self {
         let (destinations, value, buffer) = Default::default();
         let (clock, lone_after) = (Clock::START, Millis::MIN);
-        Self { port, replies: false, sends_clocks: false, destinations, clock, lone_after, value, buffer }
+        Self {
+            port,
+            replies: false,
+            is_for_all: None,
+            sends_clocks: false,
+            destinations,
+            clock,
+            lone_after,
+            value,
+            buffer,
+        }
     }
 
     /// For the answers to records that named their partition, in four bytes.
@@ -58,8 +84,26 @@ impl Sender {
         Self { replies: true, ..Self::new(Port::default()) }
     }
 
+    pub fn broadcasting(is_for_all: fn(&Record<'_>) -> bool) -> Self {
+        Self { is_for_all: Some(is_for_all), ..Self::new(Port::default()) }
+    }
+
+    fn send_to_all(&mut self, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (now, output) = (cx.work.now, cx.output());
+        for partition in 0..cx.work.outbox.partitions(output) {
+            cx.work.outbox.write(output, partition, now, record.key, Some(&self.buffer), record.headers)?;
+        }
+        for destination in &mut self.destinations {
+            (destination.has_data, destination.told.idle) = (true, false);
+        }
+        Ok(())
+    }
+
     #[inline]
     fn send_buffer(&mut self, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        if self.is_for_all.is_some_and(|is_for_all| is_for_all(record)) {
+            return self.send_to_all(record, cx);
+        }
         let (now, value) = (cx.work.now, Some(&self.buffer[..]));
         let partition = match record.attachment.first_chunk().filter(|_| self.replies) {
             Some(home) => {

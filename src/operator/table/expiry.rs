@@ -3,6 +3,7 @@
 //! A row has one timer, set for a time that it had and not for the deadline, so the ttl can be edited. A newer change
 //! leaves the timer alone; it is moved on when it fires.
 
+use super::change::release;
 use super::row::{StoredRow, find_stored};
 use super::{ALL_TIMED, ROWS};
 use crate::model::{Clock, Millis};
@@ -13,14 +14,15 @@ use crate::state::{Blob, State, StateError, Timers};
 #[derive(Clone)]
 pub struct Expiry {
     ttl: Millis,
+    has_owners: bool,
     timers: Timers,
     /// Rows from here on may date from a revision with no ttl, and so have no timer.
     untimed_from: Option<Blob>,
 }
 
 impl Expiry {
-    pub fn new(ttl: Millis) -> Self {
-        Self { ttl, timers: Timers::default(), untimed_from: None }
+    pub fn new(ttl: Millis, has_owners: bool) -> Self {
+        Self { ttl, has_owners, timers: Timers::default(), untimed_from: None }
     }
 
     pub fn open(&mut self, state: &mut State) -> Result<(), StateError> {
@@ -91,6 +93,9 @@ impl Expiry {
             row.timer = self.follow(key, None, Some(row.time), cx.state_mut())?;
             cx.state_mut().put(slot, *row);
             return Ok(());
+        }
+        if self.has_owners {
+            release(&key[1..], None, cx.state_mut())?;
         }
         let (time, memo) = (row.time + self.ttl, RowMemo::new(row.hidden_in));
         let row = Some(Row { existed: true, memo: &memo });

@@ -4,6 +4,7 @@
 //! record is left out here; the table's own stage reads the topic too, and applies the error policy exactly once.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -12,6 +13,8 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use super::RowReader;
+use super::change::{Detail, Effect, Store, release, resolve};
+use super::placement::PlacementChecks;
 use crate::definition::Start;
 use crate::expr::{Budget, Source};
 use crate::format::Schemas;
@@ -30,21 +33,25 @@ pub struct GlobalSpec {
     pub ttl: Option<Millis>,
 }
 
-/// The global tables of one instance. Clones share them.
+/// The global tables of one instance, and its checks of the other tables' topics. Clones share them.
 #[derive(Clone, Default)]
-pub struct Globals(Arc<(Mutex<ByDigest>, Notify)>);
+pub struct Globals(Arc<(Mutex<ByDigest>, Notify, PlacementChecks)>);
 
 type ByDigest = BTreeMap<u64, Arc<GlobalTable>>;
 
 impl Globals {
     /// The copy of `spec`, which is empty and not loaded if it is new.
     pub fn get(&self, spec: &Arc<GlobalSpec>) -> Arc<GlobalTable> {
-        let (tables, added) = &*self.0;
+        let (tables, added, _) = &*self.0;
         let new = || {
             added.notify_one();
             Arc::new(GlobalTable { spec: spec.clone(), rows: RwLock::default(), is_loaded: AtomicBool::new(false) })
         };
         tables.lock().entry(spec.digest).or_insert_with(new).clone()
+    }
+
+    pub fn placement(&self) -> &PlacementChecks {
+        &self.0.2
     }
 
     pub fn all(&self) -> Vec<Arc<GlobalTable>> {
@@ -76,6 +83,8 @@ struct Rows {
     by_time: BTreeSet<(Millis, Arc<[u8]>)>,
     /// The highest time in any partition.
     clock: Option<Millis>,
+    /// Who owns each row.
+    entries: HashMap<Vec<u8>, Vec<u8>>,
 }
 
 impl GlobalTable {
@@ -122,16 +131,27 @@ impl GlobalTable {
             match reader.read(&record, source, &budget) {
                 Ok(Some(change)) => {
                     let clock = Some(change.time).filter(|time| change.has_event_time && *time <= latest);
-                    changes.extend(change.value.to_value().map(|value| (change.key.into(), change.time, clock, value)));
+                    let (key, mut detail): (Arc<[u8]>, _) = (change.key.into(), Vec::new());
+                    change.detail.encode(&mut detail);
+                    changes.extend(change.value.to_value().map(|value| (key, change.time, clock, value, detail)));
                 }
                 Err(error) if error.awaited().is_some() => return Err(error),
                 Ok(None) | Err(_) => {}
             }
         }
         let mut rows = self.rows.write();
-        for (key, time, clock, value) in changes {
+        for (key, time, clock, value, detail) in changes {
             rows.clock = rows.clock.max(clock);
-            rows.put(key, time, value, self.spec.ttl);
+            let Ok(effect) = match Detail::decode(&detail).filter(|detail| !detail.is_plain()) {
+                Some(detail) => resolve(&key, value, &detail, &mut *rows),
+                None => Ok(Effect { deleted: None, value: Some(value) }),
+            };
+            if let Some((deleted, _)) = effect.deleted {
+                rows.put(deleted.into(), time, Value::Null, self.spec.ttl);
+            }
+            if let Some(value) = effect.value {
+                rows.put(key, time, value, self.spec.ttl);
+            }
         }
         Ok(())
     }
@@ -145,7 +165,30 @@ impl Rows {
         old.map(|(time, _)| self.by_time.remove(&(time, key.clone())));
         self.by_time.extend((!is_delete).then_some((time, key)));
         while self.by_time.first().is_some_and(|(time, _)| Some(time.saturating_add(ttl)) <= self.clock) {
-            self.by_time.pop_first().map(|(_, key)| self.by_key.remove(&key));
+            if let Some((_, key)) = self.by_time.pop_first() {
+                self.by_key.remove(&key);
+                let Ok(_) = release(&key, None, self);
+            }
         }
+    }
+}
+
+impl Store for Rows {
+    type Error = Infallible;
+
+    fn row(&mut self, key: &[u8]) -> Result<Option<Value>, Infallible> {
+        Ok(self.by_key.get(key).map(|(_, value)| value.clone()))
+    }
+
+    fn entry(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>, Infallible> {
+        Ok(self.entries.get(key).cloned())
+    }
+
+    fn set_entry(&mut self, key: &[u8], value: Option<Vec<u8>>) -> Result<(), Infallible> {
+        match value {
+            Some(value) => self.entries.insert(key.to_vec(), value),
+            None => self.entries.remove(key),
+        };
+        Ok(())
     }
 }

@@ -3,29 +3,44 @@
 //! [`Table`] owns each row, so it alone knows whether the row existed and which filters hide it. It keeps whole
 //! values, and lookups read them where they are: one more lookup needs no copy and starts with every row.
 
+mod change;
+mod connect;
 mod debezium;
 mod expiry;
 mod file;
 mod global;
+mod key_check;
+mod placement;
 mod reader;
 mod row;
+mod spread;
+mod unchanged;
 
-pub use file::FileTable;
+pub use debezium::unwrapped_key;
+pub use file::{FileTable, FileTableBuilder};
 pub use global::{GlobalSpec, GlobalTable, Globals};
+pub use key_check::{KeyCheck, MissCheck};
+pub use placement::{PlacedTopic, PlacementCheck};
 pub use reader::{RowReader, TableSource, deleted_at};
 pub use row::{check_key, find_value, storable};
+pub use spread::{Spread, is_for_all};
+
+use serde::{Deserialize, Serialize};
 
 use super::browse::{Browse, StateRow};
+use super::handover::{Movable, damaged, encode};
 use super::refill::Refill;
+use super::stored::check_size;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record, Row, RowMemo};
 use crate::format::Projection;
 use crate::model::Millis;
-use crate::record::Body;
+use crate::record::{Body, Value};
 use crate::state::State;
+use change::{Detail, resolve};
 use expiry::Expiry;
 use row::StoredRow;
 
-/// The first byte of a key in the state.
+/// The first byte of a key in the state. [`change`] has 2 and 3.
 pub(super) const ROWS: u8 = 0;
 /// It is there once every row has a timer, which those from before an edit that added `ttl` lack.
 const ALL_TIMED: u8 = 1;
@@ -39,8 +54,52 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(ttl: Option<Millis>) -> Self {
-        Self { expiry: ttl.map(Expiry::new), refill: Refill::default(), key: Vec::new() }
+    /// `has_owners` says that its changes may name their primary keys.
+    pub fn new(ttl: Option<Millis>, has_owners: bool) -> Self {
+        Self { expiry: ttl.map(|ttl| Expiry::new(ttl, has_owners)), refill: Refill::default(), key: Vec::new() }
+    }
+
+    /// Applies a change that depends on the rows that are there.
+    fn apply(&mut self, key: &[u8], value: Value, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let detail = Detail::decode(record.attachment).ok_or_else(|| cx.stop("the repartition record is damaged"))?;
+        let (effect, mut attachment) = (resolve(key, value, &detail, cx.state_mut())?, Vec::new());
+        Detail { deleted_at: detail.deleted_at, ..Detail::default() }.encode(&mut attachment);
+        let plain = Record { value: Body::Null, attachment: &attachment, ..*record };
+        // The values that replace placeholders make it larger.
+        effect.value.as_ref().map_or(Ok(()), |value| check_size(key, value, cx))?;
+        if let Some((deleted, row)) = &effect.deleted {
+            self.replace(deleted, Value::Null, &Record { key: Some(deleted), ..plain }, cx)?;
+            if let Some((new_key, handover)) = detail.needed_by.zip(cx.place.wiring.handover.as_ref()) {
+                handover.send_part(new_key, encode(&Part::Columns(row.clone())), cx)?;
+            }
+        }
+        match &effect.value {
+            None => Ok(()),
+            Some(Value::Null) => self.replace(key, Value::Null, &plain, cx),
+            Some(value) => self.replace(key, value.clone(), &Record { value: Body::Owned(value), ..plain }, cx),
+        }
+    }
+
+    /// Stores the `value` of `record` as the row `key`, and passes the change on.
+    #[inline]
+    fn replace(&mut self, key: &[u8], value: Value, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let slot = row::find(key, &mut self.key, cx.state_mut())?;
+        let old = cx.state_mut().take::<StoredRow>(slot);
+        let (existed, mut timer) = (old.is_some(), old.as_ref().and_then(|old| old.timer));
+        if let Some(expiry) = &mut self.expiry {
+            let time = (!value.is_null()).then_some(record.time);
+            timer = expiry.follow(&self.key, timer, time, cx.state_mut())?;
+        }
+        // A step further on may look this very row up.
+        if !value.is_null() {
+            cx.state_mut().put(slot, StoredRow { value, time: record.time, timer, hidden_in: Vec::new() });
+        }
+        let memo = RowMemo::new(old.map_or_else(Vec::new, |old| old.hidden_in));
+        cx.emit(&Record { row: Some(Row { existed, memo: &memo }), ..*record })?;
+        if let Some(row) = cx.state_mut().get_mut::<StoredRow>(slot) {
+            row.hidden_in = memo.finish();
+        }
+        Ok(())
     }
 }
 
@@ -69,29 +128,20 @@ impl Operator for Table {
         Ok(())
     }
 
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
+    }
+
     fn browse(&self) -> Option<&dyn Browse> {
         Some(self)
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let (key, value) = storable(record, cx)?;
-        let slot = row::find(key, &mut self.key, cx.state_mut())?;
-        let old = cx.state_mut().take::<StoredRow>(slot);
-        let (existed, mut timer) = (old.is_some(), old.as_ref().and_then(|old| old.timer));
-        if let Some(expiry) = &mut self.expiry {
-            let time = (!value.is_null()).then_some(record.time);
-            timer = expiry.follow(&self.key, timer, time, cx.state_mut())?;
+        if record.attachment.len() > Detail::PLAIN_BYTES {
+            return self.apply(key, value, record, cx);
         }
-        // A step further on may look this very row up.
-        if !value.is_null() {
-            cx.state_mut().put(slot, StoredRow { value, time: record.time, timer, hidden_in: Vec::new() });
-        }
-        let memo = RowMemo::new(old.map_or_else(Vec::new, |old| old.hidden_in));
-        cx.emit(&Record { row: Some(Row { existed, memo: &memo }), ..*record })?;
-        if let Some(row) = cx.state_mut().get_mut::<StoredRow>(slot) {
-            row.hidden_in = memo.finish();
-        }
-        Ok(())
+        self.replace(key, value, record, cx)
     }
 
     fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut Context<'_>) -> Result<(), Fault> {
@@ -106,6 +156,44 @@ impl Operator for Table {
             Some(expiry) => expiry.advance(cx),
             None => Ok(Advance { passed: cx.clock().time, done: true }),
         }
+    }
+}
+
+/// What one task of a table sends to another. The order of the variants is stored.
+#[derive(Serialize, Deserialize)]
+enum Part {
+    /// Of two rows with one key, the later counts.
+    Row(Millis, Value),
+    /// A row as it was before an update changed its key, for the placeholders of that update.
+    Columns(Value),
+}
+
+impl Movable for Table {
+    fn tags(&self) -> [u8; 2] {
+        [ROWS; 2]
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let slot = row::find_stored(stored, cx.state_mut())?;
+        let Some(row) = cx.state().get::<StoredRow>(slot) else { return Ok(Vec::new()) };
+        let (part, time, key) = (encode(&Part::Row(row.time, row.value.clone())), row.time, &stored[1..]);
+        self.replace(key, Value::Null, &Record { key: Some(key), time, clock: time, ..Record::default() }, cx)?;
+        Ok(vec![part])
+    }
+
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let part = postcard::from_bytes(part).map_err(|_| damaged(cx))?;
+        let slot = row::find(key, &mut self.key, cx.state_mut())?;
+        let (time, value) = match (part, cx.state().get::<StoredRow>(slot)) {
+            (Part::Row(time, value), own) if own.is_none_or(|own| own.time <= time) => (time, value),
+            (Part::Columns(old), Some(own)) if unchanged::has_placeholder(&own.value) => {
+                (own.time, unchanged::fill(own.value.clone(), &old))
+            }
+            _ => return Ok(()),
+        };
+        check_size(key, &value, cx)?;
+        let change = Record { key: Some(key), value: Body::Owned(&value), time, clock: time, ..Record::default() };
+        self.replace(key, value.clone(), &change, cx)
     }
 }
 

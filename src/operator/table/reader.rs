@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::check_key;
+use super::change::{Action, Change, Detail, OldKey, Owner};
+use super::connect::field;
 use super::debezium::{self, Event};
-use crate::expr::{self, Budget, Env};
+use super::{check_key, unchanged};
+use crate::expr::{self, Budget, Env, Expr};
 use crate::format::{Decoder, KeyFormat, Projection, Schemas};
 use crate::model::Millis;
 use crate::operator::by_topic::ByTopic;
@@ -13,19 +15,9 @@ use crate::operator::source_clock::time_of_timestamp;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record, SourceSpec};
 use crate::record::batch::WireRecord;
 use crate::record::{Body, Value, ValueError};
+use crate::state::MAX_KEY_BYTES;
 
-/// A new value for a row, or with null its end.
-pub struct Change<'a> {
-    pub key: &'a [u8],
-    pub value: Body<'a>,
-    pub time: Millis,
-    /// False for a delete that has nothing for `time` to read. It has the record's timestamp, which moves no clock.
-    pub has_event_time: bool,
-    /// Of a delete whose `time` is not its own, but its record's or that of the row it removes: about when it happened.
-    pub deleted_at: Option<Millis>,
-}
-
-/// The [`Change::deleted_at`] of a change to a row, which travels as its attachment.
+/// The [`Detail::deleted_at`] of a change that a table has passed on.
 pub fn deleted_at(change: &Record<'_>) -> Option<Millis> {
     change.attachment.try_into().ok().filter(|_| change.value.is_null()).map(Millis::from_be_bytes)
 }
@@ -41,14 +33,16 @@ pub struct RowReader {
     decoded_key: Vec<u8>,
     unwrapped_key: Vec<u8>,
     computed_key: Vec<u8>,
+    old_key: Vec<u8>,
 }
 
 impl RowReader {
     pub fn new(spec: SourceSpec, is_debezium: bool) -> Self {
         let decoder = Decoder::new(spec.codec.clone(), &Projection::whole());
-        let (row, decoded_key, unwrapped_key, computed_key) = Default::default();
+        let (row, decoded_key, unwrapped_key, computed_key, old_key) = Default::default();
         let key_format = spec.key_format.clone();
-        Self { spec: Arc::new(spec), is_debezium, decoder, key_format, row, decoded_key, unwrapped_key, computed_key }
+        let spec = Arc::new(spec);
+        Self { spec, is_debezium, decoder, key_format, row, decoded_key, unwrapped_key, computed_key, old_key }
     }
 
     /// Lets it use `schemas` for `topic`. A record that needs another [awaits](ValueError::awaited) it.
@@ -64,41 +58,127 @@ impl RowReader {
         source: expr::Source<'_>,
         budget: &Budget,
     ) -> Result<Option<Change<'a>>, ValueError> {
-        let mut seen = self.decoder.decode(wire.value)?;
-        let mut key = self.key_format.decode(wire.key, &mut self.decoded_key)?;
-        let (mut is_delete, mut told_time) = (seen.is_null(), None);
         if self.is_debezium {
-            (self.row, is_delete, told_time) = match debezium::event(&seen.to_value()?)? {
-                Event::Put(row) => (row, false, None),
-                Event::Delete(row, time) => (row, true, time),
-                Event::Tombstone => return Ok(None),
-            };
-            seen = Body::Owned(&self.row);
-            self.unwrapped_key.clear();
-            if key.map_or(Ok(false), |key| debezium::write_key(key, &mut self.unwrapped_key))? {
-                key = Some(&self.unwrapped_key);
-            }
+            return self.read_event(wire, source, budget);
+        }
+        let value = self.decoder.decode(wire.value)?;
+        let mut key = self.key_format.decode(wire.key, &mut self.decoded_key)?;
+        let env =
+            Env { key, value: &value, timestamp: wire.timestamp, headers: wire.headers, source, ..Env::new(budget) };
+        let (time, has_event_time) = time_of(&self.spec, &env, value.is_null())?;
+        if let Some(expr) = &self.spec.key {
+            let has_key = expr.write(&Env { timestamp: time, ..env }, &mut self.computed_key);
+            key = has_key.map_err(|error| key_error(&error, value.is_null()))?.then_some(&self.computed_key);
+        }
+        let detail = Detail { deleted_at: (!has_event_time).then_some(time), ..Detail::default() };
+        let value = if value.is_null() { Body::Null } else { value };
+        Ok(Some(Change { key: check_key(key)?, value, time, has_event_time, detail }))
+    }
+
+    /// Reads one of Debezium's change events.
+    fn read_event<'a>(
+        &'a mut self,
+        wire: &WireRecord<'a>,
+        source: expr::Source<'_>,
+        budget: &Budget,
+    ) -> Result<Option<Change<'a>>, ValueError> {
+        let event = debezium::event(&self.decoder.decode(wire.value)?.to_value()?)?;
+        let mut own_key = self.key_format.decode(wire.key, &mut self.decoded_key)?;
+        let is_decoded = !matches!(self.key_format, KeyFormat::Plain);
+        let primary = own_key.map_or(Ok(None), |key| debezium::parse_key(key, is_decoded))?;
+        self.unwrapped_key.clear();
+        if primary.as_ref().map_or(Ok(false), |primary| debezium::write_key(primary, &mut self.unwrapped_key))? {
+            own_key = Some(&self.unwrapped_key);
         }
 
-        let env =
-            Env { key, value: &seen, timestamp: wire.timestamp, headers: wire.headers, source, ..Env::new(budget) };
-        let time = self.spec.time.as_ref().map(|expr| expr.eval(&env)?.to_event_time(self.spec.time_unit));
-        let (time, has_event_time) = match time {
-            None => (wire.timestamp, true),
-            Some(Ok(time)) => (time, true),
-            Some(Err(_)) if is_delete => (wire.timestamp, false),
-            Some(Err(error)) => return Err(ValueError::new(format!("in `time`: {error}"))),
+        // `key` and `time` see the new row, or for a delete the old one.
+        let (action, told_time);
+        (self.row, action, told_time) = match &event {
+            Event::Put { after, .. } if unchanged::has_placeholder(after) => {
+                (after.clone(), Action::Update(OldKey::Same), None)
+            }
+            Event::Put { after, .. } => (after.clone(), Action::Replace, None),
+            Event::Delete { before, time } => (before.clone(), Action::Replace, *time),
+            Event::Tombstone if own_key.is_none() => return Ok(None),
+            Event::Tombstone => (Value::Null, Action::Remove, None),
         };
-        if let Some(expr) = &self.spec.key {
-            self.computed_key.clear();
-            let has_key =
-                expr.eval(&Env { timestamp: time, ..env }).and_then(|key| key.write_key(&mut self.computed_key));
-            key = has_key.map_err(|error| key_error(&error, seen.is_null()))?.then_some(&self.computed_key);
+        let (row, is_delete) = (body(&self.row), !matches!(event, Event::Put { .. }));
+        let env = Env {
+            key: own_key,
+            value: &row,
+            timestamp: wire.timestamp,
+            headers: wire.headers,
+            source,
+            ..Env::new(budget)
+        };
+        let (time, has_event_time) = time_of(&self.spec, &env, is_delete)?;
+        let deleted_at = (is_delete && self.spec.time.is_some()).then(|| told_time.unwrap_or(wire.timestamp));
+        let value = if is_delete { Body::Null } else { row };
+        let change = move |key, action, owner| {
+            let detail = Detail { action, owner, deleted_at, needed_by: None };
+            Ok(Some(Change { key: check_key(key)?, value, time, has_event_time, detail }))
+        };
+        let Some(expr) = &self.spec.key else { return change(own_key, action, None) };
+
+        let (env, computed, old) = (Env { timestamp: time, ..env }, &mut self.computed_key, &mut self.old_key);
+        let key_of = |row: &Value, out: &mut Vec<u8>| expr.write(&Env { value: &body(row), ..env }, out);
+        // A key that follows from the primary key cannot change, and a tombstone has all that it takes.
+        let primary = primary.unwrap_or_default();
+        let reads = expr.expr.reads();
+        let is_fixed = own_key.is_some()
+            && !reads.is_whole()
+            && reads.fields().all(|column| !field(&primary, column).is_null())
+            && key_of(&primary, old) == Ok(true);
+        let owner = own_key.filter(|key| key.len() <= MAX_KEY_BYTES).map(|primary_key| Owner {
+            primary_key,
+            partition: source.partition,
+            timestamp: wire.timestamp,
+        });
+        let has_key = key_of(&self.row, computed);
+        match &event {
+            _ if is_fixed
+                && (has_key == Ok(true) && computed == old || is_delete && (has_key != Ok(true) || row.is_null())) =>
+            {
+                change(Some(old), action, None)
+            }
+            Event::Tombstone | Event::Delete { .. }
+                if owner.is_some() && (has_key != Ok(true) || !names_row(&expr.expr, &self.row)) =>
+            {
+                change(own_key, Action::RemoveOwned { spares_key: false }, owner)
+            }
+            Event::Tombstone => Ok(None),
+            _ if !has_key.map_err(|error| key_error(&error, false))? => change(None, action, owner),
+            Event::Put { before, is_update: true, .. } => {
+                let is_named = !before.is_null() && (owner.is_none() || names_row(&expr.expr, before));
+                let action = match is_named && key_of(before, old) == Ok(true) && old.len() <= MAX_KEY_BYTES {
+                    true if old != computed => Action::Update(OldKey::Other(old)),
+                    false if owner.is_some() => Action::Update(OldKey::Unknown),
+                    _ => action,
+                };
+                change(Some(computed), action, owner)
+            }
+            _ => change(Some(computed), action, owner),
         }
-        let value = if is_delete { Body::Null } else { seen };
-        let is_undated = is_delete && self.spec.time.is_some() && (self.is_debezium || !has_event_time);
-        let deleted_at = is_undated.then(|| told_time.unwrap_or(wire.timestamp));
-        Ok(Some(Change { key: check_key(key)?, value, time, has_event_time, deleted_at }))
+    }
+}
+
+fn body(row: &Value) -> Body<'_> {
+    if row.is_null() { Body::Null } else { Body::Owned(row) }
+}
+
+/// Whether `before` has the real values of the columns that `key` reads.
+fn names_row(key: &Expr, before: &Value) -> bool {
+    !before.is_null() && !key.reads().fields().any(|column| debezium::may_be_filler(field(before, column)))
+}
+
+/// The time of a change, and whether that is an event time.
+#[inline]
+fn time_of(spec: &SourceSpec, env: &Env<'_>, is_delete: bool) -> Result<(Millis, bool), ValueError> {
+    match spec.time.as_ref().map(|expr| expr.eval(env)?.to_event_time(spec.time_unit)) {
+        None => Ok((env.timestamp, true)),
+        Some(Ok(time)) => Ok((time, true)),
+        Some(Err(_)) if is_delete => Ok((env.timestamp, false)),
+        Some(Err(error)) => Err(ValueError::new(format!("in `time`: {error}"))),
     }
 }
 
@@ -115,11 +195,12 @@ pub struct TableSource {
     /// A step keeps state by this table's keys, with no repartition between.
     must_be_placed: bool,
     uses_time: bool,
+    attachment: Vec<u8>,
 }
 
 impl TableSource {
     pub fn new(reader: RowReader) -> Self {
-        Self { readers: ByTopic::new(reader), must_be_placed: false, uses_time: false }
+        Self { readers: ByTopic::new(reader), must_be_placed: false, uses_time: false, attachment: Vec::new() }
     }
 }
 
@@ -146,7 +227,7 @@ impl Operator for TableSource {
         }
         let max_ahead = reader.spec.max_ahead;
         let change = reader.read(wire, cx.env(record).source, &cx.work.budget)?;
-        let Some(Change { key, value, time, has_event_time, deleted_at }) = change else {
+        let Some(Change { key, value, time, has_event_time, detail }) = change else {
             cx.work.counters.tombstones += 1;
             return Ok(());
         };
@@ -154,8 +235,7 @@ impl Operator for TableSource {
             cx.move_clock(time, wire.timestamp, max_ahead);
         }
         let (headers, clock) = (wire.headers, cx.work.reading.clock);
-        let deleted_at = deleted_at.map(Millis::to_be_bytes);
-        let attachment = deleted_at.as_ref().map_or(&[][..], |bytes| bytes);
-        cx.emit(&Record { key: Some(key), value, time, headers, clock, attachment, ..*record })
+        detail.encode(&mut self.attachment);
+        cx.emit(&Record { key: Some(key), value, time, headers, clock, attachment: &self.attachment, ..*record })
     }
 }

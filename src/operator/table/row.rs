@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::ROWS;
+use super::change::Store;
 use crate::model::{Millis, Name};
-use crate::operator::stored::check_size;
+use crate::operator::stored::{Encoded, check_size};
 use crate::operator::{Context, Record};
 use crate::record::{Value, ValueError, binary};
 use crate::state::{MAX_KEY_BYTES, Slot, State, StateError, Stored};
@@ -75,4 +76,28 @@ pub fn find_stored(stored_key: &[u8], state: &mut State) -> Result<Slot, StateEr
 pub fn find_value(key: &[u8], buffer: &mut Vec<u8>, state: &mut State) -> Result<Option<Value>, StateError> {
     let slot = find(key, buffer, state)?;
     Ok(state.get::<StoredRow>(slot).map(|row| row.value.clone()))
+}
+
+impl Store for State {
+    type Error = StateError;
+
+    fn row(&mut self, key: &[u8]) -> Result<Option<Value>, StateError> {
+        find_value(key, &mut Vec::new(), self)
+    }
+
+    fn entry(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>, StateError> {
+        let slot = self.find(key, Encoded::decode)?;
+        Ok(self.get::<Encoded>(slot).map(|entry| entry.0.clone()))
+    }
+
+    fn set_entry(&mut self, key: &[u8], value: Option<Vec<u8>>) -> Result<(), StateError> {
+        let slot = self.find(key, Encoded::decode)?;
+        match value {
+            // What stays the same is kept out of the changelog.
+            _ if self.get::<Encoded>(slot).map(|entry| &entry.0) == value.as_ref() => {}
+            Some(value) => self.put(slot, Encoded(value)),
+            None => drop(self.take::<Encoded>(slot)),
+        }
+        Ok(())
+    }
 }

@@ -117,6 +117,11 @@ impl Input {
         if let Inlet::Source { source, .. } = &self.inlet { Some(&source.name) } else { None }
     }
 
+    /// The id of its topic, and how many partitions that has.
+    pub fn topic_shape(&self) -> (TopicId, u32) {
+        (self.topic_id, self.partitions)
+    }
+
     pub fn is_source(&self) -> bool {
         matches!(self.inlet, Inlet::Source { .. })
     }

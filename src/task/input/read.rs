@@ -169,6 +169,7 @@ fn receive(
             work.budget.reset();
             Ok(())
         }
+        Content::Handover { step, message } => graph.hand_over(step, wire.key.unwrap_or_default(), message, work),
         Content::Retired { time, attachment } => {
             sender.into_iter().for_each(|known| known.idle = false);
             graph.retire(plan.entry, &Record { key: wire.key, time, attachment, ..Record::default() }, work)

@@ -135,3 +135,69 @@ fn a_record_that_cannot_be_a_row_says_why() {
         assert!(failure.contains("offset 0: table in: ") && failure.contains(words), "{failure}");
     }
 }
+
+#[test]
+fn a_table_keyed_by_a_column_that_changes_has_the_rows_of_the_database() {
+    let topology = table("envelope: debezium, key: value.handle", "  all: {from: in, to: out}");
+    for seed in seeds(12) {
+        let (mut random, mut users, mut changes) = (Rng::with_seed(seed), BTreeMap::new(), Vec::new());
+        for time in 0..200 {
+            let (id, handle) = (random.u8(..12), format!("h{}", random.u8(..20)));
+            let (key, old) = (format!(r#"{{"id":{id}}}"#), users.remove(&id));
+            let is_taken = users.values().any(|user: &serde_json::Value| user["handle"] == handle);
+            let before = old.clone().filter(|_| seed % 2 == 0);
+            if is_taken {
+                // Compaction may have left only the tombstone.
+                let delete = json!({"op": "d", "before": before.unwrap_or(json!({"id": id, "handle": ""}))});
+                changes.extend((old.is_some() && random.bool()).then(|| (key.clone(), time, delete)));
+                changes.push((key, time, json!(null)));
+            } else {
+                let (op, row) = (if old.is_some() { "u" } else { "c" }, json!({"id": id, "handle": handle, "n": time}));
+                changes.push((key, time, json!({"op": op, "before": before, "after": row})));
+                users.insert(id, row);
+            }
+        }
+        let output = run_shuffled(&topology, &Inputs::from([("in", spread(&changes, 3, true))]), seed);
+        let expected = users.values().map(|user| (user["handle"].as_str().unwrap().to_owned(), user.to_string()));
+        assert_eq!(rows(&output, "out"), expected.collect(), "seed {seed}");
+    }
+}
+
+#[test]
+fn topologies_that_read_one_file_in_one_way_share_its_rows() {
+    let file: String = (0..20_000).map(|row| format!("{row},town number {row}\n")).collect();
+    let load = |table: &str, key: &str| {
+        let text = format!(
+            "{{name: {table}, sources: {{in: {{topic: in}}}}, tables: {{{table}: {{file: t.csv, key: {key}}}}},
+              flows: {{f: {{from: in, steps: [lookup: {{table: {table}, as: row}}], to: out}}}}}}"
+        );
+        let document = crate::Document::new("t.yaml", text).with_file("t.csv", format!("id,name\n{file}"));
+        let topology = Topology::compile(document, &Default::default()).unwrap();
+        let Some(crate::plan::Shared::File(rows, _)) = topology.plan().shared(&crate::model::Name::new(table)) else {
+            panic!("`{table}` is from a file");
+        };
+        rows.clone()
+    };
+    let (one, same, other) = (load("a", "value.id"), load("b", "value.id"), load("a", "value.name"));
+    assert!(std::sync::Arc::ptr_eq(&one, &same) && !std::sync::Arc::ptr_eq(&one, &other));
+    let row = r#"{"id":"19999","name":"town number 19999"}"#;
+    assert_eq!(one.latest(b"19999").unwrap().to_string(), row);
+    assert_eq!(other.latest(b"town number 19999").unwrap().to_string(), row);
+}
+
+#[test]
+fn a_row_that_moves_to_another_partition_keeps_its_unchanged_columns() {
+    let topology =
+        table("envelope: debezium, key: value.handle", "  all: {from: in, steps: [map: value.bio], to: out}");
+    let changes = (0..20).flat_map(|id| {
+        let change =
+            |op, handle: &str, bio| json!({"op": op, "after": {"handle": format!("{handle}{id}"), "bio": bio}});
+        [change("c", "old", json!(id)), change("u", "new", json!("__debezium_unavailable_value"))]
+            .map(|change| (id.to_string(), 0, change))
+    });
+    let inputs = Inputs::from([("in", spread(&Vec::from_iter(changes), 3, true))]);
+    for seed in seeds(3) {
+        let expected = (0..20).map(|id| (format!("new{id}"), id.to_string()));
+        assert_eq!(rows(&run_shuffled(&topology, &inputs, seed), "out"), expected.collect(), "seed {seed}");
+    }
+}

@@ -82,7 +82,10 @@ impl Summary {
             is_all_plain = false;
             let mut read = || {
                 accumulator.clear();
-                let item = call.item.as_ref().map_or(Ok(Value::Bool(true)), |item| item.eval(env))?;
+                let item = match call.item.as_ref().map_or(Ok(Value::Bool(true)), |item| item.eval(env)) {
+                    Err(error) if error.is_missing() && call.function == Function::Count => Value::Null,
+                    item => item?,
+                };
                 if item.is_null() {
                     return Ok(());
                 }
@@ -178,6 +181,44 @@ impl Summary {
         }
         let mut strangers = self.strangers.extract_if(.., |stranger| *stranger.tag == *tag);
         strangers.try_for_each(|stranger| discard(&stranger.accumulator, pages))
+    }
+
+    /// Summaries with no pages that add up to this one, each small enough to send.
+    pub fn split(&self, calls: &[Call], pages: &mut Pages<'_>) -> Result<Vec<Self>, Fault> {
+        const PIECE_BYTES: usize = 8 << 10;
+        let functions = || calls.iter().map(|call| call.function).chain(self.strangers.iter().map(|own| own.function));
+        let mut blank = Self { records: 0, ..self.clone() };
+        blank.all_mut().zip(functions()).for_each(|(own, function)| *own = Accumulator::empty(function));
+
+        let mut pieces = vec![self.clone()];
+        for (at, (accumulator, function)) in self.all().zip(functions()).enumerate() {
+            let Accumulator::Bag(bag) = accumulator else { continue };
+            if !bag.has_pages() {
+                continue;
+            }
+            let (mut bags, mut bytes) = (Vec::<Bag>::new(), PIECE_BYTES);
+            bag.for_each(pages, |entry, _| {
+                if bytes >= PIECE_BYTES {
+                    bags.push(Bag::default());
+                    bytes = 0;
+                }
+                bytes += size_of::<Entry>() + entry.weight();
+                bags.last_mut().map_or(Ok(()), |last| last.insert(entry, function.direction(), &mut Pages::Absent))
+            })?;
+            pieces[0].all_mut().skip(at).take(1).for_each(|own| *own = Accumulator::empty(function));
+            for bag in bags {
+                let mut piece = blank.clone();
+                if let Some(own) = piece.all_mut().nth(at) {
+                    *own = Accumulator::Bag(bag);
+                }
+                pieces.push(piece);
+            }
+        }
+        Ok(pieces)
+    }
+
+    fn all_mut(&mut self) -> impl Iterator<Item = &mut Accumulator> {
+        self.accumulators.iter_mut().chain(self.strangers.iter_mut().map(|stranger| &mut stranger.accumulator))
     }
 
     /// Gives up its pages, as every stored summary must when it goes.

@@ -11,6 +11,7 @@ use crate::operator::aggregate::codec::{GROUPS, HAS_SLICES, Phase, Place, load, 
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
+use crate::operator::aggregate::moving::Moved;
 use crate::operator::aggregate::summary::{Keep, Pages, Summary};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, Context, Fault, Record};
@@ -273,6 +274,31 @@ impl Keeper for Fixed {
         let bounds = self.grid.bounds(Place::read(&self.closed_to).window);
         let earliest = if self.emits_updates { bounds.start } else { bounds.last_instant };
         Ok(passing(clock, earliest, self.spread_to.is_none() && self.closed_to >= to))
+    }
+
+    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        groups.delete(slot, time, cx)?.discard(&mut Pages::Stored(cx.state_mut()))
+    }
+
+    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (Moved { place, summary, .. }, state) = (moved, cx.state_mut());
+        let (slot, calls) = (groups.find(*place, state)?, groups.spec.calls.clone());
+        // The task that had it may not have closed as many windows as this one.
+        self.closed_to = std::mem::take(&mut self.closed_to).min(Place::before(place.window));
+        if (moved.is_carried || place.phase != Phase::Group) && !std::mem::replace(&mut self.has_slices, true) {
+            save(state, HAS_SLICES, &true)?;
+        }
+        match place.phase {
+            _ if moved.is_carried => {
+                let mut carried =
+                    groups.get_mut(slot, state).carried.take().unwrap_or_else(|| Summary::empty(&calls).into());
+                carried.add(summary, &calls, Keep::All, &mut Pages::Stored(state))?;
+                groups.get_mut(slot, state).carried = Some(carried);
+                Ok(())
+            }
+            Phase::Leaving { .. } => groups.edit(slot, state, |own, pages| own.add(summary, &calls, Keep::All, pages)),
+            Phase::Entering { .. } | Phase::Group => groups.add(slot, summary, state),
+        }
     }
 
     fn earliest_final(&mut self, state: &mut State) -> Result<Option<Millis>, StateError> {

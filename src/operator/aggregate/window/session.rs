@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::times::{Times, find_timeline};
-use super::{Frontier, less_grace, passing};
+use super::{FAR, Frontier, less_grace, passing};
 use crate::model::Millis;
 use crate::operator::aggregate::Keeper;
 use crate::operator::aggregate::codec::Place;
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
+use crate::operator::aggregate::moving::Moved;
 use crate::operator::aggregate::summary::{Keep, Pages};
 use crate::operator::scan::SCAN_KEYS;
 use crate::operator::{Advance, Context, Fault, Record};
@@ -170,6 +171,37 @@ impl Keeper for Sessions {
                 }
             }
         }
+    }
+
+    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        Group::unwatch(slot, &mut self.timers, cx.state_mut())?;
+        self.list(slot, false, cx.state_mut())?;
+        groups.delete(slot, time, cx)?.discard(&mut Pages::Stored(cx.state_mut()))
+    }
+
+    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        // Unlike one record, a session can reach any number of others.
+        let (Place { window: mut start, key, .. }, mut last) = (moved.place, moved.summary.time);
+        let timeline = find_timeline(key, &mut self.key, cx.state_mut(), Times::decode)?;
+        let starts = cx.state().get::<Times>(timeline).cloned().unwrap_or_default();
+        let mut near = Vec::new();
+        for other in starts.within(-FAR..=last + self.gap, &mut Pages::Stored(cx.state_mut()))? {
+            let slot = groups.find(Place::group(other, key), cx.state_mut())?;
+            let end = cx.state().get::<Group>(slot).map(|session| session.summary.time);
+            if let Some(end) = end.filter(|end| end + self.gap >= moved.place.window) {
+                (start, last) = (start.min(other), last.max(end));
+                near.push(slot);
+            }
+        }
+        let slot = groups.find(Place::group(start, key), cx.state_mut())?;
+        if !near.contains(&slot) {
+            self.list(slot, true, cx.state_mut())?;
+        }
+        for other in near.into_iter().filter(|other| *other != slot) {
+            self.merge(groups, other, slot, last, cx)?;
+        }
+        groups.add(slot, &moved.summary, cx.state_mut())?;
+        Ok(Group::watch(slot, &mut self.timers, cx.state_mut())?)
     }
 
     fn earliest_final(&mut self, state: &mut State) -> Result<Option<Millis>, StateError> {

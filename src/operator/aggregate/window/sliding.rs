@@ -15,6 +15,7 @@ use crate::operator::aggregate::codec::{EMITTED_TO, GROUPS, Place, load, put, sa
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
+use crate::operator::aggregate::moving::Moved;
 use crate::operator::aggregate::results::Bounds;
 use crate::operator::aggregate::summary::{Call, Keep, Pages, Summary};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
@@ -187,6 +188,52 @@ impl Sliding {
         Ok(save(cx.state_mut(), EMITTED_TO, &self.emitted_to)?)
     }
 
+    fn add_to_slice(
+        &mut self,
+        groups: &Groups,
+        slice: Slot,
+        summary: &Summary,
+        state: &mut State,
+    ) -> Result<(), Fault> {
+        let stored = state.key(slice).clone();
+        let Place { window: time, key, .. } = Place::read(&stored);
+        let (is_new, calls) = (state.get::<Group>(slice).is_none(), &groups.spec.calls);
+        groups.edit(slice, state, |own, pages| own.add(summary, calls, Keep::All, pages))?;
+        let (slot, mut running) = self.borrow(groups, key, state)?;
+        if is_new {
+            running.times.insert(time, &mut Pages::Stored(state))?;
+        }
+        if self.covered(running.end).contains(&time) {
+            running.sum.add(summary, calls, Keep::All, &mut Pages::Stored(state))?;
+        }
+        let timeline = Timeline::get_mut(slot, calls, state);
+        timeline.running = running;
+        if groups.spec.emits_updates {
+            self.pending.extend(timeline.pending.is_empty().then_some(slot));
+            // A slice that has moved here can be older than any open window.
+            timeline.pending.push(time.max(self.frontier.0));
+        }
+        Ok(())
+    }
+
+    /// Takes the slice at `place`, which has been deleted, out of its group's timeline.
+    fn forget(&mut self, groups: &Groups, place: Place<'_>, slice: &Summary, state: &mut State) -> Result<(), Fault> {
+        let calls = &groups.spec.calls;
+        let (slot, mut running) = self.borrow(groups, place.key, state)?;
+        let pages = &mut Pages::Stored(state);
+        if self.covered(running.end).contains(&place.window) {
+            running.sum.subtract(slice, calls, pages)?;
+        }
+        slice.discard(pages)?;
+        running.times.remove(place.window, pages)?;
+        if running.times.is_empty() {
+            state.take::<Timeline>(slot);
+        } else {
+            Timeline::get_mut(slot, calls, state).running = running;
+        }
+        Ok(())
+    }
+
     /// Deletes some of the slices before the key `to`.
     fn free(&mut self, groups: &mut Groups, to: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
         let limit = cx.turns_left().min(SCAN_KEYS);
@@ -196,21 +243,10 @@ impl Sliding {
         }
         for stored in &keys {
             cx.take_turn();
-            let (place, state, calls) = (Place::read(stored), cx.state_mut(), &groups.spec.calls);
+            let (place, state) = (Place::read(stored), cx.state_mut());
             let slot = groups.find_stored(stored, state)?;
             let Some(slice) = state.take::<Group>(slot) else { continue };
-            let (slot, mut running) = self.borrow(groups, place.key, state)?;
-            let pages = &mut Pages::Stored(state);
-            if self.covered(running.end).contains(&place.window) {
-                running.sum.subtract(&slice.summary, calls, pages)?;
-            }
-            slice.summary.discard(pages)?;
-            running.times.remove(place.window, pages)?;
-            if running.times.is_empty() {
-                state.take::<Timeline>(slot);
-            } else {
-                Timeline::get_mut(slot, calls, state).running = running;
-            }
+            self.forget(groups, place, &slice.summary, state)?;
             if slice.emitted && cx.has_consumers() {
                 groups.results.retire(place.key, self.bounds(place.window), cx)?;
             }
@@ -242,22 +278,7 @@ impl Keeper for Sliding {
         let slice = groups.find(Place::group(time, &next.key), state)?;
         groups.check(slice, &next.summary, state)?;
 
-        let (is_new, calls) = (state.get::<Group>(slice).is_none(), &groups.spec.calls);
-        groups.edit(slice, state, |own, pages| own.add(&next.summary, calls, Keep::All, pages))?;
-        let (slot, mut running) = self.borrow(groups, &next.key, state)?;
-        if is_new {
-            running.times.insert(time, &mut Pages::Stored(state))?;
-        }
-        if self.covered(running.end).contains(&time) {
-            running.sum.add(&next.summary, calls, Keep::All, &mut Pages::Stored(state))?;
-        }
-        let timeline = Timeline::get_mut(slot, calls, state);
-        timeline.running = running;
-        if groups.spec.emits_updates {
-            self.pending.extend(timeline.pending.is_empty().then_some(slot));
-            timeline.pending.push(time);
-        }
-        Ok(())
+        self.add_to_slice(groups, slice, &next.summary, state)
     }
 
     fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
@@ -276,6 +297,21 @@ impl Keeper for Sliding {
                 self.close(groups, &closed_to, cx)?;
             }
         }
+    }
+
+    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        self.flush(groups, cx)?;
+        let stored = cx.state().key(slot).clone();
+        // The row of a window that has closed stays.
+        groups.get_mut(slot, cx.state_mut()).emitted &= *stored >= *self.emitted_to;
+        let slice = groups.delete(slot, time, cx)?;
+        self.forget(groups, Place::read(&stored), &slice, cx.state_mut())
+    }
+
+    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        self.freed_to = std::mem::take(&mut self.freed_to).min(Place::before(moved.place.window));
+        let slice = groups.find(moved.place, cx.state_mut())?;
+        self.add_to_slice(groups, slice, &moved.summary, cx.state_mut())
     }
 
     fn earliest_final(&mut self, state: &mut State) -> Result<Option<Millis>, StateError> {
