@@ -62,7 +62,7 @@ pub struct Source<'a> {
 }
 
 /// What one record's expressions have used so far. Make a new one, or reset it, before each record.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Budget {
     steps: Cell<usize>,
     /// Calls of `random()`, each of which must give another number.

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{HostFunction, Secrets};
+use super::pattern::Patterns;
+use super::{EvalError, HostFunction, Pattern, Secrets};
 use crate::record::Map;
 
 /// A name whose value comes from the [`Env`](super::Env).
@@ -50,6 +51,7 @@ pub struct Scope {
     pub(super) public_vars: Map,
     bindings: Vec<Binding>,
     has_binary_keys: bool,
+    patterns: Patterns,
 }
 
 impl Scope {
@@ -61,6 +63,7 @@ impl Scope {
             functions: Arc::default(),
             bindings: Vec::new(),
             has_binary_keys: false,
+            patterns: Patterns::default(),
         }
     }
 
@@ -92,6 +95,11 @@ impl Scope {
 
     pub fn has_binary_keys(&self) -> bool {
         self.has_binary_keys
+    }
+
+    /// Compiles a constant pattern. Those of this scope, and of all that are made from it, share one limit.
+    pub fn pattern(&self, text: &str) -> Result<Arc<Pattern>, EvalError> {
+        self.patterns.compile(text)
     }
 
     pub(super) fn has(&self, binding: Binding) -> bool {

@@ -6,10 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use regex::Regex;
-
 use super::{Context, Failure, Fault, Needs, Operator, Port, Record};
-use crate::expr::Expr;
+use crate::expr::{Expr, Pattern};
 use crate::format::{self, Codec, KeyFormat};
 use crate::model::{Millis, Topic};
 use crate::record::{Value, ValueError, excerpt};
@@ -20,7 +18,7 @@ const MAX_REFUSAL_AGE_MS: Millis = 10_000;
 /// A compiled `topic_from`.
 pub struct RouteSpec {
     pub topic: Expr,
-    pub allow: Regex,
+    pub allow: Arc<Pattern>,
     /// The topics that feed this flow.
     pub upstream: BTreeSet<Topic>,
     pub codec: Arc<dyn Codec>,

@@ -1,16 +1,17 @@
 //! Plans a `topic_from`.
 
-use regex::Regex;
+use std::sync::Arc;
 
 use super::builder::{Builder, Site};
 use super::stream::Stream;
 use super::{Encoding, Result, order};
 use crate::definition::Expression;
+use crate::expr::Pattern;
 use crate::operator::{Route, RouteSpec};
 
 /// The topics that a `topic_from` may write.
 pub struct Routed {
-    pub allow: Regex,
+    pub allow: Arc<Pattern>,
     pub encoding: Encoding,
 }
 
@@ -23,7 +24,7 @@ impl Builder<'_> {
         encoding: Encoding,
         site: &Site,
     ) -> Result<()> {
-        let allow = Regex::new(allow).map_err(|_| self.error(&site.at, "`allow` is not a valid regular expression"))?;
+        let allow = self.scope.pattern(allow).map_err(|error| self.error(&site.at, format!("`allow`: {error}")))?;
         let spec = RouteSpec {
             topic: self.expr(topic, &self.scope_of(input))?,
             allow: allow.clone(),

@@ -1,6 +1,6 @@
 //! The entries of `flows`, and their outputs.
 
-use regex::Regex;
+use regex_syntax::ast::parse::Parser;
 
 use super::names::distinct;
 use super::source::{PARTITION_LIMIT, formats};
@@ -49,11 +49,10 @@ fn sink(item: Item<'_>) -> Result<Sink> {
 fn allowed_topics(item: Item<'_>) -> Result<String> {
     let pattern = item.text()?;
     let anchored = format!("^(?:{pattern})$");
-    // The pattern is checked alone too, so that it cannot close the group around it.
-    if let Err(error) = Regex::new(&pattern).and_then(|_| Regex::new(&anchored)) {
-        // Only the last line has the cause. Those above it repeat the pattern, which may come from an override.
-        let error = error.to_string();
-        let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+    // The pattern is checked alone, so that it cannot close the group around it. The planner compiles it.
+    if let Err(error) = Parser::new().parse(&pattern) {
+        // The whole error would repeat the pattern, which may come from an override.
+        let cause = error.kind();
         return Err(item.mistake(format!("`allow` is not a valid regular expression: {cause}")));
     }
     Ok(anchored)

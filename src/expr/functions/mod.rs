@@ -14,6 +14,7 @@ mod strings;
 mod time;
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use cel::common::ast::Expr as Syntax;
 
@@ -21,7 +22,7 @@ pub use host::{HostFunction, panic_text};
 
 use super::compile::{Call, Compiled, Compiler};
 use super::node::{Node, Outcome};
-use super::{Budget, EvalError, syntax};
+use super::{Budget, EvalError, Pattern, syntax};
 use crate::record::{List, MAX_RECORD_BYTES, Map, Timestamp, Value, excerpt, too_large};
 
 /// What a call costs beside its arguments.
@@ -58,10 +59,11 @@ enum Style {
 type Run = fn(&Args<'_>) -> Outcome;
 /// A position among the arguments, and what is done at load with text that is known there.
 type AtLoad<T> = Option<(usize, fn(&str) -> Outcome<T>)>;
+type CheckPattern = fn(&Pattern) -> Outcome<()>;
 
 /// What a constant argument is turned into once, rather than for each record.
 enum Prepared {
-    Regex(regex::Regex),
+    Pattern(Arc<Pattern>),
     Zone(jiff::tz::TimeZone),
 }
 
@@ -73,13 +75,14 @@ pub(super) struct Function {
     run: Run,
     check: AtLoad<()>,
     prepare: AtLoad<Prepared>,
+    pattern: Option<(usize, CheckPattern)>,
     /// Whether each call is charged for the length of its arguments.
     is_linear: bool,
 }
 
 impl Function {
     const fn new(name: &'static str, style: Style, arity: RangeInclusive<usize>, run: Run) -> Self {
-        Self { name, style, arity, run, check: None, prepare: None, is_linear: true }
+        Self { name, style, arity, run, check: None, prepare: None, pattern: None, is_linear: true }
     }
 
     const fn global(name: &'static str, arity: RangeInclusive<usize>, run: Run) -> Self {
@@ -102,6 +105,11 @@ impl Function {
     /// Turns a constant at `position` into `Args::prepared`, or refuses it at load.
     const fn preparing(self, position: usize, prepare: fn(&str) -> Outcome<Prepared>) -> Self {
         Self { prepare: Some((position, prepare)), ..self }
+    }
+
+    /// Likewise for a constant pattern, which must also pass `check`.
+    const fn with_pattern(self, position: usize, check: CheckPattern) -> Self {
+        Self { pattern: Some((position, check)), ..self }
     }
 
     /// For a function that does not read all of its arguments, and so may be called on a long list in a loop.
@@ -143,6 +151,11 @@ impl<'a> Compiler<'a> {
                 };
                 if let Some((_, prepare)) = function.prepare.filter(|(at, _)| *at == position) {
                     prepared = Some(prepare(text).map_err(refuse)?);
+                }
+                if let Some((_, check)) = function.pattern.filter(|(at, _)| *at == position) {
+                    let pattern = self.scope.pattern(text).map_err(refuse)?;
+                    check(&pattern).map_err(refuse)?;
+                    prepared = Some(Prepared::Pattern(pattern));
                 }
                 if let Some((_, check)) = function.check.filter(|(at, _)| *at == position)
                     && matches!(arg.expr, Syntax::Literal(_))

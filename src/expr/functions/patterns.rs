@@ -1,124 +1,97 @@
-//! Regular expressions, in RE2's syntax.
+//! The functions that take a regular expression, in RE2's syntax.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use regex::{Regex, RegexBuilder};
-
 use super::{Args, Function, Outcome, Prepared, allow_bytes};
-use crate::expr::EvalError;
+use crate::expr::{Budget, EvalError, Pattern};
 use crate::record::Value;
 
-const MAX_PATTERN_BYTES: usize = 16 << 10;
-const MAX_COMPILED_BYTES: usize = 2 << 20;
-/// What a pattern that comes from a record costs. It is the same on a cache hit, so that results never depend on one.
+/// What a pattern that comes from a record costs: this, and a step for every few bytes that it compiles to. It is the
+/// same on a cache hit, so that results never depend on one.
 const COMPILE_STEPS: usize = 5_000;
-const MAX_CACHED_PATTERNS: usize = 64;
+const COMPILED_BYTES_PER_STEP: usize = 8;
+/// What the steps above pay for. It is enough for most patterns.
+const INCLUDED_BYTES: usize = COMPILE_STEPS * COMPILED_BYTES_PER_STEP;
+const MAX_CACHED_BYTES: usize = 16 << 20;
 
 pub(super) const FUNCTIONS: &[Function] = &[
-    Function::either("matches", 2..=2, |args| search(args, |regex, text| Ok(Value::Bool(regex.is_match(text)))))
-        .preparing(1, prepare),
-    Function::method("capture", 2..=2, |args| search(args, capture)).preparing(1, |pattern| {
-        let regex = compile(pattern)?;
-        if regex.capture_names().flatten().next().is_none() {
-            return Err(EvalError::new("`capture` needs a pattern with named groups, such as (?P<id>[0-9]+)"));
-        }
-        Ok(Prepared::Regex(regex))
+    Function::either("matches", 2..=2, |args| search(args, matches)).with_pattern(1, |_| Ok(())),
+    Function::method("capture", 2..=2, |args| search(args, capture)).with_pattern(1, |pattern| {
+        let unnamed = || EvalError::new("`capture` needs a pattern with named groups, such as (?P<id>[0-9]+)");
+        pattern.named_groups().next().map(drop).ok_or_else(unnamed)
     }),
-    Function::method("replace_regex", 3..=3, |args| search(args, |regex, text| replace(args, regex, text)))
-        .preparing(1, prepare),
+    Function::method("replace_regex", 3..=3, |args| search(args, replace)).with_pattern(1, |_| Ok(())),
 ];
 
+/// Patterns that came from records, such as the rules of a lookup table.
+#[derive(Default)]
+struct Cache {
+    /// Each with the bytes that it was charged for.
+    by_text: HashMap<String, (Rc<Pattern>, usize)>,
+    bytes: usize,
+}
+
 thread_local! {
-    /// Patterns that came from records, such as the rules of a lookup table.
-    static CACHE: RefCell<HashMap<String, Rc<Regex>>> = RefCell::default();
+    static CACHE: RefCell<Cache> = RefCell::default();
 }
 
-fn prepare(pattern: &str) -> Outcome<Prepared> {
-    compile(pattern).map(Prepared::Regex)
-}
-
-/// The message leaves the pattern out, since it may be a variable's value.
-fn compile(pattern: &str) -> Outcome<Regex> {
-    let invalid = |cause: &str| EvalError::new(format!("invalid pattern: {cause}"));
-    if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(invalid(&format!("it is longer than the limit of {} KiB", MAX_PATTERN_BYTES >> 10)));
-    }
-    RegexBuilder::new(&with_ascii_classes(pattern)).size_limit(MAX_COMPILED_BYTES).build().map_err(
-        |error| match error {
-            regex::Error::Syntax(report) => invalid(report.rsplit("error: ").next().unwrap_or_default()),
-            _ => invalid(&format!("it compiles to more than the limit of {} MiB", MAX_COMPILED_BYTES >> 20)),
-        },
-    )
-}
-
-/// In RE2 `\d`, `\s`, `\w` and `\b` are ASCII. In the `regex` crate they are Unicode, which is also far slower.
-fn with_ascii_classes(pattern: &str) -> String {
-    let mut out = String::with_capacity(pattern.len());
-    let mut characters = pattern.chars();
-    while let Some(character) = characters.next() {
-        match (character == '\\').then(|| characters.next()).flatten() {
-            Some('d') => out.push_str("[0-9]"),
-            Some('D') => out.push_str("[^0-9]"),
-            Some('s') => out.push_str(r"[\t\n\f\r\x20]"),
-            Some('S') => out.push_str(r"[^\t\n\f\r\x20]"),
-            Some('w') => out.push_str("[0-9A-Za-z_]"),
-            Some('W') => out.push_str("[^0-9A-Za-z_]"),
-            Some('b') => out.push_str(r"(?-u:\b)"),
-            Some('B') => out.push_str(r"(?-u:\B)"),
-            escaped => out.extend([character].into_iter().chain(escaped)),
-        }
-    }
-    out
-}
-
-fn search(args: &Args<'_>, run: impl FnOnce(&Regex, &str) -> Outcome) -> Outcome {
+fn search(args: &Args<'_>, run: fn(&Args<'_>, &Pattern, &str) -> Outcome) -> Outcome {
     let (text, pattern) = (args.text(0)?, args.text(1)?);
-    // At worst, a search takes time in proportion to both lengths.
-    args.budget.spend_bytes(text.len().saturating_mul(pattern.len() / 64))?;
-    if let Some(Prepared::Regex(regex)) = args.prepared {
-        return run(regex, text);
+    match args.prepared {
+        Some(Prepared::Pattern(pattern)) => run(args, pattern, text),
+        _ => run(args, &*cached(pattern, args.budget)?, text),
     }
-    args.budget.spend(COMPILE_STEPS)?;
-    run(&*cached(pattern)?, text)
 }
 
-fn cached(pattern: &str) -> Outcome<Rc<Regex>> {
+fn cached(text: &str, budget: &Budget) -> Outcome<Rc<Pattern>> {
+    budget.spend(COMPILE_STEPS)?;
+    let further_steps = |bytes: usize| bytes.saturating_sub(INCLUDED_BYTES) / COMPILED_BYTES_PER_STEP;
     CACHE.with_borrow_mut(|cache| {
-        if let Some(regex) = cache.get(pattern) {
-            return Ok(regex.clone());
+        if let Some((pattern, bytes)) = cache.by_text.get(text) {
+            return budget.spend(further_steps(*bytes)).map(|()| pattern.clone());
         }
-        if cache.len() >= MAX_CACHED_PATTERNS {
-            cache.clear();
+        let mut bytes = 0;
+        let pattern = Rc::new(Pattern::compile(text, &mut |more| {
+            let paid = further_steps(bytes);
+            bytes += more;
+            budget.spend(further_steps(bytes) - paid)
+        })?);
+        if cache.bytes > MAX_CACHED_BYTES {
+            *cache = Cache::default();
         }
-        let regex = Rc::new(compile(pattern)?);
-        cache.insert(pattern.to_owned(), regex.clone());
-        Ok(regex)
+        cache.bytes += bytes.max(INCLUDED_BYTES);
+        cache.by_text.insert(text.to_owned(), (pattern.clone(), bytes));
+        Ok(pattern)
     })
 }
 
-fn capture(regex: &Regex, text: &str) -> Outcome {
-    let Some(found) = regex.captures(text) else { return Ok(Value::Null) };
-    let groups = || regex.capture_names().zip(found.iter()).filter_map(|(name, group)| Some((name?, group)));
-    allow_bytes(groups().filter_map(|(_, group)| Some(group?.len())).sum())?;
-    let field = |(name, group): (&str, Option<regex::Match<'_>>)| {
-        (name.into(), group.map_or(Value::Null, |group| Value::text(group.as_str())))
-    };
-    Ok(Value::Map(groups().map(field).collect()))
+fn matches(args: &Args<'_>, pattern: &Pattern, text: &str) -> Outcome {
+    pattern.test(text, args.budget).map(Value::Bool)
 }
 
-fn replace(args: &Args<'_>, regex: &Regex, text: &str) -> Outcome {
+fn capture(args: &Args<'_>, pattern: &Pattern, text: &str) -> Outcome {
+    let Some(found) = pattern.first(text, args.budget)? else { return Ok(Value::Null) };
+    let groups = || pattern.named_groups().map(|(number, name)| (name, found.get_group(number)));
+    allow_bytes(groups().filter_map(|(_, group)| Some(group?.len())).sum())?;
+    let fields = groups().map(|(name, group)| (name.into(), group.map_or(Value::Null, |at| Value::text(&text[at]))));
+    Ok(Value::Map(fields.collect()))
+}
+
+fn replace(args: &Args<'_>, pattern: &Pattern, text: &str) -> Outcome {
     let with = args.text(2)?;
     let references = with.matches('$').count();
     let (mut out, mut copied) = (String::new(), 0);
-    for found in regex.captures_iter(text) {
-        let whole = found.get_match();
-        args.budget.spend(4 + references)?;
-        allow_bytes(out.len() + references.saturating_mul(whole.len()))?;
-        out.push_str(&text[copied..whole.start()]);
-        found.expand(with, &mut out);
-        copied = whole.end();
+    for found in pattern.all(text, args.budget)? {
+        args.budget.spend(references)?;
+        allow_bytes(out.len() + references.saturating_mul(found.len()))?;
+        out.push_str(&text[copied..found.start]);
+        copied = found.end;
+        match references {
+            0 => out.push_str(with),
+            _ => pattern.groups(text, found, args.budget)?.interpolate_string_into(text, with, &mut out),
+        }
     }
     out.push_str(&text[copied..]);
     Ok(Value::text(out))

@@ -33,6 +33,80 @@ fn work_is_bounded_and_no_operator_hides_that() {
 }
 
 #[test]
+fn a_search_is_charged_for_all_that_it_reads() {
+    check(
+        &format!("\"{}\"", "a".repeat(100_000)),
+        r#"
+        value.replace_regex('a*b|a', '') // error: ten million
+        value.replace_regex('a.*b|(a)', '$1') // error: ten million
+        size(value.replace_regex('a', 'bb')) // 200000
+        size(value.replace_regex('(a)(a)', '$2')) // 50000
+        size(value.capture('(?P<all>a+)').all) // 100000
+        value.matches(r'(?i)error|warning|\d+ ms|timeout') // false
+        "#,
+    );
+    // No DFA can hold this pattern's states for such a text.
+    let mut random = fastrand::Rng::with_seed(1);
+    let text: String = (0..100_000).map(|_| if random.bool() { 'a' } else { 'b' }).collect();
+    check(
+        &format!("\"{text}\""),
+        r#"
+        value.matches('a[ab]{2000}[cd]') // error: ten million
+        value.matches('a[ab]{20}[cd]') // false
+        "#,
+    );
+}
+
+#[test]
+fn a_pattern_from_a_record_is_charged_for_its_size() {
+    check(
+        "0",
+        r#"
+        range(1900).exists(i, 'a'.matches(r'\pL{30}' + string(value))) // error: ten million
+        range(1900).exists(i, 'a'.matches(r'(?i)[\W_]' + string(value))) // error: ten million
+        range(1900).exists(i, 'a'.matches(r'^\d+-' + string(value))) // false
+        "#,
+    );
+    let groups = evaluate(&format!("'a'.matches('{}')", "(a?)".repeat(3000)), None).unwrap_err();
+    assert!(groups.to_string().contains("too many groups"), "{groups}");
+}
+
+#[test]
+fn a_searchs_charge_does_not_depend_on_the_searches_before_it() {
+    let expr = Expr::compile("value.replace_regex('a[ab]{16}c', '')", &Scope::default().with(Binding::RECORD)).unwrap();
+    let spent = |seed, length| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let text = Value::text((0..length).map(|_| if random.bool() { 'a' } else { 'b' }).collect::<String>());
+        let budget = Budget::default();
+        expr.eval(&Env { value: &Body::Owned(&text), ..Env::new(&budget) }).unwrap();
+        budget.spent()
+    };
+    // Any one of these texts fits in the cache, and a few together do not.
+    let first = spent(0, 8000);
+    assert!((1..8).all(|seed| spent(seed, 8000) == first));
+}
+
+#[test]
+fn long_and_short_searches_find_what_the_regex_crate_finds() {
+    let patterns = ["", "a*", r"\bé|b", "(a|ab)(c|bcd)?", "(?m)^|$", "(?i)É+?", r"\<a", "(.)(.)$", "^(a)", r"(a)\B"];
+    let mut random = fastrand::Rng::with_seed(3);
+    for (pattern, length) in patterns.into_iter().flat_map(|pattern| [0, 5, 300].map(|length| (pattern, length))) {
+        let text: String = (0..length).map(|_| random.choice(['a', 'b', 'c', 'é', ' ', '\n']).unwrap()).collect();
+        // The alternative that never matches makes a search of 300 characters count as long.
+        let pattern = format!("(?P<all>{pattern})|z{{4000}}");
+        let regex = regex::Regex::new(&pattern.replace(r"\b", r"(?-u:\b)").replace(r"\B", r"(?-u:\B)")).unwrap();
+        let first = regex.captures(&text).map(|groups| groups["all"].to_owned());
+        let expected = serde_json::json!([regex.is_match(&text), first, regex.replace_all(&text, "<$2>")]);
+        let expr = format!(
+            "cel.bind(first, value.capture(r'{pattern}'),
+                [value.matches(r'{pattern}'), first == null ? null : first.all, value.replace_regex(r'{pattern}', '<$2>')])"
+        );
+        let found = evaluate(&expr, Some(&serde_json::json!(text).to_string())).unwrap();
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&found).unwrap(), expected, "{pattern} in {text:?}");
+    }
+}
+
+#[test]
 fn loops_are_charged_for_each_turn() {
     let scope = Scope::default().with(Binding::RECORD);
     let expr = Expr::compile("value.all(a, value.all(b, a == b))", &scope).unwrap();
