@@ -29,6 +29,18 @@ fn nesting_stops_at_64_levels() {
     assert_eq!(refusal(&"{a: ".repeat(500_000)), DEPTH);
     assert_eq!(refusal(&"- ".repeat(10_000)), DEPTH);
     assert_eq!(refusal("a: &a [*a]"), DEPTH);
+    assert_eq!(refusal(&"[']', ".repeat(500_000)), DEPTH);
+}
+
+#[test]
+fn a_long_file_gets_the_same_messages_and_places_as_a_short_one() {
+    let long = format!("#{}\n", "x".repeat(5000));
+    for text in [&"[a, ".repeat(70), "{a: !value, b: 1}", "a: \"\\", "a: |\n  text", &"? ".repeat(70)] {
+        let [short, long] = ["#\n", &long].map(|comment| parse(&format!("{comment}{text}")).unwrap_err());
+        assert_eq!((long.message, long.line, long.column), (short.message, short.line, short.column), "{text}");
+    }
+    let directives: String = (0..200_000).map(|number| format!("%TAG !{number}! a\n")).collect();
+    assert_eq!(refusal(&directives), "the file has too many `%TAG` lines: the limit is 100");
 }
 
 #[test]

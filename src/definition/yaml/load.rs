@@ -9,13 +9,12 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, EnumAccess, MapAccess, SeqAccess, Visitor};
 
 use super::lines::Lines;
+use super::size::{self, DEPTH_LIMIT_LEVELS, NODE_LIMIT, too_deep, too_many_nodes};
 use super::{Content, Entry, Node, Scalar, ScalarKind, skip_properties, traps};
 use crate::definition::At;
 use crate::definition::diagnostic::Mistake;
 use crate::definition::wording::quote;
 
-const NODE_LIMIT: usize = 500_000;
-const DEPTH_LIMIT_LEVELS: usize = 64;
 /// Few nodes can still be much text, if they are aliases of a long scalar.
 const TEXT_LIMIT_BYTES: usize = 32 << 20;
 const KEY_LIMIT_BYTES: usize = 1024;
@@ -24,32 +23,8 @@ const KEY_LIMIT_BYTES: usize = 1024;
 pub fn load(text: &str) -> Result<Option<Node>, Mistake> {
     traps::check_characters(text)?;
     traps::check_anchors(text)?;
-    if let Some(start) = up_to_deep_nesting(text) {
-        let mut probe = Loader::new(start);
-        if let Err(mistake) = probe.only_document()
-            && probe.over_limit
-        {
-            return Err(mistake);
-        }
-    }
+    size::check(text)?;
     Loader::new(text).only_document()
-}
-
-/// The text up to where far too many brackets are open, if they are not just text.
-///
-/// `serde_yaml` parses a whole document before it shows any of it, in time that grows with the square of its depth. So
-/// this part is tried alone first.
-fn up_to_deep_nesting(text: &str) -> Option<&str> {
-    let mut open = 0_usize;
-    let end = text.bytes().position(|byte| {
-        match byte {
-            b'[' | b'{' => open += 1,
-            b']' | b'}' => open = open.saturating_sub(1),
-            _ => {}
-        }
-        open > 4 * DEPTH_LIMIT_LEVELS
-    })?;
-    Some(&text[..end])
 }
 
 struct Loader<'text> {
@@ -57,7 +32,6 @@ struct Loader<'text> {
     nodes: usize,
     text_bytes: usize,
     depth: usize,
-    over_limit: bool,
     /// The place of the latest scalar, for collections that have no child to take one from.
     latest: At,
     /// Why the visitor has just failed. With none, the failure is `serde_yaml`'s own.
@@ -75,7 +49,7 @@ enum Interruption {
 impl<'text> Loader<'text> {
     fn new(text: &'text str) -> Self {
         let lines = Lines::of(text);
-        Self { lines, nodes: 0, text_bytes: 0, depth: 0, over_limit: false, latest: At::START, interruption: None }
+        Self { lines, nodes: 0, text_bytes: 0, depth: 0, latest: At::START, interruption: None }
     }
 
     fn only_document(&mut self) -> Result<Option<Node>, Mistake> {
@@ -107,7 +81,6 @@ impl<'text> Loader<'text> {
             _ if problem == "repetition limit exceeded" => too_many_nodes(),
             _ => return traps::explain_syntax(&self.lines, at, &problem),
         };
-        self.over_limit = true;
         at.mistake(limit)
     }
 
@@ -159,7 +132,7 @@ impl<'text> Loader<'text> {
     fn descend<E: de::Error>(&mut self) -> Result<(), E> {
         self.depth += 1;
         if self.depth > DEPTH_LIMIT_LEVELS {
-            return self.limit(format!("the file is nested too deeply: the limit is {DEPTH_LIMIT_LEVELS} levels"));
+            return self.limit(too_deep());
         }
         Ok(())
     }
@@ -189,10 +162,6 @@ impl<'text> Loader<'text> {
         traps::check_colon(&self.lines, &entry, previous)?;
         Ok(entry)
     }
-}
-
-fn too_many_nodes() -> String {
-    "the file has too many values: the limit is 500,000 nodes after aliases".to_owned()
 }
 
 /// The place that ends an error's text. A seed cannot name the error's type, and so cannot ask it. The text has no

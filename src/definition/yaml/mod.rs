@@ -5,6 +5,7 @@
 
 mod lines;
 mod load;
+mod size;
 mod traps;
 
 pub use load::load;
