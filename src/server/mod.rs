@@ -3,6 +3,7 @@
 //! No other site that is open in the same browser can read or change anything, every body, page of results and stream
 //! is bounded, and a slow client never slows a task.
 
+mod connections;
 mod guard;
 mod metrics;
 mod openapi;

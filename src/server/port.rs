@@ -7,15 +7,18 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::Router;
+use axum::http::{Request, header};
 use futures_util::future::BoxFuture;
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
+use super::connections::{Activity, Connections};
 use super::guard::Guard;
 use super::routes;
 use crate::error::{Error, ErrorKind};
@@ -24,9 +27,9 @@ use crate::instance::Instance;
 use crate::instance::network::{Listen, Network, Port};
 use crate::tls;
 
-/// More wait their turn, so that the state and the log still find file descriptors.
-const MAX_CONNECTIONS: usize = 512;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// How long a client may go on sending after its last answer.
+const LINGER: Duration = Duration::from_secs(5);
 
 const ACCEPTING: &str = "accept a connection";
 
@@ -83,21 +86,24 @@ impl Port for Server {
         tracing::info!("listening on {own_url}");
         let (journal, router) = (instance.node().journal.clone(), routes::router(instance, guard));
         Box::pin(async move {
-            let mut connections = JoinSet::new();
+            let mut connections = Connections::default();
             loop {
                 tokio::select! {
-                    accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                    accepted = listener.accept() => match accepted {
                         Ok((socket, _)) => {
                             journal.recovered(ACCEPTING);
-                            connections.spawn(greet(socket, tls.clone(), router.clone()));
+                            connections.admit(|activity| greet(socket, tls.clone(), router.clone(), activity)).await;
                         }
                         Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                         Err(error) => {
                             journal.trouble(ACCEPTING, error);
-                            tokio::time::sleep(ACCEPT_PAUSE).await;
+                            // The process may have fewer file descriptors than the limit allows for.
+                            if !connections.make_room().await {
+                                tokio::time::sleep(ACCEPT_PAUSE).await;
+                            }
                         }
                     },
-                    Some(_) = connections.join_next() => {}
+                    () = connections.forget_ended() => {}
                 }
             }
         })
@@ -112,21 +118,42 @@ fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, String> {
     Ok(TlsAcceptor::from(Arc::new(config.map_err(misfit)?)))
 }
 
-async fn greet(socket: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
+async fn greet(socket: TcpStream, tls: Option<TlsAcceptor>, router: Router, activity: Activity) {
     // Without it, answers are only slower.
     let _ = socket.set_nodelay(true);
-    let Some(tls) = tls else { return converse(socket, router).await };
+    let Some(tls) = tls else { return converse(socket, router, activity).await };
     match tokio::time::timeout(GREETING_TIMEOUT, tls.accept(socket)).await {
-        Ok(Ok(stream)) => converse(stream, router).await,
+        Ok(Ok(stream)) => converse(stream, router, activity).await,
         Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
         Err(_) => tracing::debug!("a TLS handshake took too long"),
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router) {
+async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin + Send, router: Router, activity: Activity) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        let activity = activity.clone();
+        activity.serve();
+        request.extensions_mut().insert(activity.clone());
+        let answer = router.call(request);
+        async move {
+            answer.await.inspect(|response| {
+                // Streams have a limit of their own.
+                if response.headers().get(header::CONTENT_TYPE).is_none_or(|kind| kind != "text/event-stream") {
+                    activity.await_client();
+                }
+            })
+        }
+    });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT);
-    if let Err(error) = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await {
-        tracing::debug!("an HTTP connection ended: {error}");
+    if let Err(error) = http.serve_connection(TokioIo::new(&mut stream), service).await {
+        return tracing::debug!("an HTTP connection ended: {error}");
     }
+    // Closing with a refused body unread would reset the connection, and the client might never see why.
+    let linger = async {
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(LINGER, linger).await;
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use axum::body::HttpBody;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use bytes::Bytes;
@@ -11,6 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::Result;
 use crate::http::{Code, Failure};
+use crate::server::connections::Activity;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -53,14 +55,22 @@ impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let too_large = || Code::TooLarge.failure(format!("a body may have at most {} MiB", MAX_BODY_BYTES >> 20));
+        if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
+            return Err(too_large());
+        }
+        let activity = request.extensions().get::<Activity>().cloned();
         let read = async {
+            activity.iter().for_each(Activity::await_client);
             let (mut chunks, mut body) = (request.into_body().into_data_stream(), Vec::new());
             while let Some(chunk) = chunks.next().await {
                 body.extend(chunk.map_err(|error| Code::Invalid.failure(format!("cannot read the body: {error}")))?);
                 if body.len() > MAX_BODY_BYTES {
-                    return Err(Code::TooLarge.failure(format!("a body may have at most {} MiB", MAX_BODY_BYTES >> 20)));
+                    return Err(too_large());
                 }
+                activity.iter().for_each(Activity::await_client);
             }
+            activity.iter().for_each(Activity::serve);
             Ok(Self(body.into()))
         };
         let late = |_| Code::Invalid.failure(format!("the body took more than {} s", BODY_TIMEOUT.as_secs()));
