@@ -135,6 +135,7 @@ fn execute(cli: Cli) -> Outcome {
 
 /// Runs a command on this thread. A log's own tasks get another, so that they go on while this one waits for a pipe.
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    signals::suspend_between_transactions()?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     runtime.map_err(|error| Failure::failed(format!("cannot start a thread: {error}")))?.block_on(command)
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::log::embedded::Embedded;
+use crate::log::embedded::{self, Embedded};
 use crate::log::kafka::{Kafka, KafkaConfig};
 use crate::log::{self, Log};
 
@@ -18,6 +18,15 @@ pub enum Location {
 }
 
 impl Location {
+    /// Runs `action` once this process has no transaction open on any embedded log, and begins none until it returns.
+    /// It blocks the thread meanwhile.
+    ///
+    /// A process that is suspended in the middle of a write stops all others that use the log. So a program that handles
+    /// Ctrl-Z suspends itself inside `action`, as the `anabranch` command does.
+    pub fn between_embedded_transactions<T>(action: impl FnOnce() -> T) -> T {
+        embedded::between_transactions(action)
+    }
+
     pub(crate) async fn connect(&self) -> log::Result<Arc<dyn Log>> {
         match self {
             Self::Embedded(data_dir) => Ok(Embedded::open(data_dir)?),

@@ -58,6 +58,11 @@ pub trait Log: Send + Sync {
     /// way or the other, when this returns. A transaction still open after `timeout` may be aborted.
     async fn writer(&self, id: &str, timeout: Duration) -> Result<Box<dyn Writer>>;
 
+    /// What has been keeping writes waiting, if the log knows.
+    fn obstacle(&self) -> Option<String> {
+        None
+    }
+
     /// A member of a group, which has not joined yet.
     fn member(self: Arc<Self>, config: MemberConfig) -> Box<dyn Member>;
 }

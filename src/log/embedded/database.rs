@@ -10,7 +10,8 @@ use tokio::sync::oneshot;
 
 use super::fault::Outcome;
 use super::schema;
-use super::transaction::{self, Durability, SideFiles, Tx, WriteConnection};
+use super::suspension::InUse;
+use super::transaction::{self, Durability, Obstacle, SideFiles, Tx, WriteConnection};
 use super::wake::{self, Subject, Waiters, Watch};
 use crate::clock::WallClock;
 use crate::log::{LogError, Recovery, Result};
@@ -27,6 +28,7 @@ pub struct Database {
     path: PathBuf,
     clock: WallClock,
     waiters: Arc<Waiters>,
+    obstacle: Obstacle,
     runner: Runner,
 }
 
@@ -41,7 +43,9 @@ impl Database {
     pub fn open(path: &Path) -> Outcome<Self> {
         let clock = WallClock::System;
         let waiters = Waiters::new(fastrand::i64(..));
+        let _in_use = InUse::begin();
         let files = SideFiles::of(path)?;
+        let obstacle = files.obstacle();
         let mut writer = WriteConnection::new(schema::open(path)?, clock, waiters.clone(), Some(files))?;
         let (writes, jobs) = mpsc::channel::<WriteJob>();
         spawn("log-write", move || {
@@ -65,18 +69,29 @@ impl Database {
         let (connection, polled) = (schema::connect(path)?, Arc::downgrade(&waiters));
         let seen = wake::latest_change(&connection)?;
         spawn("log-poll", move || wake::poll(&connection, &polled, seen))?;
-        Ok(Self { path: path.to_owned(), clock, waiters, runner: Runner::Threads { reads, writes } })
+        Ok(Self { path: path.to_owned(), clock, waiters, obstacle, runner: Runner::Threads { reads, writes } })
     }
 
     #[cfg(test)]
     pub fn in_memory(clock: WallClock) -> Outcome<Self> {
         let waiters = Waiters::new(0);
         let writer = WriteConnection::new(schema::open_in_memory()?, clock, waiters.clone(), None)?;
-        Ok(Self { path: ":memory:".into(), clock, waiters, runner: Runner::InPlace(Box::new(Mutex::new(writer))) })
+        Ok(Self {
+            path: ":memory:".into(),
+            clock,
+            waiters,
+            obstacle: Obstacle::default(),
+            runner: Runner::InPlace(Box::new(Mutex::new(writer))),
+        })
     }
 
     pub fn now(&self) -> Millis {
         self.clock.now()
+    }
+
+    /// Who has the write lock, while this process has been waiting long for it.
+    pub fn obstacle(&self) -> Option<String> {
+        self.obstacle.lock().clone()
     }
 
     pub fn watch(&self, subject: Subject) -> Watch {

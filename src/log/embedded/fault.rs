@@ -17,6 +17,9 @@ pub enum Fault {
     Request(#[from] LogError),
     #[error("{}", describe(.0))]
     Sqlite(#[from] rusqlite::Error),
+    /// The write lock did not come free. The text says who has it.
+    #[error("{0}")]
+    Locked(String),
     /// A `COMMIT` failed when it may already have reached the disk.
     #[error("a commit may or may not have happened: {}", describe(.0))]
     InDoubt(rusqlite::Error),
@@ -38,7 +41,7 @@ impl Fault {
     }
 
     pub fn is_busy(&self) -> bool {
-        matches!(self, Self::Sqlite(error) if is_busy(error))
+        matches!(self, Self::Locked(_)) || matches!(self, Self::Sqlite(error) if is_busy(error))
     }
 
     pub fn at(self, path: &Path) -> LogError {
@@ -46,6 +49,7 @@ impl Fault {
             Self::Request(error) => return error,
             Self::Sqlite(ref error) if is_busy(error) || is_short_of_resources(error) => Recovery::Retry,
             Self::Io(ref error) if error.kind() == std::io::ErrorKind::StorageFull => Recovery::Retry,
+            Self::Locked(_) => Recovery::Retry,
             Self::InDoubt(_) => Recovery::Unknown,
             Self::Sqlite(_) | Self::Io(_) | Self::Unreadable(_) => Recovery::Refused,
         };

@@ -18,6 +18,7 @@ mod partition;
 mod policy;
 mod schema;
 mod sql;
+mod suspension;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -38,6 +39,7 @@ use crate::record::batch::Chunk;
 use database::Database;
 use fault::{Fault, Outcome};
 use member::EmbeddedMember;
+pub use suspension::between_transactions;
 use transaction::Durability;
 use wake::Subject;
 use writer::EmbeddedWriter;
@@ -142,6 +144,10 @@ impl Log for Embedded {
 
     async fn writer(&self, id: &str, timeout: Duration) -> Result<Box<dyn Writer>> {
         Ok(Box::new(EmbeddedWriter::open(self.db.clone(), id, timeout).await?))
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        self.db.obstacle()
     }
 
     fn member(self: Arc<Self>, config: MemberConfig) -> Box<dyn Member> {

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rusqlite::Connection;
 
 use super::fault::{Fault, Outcome, is_busy};
 use super::sql::Sql;
+use super::suspension::{InUse, describe_holder};
 use super::wake::{Subject, Waiters};
 use crate::clock::WallClock;
 use crate::model::Millis;
@@ -22,6 +24,8 @@ const MIN_LOCK_POLL: Duration = Duration::from_micros(200);
 const MAX_LOCK_POLL: Duration = Duration::from_millis(2);
 /// Longer than `MAX_LOCK_POLL`, and bounded because the waiter may be suspended.
 const MAX_GIVE_WAY: Duration = Duration::from_millis(3);
+/// No ordinary transaction takes this long, so a waiter then looks who has the lock, and again as often.
+const LOOK_FOR_HOLDER: Duration = Duration::from_secs(2);
 
 const CHECKPOINT_PAGES: u32 = 2048;
 /// The write-ahead log is cut back to this whenever it starts over.
@@ -65,6 +69,7 @@ impl Deref for Tx<'_> {
 
 /// Runs `work` on one snapshot.
 pub fn read<T>(connection: &Connection, work: impl FnOnce(&Connection) -> Outcome<T>) -> Outcome<T> {
+    let _in_use = InUse::begin();
     connection.run("BEGIN", [])?;
     let _end = RollBack(connection);
     work(connection)
@@ -93,12 +98,19 @@ pub struct WriteConnection {
     files: Option<SideFiles>,
 }
 
+/// Says who has the write lock, from when this process has waited long for it until it gets it.
+pub type Obstacle = Arc<Mutex<Option<String>>>;
+
 /// The files beside the database.
 pub struct SideFiles {
     /// Always empty. A process holds a shared lock on it while it waits for the write lock.
     waiting: File,
+    database: PathBuf,
+    /// The write-ahead log's index, which has SQLite's locks.
+    index: PathBuf,
     wal: PathBuf,
     wal_checked_at: Instant,
+    obstacle: Obstacle,
 }
 
 impl SideFiles {
@@ -109,33 +121,62 @@ impl SideFiles {
             PathBuf::from(name)
         };
         let waiting = File::options().read(true).append(true).create(true).open(beside("-waiting"))?;
-        Ok(Self { waiting, wal: beside("-wal"), wal_checked_at: Instant::now() })
+        let (database, index, wal) = (database.to_owned(), beside("-shm"), beside("-wal"));
+        Ok(Self { waiting, database, index, wal, wal_checked_at: Instant::now(), obstacle: Obstacle::default() })
+    }
+
+    pub fn obstacle(&self) -> Obstacle {
+        self.obstacle.clone()
     }
 
     /// SQLite's lock has no queue, so a busy process would take it again before any waiter noticed that it was free.
     /// This is only a courtesy, and so a file system that cannot lock is no error.
-    fn lock_in_turn(&self, connection: &Connection, asked_at: Instant) -> rusqlite::Result<usize> {
-        let started = Instant::now();
+    fn lock_in_turn(&self, connection: &Connection, asked_at: Instant) -> Outcome<InUse> {
+        let (mut in_use, started) = (InUse::begin(), Instant::now());
         while matches!(self.waiting.try_lock(), Err(std::fs::TryLockError::WouldBlock))
             && started.elapsed() < MAX_GIVE_WAY
         {
             sleep(MIN_LOCK_POLL);
         }
         self.waiting.unlock().ok();
-        let mut queued = false;
+        let (mut queued, mut looked_at) = (false, started);
         let outcome = loop {
             match connection.run("BEGIN IMMEDIATE", []) {
-                Err(error) if is_busy(&error) && asked_at.elapsed() < LOCK_PATIENCE => {
-                    queued = queued || self.waiting.try_lock_shared().is_ok();
-                    sleep((started.elapsed() / 50).clamp(MIN_LOCK_POLL, MAX_LOCK_POLL));
+                Ok(_) => break Ok(in_use),
+                Err(error) if !is_busy(&error) => break Err(error.into()),
+                Err(_) if asked_at.elapsed() >= LOCK_PATIENCE => {
+                    break Err(Fault::Locked(describe_holder(&self.index)));
                 }
-                outcome => break outcome,
+                Err(_) => {}
             }
+            // Waiting for another process must not hold off Ctrl-Z, and a suspended process must not keep its turn.
+            if in_use.should_pause() {
+                self.waiting.unlock().ok();
+                queued = false;
+                in_use.pause();
+            }
+            queued = queued || self.waiting.try_lock_shared().is_ok();
+            if looked_at.elapsed() >= LOOK_FOR_HOLDER {
+                self.report_holder();
+                looked_at = Instant::now();
+            }
+            sleep((started.elapsed() / 50).clamp(MIN_LOCK_POLL, MAX_LOCK_POLL));
         };
         if queued {
             self.waiting.unlock().ok();
         }
+        if outcome.is_ok() && self.obstacle.lock().take().is_some() {
+            tracing::info!("able to write to the embedded log again");
+        }
         outcome
+    }
+
+    fn report_holder(&self) {
+        let (database, holder) = (self.database.display(), describe_holder(&self.index));
+        let message = format!("waiting to write to the embedded log `{database}`: {holder}");
+        if self.obstacle.lock().replace(message.clone()).is_none_or(|known| known != message) {
+            tracing::warn!("{message}");
+        }
     }
 }
 
@@ -164,7 +205,7 @@ impl WriteConnection {
         asked_at: Instant,
         work: impl FnOnce(&mut Tx) -> Outcome<T>,
     ) -> Outcome<T> {
-        self.begin(durability, asked_at)?;
+        let _in_use = self.begin(durability, asked_at)?;
         let _end = RollBack(&self.connection);
         let mut tx = Tx { connection: &self.connection, now: self.clock.now(), changed: Vec::new() };
         let value = work(&mut tx)?;
@@ -176,8 +217,8 @@ impl WriteConnection {
         Ok(value)
     }
 
-    fn begin(&mut self, durability: Durability, asked_at: Instant) -> rusqlite::Result<usize> {
-        let Some(files) = &self.files else { return self.connection.run("BEGIN IMMEDIATE", []) };
+    fn begin(&mut self, durability: Durability, asked_at: Instant) -> Outcome<Option<InUse>> {
+        let Some(files) = &self.files else { return Ok(self.connection.run("BEGIN IMMEDIATE", []).map(|_| None)?) };
         if self.durability != Some(durability) {
             self.connection.execute_batch(match durability {
                 Durability::Synced => "PRAGMA synchronous = FULL",
@@ -185,7 +226,7 @@ impl WriteConnection {
             })?;
             self.durability = Some(durability);
         }
-        files.lock_in_turn(&self.connection, asked_at)
+        files.lock_in_turn(&self.connection, asked_at).map(Some)
     }
 
     /// Makes the write-ahead log start over if it has outgrown its bound. Call it between transactions.
@@ -196,6 +237,7 @@ impl WriteConnection {
         };
         let mut outcome = Ok(());
         if std::fs::metadata(&files.wal).is_ok_and(|wal| wal.len() > MAX_WAL_BYTES) {
+            let _in_use = InUse::begin();
             self.connection.busy_timeout(READER_PATIENCE)?;
             outcome = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
             self.connection.busy_timeout(Duration::ZERO)?;

@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 use super::sql::Sql;
+use super::suspension::InUse;
 use crate::model::Partition;
 
 /// A process that falls further behind wakes all its waiters.
@@ -140,6 +141,7 @@ pub fn poll(connection: &Connection, waiters: &Weak<Waiters>, mut seen: i64) {
     loop {
         std::thread::sleep(if Instant::now() < brisk_until { BRISK_POLL } else { IDLE_POLL });
         let Some(waiters) = waiters.upgrade() else { return };
+        let _in_use = InUse::begin();
         match waiters.catch_up(connection, &mut seen) {
             Ok(true) => brisk_until = Instant::now() + BRISK_PERIOD,
             Ok(false) => {}

@@ -1,0 +1,81 @@
+//! A process that is suspended while it has SQLite's one write lock stops all others.
+//!
+//! So a process can hold off its own suspension until it has no transaction open. For a stop that cannot be caught,
+//! the others say which process they are waiting for.
+
+use std::path::Path;
+
+use parking_lot::{RwLock, RwLockReadGuard};
+
+/// The byte of the `-shm` file that SQLite locks in order to write, as its WAL format lays down.
+#[cfg(target_os = "linux")]
+const WRITE_LOCK_BYTE: u64 = 120;
+
+/// One for the whole process, as a signal is.
+static IN_USE: RwLock<()> = RwLock::new(());
+
+/// Held throughout a transaction. Reads take it too, since one that never ends lets the write-ahead log grow without
+/// bound. A thread must not take a second.
+pub struct InUse(RwLockReadGuard<'static, ()>);
+
+impl InUse {
+    pub fn begin() -> Self {
+        Self(IN_USE.read())
+    }
+
+    /// Whether the process is waiting to be suspended.
+    pub fn should_pause(&self) -> bool {
+        IN_USE.is_locked_exclusive()
+    }
+
+    /// Lets that happen. Call it only between transactions.
+    pub fn pause(&mut self) {
+        RwLockReadGuard::bump(&mut self.0);
+    }
+}
+
+/// Runs `action` once no embedded log in this process has a transaction open. None begins until it returns.
+pub fn between_transactions<T>(action: impl FnOnce() -> T) -> T {
+    let _alone = IN_USE.write();
+    action()
+}
+
+/// Says who has the write lock of the database whose `-shm` file is `index`, and what to do about it.
+pub fn describe_holder(index: &Path) -> String {
+    let Some(id) = holder(index) else {
+        return "another process has kept it locked; that process may be suspended".to_owned();
+    };
+    // The name only: the arguments may hold secrets.
+    let stat = std::fs::read_to_string(format!("/proc/{id}/stat")).unwrap_or_default();
+    let name_and_rest = stat.split_once('(').and_then(|(_, rest)| rest.rsplit_once(") "));
+    match name_and_rest {
+        Some((name, rest)) if rest.starts_with(['T', 't']) => {
+            format!(
+                "process {id} ({name}) has it locked, and is suspended; resume it with `kill -CONT {id}`, or end it"
+            )
+        }
+        Some((name, _)) => format!("process {id} ({name}) has kept it locked"),
+        None => format!("process {id} has kept it locked"),
+    }
+}
+
+/// The file itself is never opened here, since closing it would release this process's own locks on it.
+#[cfg(target_os = "linux")]
+fn holder(index: &Path) -> Option<u32> {
+    use std::os::unix::fs::MetadataExt;
+    let inode = format!(":{}", std::fs::metadata(index).ok()?.ino());
+    for line in std::fs::read_to_string("/proc/locks").ok()?.lines() {
+        if let [_, _, _, "WRITE", id, file, first, last] = line.split_whitespace().collect::<Vec<_>>()[..]
+            && file.ends_with(&inode)
+            && (first.parse().unwrap_or(u64::MAX)..=last.parse().unwrap_or(u64::MAX)).contains(&WRITE_LOCK_BYTE)
+        {
+            return id.parse().ok().filter(|id| *id != 0);
+        }
+    }
+    None
+}
+
+#[cfg(not(target_os = "linux"))]
+fn holder(_index: &Path) -> Option<u32> {
+    None
+}
