@@ -89,7 +89,7 @@ mod watch;
 pub use client::{InputRecord, Location, OutputRecord};
 
 pub use cluster::ResetTo;
-pub use definition::{Diagnostic, Document, Variables, json_schema};
+pub use definition::{Diagnostic, Document, UnusedOverride, Variables, json_schema};
 pub use error::{Error, ErrorKind};
 pub use expr::{ExpressionError, evaluate};
 pub use instance::{Added, Instance, InstanceBuilder, Outcome, Query, Row, Rows};

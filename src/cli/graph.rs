@@ -7,7 +7,6 @@ use anabranch::GraphNode;
 
 use super::failure::Outcome;
 use super::output::Output;
-use super::topology_file;
 use super::variables::VariableArgs;
 
 const EXAMPLES: &str = "\
@@ -37,8 +36,7 @@ enum Language {
 
 impl Graph {
     pub fn execute(self) -> Outcome {
-        let (graph, mut output) =
-            (topology_file::load(&self.file, &self.variables.variables()?)?.graph()?, Output::new());
+        let (graph, mut output) = (self.variables.load(&self.file)?.graph()?, Output::new());
         let is_dot = match self.format {
             Language::Json => return output.json(&graph).and(output.flush()),
             language => matches!(language, Language::Dot),

@@ -39,7 +39,12 @@ impl Plan {
         let plan = match &self.against {
             Some(old) => {
                 let variables = self.variables.variables()?;
-                topology_file::load(&self.new, &variables)?.plan_against(&topology_file::load(old, &variables)?)
+                let (new, old) = (topology_file::load(&self.new, &variables)?, topology_file::load(old, &variables)?);
+                self.variables.refuse_unused([new.document(), old.document()])?;
+                new.plan_against(&old)
+            }
+            None if self.variables.is_given() => {
+                return Err(Failure::usage("--var needs --against: a running application uses its own overrides"));
             }
             None => Upload::read(&self.new)?.put(&self.remote.remote()?, ("dry_run", true)).await?,
         };

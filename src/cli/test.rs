@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anabranch::testing::run_tests;
-use anabranch::{Topology, Variables};
+use anabranch::{Document, Topology, Variables};
 
 use super::failure::{Failure, Outcome};
 use super::output::Output;
@@ -34,12 +34,19 @@ pub struct Test {
 struct Tally {
     passed: u64,
     failed: u64,
+    /// The text of each file that loaded.
+    documents: Vec<Document>,
+    has_invalid_file: bool,
 }
 
 impl Test {
     pub fn execute(self) -> Outcome {
         let mut tally = Tally::default();
-        let printed = self.run_all(&self.variables.variables()?, &mut tally);
+        let printed = self.run_all(self.variables.variables()?.leave_to_tests(), &mut tally);
+        // A mistyped override explains a failed test, and makes a passed one worthless.
+        if printed.is_ok() && !tally.has_invalid_file {
+            self.variables.refuse_unused(&tally.documents)?;
+        }
         match tally {
             Tally { failed: 1.., .. } => Err(Failure::Reported),
             Tally { passed: 0, .. } => Err(Failure::failed("no test was found; add `tests` to a topology file")),
@@ -54,6 +61,7 @@ impl Test {
                 Ok(topology) => run_file(&topology, tally, &mut output)?,
                 Err(failure) => {
                     failure.report();
+                    tally.has_invalid_file = true;
                     tally.failed += 1;
                 }
             }
@@ -65,6 +73,7 @@ impl Test {
 
 fn run_file(topology: &Topology, tally: &mut Tally, output: &mut Output) -> Outcome {
     let file = &topology.document().file;
+    tally.documents.push(Document::new(file, &topology.document().text));
     let outcomes = run_tests(topology);
     if outcomes.is_empty() {
         logging::note(format!("{file} has no tests"));

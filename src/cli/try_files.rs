@@ -10,6 +10,7 @@ use anabranch::testing::{Driver, DriverError};
 
 use super::data_file::{self, Batch, ReadArgs};
 use super::failure::{Failure, Outcome};
+use super::logging;
 use super::output::Output;
 use super::progress::Progress;
 use super::registry::RegistryArgs;
@@ -17,7 +18,6 @@ use super::sheet::Sheet;
 use super::terminal::printable_line;
 use super::variables::VariableArgs;
 use super::wording::{counted, one_of};
-use super::{logging, topology_file};
 
 /// So many records of a file are pushed one by one, which shows every update and the very line of a failure.
 const SINGLE_RECORDS: usize = 10_000;
@@ -84,7 +84,7 @@ struct Trial {
 
 impl Try {
     pub fn execute(self) -> Outcome {
-        let topology = topology_file::load(&self.file, &self.variables.variables()?)?;
+        let topology = self.variables.load(&self.file)?;
         let driver = match self.registry.registry()? {
             Some(registry) => Driver::with_schema_registry(&topology, registry)?,
             None => Driver::new(&topology)?,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anabranch::Variables;
+use anabranch::{Document, Variables};
 
 use super::failure::{Failure, Outcome};
 use super::output::Output;
@@ -39,8 +39,9 @@ impl Validate {
         let (variables, files) = (self.variables.variables()?, search::find(&self.paths));
         let (mut output, mut names, mut printed) = (Output::new(), Names::new(), Ok(()));
         let (total, mut invalid) = (files.len() as u64, 0);
+        let mut documents = Vec::new();
         for found in files {
-            match found.and_then(|found| check(found, &variables, &mut names)) {
+            match found.and_then(|found| check(found, &variables, &mut names, &mut documents)) {
                 // The status must tell of every file, even if nobody reads the output.
                 Ok(line) => printed = printed.and_then(|()| output.labelled(GOOD, "ok", line).and(output.flush())),
                 Err(failure) => {
@@ -50,7 +51,7 @@ impl Validate {
             }
         }
         match (invalid, total) {
-            (0, _) => printed,
+            (0, _) => self.variables.refuse_unused(&documents).and(printed),
             (_, 1) => Err(Failure::Reported),
             _ => Err(Failure::failed(format!("{invalid} of {total} files failed the check"))),
         }
@@ -58,8 +59,15 @@ impl Validate {
 }
 
 /// What to print about a valid file.
-fn check(Found { path, folder }: Found, variables: &Variables, names: &mut Names) -> Outcome<String> {
+fn check(
+    Found { path, folder }: Found,
+    variables: &Variables,
+    names: &mut Names,
+    documents: &mut Vec<Document>,
+) -> Outcome<String> {
     let topology = topology_file::load_in(&path, &folder, variables)?;
+    // Only the text: the files that it refers to may be large.
+    documents.push(Document::new("", &topology.document().text));
     let (file, name) = (path.display(), topology.name());
     let owner = names.entry((folder, name.to_owned())).or_insert_with(|| path.clone());
     if *owner != path {

@@ -40,7 +40,7 @@ pub use step::{
     Window, WindowKind,
 };
 pub use test_case::{Expectation, ExpectedRecord, Header, Payload, TestCase, TestInput};
-pub use variables::{Variable, Variables};
+pub use variables::{UnusedOverride, Variable, Variables};
 
 use crate::model::{Name, Topic};
 
@@ -67,6 +67,20 @@ pub struct Definition {
     document: Arc<Document>,
     #[serde(skip)]
     secrets: read::Secrets,
+}
+
+/// What can be told of a file even if it has mistakes.
+#[derive(Debug, Default)]
+pub struct Outline {
+    pub name: Option<Name>,
+    /// The names under `vars`.
+    pub vars: Vec<String>,
+}
+
+impl Outline {
+    pub fn of(document: &Document, overrides: &Variables) -> Self {
+        read::outline(document, overrides)
+    }
 }
 
 /// What happens to a record that cannot be processed.

@@ -38,6 +38,13 @@ fn run(topology: &Topology, definition: &Definition, case: &TestCase) -> Result<
         Some(variables) => topology.with_variables(variables).map_err(|error| error.to_string())?,
         None => topology.clone(),
     };
+    // The topology may have been compiled without a variable that each test is to supply.
+    if case.variables.is_none()
+        && let Some((name, _)) = definition.vars.iter().find(|(_, variable)| variable.value.as_str() == "null")
+    {
+        let message = format!("variable `{name}` has no value; give it one in this test's `vars`, or with `--var`");
+        return Err(definition.diagnostic(&case.at, message).to_string());
+    }
     let at_test = |message: String| definition.diagnostic(&case.at, message).to_string();
     match (drive(&topology, definition, case), &case.expectation) {
         (Err(DriverError::Invalid(message)), _) => Err(message),

@@ -18,9 +18,10 @@ use item::{Item, Options};
 use scope::Scope;
 pub use scope::Secrets;
 
-use super::diagnostic::Result;
+use super::diagnostic::{Mistake, Result};
 use super::{At, Compression, Definition, Document, ErrorPolicy, OnStateLoss, Settings, Variables, yaml};
-use super::{Format, KeyFormat};
+use super::{Format, KeyFormat, Outline};
+use crate::model::Name;
 
 const KEYS: &[&str] =
     &["name", "description", "vars", "sources", "tables", "flows", "errors", "on_state_loss", "settings", "tests"];
@@ -28,23 +29,45 @@ const KEYS: &[&str] =
 pub fn definition(document: &Document, overrides: &Variables) -> Result<Definition> {
     let (root, no_vars) = (tree(document)?, Scope::default());
     let vars = Item::root(&root, &no_vars).options(KEYS)?.get("vars");
-    let scope = Scope::declare(vars, overrides)?;
-    sections(&Item::root(&root, &scope).options(KEYS)?, document).map_err(|mut mistake| {
+    // A mistake in the name is reported below.
+    let name = overrides.has_topologies().then(|| name_in(&root, overrides).ok()).flatten();
+    let scope = Scope::declare(vars, &overrides.of_topology(name.as_ref().map(Name::as_str)))?;
+    let definition = sections(&Item::root(&root, &scope).options(KEYS)?, document).map_err(|mut mistake| {
         mistake.message = scope.secrets().hide(mistake.message);
         mistake
-    })
+    })?;
+    if !overrides.leaves_to_tests() {
+        scope.check_supplied()?;
+    }
+    Ok(definition)
+}
+
+pub fn name(document: &Document) -> Result<String> {
+    name_in(&tree(document)?, &Variables::default()).map(|name| name.to_string())
+}
+
+pub fn outline(document: &Document, overrides: &Variables) -> Outline {
+    let root = tree(document).ok();
+    let name = root.as_ref().and_then(|root| name_in(root, overrides).ok());
+    let on_its_line = || {
+        let rest = document.yaml().lines().find_map(|line| line.strip_prefix("name:"))?;
+        Name::parse(rest.split_whitespace().next()?.trim_matches(['"', '\''])).ok()
+    };
+    let vars = root.iter().flat_map(entries).filter(|section| section.key == "vars");
+    let vars = vars.flat_map(|vars| entries(&vars.value)).map(|var| var.key.clone());
+    Outline { name: name.or_else(on_its_line), vars: vars.collect() }
+}
+
+fn entries(node: &yaml::Node) -> &[yaml::Entry] {
+    if let yaml::Content::Map(entries) = &node.content { entries } else { &[] }
 }
 
 /// Reads `vars` only if the name refers to one, since some may have no value here.
-pub fn name(document: &Document) -> Result<String> {
-    let (root, no_vars) = (tree(document)?, Scope::default());
-    let name_in = |scope: &Scope<'_>| -> Result<String> {
-        Ok(Item::root(&root, scope).options(KEYS)?.require("name")?.name()?.value.to_string())
-    };
-    name_in(&no_vars).or_else(|_| {
-        let scope = Scope::declare(Item::root(&root, &no_vars).options(KEYS)?.get("vars"), &Variables::default())?;
-        name_in(&scope)
-    })
+fn name_in(root: &yaml::Node, overrides: &Variables) -> Result<Name> {
+    let no_vars = Scope::default();
+    let read = |scope: &Scope<'_>| Ok(Item::root(root, scope).options(KEYS)?.require("name")?.name()?.value);
+    read(&no_vars)
+        .or_else(|_: Mistake| read(&Scope::declare(Item::root(root, &no_vars).options(KEYS)?.get("vars"), overrides)?))
 }
 
 impl Format {

@@ -21,6 +21,8 @@ pub struct Scope<'a> {
     /// The file's scope, if this is a test's.
     outer: Option<&'a Scope<'a>>,
     bindings: BTreeMap<&'a str, Binding<'a>>,
+    /// Where the file declares each.
+    places: BTreeMap<&'a str, At>,
     overrides: Variables,
     substituted_bytes: Rc<Cell<usize>>,
     secrets: Rc<RefCell<Secrets>>,
@@ -60,6 +62,10 @@ impl<'a> Binding<'a> {
     }
 }
 
+fn no_value(name: &str) -> String {
+    format!("variable `{name}` has no value; give it one with `--var {name}=VALUE`")
+}
+
 fn type_of(node: &Node) -> &'static str {
     match &node.content {
         Content::Scalar(scalar) => match scalar.kind {
@@ -84,11 +90,14 @@ impl<'a> Scope<'a> {
                 return Err(var.key_at.mistake(message));
             }
             let default = Binding::new(var.node, var.literal_json()?, false);
-            let binding = overrides.get(var.key).map_or(Ok(default), |text| Binding::overridden(var.node, text));
+            let binding = overrides
+                .get(var.key, var.node.is_null())
+                .map_or(Ok(default), |text| Binding::overridden(var.node, text));
             let refusal = |wanted| {
                 var.key_at.mistake(format!("the override of `{}` must be {wanted}, like its default", var.key))
             };
             scope.bindings.insert(var.key, binding.map_err(refusal)?);
+            scope.places.insert(var.key, var.key_at);
         }
         Ok(scope)
     }
@@ -98,6 +107,7 @@ impl<'a> Scope<'a> {
         let mut scope = Self {
             outer: Some(self),
             bindings: BTreeMap::new(),
+            places: BTreeMap::new(),
             overrides: self.overrides.clone(),
             substituted_bytes: self.substituted_bytes.clone(),
             secrets: self.secrets.clone(),
@@ -116,6 +126,14 @@ impl<'a> Scope<'a> {
             scope.overrides.set(var.key, text);
         }
         Ok(scope)
+    }
+
+    /// Refuses a variable that must be supplied and was not, since an expression would read it as null.
+    pub fn check_supplied(&self) -> Result<()> {
+        match self.bindings.iter().find(|(_, binding)| binding.variable.value.as_str() == "null") {
+            Some((name, _)) => Err(self.places[name].mistake(no_value(name))),
+            None => Ok(()),
+        }
     }
 
     pub fn overrides(&self) -> &Variables {
@@ -168,7 +186,7 @@ impl<'a> Scope<'a> {
                 reference.ok_or_else(|| at.mistake("`${` has no closing `}`; for the text itself write `$${`"))?;
             let binding = self.binding(name.trim(), at)?;
             let value = binding.text.as_ref().ok_or_else(|| match binding.variable.value.as_str() {
-                "null" => at.mistake(format!("variable `{name}` has no value; give it one with `--var {name}=VALUE`")),
+                "null" => at.mistake(no_value(name)),
                 _ => at.mistake(format!(
                     "variable `{name}` is {}, which cannot be put into text",
                     type_of(binding.default)

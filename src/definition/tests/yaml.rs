@@ -163,10 +163,11 @@ fn document_marks_anchors_merges_and_json_are_the_same_topology() {
 
 #[test]
 fn scalars_keep_their_spelling() {
-    let vars = "vars: {a: 228930314431312345, b: 10.0, c: 0.99999999999999999, d: 0x10, e: NO, f: 007, g: 12:30, h: ~}";
+    let vars =
+        "vars: {a: 228930314431312345, b: 10.0, c: 0.99999999999999999, d: 0x10, e: NO, f: 007, g: 12:30, h: [~]}";
     let values = parse(&with_sections(vars)).unwrap().vars.into_values().map(|variable| variable.value.0);
     let expected =
-        ["228930314431312345", "10.0", "0.99999999999999999", "16", "\"NO\"", "\"007\"", "\"12:30\"", "null"];
+        ["228930314431312345", "10.0", "0.99999999999999999", "16", "\"NO\"", "\"007\"", "\"12:30\"", "[null]"];
     assert_eq!(values.collect::<Vec<_>>(), expected);
     assert_eq!(canonical(&with_source("{topic: 1.10}"))["sources"][0]["origin"]["Topics"][0], "1.10");
 }
