@@ -27,5 +27,5 @@ pub use entry::{Clearing, Controls, Entry, Next, Place, Target, TopologyIndex, W
 pub use leader::{Decision, Drain, Facts, Warming, lead, topics_to_size};
 pub use message::MAX_STORED_TASKS;
 pub use message::{Action, Answered, Assignment, Hold, ProcessReport, Report, Request, ResetTo, Role, TaskKey};
-pub use size::{MAX_GROUP_BYTES, group_bytes, overflow};
+pub use size::{Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes, overflow};
 pub use versioned::{FormatError, decode_versioned, encode_versioned};

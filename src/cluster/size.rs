@@ -2,7 +2,7 @@
 
 use super::{Catalog, MAX_STORED_TASKS};
 
-const MAX_RECORD_BYTES: usize = 1 << 20;
+pub const MAX_RECORD_BYTES: usize = 1 << 20;
 /// A member's id, instance id, client id, host and timeouts, and the envelopes of its two messages.
 pub(super) const BROKERS_BYTES_PER_MEMBER: usize = 250;
 
@@ -17,16 +17,38 @@ const BYTES_PER_COPY: usize = 2 * BYTES_PER_TASK_KEY + 7;
 /// With the names and ids that the broker keeps beside the messages.
 const BYTES_PER_MEMBER: usize = 400;
 
-/// An estimate from above, for a group whose tasks have `standbys` unless their targets have more.
-pub fn group_bytes(catalog: &Catalog, standbys: u32) -> usize {
-    let instances = catalog.roster().len();
-    let members: usize = catalog.roster().values().map(|peer| peer.workers.len()).sum();
-    let topologies = catalog.entries().filter(|entry| entry.target.is_some()).count();
-    let places = || catalog.entries().flat_map(|entry| entry.places());
+/// What topologies that the catalog has not placed will add to the group.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Growth {
+    pub topologies: usize,
+    pub tasks: usize,
+    /// Active copies and standbys.
+    pub copies: usize,
+}
+
+impl std::iter::Sum for Growth {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            topologies: sum.topologies + part.topologies,
+            tasks: sum.tasks + part.tasks,
+            copies: sum.copies + part.copies,
+        })
+    }
+}
+
+/// An estimate from above, after `growth`, for a group whose tasks have `standbys` unless their targets have more.
+pub fn group_bytes(catalog: &Catalog, standbys: u32, growth: Growth) -> usize {
+    // The roster is empty until the first rebalance.
+    let instances = catalog.roster().len().max(1);
+    let members = catalog.roster().values().map(|peer| peer.workers.len()).sum::<usize>().max(1);
+    let topologies = growth.topologies + catalog.entries().filter(|entry| entry.target.is_some()).count();
     let least = (1 + standbys as usize).min(instances);
-    let copies: usize = places().map(|(_, place)| place.seats().count().max(least)).sum();
-    let per_instance =
-        topologies * BYTES_PER_KNOWN_LAYOUT + places().count().min(MAX_STORED_TASKS) * BYTES_PER_TASK_KEY;
+    let (mut tasks, mut copies) = (growth.tasks, growth.copies);
+    for (_, place) in catalog.entries().flat_map(|entry| entry.places()) {
+        tasks += 1;
+        copies += place.seats().count().max(least);
+    }
+    let per_instance = topologies * BYTES_PER_KNOWN_LAYOUT + tasks.min(MAX_STORED_TASKS) * BYTES_PER_TASK_KEY;
     instances * per_instance + copies * BYTES_PER_COPY + members * BYTES_PER_MEMBER
 }
 

@@ -1,20 +1,33 @@
 //! Which definition each name has on this instance, and whose it is: a file's or a call's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
 use super::copies::Copies;
-use super::review::admit;
+use super::review::{PATIENCE, admit};
+use super::room::Room;
 use super::{Error, ErrorKind, Result};
 use crate::definition::{Document, Variables};
 use crate::model::Name;
 use crate::plan::{Extensions, Topology};
 use crate::runtime::{Amendment, EventKind, Node, Rejected};
 
-/// The files of a folder, each compiled or with the reason why not.
-pub type Files = BTreeMap<PathBuf, std::result::Result<Topology, String>>;
+/// The topology files of a folder.
+#[derive(Default)]
+pub struct Files {
+    pub compiled: BTreeMap<PathBuf, std::result::Result<Topology, Invalid>>,
+    /// Those that wait for a writer, and so may not have been compiled yet.
+    pub awaited: BTreeSet<PathBuf>,
+}
+
+/// A file that does not compile.
+pub struct Invalid {
+    pub error: String,
+    /// The topology that it is meant to define, if that can be told.
+    pub name: Option<Name>,
+}
 
 pub struct Definitions {
     /// Held throughout a change, so that each is checked against the outcome of the one before.
@@ -43,6 +56,14 @@ pub struct Held {
 pub enum Origin {
     File(PathBuf),
     Call,
+}
+
+/// The files that have one `name`.
+#[derive(Default)]
+struct Claims<'a> {
+    valid: Vec<(&'a PathBuf, &'a Topology)>,
+    /// They count too, or a mistake in the present file would let a stale one run.
+    invalid: Vec<&'a PathBuf>,
 }
 
 impl Definitions {
@@ -115,9 +136,20 @@ impl Definitions {
     }
 
     async fn take_call(&self, node: &Node, name: Name, topology: Topology) -> Result<()> {
-        admit(node, self.last(&name).as_ref().map(|last| &last.topology), &topology).await?;
+        let mut room = self.room_for(node, &[&topology]).await;
+        admit(node, &mut room, self.last(&name).as_ref().map(|last| &last.topology), &topology).await?;
         self.apply(node, [(name, Some((topology, Origin::Call)))].into());
         Ok(())
+    }
+
+    /// The room that the group has for `candidates`, beside all that this instance holds or held when it last ran.
+    pub async fn room_for(&self, node: &Node, candidates: &[&Topology]) -> Room {
+        let held = || {
+            let book = self.book.lock();
+            let saved_files = book.saved.values().filter(|saved| saved.origin != Origin::Call);
+            saved_files.chain(book.held.values()).map(|held| held.topology.clone()).collect()
+        };
+        Room::survey(node, held, candidates).await
     }
 
     fn last(&self, name: &Name) -> Option<Held> {
@@ -139,41 +171,59 @@ impl Definitions {
             book.saved.iter().chain(&book.held).filter_map(of_file).collect()
         };
         let mut rejected = BTreeMap::new();
-        let mut claims: BTreeMap<&Name, Vec<(&PathBuf, &Topology)>> = BTreeMap::new();
-        for (file, compiled) in files.into_iter().flatten() {
+        let mut claims: BTreeMap<&Name, Claims<'_>> = BTreeMap::new();
+        for (file, compiled) in files.into_iter().flat_map(|files| &files.compiled) {
             match compiled {
-                Ok(topology) => claims.entry(topology.plan().name()).or_default().push((file, topology)),
-                Err(error) => drop(rejected.insert(file.clone(), error.clone())),
+                Ok(topology) => claims.entry(topology.plan().name()).or_default().valid.push((file, topology)),
+                Err(Invalid { error, name }) => {
+                    rejected.insert(file.clone(), error.clone());
+                    name.iter().for_each(|name| claims.entry(name).or_default().invalid.push(file));
+                }
             }
         }
+        claims.retain(|_, claims| !claims.valid.is_empty());
+        let is_awaited = |file: &PathBuf| files.is_some_and(|files| files.awaited.contains(file));
+        let candidates: Vec<_> = claims.values().flat_map(|claims| &claims.valid).map(|(_, it)| *it).collect();
+        let mut room = self.room_for(node, &candidates).await;
 
-        let mut changes = BTreeMap::new();
-        for (name, mut claimants) in claims {
-            let (last, own) = (self.last(name), owners.get(name).map(|(_, file)| file));
-            claimants.sort_by_key(|(file, _)| Some(*file) != own);
-            let holder = match self.get(name).map(|held| held.origin) {
-                Some(Origin::Call) => Origin::Call,
-                _ => Origin::File(own.filter(|own| rejected.contains_key(*own)).unwrap_or(claimants[0].0).clone()),
+        let (mut changes, mut has_refreshed) = (BTreeMap::new(), false);
+        for (&name, claims) in &claims {
+            // A file keeps its name for as long as it has not given it up.
+            let last = self.last(name);
+            let own = owners.get(name).map(|(_, file)| file).filter(|own| {
+                rejected.contains_key(*own) || is_awaited(own) || claims.valid.iter().any(|(file, _)| file == own)
+            });
+            let holder = match (self.get(name).map(|held| held.origin), own) {
+                (Some(Origin::Call), _) => Some(Origin::Call),
+                (_, Some(own)) => Some(Origin::File(own.clone())),
+                _ if claims.files().count() == 1 => Some(Origin::File(claims.valid[0].0.clone())),
+                _ => {
+                    if !std::mem::replace(&mut has_refreshed, true) {
+                        // With the log away, what was last known has to do.
+                        let _ = tokio::time::timeout(PATIENCE, node.refresh_catalog()).await;
+                    }
+                    claims.running(node, name).map(|file| Origin::File(file.clone()))
+                }
             };
-            for (file, topology) in claimants {
-                let admitted = match holder == Origin::File(file.clone()) {
-                    true => admit(node, last.as_ref().map(|last| &last.topology), topology)
-                        .await
-                        .map_err(|error| error.to_string()),
-                    false => Err(holder.has_taken(name)),
+            for &(file, topology) in &claims.valid {
+                let admitted = match &holder {
+                    Some(holder @ Origin::File(own)) if own == file => {
+                        let admitted = admit(node, &mut room, last.as_ref().map(|last| &last.topology), topology).await;
+                        admitted.map(|()| holder.clone()).map_err(|error| error.to_string())
+                    }
+                    Some(holder) => Err(holder.has_taken(name)),
+                    None => Err(claims.ambiguity(name, file)),
                 };
                 match admitted {
-                    Ok(()) => drop(changes.insert(name.clone(), Some((topology.clone(), holder.clone())))),
+                    Ok(origin) => drop(changes.insert(name.clone(), Some((topology.clone(), origin)))),
                     Err(error) => drop(rejected.insert(file.clone(), format!("{}: {error}", file.display()))),
                 }
             }
         }
-        let is_claimed = |name: &Name| {
-            files.into_iter().flatten().any(|(_, file)| file.as_ref().is_ok_and(|file| file.plan().name() == name))
-        };
         for (name, (topology, file)) in owners {
-            let stays = || files.is_none() || rejected.contains_key(&file) || is_claimed(&name);
-            changes.entry(name.clone()).or_insert_with(|| stays().then_some((topology, Origin::File(file.clone()))));
+            let stays =
+                files.is_none() || rejected.contains_key(&file) || is_awaited(&file) || claims.contains_key(&name);
+            changes.entry(name).or_insert_with(|| stays.then_some((topology, Origin::File(file))));
         }
         self.apply(node, changes);
         if files.is_some() {
@@ -233,6 +283,26 @@ impl Definitions {
             let file = if let Origin::File(file) = origin { Some(file) } else { None };
             self.copies.save(&name, file, topology.document().clone(), earlier.map(|old| old.document().clone()));
         }
+    }
+}
+
+impl<'a> Claims<'a> {
+    fn files(&self) -> impl Iterator<Item = &'a PathBuf> {
+        self.valid.iter().map(|(file, _)| *file).chain(self.invalid.iter().copied())
+    }
+
+    /// The file with the revision that the application last ran as `name`.
+    fn running(&self, node: &Node, name: &Name) -> Option<&'a PathBuf> {
+        let description = node.catalog(|catalog| catalog.description(catalog.entry(name)?.wanted()).cloned())?;
+        let same = self.valid.iter().filter(|(_, topology)| description.is_of(topology.plan().revision()));
+        // Of exact copies, the one with the shorter name is more likely the one that is edited next.
+        same.map(|(file, _)| *file).min_by_key(|file| file.as_os_str().len())
+    }
+
+    /// Why `file` is rejected, when none of the files is the one that was running.
+    fn ambiguity(&self, name: &Name, file: &Path) -> String {
+        let other = self.files().find(|other| *other != file).map_or(file, PathBuf::as_path).display();
+        format!("`{name}` is also defined by {other}, and neither was running; delete one, or give it another `name`")
     }
 }
 

@@ -1,16 +1,17 @@
 //! Follows the watched folder, and compiles its files as they change.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use super::definitions::Files;
+use super::definitions::{Files, Invalid};
 use super::{Core, Error, Result};
-use crate::definition::{Definition, Document, Variables};
+use crate::definition::{Definition, Document, Outline, Variables};
 use crate::plan::{Extensions, Read, Topology, read_files};
+use crate::runtime::EventKind;
 use crate::watch::{Content, Snapshot, WatchError, Watcher, reference};
 
 /// What a file was refused for can pass, as when a topology is purged.
@@ -20,9 +21,11 @@ const READING: &str = "read the watched folder";
 
 pub struct Folder {
     pub path: PathBuf,
-    variables: Variables,
+    pub variables: Variables,
     extensions: Extensions,
     rescans: mpsc::UnboundedSender<oneshot::Sender<()>>,
+    /// Whether any file waits for its writer.
+    is_waiting: watch::Receiver<bool>,
     /// Held from checking a definition until its file has been read back.
     pub saving: tokio::sync::Mutex<()>,
 }
@@ -36,29 +39,43 @@ pub struct Follower {
     files: Files,
     /// By topology file: the paths that it asked for when it was compiled.
     references: BTreeMap<PathBuf, Vec<PathBuf>>,
+    /// By topology file. It is known for all that are invalid, and for the others if there is an override to check.
+    outlines: BTreeMap<PathBuf, Outline>,
+    /// The overrides that have been reported as unused, and still are.
+    unused: BTreeSet<String>,
+    is_waiting: watch::Sender<bool>,
     is_readable: bool,
 }
 
 impl Folder {
     pub fn open(path: PathBuf, variables: Variables, extensions: Extensions) -> (Self, Follower) {
         let (sender, rescans) = mpsc::unbounded_channel();
-        let overrides = variables.clone();
+        let (overrides, (tell_waiting, is_waiting)) = (variables.clone(), watch::channel(false));
         let follower = Follower {
             watcher: Watcher::start(&path, Arc::new(move |bytes, read| ask_for_references(bytes, &overrides, read))),
             variables: variables.clone(),
             extensions: extensions.clone(),
             rescans,
             contents: BTreeMap::new(),
-            files: Files::new(),
+            files: Files::default(),
             references: BTreeMap::new(),
+            outlines: BTreeMap::new(),
+            unused: BTreeSet::new(),
+            is_waiting: tell_waiting,
             is_readable: false,
         };
-        (Self { path, variables, extensions, rescans: sender, saving: Default::default() }, follower)
+        (Self { path, variables, extensions, rescans: sender, is_waiting, saving: Default::default() }, follower)
     }
 
     /// Compiles `text` as if it were `file`, with the files beside it as they are now.
     pub fn compile(&self, file: &Path, text: &[u8]) -> Result<Topology> {
         compile(file, text, &self.variables, &self.extensions, |path| reference::read_within(&self.path, &path))
+    }
+
+    /// Returns once no file waits for its writer, and those that did have been taken in.
+    pub async fn until_closed(&self) {
+        // It fails only when the instance stops.
+        let _ = self.is_waiting.clone().wait_for(|is_waiting| !is_waiting).await;
     }
 
     /// Returns once the folder as it is now has been taken in.
@@ -79,6 +96,7 @@ impl Follower {
         loop {
             let has_refusals = || {
                 self.files
+                    .compiled
                     .iter()
                     .any(|(file, compiled)| compiled.is_ok() && core.definitions.rejection_of(file).is_some())
             };
@@ -103,32 +121,63 @@ impl Follower {
         match snapshot {
             Ok(snapshot) => {
                 core.node.journal.recovered(READING);
+                for file in snapshot.awaited.difference(&self.files.awaited) {
+                    let file = file.display();
+                    let message = format!("waiting for {file}: it, or a file that it refers to, is open for writing");
+                    core.node.journal.tell(EventKind::Waiting, None, message);
+                }
                 tokio::task::block_in_place(|| self.compile(snapshot));
+                self.warn_of_unused_overrides();
             }
             Err(error) => core.node.journal.trouble(READING, error),
         }
         core.definitions.take_folder(&core.node, self.is_readable.then_some(&self.files)).await;
+        self.is_waiting.send_replace(self.is_readable && !self.files.awaited.is_empty());
+    }
+
+    /// It is only a warning, since the file that declares the variable may be still to come.
+    fn warn_of_unused_overrides(&mut self) {
+        if !self.files.awaited.is_empty() {
+            return;
+        }
+        let unused = self.variables.unused_by(self.outlines.values());
+        for each in unused.iter().filter(|each| !self.unused.contains(&each.name)) {
+            tracing::warn!("{each}");
+        }
+        self.unused = unused.into_iter().map(|each| each.name).collect();
     }
 
     /// Compiles the files that have changed, or that refer to one that has.
     fn compile(&mut self, snapshot: Snapshot) {
         let is_same = |file: &PathBuf| snapshot.files.get(file) == self.contents.get(file);
         self.references.retain(|file, references| is_same(file) && references.iter().all(is_same));
-        self.files.retain(|file, _| self.references.contains_key(file));
-        for (file, content) in snapshot.files.iter().filter(|(file, _)| !snapshot.referenced.contains(*file)) {
+        self.files.compiled.retain(|file, _| self.references.contains_key(file));
+        self.outlines.retain(|file, _| self.references.contains_key(file));
+        for (file, content) in &snapshot.files {
+            if snapshot.referenced.contains(file) || self.files.compiled.contains_key(file) {
+                continue;
+            }
             let references = self.references.entry(file.clone()).or_default();
             let read = |path: PathBuf| {
                 let content = snapshot.files.get(&path).cloned();
                 references.push(path);
                 content.unwrap_or_else(|| Err(reference::MISSING.to_owned()))
             };
-            self.files.entry(file.clone()).or_insert_with(|| match content {
+            let compiled = match content {
                 Ok(bytes) => {
                     compile(file, bytes, &self.variables, &self.extensions, read).map_err(|error| error.to_string())
                 }
                 Err(cause) => Err(format!("{}: {cause}", file.display())),
-            });
+            };
+            if (compiled.is_err() || !self.variables.is_empty())
+                && let Some(document) = content.as_ref().ok().and_then(|bytes| Document::from_bytes("", bytes).ok())
+            {
+                self.outlines.insert(file.clone(), Outline::of(&document, &self.variables));
+            }
+            let invalid = |error| Invalid { error, name: self.outlines.get(file).and_then(|it| it.name.clone()) };
+            self.files.compiled.insert(file.clone(), compiled.map_err(invalid));
         }
+        self.files.awaited = snapshot.awaited;
         self.contents = snapshot.files;
     }
 }

@@ -14,6 +14,7 @@ pub(crate) mod network;
 pub(crate) mod peers;
 pub(crate) mod query;
 mod review;
+mod room;
 mod saving;
 #[cfg(test)]
 mod tests;
@@ -157,7 +158,8 @@ impl Instance {
     pub async fn plan(&self, topology: Topology) -> Result<EditPlan> {
         self.call(|core| async move {
             let held = core.definitions.get(topology.plan().name());
-            let mut plan = review::review(&core.node, held.as_ref().map(|held| &held.topology), &topology).await;
+            let room = core.definitions.room_for(&core.node, &[&topology]).await;
+            let mut plan = review::review(&core.node, &room, held.as_ref().map(|held| &held.topology), &topology).await;
             plan.warnings.extend(core.overwrite_warning(topology.plan().name()));
             Ok(plan)
         })
@@ -184,7 +186,8 @@ impl Instance {
 
     /// What this instance is doing now.
     pub fn status(&self) -> Status {
-        let status = self.core.node.board.lock().status();
+        let mut status = self.core.node.board.lock().status();
+        status.troubles.extend(self.core.node.log.obstacle());
         Status { rejected: self.core.definitions.rejected(), ..status }
     }
 
@@ -218,9 +221,12 @@ impl Instance {
     }
 
     /// Waits until all input is processed and committed. It is an error if a file was rejected, or if a topology has
-    /// failed, is paused or outdated, or is waiting for a topic.
+    /// failed, is paused or outdated, or is waiting for a topic. A file that its writer still has open is waited for.
     pub async fn until_idle(&self) -> Result<()> {
         self.call(|core| async move {
+            if let Some(folder) = &core.folder {
+                folder.until_closed().await;
+            }
             let mut reasons = core.node.idle().await.stuck;
             reasons.extend(core.definitions.rejected().into_iter().map(|file| format!("rejected {}", file.error)));
             if reasons.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::Unfinished, reasons.join("\n"))) }

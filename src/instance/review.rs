@@ -1,39 +1,41 @@
 //! Checks a definition against what the cluster has stored under its name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::timeout;
 
+use super::room::Room;
 use super::{Error, ErrorKind, Result};
-use crate::cluster::{Catalog, MAX_GROUP_BYTES, group_bytes};
 use crate::model::{SizedLayout, Sizing, Topic};
 use crate::plan::{Baseline, EditPlan, Plan, Topology};
 use crate::runtime::Node;
 
 /// With the log away, what was last known has to do: an edit may be what brings it back.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Refuses `new` if it would lose state that it may not. `last` is what this instance had under that name.
-pub async fn admit(node: &Node, last: Option<&Topology>, new: &Topology) -> Result<()> {
+/// Refuses `new` if it would lose state that it may not, or finds no `room`. `last` is what this instance had under
+/// that name.
+pub async fn admit(node: &Node, room: &mut Room, last: Option<&Topology>, new: &Topology) -> Result<()> {
     if last.is_some_and(|last| last.plan().revision() == new.plan().revision()) {
         return Ok(());
     }
-    let plan = review(node, last, new).await;
+    let plan = review(node, room, last, new).await;
     if let Some(refusal) = plan.refusal {
         return Err(Error::new(ErrorKind::Refused, refusal));
     }
     plan.warnings.iter().for_each(|warning| tracing::warn!("`{}`: {warning}", new.name()));
+    room.take(node, new.plan());
     Ok(())
 }
 
-pub async fn review(node: &Node, last: Option<&Topology>, new: &Topology) -> EditPlan {
+pub async fn review(node: &Node, room: &Room, last: Option<&Topology>, new: &Topology) -> EditPlan {
     let (plan, name) = (new.plan(), new.plan().name());
     let mut counts = BTreeMap::new();
     if node.catalog(|catalog| catalog.entry(name).is_some()) {
         let _ = timeout(PATIENCE, node.refresh_catalog()).await;
         if node.catalog(|catalog| catalog.entry(name).is_some_and(|entry| entry.layout != plan.layout_id())) {
-            counts = partition_counts(node, plan).await;
+            counts = partition_counts(node, [&**plan]).await;
         }
     }
     let (had_it, is_parked) = {
@@ -43,7 +45,7 @@ pub async fn review(node: &Node, last: Option<&Topology>, new: &Topology) -> Edi
     let mut edit = node.catalog(|catalog| {
         let entry = catalog.entry(name).filter(|entry| entry.next.as_ref().is_none_or(|next| next.wipe.is_none()));
         let Some((entry, old)) = entry.and_then(|entry| Some((entry, catalog.running(entry)?))) else {
-            return EditPlan { refusal: overflow(catalog, node.config.standbys), ..EditPlan::of(None, plan) };
+            return EditPlan::of(None, plan);
         };
         if entry.wanted() != plan.layout_id()
             && entry.seen.contains(&plan.layout_id())
@@ -60,13 +62,18 @@ pub async fn review(node: &Node, last: Option<&Topology>, new: &Topology) -> Edi
         EditPlan::of(Some(Baseline { old, description, new_sizing: &sizing }), plan)
     });
     let is_same_layout = last.is_some_and(|last| last.plan().layout_id() == plan.layout_id());
+    if !is_same_layout && edit.refusal.is_none() {
+        edit.refusal = room.refusal(node, plan);
+    }
     edit.rebalances = !is_same_layout && !is_parked;
     edit.changes_nothing = last.is_some_and(|last| last.plan().revision() == plan.revision());
     edit
 }
 
-async fn partition_counts(node: &Node, plan: &Plan) -> BTreeMap<Topic, u32> {
-    let topics: Vec<_> = plan.layout().topics().cloned().collect();
+/// Of the topics that `plans` read, and that exist.
+pub async fn partition_counts<'a>(node: &Node, plans: impl IntoIterator<Item = &'a Plan>) -> BTreeMap<Topic, u32> {
+    let topics: BTreeSet<_> = plans.into_iter().flat_map(|plan| plan.layout().topics().cloned()).collect();
+    let topics = Vec::from_iter(topics);
     let infos = timeout(PATIENCE, node.log.describe_topics(&topics)).await.ok().and_then(|infos| infos.ok());
     let counts = topics.into_iter().zip(infos.unwrap_or_default());
     counts.filter_map(|(topic, info)| Some((topic, info.ok()?.partitions))).collect()
@@ -75,17 +82,4 @@ async fn partition_counts(node: &Node, plan: &Plan) -> BTreeMap<Topic, u32> {
 fn size(old: SizedLayout<'_>, plan: &Plan, counts: &BTreeMap<Topic, u32>) -> Sizing {
     let count = |topic: &Topic| Some(counts.get(topic).or_else(|| old.sizing.topics.get(topic)).copied().unwrap_or(1));
     old.size_next(plan.layout(), count).unwrap_or_default()
-}
-
-/// Why the group cannot carry another topology, if it cannot.
-fn overflow(catalog: &Catalog, standbys: u32) -> Option<String> {
-    let placed = || catalog.entries().filter(|entry| entry.target.is_some());
-    let tasks: u32 = placed().flat_map(|entry| entry.sizing.tasks.values()).sum();
-    let (topologies, instances) = (placed().count(), catalog.roster().len());
-    (group_bytes(catalog, standbys) > MAX_GROUP_BYTES).then(|| {
-        format!(
-            "the application has {topologies} topologies with {tasks} tasks on {instances} instances, and the group's \
-             messages would outgrow 1 MiB; run further topologies under another `--app`"
-        )
-    })
 }

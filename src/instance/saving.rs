@@ -7,7 +7,7 @@ use super::folder::Folder;
 use super::home::replace_file;
 use super::review::admit;
 use super::{Core, Error, ErrorKind, Instance, Outcome, Result, checked};
-use crate::definition::Document;
+use crate::definition::{Document, Outline};
 use crate::model::Name;
 use crate::plan::Topology;
 use crate::watch::reference;
@@ -32,7 +32,8 @@ impl Instance {
             let (folder, file) = core.file_for(&name)?;
             let topology = tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))?;
             let old = core.definitions.get(&name).map(|held| held.topology);
-            admit(&core.node, old.as_ref(), &topology).await?;
+            let mut room = core.definitions.room_for(&core.node, &[&topology]).await;
+            admit(&core.node, &mut room, old.as_ref(), &topology).await?;
             let path = folder.path.join(&file);
             let saved = tokio::task::block_in_place(|| {
                 std::fs::create_dir_all(&folder.path).and_then(|()| replace_file(&path, &text, true))
@@ -96,7 +97,10 @@ impl Core {
             return conflict(format!("a link leads {} out of the watched folder; change it there", file.display()));
         }
         // A file that was rejected defines nothing, but is somebody's work all the same.
-        let written = self.definitions.rejection_of(&file).and_then(|_| name_written_in(&folder.path, &file));
+        let written = self.definitions.rejection_of(&file).and_then(|_| {
+            let bytes = reference::read_within(&folder.path, &file).ok()?;
+            Outline::of(&Document::from_bytes("", &bytes).ok()?, &folder.variables).name
+        });
         match self.definitions.name_in(&file).into_iter().chain(written).find(|other| other != name) {
             Some(other) => conflict(format!("{} exists, and defines `{other}`", file.display())),
             None => Ok((folder, file)),
@@ -109,16 +113,6 @@ impl Core {
         let rejection = self.definitions.rejection_of(&file)?;
         Some(format!("saving replaces an edit of {} that was rejected: {rejection}", file.display()))
     }
-}
-
-/// The `name` in a file that may not even be YAML.
-fn name_written_in(folder: &Path, file: &Path) -> Option<Name> {
-    let document = Document::from_bytes("", &reference::read_within(folder, file).ok()?).ok()?;
-    let on_its_line = || {
-        let rest = document.text.lines().find_map(|line| line.strip_prefix("name:"))?;
-        Some(rest.split_whitespace().next()?.trim_matches(['"', '\'']).to_owned())
-    };
-    Name::parse(&document.name().ok().or_else(on_its_line)?).ok()
 }
 
 fn compile_as(name: &Name, file: &Path, text: &[u8], folder: &Folder) -> Result<Topology> {

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use notify::event::{ModifyKind, RemoveKind, RenameMode};
+use notify::event::{AccessKind, AccessMode, ModifyKind, RemoveKind, RenameMode};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::scan::{Identity, is_wanted};
+use super::writers::OpenFiles;
 
 /// A scan follows the last of a burst of renames by this much, so that the burst makes one snapshot.
 const RENAME_DELAY: Duration = Duration::from_millis(3);
@@ -42,6 +43,7 @@ pub struct Inbox {
     arrived: Condvar,
     /// The names of the files that topologies refer to.
     referenced: Mutex<BTreeSet<OsString>>,
+    open: Mutex<OpenFiles>,
 }
 
 #[derive(Default)]
@@ -87,6 +89,16 @@ impl Inbox {
         self.mail.lock().hints.written.clone()
     }
 
+    /// The files that have been written, and that their writers have not closed.
+    pub fn being_written(&self) -> BTreeSet<PathBuf> {
+        self.open.lock().being_written()
+    }
+
+    /// Forgets which files are open in folders other than `watched`, since no event would tell when they close.
+    pub fn keep_open_in(&self, watched: impl Fn(&Path) -> bool) {
+        self.open.lock().keep_in(watched);
+    }
+
     pub fn set_referenced<'a>(&self, paths: impl Iterator<Item = &'a PathBuf>) {
         *self.referenced.lock() = paths.filter_map(|path| Some(path.file_name()?.to_owned())).collect();
     }
@@ -96,12 +108,14 @@ impl Inbox {
         let mut mail = self.mail.lock();
         match event {
             Ok(event) if !event.need_rescan() => {
+                self.open.lock().note(&event);
                 if !mail.note(event, now, &self.referenced.lock()) {
                     return;
                 }
             }
-            // Events were lost, so a rename may have been followed by a write.
+            // Events were lost, so a rename may have been followed by a write, and a file may have been closed.
             _ => {
+                self.keep_open_in(|_| false);
                 mail.hints.renamed.clear();
                 mail.hints.lost_watch = true;
             }
@@ -117,6 +131,7 @@ impl Mail {
         let Some(path) = event.paths.pop() else { return true };
         let matters = is_wanted(&path) || path.file_name().is_some_and(|name| referenced.contains(name));
         match event.kind {
+            EventKind::Access(AccessKind::Close(AccessMode::Write)) => return matters,
             EventKind::Access(_) => return false,
             EventKind::Modify(ModifyKind::Data(_)) if !matters => return false,
             // It repeats the two halves, which have come already.
@@ -151,14 +166,18 @@ pub struct Events {
 
 impl Events {
     pub fn connect(inbox: Arc<Inbox>) -> Self {
-        // Without the events for reading, a scan cannot cause the next one.
-        let config = Config::default().with_event_kinds(EventKindMask::CORE);
+        let config = Config::default().with_event_kinds(EventKindMask::ALL);
         let mut events = Self::default();
         match RecommendedWatcher::new(move |event| inbox.deliver(event), config) {
             Ok(system) => events.system = Some(system),
             Err(error) => events.warn(&error),
         }
         events
+    }
+
+    /// Whether `folder` has a watch that a call of [`Self::watch`] with `folders` would keep.
+    pub fn keeps(&self, folder: &Path, folders: &BTreeMap<PathBuf, Identity>) -> bool {
+        self.folders.get(folder).is_some_and(|watched| folders.get(folder) == Some(watched))
     }
 
     /// Watches exactly `folders`, all of them anew with `renew`. Returns whether any watch is new: what happened

@@ -10,7 +10,8 @@ use super::Outcome;
 use super::events::{Events, Inbox};
 use super::reference::References;
 use super::scan::{Scan, Scanner};
-use super::settle::{HOLD_LIMIT, Settler};
+use super::settle::{HOLD_LIMIT, Listing, Settler};
+use super::writers;
 
 /// The time between scans when no event asks for one.
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
@@ -37,15 +38,17 @@ impl Follower {
         while let Some(mail) = inbox.wait(next_scan) {
             // Quiet counts from the end of the scan that saw a change, which a slow scan can only lengthen.
             let mut scan = self.scanner.scan(Instant::now(), &mail.hints);
-            let now = Instant::now();
             if let Ok(scan) = &mut scan {
+                self.mark_open(&mut scan.listing, &inbox.being_written());
                 distrust(scan, &inbox.written());
                 inbox.set_referenced(scan.listing.values().flat_map(|file| file.refers_to.iter()));
             }
+            let now = Instant::now();
             let listing = scan.as_ref().map(|scan| &scan.listing).map_err(Clone::clone);
             let outcome = self.settler.observe(now, listing, !mail.requests.is_empty());
 
             let Scan { folders, entries, .. } = scan.unwrap_or_default();
+            inbox.keep_open_in(|folder| !mail.hints.lost_watch && events.keeps(folder, &folders));
             let has_new_watch = events.watch(folders, mail.hints.lost_watch);
             if let Some(outcome) = outcome {
                 outcomes.send_modify(|latest| *latest = outcome);
@@ -55,6 +58,18 @@ impl Follower {
             let interval = SCAN_INTERVAL.max(SCAN_INTERVAL_PER_ENTRY * entries as u32).min(SCAN_INTERVAL_LIMIT);
             let wakes = self.requests.iter().map(|(_, deadline)| *deadline).chain(self.settler.wake_at());
             next_scan = if has_new_watch { now } else { wakes.fold(now + interval, Instant::min) };
+        }
+    }
+
+    /// Marks the changed files that a writer still has open, given those that the events tell of.
+    fn mark_open(&self, listing: &mut Listing, being_written: &BTreeSet<PathBuf>) {
+        let mut changed: Vec<_> = listing.iter_mut().filter(|(path, file)| self.settler.is_new(path, file)).collect();
+        // Going through all processes takes a moment, which a file that was renamed into place is spared.
+        let in_place = changed.iter().filter(|(_, file)| !file.is_whole).filter_map(|(_, file)| file.target.as_deref());
+        let elsewhere = writers::open_elsewhere(&in_place.filter(|target| !being_written.contains(*target)).collect());
+        for (_, file) in &mut changed {
+            file.is_open = file.target.as_ref().is_some_and(|at| being_written.contains(at) || elsewhere.contains(at));
+            file.is_whole &= !file.is_open;
         }
     }
 

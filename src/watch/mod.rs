@@ -1,10 +1,10 @@
 //! A folder as a stream of stable snapshots.
 //!
 //! A snapshot never holds a half-written file, as far as that can be known: a file renamed into place counts at once,
-//! while one written in place, or removed, counts after 300 ms without a change. What cannot be read is never taken
-//! for deleted. The truth always comes from scanning; the system's events only say when to scan sooner, so a change
-//! that fires none is just noticed later. A topology and the files that it refers to, changed together, come in one
-//! snapshot.
+//! while one written in place, or removed, counts after 300 ms without a change. Where the system tells that a
+//! writer still has a file open, that time starts when it closes it. What cannot be read is never taken for deleted.
+//! The truth always comes from scanning; the system's events only say when to scan sooner, so a change that fires none
+//! is just noticed later. A topology and the files that it refers to, changed together, come in one snapshot.
 
 mod events;
 mod follower;
@@ -14,6 +14,7 @@ mod settle;
 #[cfg(test)]
 #[cfg(unix)]
 mod tests;
+mod writers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -42,6 +43,9 @@ pub struct Snapshot {
     pub files: BTreeMap<PathBuf, Content>,
     /// Those of the files that are here only because a topology refers to them.
     pub referenced: BTreeSet<PathBuf>,
+    /// The files whose next version waits for a writer to close them, or a file that they refer to. Until then, each is
+    /// in `files` as it was before, or not at all.
+    pub awaited: BTreeSet<PathBuf>,
 }
 
 /// The folder as a whole cannot be read. The last snapshot still stands.

@@ -76,8 +76,6 @@ impl Stamp {
 struct Known {
     file: Sighting,
     stamp: Option<Stamp>,
-    /// Where it is, with every link resolved.
-    target: Option<PathBuf>,
     changed_at: Instant,
     read_at: Instant,
 }
@@ -252,11 +250,12 @@ impl Scanner {
         };
         let target = if location.is_symlink() { fs::canonicalize(location).ok() } else { Some(location.to_owned()) };
         // A link is pointed elsewhere in one step, as when Kubernetes updates a mounted folder.
-        let is_repointed = self.known.get(path).is_some_and(|known| known.target != target && known.target.is_some());
+        let is_repointed =
+            self.known.get(path).is_some_and(|known| known.file.target.is_some() && known.file.target != target);
         let is_whole = content.is_ok() && !is_written && (is_renamed || is_repointed);
         let mut known = self.remember(walk.now, path, content, stamp, is_written);
         (known.file.is_whole, known.file.is_referenced) = (is_whole, is_referenced);
-        known.target = target;
+        known.file.target = target;
         Some(known)
     }
 
@@ -276,7 +275,7 @@ impl Scanner {
             _ => {
                 self.versions += 1;
                 let file = Sighting::new(content, self.versions, false);
-                Known { file, stamp, target: None, changed_at: now, read_at: now }
+                Known { file, stamp, changed_at: now, read_at: now }
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Decides when what the scans see is stable. No I/O and no clock: each call is given the time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,10 @@ pub struct Sighting {
     pub version: u64,
     /// It was put in place in one step, so it is complete.
     pub is_whole: bool,
+    /// A writer still has it open.
+    pub is_open: bool,
+    /// Where it is, with every link resolved.
+    pub target: Option<PathBuf>,
     /// Of a topology file: the paths that it refers to.
     pub refers_to: Arc<[PathBuf]>,
     /// It is listed only because a topology file refers to it.
@@ -28,7 +32,15 @@ pub struct Sighting {
 
 impl Sighting {
     pub fn new(content: Content, version: u64, is_whole: bool) -> Self {
-        Self { content, version, is_whole, refers_to: Arc::default(), is_referenced: false }
+        Self {
+            content,
+            version,
+            is_whole,
+            is_open: false,
+            target: None,
+            refers_to: Arc::default(),
+            is_referenced: false,
+        }
     }
 }
 
@@ -41,6 +53,8 @@ struct Change {
     due: Instant,
     /// It waits with a file that it refers to or that refers to it, even if it is whole.
     is_tied: bool,
+    /// When its writer was first seen to have it open, if the latest scan saw that too.
+    open_since: Option<Instant>,
 }
 
 enum Health {
@@ -83,7 +97,7 @@ impl Settler {
         match self.health {
             Health::Unknown => {
                 self.health = Health::Readable;
-                listing.iter().for_each(|(path, file)| self.publish(path.clone(), Some(file)));
+                self.publish_first(now, listing);
                 return Some(Ok(self.published.clone()));
             }
             Health::Failing { .. } => self.health = Health::Readable,
@@ -97,7 +111,8 @@ impl Settler {
             ready.extend(self.changes.iter().filter(|(_, change)| change.due <= now).map(|(path, _)| path.clone()));
         }
         let has_recovered = matches!(self.health, Health::Recovering { due } if is_due && due <= now);
-        if ready.is_empty() && !has_recovered {
+        let awaits_others = self.note_awaited(now, &ready);
+        if ready.is_empty() && !has_recovered && !awaits_others {
             return None;
         }
         self.health = Health::Readable;
@@ -106,6 +121,35 @@ impl Settler {
             self.publish(path.clone(), listing.get(&path));
         }
         Some(Ok(self.published.clone()))
+    }
+
+    /// Whether `file` differs from what was last published for `path`.
+    pub fn is_new(&self, path: &Path, file: &Sighting) -> bool {
+        self.published.files.get(path) != Some(&file.content)
+    }
+
+    /// Nothing waits for quiet at the start, but an open file and the topologies that refer to it do wait.
+    fn publish_first(&mut self, now: Instant, listing: &Listing) {
+        let is_open = |path: &PathBuf| listing.get(path).is_some_and(|file| file.is_open);
+        for (path, file) in listing {
+            if file.is_open || file.refers_to.iter().any(is_open) {
+                self.published.awaited.insert(path.clone());
+            } else {
+                self.publish(path.clone(), Some(file));
+            }
+        }
+        self.track(now, listing);
+    }
+
+    /// Lists the files that have been open for longer than an ordinary save takes, until they are `ready` or no longer
+    /// differ. Returns whether that changed the list.
+    fn note_awaited(&mut self, now: Instant, ready: &BTreeSet<PathBuf>) -> bool {
+        let is_awaited = |(path, change): &(&PathBuf, &Change)| {
+            let is_slow = change.open_since.is_some_and(|since| since + self.quiet <= now);
+            (is_slow || self.published.awaited.contains(*path)) && !ready.contains(*path)
+        };
+        let awaited: BTreeSet<_> = self.changes.iter().filter(is_awaited).map(|(path, _)| path.clone()).collect();
+        std::mem::replace(&mut self.published.awaited, awaited) != self.published.awaited
     }
 
     fn publish(&mut self, path: PathBuf, file: Option<&Sighting>) {
@@ -144,19 +188,21 @@ impl Settler {
         report
     }
 
-    /// Notes how `listing` differs from the snapshot. A file's wait starts again whenever it changes.
+    /// Notes how `listing` differs from the snapshot. A file's wait starts again whenever it changes or is open.
     fn track(&mut self, now: Instant, listing: &Listing) {
         let published = &self.published.files;
-        let written = listing.iter().filter(|(path, file)| published.get(*path) != Some(&file.content));
+        let written = listing.iter().filter(|(path, file)| self.is_new(path, file));
         let removed = published.keys().filter(|path| !listing.contains_key(*path));
         let differences =
             written.map(|(path, file)| (path, Some(file.version))).chain(removed.map(|path| (path, None)));
         let change = |(path, version): (&PathBuf, _)| {
-            let unchanged = self.changes.get(path).filter(|change| change.version == version);
-            (
-                path.clone(),
-                Change { version, due: unchanged.map_or(now + self.quiet, |change| change.due), is_tied: false },
-            )
+            let known = self.changes.get(path);
+            let is_open = listing.get(path).is_some_and(|file| file.is_open);
+            let open_since = is_open.then(|| known.and_then(|change| change.open_since).unwrap_or(now));
+            // The scan that first finds it closed may have read it before the last write.
+            let unchanged = known.filter(|change| change.version == version && change.open_since.is_none() && !is_open);
+            let due = unchanged.map_or(now + self.quiet, |change| change.due);
+            (path.clone(), Change { version, due, is_tied: false, open_since })
         };
         self.changes = differences.map(change).collect();
         while self.tie(listing) {}
@@ -273,6 +319,21 @@ mod tests {
         bench.pass(1000);
         assert_eq!(bench.outcomes, ["290: a=a b=new", "590: a=all b=new"]);
         assert_eq!(bench.settler.wake_at(), None);
+    }
+
+    #[test]
+    fn an_open_file_waits_until_it_is_closed_and_holds_back_no_other() {
+        let mut bench = Bench::with(&["a"]);
+        bench.write("a", "half");
+        bench.listing.values_mut().for_each(|file| file.is_open = true);
+        bench.pass(1000);
+        assert_eq!(bench.settler.published.awaited, ["a".into()].into());
+        bench.write("b", "new");
+        bench.pass(1000);
+        bench.write("a", "all");
+        bench.pass(1000);
+        assert_eq!(bench.outcomes, ["300: a=a", "1300: a=a b=new", "2300: a=all b=new"]);
+        assert!(bench.settler.published.awaited.is_empty());
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The largest group that is promised to work.
 
 use super::*;
-use crate::cluster::size::BROKERS_BYTES_PER_MEMBER;
+use crate::cluster::size::{BROKERS_BYTES_PER_MEMBER, Growth};
 
 #[test]
 fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
@@ -31,8 +31,8 @@ fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
         let assignment = Assignment { answers: Some(report.answered()), ..assignment.clone() };
         bytes += report.encode().len() + assignment.encode().len() + BROKERS_BYTES_PER_MEMBER;
     }
-    let estimate = group_bytes(&cluster.catalog, 0);
+    let estimate = group_bytes(&cluster.catalog, 0, Growth::default());
     assert!(bytes <= estimate && estimate <= bytes + bytes / 5, "{bytes} bytes, and {estimate} estimated");
     assert!(estimate <= MAX_GROUP_BYTES, "{estimate} bytes would be refused");
-    assert!(group_bytes(&cluster.catalog, 3) > MAX_GROUP_BYTES);
+    assert!(group_bytes(&cluster.catalog, 3, Growth::default()) > MAX_GROUP_BYTES);
 }

@@ -1,0 +1,97 @@
+//! Whether the group can carry more tasks. All its members' messages must fit in one record on the broker.
+
+use std::collections::BTreeMap;
+
+use super::review::partition_counts;
+use crate::cluster::{Catalog, Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes};
+use crate::model::{Name, Topic};
+use crate::plan::{Plan, Topology};
+use crate::runtime::Node;
+
+/// While the group could carry topics this wide, the log is not asked how wide they are.
+const MOST_PARTITIONS: u32 = 10_000;
+
+/// The group's load, with the topologies that this instance has taken and the leader has yet to place. Counting those
+/// makes the limit the same whether files arrive together or one by one.
+#[derive(Default)]
+pub struct Room {
+    /// What each of those adds.
+    taken: BTreeMap<Name, Growth>,
+    /// None where the group is too far from its limit for them to matter.
+    partitions: Option<BTreeMap<Topic, u32>>,
+}
+
+impl Room {
+    /// Measures the room for the `candidates`, on an instance that already has what `held` gives.
+    pub async fn survey(node: &Node, held: impl FnOnce() -> Vec<Topology>, candidates: &[&Topology]) -> Self {
+        let is_unplaced = |topology: &&Topology| node.catalog(|catalog| !is_placed(catalog, topology.plan()));
+        let mut unplaced: Vec<_> = candidates.iter().copied().filter(is_unplaced).collect();
+        if unplaced.is_empty() {
+            return Self::default();
+        }
+        let held = held();
+        unplaced.extend(held.iter().filter(is_unplaced));
+        let is_far_from_limit = node.catalog(|catalog| {
+            let widest = unplaced.iter().map(|topology| growth(node, catalog, topology.plan(), |_| MOST_PARTITIONS));
+            group_bytes(catalog, node.config.standbys, widest.sum()) <= MAX_GROUP_BYTES
+        });
+        if is_far_from_limit {
+            return Self::default();
+        }
+        let plans: Vec<&Plan> = unplaced.iter().map(|topology| &**topology.plan()).collect();
+        let partitions = partition_counts(node, plans).await;
+        let mut room = Self { taken: BTreeMap::new(), partitions: Some(partitions) };
+        held.iter().for_each(|topology| room.take(node, topology.plan()));
+        room
+    }
+
+    /// Why the group cannot carry `plan`, if it cannot.
+    pub fn refusal(&self, node: &Node, plan: &Plan) -> Option<String> {
+        let own = self.growth_by(node, plan).filter(|own| own.tasks > 0)?;
+        let others: Growth = self.taken.iter().filter(|(name, _)| *name != plan.name()).map(|(_, it)| *it).sum();
+        node.catalog(|catalog| {
+            let bytes = |growth| group_bytes(catalog, node.config.standbys, growth);
+            if bytes(others) <= MAX_GROUP_BYTES && bytes([others, own].into_iter().sum()) <= MAX_RECORD_BYTES {
+                return None;
+            }
+            let placed = || catalog.entries().filter(|entry| entry.target.is_some());
+            let tasks = others.tasks + placed().map(|entry| entry.places().count()).sum::<usize>();
+            let (topologies, instances) = (others.topologies + placed().count(), catalog.roster().len().max(1));
+            Some(format!(
+                "the application has {topologies} topologies with {tasks} tasks on {instances} instances, and with {} \
+                 more tasks the group's messages would outgrow 1 MiB; run further topologies under another `--app`",
+                own.tasks
+            ))
+        })
+    }
+
+    /// Counts `plan` against the candidates that follow it.
+    pub fn take(&mut self, node: &Node, plan: &Plan) {
+        if let Some(growth) = self.growth_by(node, plan) {
+            self.taken.insert(plan.name().clone(), growth);
+        }
+    }
+
+    fn growth_by(&self, node: &Node, plan: &Plan) -> Option<Growth> {
+        let partitions = self.partitions.as_ref()?;
+        // A topic that does not exist yet has at least one.
+        Some(node.catalog(|catalog| growth(node, catalog, plan, |topic| partitions.get(topic).copied().unwrap_or(1))))
+    }
+}
+
+fn is_placed(catalog: &Catalog, plan: &Plan) -> bool {
+    catalog.entry(plan.name()).is_some_and(|entry| entry.target.is_some() && entry.wanted() == plan.layout_id())
+}
+
+/// What `plan` adds to the tasks that are placed under its name.
+fn growth(node: &Node, catalog: &Catalog, plan: &Plan, partitions: impl Fn(&Topic) -> u32) -> Growth {
+    if is_placed(catalog, plan) {
+        return Growth::default();
+    }
+    let placed = catalog.entry(plan.name()).map_or(0, |entry| entry.places().count());
+    let sizing = plan.layout().size(|topic| Some(partitions(topic))).unwrap_or_default();
+    let tasks = sizing.tasks.values().map(|count| *count as usize).sum::<usize>().saturating_sub(placed);
+    let standbys = plan.standbys().unwrap_or(0).max(node.config.standbys) as usize;
+    let copies = tasks * (1 + standbys).min(catalog.roster().len().max(1));
+    Growth { topologies: usize::from(placed == 0), tasks, copies }
+}
