@@ -11,6 +11,7 @@ mod id;
 mod layout;
 mod order;
 mod progress;
+mod timestamps;
 mod topics;
 
 pub use clock::Clock;
@@ -20,13 +21,9 @@ pub use digest::digest_of;
 pub use id::{LayoutId, Name, Offset, Partition, ProcessId, Revision, TaskId, Topic, TopicId};
 pub use layout::{Input, Layout, Sizing, StageLayout, StateSignature};
 pub use order::OrderKey;
-pub use progress::{Progress, Timestamps};
+pub use progress::Progress;
+pub use timestamps::{ClockMove, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, Timestamps};
 pub use topics::{InternalTopics, TopicInfo};
 
 /// A time in milliseconds since the Unix epoch, or a span of milliseconds.
 pub type Millis = i64;
-
-/// The timestamp of a Kafka record that has none.
-pub const NO_TIMESTAMP: Millis = -1;
-pub const NO_TIMESTAMP_MESSAGE: &str =
-    "the record has no timestamp (-1); give its source a `time` that reads one from the value";

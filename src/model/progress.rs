@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Clock, Millis, Name, Offset, OrderKey, TopicId};
+use super::{Clock, Millis, Name, Offset, OrderKey, Timestamps, TopicId};
 
 /// Committed with the output and state that it led to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,15 +27,4 @@ pub struct Progress {
     /// By step: how many records that the task has read still wait for their turn.
     pub waiting: Vec<(Name, u64)>,
     pub timestamps: Timestamps,
-}
-
-/// How the timestamps of a source partition's records compare with their event times.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Timestamps {
-    /// Some event time was no more than `max_ahead` past its timestamp.
-    pub have_agreed: bool,
-    /// How many of the latest records in a row were further past it.
-    pub records_ahead: u32,
-    /// The highest event time among them, unless that has moved the clock.
-    pub highest_ahead: Option<Millis>,
 }

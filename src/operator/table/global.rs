@@ -18,7 +18,7 @@ use super::placement::PlacementChecks;
 use crate::definition::Start;
 use crate::expr::{Budget, Source};
 use crate::format::Schemas;
-use crate::model::{Millis, Partition, Topic};
+use crate::model::{ClockMove, Millis, Partition, Timestamps, Topic};
 use crate::operator::rows::{Page, Selection};
 use crate::record::batch::Chunk;
 use crate::record::{Value, ValueError};
@@ -83,6 +83,7 @@ struct Rows {
     by_time: BTreeSet<(Millis, Arc<[u8]>)>,
     /// The highest time in any partition.
     clock: Option<Millis>,
+    timestamps: BTreeMap<Partition, Timestamps>,
     /// Who owns each row.
     entries: HashMap<Vec<u8>, Vec<u8>>,
 }
@@ -122,7 +123,8 @@ impl GlobalTable {
     ) -> Result<(), ValueError> {
         let (mut reader, budget, mut changes) = (self.spec.reader.clone(), Budget::default(), Vec::new());
         reader.bind(schemas, partition.topic.as_str());
-        let latest = now.saturating_add(reader.spec.max_ahead);
+        let max_ahead = reader.spec.max_ahead;
+        let mut timestamps = self.rows.read().timestamps.get(partition).copied().unwrap_or_default();
         for record in chunk.records() {
             let record = record.map_err(|error| ValueError::new(format!("{partition}: {error}")))?;
             let source =
@@ -130,7 +132,12 @@ impl GlobalTable {
             budget.reset();
             match reader.read(&record, source, &budget) {
                 Ok(Some(change)) => {
-                    let clock = Some(change.time).filter(|time| change.has_event_time && *time <= latest);
+                    let judge = || timestamps.judge(change.time, record.timestamp, now, max_ahead);
+                    let clock = if let Some(ClockMove::To(time)) = change.has_event_time.then(judge) {
+                        Some(time)
+                    } else {
+                        None
+                    };
                     let (key, mut detail): (Arc<[u8]>, _) = (change.key.into(), Vec::new());
                     change.detail.encode(&mut detail);
                     changes.extend(change.value.to_value().map(|value| (key, change.time, clock, value, detail)));
@@ -140,6 +147,7 @@ impl GlobalTable {
             }
         }
         let mut rows = self.rows.write();
+        rows.timestamps.insert(partition.clone(), timestamps);
         for (key, time, clock, value, detail) in changes {
             rows.clock = rows.clock.max(clock);
             let Ok(effect) = match Detail::decode(&detail).filter(|detail| !detail.is_plain()) {
