@@ -125,6 +125,12 @@ impl Expr {
         self.0.uses.contains(&binding)
     }
 
+    /// Whether it is just `key`.
+    #[inline]
+    pub fn is_key(&self) -> bool {
+        self.0.canonical == "key"
+    }
+
     /// Whether it reads any variable.
     pub fn reads_vars(&self) -> bool {
         self.0.reads_vars

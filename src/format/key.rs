@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Codec, Schemas, json};
-use crate::record::{Body, Value, ValueError, excerpt};
+use crate::record::{Body, Value, ValueError, WireKey, excerpt};
 
 #[derive(Clone, Debug)]
 pub enum KeyFormat {
@@ -40,6 +40,36 @@ impl KeyFormat {
         };
         buffer.clear();
         Ok(value.write_key(buffer)?.then_some(buffer))
+    }
+
+    /// Notes in `space` the bytes of a key that was read, unless they are its text.
+    #[inline]
+    pub fn remember<'a>(&self, wire: Option<&[u8]>, space: &'a mut WireKey) -> Option<&'a WireKey> {
+        let format = match self {
+            Self::Plain => return None,
+            Self::Long => "long",
+            Self::Int => "int",
+            Self::Encoded(codec) => codec.name(),
+        };
+        if space.format != format {
+            space.format = format.into();
+        }
+        wire?.clone_into(&mut space.bytes);
+        Some(space)
+    }
+
+    /// As [`Self::encode`], but a key that was `read` in this very format has the bytes that it had.
+    #[inline]
+    pub fn encode_read<'a>(
+        &self,
+        key: Option<&'a [u8]>,
+        read: Option<&'a WireKey>,
+        buffer: &'a mut Vec<u8>,
+    ) -> Result<Option<&'a [u8]>, ValueError> {
+        match (self, read) {
+            (Self::Encoded(codec), Some(read)) if codec.keeps(&read.format, &read.bytes) => Ok(Some(&read.bytes)),
+            _ => self.encode(key, buffer),
+        }
     }
 
     /// The bytes to write for a key.

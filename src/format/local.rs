@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 use super::protobuf::{self, MessageId};
 use super::{Codec, Fit, Schema, avro};
-use crate::record::{Body, Decoded, Encoding, SchemaFile, SchemaKind, SchemaText, Value, ValueError};
+use crate::record::{Body, Decoded, Encoding, Piece, SchemaFile, SchemaKind, SchemaText, Value, ValueError};
 
 /// The most files in one schema.
 pub const MAX_SCHEMA_FILES: usize = 256;
@@ -46,6 +47,15 @@ impl<'a> Payload<'a> {
         }
     }
 
+    /// See [`Encoding::pieces`].
+    pub fn pieces(self, bytes: &[u8]) -> Option<Vec<Piece>> {
+        match self {
+            Self::Avro(schema) => schema.pieces(bytes),
+            Self::Protobuf(schema, message) => schema.pieces(message, bytes),
+            Self::Json => None,
+        }
+    }
+
     pub fn write(self, value: &Value, fit: Fit, out: &mut Vec<u8>) -> Result<(), ValueError> {
         match self {
             Self::Avro(schema) => schema.write(value, fit, out),
@@ -79,8 +89,11 @@ impl Local {
             Schema::Protobuf(schema) => Some(schema.find(message).map_err(|cause| format!("{name}: {cause}"))?),
             _ => None,
         };
-        let digest = text.files.iter().fold(Sha256::new(), |digest, file| digest.chain_update(&file.text)).finalize();
-        let name = format!("{} {message:?} {:02x?}", kind.name(), &digest[..16]);
+        let chosen = if let (Schema::Protobuf(file), Some(id)) = (&schema, message) { file.full_name(id) } else { "" };
+        let digest =
+            text.files.iter().fold(Sha256::new_with_prefix(chosen), |digest, file| digest.chain_update(&file.text));
+        // It is stored with each record that keeps its bytes, and so is short.
+        let name = format!("{} {}", kind.name(), BASE64_STANDARD.encode(&digest.finalize()[..9]));
         Ok(Self { name, text: Arc::new(text), schema: Arc::new(schema), message })
     }
 
@@ -123,6 +136,10 @@ impl Encoding for Local {
 
     fn to_value(&self, bytes: &[u8]) -> Result<Value, ValueError> {
         self.payload().read(bytes)
+    }
+
+    fn pieces(&self, bytes: &[u8]) -> Option<Vec<Piece>> {
+        self.payload().pieces(bytes)
     }
 }
 

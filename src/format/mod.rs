@@ -11,6 +11,7 @@ pub mod decimal;
 mod fit;
 mod framed;
 pub mod json;
+mod kept;
 mod key;
 mod local;
 mod notation;
@@ -31,6 +32,7 @@ pub use self::csv::Csv;
 pub use fit::Fit;
 pub use framed::{Framed, Origin};
 pub use json::Json;
+pub use kept::Kept;
 pub use key::KeyFormat;
 pub use local::{Local, MAX_SCHEMA_FILES};
 pub use notation::{Notation, has_two_readings, plain_number};
@@ -58,9 +60,9 @@ pub trait Codec: Encoding {
         true
     }
 
-    /// Whether the bytes of `raw` are written as they are.
-    fn keeps(&self, raw: &Raw<'_>) -> bool {
-        raw.encoding.name() == self.name()
+    /// Whether `bytes`, which were read with the encoding of this name, are written as they are.
+    fn keeps(&self, encoding: &str, _bytes: &[u8]) -> bool {
+        encoding == self.name()
     }
 
     /// This format as it reads and writes under `subject`, with `schemas`. `None` if they make no difference to it.
@@ -128,7 +130,7 @@ impl Decoder {
 pub fn encode<'a>(codec: &dyn Codec, body: &Body<'a>, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>, ValueError> {
     match body {
         _ if body.is_null() => Ok(None),
-        Body::Raw(raw) if codec.keeps(raw) => Ok(Some(raw.bytes)),
+        Body::Raw(raw) if codec.keeps(raw.encoding.name(), raw.bytes) => Ok(Some(raw.bytes)),
         _ => {
             buffer.clear();
             codec.write(body, buffer)?;

@@ -148,6 +148,11 @@ impl Schemas {
         own.map(|((_, id), answer)| (*id, answer.as_ref().map(|registered| &registered.schema)))
     }
 
+    /// The ids that the registry has said it does not have.
+    pub(super) fn unknown_ids(&self) -> impl Iterator<Item = u32> {
+        self.unknown_ids.iter().map(|((_, id), _)| *id)
+    }
+
     /// Every schema at hand, with the subject that it was asked for under.
     pub(super) fn registered(&self) -> impl Iterator<Item = (&str, &Registered)> {
         self.by_id.iter().filter_map(|((subject, _), answer)| Some((subject.as_str(), answer.as_ref()?)))

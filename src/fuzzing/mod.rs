@@ -206,9 +206,11 @@ fn repartition(input: &[u8]) {
         Ok(Envelope { content: Content::Record(Packed { value, .. }), .. }) => value,
         _ => input,
     };
-    let Ok(value) = binary::read(&mut &*inner) else { return };
+    let Ok(kept) = format::Kept::read(&mut &*inner) else { return };
+    drop(format::Kept::write(&kept.body(), kept.wire_key(), &mut Vec::new()));
+    let value = kept.value();
     let mut written = Vec::new();
-    binary::write(&value, &mut written);
+    binary::write(value, &mut written);
     let again = binary::read(&mut &*written).expect("what was written can be read");
     assert_eq!(format!("{again:?}"), format!("{value:?}"));
     drop(value.write_json(&mut written));

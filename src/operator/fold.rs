@@ -15,7 +15,7 @@ use super::stored::check_size;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::expr::{Env, Shape};
 use crate::model::{Millis, OrderKey};
-use crate::record::{Body, Value, ValueError, binary};
+use crate::record::{Body, Value, ValueError, WireKey, binary};
 use crate::state::{Slot, State, StateError, Stored, Timers};
 
 /// The first byte of a key in the state.
@@ -32,30 +32,37 @@ pub struct FoldSpec {
     pub field: SmolStr,
     pub timeout: Option<Millis>,
     pub on_timeout: Option<Shape>,
+    /// The step's key is the events' own.
+    pub has_own_key: bool,
 }
 
 struct Folded {
     /// The highest time among its events.
     newest: Millis,
     timer: Millis,
+    /// For what `on_timeout` emits.
+    wire_key: Option<Box<WireKey>>,
     state: Value,
 }
 
 impl Folded {
     fn decode(bytes: &[u8]) -> Option<Self> {
         let ((newest, timer), mut rest) = postcard::take_from_bytes(bytes).ok()?;
-        Some(Self { newest, timer, state: binary::read(&mut rest).ok()? })
+        Some(Self { newest, timer, wire_key: WireKey::read(&mut rest)?, state: binary::read(&mut rest).ok()? })
     }
 }
 
 impl Stored for Folded {
     fn encode(&self, out: &mut Vec<u8>) {
         binary::put(&(self.newest, self.timer), out);
+        WireKey::write(self.wire_key.as_deref(), out);
         binary::write(&self.state, out);
     }
 
     fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.state.weight() * if self.state.levels() > 0 { MEMORY_PER_WEIGHT } else { 1 }
+        size_of::<Self>()
+            + self.wire_key.as_deref().map_or(0, WireKey::memory_bytes)
+            + self.state.weight() * if self.state.levels() > 0 { MEMORY_PER_WEIGHT } else { 1 }
     }
 }
 
@@ -92,7 +99,8 @@ impl Fold {
             None => self.spec.start.eval(&env).map_err(blame("start"))?,
         };
         let state = self.spec.update.eval(&Env { state: &old, ..env }).map_err(blame("update"))?;
-        check_size(key, &state, cx)?;
+        let wire_key = event.wire_key.filter(|key| self.spec.has_own_key && !key.follows_from_text());
+        check_size(key.len() + wire_key.map_or(0, WireKey::memory_bytes), &state, cx)?;
         let (field, added) = (self.spec.field.clone(), Body::Owned(&state));
         let value = event.value.join(&field, &added)?;
 
@@ -106,9 +114,10 @@ impl Fold {
                 Some(old) => (old.newest.max(event.time), old.timer),
                 None => self.timers.set(cx.state_mut(), event.time, key).map(|()| (event.time, event.time))?,
             };
+            let new = Folded { newest, timer, wire_key: wire_key.cloned().map(Box::new), state: state.clone() };
             match cx.state_mut().get_mut::<Folded>(slot) {
-                Some(folded) => *folded = Folded { newest, timer, state: state.clone() },
-                None => cx.state_mut().put(slot, Folded { newest, timer, state: state.clone() }),
+                Some(folded) => *folded = new,
+                None => cx.state_mut().put(slot, new),
             }
         }
         cx.emit(&Record { value, ..*event })?;
@@ -139,7 +148,14 @@ impl Fold {
         };
         let (clock, order) = after.unzip();
         let time = self.floor.lift(self.deadline(folded.newest), clock);
-        let result = Record { key: Some(key), time, clock: time, order: order.as_ref(), ..Record::default() };
+        let result = Record {
+            key: Some(key),
+            wire_key: folded.wire_key.as_deref(),
+            time,
+            clock: time,
+            order: order.as_ref(),
+            ..Record::default()
+        };
         match shape.eval(&Env { state: &folded.state, ..cx.env(&result) }) {
             Ok(value) => cx.emit(&Record { value: Body::Owned(&value), ..result }),
             Err(error) => {

@@ -21,6 +21,7 @@ impl Operator for KeyBy {
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let has_key = self.expr.write(&cx.env(record), &mut self.key)?;
-        cx.emit(&Record { key: has_key.then_some(&self.key), ..*record })
+        let wire_key = record.wire_key.filter(|_| self.expr.expr.is_key());
+        cx.emit(&Record { key: has_key.then_some(&self.key), wire_key, ..*record })
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::{Context, Fault, FieldOrder, Needs, Operator, Port, Record};
 use crate::expr::Shape;
-use crate::format::Projection;
 use crate::record::ValueError;
 use crate::state::MAX_KEY_BYTES;
 
@@ -32,8 +31,7 @@ impl Rekey {
 
 impl Operator for Rekey {
     fn prepare(&mut self, after: Needs) -> Needs {
-        // All of the value is about to be sent.
-        after.reading(&Projection::whole())
+        after.reading(&self.by.as_ref().map(|by| by.reads()).unwrap_or_default())
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {

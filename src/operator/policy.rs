@@ -92,13 +92,14 @@ impl Context<'_> {
     fn dead_letter(&mut self, record: &Record<'_>, failure: &Failure) -> Result<(), Fault> {
         let Policy::DeadLetter { output, payload } = self.work.policy else { return Ok(()) };
         let mut buffer = Vec::new();
+        let own_key = record.wire_key.map(|key| &key.bytes[..]).or(record.key);
         let (time, key, value, headers) = match (record.original, record.value) {
             (Some(read), _) => (read.timestamp, read.key, read.value, read.headers),
-            (None, Body::Raw(raw)) => (record.time, record.key, Some(raw.bytes), record.headers),
+            (None, Body::Raw(raw)) => (record.time, own_key, Some(raw.bytes), record.headers),
             // What JSON cannot hold, such as NaN, is left out: the letter matters more.
             (None, _) => {
                 let value = format::encode(&Json, &record.value, &mut buffer).unwrap_or_default();
-                (record.time, record.key, value, record.headers)
+                (record.time, own_key, value, record.headers)
             }
         };
         let (key, value) = if payload { (key, value) } else { (None, None) };

@@ -2,14 +2,18 @@
 
 use std::cell::RefCell;
 
+use super::Fault;
 use crate::model::{Millis, Name, OrderKey};
-use crate::record::Body;
 use crate::record::batch::{WireHeaders, WireRecord};
+use crate::record::{Body, WireKey};
 
 /// An event, or a change to a row. A step passes on a changed one as `Record { value, ..*record }`.
 #[derive(Clone, Copy, Default)]
 pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
+    /// The bytes of the record's own key, if they are not its text and no step has changed it. They stay while a step
+    /// sends the record under another key.
+    pub wire_key: Option<&'a WireKey>,
     pub value: Body<'a>,
     pub time: Millis,
     pub headers: WireHeaders<'a>,
@@ -30,6 +34,21 @@ pub struct Record<'a> {
 impl Record<'_> {
     pub fn is_delete(&self) -> bool {
         self.row.is_some() && self.value.is_null()
+    }
+
+    /// Calls `store`, which sends or stores the record. A value and its original bytes may be too large together, so
+    /// if that is refused it is called again with the value alone.
+    #[inline]
+    pub fn retrying_without_original<T>(
+        &self,
+        mut store: impl FnMut(&Record<'_>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        match store(self) {
+            Err(Fault::Record(_)) if self.value.provenance().is_some() => {
+                store(&Record { value: Body::Owned(&self.value.to_value()?), ..*self })
+            }
+            outcome => outcome,
+        }
     }
 }
 

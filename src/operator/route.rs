@@ -121,7 +121,7 @@ impl Operator for Route {
                 &*self.outputs.entry(name).or_insert(output)
             }
         };
-        let key = output.key_format.encode(record.key, &mut self.key)?;
+        let key = output.key_format.encode_read(record.key, record.wire_key, &mut self.key)?;
         let value = format::encode(&*output.codec, &record.value, &mut self.value)?;
         cx.write_to(output.index, record.time, key, value, record.headers)?;
         cx.work.counters.records_out += 1;

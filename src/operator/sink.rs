@@ -32,7 +32,7 @@ impl Operator for Sink {
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let key = self.key_format.encode(record.key, &mut self.key)?;
+        let key = self.key_format.encode_read(record.key, record.wire_key, &mut self.key)?;
         let value = format::encode(&*self.codec, &record.value, &mut self.value)?;
         cx.write(record.time, key, value, record.headers)?;
         cx.work.counters.records_out += 1;

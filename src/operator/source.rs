@@ -8,7 +8,7 @@ use super::{Context, Fault, KeyExpr, KeyUse, Needs, Operator, Port, Record};
 use crate::expr::Expr;
 use crate::format::{Codec, Decoder, KeyFormat, Projection};
 use crate::model::Millis;
-use crate::record::{TimeUnit, ValueError, excerpt, partition_for};
+use crate::record::{TimeUnit, ValueError, WireKey, excerpt, partition_for};
 
 /// A compiled source.
 pub struct SourceSpec {
@@ -21,6 +21,14 @@ pub struct SourceSpec {
     pub max_ahead: Millis,
 }
 
+impl SourceSpec {
+    /// Whether a record's key is the one that its topic has.
+    #[inline]
+    pub fn keeps_key(&self) -> bool {
+        self.key.as_ref().is_none_or(|key| key.expr.is_key())
+    }
+}
+
 /// Takes records that have only their `original`.
 #[derive(Clone)]
 pub struct Source {
@@ -29,6 +37,7 @@ pub struct Source {
     /// A step keeps state by this source's keys, with no repartition between.
     must_be_placed: bool,
     uses_time: bool,
+    wire_key: WireKey,
     decoded_key: Vec<u8>,
     computed_key: Vec<u8>,
 }
@@ -37,8 +46,16 @@ impl Source {
     pub fn new(spec: SourceSpec) -> Self {
         let decoder = Decoder::new(spec.codec.clone(), &Projection::default());
         let formats = ByTopic::new((decoder, spec.key_format.clone()));
-        let (decoded_key, computed_key) = Default::default();
-        Self { spec: Arc::new(spec), formats, must_be_placed: false, uses_time: false, decoded_key, computed_key }
+        let (wire_key, decoded_key, computed_key) = Default::default();
+        Self {
+            spec: Arc::new(spec),
+            formats,
+            must_be_placed: false,
+            uses_time: false,
+            wire_key,
+            decoded_key,
+            computed_key,
+        }
     }
 }
 
@@ -78,7 +95,8 @@ impl Operator for Source {
         });
         let value = decoder.decode(read.value)?;
         let key = key_format.decode(read.key, &mut self.decoded_key)?;
-        let mut record = Record { key, value, time: read.timestamp, headers: read.headers, ..*record };
+        let wire_key = key_format.remember(read.key, &mut self.wire_key).filter(|_| spec.keeps_key());
+        let mut record = Record { key, wire_key, value, time: read.timestamp, headers: read.headers, ..*record };
 
         let time = match &spec.time {
             Some(expr) => {

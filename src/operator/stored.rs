@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Context;
+use crate::format::Kept;
 use crate::model::Millis;
 use crate::record::{Value, ValueError, binary};
 use crate::state::Stored;
@@ -80,11 +81,26 @@ impl Stored for Encoded {
 }
 
 /// Refuses a value that the changelog could not take. Only one that may be too large is encoded to find out.
-pub fn check_size(key: &[u8], value: &Value, cx: &Context<'_>) -> Result<(), ValueError> {
-    if cx.has_room_for(key.len() + value.weight() * MAX_BYTES_PER_WEIGHT) {
+pub fn check_size(key_bytes: usize, value: &Value, cx: &Context<'_>) -> Result<(), ValueError> {
+    if cx.has_room_for(key_bytes + value.weight() * MAX_BYTES_PER_WEIGHT) {
         return Ok(());
     }
     let mut encoded = Vec::new();
     binary::write(value, &mut encoded);
-    cx.check_room_for(key.len() + encoded.len())
+    cx.check_room_for(key_bytes + encoded.len())
+}
+
+/// The same for `kept`. It gives up its original bytes if only they are too much.
+#[inline]
+pub fn fit(key: &[u8], kept: Kept, cx: &Context<'_>) -> Result<Kept, ValueError> {
+    if cx.has_room_for(key.len() + kept.value().weight() * MAX_BYTES_PER_WEIGHT + kept.wire_bytes()) {
+        return Ok(kept);
+    }
+    let check = |kept: Kept| {
+        let mut encoded = Vec::new();
+        binary::put(&kept, &mut encoded);
+        cx.check_room_for(key.len() + encoded.len()).map(|()| kept)
+    };
+    let bare = kept.without_original();
+    check(kept).or_else(|_| check(bare))
 }

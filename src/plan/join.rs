@@ -45,8 +45,8 @@ impl Builder<'_> {
             window: format!("{}ms before, {}ms after", step.before, step.after),
         };
         let sides = [
-            Side { reach: step.after, emits_unmatched: step.kind != JoinKind::Inner },
-            Side { reach: step.before, emits_unmatched: step.kind == JoinKind::Outer },
+            Side { reach: step.after, emits_unmatched: step.kind != JoinKind::Inner, has_own_key: left.is_own_key },
+            Side { reach: step.before, emits_unmatched: step.kind == JoinKind::Outer, has_own_key: right.is_own_key },
         ];
         let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: true };
         let operator = Join::new(sides, step.grace, step.field.as_str().into());

@@ -48,6 +48,7 @@ impl Builder<'_> {
             update: self.shape(&step.update, &event.with([Binding::State]))?,
             field: step.field.as_str().into(),
             timeout: step.timeout,
+            has_own_key: keyed.is_own_key,
             on_timeout: step.on_timeout.as_ref().map(|shape| self.shape(shape, &timed_out)).transpose()?,
         };
         let role = keyed.role(&step.id, "fold", String::new(), step.timeout.is_some());

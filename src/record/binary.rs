@@ -30,6 +30,9 @@ const SOME: u8 = 14;
 const LONG_DECIMAL: u8 = 15;
 const VERBATIM_BYTES: u8 = 16;
 const UNREADABLE: u8 = 17;
+/// These two begin what may come before a value, and are no values themselves.
+pub(super) const WIRE_KEY: u8 = 18;
+pub const ORIGINAL: u8 = 19;
 
 /// Appends `value`.
 pub fn write(value: &Value, out: &mut Vec<u8>) {
@@ -132,15 +135,21 @@ fn write_signed(tag: u8, number: i128, out: &mut Vec<u8>) {
     write_varint(((number << 1) ^ (number >> 127)) as u128, out);
 }
 
-fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+/// Appends `bytes` after their length.
+pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
     write_varint(bytes.len() as u128, out);
     out.extend_from_slice(bytes);
 }
 
 /// Takes one value from the front of `input`.
 pub fn read(input: &mut &[u8]) -> Result<Value, ValueError> {
-    read_value(input, MAX_LEVELS)
-        .ok_or_else(|| ValueError::new("a stored value is damaged, or was written by a newer version of anabranch"))
+    read_value(input, MAX_LEVELS).ok_or_else(damaged)
+}
+
+/// The error for bytes that are not in this form.
+#[cold]
+pub fn damaged() -> ValueError {
+    ValueError::new("a stored value is damaged, or was written by a newer version of anabranch")
 }
 
 fn read_value(input: &mut &[u8], levels: usize) -> Option<Value> {
@@ -200,7 +209,8 @@ fn read_signed(input: &mut &[u8]) -> Option<i128> {
     read_varint(input).map(|number| (number >> 1) as i128 ^ -((number & 1) as i128))
 }
 
-fn read_bytes<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+/// Takes what [`write_bytes`] wrote from the front of `input`.
+pub fn read_bytes<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length: usize = read_varint(input)?.try_into().ok()?;
     input.split_off(..length)
 }
@@ -209,7 +219,8 @@ fn read_digits<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(input.split_off(..=memchr::memchr(0, input)?)?.split_last()?.1)
 }
 
-fn read_text(input: &mut &[u8]) -> Option<SmolStr> {
+/// The same for text.
+pub fn read_text(input: &mut &[u8]) -> Option<SmolStr> {
     std::str::from_utf8(read_bytes(input)?).ok().map(SmolStr::new)
 }
 

@@ -6,7 +6,7 @@ use std::fmt;
 use smol_str::SmolStr;
 
 use super::collection::find_named;
-use super::{Field, Value, ValueError};
+use super::{Field, Original, Piece, Value, ValueError};
 
 /// A top-level field and its value, or `None` where the record does not have it.
 pub type Slot = (SmolStr, Option<Value>);
@@ -18,6 +18,11 @@ pub trait Encoding: fmt::Debug + Send + Sync {
 
     /// Decodes all of `bytes`.
     fn to_value(&self, bytes: &[u8]) -> Result<Value, ValueError>;
+
+    /// Divides all of `bytes` that follows their framing among the fields, if the format can be put together that way.
+    fn pieces(&self, _bytes: &[u8]) -> Option<Vec<Piece>> {
+        None
+    }
 }
 
 /// Bytes that are known to be valid, with the parts of them that have been decoded. A `Decoder` makes these.
@@ -63,6 +68,8 @@ pub enum Body<'a> {
     Patched { base: &'a Body<'a>, edits: &'a [Slot] },
     /// An object with another body as its field `name`. [`Body::join`] makes these.
     Joined { base: &'a Body<'a>, name: &'a SmolStr, other: &'a Body<'a> },
+    /// An object that was patched or joined before it was sent or stored.
+    Edited(&'a Original),
     /// An object in space that its step reuses. Each field is named once.
     Object(&'a [Field]),
     /// Any value. Ask [`Body::is_null`] rather than matching on `Null`, since this may be null too.
@@ -129,6 +136,7 @@ impl<'a> Body<'a> {
                 Self::Raw(Raw { decoded: Decoded { whole: Some(value), .. }, .. }) | Self::Owned(value) => {
                     return Some(if let Value::Map(map) = value { map.get(name) } else { None });
                 }
+                Self::Edited(original) => return Self::Owned(original.value()).layered_field(name),
                 Self::Object(fields) => return Some(find_named(fields, name)),
                 Self::Null => return Some(None),
                 Self::Patched { base, edits } => match in_slots(edits) {
@@ -163,7 +171,13 @@ impl<'a> Body<'a> {
 
     /// Whether [`Body::to_value`] has nothing to decode or build.
     pub fn is_decoded(&self) -> bool {
-        matches!(self, Self::Null | Self::Owned(_) | Self::Raw(Raw { decoded: Decoded { whole: Some(_), .. }, .. }))
+        matches!(
+            self,
+            Self::Null
+                | Self::Owned(_)
+                | Self::Edited(_)
+                | Self::Raw(Raw { decoded: Decoded { whole: Some(_), .. }, .. })
+        )
     }
 
     /// All of this as a value of its own.
@@ -173,6 +187,7 @@ impl<'a> Body<'a> {
             Self::Raw(Raw { decoded: Decoded { whole: Some(value), .. }, .. }) | Self::Owned(value) => {
                 Ok(value.clone())
             }
+            Self::Edited(original) => Ok(original.value().clone()),
             Self::Raw(raw) => raw.encoding.to_value(raw.bytes),
             Self::Object(fields) => Value::Map(fields.to_vec().into()).within_limits(),
             Self::Patched { base, edits } => base.edited(edits),

@@ -5,7 +5,8 @@ use crate::operator::Failure;
 use crate::record::batch::{Batch, BatchWriter, Chunk, Compression, WireHeaders};
 use crate::state::{Blob, MAX_KEY_BYTES, State};
 
-const FORMAT_VERSION: u8 = 1;
+/// Version 2 added forms of values, and reads those of version 1 as they are.
+const FORMAT_VERSION: u8 = 2;
 /// A step adds a few bytes to the key that it derives from a record.
 const MAX_STORED_KEY_BYTES: usize = MAX_KEY_BYTES + (16 << 10);
 
@@ -42,10 +43,10 @@ impl Changelog {
             let record = record.map_err(|error| fail(error.offset, error.to_string()))?;
             match (record.key.filter(|key| key.len() <= MAX_STORED_KEY_BYTES), record.value) {
                 (Some(key), None) => state.restore(key, None),
-                (Some(key), Some([FORMAT_VERSION, value @ ..])) => state.restore(key, Some(value)),
+                (Some(key), Some([1..=FORMAT_VERSION, value @ ..])) => state.restore(key, Some(value)),
                 (Some(_), Some([version, ..])) if *version > FORMAT_VERSION => {
                     let cause = format!(
-                        "the changelog record has format version {version}, and this release reads version {FORMAT_VERSION}"
+                        "the changelog record has format version {version}, and this release reads up to version {FORMAT_VERSION}"
                     );
                     return Err(fail(record.offset, cause));
                 }

@@ -6,6 +6,7 @@ use anabranch::{InputRecord, OutputRecord, Topology};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
+use crate::registry::Registry;
 use crate::sandbox::Sandbox;
 
 /// Emits the `id` of each event at once, and `"later"` for its key a millisecond on.
@@ -279,4 +280,237 @@ fn nan_and_infinity_are_printed_as_text_and_written_back() {
     assert!(printed.contains(r#""value":["NaN","Infinity","-Infinity"]"#), "{printed}");
     sandbox.feed("produce b --records --value-format r.avsc", printed).ok();
     assert_eq!(sandbox.run("consume b").json_lines()[0]["value"], bytes);
+}
+
+const SECOND_DEDUPE: &str = "dedupe: {id: again, by: value.id + 1, within: 1h}";
+
+/// Steps that leave a record's key alone. All but the first send the record on, store it, or make results for its key.
+const KEY_KEEPING: [&str; 11] = [
+    "filter: value.id > 0",
+    "key_by: key, dedupe: {id: a, within: 1h}",
+    "dedupe: {id: a, by: value.id, within: 1h}, dedupe: {id: b, by: value.id + 1, within: 1h}",
+    "fold: {id: a, start: 0, update: 1, as: n, timeout: 1s, on_timeout: state}",
+    "call: {processor: ids, id: a, with: {}}",
+    "aggregate: {id: a, ttl: 1s, fields: {n: count()}}",
+    "aggregate: {id: a, window: {tumbling: 1m}, emit: final, fields: {n: count()}}",
+    "lookup: {id: a, table: rows, key: value.id, kind: left, as: row}",
+    "lookup: {id: a, table: rows, at: {event_time: 1h}, as: row}",
+    "join: {id: a, with: other, within: 1s, as: other}",
+    "join: {id: a, with: other, with_key: value.id, kind: left, within: 1s, as: other}",
+];
+
+#[test]
+fn a_key_that_no_step_changed_keeps_its_bytes() {
+    let schemas =
+        [("k.avsc", r#"["long", "string"]"#), ("k.proto", "syntax = 'proto3'; message Key { int64 id = 1; }")];
+    for (format, key) in [
+        ("json", &br#""10001""#[..]),
+        ("json", br#"{"b": 1.0, "a": "\u00e9"}"#),
+        ("json", b"\0\0\0\0\x07true"),
+        ("{csv: {columns: [a, b]}}", br#""x",1"#),
+        ("{avro: {schema: k.avsc}}", b"\x02\x027"),
+        ("{protobuf: {schema: k.proto, message: Key}}", b"\x12\x03new\x08\x01"),
+        ("long", &7_i64.to_be_bytes()),
+    ] {
+        let keys_of = |from: &str, steps: &str| {
+            let body = format!(
+                "
+sources: {{in: {{topic: in, key_format: {format}}}, other: {{topic: other, key_format: {format}}}}}
+tables: {{left: {{topic: left, key_format: {format}, ttl: 1s}}, rows: {{topic: rows, key_format: {format}}}}}
+flows: {{f: {{from: {from}, steps: [{steps}], to: {{topic: out, key_format: {format}}}}}}}"
+            );
+            let input = ["rows", "left", "in", "other", "rows"].map(|source| (source, record(key, r#"{"id":1}"#)));
+            run(&body, &schemas, &input)
+        };
+        let on_rows = [
+            "filter: value.id > 0",
+            "lookup: {id: a, table: rows, as: row}",
+            "lookup: {id: a, table: rows, key: \"key + ''\", as: row}",
+            "aggregate: {id: a, by: key, fields: {n: count()}}",
+        ];
+        for (from, steps) in
+            KEY_KEEPING.map(|steps| ("in", steps)).into_iter().chain(on_rows.map(|steps| ("left", steps)))
+        {
+            let written = keys_of(from, steps);
+            assert_eq!(written.keys(), vec![key; written.out.len().max(1)], "{format}: {steps}");
+        }
+        let rejected = keys_of("in", &format!("{DEDUPE}, map: value.nope")).rejects;
+        assert_eq!(rejected[0].key.as_deref(), Some(key), "{format}");
+    }
+}
+
+#[test]
+fn a_computed_key_is_written_from_its_text() {
+    // Its bytes must not depend on whether the record's old key happened to have the same text.
+    for steps in ["key_by: value.id", "aggregate: {id: a, by: value.id, fields: {n: count()}}"] {
+        assert_eq!(through(steps, "key_format: json", &[], record(r#""1""#, r#"{"id":1}"#)).keys(), [b"1"]);
+    }
+}
+
+const EVENT_SCHEMAS: [(&str, &str); 2] = [
+    (
+        "event.avsc",
+        r#"{"type": "record", "name": "Event", "fields": [
+            {"name": "id", "type": "long"},
+            {"name": "note", "type": "string", "default": ""},
+            {"name": "change", "type": [
+                {"type": "record", "name": "Opened", "fields": [{"name": "by", "type": "string"}]},
+                {"type": "record", "name": "Closed", "fields": [{"name": "by", "type": "string"}]}]},
+            {"name": "n", "type": "long"}]}"#,
+    ),
+    (
+        "event.proto",
+        "syntax = 'proto3'; message Event { int64 id = 1; string note = 2; Event inner = 4; int64 n = 5; }",
+    ),
+];
+
+/// A format, a record whose value does not give its bytes back, and the same with `note` set to `x` and `n` to 1.
+const EVENTS: [(&str, &[u8], &[u8]); 3] = [
+    ("{avro: {schema: event.avsc}}", b"\x02\x0csecret\x02\x02b\0", b"\x02\x02x\x02\x02b\x02"),
+    (
+        "{protobuf: {schema: event.proto, message: Event}}",
+        b"\x08\x01\x12\x06secret\x1a\x03new\x22\x02\x48\x07",
+        b"\x08\x01\x12\x01x\x1a\x03new\x22\x02\x48\x07\x28\x01",
+    ),
+    ("json", br#"{"id": 1, "note": "secret", "by": "\u00e9"}"#, br#"{"id": 1,"note":"x","by": "\u00e9","n":1}"#),
+];
+
+#[test]
+fn a_value_that_no_step_changed_keeps_its_bytes_across_repartitions() {
+    let rows = [("{csv: {columns: [id, b]}}", &br#""1",x"#[..]), ("text", b"a\"b"), ("bytes", BINARY)];
+    for (format, value) in EVENTS.map(|(format, value, _)| (format, value)).into_iter().chain(rows) {
+        let twice = "dedupe: {id: a, by: key + 'a', within: 1h}, dedupe: {id: b, by: key + 'b', within: 1h}";
+        let format = format!("format: {format}");
+        assert_eq!(through(twice, &format, &EVENT_SCHEMAS, record("k", value)).values(), [value], "{format}");
+        let failed = through(&format!("{twice}, map: value.nope"), &format, &EVENT_SCHEMAS, record("k", value));
+        assert_eq!(failed.rejects[0].value.as_deref(), Some(value), "{format}");
+
+        let table = format!("{{topic: in, key: key + 'a', {format}}}");
+        let body = format!("tables: {{in: {table}}}\nflows: {{f: {{from: in, to: {{topic: out, {format}}}}}}}");
+        assert_eq!(run(&body, &EVENT_SCHEMAS, &[("in", record("k", value))]).values(), [value], "{format}");
+    }
+}
+
+#[test]
+fn a_field_that_no_step_changed_keeps_its_bytes_across_repartitions_and_in_state() {
+    const NOTE: &str = "set: {note: \"'x'\"}";
+    for (format, value, expected) in EVENTS {
+        for (from, steps) in [
+            ("in", format!("{NOTE}, set: {{n: 1}}")),
+            ("in", format!("{NOTE}, {DEDUPE}, set: {{n: 1}}, {SECOND_DEDUPE}")),
+            ("in", format!("{DEDUPE}, {NOTE}, fold: {{id: a, by: value.id, start: 0, update: 1, as: n}}")),
+            ("in", format!("{NOTE}, lookup: {{id: a, table: ones, key: value.id, at: {{event_time: 1h}}, as: n}}")),
+            ("in", format!("{NOTE}, join: {{id: a, with: one, key: value.id, within: 1s, as: n}}")),
+            ("rows", format!("{NOTE}, lookup: {{id: a, table: ones, as: n}}")),
+            ("rows", format!("{NOTE}, lookup: {{id: a, table: ones, key: value.id, as: n}}")),
+        ] {
+            let body = format!(
+                "
+sources: {{in: {{topic: in, format: {format}}}, one: {{topic: one}}}}
+tables: {{rows: {{topic: rows, format: {format}}}, ones: {{topic: ones}}}}
+flows: {{f: {{from: {from}, steps: [{steps}], to: {{topic: out, format: {format}}}}}}}"
+            );
+            let ones = ["ones", "one", "ones"].map(|source| (source, record("1", "1")));
+            let input = [ones[0].clone(), (from, record("1", value)), ones[1].clone(), ones[2].clone()];
+            let written = run(&body, &EVENT_SCHEMAS, &input);
+            assert_eq!(written.values(), vec![expected; written.out.len().max(1)], "{format}: {steps}");
+        }
+    }
+}
+
+/// Appends a record with these bytes to `topic`.
+fn produce_bytes(sandbox: &Sandbox, topic: &str, key: &[u8], value: &[u8]) {
+    let [key, value] = [key, value].map(|bytes| BASE64_STANDARD.encode(bytes));
+    let line = json!({"key": key, "key_encoding": "base64", "value": value, "value_encoding": "base64"});
+    sandbox.feed(&format!("produce {topic} --records"), line.to_string()).ok();
+}
+
+/// The key and value of each record in `topic`.
+fn consume_bytes(sandbox: &Sandbox, topic: &str) -> Vec<[Vec<u8>; 2]> {
+    let bytes = |record: &serde_json::Value, part: &str| match &record[part] {
+        serde_json::Value::String(text) if record[format!("{part}_encoding")] == "base64" => {
+            BASE64_STANDARD.decode(text).unwrap()
+        }
+        serde_json::Value::String(text) => text.clone().into_bytes(),
+        other => other.to_string().into_bytes(),
+    };
+    let printed = sandbox.run(&format!("consume {topic}")).json_lines();
+    printed.iter().map(|record| ["key", "value"].map(|part| bytes(record, part))).collect()
+}
+
+const RUN: &str = "run --until-idle --listen 127.0.0.1:0";
+
+#[test]
+fn stored_events_keep_their_bytes_over_a_restart_but_not_the_fields_that_were_replaced() {
+    for (format, value, expected) in EVENTS {
+        let sandbox = Sandbox::new();
+        EVENT_SCHEMAS.iter().for_each(|(name, text)| sandbox.write(&format!("topologies/{name}"), text));
+        let topology = format!(
+            "
+name: t
+sources: {{in: {{topic: in, key_format: json, format: {format}}}, one: {{topic: one}}}}
+flows:
+  f:
+    from: in
+    steps: [set: {{note: \"'x'\"}}, join: {{id: near, with: one, within: 1h, as: n}}]
+    to: {{topic: out, key_format: json, format: {format}}}"
+        );
+        sandbox.write("topologies/t.yaml", topology);
+        produce_bytes(&sandbox, "in", br#""7""#, value);
+        produce_bytes(&sandbox, "one", b"8", b"1");
+        sandbox.run(&format!("{RUN} --app shop")).ok();
+        let stored = consume_bytes(&sandbox, "shop.t.near.changelog").concat().concat();
+        let holds = |text: &[u8]| stored.windows(text.len()).any(|window| window == text);
+        assert!(holds(b"note") && !holds(b"secret"), "{format}");
+
+        std::fs::remove_dir_all(sandbox.path().join(".anabranch/state")).unwrap();
+        produce_bytes(&sandbox, "one", b"7", b"1");
+        sandbox.run(&format!("{RUN} --app shop")).ok();
+        assert_eq!(consume_bytes(&sandbox, "out"), [[br#""7""#, expected]], "{format}");
+    }
+}
+
+#[test]
+fn a_record_keeps_its_schema_from_the_registry_across_a_repartition() {
+    let (sandbox, registry) = (Sandbox::new(), Registry::start());
+    let proto = "syntax = 'proto3'; message Opened { int64 id = 1; } message Closed { int64 id = 1; }";
+    let protobuf = |text: String| json!({"schemaType": "PROTOBUF", "schema": text});
+    registry.add("in-key", r#""string""#);
+    registry.state().schemas.push(("in-value".into(), protobuf(proto.into())));
+    registry.state().schemas.push(("newer-value".into(), protobuf(format!("{proto} message Other {{}}"))));
+    let topology = format!(
+        "
+name: t
+sources: {{in: {{topic: in, key_format: avro, format: protobuf}}}}
+flows:
+  f: {{from: in, steps: [{DEDUPE}], to: {{topic: out, key_format: avro, format: protobuf}}}}
+  g: {{from: f, to: {{topic: newer, format: protobuf}}}}"
+    );
+    sandbox.write("topologies/t.yaml", topology);
+    let (key, closed) = (b"\0\0\0\0\x01\x027", b"\0\0\0\0\x02\x02\x02\x08\x01\x12\x03new");
+    produce_bytes(&sandbox, "in", key, closed);
+    sandbox.run(&format!("{RUN} --schema-registry {}", registry.url)).ok();
+    // The first topic has no schema of its own, and the second has the same message in another.
+    assert_eq!(consume_bytes(&sandbox, "out"), [[&key[..], closed]]);
+    assert_eq!(consume_bytes(&sandbox, "newer")[0][1], b"\0\0\0\0\x03\x02\x02\x08\x01");
+}
+
+/// More than half of what a topic takes.
+const LARGE_NOTE_BYTES: usize = 9_000_000;
+
+#[test]
+fn a_record_with_no_room_for_its_original_bytes_still_crosses_a_repartition() {
+    let sandbox = Sandbox::new();
+    sandbox.write("topologies/event.proto", EVENT_SCHEMAS[1].1);
+    let source = "{topic: in, format: {protobuf: {schema: event.proto, message: Event}}}";
+    let steps =
+        "join: {id: a, with: in, key: value.id, with_key: value.id, within: 1h, as: other}, map: size(value.note)";
+    sandbox.write(
+        "topologies/t.yaml",
+        format!("{{name: t, sources: {{in: {source}}}, flows: {{f: {{from: in, steps: [{steps}], to: out}}}}}}"),
+    );
+    let event = json!({"id": 1, "note": "x".repeat(LARGE_NOTE_BYTES)});
+    sandbox.feed("produce in --value-format topologies/event.proto", event.to_string()).ok();
+    sandbox.run(RUN).ok();
+    assert_eq!(sandbox.run("consume out --values").json_lines(), [json!(LARGE_NOTE_BYTES)]);
 }

@@ -2,7 +2,7 @@
 
 use super::Fit;
 use super::schemas::left_out;
-use crate::record::{Decoded, SchemaFile, SchemaKind, Value, ValueError};
+use crate::record::{Decoded, Piece, Provenance, SchemaFile, SchemaKind, Value, ValueError};
 
 #[derive(Debug, PartialEq)]
 pub enum Schema {}
@@ -24,6 +24,10 @@ impl Schema {
         match *self {}
     }
 
+    pub fn pieces(&self, _: &[u8]) -> Option<Vec<Piece>> {
+        match *self {}
+    }
+
     pub fn accepts(&self, _: &[u8]) -> bool {
         match *self {}
     }
@@ -40,7 +44,7 @@ impl Schema {
         match *self {}
     }
 
-    pub fn rewrite(&self, _: &Value, _: (&[u8], impl Fn(&str) -> bool), _: &mut Vec<u8>) -> Result<(), ValueError> {
+    pub fn rewrite(&self, _: &Value, _: &[u8], _: &Provenance<'_>, _: &mut Vec<u8>) -> Result<(), ValueError> {
         match *self {}
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Fit;
 use super::schemas::left_out;
-use crate::record::{Decoded, SchemaFile, SchemaKind, Value, ValueError};
+use crate::record::{Decoded, Piece, Provenance, SchemaFile, SchemaKind, Value, ValueError};
 
 #[derive(Debug)]
 pub enum Schema {}
@@ -52,6 +52,14 @@ impl Schema {
     }
 
     pub fn project(&self, _: MessageId, _: &[u8], _: &mut Decoded) -> Result<(), ValueError> {
+        match *self {}
+    }
+
+    pub fn pieces(&self, _: MessageId, _: &[u8]) -> Option<Vec<Piece>> {
+        match *self {}
+    }
+
+    pub fn rewrite(&self, _: MessageId, _: &Value, _: &Provenance<'_>, _: &mut Vec<u8>) -> Result<(), ValueError> {
         match *self {}
     }
 

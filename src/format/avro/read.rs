@@ -5,7 +5,7 @@ use smol_str::{SmolStr, ToSmolStr};
 use super::{Field, Schema, Type, Unit};
 use crate::format::decimal;
 use crate::format::wire::{Allowance, Cursor, Damage, Read, check_utf8, descend, utf8, widen};
-use crate::record::{Decoded, Duration, Slot, Timestamp, Value, ValueError};
+use crate::record::{Decoded, Duration, Piece, Slot, Timestamp, Value, ValueError};
 
 /// A value takes far more memory than its bytes, so a larger record is checked before any of it is built.
 const MAX_UNCHECKED_BYTES: usize = 16 << 10;
@@ -52,9 +52,24 @@ impl Schema {
 
     /// The bytes of each of `fields`, which `input` starts with.
     pub(super) fn next_fields<'b>(&self, fields: &[Field], input: &mut Cursor<'b>) -> Read<Vec<&'b [u8]>> {
+        self.split(fields, &[], input)
+    }
+
+    /// The pieces of a record, or `None` if the schema is of another type.
+    pub fn pieces(&self, bytes: &[u8]) -> Option<Vec<Piece>> {
+        let Type::Record(index) = self.root else { return None };
+        let fields = &self.records[index].fields;
+        let each = fields.iter().zip(self.next_fields(fields, &mut Cursor(bytes)).ok()?);
+        Some(each.map(|(field, own)| Piece { field: Some(field.name.clone()), length: own.len() }).collect())
+    }
+
+    /// As [`Self::next_fields`], where those that are `cut` have no bytes.
+    pub(super) fn split<'b>(&self, fields: &[Field], cut: &[SmolStr], input: &mut Cursor<'b>) -> Read<Vec<&'b [u8]>> {
         let mut reader = Reader::new(self, input.0);
         let each = fields.iter().map(|field| {
-            reader.skip(&field.kind, 0)?;
+            if !cut.contains(&field.name) {
+                reader.skip(&field.kind, 0)?;
+            }
             input.take((input.0.len() - reader.input.0.len()) as u64)
         });
         each.collect()

@@ -7,7 +7,9 @@ use smol_str::SmolStr;
 use super::{Field, NANOS_PER_DAY, Name, Record, Schema, Type, Unit};
 use crate::format::fit::{self, Fit, Fitted, Misfit};
 use crate::format::wire::{Cursor, put_zigzag, widen};
-use crate::record::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Value, ValueError, spells_date, too_deep, too_large};
+use crate::record::{
+    MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Provenance, Value, ValueError, spells_date, too_deep, too_large,
+};
 
 /// Unions of records inside one another can be tried in exponentially many ways.
 const MAX_FAILED_BRANCHES: usize = 1 << 20;
@@ -30,15 +32,17 @@ impl Schema {
     pub fn rewrite(
         &self,
         value: &Value,
-        (original, is_edited): (&[u8], impl Fn(&str) -> bool),
+        original: &[u8],
+        from: &Provenance<'_>,
         out: &mut Vec<u8>,
     ) -> Result<(), ValueError> {
         let (Type::Record(index), Value::Map(map)) = (&self.root, value) else {
             return self.write(value, Fit::Strict, out);
         };
         let fields = &self.records[*index].fields;
-        let read = self.next_fields(fields, &mut Cursor(original)).map_err(|damage| damage.describe("Avro", None))?;
-        let kept = |at: usize| (!is_edited(&fields[at].name)).then_some(read[at]);
+        let read =
+            self.split(fields, from.cut, &mut Cursor(original)).map_err(|damage| damage.describe("Avro", None))?;
+        let kept = |at: usize| (!from.is_edited(&fields[at].name)).then_some(read[at]);
         Writer::new(self, Fit::Strict, out).record(fields, map, kept, 1).map_err(|misfit| misfit.describe("Avro"))
     }
 }

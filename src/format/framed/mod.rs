@@ -8,12 +8,12 @@ mod read;
 mod tests;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::local::Local;
 use super::{Access, Codec, Fit, Json, Schema, Schemas};
-use crate::record::{Body, Decoded, Encoding, Raw, SchemaKind, Value, ValueError};
+use crate::record::{Body, Decoded, Encoding, Piece, SchemaKind, Value, ValueError};
 use read::{Located, Writer};
 use write::{Target, shares_ids};
 
@@ -35,6 +35,9 @@ pub enum Origin {
 #[derive(Debug)]
 pub struct Framed {
     origin: Origin,
+    /// It ends in `@` and the registry's context, unless that is the default one. A record that has crossed a
+    /// repartition has nothing else to say which context its id is from.
+    name: String,
     access: Access,
     fit: Fit,
     subject: String,
@@ -42,6 +45,8 @@ pub struct Framed {
     writers: BTreeMap<u32, Writer>,
     /// Those of the records that may be written here, whatever their subject.
     sources: BTreeMap<u32, Arc<Schema>>,
+    /// The ids that the registry does not have, whatever their subject.
+    unknown_ids: BTreeSet<u32>,
     /// Whether the id of a record that was read means the same where it is written.
     shares_ids: bool,
     target: Target,
@@ -56,7 +61,14 @@ impl Framed {
     fn bound(origin: Origin, schemas: &Schemas, subject: &str) -> Self {
         // Where two contexts have one id, a record is more likely from the input's than from the output's.
         let (own, others): (Vec<_>, Vec<_>) = schemas.registered().partition(|(under, _)| *under == subject);
+        let name = match &origin {
+            Origin::Registry { kind, .. } => kind.map_or("registry", SchemaKind::name),
+            Origin::Local(local) => local.name(),
+        };
+        let context = own.iter().find_map(|(_, known)| known.context.as_ref());
         Self {
+            name: context.map_or_else(|| name.to_owned(), |context| format!("{name}@{context}")),
+            unknown_ids: schemas.unknown_ids().collect(),
             subject: subject.to_owned(),
             sources: own.iter().chain(&others).map(|(_, known)| (known.id, known.schema.clone())).collect(),
             shares_ids: shares_ids(schemas, subject),
@@ -69,6 +81,12 @@ impl Framed {
     }
 }
 
+/// The context in the name of an encoding, which is empty for the default one.
+#[inline]
+fn context_in(name: &str) -> &str {
+    name.split_once('@').map_or("", |(_, context)| context)
+}
+
 /// The schema id of bytes that may be framed, and what follows it.
 #[inline]
 fn unframe(bytes: &[u8]) -> Option<(u32, &[u8])> {
@@ -78,10 +96,7 @@ fn unframe(bytes: &[u8]) -> Option<(u32, &[u8])> {
 
 impl Encoding for Framed {
     fn name(&self) -> &str {
-        match &self.origin {
-            Origin::Registry { kind, .. } => kind.map_or("registry", SchemaKind::name),
-            Origin::Local(local) => local.name(),
-        }
+        &self.name
     }
 
     fn to_value(&self, bytes: &[u8]) -> Result<Value, ValueError> {
@@ -89,6 +104,11 @@ impl Encoding for Framed {
             Located::Direct(payload, bytes) => payload.read(bytes),
             Located::Resolved(value) => Ok(value),
         }
+    }
+
+    fn pieces(&self, bytes: &[u8]) -> Option<Vec<Piece>> {
+        let Located::Direct(payload, bytes) = self.locate(bytes).ok()? else { return None };
+        payload.pieces(bytes)
     }
 }
 
@@ -105,8 +125,8 @@ impl Codec for Framed {
         self.write_body(body, out)
     }
 
-    fn keeps(&self, raw: &Raw<'_>) -> bool {
-        self.is_written(raw)
+    fn keeps(&self, encoding: &str, bytes: &[u8]) -> bool {
+        self.is_written(encoding, bytes)
     }
 
     fn bind(&self, schemas: &Schemas, subject: &str) -> Option<Arc<dyn Codec>> {

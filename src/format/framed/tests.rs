@@ -108,6 +108,22 @@ fn protobuf_output_names_its_message() {
 }
 
 #[test]
+fn a_record_from_another_context_does_not_keep_its_id_after_a_repartition() {
+    let mut linked = Schemas::new(Access::Full);
+    linked.learn(by_id(1), Some(Registered { id: 1, context: Some(":.eu:".into()), schema: avro(OLD).schema }));
+    let (bytes, mut sent) = (hex(OLD_RECORD), Vec::new());
+    let mut decoder = Decoder::new(registry(SchemaKind::Avro, None, &linked), &Projection::default());
+    crate::format::Kept::write(&decoder.decode(Some(&bytes)).unwrap(), None, &mut sent).unwrap();
+    let kept = crate::format::Kept::read(&mut &sent[..]).unwrap();
+
+    // The receiving task knows only its output's schema, which has the same id in the default context.
+    let mut own = Schemas::new(Access::Full);
+    own.learn(awaited(&*registry(SchemaKind::Avro, None, &own)), registered(1, &avro(NEW)));
+    let outcome = encode(&*registry(SchemaKind::Avro, None, &own), &kept.body(), &mut Vec::new()).map(drop);
+    assert!(outcome.unwrap_err().to_string().contains("`gone` does not fit"));
+}
+
+#[test]
 fn a_local_schema_is_registered_where_there_is_a_registry() {
     let mut schemas = schemas();
     schemas.learn(awaited(&*with_local(avro(OLD), &schemas)), registered(6, &avro(OLD)));

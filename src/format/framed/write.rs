@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{FRAMING_BYTES, Framed, Origin, unframe};
+use super::{FRAMING_BYTES, Framed, Origin, context_in, unframe};
 use crate::format::local::Payload;
 use crate::format::protobuf::{self, MessageId};
 use crate::format::{Access, Registered, Schema, Schemas};
-use crate::record::{Body, Encoding, Raw, SchemaKind, SchemaRequest, ValueError};
+use crate::record::{Body, Encoding, Provenance, Raw, SchemaKind, SchemaRequest, ValueError};
 
 #[derive(Debug)]
 pub enum Target {
@@ -77,9 +77,11 @@ impl Framed {
             Target::Ready { framing, schema, message } => (framing, schema, *message),
         };
         let value = body.to_value()?;
-        match (Payload::of(schema, message), original(body)) {
-            (Payload::Protobuf(file, first), raw) if self.picks_message() => {
-                let own = raw.and_then(|raw| self.message_of(raw, file));
+        let from = body.provenance();
+        let is_written = |from: &Provenance<'_>| self.is_written(from.raw.encoding.name(), from.raw.bytes);
+        match (Payload::of(schema, message), &from) {
+            (Payload::Protobuf(file, first), from) if self.picks_message() => {
+                let own = from.as_ref().map_or(Ok(None), |from| self.message_of(&from.raw, file))?;
                 if let Some(other) = own.is_none().then(|| file.lookalike(first, &value)).flatten() {
                     let (other, first) = (file.short_name(other), file.short_name(first));
                     return Err(ValueError::new(format!(
@@ -90,11 +92,22 @@ impl Framed {
                 let message = own.unwrap_or(first);
                 out.extend_from_slice(&framing[..FRAMING_BYTES]);
                 file.write_indexes(message, out);
-                file.write(message, &value, self.fit, out)
+                match from.as_ref().filter(|from| own.is_some() && is_written(from)) {
+                    Some(from) => file.rewrite(message, &value, from, out),
+                    None => file.write(message, &value, self.fit, out),
+                }
             }
-            (Payload::Avro(schema), Some(raw)) if self.is_written(raw) => {
+            // Whatever a local schema has read has its field numbers.
+            (Payload::Protobuf(file, message), Some(from))
+                if is_written(from)
+                    || matches!(self.origin, Origin::Local(_)) && from.raw.encoding.name() == self.name() =>
+            {
                 out.extend_from_slice(framing);
-                schema.rewrite(&value, (&raw.bytes[framing.len()..], |name: &str| is_edited(body, name)), out)
+                file.rewrite(message, &value, from, out)
+            }
+            (Payload::Avro(schema), Some(from)) if is_written(from) => {
+                out.extend_from_slice(framing);
+                schema.rewrite(&value, &from.raw.bytes[framing.len()..], from, out)
             }
             (payload, _) => {
                 out.extend_from_slice(framing);
@@ -109,45 +122,39 @@ impl Framed {
     }
 
     /// The message of `file` that has the name of the one that `raw` was written as.
-    fn message_of(&self, raw: &Raw<'_>, file: &protobuf::Schema) -> Option<MessageId> {
-        let (id, rest) = unframe(raw.bytes).filter(|_| raw.encoding.name().starts_with(SchemaKind::Protobuf.name()))?;
-        let Schema::Protobuf(theirs) = &**self.sources.get(&id)? else { return None };
-        file.named(theirs.full_name(theirs.follow_indexes(rest)?.0))
+    fn message_of(&self, raw: &Raw<'_>, file: &protobuf::Schema) -> Result<Option<MessageId>, ValueError> {
+        let name = raw.encoding.name();
+        let framed = unframe(raw.bytes).filter(|_| name.starts_with(SchemaKind::Protobuf.name()));
+        let Some((id, rest)) = framed else { return Ok(None) };
+        match self.sources.get(&id).map(|schema| &**schema) {
+            Some(Schema::Protobuf(theirs)) => {
+                Ok(theirs.follow_indexes(rest).and_then(|(message, _)| file.named(theirs.full_name(message))))
+            }
+            // After a repartition, this task has yet to fetch the schema.
+            None if !self.unknown_ids.contains(&id) => {
+                Err(ValueError::awaiting(SchemaRequest::Id { id, subject: context_in(name).into() }))
+            }
+            _ => Ok(None),
+        }
     }
 
-    /// Whether `raw` is already what this would write.
+    /// Whether `bytes`, in the encoding called `name`, are already what this would write.
     #[inline]
-    pub(super) fn is_written(&self, raw: &Raw<'_>) -> bool {
-        let name = raw.encoding.name();
+    pub(super) fn is_written(&self, name: &str, bytes: &[u8]) -> bool {
         match &self.target {
             Target::Awaited(_) => false,
             _ if !self.shares_ids => false,
             Target::Absent(_) => name == self.name(),
             Target::Ready { framing, schema, .. } if framing.is_empty() => {
                 let reads_framing = schema.kind() == SchemaKind::Protobuf || self.access == Access::ReadOnly;
-                name == self.name() && !(reads_framing && raw.bytes.starts_with(&[0]))
+                name == self.name() && !(reads_framing && bytes.starts_with(&[0]))
             }
             Target::Ready { framing, schema, .. } => {
                 let framing = if self.picks_message() { &framing[..FRAMING_BYTES] } else { framing };
-                name.starts_with(schema.kind().name()) && raw.bytes.starts_with(framing)
+                name.starts_with(schema.kind().name())
+                    && bytes.starts_with(framing)
+                    && context_in(name) == context_in(&self.name)
             }
         }
-    }
-}
-
-/// The record that `body` is, or that it only adds fields to or takes some from.
-fn original<'b, 'a>(body: &'b Body<'a>) -> Option<&'b Raw<'a>> {
-    match body {
-        Body::Raw(raw) => Some(raw),
-        Body::Patched { base, .. } | Body::Joined { base, .. } => original(base),
-        _ => None,
-    }
-}
-
-fn is_edited(body: &Body<'_>, field: &str) -> bool {
-    match body {
-        Body::Patched { base, edits } => edits.iter().any(|edit| edit.0 == field) || is_edited(base, field),
-        Body::Joined { base, name, .. } => *name == field || is_edited(base, field),
-        _ => false,
     }
 }

@@ -71,6 +71,9 @@ fn members(object: &Body<'_>, level: usize, visit: Visit<'_>) -> Result<(), Valu
             let edit = |at: usize| (&edits[at].0, edits[at].1.as_ref().map(Body::Owned));
             edited_members(base, edits.len(), &edit, level, visit)
         }
+        Body::Edited(original) if original.name() == Json.name() => {
+            members(&Body::Patched { base: &Body::Raw(original.raw()), edits: &original.edits() }, level, visit)
+        }
         Body::Joined { base, name, other } => edited_members(base, 1, &|_| (name, Some(*other)), level, visit),
         Body::Object(fields) => {
             fields.iter().try_for_each(|(name, item)| visit(name, Member::Body(&Body::Owned(item))))

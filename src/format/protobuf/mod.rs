@@ -7,6 +7,7 @@
 mod compile;
 mod imports;
 mod read;
+mod rewrite;
 mod scan;
 #[cfg(test)]
 mod tests;

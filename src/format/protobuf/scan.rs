@@ -39,6 +39,15 @@ pub fn entries(bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> + Clone {
     std::iter::from_fn(move || entry(&mut input).ok())
 }
 
+/// The number of each of those entries, and all of its bytes.
+pub fn spans(bytes: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
+    let mut input = Cursor(bytes);
+    std::iter::from_fn(move || {
+        let start = input.0;
+        entry(&mut input).ok().map(|entry| (entry.number, &start[..start.len() - input.0.len()]))
+    })
+}
+
 /// Reads a number of this wire type.
 #[inline]
 pub fn bits(input: &mut Cursor<'_>, wire_type: u8) -> Read<u64> {

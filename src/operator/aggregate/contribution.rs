@@ -31,6 +31,8 @@ impl Contribution {
     #[inline]
     pub fn read(&mut self, spec: &Spec, record: &Record<'_>, cx: &mut Context<'_>) -> Result<bool, Fault> {
         self.read_group(spec, record, cx)?;
+        let wire_key = record.wire_key.filter(|key| !key.follows_from_text() && spec.grouping.is_own_key());
+        self.summary.wire_key = wire_key.map(|key| key.clone().into());
         if let Some(window) = &spec.window {
             let Some(span) = window.accepting(record.time, record.clock)? else {
                 return cx.late(record, 1).map(|()| false);

@@ -185,7 +185,7 @@ impl Groups {
         if group.emitted && self.spec.emits_updates {
             let stored = cx.state().key(slot).clone();
             let (key, bounds) = self.identify(&stored, group.summary.time);
-            self.results.emit_delete(key, bounds, group.hidden_in, time, cx)?;
+            self.results.emit_delete((key, group.summary.wire_key.as_deref()), bounds, group.hidden_in, time, cx)?;
         }
         Ok(group.summary)
     }

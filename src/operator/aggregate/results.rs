@@ -11,7 +11,7 @@ use super::{Grouping, Output, Spec};
 use crate::expr::{Budget, Env};
 use crate::model::{Millis, Name};
 use crate::operator::{Context, Fault, Record, Row, RowMemo};
-use crate::record::{Body, Field, Timestamp, Value, ValueError};
+use crate::record::{Body, Field, Timestamp, Value, ValueError, WireKey};
 use crate::state::Slot;
 
 /// A window as its results show it.
@@ -28,6 +28,7 @@ pub struct Bounds {
 pub struct Results {
     spec: Arc<Spec>,
     fields: Vec<Field>,
+    wire_key: Option<Arc<WireKey>>,
     /// How many fields come from `by`.
     named: usize,
     calls: Vec<Value>,
@@ -43,7 +44,7 @@ impl Results {
         let names =
             by.iter().map(|by| by.0.clone()).chain(bounds).chain(spec.fields.iter().map(|field| field.0.clone()));
         let (fields, named) = (names.map(|name| (name, Value::Null)).collect(), by.len());
-        Self { spec, fields, named, calls: Vec::new(), failure: None, key: Vec::new() }
+        Self { spec, fields, wire_key: None, named, calls: Vec::new(), failure: None, key: Vec::new() }
     }
 
     /// Takes all that a result needs from `summary`.
@@ -51,6 +52,7 @@ impl Results {
         for (at, field) in self.fields[..self.named].iter_mut().enumerate() {
             field.1 = summary.by.get(at).cloned().unwrap_or_default();
         }
+        self.wire_key.clone_from(&summary.wire_key);
         self.calls.clear();
         self.failure = None;
         for (at, call) in self.spec.calls.iter().enumerate() {
@@ -105,8 +107,14 @@ impl Results {
     /// Emits the event for a window that has closed.
     pub fn emit_final(&mut self, key: &[u8], bounds: Bounds, cx: &mut Context<'_>) -> Result<(), Fault> {
         let (computed, time) = (self.compute(key, Some(bounds), cx), bounds.last_instant);
-        let record =
-            Record { key: Some(key), value: Body::Object(&self.fields), time, clock: time, ..Record::default() };
+        let record = Record {
+            key: Some(key),
+            wire_key: self.wire_key.as_deref(),
+            value: Body::Object(&self.fields),
+            time,
+            clock: time,
+            ..Record::default()
+        };
         match computed {
             Ok(()) => cx.emit(&record),
             Err(error) => cx.reject(&record, &error),
@@ -129,7 +137,9 @@ impl Results {
         let computed = self.compute(key, bounds, cx);
         self.write_row_key(key, bounds);
         let value = Body::Object(&self.fields);
-        let record = Record { key: Some(&self.key), value, time, clock: time, row, ..Record::default() };
+        // The key of a window's row is a new one.
+        let wire_key = self.wire_key.as_deref().filter(|_| bounds.is_none());
+        let record = Record { key: Some(&self.key), wire_key, value, time, clock: time, row, ..Record::default() };
         if let Err(error) = computed {
             return cx.reject(&record, &error);
         }
@@ -143,7 +153,7 @@ impl Results {
     /// Emits the delete of a row that was emitted.
     pub fn emit_delete(
         &mut self,
-        key: &[u8],
+        (key, wire_key): (&[u8], Option<&WireKey>),
         bounds: Option<Bounds>,
         hidden_in: Vec<Name>,
         time: Millis,
@@ -152,7 +162,8 @@ impl Results {
         self.write_row_key(key, bounds);
         let memo = RowMemo::new(hidden_in);
         let row = Some(Row { existed: true, memo: &memo });
-        cx.emit(&Record { key: Some(&self.key), time, clock: time, row, ..Record::default() })
+        let wire_key = wire_key.filter(|_| bounds.is_none());
+        cx.emit(&Record { key: Some(&self.key), wire_key, time, clock: time, row, ..Record::default() })
     }
 
     /// Tells the steps after it that the row of a window will not change again.

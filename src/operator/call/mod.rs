@@ -100,10 +100,18 @@ impl Call {
     ) -> Result<bool, Fault> {
         let is_due = |schedule: &&Schedule| schedule.earliest().is_some_and(|time| time < clock);
         let mut schedule = Schedule::of(key, cx.state_mut())?.filter(is_due).cloned().unwrap_or_default();
-        let Some(time) = schedule.0.pop_first() else { return Ok(false) };
+        let Some(time) = schedule.times.pop_first() else { return Ok(false) };
+        let wire_key = schedule.wire_key.clone();
         cx.take_turn();
         schedule.save(key, &mut self.timers, cx.state_mut())?;
-        let timer = Record { key: Some(key), time, clock: time, order: set_by, ..Record::default() };
+        let timer = Record {
+            key: Some(key),
+            wire_key: wire_key.as_deref(),
+            time,
+            clock: time,
+            order: set_by,
+            ..Record::default()
+        };
         match self.run(&timer, Some(self.floor.lift(time, set_by.map(|_| clock))), cx) {
             Err(Fault::Record(error)) => cx.reject(&timer, &error)?,
             outcome => outcome?,
@@ -135,21 +143,23 @@ impl Call {
             effects.timers.retain(|_, is_set| !*is_set);
         }
         let results = std::mem::take(&mut effects.results);
-        self.apply(record.key.unwrap_or_default(), effects, cx)?;
+        self.apply(record, effects, cx)?;
         let record = fired_at.map_or(*record, |time| Record { time, clock: time, ..*record });
         results.iter().try_for_each(|value| cx.emit(&Record { value: Body::Owned(value), ..record }))
     }
 
-    fn apply(&mut self, key: &[u8], effects: Effects, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn apply(&mut self, record: &Record<'_>, effects: Effects, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let key = record.key.unwrap_or_default();
         for (stored, value) in &effects.writes {
             cx.check_room_for(stored.len() + value.as_ref().map_or(0, Vec::len))?;
         }
         if !effects.timers.is_empty() {
             let mut schedule = Schedule::of(key, cx.state_mut())?.cloned().unwrap_or_default();
+            schedule.wire_key = record.wire_key.filter(|key| !key.follows_from_text()).cloned().map(Box::new);
             for (time, is_set) in effects.timers {
-                let _is_change = if is_set { schedule.0.insert(time) } else { schedule.0.remove(&time) };
+                let _is_change = if is_set { schedule.times.insert(time) } else { schedule.times.remove(&time) };
             }
-            if schedule.0.len() > MAX_TIMERS_OF_KEY {
+            if schedule.times.len() > MAX_TIMERS_OF_KEY {
                 return Err(
                     ValueError::new(format!("the key has more than the limit of {MAX_TIMERS_OF_KEY} timers")).into()
                 );

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::model::Millis;
 use crate::operator::browse::{Browse, KeyFinder, StateRow, object};
 use crate::operator::handover::{Movable, damaged, encode, report_dropped};
-use crate::operator::stored::{Encoded, Plain};
+use crate::operator::stored::Encoded;
 use crate::operator::{Context, Fault};
-use crate::record::Value;
-use crate::state::{Slot, State, StateError, Timers};
+use crate::record::{Value, WireKey, binary};
+use crate::state::{Slot, State, StateError, Stored, Timers};
 
 /// The first byte of a key in the state.
 const ENTRIES: u8 = 0;
@@ -47,7 +47,7 @@ impl Browse for super::Call {
 #[derive(Serialize, Deserialize)]
 enum Part {
     Entry { name: String, json: Vec<u8> },
-    Timers(Schedule),
+    Timers(BTreeSet<Millis>),
 }
 
 impl Movable for super::Call {
@@ -69,7 +69,7 @@ impl Movable for super::Call {
         } else {
             let schedule = Schedule::of(&stored[1..], state)?.cloned();
             Schedule::default().save(&stored[1..], &mut self.timers, state)?;
-            schedule.map(Part::Timers)
+            schedule.map(|schedule| Part::Timers(schedule.times))
         };
         Ok(part.iter().map(encode).collect())
     }
@@ -84,8 +84,9 @@ impl Movable for super::Call {
                 }
                 cx.state_mut().put(slot, Encoded(json));
             }
-            Part::Timers(mut schedule) => {
-                schedule.0.extend(Schedule::of(key, cx.state_mut())?.iter().flat_map(|own| &own.0));
+            Part::Timers(times) => {
+                let mut schedule = Schedule::of(key, cx.state_mut())?.cloned().unwrap_or_default();
+                schedule.times.extend(times);
                 schedule.save(key, &mut self.timers, cx.state_mut())?;
             }
         }
@@ -94,8 +95,12 @@ impl Movable for super::Call {
 }
 
 /// The times of one key's timers. Only the earliest is also among the state's [`Timers`].
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Schedule(pub BTreeSet<Millis>);
+#[derive(Clone, Default)]
+pub struct Schedule {
+    pub times: BTreeSet<Millis>,
+    /// For what the timers emit.
+    pub wire_key: Option<Box<WireKey>>,
+}
 
 impl Schedule {
     pub fn of<'a>(key: &[u8], state: &'a mut State) -> Result<Option<&'a Self>, StateError> {
@@ -118,17 +123,28 @@ impl Schedule {
     }
 
     pub fn earliest(&self) -> Option<Millis> {
-        self.0.first().copied()
+        self.times.first().copied()
     }
 
     fn find(key: &[u8], state: &mut State) -> Result<Slot, StateError> {
         state.find(&[&[SCHEDULES], key].concat(), Self::decode)
     }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (times, mut rest) = postcard::take_from_bytes(bytes).ok()?;
+        Some(Self { times, wire_key: WireKey::read(&mut rest)? })
+    }
 }
 
-impl Plain for Schedule {
-    fn heap_bytes(&self) -> usize {
+impl Stored for Schedule {
+    fn encode(&self, out: &mut Vec<u8>) {
+        binary::put(&self.times, out);
+        WireKey::write(self.wire_key.as_deref(), out);
+    }
+
+    fn size_bytes(&self) -> usize {
         // A tree has a node of 11 places at least, and may be half empty.
-        (2 * self.0.len()).max(11) * size_of::<Millis>()
+        let times = (2 * self.times.len()).max(11) * size_of::<Millis>();
+        size_of::<Self>() + times + self.wire_key.as_deref().map_or(0, WireKey::memory_bytes)
     }
 }

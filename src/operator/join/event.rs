@@ -3,11 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::{EVENTS, STRAGGLERS};
+use crate::format::Kept;
 use crate::model::Millis;
 use crate::operator::stored::Time;
 use crate::operator::{Port, Record};
 use crate::record::batch::HeadersBuf;
-use crate::record::{Value, ValueError, binary};
+use crate::record::{ValueError, binary};
 use crate::state::{Slot, State, StateError, Stored, ordered, unordered};
 
 type Headers<'a> = Vec<(&'a [u8], Option<&'a [u8]>)>;
@@ -71,7 +72,7 @@ impl EventId {
     }
 }
 
-/// The join key, the headers and the value. They stay encoded, which takes a fraction of the memory.
+/// The join key, the headers and the value, as it is [`Kept`]. They stay encoded, which takes a fraction of the memory.
 pub struct Event(Box<[u8]>);
 
 impl Event {
@@ -79,7 +80,7 @@ impl Event {
         buffer.clear();
         let headers: Headers<'_> = record.headers.iter().collect();
         binary::put(&(key, headers), buffer);
-        binary::write(&record.value.to_value()?, buffer);
+        Kept::write(&record.value, record.wire_key, buffer)?;
         Ok(Self(buffer[..].into()))
     }
 
@@ -95,11 +96,11 @@ impl Event {
     }
 
     /// Gives the value, and writes the headers over `headers`.
-    pub fn read(&self, headers: &mut HeadersBuf) -> Option<Value> {
+    pub fn read(&self, headers: &mut HeadersBuf) -> Option<Kept> {
         let ((_, own), mut value): ((&[u8], Headers<'_>), _) = postcard::take_from_bytes(&self.0).ok()?;
         headers.clear();
         own.into_iter().for_each(|(name, value)| headers.push(name, value));
-        binary::read(&mut value).ok()
+        Kept::read(&mut value).ok()
     }
 }
 

@@ -63,7 +63,7 @@ impl Browse for Index {
         for (id, matched) in listed {
             let slot = id.find(port, state)?;
             let value = state.get::<Event>(slot).and_then(|event| event.read(&mut HeadersBuf::default()));
-            let (time, value) = (instant(id.time), value.unwrap_or_default());
+            let (time, value) = (instant(id.time), value.unwrap_or_default().value().clone());
             events.push(object([("time", time), ("matched", Value::Bool(matched)), ("value", value)]));
         }
         let (side, events) = (

@@ -45,6 +45,8 @@ pub struct Side {
     /// How much later than one of its events a match may be.
     pub reach: Millis,
     pub emits_unmatched: bool,
+    /// The join's key is the events' own.
+    pub has_own_key: bool,
 }
 
 /// What is stored for the whole partition.
@@ -116,6 +118,7 @@ impl Join {
         if port == LEFT {
             event.value.join(&self.field, &Body::Null)?;
         }
+        let event = &Record { wire_key: event.wire_key.filter(|_| self.sides[own].has_own_key), ..*event };
         if key.is_none() {
             let result = Record { key, ..*event };
             return if self.sides[own].emits_unmatched {
@@ -125,8 +128,11 @@ impl Join {
             };
         }
         let key = storable_key(key)?;
-        let held = Event::new(key, event, &mut self.buffer)?;
-        cx.check_room_for(held.size_bytes())?;
+        let held = event.retrying_without_original(|event| {
+            let held = Event::new(key, event, &mut self.buffer)?;
+            cx.check_room_for(held.size_bytes())?;
+            Ok(held)
+        })?;
         cx.spend_on_bytes(held.size_bytes())?;
 
         let state = cx.state_mut();
@@ -157,9 +163,9 @@ impl Join {
             let slot = id.find(other, cx.state_mut())?;
             let found = cx.state().get::<Event>(slot).and_then(|found| found.read(&mut self.headers));
             let found = found.ok_or_else(|| damaged(cx))?;
-            let (left, right, headers) = match port {
-                LEFT => (event.value, Body::Owned(&found), event.headers),
-                _ => (Body::Owned(&found), event.value, self.headers.as_wire()),
+            let (left, right, wire_key, headers) = match port {
+                LEFT => (event.value, found.body(), event.wire_key, event.headers),
+                _ => (found.body(), event.value, found.wire_key(), self.headers.as_wire()),
             };
             let (time, value) =
                 (event.time.max(id.time), Body::Joined { base: &left, name: &self.field, other: &right });
@@ -167,7 +173,7 @@ impl Join {
             let order = Some(&OrderKey { clock: own_order.clock.max(id.time), ..own_order });
             // The steps after the join do not wait for stragglers, and so judge such a pair by its straggler's horizon.
             let clock = behind.max(found_behind).map_or(time, |horizon| horizon.max(time));
-            cx.emit(&Record { key: Some(key), value, time, clock, headers, order, ..Record::default() })?;
+            cx.emit(&Record { key: Some(key), wire_key, value, time, clock, headers, order, ..Record::default() })?;
         }
         Ok(())
     }
@@ -193,12 +199,20 @@ impl Join {
             if !sides[own].emits_unmatched {
                 return Ok(());
             }
-            let value = held.read(headers).ok_or_else(|| damaged(cx))?;
-            let (value, headers) = (Body::Owned(&value), headers.as_wire());
+            let kept = held.read(headers).ok_or_else(|| damaged(cx))?;
+            let (wire_key, value, headers) = (kept.wire_key(), kept.body(), headers.as_wire());
             emit_unmatched(
                 port,
                 field,
-                &Record { key: Some(key), value, time: id.time, clock: id.time, headers, ..Record::default() },
+                &Record {
+                    key: Some(key),
+                    wire_key,
+                    value,
+                    time: id.time,
+                    clock: id.time,
+                    headers,
+                    ..Record::default()
+                },
                 cx,
             )
         })

@@ -109,7 +109,7 @@ impl Browse for InFile {
     }
 
     fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
-        Ok(Cell::<Left>::find(stored, state)?.get(state).map(|left| left.held.value.clone().into()))
+        Ok(Cell::<Left>::find(stored, state)?.get(state).map(|left| left.held.kept.value().clone().into()))
     }
 }
 

@@ -2,38 +2,39 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Kept;
 use crate::model::{Millis, Name};
-use crate::operator::stored::check_size;
+use crate::operator::stored::fit;
 use crate::operator::{Context, Fault, Record, Row, RowMemo};
+use crate::record::ValueError;
 use crate::record::batch::HeadersBuf;
-use crate::record::{Body, Value, ValueError};
 
 /// The value and headers of a record that will be emitted later, or again.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Held {
-    pub value: Value,
+    pub kept: Kept,
     headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
 }
 
 impl Held {
     pub fn of(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
-        let value = record.value.to_value()?;
-        check_size(record.key.unwrap_or_default(), &value, cx)?;
-        cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + value.weight())?;
+        let kept = fit(record.key.unwrap_or_default(), Kept::of(&record.value, record.wire_key)?, cx)?;
+        cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + kept.value().weight())?;
         let headers = record.headers.iter().map(|(name, value)| (name.to_vec(), value.map(Vec::from)));
-        Ok(Self { value, headers: headers.collect() })
+        Ok(Self { kept, headers: headers.collect() })
     }
 
-    /// A record with this value and these headers, for the caller to give its key.
+    /// A record with this value and these headers, for the caller to give its key's text.
     pub fn record<'a>(&'a self, time: Millis, clock: Millis, buffer: &'a mut HeadersBuf) -> Record<'a> {
         buffer.clear();
         self.headers.iter().for_each(|(name, value)| buffer.push(name, value.as_deref()));
-        Record { value: Body::Owned(&self.value), time, clock, headers: buffer.as_wire(), ..Record::default() }
+        let (wire_key, value) = (self.kept.wire_key(), self.kept.body());
+        Record { wire_key, value, time, clock, headers: buffer.as_wire(), ..Record::default() }
     }
 
     pub fn heap_bytes(&self) -> usize {
         let headers = self.headers.iter().map(|(name, value)| 64 + name.len() + value.as_ref().map_or(0, Vec::len));
-        self.value.memory_bytes() + headers.sum::<usize>()
+        self.kept.memory_bytes() + headers.sum::<usize>()
     }
 }
 

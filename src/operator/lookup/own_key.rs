@@ -117,7 +117,7 @@ impl Browse for ByOwnKey {
     }
 
     fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
-        Ok(Cell::<Left>::find(stored, state)?.get(state).map(|left| left.held.value.clone().into()))
+        Ok(Cell::<Left>::find(stored, state)?.get(state).map(|left| left.held.kept.value().clone().into()))
     }
 }
 
@@ -136,14 +136,21 @@ impl Operator for ByOwnKey {
     }
 
     fn push(&mut self, port: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (key, new, state) = (check_key(record.key)?, Held::of(record, cx)?, cx.state_mut());
+        // Of a row that is looked up, only the value is kept.
+        let given = match port {
+            TABLE => Record { value: Body::Owned(&record.value.to_value()?), ..Record::default() },
+            _ => *record,
+        };
+        let (key, new, state) =
+            (check_key(record.key)?, Held::of(&Record { key: record.key, ..given }, cx)?, cx.state_mut());
         if self.pairs_windows && record.value.is_null() {
             // A session that goes away never closes, and the other side may have waited just for it.
             self.timers.set(state, record.time, key)?;
         }
         let left = Cell::<Left>::at(LEFT, &[key], &mut self.stored_key, state)?;
         let (shown, held) = if port == TABLE {
-            let has_changed = Cell::<Value>::at(RIGHT, &[key], &mut self.stored_key, state)?.replace(new.value, state);
+            let has_changed =
+                Cell::<Value>::at(RIGHT, &[key], &mut self.stored_key, state)?.replace(new.kept.value().clone(), state);
             let Some(row) = has_changed.then(|| left.take(state)).flatten() else { return Ok(()) };
             (row.shown, row.held)
         } else if record.value.is_null() {

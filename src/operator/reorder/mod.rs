@@ -135,7 +135,7 @@ impl Operator for Reorder {
         if cx.work.reorders[cx.state_index()].is_in_order && self.queue.is_empty() {
             return cx.emit(record);
         }
-        self.enqueue(record, cx)
+        record.retrying_without_original(|record| self.enqueue(record, cx))
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Kept;
 use crate::model::{Clock, Millis, OrderKey};
 use crate::operator::Record;
 use crate::record::batch::WireHeaders;
-use crate::record::{Body, Value, ValueError, binary};
+use crate::record::{ValueError, binary};
 
 /// Version 1 had no order key.
 const FORMAT_VERSION: u8 = 2;
@@ -54,7 +55,7 @@ pub struct Packed<'a> {
     pub retraction: bool,
     #[serde(serialize_with = "as_bytes")]
     pub attachment: &'a [u8],
-    /// In the binary form of values.
+    /// In the stored form of [`Kept`].
     #[serde(serialize_with = "as_bytes")]
     pub value: &'a [u8],
 }
@@ -68,10 +69,7 @@ impl<'a> Packed<'a> {
     #[inline]
     pub fn of(record: &Record<'a>, buffer: &'a mut Vec<u8>) -> Result<Self, ValueError> {
         buffer.clear();
-        match record.value {
-            Body::Null => binary::write(&Value::Null, buffer),
-            other => binary::write(&other.to_value()?, buffer),
-        }
+        Kept::write(&record.value, record.wire_key, buffer)?;
         let Record { time, retraction, attachment, .. } = *record;
         Ok(Self { time, clock_lead: record.clock.wrapping_sub(time), retraction, attachment, value: buffer })
     }
@@ -85,10 +83,21 @@ impl<'a> Packed<'a> {
         take: impl FnOnce(&Record<'_>) -> T,
     ) -> Result<T, String> {
         let Self { time, clock_lead, retraction, attachment, mut value } = self;
-        let value = binary::read(&mut value).map_err(|error| error.to_string())?;
-        let value = if value.is_null() { Body::Null } else { Body::Owned(&value) };
+        let kept = Kept::read(&mut value).map_err(|error| error.to_string())?;
+        let (wire_key, value) = (kept.wire_key(), kept.body());
         let clock = time.wrapping_add(clock_lead);
-        Ok(take(&Record { key, value, time, headers, clock, retraction, attachment, order, ..Record::default() }))
+        Ok(take(&Record {
+            key,
+            wire_key,
+            value,
+            time,
+            headers,
+            clock,
+            retraction,
+            attachment,
+            order,
+            ..Record::default()
+        }))
     }
 }
 

@@ -137,9 +137,11 @@ impl Operator for Sender {
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let order = (cx.order_use() != OrderUse::None).then(|| cx.order_of(record));
-        let content = Content::Record(Packed::of(record, &mut self.value)?);
-        Envelope { port: self.port.0, task: cx.work.task.partition, content, order }.encode(&mut self.buffer);
-        self.send_buffer(record, cx)
+        record.retrying_without_original(|record| {
+            let content = Content::Record(Packed::of(record, &mut self.value)?);
+            Envelope { port: self.port.0, task: cx.work.task.partition, content, order }.encode(&mut self.buffer);
+            self.send_buffer(record, cx)
+        })
     }
 
     fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {

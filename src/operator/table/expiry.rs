@@ -98,8 +98,8 @@ impl Expiry {
             release(&key[1..], None, cx.state_mut())?;
         }
         let (time, memo) = (row.time + self.ttl, RowMemo::new(row.hidden_in));
-        let row = Some(Row { existed: true, memo: &memo });
-        cx.emit(&Record { key: Some(&key[1..]), time, clock: time, row, ..Record::default() })
+        let (wire_key, row) = (row.kept.wire_key(), Some(Row { existed: true, memo: &memo }));
+        cx.emit(&Record { key: Some(&key[1..]), wire_key, time, clock: time, row, ..Record::default() })
     }
 
     fn time_old_rows(&mut self, from: &[u8], cx: &mut Context<'_>) -> Result<(), StateError> {

@@ -30,9 +30,9 @@ use serde::{Deserialize, Serialize};
 use super::browse::{Browse, StateRow};
 use super::handover::{Movable, damaged, encode};
 use super::refill::Refill;
-use super::stored::check_size;
+use super::stored::{check_size, fit};
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record, Row, RowMemo};
-use crate::format::Projection;
+use crate::format::{Kept, Projection};
 use crate::model::Millis;
 use crate::record::{Body, Value};
 use crate::state::State;
@@ -66,33 +66,33 @@ impl Table {
         Detail { deleted_at: detail.deleted_at, ..Detail::default() }.encode(&mut attachment);
         let plain = Record { value: Body::Null, attachment: &attachment, ..*record };
         // The values that replace placeholders make it larger.
-        effect.value.as_ref().map_or(Ok(()), |value| check_size(key, value, cx))?;
+        effect.value.as_ref().map_or(Ok(()), |value| check_size(key.len(), value, cx))?;
         if let Some((deleted, row)) = &effect.deleted {
-            self.replace(deleted, Value::Null, &Record { key: Some(deleted), ..plain }, cx)?;
+            self.replace(deleted, Kept::default(), &Record { key: Some(deleted), ..plain }, cx)?;
             if let Some((new_key, handover)) = detail.needed_by.zip(cx.place.wiring.handover.as_ref()) {
                 handover.send_part(new_key, encode(&Part::Columns(row.clone())), cx)?;
             }
         }
         match &effect.value {
             None => Ok(()),
-            Some(Value::Null) => self.replace(key, Value::Null, &plain, cx),
-            Some(value) => self.replace(key, value.clone(), &Record { value: Body::Owned(value), ..plain }, cx),
+            Some(Value::Null) => self.replace(key, Kept::default(), &plain, cx),
+            Some(value) => self.replace(key, value.clone().into(), &Record { value: Body::Owned(value), ..plain }, cx),
         }
     }
 
-    /// Stores the `value` of `record` as the row `key`, and passes the change on.
+    /// Stores what is `kept` of `record` as the row `key`, and passes the change on.
     #[inline]
-    fn replace(&mut self, key: &[u8], value: Value, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn replace(&mut self, key: &[u8], kept: Kept, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let slot = row::find(key, &mut self.key, cx.state_mut())?;
         let old = cx.state_mut().take::<StoredRow>(slot);
         let (existed, mut timer) = (old.is_some(), old.as_ref().and_then(|old| old.timer));
         if let Some(expiry) = &mut self.expiry {
-            let time = (!value.is_null()).then_some(record.time);
+            let time = (!kept.value().is_null()).then_some(record.time);
             timer = expiry.follow(&self.key, timer, time, cx.state_mut())?;
         }
         // A step further on may look this very row up.
-        if !value.is_null() {
-            cx.state_mut().put(slot, StoredRow { value, time: record.time, timer, hidden_in: Vec::new() });
+        if !kept.value().is_null() {
+            cx.state_mut().put(slot, StoredRow { kept, time: record.time, timer, hidden_in: Vec::new() });
         }
         let memo = RowMemo::new(old.map_or_else(Vec::new, |old| old.hidden_in));
         cx.emit(&Record { row: Some(Row { existed, memo: &memo }), ..*record })?;
@@ -110,7 +110,7 @@ impl Browse for Table {
 
     fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
         let slot = row::find_stored(stored, state)?;
-        Ok(state.get::<StoredRow>(slot).map(|row| row.value.clone().into()))
+        Ok(state.get::<StoredRow>(slot).map(|row| row.kept.value().clone().into()))
     }
 }
 
@@ -137,11 +137,12 @@ impl Operator for Table {
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (key, value) = storable(record, cx)?;
+        let key = check_key(record.key)?;
+        let kept = fit(key, Kept::of_row(&record.value, record.wire_key)?, cx)?;
         if record.attachment.len() > Detail::PLAIN_BYTES {
-            return self.apply(key, value, record, cx);
+            return self.apply(key, kept.value().clone(), record, cx);
         }
-        self.replace(key, value, record, cx)
+        self.replace(key, kept, record, cx)
     }
 
     fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut Context<'_>) -> Result<(), Fault> {
@@ -176,8 +177,8 @@ impl Movable for Table {
     fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
         let slot = row::find_stored(stored, cx.state_mut())?;
         let Some(row) = cx.state().get::<StoredRow>(slot) else { return Ok(Vec::new()) };
-        let (part, time, key) = (encode(&Part::Row(row.time, row.value.clone())), row.time, &stored[1..]);
-        self.replace(key, Value::Null, &Record { key: Some(key), time, clock: time, ..Record::default() }, cx)?;
+        let (part, time, key) = (encode(&Part::Row(row.time, row.kept.value().clone())), row.time, &stored[1..]);
+        self.replace(key, Kept::default(), &Record { key: Some(key), time, clock: time, ..Record::default() }, cx)?;
         Ok(vec![part])
     }
 
@@ -186,24 +187,32 @@ impl Movable for Table {
         let slot = row::find(key, &mut self.key, cx.state_mut())?;
         let (time, value) = match (part, cx.state().get::<StoredRow>(slot)) {
             (Part::Row(time, value), own) if own.is_none_or(|own| own.time <= time) => (time, value),
-            (Part::Columns(old), Some(own)) if unchanged::has_placeholder(&own.value) => {
-                (own.time, unchanged::fill(own.value.clone(), &old))
+            (Part::Columns(old), Some(own)) if unchanged::has_placeholder(own.kept.value()) => {
+                (own.time, unchanged::fill(own.kept.value().clone(), &old))
             }
             _ => return Ok(()),
         };
-        check_size(key, &value, cx)?;
+        check_size(key.len(), &value, cx)?;
         let change = Record { key: Some(key), value: Body::Owned(&value), time, clock: time, ..Record::default() };
-        self.replace(key, value.clone(), &change, cx)
+        self.replace(key, value.clone().into(), &change, cx)
     }
 }
 
 fn send_again(key: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
     let slot = row::find_stored(key, cx.state_mut())?;
     let Some(stored) = cx.state().get::<StoredRow>(slot) else { return Ok(()) };
-    let (value, time, before) = (stored.value.clone(), stored.time, stored.hidden_in.clone());
+    let (kept, time, before) = (stored.kept.clone(), stored.time, stored.hidden_in.clone());
     let memo = RowMemo::new(before.clone());
     let row = Some(Row { existed: true, memo: &memo });
-    cx.emit(&Record { key: Some(&key[1..]), value: Body::Owned(&value), time, clock: time, row, ..Record::default() })?;
+    cx.emit(&Record {
+        key: Some(&key[1..]),
+        wire_key: kept.wire_key(),
+        value: kept.body(),
+        time,
+        clock: time,
+        row,
+        ..Record::default()
+    })?;
     let after = memo.finish();
     if after != before
         && let Some(stored) = cx.state_mut().get_mut::<StoredRow>(slot)

@@ -14,7 +14,7 @@ use crate::operator::source::check_placement;
 use crate::operator::source_clock::time_of_timestamp;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record, SourceSpec};
 use crate::record::batch::WireRecord;
-use crate::record::{Body, Value, ValueError};
+use crate::record::{Body, Value, ValueError, WireKey};
 use crate::state::MAX_KEY_BYTES;
 
 /// The [`Detail::deleted_at`] of a change that a table has passed on.
@@ -195,12 +195,19 @@ pub struct TableSource {
     /// A step keeps state by this table's keys, with no repartition between.
     must_be_placed: bool,
     uses_time: bool,
+    wire_key: WireKey,
     attachment: Vec<u8>,
 }
 
 impl TableSource {
     pub fn new(reader: RowReader) -> Self {
-        Self { readers: ByTopic::new(reader), must_be_placed: false, uses_time: false, attachment: Vec::new() }
+        Self {
+            readers: ByTopic::new(reader),
+            must_be_placed: false,
+            uses_time: false,
+            wire_key: WireKey::default(),
+            attachment: Vec::new(),
+        }
     }
 }
 
@@ -226,6 +233,8 @@ impl Operator for TableSource {
             time_of_timestamp(wire.timestamp, self.uses_time)?;
         }
         let max_ahead = reader.spec.max_ahead;
+        let keeps_key = !reader.is_debezium && reader.spec.keeps_key();
+        let wire_key = reader.key_format.remember(wire.key, &mut self.wire_key).filter(|_| keeps_key);
         let change = reader.read(wire, cx.env(record).source, &cx.work.budget)?;
         let Some(Change { key, value, time, has_event_time, detail }) = change else {
             cx.work.counters.tombstones += 1;
@@ -236,6 +245,15 @@ impl Operator for TableSource {
         }
         let (headers, clock) = (wire.headers, cx.work.reading.clock);
         detail.encode(&mut self.attachment);
-        cx.emit(&Record { key: Some(key), value, time, headers, clock, attachment: &self.attachment, ..*record })
+        cx.emit(&Record {
+            key: Some(key),
+            wire_key,
+            value,
+            time,
+            headers,
+            clock,
+            attachment: &self.attachment,
+            ..*record
+        })
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ROWS;
 use super::change::Store;
+use crate::format::Kept;
 use crate::model::{Millis, Name};
 use crate::operator::stored::{Encoded, check_size};
 use crate::operator::{Context, Record};
@@ -19,7 +20,7 @@ pub struct StoredRow {
     /// The time that its timer is set for, which is never after `time`.
     pub timer: Option<Millis>,
     pub hidden_in: Vec<Name>,
-    pub value: Value,
+    pub kept: Kept,
 }
 
 impl Stored for StoredRow {
@@ -28,12 +29,12 @@ impl Stored for StoredRow {
     }
 
     fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.value.memory_bytes()
+        size_of::<Self>() + self.kept.memory_bytes()
     }
 
     fn touch(&self, depth: u8) -> usize {
-        match (depth, &self.value) {
-            (1, Value::Map(map)) => map.fields().len() ^ self.value.levels(),
+        match (depth, self.kept.value()) {
+            (1, Value::Map(map)) => map.fields().len() ^ self.kept.value().levels(),
             (2, Value::Map(map)) => map.fields().iter().take(TOUCHED_FIELDS).filter(|field| field.1.is_null()).count(),
             _ => self.hidden_in.len(),
         }
@@ -54,7 +55,7 @@ pub fn check_key(key: Option<&[u8]>) -> Result<&[u8], ValueError> {
 /// The key and the whole value of a change, if a step can keep them.
 pub fn storable<'a>(record: &Record<'a>, cx: &Context<'_>) -> Result<(&'a [u8], Value), ValueError> {
     let (key, value) = (check_key(record.key)?, record.value.to_value()?);
-    check_size(key, &value, cx).map(|()| (key, value))
+    check_size(key.len(), &value, cx).map(|()| (key, value))
 }
 
 /// The slot of the row `key`. Its key in the state is left in `buffer`.
@@ -75,7 +76,7 @@ pub fn find_stored(stored_key: &[u8], state: &mut State) -> Result<Slot, StateEr
 #[inline]
 pub fn find_value(key: &[u8], buffer: &mut Vec<u8>, state: &mut State) -> Result<Option<Value>, StateError> {
     let slot = find(key, buffer, state)?;
-    Ok(state.get::<StoredRow>(slot).map(|row| row.value.clone()))
+    Ok(state.get::<StoredRow>(slot).map(|row| row.kept.value().clone()))
 }
 
 impl Store for State {

@@ -16,11 +16,13 @@ pub use entry::{Direction, Entry};
 pub use function::Call;
 pub use pages::{Pages, collect_garbage, count_arrivals};
 
+use std::sync::Arc;
+
 use super::codec::{put, take};
 use crate::expr::Env;
 use crate::model::Millis;
 use crate::operator::Fault;
-use crate::record::{Value, ValueError, binary, same_name};
+use crate::record::{Value, ValueError, WireKey, binary, same_name};
 use accumulator::Accumulator;
 use function::Function;
 
@@ -38,6 +40,8 @@ pub enum Keep {
 pub struct Summary {
     /// The values of the named `by` fields.
     pub by: Vec<Value>,
+    /// The bytes of the first record's key, where that is the group. It is stored as one more of `by`.
+    pub wire_key: Option<Arc<WireKey>>,
     /// The highest event time that was ever added.
     pub time: Millis,
     pub records: u64,
@@ -63,11 +67,11 @@ impl Summary {
         Self { time: Millis::MIN, accumulators, ..Self::default() }
     }
 
-    /// Becomes the summary of one record, but for `by`. It must have no pages. Returns whether it has only integers.
+    /// Becomes the summary of one record, but for `by` and `wire_key`. It must have no pages. Returns whether it has only integers.
     #[inline]
     pub fn read(&mut self, calls: &[Call], env: &Env<'_>) -> Result<bool, ValueError> {
         (self.time, self.records) = (env.timestamp, 1);
-        let mut is_all_plain = self.by.is_empty();
+        let mut is_all_plain = self.by.is_empty() && self.wire_key.is_none();
         for (call, accumulator) in calls.iter().zip(&mut self.accumulators) {
             let is_plain = match (&call.item, call.function) {
                 (None, _) => accumulator.start_plain(1),
@@ -131,6 +135,9 @@ impl Summary {
     pub fn add(&mut self, other: &Self, calls: &[Call], keep: Keep, pages: &mut Pages<'_>) -> Result<(), Fault> {
         if self.by.len() < other.by.len() {
             self.by.clone_from(&other.by);
+        }
+        if other.wire_key.is_some() && self.wire_key.is_none() {
+            self.wire_key.clone_from(&other.wire_key);
         }
         self.time = self.time.max(other.time);
         self.records = self.records.saturating_add(other.records);
@@ -233,14 +240,16 @@ impl Summary {
     pub fn size_bytes(&self) -> usize {
         let by: usize = self.by.iter().map(|value| size_of::<Value>() + value.weight()).sum();
         let strangers: usize = self.strangers.iter().map(|stranger| stranger.accumulator.size_bytes()).sum();
-        by + strangers + self.accumulators.iter().map(Accumulator::size_bytes).sum::<usize>()
+        let key = self.wire_key.as_deref().map_or(0, WireKey::memory_bytes);
+        by + key + strangers + self.accumulators.iter().map(Accumulator::size_bytes).sum::<usize>()
     }
 
     /// Empty accumulators are left out.
     pub fn encode(&self, calls: &[Call], out: &mut Vec<u8>) {
         let known = self.accumulators.iter().filter(|own| !own.is_empty()).count();
         let strange = self.strangers.iter().filter(|stranger| !stranger.accumulator.is_empty()).count();
-        put(&(self.time, self.records, self.by.len(), known + strange), out);
+        put(&(self.time, self.records, self.by.len() + usize::from(self.wire_key.is_some()), known + strange), out);
+        WireKey::write(self.wire_key.as_deref(), out);
         self.by.iter().for_each(|value| binary::write(value, out));
         let mut write = |tag: &[u8], accumulator: &Accumulator| {
             if !accumulator.is_empty() {
@@ -257,8 +266,12 @@ impl Summary {
         let (by, written): (usize, usize);
         (self.time, self.records, by, written) = take(input)?;
         self.by.clear();
+        self.wire_key = None;
         for _ in 0..by {
-            self.by.push(binary::read(input).ok()?);
+            match WireKey::read(input)? {
+                Some(key) => self.wire_key = Some(key.into()),
+                None => self.by.push(binary::read(input).ok()?),
+            }
         }
         self.accumulators.iter_mut().for_each(Accumulator::clear);
         self.strangers.clear();
