@@ -140,6 +140,8 @@ fn explain(window: &Window, error: &JiterError) -> Fault {
         return Fault::at(window.line(), "the file ends inside the JSON value that starts here; is it cut off?");
     }
     let index = text.floor_char_boundary(error.index);
+    // The `N` of `None` has passed for the start of `NaN`.
+    let index = text[..index].strip_suffix('N').map_or(index, str::len);
     let (line, found) = (window.line_at(index), &text[index..]);
     let mut message = match found.starts_with(['\r', '\n']) {
         true => "invalid JSON: the line ends inside a string".to_owned(),
