@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashMapExt};
@@ -43,6 +44,7 @@ pub struct Directory {
     pub pool: Pool,
     bootstrap: Vec<Address>,
     known: Mutex<Known>,
+    is_redpanda: AtomicBool,
 }
 
 struct Known {
@@ -72,7 +74,8 @@ impl Cluster {
             informant_since: Instant::now(),
             routes: HashMap::new(),
         };
-        let directory = Arc::new(Directory { pool: Pool::new(&dialer), bootstrap, known: Mutex::new(known) });
+        let (pool, known) = (Pool::new(&dialer), Mutex::new(known));
+        let directory = Arc::new(Directory { pool, bootstrap, known, is_redpanda: AtomicBool::new(false) });
         directory.metadata(Some(Vec::new())).await?;
         let (lookups, queue) = mpsc::unbounded_channel();
         let mut task = JoinSet::new();
@@ -184,10 +187,17 @@ impl Directory {
         if response.brokers.is_empty() {
             return Err(retry("the Kafka cluster has no broker that is ready"));
         }
+        let is_redpanda = response.cluster_id.as_ref().is_some_and(|id| id.starts_with("redpanda."));
+        self.is_redpanda.store(is_redpanda, Ordering::Relaxed);
         let mut known = self.known.lock();
         known.brokers = brokers_in(&response);
         known.controller = known.brokers.get(&response.controller_id.0).cloned();
         Ok(response)
+    }
+
+    /// Redpanda tells of itself in the cluster's id.
+    pub fn is_redpanda(&self) -> bool {
+        self.is_redpanda.load(Ordering::Relaxed)
     }
 
     /// The broker that takes changes to topics. Under KRaft any does, and the metadata names one at random.

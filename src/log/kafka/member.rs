@@ -18,6 +18,7 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, sleep_until};
 
 use super::cluster::Cluster;
+use super::codes::refused;
 use super::coordinator::{Coordinator, Key};
 use super::net::{Api, Pool, Terms, decode, millis, text};
 use crate::log::{Joined, LogError, Member, MemberConfig, MemberId, Membership, Recovery, Result};
@@ -29,18 +30,23 @@ const ENVELOPE_VERSION: i16 = 0;
 const BEAT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the leader may take between joining and syncing, if the session is no longer. It makes topics there.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(120);
+const NOT_ON_REDPANDA: &str =
+    "topologies cannot run on Redpanda, which takes no heartbeat or commit while a group rebalances; use Apache Kafka";
 /// Before a static member takes its id back. If another process does have it, one of this one's other members hears so
 /// meanwhile, and this process stops without fencing that one.
 const RETAKE_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct KafkaMember {
     config: MemberConfig,
+    cluster: Arc<Cluster>,
     pool: Arc<Pool>,
     coordinator: Coordinator,
     id: Option<MemberId>,
     /// The generation that the last join gave, under this id.
     generation: Option<i32>,
     claim: Claim,
+    /// It leads a round, and has yet to send the assignments.
+    is_assigning: bool,
     /// A join or a sync was dropped, and the broker serves nothing else on that connection until the round ends.
     blocked: bool,
     /// These two are kept here, so that a caller that keeps dropping `heartbeat` sends no more and misses no answer.
@@ -80,7 +86,19 @@ impl KafkaMember {
         let pool = Arc::new(Pool::new(&cluster.dialer).with_client_id(&config.client_id));
         let coordinator = Coordinator::new(cluster, &pool, Key::Group(config.group.clone()));
         let (claim, next_beat) = (Claim::default(), Instant::now());
-        Self { config, pool, coordinator, id: None, generation: None, claim, blocked: false, next_beat, beat: None }
+        Self {
+            config,
+            cluster: cluster.clone(),
+            is_assigning: false,
+            pool,
+            coordinator,
+            id: None,
+            generation: None,
+            claim,
+            blocked: false,
+            next_beat,
+            beat: None,
+        }
     }
 
     fn joined(&self) -> Result<(&MemberId, i32)> {
@@ -161,11 +179,13 @@ impl Member for KafkaMember {
             all.sort();
             all
         });
+        self.is_assigning = subscriptions.is_some();
         let membership = Membership { group: self.config.group.clone(), member, generation: response.generation_id };
         Ok(Joined { membership, subscriptions })
     }
 
     async fn sync(&mut self, assignments: Vec<(MemberId, Bytes)>) -> Result<Bytes> {
+        self.is_assigning = false;
         let (id, generation) = self.joined()?;
         let assignment = |(member, bytes): (MemberId, Bytes)| {
             SyncGroupRequestAssignment::default().with_member_id(text(&member.0)).with_assignment(envelope(&bytes))
@@ -194,6 +214,7 @@ impl Member for KafkaMember {
             .with_group_instance_id(self.instance_id());
         // A lost reply must leave time for another heartbeat.
         let terms = Terms { limit: Some(self.config.session_timeout / 3), ..Terms::default() };
+        let is_redpanda = self.cluster.directory.is_redpanda();
         self.unblock();
         loop {
             sleep_until(self.next_beat).await;
@@ -207,6 +228,10 @@ impl Member for KafkaMember {
             let (coordinator, response) = beat.await;
             (self.coordinator, self.beat, self.next_beat) = (coordinator, None, Instant::now() + BEAT_INTERVAL);
             match self.judge("stay in", response?.error_code) {
+                // Redpanda says so until the leader has synced, so the same would happen in every round.
+                Err(error) if error.recovery == Recovery::Rejoin && self.is_assigning && is_redpanda => {
+                    return Err(refused(format!("cannot lead {}: {NOT_ON_REDPANDA}", self.coordinator.key)));
+                }
                 Err(error) if error.recovery == Recovery::Rejoin => return Ok(()),
                 outcome => outcome?,
             }

@@ -5,7 +5,6 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
@@ -17,7 +16,7 @@ use kafka_protocol::messages::*;
 use tokio::time::Instant;
 
 use super::cluster::Cluster;
-use super::codes::{retry, unanswered};
+use super::codes::unanswered;
 use super::coordinator::{Coordinator, Key, first_error};
 use super::naming::by_topic;
 use super::net::{Connection, Pool, Terms, millis, text};
@@ -187,25 +186,7 @@ impl Transactions {
     /// Has the group check the membership. Call it only once every record is acknowledged: a writer that passed the
     /// fence first could be replaced, and then write where its successor has already read.
     pub async fn pass(&mut self, fence: Option<&Fence>) -> Result<Cleared> {
-        let Some(fence) = fence else { return Ok(Cleared(())) };
-        let is_put_off = AtomicBool::new(false);
-        let note = |code| {
-            is_put_off.store(code == ResponseError::ConcurrentTransactions.code(), Ordering::Relaxed);
-            code
-        };
-        // Kafka says so only for the moment that markers take. Redpanda does between a join and its sync, which is when
-        // the leader writes the catalog.
-        self.ask_group(fence, note).await.map_err(|error| match error.recovery {
-            Recovery::Retry if is_put_off.into_inner() => retry(format!(
-                "{error}; a broker that takes no commit while its group rebalances, such as Redpanda, cannot run \
-                 topologies"
-            )),
-            _ => error,
-        })
-    }
-
-    /// Each code that the brokers answer with goes through `note`.
-    async fn ask_group(&mut self, Fence { membership, anchor }: &Fence, note: impl Fn(i16) -> i16) -> Result<Cleared> {
+        let Some(Fence { membership, anchor }) = fence else { return Ok(Cleared(())) };
         let key = Key::Group(membership.group.clone());
         // The broker would take this for a writer that uses no group, and check nothing.
         if membership.generation < 0 || membership.member.0.is_empty() {
@@ -218,7 +199,7 @@ impl Transactions {
                 .with_producer_epoch(self.producer.epoch)
                 .with_group_id(text(&membership.group));
             let action = format!("commit for {key} as");
-            self.coordinator.require(&action, self.terms, &request, |r| (note(r.error_code), None)).await?;
+            self.coordinator.require(&action, self.terms, &request, |r| (r.error_code, None)).await?;
         }
         let offset = TxnOffsetCommitRequestPartition::default()
             .with_partition_index(anchor.index as i32)
@@ -235,7 +216,7 @@ impl Transactions {
         let code = |response: &TxnOffsetCommitResponse| Some(response.topics.first()?.partitions.first()?.error_code);
         let group = self.group.take().filter(|group| group.key == key);
         let group = self.group.insert(group.unwrap_or_else(|| Coordinator::new(&self.cluster, &self.pool, key)));
-        let verdict = |response: &TxnOffsetCommitResponse| (note(code(response).unwrap_or(0)), Some(anchor.clone()));
+        let verdict = |response: &TxnOffsetCommitResponse| (code(response).unwrap_or(0), Some(anchor.clone()));
         let response = group.require("commit for", self.terms, &request, verdict).await?;
         code(&response).map(|_| Cleared(())).ok_or_else(|| unanswered(format_args!("cannot commit for {}", group.key)))
     }

@@ -15,6 +15,9 @@ const OLDER: [(ApiKey, i16); 6] = [
     (ApiKey::SyncGroup, 4),
 ];
 
+/// As `tests/kafka/kafka` formats the broker.
+const CLUSTER_ID: &[u8] = b"MDEyMzQ1Njc4OWFiY2RlZg";
+
 /// Changes a reply to ApiVersions, which lists each request as its key, two versions and no tags.
 fn lower(reply: &mut [u8], newest: &[(ApiKey, i16)]) {
     let count = usize::from(reply[10]) - 1;
@@ -63,20 +66,28 @@ async fn a_broker_without_topic_ids_is_refused_with_the_releases_that_have_them(
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/kafka/run"]
-async fn a_broker_that_takes_no_commit_during_a_rebalance_is_named() {
-    let (proxy, _, f) = behind_proxy(&[]).await;
-    let [partition] = f.create("t", TopicKind::Events).await;
-    let leader = Peer::new(&f, "a", LONG).join().await.unwrap().membership;
-    drop(f.writer("w").await);
-    let impatient = connect(&proxy.address(), &[("default.api.timeout.ms", "2000")]).await.0;
-    let mut writer = f.through(impatient).writer("w").await;
-    // The partition's code comes last, but for three empty lists of tags.
-    let busy = |reply: &mut [u8]| {
-        let at = reply.len() - 5;
-        reply[at..at + 2].copy_from_slice(&ResponseError::ConcurrentTransactions.code().to_be_bytes());
+async fn a_leader_that_redpanda_interrupts_says_that_topologies_cannot_run_there() {
+    let rename = |reply: &mut [u8]| {
+        let at = memchr::memmem::find(reply, CLUSTER_ID).unwrap();
+        reply[at..][..9].copy_from_slice(b"redpanda.");
     };
-    proxy.rule(move |api| if api == ApiKey::TxnOffsetCommit { Fate::Edit(busy) } else { Fate::Pass });
-    let error = write_as(&leader, &mut writer, &partition, "no").await.unwrap_err();
-    assert!(error.message.contains("Redpanda"), "{error}");
-    assert_eq!(f.read(&partition).await, "");
+    // The code comes last, but for an empty list of tags.
+    let interrupt = |reply: &mut [u8]| {
+        let at = reply.len() - 3;
+        reply[at..][..2].copy_from_slice(&ResponseError::RebalanceInProgress.code().to_be_bytes());
+    };
+    for is_redpanda in [false, true] {
+        let proxy = Proxy::before(&[support::address(0)]);
+        proxy.rule(move |api| match api {
+            ApiKey::Metadata if is_redpanda => Fate::Edit(rename),
+            ApiKey::Heartbeat => Fate::Edit(interrupt),
+            _ => Fate::Pass,
+        });
+        let mut peer = Peer::new(&connect(&proxy.address(), &[]).await.1, "a", LONG);
+        peer.settle().await;
+        peer.member.heartbeat().await.unwrap();
+        peer.join().await.unwrap();
+        let outcome = peer.member.heartbeat().await;
+        assert_eq!(outcome.is_err_and(|error| error.message.contains("cannot run on Redpanda")), is_redpanda);
+    }
 }
