@@ -203,6 +203,13 @@ impl Context<'_> {
         if self.place.has_one_origin { self.place.clock.time.max(record.clock) } else { self.place.clock.time }
     }
 
+    /// Like [`Self::clock_at`], but no further than live partitions that are a little behind have come.
+    pub fn cautious_clock_at(&self, record: &Record<'_>) -> Millis {
+        let merge = &self.work.reorders[self.state_index()];
+        let limit = if merge.is_in_order { Millis::MAX } else { merge.complete_until };
+        self.clock_at(record).min(limit.max(self.place.clock.time))
+    }
+
     /// The place of `record` in event-time order.
     #[inline]
     pub fn order_of(&self, record: &Record<'_>) -> OrderKey {

@@ -6,9 +6,9 @@ use petgraph::Direction::Incoming;
 use petgraph::graph::NodeIndex;
 use petgraph::visit::EdgeRef;
 
-use super::Target;
 use super::builder::{Drafts, Link, Role};
-use crate::model::{Input, Name, Sizing};
+use super::{Plan, Target};
+use crate::model::{Input, Millis, Name, Sizing};
 use crate::operator::OrderUse;
 
 /// All that feeds one `fold`, `dedupe` or `call`.
@@ -25,6 +25,13 @@ pub struct Upstream {
 }
 
 impl Upstream {
+    /// The longest `idle_after` among the sources.
+    pub fn idle_after(&self, plan: &Plan) -> Millis {
+        let is_upstream = |input: &Input| self.local.contains(input) || self.remote[0].contains(input);
+        let sources = plan.sources().iter().filter(|source| source.inputs.iter().any(is_upstream));
+        sources.map(|source| source.idle_after).max().unwrap_or(0)
+    }
+
     /// Whether records reach the step in order without waiting.
     pub fn is_in_order(&self, sizing: &Sizing) -> bool {
         self.only_way.as_ref().is_some_and(|senders| senders.iter().all(|stage| sizing.tasks_of(stage) <= 1))

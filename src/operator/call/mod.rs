@@ -50,7 +50,7 @@ impl Call {
             return self.run(event, None, cx);
         }
         // Otherwise the order of a key's events and timers would depend on where a slice ends.
-        let (key, clock) = (storable_key(event.key)?, cx.clock_at(event));
+        let (key, clock) = (storable_key(event.key)?, cx.cautious_clock_at(event));
         self.catch_up(key, clock, None, cx)?;
         self.run(event, None, cx)?;
         if self.floor.applies_at(clock, cx) {

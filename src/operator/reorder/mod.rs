@@ -24,6 +24,11 @@ pub struct ReorderControl {
     pub limit: Option<OrderKey>,
     /// From the task: its inputs that lead here, to name where a record was read if it fails later.
     pub inputs: Vec<Partition>,
+    /// From the task: how long its sources may be silent before they are idle.
+    pub idle_after: Millis,
+    /// No partition is expected to bring a record with an earlier clock: the slowest has passed this time, or it is so
+    /// long ago that a live partition would have sent the record by now.
+    pub complete_until: Millis,
     /// How many records wait.
     pub waiting: u64,
     /// The lowest and highest keys among them.
@@ -140,7 +145,8 @@ impl Operator for Reorder {
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
         let (state, clock) = (cx.state_index(), cx.clock().time);
-        let ReorderControl { is_in_order, limit, .. } = cx.work.reorders[state];
+        let ReorderControl { is_in_order, limit, idle_after, .. } = cx.work.reorders[state];
+        cx.work.reorders[state].complete_until = clock.max(cx.work.now.saturating_sub(idle_after));
         // An earlier step of this task may hold records too, which the task's limit takes no account of.
         let held_before = if is_in_order { OrderKey::LAST } else { cx.held_before() };
         let limit = if is_in_order { Some(OrderKey::LAST) } else { limit };

@@ -26,6 +26,7 @@ impl Task {
             let inputs: Vec<_> = inputs.collect();
             controls[state] = ReorderControl {
                 inputs: inputs.iter().map(|at| self.inputs[*at].describe().partition).collect(),
+                idle_after: upstream.idle_after(&self.plan),
                 ..ReorderControl::default()
             };
             if upstream.feeds_lookup {

@@ -60,13 +60,17 @@ impl Processor for Obey {
 }
 
 fn compile(steps: &str, rest: &str) -> Result<Topology, String> {
+    compile_with("", steps, rest)
+}
+
+fn compile_with(source: &str, steps: &str, rest: &str) -> Result<Topology, String> {
     let extensions = Extensions::new()
         .processor("sums", |sums: Sums| if sums.size > 0 { Ok(sums) } else { Err("`size` must be positive".into()) })
         .processor("obey", |()| Ok(Obey))
         .processor("broken", |()| -> Result<Obey, Error> { panic!("told to") })
         .function("ratio", |a: i64, b: i64| Ok(json!({"ratio": a / b})));
     let file = format!(
-        "name: t\nsources: {{in: {{topic: in}}}}\nflows: {{f: {{from: in, steps: [{steps}], to: out}}}}\n{rest}"
+        "name: t\nsources: {{in: {{topic: in, {source}}}}}\nflows: {{f: {{from: in, steps: [{steps}], to: out}}}}\n{rest}"
     );
     Topology::from_yaml_with(&file, &extensions).map_err(|mistake| mistake.to_string())
 }
@@ -75,13 +79,15 @@ const OBEY: &str = "call: {processor: obey, id: s}";
 
 #[test]
 fn a_store_and_timers_agree_with_their_model_whatever_the_speeds_and_restarts() {
-    let topology = compile("key_by: value % 5, call: {processor: sums, id: s, with: {size: 20}}", "").unwrap();
+    // The times are long past, so only this `idle_after` makes the partitions count as live.
+    let steps = "key_by: value % 5, call: {processor: sums, id: s, with: {size: 20}}";
+    let topology = compile_with("idle_after: 36500d", steps, "").unwrap();
     for seed in seeds(16) {
         let (mut random, mut sums) = (Rng::with_seed(seed), BTreeMap::<_, i64>::new());
         let mut partition = |_| {
             let pace = random.i64(1..9);
             let mut event = |n: i64| {
-                let (time, number) = (n * pace - 50, random.i64(0..100));
+                let (time, number) = (n * pace + 50, random.i64(0..100));
                 *sums.entry(((number % 5).to_string(), time - time.rem_euclid(20) + 19)).or_default() += number;
                 record("own", time, &number.to_string())
             };

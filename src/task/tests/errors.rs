@@ -130,7 +130,7 @@ fn foreign_and_newer_records_in_internal_topics_are_refused_by_name() {
     let topology =
         topology("", " f: {from: in, steps: [aggregate: {id: n, by: value, fields: {n: count()}}], to: out}");
     for (role, value, words) in [
-        ("repartition", "\x02", "format version 2"),
+        ("repartition", "\x03", "format version 3"),
         ("changelog", "\x03", "format version 3"),
         ("changelog", "", "not a changelog"),
     ] {

@@ -37,7 +37,7 @@ fn side(random: &mut Rng, partitions: u32, is_placed: bool) -> Vec<Vec<Event>> {
             let key = keys.get(if random.bool() { 0 } else { random.usize(..14) }).cloned();
             (
                 key,
-                i64::from(n) * pace - if random.u8(..6) == 0 { random.i64(0..200) } else { random.i64(0..45) },
+                200 + i64::from(n) * pace - if random.u8(..6) == 0 { random.i64(0..200) } else { random.i64(0..45) },
                 index * 1000 + n,
             )
         };

@@ -20,7 +20,7 @@ fn partitions(random: &mut Rng, count: u32, disorder: Millis) -> Vec<Vec<Event>>
     let mut partition = |index| {
         let pace = random.i64(2..14);
         let mut event =
-            |n| (format!("g{index}-{}", random.u8(..4)), n * pace - random.i64(0..=disorder), random.i64(0..9));
+            |n| (format!("g{index}-{}", random.u8(..4)), 100 + n * pace - random.i64(0..=disorder), random.i64(0..9));
         (0..90).map(&mut event).collect()
     };
     (0..count).map(&mut partition).collect()

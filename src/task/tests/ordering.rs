@@ -173,7 +173,7 @@ fn a_failed_partition_holds_the_step_and_slows_the_others_until_it_goes_on() {
         assert!(rig.settle().is_err());
         rig.now += 100;
     }
-    assert_eq!(values(&rig, "out"), ["0"]);
+    assert_eq!(values(&rig, "out"), ["0", "1"]);
     let queues = rig.tasks.iter().flat_map(|task| task.report().queues);
     let queue = queues.max_by_key(|queue| queue.waiting).unwrap();
     assert_eq!((queue.waits_for.unwrap().to_string(), queue.is_stalled), ("in/0".to_owned(), true));
@@ -191,7 +191,7 @@ fn a_failed_partition_holds_the_step_and_slows_the_others_until_it_goes_on() {
 
 #[test]
 fn a_record_that_fails_after_it_has_waited_stops_its_task_there_and_can_be_skipped() {
-    let mut rig = start(&listing("", "value.n + 0 / (value.n - 4)"), 2);
+    let mut rig = start(&listing("", "value.n == 4 ? value.absent : value.n"), 2);
     send_numbers(&mut rig, 0, [2, 4, 6]);
     send_numbers(&mut rig, 1, [1, 3, 5]);
     for _ in 0..2 {
