@@ -62,7 +62,7 @@ fn a_failed_task_holds_the_step_and_status_names_its_partition() {
     let process = sandbox.start("");
     let status = eventually("the step to say what it waits for", || {
         let status = sandbox.run(&format!("status t --url {}", process.url())).ok();
-        status.contains("in/2 (").then_some(status)
+        status.contains("topic `in` partition 2 (").then_some(status)
     });
     assert!(status.contains("records wait"), "{status}");
     assert_eq!(results(&sandbox), Vec::from_iter(0..=46));
@@ -84,7 +84,7 @@ fn a_parked_task_holds_the_step_until_its_file_comes() {
         listing(IN, "").replace("by: {}", "by: value.n % 20").replace("to: out", "to: {topic: out, partitions: 1}");
     sandbox.save("a/t.yaml", &topology);
     let reason = eventually("a reason", || a.status().topology("t")?.reason.clone().filter(|it| it.contains("unread")));
-    assert!(reason.starts_with("`last` waits for in/"), "{reason}");
+    assert!(reason.starts_with("`last` waits for topic `in` partition"), "{reason}");
     assert_eq!(results(&sandbox), [0; 0]);
 
     sandbox.save("b/t.yaml", &topology);

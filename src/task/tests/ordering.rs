@@ -176,7 +176,7 @@ fn a_failed_partition_holds_the_step_and_slows_the_others_until_it_goes_on() {
     assert_eq!(values(&rig, "out"), ["0", "1"]);
     let queues = rig.tasks.iter().flat_map(|task| task.report().queues);
     let queue = queues.max_by_key(|queue| queue.waiting).unwrap();
-    assert_eq!((queue.waits_for.unwrap().to_string(), queue.is_stalled), ("in/0".to_owned(), true));
+    assert_eq!((queue.waits_for.unwrap().to_string(), queue.is_stalled), ("topic `in` partition 0".to_owned(), true));
     assert!((1..300).contains(&queue.waiting), "{} of 3000 wait", queue.waiting);
     assert!(rig.tasks.iter().all(|task| task.failure().is_some() || task.is_blocked_or_settled()));
 
