@@ -72,7 +72,7 @@ async fn run(brokers: &str, thread: u32, threads: u32) -> Outcome<()> {
     let (input, output) = (Topic::new("bids"), Topic::new("filter-out"));
     let name = format!("floor-{thread}-of-{threads}");
     let progress = Partition::new(&Topic::new(&name), 0);
-    let spec = TopicSpec { topic: progress.topic.clone(), partitions: 1, kind: TopicKind::Control };
+    let spec = TopicSpec::new(progress.topic.clone(), 1, TopicKind::Control);
     only(log.ensure_topics(&[spec]).await?)??;
     let partitions = only(log.describe_topics(std::slice::from_ref(&input)).await?)??.partitions;
     let mut writer = log.writer(&name, TRANSACTION_TIMEOUT).await?;

@@ -13,4 +13,4 @@ sources:
         total: round(random() * 200)
 
 flows:
-  placed: {from: shop, to: orders}
+  placed: {from: shop, to: {topic: orders, retention: 1d}}

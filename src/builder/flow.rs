@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Aggregate, Call, Dedupe, Fold, Format, Join, KeyFormat, Lookup};
+use crate::model::Retention;
 
 /// Records from somewhere, through steps in the order of the calls, to any number of outputs.
 #[derive(Clone, Debug)]
@@ -136,6 +137,9 @@ impl Sink {
         key_format(format: KeyFormat) => "key_format": json!(format);
         /// How many partitions a missing topic is created with.
         partitions(count: u32) => "partitions": count;
+        /// How long the topic keeps a record: a `Duration`, or [`Retention::Forever`]. One that exists is only ever
+        /// made to keep them longer.
+        retention(retention: impl Into<Retention>) => "retention": Into::<Retention>::into(retention).to_string();
     }
 }
 

@@ -24,7 +24,8 @@ flows:
     from: [a, b]
     steps: [filter: "!value.a", map: {a: [1, value.a]}, set: {b.c: vars.least}, drop: [a], flat_map: value.b,
             key_by: value, set_headers: {h: key}, log: key]
-    to: [out, {topic: raw, format: bytes, key_format: json, partitions: 3}, {topic_from: key, allow: "x.*"}]
+    to: [out, {topic: raw, format: bytes, key_format: json, partitions: 3, retention: 1s},
+      {topic_from: key, allow: "x.*"}]
   stateful:
     from: t
     steps:
@@ -55,7 +56,11 @@ fn everything() -> TopologyBuilder {
         .set_headers([("h", "key")])
         .log("key")
         .to("out")
-        .to(Sink::topic("raw").format(Format::Bytes).key_format(KeyFormat::Encoded(Format::Json)).partitions(3))
+        .to(Sink::topic("raw")
+            .format(Format::Bytes)
+            .key_format(KeyFormat::Encoded(Format::Json))
+            .partitions(3)
+            .retention(SECOND))
         .to(Sink::topic_from("key", "x.*"));
     let tumbling = Window::tumbling(SECOND).zone("UTC").grace(2 * SECOND);
     let stateful = Flow::from("t")

@@ -1,4 +1,4 @@
-//! Topics as a user sees them: list, create, produce and consume, the same on every log.
+//! Topics as a user sees them: list, create, change, produce and consume, the same on every log.
 //!
 //! What a [`Producer`] sends becomes visible all at once or never, and a [`Consumer`] sees only committed records.
 //!
@@ -39,6 +39,7 @@ pub use producer::Producer;
 
 pub use crate::input::{InputRecord, OutputRecord};
 use crate::log::{Log, Position, Recovery, TopicKind, TopicSpec};
+pub use crate::model::Retention;
 use crate::model::{Offset, Partition, Topic, TopicInfo};
 
 /// More than this in one topic is a slip of the keyboard, and would take a log very long to create.
@@ -61,6 +62,9 @@ pub struct TopicSummary {
     /// How many offsets its partitions span, which is at least its number of records: compaction and Kafka's
     /// transaction markers leave gaps. `None` if a partition did not answer.
     pub offsets: Option<u64>,
+    /// The age in milliseconds at which it deletes a record, if it is known to have one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention_ms: Option<u64>,
 }
 
 impl Client {
@@ -91,7 +95,12 @@ impl Client {
         let mut spans = starts.into_iter().zip(ends).map(|(start, end)| Some(start.ok()?.distance_to(end.ok()?)));
         let summarize = |(topic, info): (&Topic, TopicInfo)| {
             let spans: Vec<_> = spans.by_ref().take(info.partitions as usize).collect();
-            TopicSummary { name: topic.to_string(), partitions: info.partitions, offsets: spans.into_iter().sum() }
+            TopicSummary {
+                name: topic.to_string(),
+                partitions: info.partitions,
+                offsets: spans.into_iter().sum(),
+                retention_ms: info.retention.and_then(Retention::millis).map(i64::unsigned_abs),
+            }
         };
         Ok(topics.into_iter().map(summarize).collect())
     }
@@ -99,20 +108,58 @@ impl Client {
     /// Creates a topic. Returns false if it exists already with that many partitions; with another number, that is an
     /// error. A `compacted` topic keeps the latest record of each key for ever, as the rows of a table need.
     pub async fn create_topic(&self, name: &str, partitions: u32, compacted: bool) -> Result<bool, ClientError> {
+        self.create(name, partitions, compacted, None).await
+    }
+
+    /// Like [`Self::create_topic`], for a topic with its own `retention`. If it exists with another, that is an error.
+    ///
+    /// Without one, the embedded log keeps a topic's records for ever, and Kafka takes the broker's default.
+    pub async fn create_topic_with_retention(
+        &self,
+        name: &str,
+        partitions: u32,
+        compacted: bool,
+        retention: Retention,
+    ) -> Result<bool, ClientError> {
+        self.create(name, partitions, compacted, Some(checked(retention)?)).await
+    }
+
+    async fn create(
+        &self,
+        name: &str,
+        partitions: u32,
+        compacted: bool,
+        retention: Option<Retention>,
+    ) -> Result<bool, ClientError> {
         let topic = parse_topic(name)?;
         let existed = self.describe(&topic).await.is_ok();
-        let info = self.ensure(&topic, partitions, if compacted { TopicKind::Rows } else { TopicKind::Events }).await?;
+        let kind = if compacted { TopicKind::Rows } else { TopicKind::Events };
+        let info = self.ensure(TopicSpec { topic: topic.clone(), partitions, kind, retention }).await?;
         if info.partitions != partitions {
             let message = format!("topic `{topic}` exists with {} partitions, not {partitions}", info.partitions);
             return Err(ClientError::Invalid(message));
         }
+        if let Some((present, wanted)) = info.retention.zip(retention).filter(|(present, wanted)| present != wanted) {
+            return Err(ClientError::Invalid(format!(
+                "topic `{topic}` exists with a retention of {present}, not {wanted}; `anabranch topics alter` changes it"
+            )));
+        }
         Ok(!existed)
+    }
+
+    /// Sets how long a topic keeps its records. Those that are older already are soon deleted.
+    pub async fn set_retention(&self, name: &str, retention: Retention) -> Result<(), ClientError> {
+        let topic = parse_topic(name)?;
+        match self.log.set_retention(&topic, checked(retention)?).await {
+            Err(error) if error.recovery == Recovery::MissingTopic => Err(ClientError::MissingTopic(topic.to_string())),
+            outcome => Ok(outcome?),
+        }
     }
 
     /// Begins one transaction on a topic, which is created with `partitions` if it is missing.
     pub async fn producer(&self, name: &str, partitions: u32) -> Result<Producer, ClientError> {
         let topic = parse_topic(name)?;
-        let info = self.ensure(&topic, partitions, TopicKind::Events).await?;
+        let info = self.ensure(TopicSpec::new(topic.clone(), partitions, TopicKind::Events)).await?;
         Producer::open(&*self.log, topic, &info).await
     }
 
@@ -129,7 +176,8 @@ impl Client {
             }
         };
         let starts = self.offsets(&partitions, Position::Earliest).await?;
-        let ends = self.offsets(&partitions, Position::End).await?;
+        let end = if options.from == ConsumeFrom::Latest { Position::Latest } else { Position::End };
+        let ends = self.offsets(&partitions, end).await?;
         let ranges = starts.into_iter().zip(ends).map(|(start, end)| start..end);
         Ok(Consumer::new(&self.log, partitions.into_iter().zip(ranges), options))
     }
@@ -145,13 +193,14 @@ impl Client {
         }
     }
 
-    async fn ensure(&self, topic: &Topic, partitions: u32, kind: TopicKind) -> Result<TopicInfo, ClientError> {
+    async fn ensure(&self, spec: TopicSpec) -> Result<TopicInfo, ClientError> {
+        let partitions = spec.partitions;
         if !(1..=MAX_PARTITIONS).contains(&partitions) {
             return Err(ClientError::Invalid(format!(
                 "a topic has 1 to {MAX_PARTITIONS} partitions, not {partitions}"
             )));
         }
-        Ok(only_answer(self.log.ensure_topics(&[TopicSpec { topic: topic.clone(), partitions, kind }]).await?)?)
+        Ok(only_answer(self.log.ensure_topics(&[spec]).await?)?)
     }
 }
 
@@ -162,6 +211,14 @@ pub fn check_topic_name(name: &str) -> Result<(), ClientError> {
 
 fn parse_topic(name: &str) -> Result<Topic, ClientError> {
     Topic::parse(name).map_err(ClientError::Invalid)
+}
+
+/// In whole milliseconds, as the logs keep it.
+fn checked(retention: Retention) -> Result<Retention, ClientError> {
+    match retention.millis() {
+        Some(0) => Err(ClientError::Invalid("a retention must be longer than zero; `forever` deletes nothing".into())),
+        age => Ok(Retention::from_millis(age)),
+    }
 }
 
 fn partitions_of(topic: &Topic, info: &TopicInfo) -> impl Iterator<Item = Partition> {

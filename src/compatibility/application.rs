@@ -28,13 +28,15 @@ async fn resume(age: Millis, run: impl AsyncFnOnce(&Stopped)) {
     let (fresh, copy) = (Stopped::since(MINUTE).await, Stopped::since(age).await);
     let mut output = fresh.output().await;
     if age == DECADE {
-        // Compaction is due before retention, and so has been done by then too.
+        // All other clean-up is due before this, and so has been done by the time that the input has gone.
+        copy.client.set_retention("orders", Duration::from_secs(3600).into()).await.unwrap();
         let expiry = async {
             while !copy.records("orders").await.is_empty() {
                 sleep(Duration::from_millis(200)).await;
             }
         };
         timeout(PATIENCE, expiry).await.expect("the old input never expired");
+        assert_eq!(copy.output().await.len(), output.len(), "topics without a retention keep their events");
     }
     let rest = fs::read_to_string(v1().join("rest.jsonl")).unwrap();
     let rest: Vec<Line> = rest.lines().map(|line| serde_json::from_str(line).unwrap()).collect();

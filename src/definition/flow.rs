@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{At, Expression, Format, KeyFormat, Located, Step};
-use crate::model::{Name, Topic};
+use crate::model::{Name, Retention, Topic};
 
 /// An entry of `flows`.
 #[derive(Clone, Debug, Serialize)]
@@ -36,6 +36,9 @@ pub enum Destination {
         topic: Topic,
         /// How many to create a missing topic with; at least 1.
         partitions: Option<u32>,
+        /// Left out of the digest when it is absent, so that such a file's revision does not depend on the option.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        retention: Option<Retention>,
     },
     /// `topic_from`: an existing topic, picked for each record.
     Computed {

@@ -68,6 +68,9 @@ definitions:
           <<: *formats
           topic: *topic
           partitions: {<<: *count, description: "How many partitions it is created with, if it is missing."}
+          retention:
+            description: How long the topic keeps a record. One that exists is only ever made to keep them longer.
+            anyOf: [*duration, {const: forever}]
           topic_from: {<<: *expression, description: Picks an existing topic for each record.}
           allow: {type: string, description: The regular expression that a picked topic must match.}
   step:

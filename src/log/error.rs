@@ -40,6 +40,12 @@ impl LogError {
         Self { recovery, topic: None, message: message.into() }
     }
 
+    /// The refusal to give an internal topic a retention.
+    pub(super) fn internal_retention(topic: &Topic) -> Self {
+        let message = format!("topic `{topic}` is internal, and a retention would lose an application's state");
+        Self::new(Recovery::Refused, message).in_topic(topic)
+    }
+
     pub fn in_topic(self, topic: &Topic) -> Self {
         Self { topic: Some(topic.clone()), ..self }
     }

@@ -18,7 +18,7 @@ use bytes::Bytes;
 
 pub use error::{LogError, Recovery};
 
-use crate::model::{Millis, Offset, Partition, Topic, TopicId, TopicInfo};
+use crate::model::{Millis, Offset, Partition, Retention, Topic, TopicId, TopicInfo};
 use crate::record::batch::{Batch, Chunk};
 
 pub type Result<T> = std::result::Result<T, LogError>;
@@ -37,6 +37,9 @@ pub trait Log: Send + Sync {
 
     /// Creates those that are missing and describes all, one answer per spec. They can be used once this returns.
     async fn ensure_topics(&self, specs: &[TopicSpec]) -> Result<Vec<Result<TopicInfo>>>;
+
+    /// Sets how long a user's topic keeps records, those that it has too. An internal topic is refused.
+    async fn set_retention(&self, topic: &Topic, retention: Retention) -> Result<()>;
 
     /// Deletes those that still exist with these ids. A topic that was made anew under the name is left alone.
     async fn delete_topics(&self, topics: &[(Topic, TopicId)]) -> Result<()>;
@@ -118,13 +121,21 @@ pub struct TopicSpec {
     pub topic: Topic,
     pub partitions: u32,
     pub kind: TopicKind,
+    /// Of a user's topic. Without it, the embedded log keeps records for ever, and Kafka takes the broker's default.
+    pub retention: Option<Retention>,
+}
+
+impl TopicSpec {
+    pub fn new(topic: Topic, partitions: u32, kind: TopicKind) -> Self {
+        Self { topic, partitions, kind, retention: None }
+    }
 }
 
 /// What a topic holds, which decides its clean-up. An internal topic that exists with other settings, such that it
 /// could lose records, or with another partition count, is `Recovery::Refused`. A user's topic is taken as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TopicKind {
-    /// A user's events, with the log's usual retention.
+    /// A user's events.
     Events,
     /// A user's rows, compacted.
     Rows,
@@ -142,6 +153,9 @@ pub enum Position {
     Earliest,
     /// The high watermark, open transactions included. Reading up to it sees every commit that has been decided.
     End,
+    /// Where a reader of only new records begins: the end, or else the first record of the oldest open transaction,
+    /// which may yet commit.
+    Latest,
     /// The first record with at least this timestamp, or the end.
     Time(Millis),
 }

@@ -23,7 +23,7 @@ pub use layout::{Input, Layout, Sizing, StageLayout, StateSignature};
 pub use order::OrderKey;
 pub use progress::Progress;
 pub use timestamps::{ClockMove, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, Timestamps};
-pub use topics::{InternalTopics, TopicInfo};
+pub use topics::{InternalTopics, RecordRules, Retention, TopicInfo};
 
 /// A time in milliseconds since the Unix epoch, or a span of milliseconds.
 pub type Millis = i64;

@@ -331,6 +331,7 @@ impl Context<'_> {
         headers: WireHeaders<'_>,
     ) -> Result<u32, ValueError> {
         self.spend_on_bytes(key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.len_bytes())?;
+        self.work.outbox.check(output, time, key.is_some(), self.work.now)?;
         let partition = self.work.outbox.place(output, key, self.work.task.partition);
         self.work.outbox.write(output, partition, time, key, value, headers).map(|()| partition)
     }

@@ -1,7 +1,7 @@
 //! What the open epoch has written.
 
 use super::route::Routes;
-use crate::model::{Millis, Partition, Topic, TopicInfo};
+use crate::model::{Millis, Partition, RecordRules, Topic, TopicInfo};
 use crate::record::batch::{Batch, BatchWriter, Compression, WireHeaders};
 use crate::record::{ValueError, partition_for};
 
@@ -45,6 +45,19 @@ impl Outbox {
 
     pub fn partitions(&self, output: usize) -> u32 {
         self.outputs[output].info.partitions
+    }
+
+    pub fn rules(&self, output: usize) -> RecordRules {
+        self.outputs[output].info.rules
+    }
+
+    /// Refuses a record that its topic would, while that can still be blamed on the record.
+    #[inline]
+    pub fn check(&self, output: usize, time: Millis, has_key: bool, now: Millis) -> Result<(), ValueError> {
+        let Output { topic, info, .. } = &self.outputs[output];
+        info.rules
+            .check(time, has_key, now)
+            .map_err(|rule| ValueError::new(format!("topic `{topic}` refuses the record: {rule}")))
     }
 
     /// The partition for `key` or, with none, for the input partition `own`.

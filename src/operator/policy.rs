@@ -1,5 +1,6 @@
 //! What becomes of a record that fails, or comes late.
 
+use super::context::Reading;
 use super::{Context, Failure, Fault, Record};
 use crate::format::{self, Json};
 use crate::model::{Millis, Name, Offset};
@@ -91,34 +92,61 @@ impl Context<'_> {
 
     fn dead_letter(&mut self, record: &Record<'_>, failure: &Failure) -> Result<(), Fault> {
         let Policy::DeadLetter { output, payload } = self.work.policy else { return Ok(()) };
-        let mut buffer = Vec::new();
+        let (mut buffer, mut omission) = (Vec::new(), None);
         let own_key = record.wire_key.map(|key| &key.bytes[..]).or(record.key);
-        let (time, key, value, headers) = match (record.original, record.value) {
+        let (own_time, key, value, headers) = match (record.original, record.value) {
             (Some(read), _) => (read.timestamp, read.key, read.value, read.headers),
             (None, Body::Raw(raw)) => (record.time, own_key, Some(raw.bytes), record.headers),
-            // What JSON cannot hold, such as NaN, is left out: the letter matters more.
             (None, _) => {
-                let value = format::encode(&Json, &record.value, &mut buffer).unwrap_or_default();
+                // The letter matters more than a value that JSON cannot hold, such as NaN.
+                let value = format::encode(&Json, &record.value, &mut buffer).unwrap_or_else(|error| {
+                    omission = payload.then(|| self.work.secrets.hide(format!("the value is left out: {error}")));
+                    None
+                });
                 (record.time, own_key, value, record.headers)
             }
         };
         let (key, value) = if payload { (key, value) } else { (None, None) };
-        let (full, bare) = (self.error_headers(headers, failure), self.error_headers(WireHeaders::default(), failure));
-        // One record can fail once for each item of a list. The step that makes the items notices the excess.
-        let _may_exceed =
-            self.spend_on_bytes(key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + full.as_wire().len_bytes());
-        let (outbox, own) = (&mut self.work.outbox, self.work.task.partition);
-        let mut write = |key, value, headers: &HeadersBuf| {
-            outbox.write(output, outbox.place(output, key, own), time, key, value, headers.as_wire())
+
+        // The rule that an output had against the record must not keep its dead letter out too.
+        let (rules, now) = (self.work.outbox.rules(output), self.work.now);
+        let refused_time = rules.check_time(own_time, now).is_err().then(|| own_time.to_string());
+        let time = if refused_time.is_some() { now } else { own_time };
+        let Reading { partition, offset, .. } = &self.work.reading;
+        let place = rules.needs_key.then(|| format!("{}/{}/{offset}", partition.topic, partition.index));
+
+        let mut write = |key: Option<&[u8]>, value: Option<&[u8]>, own: WireHeaders<'_>, omission: Option<&str>| {
+            let headers = self.error_headers(own, failure, refused_time.as_deref(), omission);
+            // One record can fail once for each item of a list. The step that makes the items notices the excess.
+            let bytes = key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.as_wire().len_bytes();
+            let _may_exceed = self.spend_on_bytes(bytes);
+            let (key, outbox) = (key.or(place.as_ref().map(String::as_bytes)), &mut self.work.outbox);
+            let partition = outbox.place(output, key, self.work.task.partition);
+            outbox.write(output, partition, time, key, value, headers.as_wire())
         };
-        // A record that is too large for this topic too is sent without its content; the headers say where it is.
-        let written = write(key, value, &full).or_else(|_| write(None, None, &bare));
+        let mut written = write(key, value, headers, omission.as_deref());
+        if let Err(error) = &written {
+            omission = Some(format!("the key, value and headers are left out: {error}"));
+            written = write(None, None, WireHeaders::default(), omission.as_deref());
+        }
         written.map_err(|error| self.stop(format_args!("{}; and its dead letter is {error}", failure.cause)))?;
         self.work.counters.dead_lettered += 1;
+
+        // Each of these may be a loss of data, so none is held back as other warnings are.
+        if let Some(omission) = omission.filter(|_| !self.work.replaying && self.work.quiet_until != Millis::MAX) {
+            let (task, Reading { partition, offset, .. }) = (&self.work.task, &self.work.reading);
+            tracing::warn!("{task}: in the dead letter for {partition} offset {offset}, {omission}");
+        }
         Ok(())
     }
 
-    fn error_headers(&self, own: WireHeaders<'_>, failure: &Failure) -> HeadersBuf {
+    fn error_headers(
+        &self,
+        own: WireHeaders<'_>,
+        failure: &Failure,
+        refused_time: Option<&str>,
+        omission: Option<&str>,
+    ) -> HeadersBuf {
         let reading = &self.work.reading;
         let (partition, offset) = (reading.partition.index.to_string(), reading.offset.to_string());
         let added = [
@@ -129,6 +157,8 @@ impl Context<'_> {
             ("error.topic", Some(reading.partition.topic.as_str())),
             ("error.partition", Some(&partition)),
             ("error.offset", Some(&offset)),
+            ("error.timestamp", refused_time),
+            ("error.omitted", omission),
         ];
         let mut headers = HeadersBuf::default();
         for (name, value) in own.iter().filter(|(name, _)| added.iter().all(|(ours, _)| ours.as_bytes() != *name)) {

@@ -99,15 +99,16 @@ fn outputs(definition: &Definition, graph: &Drafts) -> BTreeMap<Topic, Output> {
     });
     let dead_letters = match &definition.errors {
         ErrorPolicy::DeadLetter { topic, .. } => {
-            Some(Output { topic: topic.value.clone(), partitions: None, rows: false, encoding: None })
+            Some(Output { topic: topic.value.clone(), partitions: None, retention: None, rows: false, encoding: None })
         }
         _ => None,
     };
     let mut outputs = BTreeMap::new();
     for output in written.chain(dead_letters) {
-        let (partitions, rows) = (output.partitions, output.rows);
+        let (partitions, retention, rows) = (output.partitions, output.retention, output.rows);
         let known = outputs.entry(output.topic.clone()).or_insert(output);
         (known.partitions, known.rows) = (known.partitions.max(partitions), known.rows && rows);
+        known.retention = known.retention.max(retention);
     }
     outputs
 }

@@ -110,13 +110,12 @@ impl Builder<'_> {
 
     fn sink(&mut self, input: &Stream, sink: &definition::Sink, site: &Site) -> Result<()> {
         let encoding = self.encoding(&sink.key_format, &sink.format, true)?;
-        let (topic, partitions) = match &sink.destination {
-            Destination::Topic { topic, partitions } => (topic, partitions),
+        let (topic, partitions, retention) = match &sink.destination {
+            Destination::Topic { topic, partitions, retention } => (topic.clone(), *partitions, *retention),
             Destination::Computed { topic_from, allow } => return self.route(input, topic_from, allow, encoding, site),
         };
         let operator = Sink::new(encoding.value.clone(), encoding.key.clone());
-        let output =
-            Output { topic: topic.clone(), partitions: *partitions, rows: input.rows, encoding: Some(encoding) };
+        let output = Output { topic, partitions, retention, rows: input.rows, encoding: Some(encoding) };
         self.add(&[(input, Port::default())], site, Role::Writer(Target::Topic(output)), operator).map(drop)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Encoding;
 use super::stream::Lineage;
 use crate::definition::Start;
-use crate::model::{Input, InternalTopics, Millis, Name, Topic};
+use crate::model::{Input, InternalTopics, Millis, Name, Retention, Topic};
 use crate::operator::{Generator, NodeId, Operator, Policy, Wiring};
 
 pub struct Stage {
@@ -97,6 +97,8 @@ pub struct Output {
     pub topic: Topic,
     /// How many to create it with, if any flow says so.
     pub partitions: Option<u32>,
+    /// The longest that any flow asks for.
+    pub retention: Option<Retention>,
     /// Every flow that writes it carries rows, so it can be compacted.
     pub rows: bool,
     /// None for dead letters, which keep the encoding that they came in.

@@ -27,7 +27,7 @@ impl Table for Catalog {
 
 impl CatalogTopic {
     pub fn spec(topic: Topic) -> TopicSpec {
-        TopicSpec { topic, partitions: 1, kind: TopicKind::Control }
+        TopicSpec::new(topic, 1, TopicKind::Control)
     }
 
     /// The name of the writer that `process` uses.

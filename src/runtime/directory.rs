@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::batched::Batched;
 use crate::cluster::ResetTo;
-use crate::log::{Log, Position, Result, TopicKind, TopicSpec};
-use crate::model::{Offset, Partition, Topic, TopicInfo};
+use crate::log::{Log, Position, Recovery, Result, TopicKind, TopicSpec};
+use crate::model::{Offset, Partition, Retention, Topic, TopicInfo};
 use crate::plan::Output;
 
 pub struct Directory {
@@ -17,6 +18,9 @@ pub struct Directory {
     ensured: Batched<TopicSpec, TopicInfo>,
     starts: Batched<Partition, Offset>,
     ends: Batched<Partition, Offset>,
+    latest: Batched<Partition, Offset>,
+    /// The retentions that files ask for in vain, and that have been warned about.
+    unmet: Mutex<BTreeSet<(Topic, Retention)>>,
 }
 
 impl Directory {
@@ -32,14 +36,14 @@ impl Directory {
             let log = shared.clone();
             async move { log.ensure_topics(&specs).await }
         });
-        let [starts, ends] = [Position::Earliest, Position::End].map(|at| {
+        let [starts, ends, latest] = [Position::Earliest, Position::End, Position::Latest].map(|at| {
             let shared = log.clone();
             Batched::start(services, Partition::clone, move |partitions| {
                 let log = shared.clone();
                 async move { log.offsets(&partitions, at).await }
             })
         });
-        Self { log: log.clone(), described, ensured, starts, ends }
+        Self { log: log.clone(), described, ensured, starts, ends, latest, unmet: Mutex::default() }
     }
 
     pub async fn describe(&self, topics: Vec<Topic>) -> Result<Vec<TopicInfo>> {
@@ -54,13 +58,39 @@ impl Directory {
     }
 
     pub async fn ensure(&self, specs: Vec<TopicSpec>) -> Result<Vec<TopicInfo>> {
-        self.ensured.ask(specs).await
+        let mut infos = self.ensured.ask(specs.clone()).await?;
+        for (spec, info) in specs.iter().zip(&mut infos) {
+            if let Some(wanted) = spec.retention.filter(|wanted| info.retention != Some(*wanted)) {
+                self.lengthen_retention(&spec.topic, info, wanted).await?;
+            }
+        }
+        Ok(infos)
+    }
+
+    /// A file never shortens the retention of a topic that exists: that would delete records which others may need.
+    async fn lengthen_retention(&self, topic: &Topic, info: &mut TopicInfo, wanted: Retention) -> Result<()> {
+        let obstacle = match info.retention {
+            None => "its settings cannot be read".to_owned(),
+            Some(present) if present > wanted => format!("it has {present}, which a file does not shorten"),
+            Some(_) => match self.log.set_retention(topic, wanted).await {
+                Err(error) if error.recovery == Recovery::Refused => error.message,
+                outcome => return outcome.map(|()| info.retention = Some(wanted)),
+            },
+        };
+        if self.unmet.lock().insert((topic.clone(), wanted)) {
+            tracing::warn!(
+                "topic `{topic}` is to have a retention of {wanted}, but {obstacle}; \
+                 `anabranch topics alter {topic} --retention {wanted}` sets it"
+            );
+        }
+        Ok(())
     }
 
     pub async fn offsets(&self, partitions: Vec<Partition>, at: Position) -> Result<Vec<Offset>> {
         match at {
             Position::Earliest => self.starts.ask(partitions).await,
             Position::End => self.ends.ask(partitions).await,
+            Position::Latest => self.latest.ask(partitions).await,
             Position::Time(_) => self.log.offsets(&partitions, at).await?.into_iter().collect(),
         }
     }
@@ -73,13 +103,18 @@ impl Directory {
 /// How a missing output of a stage with this many tasks is created.
 pub fn spec_of(output: &Output, tasks: u32) -> TopicSpec {
     let kind = if output.rows { TopicKind::Rows } else { TopicKind::Events };
-    TopicSpec { topic: output.topic.clone(), partitions: output.partitions.unwrap_or(tasks), kind }
+    TopicSpec {
+        topic: output.topic.clone(),
+        partitions: output.partitions.unwrap_or(tasks),
+        kind,
+        retention: output.retention,
+    }
 }
 
 pub fn position_of(reset: ResetTo) -> Position {
     match reset {
         ResetTo::Earliest => Position::Earliest,
-        ResetTo::Latest => Position::End,
+        ResetTo::Latest => Position::Latest,
         ResetTo::Time(time) => Position::Time(time),
     }
 }

@@ -39,7 +39,7 @@ impl Table for Records {
 
 impl ProgressTopic {
     pub fn spec(topic: Topic) -> TopicSpec {
-        TopicSpec { topic, partitions: PARTITIONS, kind: TopicKind::Control }
+        TopicSpec::new(topic, PARTITIONS, TopicKind::Control)
     }
 
     pub fn new(log: &Arc<dyn Log>, topic: &Topic, info: &TopicInfo) -> Self {

@@ -8,7 +8,7 @@ use crate::client::output_record;
 use crate::format::Access;
 use crate::input::{InputRecord, OutputRecord};
 use crate::model::{Input, InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId};
-use crate::model::{Topic, TopicId, TopicInfo};
+use crate::model::{RecordRules, Topic, TopicInfo};
 use crate::operator::table::Globals;
 use crate::plan::Plan;
 use crate::record::MAX_RECORD_BYTES;
@@ -275,11 +275,18 @@ fn topics(plan: &Plan, sizing: &Sizing, partitions_of: impl Fn(&Topic) -> u32) -
         counts.extend(repartitions.chain(changelogs).map(|topic| (topic, sizing.tasks_of(name))));
         counts.extend(plan.outputs(name).map(|output| (output.topic.clone(), partitions_of(&output.topic))));
     }
-    counts.into_iter().map(|(topic, partitions)| (topic, topic_info(partitions))).collect()
+    // An instance creates the topics of rows as compacted ones.
+    let outputs: Vec<_> = plan.layout().stages.keys().flat_map(|stage| plan.outputs(stage)).collect();
+    let describe = |(topic, partitions)| {
+        let needs_key = outputs.iter().any(|output| output.rows && output.topic == topic);
+        let rules = RecordRules { needs_key, ..RecordRules::default() };
+        (topic, TopicInfo { rules, ..topic_info(partitions) })
+    };
+    counts.into_iter().map(describe).collect()
 }
 
 fn topic_info(partitions: u32) -> TopicInfo {
-    TopicInfo { id: TopicId::default(), partitions, max_batch_bytes: MAX_BATCH_BYTES }
+    TopicInfo { partitions, max_batch_bytes: MAX_BATCH_BYTES, ..TopicInfo::default() }
 }
 
 fn collect(partition: &Partition, batch: &Batch, output: &mut Vec<OutputRecord>) -> Result<(), Failure> {

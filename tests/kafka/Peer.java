@@ -7,9 +7,11 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.producer.*;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.acl.*;
+import org.apache.kafka.common.errors.PolicyViolationException;
 import org.apache.kafka.common.quota.*;
 import org.apache.kafka.common.resource.*;
 import org.apache.kafka.common.serialization.*;
+import org.apache.kafka.server.policy.CreateTopicPolicy;
 
 /** Java's own clients, for the tests to compare with: {@code Peer BROKERS prepare | write TOPIC | read TOPIC}. */
 public class Peer {
@@ -21,6 +23,23 @@ public class Peer {
             case "read" -> read(settings, arguments[2]);
             default -> throw new IllegalArgumentException(arguments[1]);
         }
+    }
+
+    /** The shared broker's policy. For topics whose names begin with `hosted-`, it forbids what a hosted service may. */
+    public static class Hosted implements CreateTopicPolicy {
+        public void validate(RequestMetadata request) {
+            if (!request.topic().startsWith("hosted-")) return;
+            if (Long.parseLong(request.configs().getOrDefault("segment.bytes", "52428800")) < 52428800) {
+                throw new PolicyViolationException("segments are too small");
+            }
+            if (request.configs().containsKey("message.timestamp.before.max.ms")) {
+                throw new PolicyViolationException("a setting is not allowed");
+            }
+        }
+
+        public void configure(Map<String, ?> settings) {}
+
+        public void close() {}
     }
 
     /** SCRAM passwords, quotas, and for the user `app` exactly the ACLs that docs/kafka.md lists. */
@@ -44,6 +63,7 @@ public class Peer {
 
             List<AclBinding> acls = new ArrayList<>();
             allow(acls, ResourceType.TOPIC, "shop.", "CREATE", "DELETE", "READ", "WRITE", "DESCRIBE_CONFIGS");
+            allow(acls, ResourceType.TOPIC, "shop-closed.", "CREATE", "DELETE", "READ", "WRITE", "DESCRIBE_CONFIGS");
             allow(acls, ResourceType.TOPIC, "shop-in", "READ");
             allow(acls, ResourceType.TOPIC, "shop-out", "WRITE");
             allow(acls, ResourceType.GROUP, "shop", "READ");

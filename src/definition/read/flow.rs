@@ -7,6 +7,7 @@ use super::source::{PARTITION_LIMIT, formats};
 use super::{Item, step};
 use crate::definition::diagnostic::Result;
 use crate::definition::{Destination, Flow, Format, KeyFormat, Sink};
+use crate::model::Retention;
 
 pub fn flow(item: Item<'_>) -> Result<Flow> {
     let name = item.key_name()?;
@@ -27,23 +28,32 @@ fn sink(item: Item<'_>) -> Result<Sink> {
     if !item.is_map() {
         return Ok(Sink {
             at: item.at(),
-            destination: Destination::Topic { topic: item.topic()?.value, partitions: None },
+            destination: Destination::Topic { topic: item.topic()?.value, partitions: None, retention: None },
             format: item.locate(Format::default()),
             key_format: item.locate(KeyFormat::default()),
         });
     }
-    let options = item.options(&["topic", "format", "key_format", "partitions", "topic_from", "allow"])?;
+    let options = item.options(&["topic", "format", "key_format", "partitions", "retention", "topic_from", "allow"])?;
     let target = options.exactly_one(&["topic", "topic_from"])?;
     let destination = if target.key == "topic" {
         options.refuse(&["allow"], "only goes with `topic_from`")?;
         let partitions = options.optional("partitions", |item| item.whole_number(1..=PARTITION_LIMIT))?;
-        Destination::Topic { topic: target.topic()?.value, partitions }
+        let retention = options.optional("retention", retention)?;
+        Destination::Topic { topic: target.topic()?.value, partitions, retention }
     } else {
-        options.refuse(&["partitions"], "does not go with `topic_from`, which never creates a topic")?;
+        options.refuse(&["partitions", "retention"], "does not go with `topic_from`, which never creates a topic")?;
         Destination::Computed { topic_from: target.expression()?, allow: allowed_topics(options.require("allow")?)? }
     };
     let (format, key_format) = formats(&options)?;
     Ok(Sink { at: target.at(), destination, format, key_format })
+}
+
+fn retention(item: Item<'_>) -> Result<Retention> {
+    if item.text().is_ok_and(|text| text == "forever") {
+        return Ok(Retention::Forever);
+    }
+    let age = item.positive_duration().map_err(|_| item.expected("a duration such as `12h` or `7d`, or `forever`"))?;
+    Ok(Retention::from_millis(Some(age)))
 }
 
 fn allowed_topics(item: Item<'_>) -> Result<String> {

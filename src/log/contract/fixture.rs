@@ -46,7 +46,7 @@ impl Fixture {
     }
 
     pub fn spec(&self, name: &str, partitions: u32, kind: TopicKind) -> TopicSpec {
-        TopicSpec { topic: self.topic(name), partitions, kind }
+        TopicSpec::new(self.topic(name), partitions, kind)
     }
 
     pub async fn ensure(&self, name: &str, partitions: u32, kind: TopicKind) -> Result<TopicInfo> {

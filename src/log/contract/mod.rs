@@ -31,6 +31,7 @@ macro_rules! suite {
             are_created_once_and_listed_in_order
             a_missing_one_is_named_and_spoils_no_other_answer
             a_users_topic_is_taken_as_it_is
+            a_retention_is_set_at_creation_or_later_but_not_on_an_internal_topic
             an_internal_topic_that_does_not_fit_is_refused
             a_dot_and_an_underscore_collide
             racing_creators_get_the_same_topic
@@ -54,6 +55,7 @@ macro_rules! suite {
         $crate::log::contract::suite!(@cases #[$test] #[$more] $run, transactions:
             a_commit_shows_every_partition_and_says_where_each_ends
             an_aborted_one_is_never_seen
+            a_reader_that_begins_at_the_latest_gets_all_of_an_open_one
             ending_one_that_never_began_does_nothing
             interleaved_writers_end_their_own_transactions
             many_in_a_row_keep_their_order

@@ -3,7 +3,8 @@
 use super::*;
 use crate::log::Recovery::{MissingTopic, Refused};
 use crate::log::TopicKind::{Changelog, Control, Events, Repartition, Rows};
-use crate::model::{Offset, TopicId};
+use crate::log::TopicSpec;
+use crate::model::{Offset, Retention, TopicId};
 
 pub async fn are_created_once_and_listed_in_order(f: Fixture) {
     let kinds = [("e", Events), ("d", Rows), ("c", Changelog), ("b", Control), ("a", Repartition)];
@@ -35,6 +36,27 @@ pub async fn a_missing_one_is_named_and_spoils_no_other_answer(f: Fixture) {
 pub async fn a_users_topic_is_taken_as_it_is(f: Fixture) {
     let info = f.ensure("t", 2, Events).await.unwrap();
     assert_eq!(f.ensure("t", 5, Rows).await.unwrap(), info);
+}
+
+pub async fn a_retention_is_set_at_creation_or_later_but_not_on_an_internal_topic(f: Fixture) {
+    let [hour, day] = [3_600_000, 86_400_000].map(|age| Retention::from_millis(Some(age)));
+    for (name, kind, first) in [("a", Events, hour), ("b", Rows, hour), ("c", Rows, Retention::Forever)] {
+        let spec = TopicSpec { retention: Some(first), ..f.spec(name, 1, kind) };
+        let info = f.log.ensure_topics(&[spec]).await.unwrap().remove(0).unwrap();
+        assert_eq!(info.retention, Some(first), "{name}");
+        for retention in [day, Retention::Forever] {
+            f.log.set_retention(&f.topic(name), retention).await.unwrap();
+            let info = f.describe(&f.topic(name)).await.unwrap();
+            assert_eq!((info.retention, info.rules.needs_key), (Some(retention), kind == Rows), "{name}");
+        }
+    }
+    assert_eq!(recovery(f.log.set_retention(&f.topic("absent"), day).await), MissingTopic);
+    for (name, kind) in
+        [("app.progress", Control), ("app.t.s.changelog", Changelog), ("app.t.s.repartition", Repartition)]
+    {
+        f.ensure(name, 1, kind).await.unwrap();
+        assert_eq!(recovery(f.log.set_retention(&f.topic(name), day).await), Refused, "{name}");
+    }
 }
 
 pub async fn an_internal_topic_that_does_not_fit_is_refused(f: Fixture) {

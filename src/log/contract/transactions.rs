@@ -1,6 +1,7 @@
 //! Commits, aborts, refusals, and the fence between writers of one name.
 
 use super::*;
+use crate::log::Position;
 use crate::log::Recovery::{Fenced, MissingTopic, Refused};
 use crate::log::TopicKind::{Changelog, Events};
 use crate::model::{Offset, Partition};
@@ -144,4 +145,15 @@ pub async fn a_dropped_commit_is_settled_once_a_new_writer_is_open(f: Fixture) {
     assert_eq!(f.read(&two).await, settled);
     write(&mut new, &one, "next").await.unwrap();
     assert_eq!(f.read(&one).await, format!("{settled} next").trim());
+}
+
+pub async fn a_reader_that_begins_at_the_latest_gets_all_of_an_open_one(f: Fixture) {
+    let [partition] = f.create("t", Events).await;
+    let mut writer = f.writer("w").await;
+    write(&mut writer, &partition, "old").await.unwrap();
+    assert_eq!(f.read(&partition).await, "old");
+    writer.append(&[(partition.clone(), batch("a b"))]).await.unwrap();
+    let latest = f.offset(&partition, Position::Latest).await;
+    write(&mut writer, &partition, "c").await.unwrap();
+    assert_eq!(shown(&f.chunks(&partition, latest).await), "a b c");
 }

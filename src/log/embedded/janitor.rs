@@ -10,7 +10,7 @@ use super::batches::{self, Entry, Step};
 use super::database::Database;
 use super::fault::Outcome;
 use super::partition::PartitionRow;
-use super::policy::{Policy, RETENTION, SECOND, earlier};
+use super::policy::{Policy, SECOND, earlier};
 use super::sql::Sql;
 use super::transaction::{Durability, Tx};
 use super::{compaction, writer};
@@ -84,11 +84,7 @@ fn drop_oldest(tx: &Tx, row: &mut PartitionRow) -> Outcome<bool> {
 
 /// When a batch is to go as a whole.
 fn drop_at(row: &PartitionRow, entry: &Entry) -> Option<Millis> {
-    match row.policy {
-        _ if entry.next_offset <= row.start => Some(0),
-        Policy::Expire => Some(entry.written_at + RETENTION),
-        Policy::Compact(_) | Policy::KeepUntilTrimmed => None,
-    }
+    if entry.next_offset <= row.start { Some(0) } else { row.expiry_of(entry.written_at) }
 }
 
 /// The sole right to change a partition's stored batches. Commits go on adding to them.

@@ -34,7 +34,7 @@ use async_trait::async_trait;
 use tokio::task::AbortHandle;
 
 use super::{Fetch, Log, Member, MemberConfig, Position, Result, TopicSpec, Writer};
-use crate::model::{Offset, Partition, Topic, TopicId, TopicInfo};
+use crate::model::{Offset, Partition, Retention, Topic, TopicId, TopicInfo};
 use crate::record::batch::Chunk;
 use database::Database;
 use fault::{Fault, Outcome};
@@ -102,6 +102,11 @@ impl Log for Embedded {
                 self.db.write(Durability::Synced, move |tx| answer_each(&specs, |spec| topics::ensure(tx, spec))).await
             }
         }
+    }
+
+    async fn set_retention(&self, topic: &Topic, retention: Retention) -> Result<()> {
+        let topic = topic.clone();
+        self.db.write(Durability::Synced, move |tx| topics::set_retention(tx, &topic, retention)).await
     }
 
     async fn delete_topics(&self, topics: &[(Topic, TopicId)]) -> Result<()> {

@@ -4,7 +4,7 @@ use rusqlite::{Connection, Row};
 
 use super::batches;
 use super::fault::Outcome;
-use super::policy::{Policy, RETENTION, earlier};
+use super::policy::{Policy, earlier};
 use super::sql::Sql;
 use super::transaction::Tx;
 use crate::log::{Fetch, LogError, Position, Recovery};
@@ -26,6 +26,7 @@ pub struct PartitionRow {
     pub dirty_bytes: i64,
     pub due_at: Option<Millis>,
     pub leased_until: Millis,
+    retention: Option<Millis>,
 }
 
 impl PartitionRow {
@@ -56,6 +57,7 @@ impl PartitionRow {
             dirty_bytes: row.get(9)?,
             due_at: row.get(10)?,
             leased_until: row.get(11)?,
+            retention: row.get(12)?,
         })
     }
 
@@ -74,12 +76,15 @@ impl PartitionRow {
     pub fn grow(&mut self, now: Millis, records: i64, bytes: i64) {
         self.end.0 += records;
         self.dirty_bytes += bytes;
-        let due_at = match self.policy {
-            Policy::Expire => Some(now + RETENTION),
-            Policy::Compact(compaction) => compaction.due_at(now, self.clean_bytes, self.dirty_bytes),
-            Policy::KeepUntilTrimmed => None,
-        };
-        self.due_at = earlier(self.due_at, due_at);
+        self.due_at = earlier(self.due_at, self.expiry_of(now));
+        if let Policy::Compact(compaction) = self.policy {
+            self.due_at = earlier(self.due_at, compaction.due_at(now, self.clean_bytes, self.dirty_bytes));
+        }
+    }
+
+    /// When a batch is too old to keep. That counts from the write, so that a replay of old events is not lost at once.
+    pub fn expiry_of(&self, written_at: Millis) -> Option<Millis> {
+        self.retention.map(|age| written_at.saturating_add(age))
     }
 
     fn out_of_range(&self, partition: &Partition, offset: Offset) -> LogError {
@@ -121,7 +126,7 @@ pub fn offset(db: &Connection, partition: &Partition, at: Position) -> Outcome<O
     let row = PartitionRow::named(db, partition)?;
     let time = match at {
         Position::Earliest => return Ok(row.start),
-        Position::End => return Ok(row.end),
+        Position::End | Position::Latest => return Ok(row.end),
         Position::Time(time) => time,
     };
     let mut found = None;

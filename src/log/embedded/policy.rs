@@ -1,4 +1,4 @@
-//! How long each kind of topic keeps its records.
+//! How each kind of topic is cleaned up, beside the retention that a user may give it.
 
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 
@@ -9,8 +9,6 @@ pub const SECOND: Millis = 1000;
 pub const HOUR: Millis = 3600 * SECOND;
 pub const DAY: Millis = 24 * HOUR;
 
-/// Counted from the write, so that replaying old events does not lose them at once.
-pub const RETENTION: Millis = 7 * DAY;
 /// Counted from the compaction that removed the key's older records: a reader that saw one has this long to get here.
 pub const TOMBSTONE_RETENTION: Millis = crate::log::TOMBSTONE_RETENTION;
 /// A partition that is written too little to earn a compaction gets one after this long.
@@ -18,9 +16,8 @@ const MAX_COMPACTION_DELAY: Millis = DAY;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Policy {
-    Expire,
+    Keep,
     Compact(Compaction),
-    KeepUntilTrimmed,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,11 +30,10 @@ pub struct Compaction {
 impl Policy {
     pub fn of(kind: TopicKind) -> Self {
         match kind {
-            TopicKind::Events => Self::Expire,
+            TopicKind::Events | TopicKind::Repartition => Self::Keep,
             TopicKind::Rows => Self::Compact(Compaction { lag: HOUR, min_dirty_bytes: 1 << 20 }),
             TopicKind::Changelog => Self::Compact(Compaction { lag: 10 * SECOND, min_dirty_bytes: 1 << 20 }),
             TopicKind::Control => Self::Compact(Compaction { lag: 10 * SECOND, min_dirty_bytes: 8 << 10 }),
-            TopicKind::Repartition => Self::KeepUntilTrimmed,
         }
     }
 

@@ -1,4 +1,4 @@
-//! Opens connections, and creates or checks the database's format.
+//! Opens connections, and creates, checks or upgrades the database's format.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -8,7 +8,9 @@ use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 use super::fault::{Fault, Outcome};
 
 /// Covers the tables, and the encodings of a group's state and of a change's subjects.
-pub const FORMAT_VERSION: i32 = 1;
+pub const FORMAT_VERSION: i32 = 2;
+/// Version 1 deleted all events after 7 days. Its topics get no retention, and so keep theirs.
+const UPGRADE_FROM_1: &str = "ALTER TABLE partitions ADD COLUMN retention INTEGER";
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"ANAB");
 
 /// Larger pages move big batches faster, and make small commits write more.
@@ -52,25 +54,30 @@ pub fn open_in_memory() -> Outcome<Connection> {
     Ok(connection)
 }
 
-/// Writes nothing to a database that exists, so that it opens on a full disk and a refused one stays as it is.
+/// Writes nothing to a database of the present version, so that it opens on a full disk, nor to one that is refused.
 fn prepare(connection: &mut Connection, log_id: i64) -> Outcome<()> {
-    let exists = check(connection)?;
+    let version = check(connection)?;
     connection.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL"))?;
-    if exists {
+    if version == Some(FORMAT_VERSION) {
         return Ok(());
     }
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    if !check(&transaction)? {
-        transaction.execute_batch(include_str!("schema.sql"))?;
-        transaction.execute("INSERT INTO log VALUES (?)", [log_id])?;
-        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-        transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
+    // Another process may have got the lock first.
+    match check(&transaction)? {
+        None => {
+            transaction.execute_batch(include_str!("schema.sql"))?;
+            transaction.execute("INSERT INTO log VALUES (?)", [log_id])?;
+            transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+        }
+        Some(1) => transaction.execute_batch(UPGRADE_FROM_1)?,
+        Some(_) => return Ok(()),
     }
+    transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
     Ok(transaction.commit()?)
 }
 
-/// Whether the database has its tables.
-fn check(connection: &Connection) -> Outcome<bool> {
+/// The database's format version, or `None` if it has no tables yet.
+fn check(connection: &Connection) -> Outcome<Option<i32>> {
     let found: (i32, i32, i64) = connection.query_row(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
          FROM pragma_application_id, pragma_user_version",
@@ -78,8 +85,8 @@ fn check(connection: &Connection) -> Outcome<bool> {
         |row| row.try_into(),
     )?;
     match found {
-        (0, 0, 0) => Ok(false),
-        (APPLICATION_ID, FORMAT_VERSION, _) => Ok(true),
+        (0, 0, 0) => Ok(None),
+        (APPLICATION_ID, version @ 1..=FORMAT_VERSION, _) => Ok(Some(version)),
         (APPLICATION_ID, version, _) if version > FORMAT_VERSION => Err(Fault::Unreadable(format!(
             "it has format version {version}, and this release reads version {FORMAT_VERSION}; use a newer anabranch"
         ))),

@@ -23,6 +23,7 @@ CREATE TABLE partitions (
     dirty_bytes INTEGER NOT NULL DEFAULT 0,
     due_at INTEGER, -- when there is next something to clean up
     leased_until INTEGER NOT NULL DEFAULT 0, -- one process is cleaning it up until then
+    retention INTEGER, -- the age at which a batch is deleted, or NULL for never
     UNIQUE (topic, number)
 ) STRICT;
 CREATE INDEX partitions_by_due_at ON partitions (due_at) WHERE due_at IS NOT NULL;

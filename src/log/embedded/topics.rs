@@ -1,4 +1,4 @@
-//! Creates, describes and deletes topics.
+//! Creates, describes, changes and deletes topics.
 
 use rusqlite::Connection;
 
@@ -8,7 +8,7 @@ use super::sql::Sql;
 use super::transaction::Tx;
 use super::wake::Subject;
 use crate::log::{LogError, Recovery, TopicKind, TopicSpec};
-use crate::model::{Partition, Topic, TopicId, TopicInfo};
+use crate::model::{Partition, RecordRules, Retention, Topic, TopicId, TopicInfo};
 
 /// Room for a value of 16 MiB with its key and headers.
 pub const MAX_BATCH_BYTES: usize = 17 << 20;
@@ -19,18 +19,28 @@ pub fn list(db: &Connection) -> Outcome<Vec<Topic>> {
 }
 
 pub fn describe(db: &Connection, topic: &Topic) -> Outcome<TopicInfo> {
-    let missing = || LogError::new(Recovery::MissingTopic, format!("topic `{topic}` does not exist")).in_topic(topic);
-    Ok(find(db, topic)?.ok_or_else(missing)?.0)
+    Ok(find(db, topic)?.ok_or_else(|| missing(topic))?.0)
+}
+
+fn missing(topic: &Topic) -> LogError {
+    LogError::new(Recovery::MissingTopic, format!("topic `{topic}` does not exist")).in_topic(topic)
 }
 
 fn find(db: &Connection, topic: &Topic) -> rusqlite::Result<Option<(TopicInfo, TopicKind)>> {
     db.first(
-        "SELECT topic_id, partitions, kind FROM topics JOIN partitions ON topic = name AND number = 0 WHERE name = ?",
+        "SELECT topic_id, partitions, kind, retention FROM topics JOIN partitions ON topic = name AND number = 0
+         WHERE name = ?",
         [topic.as_str()],
         |row| {
-            let info =
-                TopicInfo { id: TopicId(row.get(0)?), partitions: row.get(1)?, max_batch_bytes: MAX_BATCH_BYTES };
-            Ok((info, row.get(2)?))
+            let kind = row.get(2)?;
+            let info = TopicInfo {
+                id: TopicId(row.get(0)?),
+                partitions: row.get(1)?,
+                max_batch_bytes: MAX_BATCH_BYTES,
+                retention: Some(Retention::from_millis(row.get(3)?)),
+                rules: RecordRules { needs_key: Policy::of(kind).compacts(), ..RecordRules::default() },
+            };
+            Ok((info, kind))
         },
     )
 }
@@ -75,11 +85,22 @@ pub fn ensure(tx: &Tx, spec: &TopicSpec) -> Outcome<TopicInfo> {
     let id = (i128::from(log_id) << 64 | i128::from(tx.last_insert_rowid())).to_be_bytes();
     for number in 0..spec.partitions {
         tx.run(
-            "INSERT INTO partitions (topic, number, topic_id, kind) VALUES (?, ?, ?, ?)",
-            (name, number, id, kind_name(spec.kind)),
+            "INSERT INTO partitions (topic, number, topic_id, kind, retention) VALUES (?, ?, ?, ?, ?)",
+            (name, number, id, kind_name(spec.kind), spec.retention.and_then(Retention::millis)),
         )?;
     }
     describe(tx, &spec.topic)
+}
+
+/// Makes the partitions due, so that the janitor finds what is now too old.
+pub fn set_retention(tx: &Tx, topic: &Topic, retention: Retention) -> Outcome<()> {
+    let (_, kind) = find(tx, topic)?.ok_or_else(|| missing(topic))?;
+    if !matches!(kind, TopicKind::Events | TopicKind::Rows) {
+        return Err(LogError::internal_retention(topic).into());
+    }
+    let change = (retention.millis(), tx.now, topic.as_str());
+    tx.run("UPDATE partitions SET retention = ?, due_at = ? WHERE topic = ?", change)?;
+    Ok(())
 }
 
 /// Frees the name at once, and leaves the batches to the janitor.

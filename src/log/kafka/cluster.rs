@@ -19,6 +19,7 @@ use super::config::Settings;
 use super::net::{Address, Api, Dialer, Pool, address, text};
 use super::patience::Patience;
 use super::policy::Retentions;
+use super::refusals::Refusals;
 use super::route::{Leader, Route, Routes};
 use crate::log::{LogError, Recovery, Result};
 use crate::model::{Partition, Topic};
@@ -34,6 +35,7 @@ pub struct Cluster {
     pub dialer: Arc<Dialer>,
     pub directory: Arc<Directory>,
     pub retentions: Retentions,
+    pub refusals: Refusals,
     lookups: mpsc::UnboundedSender<Lookup>,
     _task: JoinSet<()>,
 }
@@ -80,7 +82,15 @@ impl Cluster {
         let (lookups, queue) = mpsc::unbounded_channel();
         let mut task = JoinSet::new();
         task.spawn(directory.clone().serve(queue));
-        Ok(Self { settings, dialer, directory, retentions: Retentions::default(), lookups, _task: task })
+        Ok(Self {
+            settings,
+            dialer,
+            directory,
+            retentions: Retentions::default(),
+            refusals: Refusals::default(),
+            lookups,
+            _task: task,
+        })
     }
 
     pub fn patience(&self) -> Patience {

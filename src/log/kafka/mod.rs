@@ -18,6 +18,7 @@ mod offsets;
 mod patience;
 mod policy;
 mod produce;
+mod refusals;
 mod route;
 #[cfg(test)]
 mod tests;
@@ -33,7 +34,7 @@ use async_trait::async_trait;
 pub use config::{KafkaConfig, KafkaConfigError};
 
 use super::{Fetch, Log, Member, MemberConfig, Position, Result, TopicSpec, Writer};
-use crate::model::{Offset, Partition, Topic, TopicId, TopicInfo};
+use crate::model::{Offset, Partition, Retention, Topic, TopicId, TopicInfo};
 use crate::record::batch::Chunk;
 use cluster::Cluster;
 use config::Settings;
@@ -75,6 +76,10 @@ impl Log for Kafka {
 
     async fn ensure_topics(&self, specs: &[TopicSpec]) -> Result<Vec<Result<TopicInfo>>> {
         topics::ensure(self, specs).await
+    }
+
+    async fn set_retention(&self, topic: &Topic, retention: Retention) -> Result<()> {
+        topics::set_retention(self, topic, retention).await
     }
 
     async fn delete_topics(&self, topics: &[(Topic, TopicId)]) -> Result<()> {

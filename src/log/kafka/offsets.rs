@@ -19,16 +19,20 @@ use crate::model::{Millis, Offset, Partition};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
+/// The isolation levels. Under the first, the latest offset is the high watermark, and under the second it is the last
+/// stable offset.
+const UNCOMMITTED: i8 = 0;
+const COMMITTED: i8 = 1;
 const SCAN_BYTES: usize = 1 << 20;
 const SCANS_AT_ONCE: usize = 16;
 
 pub async fn find(kafka: &Kafka, partitions: &[Partition], at: Position) -> Result<Vec<Result<Offset>>> {
     let distinct: Vec<_> = BTreeSet::from_iter(partitions).into_iter().collect();
     let found = match at {
-        Position::Earliest => list(kafka, &distinct, EARLIEST).await?,
-        Position::End => {
+        Position::Earliest => list(kafka, &distinct, EARLIEST, UNCOMMITTED).await?,
+        Position::End | Position::Latest => {
             kafka.cluster.patience().keep_trying(|| kafka.cluster.cross_check(&distinct)).await?;
-            list(kafka, &distinct, LATEST).await?
+            list(kafka, &distinct, LATEST, if at == Position::End { UNCOMMITTED } else { COMMITTED }).await?
         }
         Position::Time(time) => find_time(kafka, &distinct, time).await?,
     };
@@ -38,8 +42,8 @@ pub async fn find(kafka: &Kafka, partitions: &[Partition], at: Position) -> Resu
 
 async fn find_time(kafka: &Kafka, partitions: &[&Partition], time: Millis) -> Result<Vec<Result<Offset>>> {
     // The ends come first, so that a record written between the two requests is not passed over.
-    let ends = list(kafka, partitions, LATEST).await?;
-    let hints = list(kafka, partitions, if time < 0 { EARLIEST } else { time }).await?;
+    let ends = list(kafka, partitions, LATEST, UNCOMMITTED).await?;
+    let hints = list(kafka, partitions, if time < 0 { EARLIEST } else { time }, UNCOMMITTED).await?;
     let (mut found, mut scans) = (Vec::new(), Vec::new());
     for ((partition, hint), end) in partitions.iter().zip(hints).zip(ends) {
         scans.push(async move { scan(kafka, partition, hint?, end?, time).await });
@@ -72,7 +76,7 @@ async fn scan(kafka: &Kafka, partition: &Partition, hint: Offset, end: Offset, t
     Ok(from)
 }
 
-async fn list(kafka: &Kafka, partitions: &[&Partition], timestamp: i64) -> Result<Vec<Result<Offset>>> {
+async fn list(kafka: &Kafka, partitions: &[&Partition], timestamp: i64, isolation: i8) -> Result<Vec<Result<Offset>>> {
     let ask = |connection: Connection, asked: Vec<Asked>| {
         let wanted = by_topic(asked.into_iter().map(|Asked { place, leader_epoch }| {
             let wanted = ListOffsetsPartition::default()
@@ -82,8 +86,7 @@ async fn list(kafka: &Kafka, partitions: &[&Partition], timestamp: i64) -> Resul
             (partitions[place].topic.as_str(), wanted)
         }));
         let topic = |(name, wanted)| ListOffsetsTopic::default().with_name(text(name)).with_partitions(wanted);
-        // The default isolation counts open transactions, so the end is the high watermark.
-        let request = ListOffsetsRequest::default().with_replica_id((-1).into());
+        let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_isolation_level(isolation);
         let reply = connection.send(&request.with_topics(wanted.into_iter().map(topic).collect()));
         async move {
             let mut answers = Answers::default();

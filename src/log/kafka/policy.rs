@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 
 use crate::clock::WallClock;
-use crate::log::TopicKind;
-use crate::model::{Millis, Partition, Topic};
+use crate::log::{TopicKind, TopicSpec};
+use crate::model::{Millis, Partition, RecordRules, Retention, Topic};
 use crate::record::batch::Batch;
 
 const CLEANUP: &str = "cleanup.policy";
@@ -15,37 +15,79 @@ const RETENTION_BYTES: &str = "retention.bytes";
 const TOMBSTONE_MS: &str = "delete.retention.ms";
 const TIMESTAMP_TYPE: &str = "message.timestamp.type";
 const MAX_BATCH_BYTES: &str = "max.message.bytes";
+const CODEC: &str = "compression.type";
+const SEGMENT_BYTES: &str = "segment.bytes";
+/// Kafka has these two from 3.6 on. Until 4.0, the third stands in for either that is not set.
+const MAX_BEHIND_MS: &str = "message.timestamp.before.max.ms";
+const MAX_AHEAD_MS: &str = "message.timestamp.after.max.ms";
+const MAX_DIFFERENCE_MS: &str = "message.timestamp.difference.max.ms";
 
 /// The settings that are read back.
-pub const READ: [&str; 6] = [CLEANUP, RETENTION_MS, RETENTION_BYTES, TOMBSTONE_MS, TIMESTAMP_TYPE, MAX_BATCH_BYTES];
-
-/// Records carry event time, which may be far from the broker's. Kafka has these settings from 3.6 on.
-pub const ANY_TIMESTAMP: [(&str, &str); 2] = [
-    ("message.timestamp.before.max.ms", "9223372036854775807"),
-    ("message.timestamp.after.max.ms", "9223372036854775807"),
+pub const READ: [&str; 10] = [
+    CLEANUP,
+    RETENTION_MS,
+    RETENTION_BYTES,
+    TOMBSTONE_MS,
+    TIMESTAMP_TYPE,
+    MAX_BATCH_BYTES,
+    CODEC,
+    MAX_BEHIND_MS,
+    MAX_AHEAD_MS,
+    MAX_DIFFERENCE_MS,
 ];
 
 /// [`crate::log::TOMBSTONE_RETENTION`], as the text of a setting.
 const TOMBSTONE_LIFE: &str = "86400000";
 const KAFKA_DEFAULT_MAX_BATCH_BYTES: usize = 1_048_588;
+/// The least that Confluent Cloud allows.
+const HOSTED_SEGMENT_BYTES: u32 = 50 << 20;
 
-/// Only closed segments are compacted or trimmed, so internal topics have small ones.
-pub fn settings_for(kind: TopicKind) -> &'static [(&'static str, &'static str)] {
-    const CREATE_TIME: (&str, &str) = (TIMESTAMP_TYPE, "CreateTime");
-    const COMPACT: (&str, &str) = (CLEANUP, "compact");
-    match kind {
-        TopicKind::Events => &[],
-        TopicKind::Rows => &[COMPACT],
-        TopicKind::Changelog => &[COMPACT, CREATE_TIME, (TOMBSTONE_MS, TOMBSTONE_LIFE), ("segment.bytes", "67108864")],
-        TopicKind::Control => &[COMPACT, CREATE_TIME, (TOMBSTONE_MS, TOMBSTONE_LIFE), ("segment.bytes", "4194304")],
-        TopicKind::Repartition => &[
-            (CLEANUP, "delete"),
-            CREATE_TIME,
-            (RETENTION_MS, "-1"),
-            (RETENTION_BYTES, "-1"),
-            ("segment.bytes", "52428800"),
-        ],
+/// Names and values.
+pub type Settings = Vec<(&'static str, String)>;
+
+/// The settings to create a topic with, best first. Each later choice gives up something that the topic can do
+/// without, and that an older broker lacks or a hosted one forbids.
+pub fn choices_for(spec: &TopicSpec) -> Vec<Settings> {
+    // Records carry event time, which may be far from the broker's.
+    let unbounded: [&[&str]; 4] = [&[MAX_BEHIND_MS, MAX_AHEAD_MS], &[MAX_AHEAD_MS], &[MAX_BEHIND_MS], &[]];
+    // Only closed segments are compacted or trimmed, so internal topics have small ones.
+    let segments: &[Option<u32>] = match spec.kind {
+        TopicKind::Events | TopicKind::Rows => &[None],
+        TopicKind::Changelog => &[Some(64 << 20), None],
+        TopicKind::Control => &[Some(4 << 20), Some(HOSTED_SEGMENT_BYTES), None],
+        TopicKind::Repartition => &[Some(HOSTED_SEGMENT_BYTES), None],
+    };
+    let mut choices = Vec::new();
+    for bounds in unbounded {
+        for segment in segments {
+            let mut settings = required(spec.kind, spec.retention);
+            settings.extend(bounds.iter().map(|name| (*name, Millis::MAX.to_string())));
+            settings.extend(segment.map(|bytes| (SEGMENT_BYTES, bytes.to_string())));
+            choices.push(settings);
+        }
     }
+    choices
+}
+
+fn required(kind: TopicKind, retention: Option<Retention>) -> Settings {
+    const CREATE_TIME: (&str, &str) = (TIMESTAMP_TYPE, "CreateTime");
+    let fixed: &[_] = match (kind, retention) {
+        (TopicKind::Events, None) => &[],
+        (TopicKind::Events, Some(_)) => &[(CLEANUP, "delete")],
+        (TopicKind::Rows, Some(Retention::For(_))) => &[(CLEANUP, "compact,delete")],
+        (TopicKind::Rows, _) => &[(CLEANUP, "compact")],
+        (TopicKind::Changelog | TopicKind::Control, _) => {
+            &[(CLEANUP, "compact"), CREATE_TIME, (TOMBSTONE_MS, TOMBSTONE_LIFE)]
+        }
+        (TopicKind::Repartition, _) => {
+            &[(CLEANUP, "delete"), CREATE_TIME, (RETENTION_MS, "-1"), (RETENTION_BYTES, "-1")]
+        }
+    };
+    fixed.iter().map(|(name, value)| (*name, (*value).to_owned())).chain(retention.map(age_setting)).collect()
+}
+
+fn age_setting(retention: Retention) -> (&'static str, String) {
+    (RETENTION_MS, retention.millis().unwrap_or(-1).to_string())
 }
 
 /// A topic's settings, as far as the broker told them.
@@ -77,9 +119,29 @@ impl TopicSettings {
         Some(format!("it exists with `{name}={}`, and needs `{name}={needed}`", self.text(name)))
     }
 
-    /// The age, by its own timestamp, at which a record may be deleted.
-    fn retention(&self) -> Option<Millis> {
-        self.number(RETENTION_MS).filter(|age| *age >= 0 && self.cleans_by("delete") && !self.stamps_on_append())
+    pub fn retention(&self) -> Retention {
+        Retention::from_millis(self.number(RETENTION_MS).filter(|age| *age >= 0 && self.cleans_by("delete")))
+    }
+
+    /// What to set, for the topic to have `retention`.
+    pub fn changes_for(&self, retention: Retention) -> Settings {
+        let mut changes = vec![age_setting(retention)];
+        if retention != Retention::Forever && !self.cleans_by("delete") {
+            changes.push((CLEANUP, if self.cleans_by("compact") { "compact,delete" } else { "delete" }.to_owned()));
+        }
+        changes
+    }
+
+    /// What the broker's `LogValidator` demands.
+    pub fn rules(&self) -> RecordRules {
+        let limit = |name| self.number(name).filter(|limit| *limit < Millis::MAX && !self.stamps_on_append());
+        RecordRules {
+            needs_key: self.cleans_by("compact"),
+            // The broker fails on such a time whenever it builds a batch anew: to recompress it, or in the cleaner.
+            refuses_negative_times: self.cleans_by("compact") || self.text(CODEC) != "producer",
+            max_behind: limit(MAX_BEHIND_MS).or(limit(MAX_DIFFERENCE_MS)),
+            max_ahead: limit(MAX_AHEAD_MS).or(limit(MAX_DIFFERENCE_MS)),
+        }
     }
 
     fn cleans_by(&self, policy: &str) -> bool {
@@ -105,7 +167,8 @@ pub struct Retentions(Mutex<HashMap<Topic, (Millis, bool)>>);
 
 impl Retentions {
     pub fn learn(&self, topic: &Topic, settings: &TopicSettings) {
-        match settings.retention() {
+        // Kafka counts from a record's own timestamp, unless it replaces that.
+        match settings.retention().millis().filter(|_| !settings.stamps_on_append()) {
             Some(retention) => self.0.lock().entry(topic.clone()).or_default().0 = retention,
             None => self.forget(topic),
         }
@@ -139,7 +202,9 @@ mod tests {
 
     fn misfit(made_as: TopicKind, changes: &[(&str, &str)], used_as: TopicKind) -> Option<String> {
         let defaults = [(CLEANUP, "delete"), (RETENTION_MS, "604800000"), (RETENTION_BYTES, "-1")];
-        let all = defaults.iter().chain(settings_for(made_as)).chain(changes);
+        let made = required(made_as, None);
+        let made = made.iter().map(|(name, value)| (*name, value.as_str()));
+        let all = defaults.into_iter().chain(made).chain(changes.iter().copied());
         TopicSettings(all.map(|(name, value)| (name.to_string(), value.to_string())).collect()).misfit(used_as)
     }
 

@@ -113,7 +113,8 @@ impl Sender {
             };
             let bases = errand.run(ask).await?;
             for (batch, base) in wave.iter().zip(bases) {
-                ends.push((batch.partition, Offset(base?.saturating_add(batch.records as i64))));
+                let base = base.inspect_err(|error| self.cluster.refusals.note(error))?;
+                ends.push((batch.partition, Offset(base.saturating_add(batch.records as i64))));
             }
         }
         Ok(ends)

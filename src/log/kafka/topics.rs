@@ -1,4 +1,4 @@
-//! Lists, describes, creates and deletes topics.
+//! Lists, describes, creates, changes and deletes topics.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -9,7 +9,10 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
-use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest};
+use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
+use kafka_protocol::messages::{
+    CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+};
 
 use super::Kafka;
 use super::codes::{check, refused, retry, unanswered};
@@ -17,7 +20,7 @@ use super::net::{Api, Terms, millis, text};
 use super::policy::{self, TopicSettings};
 use super::route::Route;
 use crate::log::{Fetch, LogError, Recovery, Result, TopicKind, TopicSpec};
-use crate::model::{Offset, Partition, Topic, TopicId, TopicInfo};
+use crate::model::{InternalTopics, Name, Offset, Partition, RecordRules, Retention, Topic, TopicId, TopicInfo};
 
 /// The controller refuses a request that makes more than 10,000 records, counting each partition and each setting.
 const RECORDS_PER_REQUEST: u64 = 4_000;
@@ -30,6 +33,7 @@ const TOPIC_RESOURCE: i8 = 2;
 struct Description {
     route: Arc<Route>,
     settings: Result<TopicSettings>,
+    rules: RecordRules,
 }
 
 type Descriptions = BTreeMap<Topic, Result<Description>>;
@@ -72,6 +76,41 @@ pub async fn ensure(kafka: &Kafka, specs: &[TopicSpec]) -> Result<Vec<Result<Top
     await_leaders(kafka, &made).await;
     found.extend(made);
     Ok(specs.iter().map(|spec| found[&spec.topic].clone()?.serving(spec)).collect())
+}
+
+pub async fn set_retention(kafka: &Kafka, topic: &Topic, retention: Retention) -> Result<()> {
+    let read_settings =
+        || async { inspect(kafka, [topic.clone()].into(), Recovery::Retry).await?[topic].clone()?.settings };
+    let settings = read_settings().await?;
+    if is_internal(topic, &settings) {
+        return Err(LogError::internal_retention(topic));
+    }
+    let change =
+        |(name, value): (&str, String)| AlterableConfig::default().with_name(text(name)).with_value(Some(text(&value)));
+    let resource = AlterConfigsResource::default()
+        .with_resource_type(TOPIC_RESOURCE)
+        .with_resource_name(text(topic.as_str()))
+        .with_configs(settings.changes_for(retention).into_iter().map(change).collect());
+    let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
+    let subject = format!("cannot set the retention of topic `{topic}`");
+    let ask = || async {
+        let answer = ask_controller(kafka, &request).await?.responses.pop().ok_or_else(|| unanswered(&subject))?;
+        check(answer.error_code, answer.error_message.as_ref(), &subject).map_err(|error| error.in_topic(topic))
+    };
+    kafka.cluster.patience().keep_trying(ask).await?;
+    // The brokers hear of the change a moment after the controller has taken it.
+    let shown = || async {
+        let is_shown = read_settings().await?.retention().millis() == retention.millis();
+        if is_shown { Ok(()) } else { Err(retry(format!("{subject}: the brokers do not show it yet"))) }
+    };
+    kafka.cluster.patience().keep_trying(shown).await
+}
+
+/// Kafka does not know whose a topic is, so this goes by the name and the settings together.
+fn is_internal(topic: &Topic, settings: &TopicSettings) -> bool {
+    let app = Name::new(topic.as_str().split('.').next().unwrap_or_default());
+    let fits = |kind| settings.misfit(kind).is_none();
+    InternalTopics::of(&app).includes(topic) && (fits(TopicKind::Changelog) || fits(TopicKind::Repartition))
 }
 
 pub async fn delete(kafka: &Kafka, topics: &[(Topic, TopicId)]) -> Result<()> {
@@ -159,7 +198,8 @@ async fn inspect_once(kafka: &Kafka, topics: &BTreeSet<Topic>) -> Result<Descrip
             }),
         };
         settings.iter().for_each(|settings| kafka.cluster.retentions.learn(topic, settings));
-        Ok(Description { route, settings })
+        let rules = settings.as_ref().map_or_else(|_| kafka.cluster.refusals.rules_of(topic), TopicSettings::rules);
+        Ok(Description { route, settings, rules })
     };
     let mut found = Descriptions::new();
     for topic in legal {
@@ -174,14 +214,15 @@ async fn inspect_once(kafka: &Kafka, topics: &BTreeSet<Topic>) -> Result<Descrip
 }
 
 /// Succeeds for a topic that exists afterwards, whoever made it.
-async fn create(kafka: &Kafka, mut open: Vec<&TopicSpec>) -> Result<BTreeMap<Topic, Result<()>>> {
+async fn create(kafka: &Kafka, specs: Vec<&TopicSpec>) -> Result<BTreeMap<Topic, Result<()>>> {
     let settings = &kafka.cluster.settings;
     let mut patience = kafka.cluster.patience();
     let mut outcomes = BTreeMap::new();
-    let mut optional = &policy::ANY_TIMESTAMP[..];
+    // Each topic with the choices of settings that the broker has not declined for it.
+    let mut open: Vec<_> = specs.into_iter().map(|spec| (spec, policy::choices_for(spec))).collect();
     loop {
-        let creatable = |spec: &&TopicSpec| {
-            let configs = policy::settings_for(spec.kind).iter().chain(optional).map(|(name, value)| {
+        let creatable = |(spec, choices): &(&TopicSpec, Vec<policy::Settings>)| {
+            let configs = choices[0].iter().map(|(name, value)| {
                 CreatableTopicConfig::default().with_name(text(name)).with_value(Some(text(value)))
             });
             CreatableTopic::default()
@@ -195,28 +236,23 @@ async fn create(kafka: &Kafka, mut open: Vec<&TopicSpec>) -> Result<BTreeMap<Top
             .with_timeout_ms(millis(settings.api_timeout));
         let answers = patience.keep_trying(|| ask_controller(kafka, &request)).await?.topics;
         let answers: HashMap<_, _> = answers.iter().map(|answer| (answer.name.as_str(), answer)).collect();
-        let mut declined = false;
-        for TopicSpec { topic, .. } in &open {
+        let mut has_new_choice = false;
+        for (TopicSpec { topic, .. }, choices) in &mut open {
             let subject = format!("cannot create topic `{topic}`");
             let outcome = match answers.get(topic.as_str()).map(|a| (ResponseError::try_from_code(a.error_code), a)) {
                 None => Err(unanswered(subject)),
                 Some((Some(ResponseError::TopicAlreadyExists), _)) => Ok(()),
-                // An older broker lacks the optional settings, and a hosted one may forbid them.
-                Some((Some(ResponseError::InvalidConfig | ResponseError::PolicyViolation), _))
-                    if !optional.is_empty() =>
-                {
-                    declined = true;
+                Some((Some(ResponseError::InvalidConfig | ResponseError::PolicyViolation), _)) if choices.len() > 1 => {
+                    choices.remove(0);
+                    has_new_choice = true;
                     Err(retry(format!("{subject}: the broker declined its settings")))
                 }
                 Some((_, answer)) => check(answer.error_code, answer.error_message.as_ref(), subject),
             };
             outcomes.insert(topic.clone(), outcome);
         }
-        if declined {
-            optional = &[];
-        }
-        open.retain(|spec| fails_with(&outcomes[&spec.topic], Recovery::Retry));
-        if open.is_empty() || patience.pause(retry("")).await.is_err() {
+        open.retain(|(spec, _)| fails_with(&outcomes[&spec.topic], Recovery::Retry));
+        if open.is_empty() || (!has_new_choice && patience.pause(retry("")).await.is_err()) {
             return Ok(outcomes);
         }
     }
@@ -261,7 +297,14 @@ fn fails_with<T>(outcome: &Result<T>, recovery: Recovery) -> bool {
 impl Description {
     fn info(&self) -> TopicInfo {
         let max_batch_bytes = self.settings.as_ref().unwrap_or(&TopicSettings::default()).max_batch_bytes();
-        TopicInfo { id: self.route.id, partitions: self.route.partitions(), max_batch_bytes }
+        let retention = self.settings.as_ref().ok().map(TopicSettings::retention);
+        TopicInfo {
+            id: self.route.id,
+            partitions: self.route.partitions(),
+            max_batch_bytes,
+            retention,
+            rules: self.rules,
+        }
     }
 
     fn serving(self, spec: &TopicSpec) -> Result<TopicInfo> {

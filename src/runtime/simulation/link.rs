@@ -13,7 +13,7 @@ use super::gate::Gate;
 use crate::log::embedded::Embedded;
 use crate::log::{Fence, Fetch, Joined, Log, LogError, Member, MemberConfig, MemberId, Position, Recovery, Result};
 use crate::log::{TopicSpec, Writer};
-use crate::model::{Offset, Partition, Topic, TopicId, TopicInfo};
+use crate::model::{Offset, Partition, Retention, Topic, TopicId, TopicInfo};
 use crate::record::batch::{Batch, Chunk};
 
 const MAX_WORKERS: usize = 4;
@@ -159,6 +159,10 @@ impl Log for Link {
 
     async fn ensure_topics(&self, specs: &[TopicSpec]) -> Result<Vec<Result<TopicInfo>>> {
         self.carry(self.log.ensure_topics(specs)).await
+    }
+
+    async fn set_retention(&self, topic: &Topic, retention: Retention) -> Result<()> {
+        self.carry(self.log.set_retention(topic, retention)).await
     }
 
     async fn delete_topics(&self, topics: &[(Topic, TopicId)]) -> Result<()> {

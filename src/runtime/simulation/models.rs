@@ -18,8 +18,7 @@ pub fn run_on_two_instances(topology: &Topology, inputs: &Inputs, loaded: &str, 
     simulate(seed, async |world| {
         let mut random = Rng::with_seed(seed);
         for (topic, records) in inputs {
-            let spec =
-                TopicSpec { topic: Topic::new(topic), partitions: records.len() as u32, kind: TopicKind::Events };
+            let spec = TopicSpec::new(Topic::new(topic), records.len() as u32, TopicKind::Events);
             world.log.ensure_topics(&[spec]).await.unwrap().remove(0).unwrap();
         }
         let (first, mut waiting): (Vec<_>, Vec<_>) =

@@ -57,7 +57,7 @@ pub fn compiled(text: String) -> Topology {
 
 impl World {
     pub async fn create(&self, topic: &str) {
-        let spec = TopicSpec { topic: Topic::new(topic), partitions: PARTITIONS, kind: TopicKind::Events };
+        let spec = TopicSpec::new(Topic::new(topic), PARTITIONS, TopicKind::Events);
         self.log.ensure_topics(&[spec]).await.unwrap().remove(0).unwrap();
     }
 

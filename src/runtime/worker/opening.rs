@@ -31,12 +31,13 @@ pub fn topics_of(node: &Node, order: &Order) -> (Vec<Topic>, Vec<TopicSpec>) {
     let (id, sizing, names) = (&order.grant.id, &order.grant.sizing, node.config.topics());
     let (layout, tasks) = (order.plan.layout(), sizing.tasks_of(&id.stage));
     let Some(stage) = layout.stages.get(&id.stage) else { return Default::default() };
-    let changelog =
-        |step| TopicSpec { topic: names.changelog(&id.topology, step), partitions: tasks, kind: TopicKind::Changelog };
-    let repartition = |step| TopicSpec {
-        topic: names.repartition(&id.topology, step),
-        partitions: layout.reader_of(step).map_or(1, |reader| sizing.tasks_of(reader)),
-        kind: TopicKind::Repartition,
+    let changelog = |step| TopicSpec::new(names.changelog(&id.topology, step), tasks, TopicKind::Changelog);
+    let repartition = |step| {
+        TopicSpec::new(
+            names.repartition(&id.topology, step),
+            layout.reader_of(step).map_or(1, |reader| sizing.tasks_of(reader)),
+            TopicKind::Repartition,
+        )
     };
     let outputs = order.plan.outputs(&id.stage).map(|output| spec_of(output, tasks));
     let internal = stage.state.keys().map(changelog).chain(stage.repartitions().chain(&stage.feeds).map(repartition));
@@ -104,7 +105,7 @@ fn start_of(input: &TaskInput, reset: Option<ResetTo>) -> Position {
     match (reset.filter(|_| input.kind == InputKind::Topic && input.table.is_none()), input.start) {
         (Some(reset), _) => position_of(reset),
         (None, Start::Earliest) => Position::Earliest,
-        (None, Start::Latest) => Position::End,
+        (None, Start::Latest) => Position::Latest,
         (None, Start::Time(time)) => Position::Time(time),
     }
 }

@@ -10,7 +10,7 @@ use super::opening;
 use super::restore::Restore;
 use super::schemas::SchemaFetch;
 use super::snapshots;
-use crate::log::{Fetch, Result};
+use crate::log::{Fetch, Result, TopicSpec};
 use crate::model::{Millis, Offset, Partition, Topic, TopicInfo};
 use crate::record::batch::Chunk;
 use crate::runtime::board::Order;
@@ -61,14 +61,19 @@ impl Run {
         }
     }
 
-    /// Turns to the revision in `order`: at once if that needs no new topic.
+    /// Turns to the revision in `order`: at once if that needs no new topic or retention.
     pub fn revise(&mut self, order: &Order, cx: &mut Context<'_>) -> std::result::Result<(), Failure> {
         self.describing = None;
         if order.plan.revision() == self.order.plan.revision() {
             return Ok(());
         }
         let (sources, made) = opening::topics_of(cx.node, order);
-        if made.iter().all(|spec| self.topics.contains_key(&spec.topic)) {
+        let is_met = |spec: &TopicSpec| {
+            self.topics
+                .get(&spec.topic)
+                .is_some_and(|info| spec.retention.is_none() || spec.retention == info.retention)
+        };
+        if made.iter().all(is_met) {
             return self.swap(order, self.topics.clone(), cx.now);
         }
         let described = opening::describe(cx.node.clone(), sources, made);

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::log::embedded::policy::{DAY, HOUR, RETENTION, SECOND, TOMBSTONE_RETENTION};
+use crate::log::embedded::policy::{DAY, HOUR, SECOND, TOMBSTONE_RETENTION};
 use crate::log::{Recovery, TopicKind};
 use crate::model::Millis;
 
+const RETENTION: Millis = 7 * DAY;
 const BODIES: &str = "SELECT count(*) FROM bodies";
 
 /// Jumps ahead, and lets the janitor do what is then due.
@@ -118,6 +119,7 @@ async fn a_compacted_topic_always_restores_the_same_table_as_its_twin() {
 async fn retention_counts_from_the_write_and_not_from_the_events_time() {
     let (log, f) = simulated();
     let [partition] = f.create("t", TopicKind::Events).await;
+    f.log.set_retention(&partition.topic, Retention::from_millis(Some(RETENTION))).await.unwrap();
     let mut writer = f.writer("w").await;
     writer
         .append(&[
@@ -136,6 +138,26 @@ async fn retention_counts_from_the_write_and_not_from_the_events_time() {
     assert_eq!(recovery(f.fetch(&partition, Offset(1), false).await), Recovery::OutOfRange);
     pass(RETENTION).await;
     assert_eq!((f.offset(&partition, Position::Earliest).await, number(&log, BODIES).await), (Offset(3), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_are_kept_unless_their_topic_has_a_retention() {
+    for kind in [TopicKind::Events, TopicKind::Rows] {
+        let (_, f) = simulated();
+        let [partition] = f.create("t", kind).await;
+        let keep = async |age| f.log.set_retention(&partition.topic, Retention::from_millis(age)).await.unwrap();
+        write(&mut f.writer("w").await, &partition, "a=1").await.unwrap();
+        pass(3650 * DAY).await;
+        write(&mut f.writer("w").await, &partition, "b=2").await.unwrap();
+        assert_eq!(f.read(&partition).await, "a=1 b=2");
+
+        keep(Some(DAY)).await;
+        pass(0).await;
+        assert_eq!(f.read(&partition).await, "b=2");
+        keep(None).await;
+        pass(3650 * DAY).await;
+        assert_eq!(f.read(&partition).await, "b=2");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -146,12 +146,12 @@ async fn reads_go_on_while_another_process_holds_the_write_lock() {
 
 #[tokio::test]
 async fn a_file_that_cannot_be_used_is_refused_by_name_and_left_as_it_is() {
-    let newer = "it has format version 2, and this release reads version 1; use a newer anabranch";
+    let newer = "it has format version 3, and this release reads version 2; use a newer anabranch";
     let foreign = "it is another program's database; use another data directory";
     type Make = fn(&TempDir);
     let files: [(Make, _); 3] = [
         (
-            |dir| schema::open(&dir.path().join(FILE_NAME)).unwrap().pragma_update(None, "user_version", 2).unwrap(),
+            |dir| schema::open(&dir.path().join(FILE_NAME)).unwrap().pragma_update(None, "user_version", 3).unwrap(),
             newer,
         ),
         (|dir| connect(dir).execute_batch("CREATE TABLE notes (text)").unwrap(), foreign),

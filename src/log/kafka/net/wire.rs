@@ -70,6 +70,7 @@ apis! {
     CreateTopics: CreateTopicsRequest CreateTopicsResponse 5..=7, throttle_time_ms;
     DeleteTopics: DeleteTopicsRequest DeleteTopicsResponse 6..=6, throttle_time_ms;
     DeleteRecords: DeleteRecordsRequest DeleteRecordsResponse 2..=2, throttle_time_ms;
+    IncrementalAlterConfigs: IncrementalAlterConfigsRequest IncrementalAlterConfigsResponse 1..=1, throttle_time_ms;
     DescribeConfigs: DescribeConfigsRequest DescribeConfigsResponse 4..=4, throttle_time_ms;
 }
 
