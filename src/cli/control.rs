@@ -31,6 +31,9 @@ pub enum Control {
         /// `earliest`, `latest`, an RFC 3339 time or milliseconds [default: each source's `start`]
         #[arg(long, env = "ANABRANCH_TO", value_name = "WHERE")]
         to: Option<String>,
+        /// Do it even if input that the state was built from has expired
+        #[arg(long, env = "ANABRANCH_FORCE")]
+        force: bool,
         #[command(flatten)]
         consent: Consent,
         #[command(flatten)]
@@ -63,22 +66,25 @@ pub struct Consent {
 
 impl Control {
     pub async fn execute(self) -> Outcome {
-        let (action, target, to) = match self {
-            Self::Pause(target) => ("pause", target, None),
-            Self::Resume(target) => ("resume", target, None),
-            Self::Restart(target) => ("restart", target, None),
-            Self::Skip(target) => ("skip", target, None),
-            Self::Reset { to, consent, target } => {
+        let mut query = Vec::new();
+        let (action, target) = match self {
+            Self::Pause(target) => ("pause", target),
+            Self::Resume(target) => ("resume", target),
+            Self::Restart(target) => ("restart", target),
+            Self::Skip(target) => ("skip", target),
+            Self::Reset { to, force, consent, target } => {
                 consent.obtain(&format!("empties the state of `{}` and moves its inputs", target.name))?;
-                ("reset", target, to)
+                query.extend(to.map(|to| ("to", to)));
+                query.extend(force.then(|| ("force", "true".to_owned())));
+                ("reset", target)
             }
             Self::Purge { consent, target } => {
                 consent.obtain(&format!("deletes the state and progress of `{}` for good", target.name))?;
-                ("purge", target, None)
+                ("purge", target)
             }
         };
-        let (path, query) = (["v1", "topologies", &target.name, action], to.map(|to| ("to", to)));
-        let change: Change = target.remote.remote()?.call("POST", &path, query.as_slice(), Vec::new()).await?;
+        let path = ["v1", "topologies", &target.name, action];
+        let change: Change = target.remote.remote()?.call("POST", &path, &query, Vec::new()).await?;
         let mut output = Output::new();
         output.line(format_args!("{}: {}", change.name, change.outcome.unwrap_or_default()))?;
         output.flush()

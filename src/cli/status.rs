@@ -152,7 +152,11 @@ fn show_tasks(copies: &Copies<'_>, output: &mut Output) -> Outcome {
         copies.iter().flat_map(|(instance, topology)| topology.tasks.iter().map(|task| (*instance, task))).collect();
     tasks.sort_by_key(|(_, task)| (task.id.rsplit_once('/').map(|(stage, n)| (stage, n.len(), n)), task.role));
     let row = |(instance, task): &(&str, &TaskStatus)| {
-        let lag = task.restore_lag.map_or(task.lag.to_string(), |lag| format!("{lag} to restore"));
+        let lag = match (task.lag, task.restore_lag) {
+            (lag, None) => lag.to_string(),
+            (0, Some(changes)) => format!("{changes} to restore"),
+            (lag, Some(changes)) => format!("{lag}, and {changes} to restore"),
+        };
         let (role, state) = (task.role.to_string(), task.state.to_string());
         let (read, written) = (task.records_in.to_string(), task.records_out.to_string());
         [task.id.clone(), (*instance).to_owned(), role, state, lag, read, written]

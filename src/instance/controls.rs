@@ -2,7 +2,11 @@
 
 use super::{Error, ErrorKind, Instance, Result, checked};
 use crate::cluster::{Action, ResetTo};
+use crate::model::Name;
 use crate::runtime::EventKind;
+
+/// How many partitions with expired input a refusal names.
+const NAMED_PARTITIONS: usize = 10;
 
 impl Instance {
     /// Lets every task of `name` commit, and then take no more records. Its state stays open.
@@ -28,7 +32,21 @@ impl Instance {
 
     /// Empties the state of `name` and moves its sources: `to` there, or else to their own `start`. Tables are read
     /// again from their beginning. What it has written stays in its outputs.
+    ///
+    /// It is refused if input that the state was built from has expired, and would be needed to build it again.
     pub async fn reset(&self, name: &str, to: Option<ResetTo>) -> Result<()> {
+        let topology = checked(name)?;
+        self.call(|core| async move {
+            core.node.refresh_catalog().await?;
+            let expired = core.node.expired_input(&topology, to).await?;
+            if expired.is_empty() { Ok(()) } else { Err(refusal_to_reset(&topology, expired)) }
+        })
+        .await?;
+        self.force_reset(name, to).await
+    }
+
+    /// Like [`Self::reset`], even if the state can then be built only from a part of its input.
+    pub async fn force_reset(&self, name: &str, to: Option<ResetTo>) -> Result<()> {
         self.request(name, Action::Reset(to)).await
     }
 
@@ -67,6 +85,19 @@ impl Instance {
         })
         .await
     }
+}
+
+fn refusal_to_reset(name: &Name, mut expired: Vec<String>) -> Error {
+    if expired.len() > NAMED_PARTITIONS {
+        let more = expired.drain(NAMED_PARTITIONS..).count();
+        expired.push(format!("and likewise {more} more"));
+    }
+    let message = format!(
+        "a reset would lose state of `{name}` that its input can no longer give: {}. Nothing was changed. `--force` \
+         resets it all the same",
+        expired.join("; ")
+    );
+    Error::new(ErrorKind::Refused, message)
 }
 
 fn deed(action: Action) -> &'static str {

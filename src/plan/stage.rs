@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Encoding;
 use super::stream::Lineage;
+use super::{Encoding, Plan};
 use crate::definition::Start;
 use crate::model::{Input, InternalTopics, Millis, Name, Retention, Topic};
 use crate::operator::{Generator, NodeId, Operator, Policy, Wiring};
@@ -75,6 +75,15 @@ pub struct SourcePlan {
     pub advance_when_idle: bool,
 }
 
+impl SourcePlan {
+    /// Whether its progress is kept under `topic`.
+    fn reads(&self, topic: &Topic) -> bool {
+        self.inputs.iter().any(|input| {
+            input.topic().map_or_else(|| InternalTopics::generator(&self.name) == *topic, |own| own == topic)
+        })
+    }
+}
+
 /// A topic that a stage writes, other than its changelogs.
 #[derive(Clone, Debug)]
 pub enum Target {
@@ -103,4 +112,11 @@ pub struct Output {
     pub rows: bool,
     /// None for dead letters, which keep the encoding that they came in.
     pub encoding: Option<Encoding>,
+}
+
+impl Plan {
+    /// The source that reads `topic`, which may stand for a generator.
+    pub fn source_of(&self, topic: &Topic) -> Option<&SourcePlan> {
+        self.sources().iter().map(Arc::as_ref).find(|source| source.reads(topic))
+    }
 }

@@ -8,6 +8,7 @@ use tokio::task::JoinSet;
 
 use super::batched::Batched;
 use crate::cluster::ResetTo;
+use crate::definition::Start;
 use crate::log::{Log, Position, Recovery, Result, TopicKind, TopicSpec};
 use crate::model::{Offset, Partition, Retention, Topic, TopicInfo};
 use crate::plan::Output;
@@ -116,5 +117,13 @@ pub fn position_of(reset: ResetTo) -> Position {
         ResetTo::Earliest => Position::Earliest,
         ResetTo::Latest => Position::Latest,
         ResetTo::Time(time) => Position::Time(time),
+    }
+}
+
+pub fn start_position(start: Start) -> Position {
+    match start {
+        Start::Earliest => Position::Earliest,
+        Start::Latest => Position::Latest,
+        Start::Time(time) => Position::Time(time),
     }
 }

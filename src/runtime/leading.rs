@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 
 use super::catalog::CatalogTopic;
 use super::directory::position_of;
+use super::progress::first_read;
 use super::{Appenders, EventKind, Node};
 use crate::cluster::{self, Change, Decision, Entry, Facts, Report, ResetTo, Seat, Wipe};
 use crate::log::{MemberId, Membership, Recovery, Result};
@@ -161,8 +162,10 @@ async fn sources_at(node: &Node, entry: &Entry, to: ResetTo) -> Result<Vec<(Part
         };
         let partitions: Vec<_> = (0..info.partitions).map(|index| Partition::new(topic, index)).collect();
         let offsets = node.directory.offsets(partitions.clone(), position_of(to)).await?;
-        let at = |next| Progress { topic_id: info.id, next, ..Progress::default() };
-        starts.extend(partitions.into_iter().zip(offsets.into_iter().map(at)));
+        for (partition, next) in partitions.into_iter().zip(offsets) {
+            starts.extend(first_read(&partition, next));
+            starts.push((partition, Progress { topic_id: info.id, next, ..Progress::default() }));
+        }
     }
     Ok(starts)
 }

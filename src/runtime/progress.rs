@@ -1,6 +1,7 @@
 //! The progress topic: how far each topology has read each partition.
 //!
-//! A record's key is `TOPOLOGY/TOPIC/PARTITION`, and its value a version byte and a [`Progress`].
+//! A record's key is `TOPOLOGY/TOPIC/PARTITION`, and its value a version byte and a [`Progress`]. Where a
+//! topology began to read past offset 0, a second record holds that offset: see [`first_read`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use super::tail::{Table, Tail};
 use crate::cluster::{FormatError, decode_versioned, encode_versioned};
 use crate::log::{Log, LogError, Recovery, Result, TopicKind, TopicSpec};
-use crate::model::{Millis, Name, Partition, Progress, Topic, TopicInfo};
+use crate::model::{InternalTopics, Millis, Name, Offset, Partition, Progress, Topic, TopicInfo};
 use crate::record::batch::{Batch, BatchWriter, Compression, WireHeaders};
 use crate::record::partition_for;
 
@@ -54,8 +55,13 @@ impl ProgressTopic {
 
     /// What `topology` has committed for each of `inputs`, as of now.
     pub async fn read(&self, topology: &Name, inputs: &[Partition]) -> Result<Vec<Option<Progress>>> {
+        self.tails[place_of(topology)].catch_up().await?;
+        self.last_read(topology, inputs)
+    }
+
+    /// The same as of the last time that the topic was read.
+    pub fn last_read(&self, topology: &Name, inputs: &[Partition]) -> Result<Vec<Option<Progress>>> {
         let tail = &self.tails[place_of(topology)];
-        tail.catch_up().await?;
         let records = tail.table();
         let read = |input| records.0.get(key_of(topology, input).as_bytes()).map(|bytes| decode(bytes)).transpose();
         inputs.iter().map(|input| read(input).map_err(|error| tail.unreadable(error))).collect()
@@ -114,6 +120,13 @@ pub fn decode(bytes: &[u8]) -> std::result::Result<Progress, FormatError> {
     }
     let (topic_id, next, clock, upstream, steps, loaded, table) = decode_versioned(WHAT, 1, bytes)?;
     Ok(Progress { topic_id, next, clock, upstream, steps, loaded, table, ..Progress::default() })
+}
+
+/// The record which says that a topology began to read `input` at `start`, unless that is offset 0. Records that had
+/// expired by then never reached its state, so a reset does not miss them.
+pub fn first_read(input: &Partition, start: Offset) -> Option<(Partition, Progress)> {
+    let mark = Partition::new(&InternalTopics::first_read(&input.topic), input.index);
+    (start > Offset(0)).then(|| (mark, Progress { next: start, ..Progress::default() }))
 }
 
 fn place_of(topology: &Name) -> usize {

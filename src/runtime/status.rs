@@ -50,7 +50,7 @@ pub struct TopologyStatus {
     pub revision: Option<String>,
     /// The digest of that definition's layout, or else of the layout that the cluster runs.
     pub layout: String,
-    /// The offsets that its active tasks here have yet to process.
+    /// The sum of its tasks' lags here. While a missing topic keeps it from having tasks, the leader tells all its lag.
     pub lag: u64,
     /// Why it has failed or what it is waiting for.
     pub error: Option<String>,
@@ -73,7 +73,7 @@ pub struct TaskStatus {
     pub role: TaskRole,
     /// What it is doing.
     pub state: TaskState,
-    /// The offsets of its inputs that it has yet to process.
+    /// Of an active copy, in any state: the ends of its inputs less its committed progress, at most 5 seconds old.
     pub lag: u64,
     /// While it restores or follows: the offsets of its changelogs that it lacks, once that is known.
     pub restore_lag: Option<u64>,

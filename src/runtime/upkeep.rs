@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::backoff::Backoff;
-use super::{Node, drain, globals, sources, sweep};
+use super::{Node, drain, globals, lag, sources, sweep};
 
 const TIDY_EVERY: Duration = Duration::from_secs(5);
 
@@ -22,6 +22,7 @@ pub fn start(node: &Arc<Node>, services: &mut JoinSet<()>) {
             drain::watch(&node),
             tidy(&node),
             follow_progress(&node),
+            lag::watch(&node),
             sweep::run(&node),
             globals::keep(&node),
             super::placement::keep(&node)

@@ -19,10 +19,9 @@ const OF_INSTANCE: [Metric<Status>; 6] = [
 ];
 
 #[rustfmt::skip]
-const OF_ACTIVE_TASKS: [Metric<TaskStatus>; 7] = [
+const OF_ACTIVE_TASKS: [Metric<TaskStatus>; 6] = [
     ("records_in_total", "Records read.", |it| Some(it.records_in as f64)),
     ("records_out_total", "Records written to the topology's outputs.", |it| Some(it.records_out as f64)),
-    ("lag_records", "Input offsets not yet processed.", |it| Some(it.lag as f64)),
     ("errors_skipped_total", "Records that failed and were passed over.", |it| Some(it.skipped as f64)),
     ("dead_letters_total", "Records written to the dead-letter topic.", |it| Some(it.dead_lettered as f64)),
     ("tombstones_total", "Tombstones that a source left out.", |it| Some(it.tombstones as f64)),
@@ -85,6 +84,16 @@ fn of_topologies(status: &Status, out: &mut Exposition) {
     for (topology, state) in topologies().flat_map(|topology| TASK_STATES.map(|state| (topology, state))) {
         let count = topology.tasks.iter().filter(|task| task.state == state).count();
         out.sample("", &[("topology", &topology.name), ("state", &state.to_string())], count);
+    }
+
+    out.family("lag_records", "gauge", "The ends of the inputs, less the committed progress.");
+    for topology in topologies() {
+        for task in topology.tasks.iter().filter(|task| task.role == TaskRole::Active) {
+            out.sample("", &[("topology", &topology.name), ("task", &task.id)], task.lag);
+        }
+        if topology.tasks.is_empty() && topology.lag > 0 {
+            out.sample("", &[("topology", &topology.name)], topology.lag);
+        }
     }
 
     // A sum over tasks would fall when one moves, which Prometheus takes for a restart from 0.

@@ -17,10 +17,6 @@ pub struct TaskReport {
     pub queues: Vec<StepQueue>,
     /// Of its sources' partitions that are not idle, the one with the lowest clock.
     pub slowest_input: Option<String>,
-    /// Offsets not yet processed, as of the last fetches.
-    pub lag: u64,
-    /// The same for each source.
-    pub lags: BTreeMap<String, u64>,
     /// The records that have left each source, step and flow.
     pub emitted: BTreeMap<String, u64>,
     /// Of each step's state.
@@ -48,11 +44,6 @@ impl Task {
                 held_by: holder.map(|(_, name)| name),
             }
         });
-        let lag = self.inputs.iter().filter_map(Input::lag).sum();
-        let mut lags = BTreeMap::new();
-        for (source, lag) in self.inputs.iter().filter_map(|input| input.source().zip(input.lag())) {
-            *lags.entry(source.to_string()).or_default() += lag;
-        }
         let nodes = self.stage.nodes.iter().zip(&self.work.counters.emitted);
         let emitted = nodes.flat_map(|(node, count)| node.wiring.points.iter().map(|point| (point.clone(), *count)));
         let memory_bytes = self.stage.states.iter().cloned().zip(self.work.states.iter().map(State::used_bytes));
@@ -63,8 +54,6 @@ impl Task {
             clocks,
             queues: self.queues(),
             slowest_input,
-            lag,
-            lags,
             emitted: emitted.collect(),
             memory_bytes: memory_bytes.collect(),
         }

@@ -131,6 +131,30 @@ test("markup in keys, values, descriptions and errors stays text", async (contex
   await page.locator("h1 .badge.running").waitFor();
 });
 
+test("lag grows while a topology is paused, and a reset that would lose state must be forced", async (context) => {
+  const [sandbox, page] = await begin(context);
+  sandbox.save("only/t.yaml", "{name: t, sources: {s: {topic: in}}, flows: {f: {from: s, steps: [aggregate: {id: n, by: value, fields: {n: count()}}]}}}");
+  const url = await sandbox.start("only");
+  const append = () => fetch(`${url}/v1/topologies/t/sources/s`, { method: "POST", body: "1" });
+  await append();
+  await page.goto(`${url}/#/t/t`);
+  await page.locator("h1 .badge.running").waitFor();
+  await page.getByRole("button", { name: "Pause" }).click();
+  await page.locator("h1 .badge.paused").waitFor();
+  for (let count = 0; count < 20; count++) await append();
+  await page.locator("tr[data-topology=t] td:last-child", { hasText: /^2[01]$/ }).waitFor();
+
+  // The page cannot make input expire, so only the refusal is made up.
+  const error = { code: "refused", message: "topic `in` partition 0 has lost offsets 0 to 1. `--force` resets it all the same" };
+  await page.route(/reset\??$/, (route) => route.fulfill({ status: 409, json: { error } }));
+  page.on("dialog", (dialog) => dialog.accept());
+  await page.getByRole("button", { name: "Reset", exact: true }).click();
+  await page.locator(".notice.failed", { hasText: "has lost offsets" }).waitFor();
+  const forced = page.waitForResponse(/reset\?force=true$/);
+  await page.getByRole("button", { name: "Force reset" }).click();
+  assert.equal((await forced).status(), 200);
+});
+
 test("Ctrl+S needs no pause after typing, a draft is not lost unasked, and errors show on the graph", async (context) => {
   const [sandbox, page] = await begin(context);
   const source = "{generate: {every: 1ms, count: 1, value: 1}}";

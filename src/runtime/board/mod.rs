@@ -8,6 +8,7 @@
 //! other worker here is ordered to open it meanwhile. One member, the *speaker*, reports for the whole process.
 
 mod definitions;
+mod input_lag;
 mod lag;
 mod orders;
 mod rejoin;
@@ -25,6 +26,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use definitions::{Amendment, Arrival};
+pub use input_lag::{Reader, Span, Watched};
 pub use orders::{Grant, Halt, Order, TaskView};
 pub use rejoin::Rejoin;
 pub use tenure::Tenure;
@@ -49,6 +51,8 @@ pub struct Board {
     /// How many copies of each layout's tasks that catalog means this process to have.
     expected: BTreeMap<LayoutId, usize>,
     parked_since: BTreeMap<TopologyIndex, Instant>,
+    /// The inputs as the log last showed them.
+    measured: BTreeMap<Reader, Vec<Span>>,
     /// Not answered yet.
     requests: Vec<Request>,
     desks: Vec<Desk>,
@@ -116,6 +120,7 @@ impl SharedBoard {
             entries: BTreeMap::new(),
             expected: BTreeMap::new(),
             parked_since: BTreeMap::new(),
+            measured: BTreeMap::new(),
             requests: Vec::new(),
             desks: (0..config.workers).map(|_| Desk::default()).collect(),
             bells: bells.clone(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::lag::LeastLag;
-use super::{Board, Life, Tenure};
+use super::{Board, Life, Span, Tenure};
 use crate::cluster::{Catalog, Controls, ResetTo, Role, TaskKey};
 use crate::model::{LayoutId, Name, Revision, Sizing, TaskId};
 use crate::plan::Plan;
@@ -52,8 +52,10 @@ pub enum Halt {
 /// A task as its worker last saw it.
 #[derive(Clone, Default)]
 pub struct TaskView {
-    /// Without its id, worker and role.
+    /// Without its id, worker, role and lag.
     pub status: TaskStatus,
+    /// Its inputs as of its last commit and fetches, once it has started.
+    pub spans: Vec<Span>,
     /// Its state is restored.
     pub has_started: bool,
     /// A global table is still being loaded, so it could not work yet however small its lag.

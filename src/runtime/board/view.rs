@@ -86,7 +86,12 @@ impl Board {
             None if self.plan_for(grant).is_some() => TaskStatus::default(),
             None => TaskStatus { state: TaskState::Parked, ..TaskStatus::default() },
         };
-        TaskStatus { id: grant.id.to_string(), role, ..seen }
+        let mut status = TaskStatus { id: grant.id.to_string(), role, ..seen };
+        if role == TaskRole::Active {
+            let spans = desk.live.get(&task).map_or(&[][..], |live| &live.view.spans);
+            self.add_lag(&mut status, task, grant, spans);
+        }
+        status
     }
 
     fn topology_status(&self, name: &Name, tasks: Vec<TaskStatus>) -> TopologyStatus {
@@ -100,7 +105,7 @@ impl Board {
             state,
             revision: plan.map(|plan| plan.revision().to_string()),
             layout: layout.map(|layout| layout.to_string()).unwrap_or_default(),
-            lag: tasks.iter().map(|task| task.lag).sum(),
+            lag: tasks.iter().map(|task| task.lag).sum::<u64>() + self.unplaced_lag(name),
             error,
             reason,
             tasks,

@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use super::jobs::Topics;
 use crate::cluster::ResetTo;
-use crate::definition::Start;
 use crate::log::{Fetch, LogError, Position, Recovery, Result, TopicKind, TopicSpec};
 use crate::model::{Input, Millis, Offset, Partition, Progress, Topic, TopicInfo};
 use crate::record::batch::Chunk;
 use crate::runtime::Node;
 use crate::runtime::backoff::Backoff;
 use crate::runtime::board::Order;
-use crate::runtime::directory::{position_of, spec_of};
+use crate::runtime::directory::{position_of, spec_of, start_position};
 use crate::task::{InputKind, Resume, TaskInput};
 
 const READING: &str = "read from the log";
@@ -102,12 +101,8 @@ async fn resumes(node: &Node, order: &Order, inputs: &[TaskInput], skips_gaps: b
 }
 
 fn start_of(input: &TaskInput, reset: Option<ResetTo>) -> Position {
-    match (reset.filter(|_| input.kind == InputKind::Topic && input.table.is_none()), input.start) {
-        (Some(reset), _) => position_of(reset),
-        (None, Start::Earliest) => Position::Earliest,
-        (None, Start::Latest) => Position::Latest,
-        (None, Start::Time(time)) => Position::Time(time),
-    }
+    let reset = reset.filter(|_| input.kind == InputKind::Topic && input.table.is_none());
+    reset.map_or(start_position(input.start), position_of)
 }
 
 pub async fn fetch(node: Arc<Node>, request: Fetch) -> Result<Chunk> {

@@ -11,10 +11,11 @@ use super::restore::Restore;
 use super::schemas::SchemaFetch;
 use super::snapshots;
 use crate::log::{Fetch, Result, TopicSpec};
-use crate::model::{Millis, Offset, Partition, Topic, TopicInfo};
+use crate::model::{Millis, Offset, Partition, Progress, Topic, TopicInfo};
 use crate::record::batch::Chunk;
-use crate::runtime::board::Order;
-use crate::task::{Failure, InputKind, Snapshot, Task, TaskInput};
+use crate::runtime::board::{Order, Span};
+use crate::runtime::progress::first_read;
+use crate::task::{Failure, InputKind, Resume, Snapshot, Task, TaskInput};
 
 pub struct Run {
     pub task: Task,
@@ -30,6 +31,8 @@ pub struct Run {
     /// Takes a snapshot of the partitions that the task merges.
     observing: Option<Job>,
     pub backlog: Backlog,
+    /// Where it began to read the topics in which it had no progress. These go with its first epoch.
+    pub first_reads: Vec<(Partition, Progress)>,
 }
 
 struct Feed {
@@ -39,15 +42,33 @@ struct Feed {
     /// The last fetch was cut short by its size, so more is sure to follow.
     has_backlog: bool,
     turns: Turns,
+    committed: Offset,
+    /// As of the last fetch.
+    end: Offset,
 }
 
 impl Run {
-    pub fn new(task: Task, order: Order, topics: Topics) -> Self {
-        let inputs = task
-            .inputs()
-            .into_iter()
-            .map(|input| Feed { input, job: None, has_backlog: false, turns: Turns::default() })
-            .collect();
+    /// Starts `task`, with one `Resume` for each input.
+    pub fn start(mut task: Task, resumes: Vec<Resume>, order: Order, topics: Topics, now: Millis) -> Self {
+        let (mut inputs, mut first_reads) = (Vec::new(), Vec::new());
+        for (input, resume) in task.inputs().into_iter().zip(&resumes) {
+            let committed = match resume {
+                Resume::Committed(progress) => progress.next,
+                Resume::Fresh(start) => {
+                    first_reads.extend(first_read(&input.partition, *start).filter(|_| input.kind == InputKind::Topic));
+                    *start
+                }
+            };
+            inputs.push(Feed {
+                input,
+                job: None,
+                has_backlog: false,
+                turns: Turns::default(),
+                committed,
+                end: committed,
+            });
+        }
+        task.start(resumes, now);
         Self {
             task,
             order,
@@ -58,6 +79,7 @@ impl Run {
             probing: None,
             observing: None,
             backlog: Backlog::default(),
+            first_reads,
         }
     }
 
@@ -131,7 +153,7 @@ impl Run {
 
     pub fn fetched(&mut self, at: usize, chunk: Result<Chunk>, turn: Turn, cx: &Context<'_>) -> Result<()> {
         let (feed, chunk) = (&mut self.inputs[at], chunk?);
-        (feed.job, feed.has_backlog) = (None, cx.is_cut_short(&chunk));
+        (feed.job, feed.has_backlog, feed.end) = (None, cx.is_cut_short(&chunk), chunk.end);
         feed.turns.hold(chunk.next, turn);
         if feed.input.kind == InputKind::Repartition {
             self.backlog
@@ -176,8 +198,21 @@ impl Run {
         self.task.observe(snapshot, now);
     }
 
-    pub fn kind_of(&self, input: &Partition) -> Option<InputKind> {
-        self.inputs.iter().find(|feed| feed.input.partition == *input).map(|feed| feed.input.kind)
+    /// Notes the progress that was committed in `input`, and gives its kind if it is one of the task's.
+    pub fn committed(&mut self, input: &Partition, next: Offset) -> Option<InputKind> {
+        let feed = self.inputs.iter_mut().find(|feed| feed.input.partition == *input)?;
+        feed.committed = next;
+        Some(feed.input.kind)
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        let span = |feed: &Feed| Span {
+            partition: feed.input.partition.clone(),
+            committed: feed.committed,
+            end: feed.end,
+            is_made_anew: false,
+        };
+        self.inputs.iter().map(span).collect()
     }
 
     /// When the open epoch should be sealed, if there is one.

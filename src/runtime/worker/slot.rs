@@ -199,10 +199,10 @@ impl Slot {
                     && let Phase::Restoring(restore) =
                         std::mem::replace(&mut self.phase, Phase::Resting(Instant::now()))
                 {
-                    let Restore { mut task, topics, restored, .. } = *restore;
-                    task.start(resumes, cx.now);
+                    let Restore { task, topics, restored, .. } = *restore;
                     (self.restored, self.skips_gaps) = (restored, false);
-                    self.phase = Phase::Running(Box::new(Run::new(task, self.order.clone(), topics)));
+                    self.phase =
+                        Phase::Running(Box::new(Run::start(task, resumes, self.order.clone(), topics, cx.now)));
                     return self.drive(cx);
                 }
                 return Needs { wake_at, ..Needs::default() };
@@ -285,7 +285,10 @@ impl Slot {
 
     pub fn seal(&mut self, cx: &Context<'_>) -> Option<Part> {
         let Phase::Running(run) = &mut self.phase else { return None };
-        let sealed = run.task.seal(cx.now);
+        let mut sealed = run.task.seal(cx.now);
+        if let Some(sealed) = &mut sealed {
+            sealed.progress.append(&mut run.first_reads);
+        }
         if !run.backlog.is_behind() && sealed.as_ref().is_some_and(|sealed| !sealed.writes.is_empty()) {
             cx.node.company.note_live(&self.order.grant.id.topology);
         }
@@ -299,7 +302,7 @@ impl Slot {
         let Phase::Running(run) = &mut self.phase else { return };
         run.task.committed(ends);
         for (input, progress) in part.sealed.progress {
-            if let Some(kind) = run.kind_of(&input) {
+            if let Some(kind) = run.committed(&input, progress.next) {
                 cx.node.advances.note(&part.topology, input, kind, &progress);
             }
         }

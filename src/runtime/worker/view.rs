@@ -29,6 +29,7 @@ impl Slot {
                 view.status = TaskStatus { restored: self.restored, ..status_of(run.task.report()) };
                 view.status.error = run.task.failure().map(ToString::to_string);
                 view.status.failed_at = run.task.failure().and_then(point_of);
+                view.spans = run.spans();
                 view.has_started = true;
                 view.can_skip |= run.task.can_skip();
                 view.status.waiting = run.schemas.trouble().cloned();
@@ -62,15 +63,13 @@ fn point_of(failure: &Failure) -> Option<String> {
 }
 
 fn status_of(
-    TaskReport { counters, clocks, queues, slowest_input, lag, lags, emitted, memory_bytes, .. }: TaskReport,
+    TaskReport { counters, clocks, queues, slowest_input, emitted, memory_bytes, .. }: TaskReport,
 ) -> TaskStatus {
     let clocks = clocks.into_iter();
     let steps = clocks
         .map(|at| (at.step.to_string(), StepStatus { clock: at.time, held_by: at.held_by, ..StepStatus::default() }));
     let mut status = TaskStatus {
         state: TaskState::Running,
-        lag,
-        lags,
         slowest_input,
         emitted,
         records_in: counters.records_in,

@@ -35,6 +35,11 @@ export class Topology {
     return [...new Set([...this.byInstance.values()].flatMap(({ revision }) => revision ?? []))];
   }
 
+  /** @returns {number} */
+  get lag() {
+    return sum([...this.byInstance.values()].map(({ lag }) => lag));
+  }
+
   /** @returns {Copy[]} */
   get active() {
     return this.tasks.filter(({ role }) => role === "active");

@@ -65,7 +65,7 @@ function summary(cluster) {
   return [
     tile("Topologies", number(topologies.length), `on ${reached < cluster.instances.length ? `${reached} of ` : ""}${cluster.instances.length} instance${cluster.instances.length > 1 ? "s" : ""}`),
     tile("Running tasks", `${number(count("running"))} of ${number(tasks.length)}`, ...(others.length ? others : ["none is held up"])),
-    tile("Records read", rate(cluster.intake(tasks)), `${number(sum(tasks.map(({ lag }) => lag)))} behind`),
+    tile("Records read", rate(cluster.intake(tasks)), `${number(sum(topologies.map(({ lag }) => lag)))} behind`),
     tile("Rebalances", number(cluster.generation), "the group's generation"),
   ];
 }

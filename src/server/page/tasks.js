@@ -1,7 +1,7 @@
 // Tasks: where they are, why they are stuck, and each one's numbers.
 
 import { linkTo } from "./cluster.js";
-import { badge, counted, h, moment, notice, number, rate, sum, table } from "./dom.js";
+import { badge, counted, h, moment, notice, number, rate, table } from "./dom.js";
 
 /** @import { Cluster, Topology } from "./cluster.js" */
 /** @import { Member, Task, TopologyStatus } from "./types.js" */
@@ -16,7 +16,7 @@ export function grid(cluster, topologies) {
     h("td", {}, badge(topology.state), topology.revisions.length > 1 && h("span", "badge outdated", "revisions differ")),
     cluster.instances.map((member) => cell(member, topology.byInstance.get(member.instance))),
     h("td", "number", rate(cluster.intake(topology.active))),
-    h("td", "number", number(sum(topology.active.map((task) => task.lag)))));
+    h("td", "number", number(topology.lag)));
   const title = (/** @type {string} */ text, kind = "") => h("th", { scope: "col", class: kind }, text);
   const titles = [title("Topology"), title("State"), ...cluster.instances.map(heading), title("Read", "number"), title("Lag", "number")];
   return h("div", "scroll", h("table", "grid", h("thead", {}, h("tr", {}, titles)), h("tbody", {}, topologies.map(row))));
@@ -76,7 +76,7 @@ export function taskTables(cluster, topology) {
   const rows = tasks.slice(0, LISTED_TASKS).map((task) => [
     h("code", {}, task.id), `${task.instance} · worker ${task.worker}`, task.role, badge(task.state),
     rate(cluster.rate([task], (it) => it.records_in)), number(task.records_in), number(task.records_out),
-    number(task.skipped + task.dead_lettered), task.restore_lag === null ? number(task.lag) : `${number(task.restore_lag)} to restore`,
+    number(task.skipped + task.dead_lettered), task.restore_lag === null ? number(task.lag) : `${task.lag ? `${number(task.lag)}, and ` : ""}${number(task.restore_lag)} to restore`,
   ]);
   const slowest = new Map(tasks.flatMap(({ id, slowest_input: input }) => (input ? [[`task ${id}`, input]] : [])));
   const traced = (/** @type {string | null} */ holder) => (holder && slowest.has(holder) ? `${slowest.get(holder)}, through ${holder}` : holder ?? "all are idle");

@@ -128,15 +128,18 @@ export class TopologyView {
     ];
   }
 
-  /** @type {(action: string) => Promise<void>} With no action, it removes the topology. */
-  async #act(action) {
+  /** @type {(action: string, force?: true) => Promise<void>} With no action, it removes the topology. */
+  async #act(action, force) {
     const { outcome } = this.#parts;
     try {
       /** @type {Change} */
-      const change = await (action ? call(topologyPath(this.#name, action), {}, { method: "POST" }) : call(topologyPath(this.#name), { all: true }, { method: "DELETE" }));
+      const change = await (action ? call(topologyPath(this.#name, action), { force }, { method: "POST" }) : call(topologyPath(this.#name), { all: true }, { method: "DELETE" }));
       patch(outcome, change.instances?.map(({ instance, error }) => error && notice("failed", `Not done on ${instance}`, error.message)));
     } catch (error) {
-      patch(outcome, notice("failed", "Not done", explain(error)));
+      const why = explain(error);
+      const insist = () => confirm(`Empty the state of ${this.#name} for good, though it cannot be built again in full?`) && this.#act(action, true);
+      const mayForce = action === "reset" && why.includes("`--force`");
+      patch(outcome, notice("failed", "Not done", why), mayForce && h("div", "actions", h("button", { class: "danger", onclick: insist }, "Force reset")));
     }
   }
 }

@@ -14,6 +14,9 @@ use crate::record::Timestamp;
 pub struct Reset {
     /// `earliest`, `latest`, an RFC 3339 time or milliseconds since the Unix epoch. Without it, each source's `start`.
     to: Option<String>,
+    /// Reset it even if input that its state was built from has expired.
+    #[serde(default)]
+    force: bool,
 }
 
 pub async fn pause(api: State, Path(name): Path<String>, _: NoQuery) -> Result<Json<Change>> {
@@ -37,7 +40,12 @@ pub async fn skip(api: State, Path(name): Path<String>, _: NoQuery) -> Result<Js
 }
 
 pub async fn reset(api: State, Path(name): Path<String>, Query(reset): Query<Reset>) -> Result<Json<Change>> {
-    api.instance.reset(&name, reset.to.as_deref().map(position).transpose()?).await?;
+    let to = reset.to.as_deref().map(position).transpose()?;
+    if reset.force {
+        api.instance.force_reset(&name, to).await?;
+    } else {
+        api.instance.reset(&name, to).await?;
+    }
     Ok(done(name, "reset"))
 }
 

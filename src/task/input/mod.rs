@@ -113,10 +113,6 @@ impl Input {
         &self.partition
     }
 
-    pub fn source(&self) -> Option<&model::Name> {
-        if let Inlet::Source { source, .. } = &self.inlet { Some(&source.name) } else { None }
-    }
-
     /// The id of its topic, and how many partitions that has.
     pub fn topic_shape(&self) -> (TopicId, u32) {
         (self.topic_id, self.partitions)

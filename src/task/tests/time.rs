@@ -61,7 +61,7 @@ fn a_partition_with_unfetched_records_is_never_idle() {
     while rig.tasks[0].is_ready(NOW) {
         rig.tasks[0].work(NOW);
     }
-    assert_eq!((rig.tasks[0].wake_at(), rig.tasks[0].report().lag), (None, 1));
+    assert_eq!((rig.tasks[0].wake_at(), rig.tasks[0].is_settled()), (None, false));
 }
 
 #[test]
