@@ -124,7 +124,7 @@ impl Produce {
         loop {
             for (line, record) in batch.lines.iter().zip(&batch.records) {
                 producer.send(record).await.map_err(|error| match error {
-                    ClientError::TooLarge(_) => {
+                    ClientError::TooLarge(_) | ClientError::Invalid(_) => {
                         Failure::failed(format!("{}:{line}: {error}", data_file::name_of(self.file())))
                     }
                     error => error.into(),

@@ -6,7 +6,7 @@ use crate::log::{LogError, Recovery};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ClientError {
-    /// A name, a partition or a partition count that cannot be used.
+    /// A name, a partition or a setting that cannot be used, or a record that its topic refuses for its key or time.
     #[error("{0}")]
     Invalid(String),
     /// The named topic does not exist.

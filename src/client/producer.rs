@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Client, ClientError, InputRecord, parse_topic};
 use crate::clock::WallClock;
-use crate::log::{Log, TopicKind, Writer};
-use crate::model::{Partition, Topic, TopicInfo};
+use crate::log::{Log, TopicKind, TopicSpec, Writer};
+use crate::model::{Partition, RecordRules, Topic, TopicInfo};
 use crate::record::batch::{Batch, BatchWriter, Compression, HeadersBuf};
 use crate::record::partition_for;
 
@@ -29,6 +29,7 @@ pub struct Producer {
 /// Records on their way into batches, by partition.
 struct Buffers {
     topic: Topic,
+    rules: RecordRules,
     partitions: Vec<BatchWriter>,
     bytes: usize,
     headers: HeadersBuf,
@@ -94,7 +95,7 @@ impl Client {
         records: Vec<InputRecord>,
     ) -> Result<Vec<(Partition, Batch)>, ClientError> {
         let topic = parse_topic(name)?;
-        let info = self.ensure(&topic, 1, TopicKind::Events).await?;
+        let info = self.ensure(TopicSpec::new(topic.clone(), 1, TopicKind::Events)).await?;
         let mut buffers = Buffers::new(topic, &info);
         records.into_iter().try_for_each(|record| buffers.push(&record))?;
         Ok(buffers.finish())
@@ -104,7 +105,14 @@ impl Client {
 impl Buffers {
     fn new(topic: Topic, info: &TopicInfo) -> Self {
         let partitions = (0..info.partitions).map(|_| BatchWriter::new(Compression::None, info.max_batch_bytes));
-        Self { topic, partitions: partitions.collect(), bytes: 0, headers: HeadersBuf::default(), count: 0 }
+        Self {
+            topic,
+            rules: info.rules,
+            partitions: partitions.collect(),
+            bytes: 0,
+            headers: HeadersBuf::default(),
+            count: 0,
+        }
     }
 
     fn push(&mut self, record: &InputRecord) -> Result<(), ClientError> {
@@ -116,7 +124,11 @@ impl Buffers {
         for (name, value) in &record.headers {
             self.headers.push(name.as_bytes(), value.as_deref());
         }
-        let time = record.time.unwrap_or_else(|| WallClock::System.now());
+        let now = WallClock::System.now();
+        let time = record.time.unwrap_or(now);
+        self.rules
+            .check(time, record.key.is_some(), now)
+            .map_err(|rule| ClientError::Invalid(format!("topic `{}` refuses the record: {rule}", self.topic)))?;
         let buffer = &mut self.partitions[index];
         let before = buffer.size_bytes();
         buffer

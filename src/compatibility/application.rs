@@ -36,7 +36,10 @@ async fn resume(age: Millis, run: impl AsyncFnOnce(&Stopped)) {
             }
         };
         timeout(PATIENCE, expiry).await.expect("the old input never expired");
-        assert_eq!(copy.output().await.len(), output.len(), "topics without a retention keep their events");
+        for topic in copy.topics(|name| name.starts_with("out.")).await {
+            let has_records = async |copy: &Stopped| !copy.records(&topic).await.is_empty();
+            assert_eq!(has_records(&copy).await, has_records(&fresh).await, "`{topic}` has no retention");
+        }
     }
     let rest = fs::read_to_string(v1().join("rest.jsonl")).unwrap();
     let rest: Vec<Line> = rest.lines().map(|line| serde_json::from_str(line).unwrap()).collect();

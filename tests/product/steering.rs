@@ -251,6 +251,7 @@ fn with_keyless_record(errors: &str) -> Sandbox {
 fn a_record_with_no_key_for_a_compacted_topic_meets_the_error_policy() {
     let sandbox = with_keyless_record("{dead_letter: rejects}");
     sandbox.run("topics create rejects --compact").ok();
+    sandbox.feed("produce out", "1\n").fails(1, ":1: topic `out` refuses the record: it has no key");
     sandbox.run(RUN).ok();
     let letter = sandbox.run("consume rejects").json_lines().remove(0);
     assert_eq!((&letter["key"], &letter["value"]), (&json!("events/0/0"), &json!(1)));

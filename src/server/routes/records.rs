@@ -132,6 +132,7 @@ pub async fn append(
     let records = tokio::task::block_in_place(|| appending.read(&lines, &plan.encoding, converter))?;
     let refusal = |error: ClientError| match error {
         ClientError::TooLarge(_) => Code::TooLarge.failure(error.to_string()),
+        ClientError::Invalid(_) => Code::Invalid.failure(error.to_string()),
         _ => Code::Unavailable.failure(error.to_string()),
     };
     let count = records.len() as u64;
