@@ -33,10 +33,16 @@ fn silent_connections_give_way_to_a_probe_and_a_stream_does_not() {
     let events = connect(&process, "GET /v1/events HTTP/1.1\r\nHost: localhost\r\n\r\n");
     assert_eq!(first_line(&events), "HTTP/1.1 200 OK");
     let answered = "GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    for request in ["", "GET /hea", answered, &put_declaring(100)] {
+    for request in [put_declaring(100).as_str(), "", "GET /hea", answered] {
         let silent: Vec<_> = (0..530).map(|_| connect(&process, request)).collect();
         process.ask("GET /healthz");
-        // Had the probe waited for their time to run out, nearly all would be closed.
+        // A request whose time has run out is told so. One that gave way is not, so the probe has not waited for that.
+        if request.starts_with("PUT") {
+            for stream in &silent {
+                stream.set_nonblocking(true).unwrap();
+                assert_eq!(stream.peek(&mut [0]).unwrap_or(0), 0);
+            }
+        }
         let open = silent.iter().filter(|stream| is_open(stream)).count();
         assert!((400..512).contains(&open), "{open} are open after {request:?}");
     }
