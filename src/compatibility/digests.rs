@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::{LIBRARY, SHOP, answers, topologies, v1};
+use super::{LIBRARY, SHOP, answers, generations, topologies};
 use crate::model::{InternalTopics, Name};
 
 /// For each topology, its digests and its internal topics.
@@ -22,11 +22,13 @@ pub fn lines(fixtures: &Path) -> Vec<String> {
 }
 
 fn assert_unchanged(kind: &str) {
-    let found: Vec<_> = lines(&v1()).into_iter().filter(|line| line.starts_with(kind)).collect();
-    let expected = fs::read_to_string(v1().join("digests.txt")).unwrap();
-    let expected: Vec<_> = expected.lines().filter(|line| line.starts_with(kind)).collect();
-    assert!(expected.len() >= 9, "each topology has one at least");
-    answers::assert_same(&found, &expected.join("\n"));
+    for fixtures in generations() {
+        let found: Vec<_> = lines(&fixtures).into_iter().filter(|line| line.starts_with(kind)).collect();
+        let expected = fs::read_to_string(fixtures.join("digests.txt")).unwrap();
+        let expected: Vec<_> = expected.lines().filter(|line| line.starts_with(kind)).collect();
+        assert!(expected.len() >= 9, "each topology has one at least");
+        answers::assert_same(&found, &expected.join("\n"));
+    }
 }
 
 #[test]

@@ -43,8 +43,9 @@ struct Stop {
     cursor: String,
 }
 
-fn v1() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1")
+/// The folder of each generation of fixtures, oldest first.
+fn generations() -> [PathBuf; 2] {
+    ["v1", "v2"].map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name))
 }
 
 /// Those in `folder`, in order of file name.

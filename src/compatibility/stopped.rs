@@ -2,30 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Stop, v1};
+use super::Stop;
 use crate::client::{Client, ConsumeOptions};
 use crate::clock::WallClock;
-use crate::cluster::decode_versioned;
 use crate::model::{Millis, Progress};
+use crate::runtime::progress;
 use crate::{Location, OutputRecord};
 
 pub struct Stopped {
     pub client: Client,
     pub stop: Stop,
+    /// The generation that it is a copy of.
+    pub fixtures: PathBuf,
     dir: TempDir,
 }
 
 impl Stopped {
     /// The log goes by the machine's clock, so its times are moved until it looks as if it was left `age` ago.
-    pub async fn since(age: Millis) -> Self {
+    pub async fn since(fixtures: &Path, age: Millis) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let stop: Stop = serde_json::from_slice(&fs::read(v1().join("stop.json")).unwrap()).unwrap();
-        let tar = Command::new("tar").arg("-xzf").arg(v1().join("data.tar.gz")).current_dir(&dir).status();
+        let stop: Stop = serde_json::from_slice(&fs::read(fixtures.join("stop.json")).unwrap()).unwrap();
+        let tar = Command::new("tar").arg("-xzf").arg(fixtures.join("data.tar.gz")).current_dir(&dir).status();
         assert!(tar.unwrap().success());
         let shift = WallClock::System.now() - age - stop.time;
         let moves = format!(
@@ -34,7 +36,12 @@ impl Stopped {
              UPDATE writers SET expires_at = expires_at + {shift};"
         );
         rusqlite::Connection::open(dir.path().join("log.sqlite")).unwrap().execute_batch(&moves).unwrap();
-        Self { client: Client::connect(&Location::Embedded(dir.path().into())).await.unwrap(), stop, dir }
+        Self {
+            client: Client::connect(&Location::Embedded(dir.path().into())).await.unwrap(),
+            stop,
+            fixtures: fixtures.into(),
+            dir,
+        }
     }
 
     pub fn dir(&self) -> &Path {
@@ -67,7 +74,7 @@ impl Stopped {
     /// Of `shop`, by `TOPOLOGY/TOPIC/PARTITION`.
     pub async fn progress(&self) -> BTreeMap<String, Progress> {
         let decode = |record: OutputRecord| {
-            let progress = decode_versioned("progress", 1, &record.value.unwrap()).unwrap();
+            let progress = progress::decode(&record.value.unwrap()).unwrap();
             (String::from_utf8(record.key.unwrap()).unwrap(), progress)
         };
         self.records("shop.progress").await.into_iter().map(decode).collect()

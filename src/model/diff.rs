@@ -18,6 +18,9 @@ pub struct LayoutDiff {
     pub lost: BTreeMap<Name, String>,
     /// The repartition topics that must be read to their end, and then deleted.
     pub dropped: BTreeSet<Name>,
+    /// The steps that must first take the records that wait in their state for their turn: those that are lost, and
+    /// those that move, whose records would otherwise miss another step or pass it twice.
+    pub drained_steps: BTreeSet<Name>,
 }
 
 impl Layout {
@@ -76,6 +79,19 @@ impl Layout {
         stages.any(|stage| stage.inputs.len() > 1 || stage.state.values().any(checks))
     }
 
+    /// The repartition topics that the stage of `step` reads, and the steps of earlier stages that `other` has too.
+    fn place_of<'a>(&'a self, step: &Name, other: &Layout) -> Option<[BTreeSet<&'a Name>; 2]> {
+        let own: BTreeSet<_> = self.stages[self.keeper_of(step)?.0].repartitions().collect();
+        let (mut to_visit, mut earlier) = (Vec::from_iter(own.iter().copied()), BTreeSet::new());
+        while let Some(id) = to_visit.pop() {
+            for stage in self.writers_of(id).filter(|stage| earlier.insert(*stage)) {
+                to_visit.extend(self.stages[stage].repartitions());
+            }
+        }
+        let steps = earlier.into_iter().flat_map(|stage| self.stages[stage].state.keys());
+        Some([own, steps.filter(|step| other.keeper_of(step).is_some()).collect()])
+    }
+
     fn writers_of<'a>(&'a self, id: &'a Name) -> impl Iterator<Item = &'a Name> {
         self.stages.iter().filter(move |(_, stage)| stage.feeds.contains(id)).map(|(name, _)| name)
     }
@@ -119,7 +135,10 @@ impl SizedLayout<'_> {
             _ => false,
         };
         let dropped = self.layout.repartitions().filter(|id| !is_kept(id)).cloned().collect();
-        LayoutDiff { lost, dropped }
+        let has_moved =
+            |step: &Name| self.layout.place_of(step, next.layout) != next.layout.place_of(step, self.layout);
+        let drained_steps = self.layout.steps().filter(|step| lost.contains_key(*step) || has_moved(step));
+        LayoutDiff { drained_steps: drained_steps.cloned().collect(), lost, dropped }
     }
 
     fn loss(self, step: &Name, next: SizedLayout<'_>) -> Option<String> {

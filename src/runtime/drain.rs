@@ -1,6 +1,6 @@
 //! Watches the repartition topics that an edit drops, until they are empty.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -26,11 +26,11 @@ impl Drains {
         });
         self.0.lock().retain(|name, _| draining.contains_key(name));
         let mut ended = BTreeMap::new();
-        for (name, (partitions, lost)) in draining {
+        for (name, (partitions, steps)) in draining {
             // What cannot be read is not known to be empty.
             let unread = Unread::of(node, &name, &partitions).await.ok();
-            // Records that wait in a state that is kept go on under the next layout.
-            let unread = unread.map(|unread| unread.waiting_for(|step| lost.contains_key(step)));
+            // Records that wait for any other step go on under the next layout.
+            let unread = unread.map(|unread| unread.waiting_for(|step| steps.contains(step)));
             let is_empty = unread.as_ref().is_some_and(Unread::is_empty);
             let mut seen = self.0.lock();
             let (last, since) = seen.entry(name.clone()).or_insert((None, Instant::now()));
@@ -75,8 +75,8 @@ pub async fn watch(node: &Node) {
     }
 }
 
-/// The partitions that `entry` has to drain, if it has any, and the steps whose state it loses.
-fn dropped(node: &Node, catalog: &Catalog, entry: &Entry) -> Option<(Vec<Partition>, BTreeMap<Name, String>)> {
+/// The partitions that `entry` has to drain, if it has any, and the steps that must take their waiting records.
+fn dropped(node: &Node, catalog: &Catalog, entry: &Entry) -> Option<(Vec<Partition>, BTreeSet<Name>)> {
     let (diff, layout) =
         (catalog.pending_diff(entry).filter(|diff| !diff.dropped.is_empty())?, catalog.layout(entry.layout)?);
     let partitions = diff.dropped.iter().flat_map(|id| {
@@ -84,5 +84,5 @@ fn dropped(node: &Node, catalog: &Catalog, entry: &Entry) -> Option<(Vec<Partiti
         let count = layout.reader_of(id).map_or(0, |stage| entry.sizing.tasks_of(stage));
         (0..count).map(move |index| Partition::new(&topic, index))
     });
-    Some((partitions.collect(), diff.lost))
+    Some((partitions.collect(), diff.drained_steps))
 }

@@ -23,8 +23,8 @@ pub struct Grant {
     pub controls: Controls,
     /// The layout is on its way out, and the task runs only to empty these repartition topics.
     pub drains: Option<BTreeSet<Name>>,
-    /// The steps whose state the next layout gives up.
-    pub lost_steps: BTreeSet<Name>,
+    /// The steps that must take all the records that wait for them meanwhile.
+    pub drained_steps: BTreeSet<Name>,
 }
 
 /// Every task that a worker should have open.
@@ -92,7 +92,7 @@ impl PartialEq for Order {
 impl Grant {
     pub(super) fn of(task: TaskKey, role: Role, catalog: &Catalog) -> Option<Self> {
         let entry = catalog.entry_at(task.topology)?;
-        let (drains, lost) = catalog.pending_diff(entry).map(|diff| (diff.dropped, diff.lost)).unzip();
+        let (drains, steps) = catalog.pending_diff(entry).map(|diff| (diff.dropped, diff.drained_steps)).unzip();
         Some(Self {
             id: entry.task_id(task)?,
             role,
@@ -101,7 +101,7 @@ impl Grant {
             start: entry.start,
             controls: entry.controls,
             drains,
-            lost_steps: lost.unwrap_or_default().into_keys().collect(),
+            drained_steps: steps.unwrap_or_default(),
         })
     }
 }

@@ -222,7 +222,7 @@ impl Slot {
             return self.drive(cx);
         }
         let is_wanted = !self.is_closing && !is_demoted && self.order.halt.is_none();
-        run.task.drain(self.order.grant.drains.as_ref().map(|_| &self.order.grant.lost_steps));
+        run.task.drain(self.order.grant.drains.as_ref().map(|_| &self.order.grant.drained_steps));
         let mut observe_at = None;
         if is_wanted {
             run.fetch(&self.order, cx);

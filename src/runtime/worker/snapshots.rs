@@ -19,7 +19,7 @@ async fn read(node: &Node, topology: &Name, watched: &[Watched]) -> Result<Snaps
     let partitions: Vec<Partition> = watched.iter().map(|watched| watched.partition.clone()).collect();
     let progress = node.progress.read(topology, &partitions).await?;
     let mut ends = vec![Offset::default(); watched.len()];
-    for (is_source, at) in [(false, Position::End), (true, Position::End)] {
+    for (is_source, at) in [(false, Position::End), (true, Position::Latest)] {
         let asked: Vec<usize> = (0..watched.len()).filter(|at| watched[*at].rank.is_some() == is_source).collect();
         let offsets = node.directory.offsets(asked.iter().map(|at| partitions[*at].clone()).collect(), at).await?;
         asked.into_iter().zip(offsets).for_each(|(at, end)| ends[at] = end);

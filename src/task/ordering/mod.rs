@@ -44,8 +44,8 @@ pub struct Ordering {
     pause: Millis,
     /// For each merge, since when the partition that it waits for has not moved.
     unmoved_since: Vec<Millis>,
-    /// While the layout is on its way out: the steps whose state is given up.
-    lost_steps: Option<BTreeSet<Name>>,
+    /// While the layout is on its way out: the steps that must take all the records that wait for them.
+    drained_steps: Option<BTreeSet<Name>>,
 }
 
 /// An input whose records pass a queue on their way to a table that is looked up.
@@ -81,7 +81,7 @@ impl Default for Ordering {
             answered_at: Millis::MIN,
             has_failed: false,
             pause: FIRST_PAUSE_MS,
-            lost_steps: None,
+            drained_steps: None,
         }
     }
 }
@@ -107,7 +107,7 @@ impl Task {
     /// The wall-clock time from which the task needs a new snapshot, if it needs one. It may be long past.
     pub fn snapshot_due_at(&self) -> Option<Millis> {
         let ordering = &self.ordering;
-        if ordering.watched.is_empty() || ordering.lost_steps.is_some() || !self.is_running() {
+        if ordering.watched.is_empty() || ordering.drained_steps.is_some() || !self.is_running() {
             return None;
         }
         let seen_end = |watched: usize| ordering.last.as_ref().map_or(Offset(0), |last| last.ends[watched]);
@@ -151,11 +151,11 @@ impl Task {
         is_same
     }
 
-    /// Prepares for a layout that drops `lost_steps`. Sources stop meanwhile, so nothing can wait for them: the records
-    /// of those steps go on, and those of the others stay in their state for the next layout.
-    pub fn drain(&mut self, lost_steps: Option<&BTreeSet<Name>>) {
-        if self.ordering.lost_steps.as_ref() != lost_steps {
-            self.ordering.lost_steps = lost_steps.cloned();
+    /// Prepares for another layout. Sources stop meanwhile, so nothing can wait for them: the records of the
+    /// `drained_steps` go on, and those of the others stay in their state for the next layout.
+    pub fn drain(&mut self, drained_steps: Option<&BTreeSet<Name>>) {
+        if self.ordering.drained_steps.as_ref() != drained_steps {
+            self.ordering.drained_steps = drained_steps.cloned();
             self.behind |= !self.ordering.merges.is_empty();
         }
     }
@@ -186,7 +186,7 @@ impl Task {
         });
         let stop = if is_ahead { Some(self.inputs[input].progress.next) } else { stops.min() };
         // The partitions that a table would wait for may themselves be waiting until it is loaded.
-        stop.filter(|_| ordering.lost_steps.is_none() && !self.is_being_loaded(input))
+        stop.filter(|_| ordering.drained_steps.is_none() && !self.is_being_loaded(input))
     }
 
     /// Notes that reading `input` has produced `bytes`.
@@ -204,13 +204,13 @@ impl Task {
     pub(super) fn set_limits(&mut self) -> Vec<usize> {
         let Self { ordering, inputs, work, stage, .. } = self;
         let set = |merge: &Merge| {
-            let is_lost = ordering.lost_steps.as_ref().map(|lost| lost.contains(&stage.states[merge.state]));
-            let (count, limit) = match is_lost {
+            let is_drained = ordering.drained_steps.as_ref().map(|steps| steps.contains(&stage.states[merge.state]));
+            let (count, limit) = match is_drained {
                 None => merge.due(|input| inputs[input].progress.next).unzip(),
-                Some(is_lost) => {
+                Some(is_drained) => {
                     let is_read = |input: &usize| inputs[*input].readable_at().is_none();
                     let has_all = merge.local.iter().all(|local| local.is_source || is_read(&local.input));
-                    (None, (is_lost && has_all).then_some(OrderKey::LAST))
+                    (None, (is_drained && has_all).then_some(OrderKey::LAST))
                 }
             };
             work.reorders[merge.state].limit = limit;

@@ -93,7 +93,7 @@ fn a_ttl_leaves_the_rows_that_are_newer_than_it() {
     for seed in seeds(6) {
         let mut random = Rng::with_seed(seed);
         let mut changes = changes(&mut random, (240, 60), |_, n| json!(n));
-        changes.iter_mut().for_each(|(_, time, _)| *time -= random.i64(0..250));
+        changes.iter_mut().for_each(|(_, time, _)| *time += random.i64(0..250));
         let inputs = Inputs::from([("in", spread(&changes, 3, true))]);
         let output = run_shuffled(&table("ttl: 300ms", "  all: {from: in, to: out}"), &inputs, seed);
 
