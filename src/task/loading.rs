@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use super::input::Input;
 use super::{Task, TaskInput};
+use crate::format::KeyFormat;
 use crate::model::{self, Millis};
 use crate::operator::table::{Globals, PlacedTopic, PlacementCheck};
-use crate::operator::{Fault, Port, repartition};
-use crate::plan::{Plan, Stage, Target};
+use crate::operator::{Failure, Fault, Port, repartition};
+use crate::plan::{Inlet, Plan, Stage, Target};
 
 /// How often a task looks whether its global tables are loaded, and its checks have passed.
 const GLOBAL_POLL_MS: Millis = 20;
@@ -27,6 +28,7 @@ pub struct Loading {
     announcements: Vec<Announcement>,
     /// An input that others wait for has run dry, so what its steps hold back must reach the tables.
     pub needs_flush: bool,
+    has_checked_stored_keys: bool,
 }
 
 struct Announcement {
@@ -60,7 +62,13 @@ impl Loading {
             (table.is_some() && partitions > 1).then(|| globals.placement().get(of))
         };
         let checks = inputs.iter().map(check).collect();
-        Self { waits: waits.collect(), checks, announcements: announcements.collect(), needs_flush: false }
+        Self {
+            waits: waits.collect(),
+            checks,
+            announcements: announcements.collect(),
+            needs_flush: false,
+            has_checked_stored_keys: false,
+        }
     }
 
     /// The open epoch is lost, and may have held announcements. To repeat one does no harm.
@@ -87,6 +95,28 @@ impl Task {
     /// A replay must get as far as the epoch that it repeats.
     fn awaits_check(&self, table: usize) -> bool {
         self.loading.checks[table].as_ref().is_some_and(|check| !check.has_passed()) && !self.work.replaying
+    }
+
+    /// A table that nothing looked up has stored its rows unchecked, and an edit can add a lookup to it. A producer that
+    /// places keys in another way misplaces most of them, so the first few tell.
+    fn check_stored_keys(&mut self, input: usize) -> Result<(), Fault> {
+        let (Some(check), Some(Inlet::Source { source, .. })) =
+            (&self.loading.checks[input], self.stage.inlets.get(&self.inputs[input].key))
+        else {
+            return Ok(());
+        };
+        let table = self.plan.table_state(&source.name).filter(|_| matches!(source.encoding.key, KeyFormat::Plain));
+        let Some(state) = table.and_then(|table| self.stage.states.binary_search(&table.id).ok()) else {
+            return Ok(());
+        };
+        let Some(key) = check.misplaced_row(self.work.task.partition, &mut self.work.states[state])? else {
+            return Ok(());
+        };
+        Err(Fault::Stop(Box::new(Failure::new(format!(
+            "table {}: the stored key {key} belongs in another partition, so topic `{}` is not placed by murmur2 of its \
+             keys; set `repartition: true` on this table, and then reset the topology",
+            source.name, check.of.topic,
+        )))))
     }
 
     /// When to look again, if records wait for a check.
@@ -124,6 +154,10 @@ impl Task {
 
     /// Tells the readers of repartition topics what has been loaded. Every step must have flushed.
     pub(super) fn announce(&mut self) -> Result<(), Fault> {
+        if !self.loading.has_checked_stored_keys {
+            (0..self.inputs.len()).try_for_each(|input| self.check_stored_keys(input))?;
+            self.loading.has_checked_stored_keys = true;
+        }
         while let Some(due) = self.due_announcement().filter(|_| !self.behind) {
             let announcement = &mut self.loading.announcements[due];
             repartition::announce_loaded(announcement.output, announcement.port, &mut self.work)?;

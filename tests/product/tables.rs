@@ -72,6 +72,22 @@ fn a_misplaced_table_causes_no_miss_and_the_advice_works() {
 }
 
 #[test]
+fn a_lookup_that_is_added_to_a_misplaced_table_stops_and_says_what_to_do() {
+    let (sandbox, ids) = (Sandbox::new(), || (0..20).map(|id| json!({"key": id.to_string(), "value": {"id": id}})));
+    produce(&sandbox, "customers --partitions 2", ids());
+    swap_partitions(&sandbox, "customers");
+    produce(&sandbox, "orders --partitions 2", ids());
+    let table = "name: t\ntables: {customers: {topic: customers}}\n";
+    let lookup = "sources: {orders: {topic: orders}}
+flows: {f: {from: orders, steps: [lookup: {table: customers, as: c, kind: left}, map: value.c != null], to: found}}";
+    sandbox.write("topologies/t.yaml", table);
+    sandbox.run(RUN).ok();
+    sandbox.write("topologies/t.yaml", [table, lookup].concat());
+    sandbox.run(RUN).fails(1, "set `repartition: true` on this table, and then reset");
+    assert_eq!(values(&sandbox, "found"), [false; 0]);
+}
+
+#[test]
 fn a_source_that_is_told_to_repartition_keeps_its_totals() {
     let topology = |option: &str| {
         format!(

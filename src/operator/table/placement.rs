@@ -11,10 +11,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::ROWS;
 use crate::definition::Start;
 use crate::model::{Name, Offset, Topic, TopicId};
+use crate::operator::scan::SCAN_KEYS;
 use crate::record::batch::Chunk;
-use crate::record::partition_for;
+use crate::record::{excerpt, partition_for};
+use crate::state::{State, StateError};
 
 /// A table's topic, as one topology reads it.
 #[derive(Clone, PartialEq)]
@@ -44,6 +47,14 @@ impl PlacementCheck {
         let mut in_doubt = self.in_doubt.lock();
         let _has_changed = if has_passed { in_doubt.remove(&partition) } else { in_doubt.insert(partition) };
         self.has_passed.store(in_doubt.is_empty(), Ordering::Release);
+    }
+
+    /// The key of one of the first rows in a table's `state` that does not belong in `partition`, for a message.
+    pub fn misplaced_row(&self, partition: u32, state: &mut State) -> Result<Option<String>, StateError> {
+        let stored = state.keys(&[ROWS], &[ROWS + 1], SCAN_KEYS)?;
+        let misplaced =
+            stored.iter().map(|key| &key[1..]).find(|key| partition_for(key, self.of.partitions) != partition);
+        Ok(misplaced.map(|key| excerpt(&String::from_utf8_lossy(key))))
     }
 
     /// The first record of `chunk` that does not belong in `partition`. A damaged one is left to its task.
