@@ -11,7 +11,7 @@ use crate::record::{Field, Value, ValueError};
 /// The order in which a key has the fields of an object.
 #[derive(Clone, Debug, PartialEq)]
 pub enum FieldOrder {
-    /// The object's own, for a key that must match those that a producer wrote.
+    /// The object's own, for a key that is only written out, or that must match those that a producer wrote.
     AsGiven,
     /// By name, at every level. These fields of the outermost object go first, as the topology's file has them.
     Sorted(Arc<[SmolStr]>),
@@ -53,6 +53,11 @@ pub struct KeyExpr {
 impl KeyExpr {
     pub fn new(expr: Expr) -> Self {
         Self { order: FieldOrder::of(&expr), expr }
+    }
+
+    /// Until a step groups by it, a key stays as the expression gave it.
+    pub fn as_given(expr: Expr) -> Self {
+        Self { order: FieldOrder::AsGiven, expr }
     }
 
     /// Writes the key over `out`, and says whether there is one.

@@ -1,6 +1,7 @@
 //! `key_by`: replaces the key. The record moves only when a later step needs it to.
 
 use super::{Context, Fault, KeyExpr, Needs, Operator, Port, Record};
+use crate::expr::Expr;
 
 #[derive(Clone)]
 pub struct KeyBy {
@@ -9,14 +10,18 @@ pub struct KeyBy {
 }
 
 impl KeyBy {
-    pub fn new(expr: KeyExpr) -> Self {
-        Self { expr, key: Vec::new() }
+    pub fn new(expr: Expr) -> Self {
+        Self { expr: KeyExpr::as_given(expr), key: Vec::new() }
     }
 }
 
 impl Operator for KeyBy {
     fn prepare(&mut self, after: Needs) -> Needs {
         after.reading(self.expr.expr.reads())
+    }
+
+    fn order_key_fields(&mut self) {
+        self.expr = KeyExpr::new(self.expr.expr.clone());
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {

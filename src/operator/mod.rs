@@ -93,6 +93,9 @@ pub trait Operator: Fork + Send + Sync {
     /// what it needs of those before.
     fn prepare(&mut self, after: Needs) -> Needs;
 
+    /// Called by the planner if a later step groups or matches records by the key that this one computes.
+    fn order_key_fields(&mut self) {}
+
     /// Reads what it needs from its state, before anything else is called.
     fn open(&mut self, _cx: &mut Context<'_>) -> Result<(), Fault> {
         Ok(())

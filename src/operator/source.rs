@@ -33,6 +33,8 @@ impl SourceSpec {
 #[derive(Clone)]
 pub struct Source {
     spec: Arc<SourceSpec>,
+    /// The spec's, but in the order of its fields only if a step needs that.
+    key: Option<KeyExpr>,
     formats: ByTopic<(Decoder, KeyFormat)>,
     /// A step keeps state by this source's keys, with no repartition between.
     must_be_placed: bool,
@@ -48,6 +50,7 @@ impl Source {
         let formats = ByTopic::new((decoder, spec.key_format.clone()));
         let (wire_key, decoded_key, computed_key) = Default::default();
         Self {
+            key: spec.key.as_ref().map(|key| KeyExpr::as_given(key.expr.clone())),
             spec: Arc::new(spec),
             formats,
             must_be_placed: false,
@@ -67,6 +70,10 @@ impl Operator for Source {
         self.formats = ByTopic::new((decoder, self.spec.key_format.clone()));
         (self.must_be_placed, self.uses_time) = (needs.placement, needs.time);
         needs
+    }
+
+    fn order_key_fields(&mut self) {
+        self.key.clone_from(&self.spec.key);
     }
 
     fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
@@ -115,7 +122,7 @@ impl Operator for Source {
         record.time = time?;
         record.clock = cx.work.reading.clock;
 
-        if let Some(expr) = &spec.key {
+        if let Some(expr) = &self.key {
             let has_key = expr.write(&cx.env(&record), &mut self.computed_key);
             let has_key = has_key.map_err(|error| ValueError::new(format!("in `key`: {error}")))?;
             record.key = has_key.then_some(&self.computed_key);

@@ -1,6 +1,6 @@
 //! Plans an `aggregate`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
@@ -41,6 +41,9 @@ impl Builder<'_> {
         let is_placed = grouping.is_own_key() && input.placed_by.is_some();
         let emits_updates = step.emit == Emit::Updates;
         let order = grouping.order(&input.field_order);
+        if grouping.is_own_key() {
+            self.order_own_keys(input, &order);
+        }
         let spec = Spec { grouping, order, calls: calls.into(), fields: outputs, window, emits_updates, ttl: step.ttl };
         let spec = Arc::new(spec);
 
@@ -69,7 +72,7 @@ impl Builder<'_> {
             signature.partitioned_by = placement_of(&placed);
         }
         let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: spec.uses_time() };
-        placed.field_order = spec.order.clone();
+        (placed.field_order, placed.keyed_at) = (spec.order.clone(), BTreeSet::new());
         let results = self.add(&[(&placed, port)], site, role, Aggregate::new(spec))?;
         // Rows that stay in place are deleted and put anew by the step that holds them.
         if !(input.rows && is_placed) {

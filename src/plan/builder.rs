@@ -179,6 +179,13 @@ impl<'a> Builder<'a> {
         })
     }
 
+    /// Notes that a step groups or matches `input` by its own keys, and expects their fields in `order`.
+    pub fn order_own_keys(&mut self, input: &Stream, order: &FieldOrder) {
+        if input.field_order == *order {
+            input.keyed_at.iter().for_each(|node| self.graph[*node].operator.order_key_fields());
+        }
+    }
+
     /// Notes that the stateful `step` takes `placed` by keys whose fields have `order`.
     pub fn note_field_order(&mut self, step: &Stream, placed: &Stream, order: &FieldOrder) {
         if let (Some(Placer::Repartition(topic)), FieldOrder::Sorted(_)) = (&placed.placed_by, order) {

@@ -8,7 +8,7 @@ use super::stream::Stream;
 use super::{Output, Result, Target};
 use crate::definition::{self, Destination, FieldPath, Flow, StepKind};
 use crate::model::Name;
-use crate::operator::{Changes, Filter, FlatMap, KeyBy, KeyExpr, Log, Map, Pass, Port, SetFields, SetHeaders, Sink};
+use crate::operator::{Changes, FieldOrder, Filter, FlatMap, KeyBy, Log, Map, Pass, Port, SetFields, SetHeaders, Sink};
 use crate::record::Path;
 
 impl Builder<'_> {
@@ -42,8 +42,11 @@ impl Builder<'_> {
         let mut keys: Vec<_> = inputs.iter().map(|input| input.key.as_str()).collect();
         keys.sort_unstable();
         keys.dedup();
+        let ordered = inputs.iter().find(|input| input.field_order != FieldOrder::AsGiven);
         Ok(Stream {
             key: shorten(keys.join(" or ")),
+            field_order: ordered.map_or(FieldOrder::AsGiven, |input| input.field_order.clone()),
+            keyed_at: inputs.iter().flat_map(|input| input.keyed_at.clone()).collect(),
             // Different topics may differ in their partition counts, which are not known here.
             placed_by: merged
                 .placed_by
@@ -79,9 +82,9 @@ impl Builder<'_> {
                 let expr = self.expr(key, &scope)?;
                 let key = describe_key(&expr, &input.key);
                 let placed_by = input.placed_by.clone().filter(|_| expr.canonical() == "key");
-                let expr = KeyExpr::new(expr);
-                let field_order = if key == input.key { &input.field_order } else { &expr.order }.clone();
-                Ok(Stream { key, field_order, placed_by, ..self.then(input, site, KeyBy::new(expr))? })
+                let (field_order, is_same) = (FieldOrder::of(&expr), expr.is_key());
+                let keyed = Stream { key, placed_by, ..self.then(input, site, KeyBy::new(expr))? };
+                Ok(if is_same { keyed } else { Stream { field_order, keyed_at: [keyed.node].into(), ..keyed } })
             }
             StepKind::SetHeaders(headers) => {
                 let changes = headers.iter().map(|header| Ok((header.name.clone(), self.expr(&header.value, &scope)?)));

@@ -27,6 +27,7 @@ impl Builder<'_> {
         });
         // Both sides must write an object alike. An own key cannot adapt, and a map in the file keeps its order.
         let order = match [left_key.order(&input.field_order), right_key.order(&other.field_order)] {
+            [left, right] if left_key.is_own_key() && right_key.is_own_key() && left != right => FieldOrder::AsGiven,
             [left, _] if left_key.is_own_key() => left,
             [_, right] if right_key.is_own_key() => right,
             [FieldOrder::Sorted(written), right] if written.is_empty() => right,
@@ -51,8 +52,9 @@ impl Builder<'_> {
         let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: true };
         let operator = Join::new(sides, step.grace, step.field.as_str().into());
         let pairs = self.add(&[(&left.stream, LEFT), (&right.stream, RIGHT)], site, role, operator)?;
+        let keyed_at = if left.is_own_key { input.keyed_at.clone() } else { Default::default() };
         self.note_field_order(&pairs, &left.stream, &left.order);
-        Ok(Stream { key: left.keyed_by, field_order: left.order, has_source: false, ..pairs })
+        Ok(Stream { key: left.keyed_by, field_order: left.order, keyed_at, has_source: false, ..pairs })
     }
 
     fn join_key(&self, key: &Option<Expression>, side: &Stream) -> Result<Grouping> {

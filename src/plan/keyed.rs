@@ -77,6 +77,9 @@ impl Builder<'_> {
         site: &Site,
     ) -> Result<Keyed> {
         let (keyed_by, is_own_key) = (describe_grouping(&grouping, &input.key), grouping.is_own_key());
+        if is_own_key {
+            self.order_own_keys(input, &order);
+        }
         if is_own_key && input.placed_by.is_some() {
             return Ok(Keyed { stream: input.clone(), keyed_by, is_own_key, order });
         }

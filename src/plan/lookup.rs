@@ -29,6 +29,9 @@ impl Builder<'_> {
         {
             self.then(&rows, site, KeyCheck)?;
         }
+        if key.is_none() {
+            self.order_own_keys(input, &order);
+        }
         let key = key.map_or(Key::Own, |expr| Key::Computed(KeyExpr { expr, order }));
         let spec = Spec { key, field: step.field.as_str().into(), keeps_misses: step.kind == LookupKind::Left };
         let history = if let LookupTime::EventTime { history } = step.time { Some(history) } else { None };

@@ -68,6 +68,7 @@ impl Builder<'_> {
             made_of: MadeOf::Tables,
             key,
             field_order,
+            keyed_at: [node].into(),
             placed_by,
             has_binary_keys: has_binary_keys(source),
             has_source: true,

@@ -1,5 +1,6 @@
 //! What the planner knows of the records that leave a node.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use petgraph::graph::NodeIndex;
@@ -16,8 +17,10 @@ pub struct Stream {
     pub made_of: MadeOf,
     /// How the key came about, for state signatures.
     pub key: String,
-    /// The order of fields in a key that is an object.
+    /// The order of fields in a key that is an object, once a step groups by it.
     pub field_order: FieldOrder,
+    /// The nodes that compute the key, and that must then be told to order it.
+    pub keyed_at: BTreeSet<NodeIndex>,
     /// What has put each record into the partition of its key, if anything has. Two streams with the same answer line
     /// up partition for partition.
     pub placed_by: Option<Placer>,

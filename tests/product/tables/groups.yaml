@@ -14,7 +14,8 @@ flows:
       - aggregate: {id: b, by: {shelf: value.place.shelf, all: "[value.place]"}, fields: {n: count()}}
       - map: value.n
     to: by-map
-  by_literal: {from: picks, steps: [key_by: "{'z': 1, 'a': value.place}", map: 0], to: by-literal}
+  by_literal: {from: picks, steps: [key_by: "{'z': 1, 'a': value.place}", aggregate: {id: h, fields: {n: count()}}], to: by-literal}
+  only_written: {from: picks, steps: [key_by: value.place, map: 0], to: only-written}
   firsts: {from: picks, steps: [key_by: value.place, dedupe: {id: c, within: 1h}, map: 0], to: firsts}
   folded: {from: picks, steps: [fold: {id: d, by: value.place, start: 0, update: state + 1, as: n}, map: value.n], to: folded}
   named: {from: picks, steps: [lookup: {table: shelves, key: value.place, as: shelf}, map: value.shelf.name], to: named}
@@ -41,6 +42,7 @@ tests:
       by-object: [{key: &key '{"aisle":1,"shelf":2}', value: 1}, {key: *key, value: 2}]
       by-map: [{key: &map '{"shelf":2,"all":[{"aisle":1,"shelf":2}]}', value: 1}, {key: *map, value: 2}]
       by-literal: [key: &literal '{"z":1,"a":{"aisle":1,"shelf":2}}', key: *literal]
+      only-written: [key: *key, key: '{"shelf":2,"aisle":1}']
       firsts: [key: *key]
       folded: [value: 1, value: 2]
       named: [value: tea, value: tea]

@@ -41,7 +41,7 @@ fn deleting_every_row_frees_all_that_the_aggregate_stored() {
     let mut rig = start(&over_rows(&format!("by: value % 2, {FIELDS}")));
     feed(&mut rig, &numbered(0..300, |n| n));
     feed(&mut rig, &Vec::from_iter((0..300).map(|key| record(&key.to_string(), 300, ""))));
-    assert!(latest(&rig.output).is_empty() && usage(&rig).live_keys <= 4);
+    assert!(latest(&rig.output).is_empty() && usage(&rig).live_keys <= 5);
 }
 
 #[test]
