@@ -57,6 +57,12 @@ impl Node {
             let Some(info) = info.as_ref().filter(|info| is_same(info.id)) else {
                 return Ok(vec![format!("topic `{topic}` was deleted")]);
             };
+            // Offsets do not show which events compaction has removed.
+            if !is_table && info.rules.needs_key {
+                return Ok(vec![format!(
+                    "topic `{topic}` is compacted, so it may have only the last event of each key"
+                )]);
+            }
             // Compaction alone moves a topic's start only past rows that later ones have replaced.
             if is_table && info.rules.needs_key && info.retention.and_then(|age| age.millis()).is_none() {
                 continue;

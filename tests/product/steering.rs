@@ -174,6 +174,20 @@ fn a_reset_after_the_input_was_made_anew_must_be_forced() {
     sandbox.run(&format!("reset t --yes --url {}", process.url())).fails(1, "topic `orders` was deleted");
 }
 
+#[test]
+fn a_reset_of_what_was_counted_from_a_compacted_topic_must_be_forced_unless_that_is_a_table() {
+    for (kind, status, message) in [("sources", 1, "topic `orders` is compacted"), ("tables", 0, "")] {
+        let sandbox = Sandbox::new();
+        sandbox.write("topologies/t.yaml", TOTALS.replace("sources", kind));
+        sandbox.run("topics create orders --compact").ok();
+        sandbox.feed("produce orders --key value.shop", "{\"shop\":\"a\",\"total\":5}\n").ok();
+        let process = sandbox.start("topologies");
+        await_total(&sandbox, &process, 5);
+        expire(&sandbox, "orders", 1);
+        sandbox.run(&format!("reset t --yes --url {}", process.url())).fails(status, message);
+    }
+}
+
 /// Waits until status and the metrics both give this lag for the one task of `t`.
 #[track_caller]
 fn await_lag(process: &Process, state: TaskState, lag: u64) {
