@@ -49,18 +49,21 @@ impl Shop {
 fn one_id_stands_for_another_schema_in_each_topics_context() {
     let shop = Shop::new();
     shop.registry.add("home-value", &record_of("R", "home", "long"));
-    shop.registry.add(":.eu:linked-value", &record_of("R", "linked", "long"));
-    shop.registry.add(":.keys:linked-key", &record_of("R", "id", "long"));
-    ["home", "linked"].into_iter().for_each(|topic| shop.write(topic, SEVEN_AS_SCHEMA_1));
+    shop.registry.add(":.keys:keyed-key", &record_of("R", "id", "long"));
+    shop.write("home", SEVEN_AS_SCHEMA_1);
+    for topic in ["linked", "keyed", "rows", "everywhere"] {
+        shop.registry.add(&format!(":.of-{topic}:{topic}-value"), &record_of("R", topic, "long"));
+        shop.write(topic, SEVEN_AS_SCHEMA_1);
+    }
     assert_eq!(shop.values("linked"), [json!({"linked": 7})]);
 
     shop.run(
         "sources:
   both: {topic: [home, linked], format: avro}
-  keyed: {topic: linked, format: avro, key_format: avro}
+  keyed: {topic: keyed, format: avro, key_format: avro}
 tables:
-  rows: {topic: linked, format: avro}
-  everywhere: {topic: linked, format: avro, global: true}
+  rows: {topic: rows, format: avro}
+  everywhere: {topic: everywhere, format: avro, global: true}
 flows:
   values: {from: both, to: values}
   keys: {from: keyed, steps: [map: {key: key}], to: keys}
@@ -71,8 +74,8 @@ flows:
     .ok();
     assert_eq!(shop.values("values"), [json!({"home": 7}), json!({"linked": 7})]);
     assert_eq!(shop.values("keys"), [json!({"key": r#"{"id":7}"#})]);
-    assert_eq!(shop.values("changes"), [json!({"linked": 7})]);
-    assert_eq!(shop.values("found"), vec![json!({"linked": 7}); 2]);
+    assert_eq!(shop.values("changes"), [json!({"rows": 7})]);
+    assert_eq!(shop.values("found"), vec![json!({"everywhere": 7}); 2]);
 }
 
 #[test]
