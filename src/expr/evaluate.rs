@@ -39,7 +39,8 @@ pub fn evaluate(expr: &str, value_json: Option<&str>) -> Result<String, Expressi
         let column = expr.char_indices().take_while(|&(at, _)| at < error.offset).count() + 1;
         ExpressionError::Invalid { column, message: error.message }
     })?;
-    let value = value_json.map_or(Ok(Value::Null), |text| json::parse(text.as_bytes()).and_then(Value::within_limits));
+    let value =
+        value_json.map_or(Ok(Value::Null), |text| json::parse_record(text.as_bytes()).and_then(Value::within_limits));
     let value = value.map_err(|error| ExpressionError::BadValue(error.to_string()))?;
     let mut out = Vec::new();
     compiled

@@ -34,7 +34,7 @@ impl<'a> Payload<'a> {
         match self {
             Self::Avro(schema) => schema.read(bytes),
             Self::Protobuf(schema, message) => schema.read(message, bytes),
-            Self::Json => super::json::parse(bytes),
+            Self::Json => super::json::parse_record(bytes),
         }
     }
 

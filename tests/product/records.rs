@@ -1,10 +1,13 @@
 //! Keys, values and headers keep their bytes and their meaning.
 
+use std::collections::BTreeMap;
+
 use anabranch::extension::{Context, Error, Event, Extensions, Processor};
 use anabranch::testing::Driver;
 use anabranch::{InputRecord, OutputRecord, Topology};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
+use serde_json::value::RawValue;
 
 use crate::registry::Registry;
 use crate::sandbox::Sandbox;
@@ -165,6 +168,13 @@ flows:
         let written = run(stored, &[], &["rows", "left", "right"].map(|source| (source, record("k", &row))));
         assert_eq!(written.texts(), [format!(r#"{{"x":{odd},"row":{row},"other":{row}}}"#)]);
     }
+}
+
+#[test]
+fn an_expression_on_its_own_takes_the_values_that_a_step_takes() {
+    let value = Some(r#"{"id": 1, "score": NaN}"#);
+    assert_eq!(anabranch::evaluate("value.id", value).unwrap(), "1");
+    assert!(anabranch::evaluate("value.score", value).unwrap_err().to_string().contains("it is NaN"));
 }
 
 #[test]
@@ -427,15 +437,20 @@ fn produce_bytes(sandbox: &Sandbox, topic: &str, key: &[u8], value: &[u8]) {
 
 /// The key and value of each record in `topic`.
 fn consume_bytes(sandbox: &Sandbox, topic: &str) -> Vec<[Vec<u8>; 2]> {
-    let bytes = |record: &serde_json::Value, part: &str| match &record[part] {
-        serde_json::Value::String(text) if record[format!("{part}_encoding")] == "base64" => {
-            BASE64_STANDARD.decode(text).unwrap()
-        }
-        serde_json::Value::String(text) => text.clone().into_bytes(),
-        other => other.to_string().into_bytes(),
+    let read = |line: &str| {
+        let record: BTreeMap<String, Box<RawValue>> = serde_json::from_str(line).unwrap();
+        ["key", "value"].map(|part| {
+            let (json, encoding) = (record[part].get(), record.get(&format!("{part}_encoding")));
+            match serde_json::from_str::<String>(json) {
+                Ok(text) if encoding.is_some_and(|name| name.get() == r#""base64""#) => {
+                    BASE64_STANDARD.decode(text).unwrap()
+                }
+                Ok(text) => text.into_bytes(),
+                Err(_) => json.as_bytes().to_vec(),
+            }
+        })
     };
-    let printed = sandbox.run(&format!("consume {topic}")).json_lines();
-    printed.iter().map(|record| ["key", "value"].map(|part| bytes(record, part))).collect()
+    sandbox.run(&format!("consume {topic}")).ok().lines().map(read).collect()
 }
 
 const RUN: &str = "run --until-idle --listen 127.0.0.1:0";
