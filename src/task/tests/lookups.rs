@@ -83,7 +83,8 @@ fn an_event_sees_the_version_of_its_time_at_any_pace() {
     for seed in seeds(12) {
         let (mut random, is_by_ref, keeps_misses) = (Rng::with_seed(seed), seed % 2 == 0, seed % 4 < 2);
         let (users, mut clicks) = (users(&mut random), clicks(&mut random));
-        clicks.iter_mut().for_each(|(_, time, _)| *time -= random.i64(0..90));
+        // The timestamp -1 means that there is none.
+        clicks.iter_mut().for_each(|(_, time, _)| *time = (*time - random.i64(0..90)).max(0));
         let (table, partitions) = [("", 3), ("repartition: true", 2), ("global: true", 3)][seed as usize % 3];
         let topology = parse(&format!(
             "sources: {{clicks: {{topic: clicks}}}}\ntables: {{users: {{topic: users, {table}}}}}\nflows:
@@ -389,7 +390,7 @@ fn mistakes_with_files_and_rows_are_found_at_load() {
         (lookup, "code,since\na,1\nb,soon\n", "t.yaml:3:18: r.csv:3: in `time`"),
         (lookup, "name,since\na,1\n", "r.csv:2: in `key`"),
         (lookup, "", "r.csv is empty"),
-        (lookup, "Rates\ncode,since\na,1\n", "only column; remove a title"),
+        (lookup, "Rates\ncode,since\na,1\n", "only column; use `skip_lines: 1`"),
         ("from: rates", RATES, "can only be looked up"),
         ("from: in, steps: [changes]", RATES, "`changes` needs rows"),
         ("from: in}, g: {from: in, steps: [lookup: {table: f, as: r}]", RATES, "`f` carries events"),
