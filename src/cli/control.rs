@@ -28,7 +28,7 @@ pub enum Control {
         after_help = "Examples:\n  anabranch reset revenue\n  anabranch reset revenue --to 2025-01-31T09:00:00Z --yes"
     )]
     Reset {
-        /// `earliest`, `latest`, an RFC 3339 time or milliseconds [default: each source's `start`]
+        /// `earliest`, `latest`, a time such as 2025-03-01T10:15Z, or milliseconds [default: each source's `start`]
         #[arg(long, env = "ANABRANCH_TO", value_name = "WHERE")]
         to: Option<String>,
         /// Do it even if input that the state was built from has expired

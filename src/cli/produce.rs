@@ -40,7 +40,7 @@ pub struct Produce {
     /// An expression for each record's key, which chooses its partition
     #[arg(long, env = "ANABRANCH_KEY", value_name = "EXPR")]
     key: Option<String>,
-    /// An expression for each record's time: RFC 3339 text, a timestamp or a number [default: now]
+    /// An expression for each record's time: text such as 2025-03-01 10:15, a timestamp or a number [default: now]
     #[arg(long, env = "ANABRANCH_TIME", value_name = "EXPR")]
     time: Option<String>,
     /// What a number from --time counts [default: ms]

@@ -174,9 +174,12 @@ fn show_tasks(copies: &Copies<'_>, output: &mut Output) -> Outcome {
     };
     let mut clocks = Vec::new();
     for (_, task) in &tasks {
-        for (id, step) in task.steps.iter().filter(|(_, step)| step.clock.is_some() || step.held_by.is_some()) {
+        for (id, step) in
+            task.steps.iter().filter(|(_, step)| step.clock.is_some() || step.held_by.is_some() || step.waiting > 0)
+        {
             let time = step.clock.and_then(|millis| jiff::Timestamp::from_millisecond(millis).ok());
-            let time = time.map_or("not started".to_owned(), |time| time.to_string());
+            let time =
+                time.map_or(if step.waiting > 0 { "-" } else { "not started" }.to_owned(), |time| time.to_string());
             let holder = listed(step.held_by.iter().map(traced));
             let holder = if step.waiting > 0 { format!("{holder} ({} records wait)", step.waiting) } else { holder };
             clocks.push([id.clone(), task.id.clone(), time, holder]);

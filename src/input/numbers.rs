@@ -1,6 +1,7 @@
 //! What a table's first rows show about its numbers, and those numbers in plain notation.
 
 use std::borrow::Cow;
+use std::net::Ipv4Addr;
 
 use super::dialect::Sample;
 use super::error::{Fault, excerpt};
@@ -23,13 +24,15 @@ impl Numbers {
         let sample = Sample::take(window, delimiter);
         if let Some(declared) = declared {
             let mark = declared.character();
-            // An address such as 192.168.100.200 is a number too, but most of its neighbours are not.
-            let holds_numbers = |column| {
-                let others = sample.column(column).filter(|(_, cell)| plain_number(cell, mark).is_none());
-                2 * others.count() <= sample.column(column).count()
-            };
-            let rewriting = Some((mark, (0..columns).map(holds_numbers).collect()));
-            return Self { notation: declared.notation(), rewriting, doubt: None };
+            let verdicts: Vec<_> = (0..columns).map(|column| judge(&sample, column, mark)).collect();
+            let doubt = verdicts.iter().find_map(|(holds_numbers, misfit)| {
+                let (start, cell) = misfit.as_ref()?;
+                let outcome = if *holds_numbers { "it stays as it is" } else { "its whole column stays as it is" };
+                let cause = format!("`{}` is no number with `{mark}` as the decimal mark, so {outcome}", excerpt(cell));
+                Some(Fault::at(window.line_at(*start), cause))
+            });
+            let rewriting = Some((mark, verdicts.into_iter().map(|(holds_numbers, _)| holds_numbers).collect()));
+            return Self { notation: declared.notation(), rewriting, doubt };
         }
         // Spreadsheets write `;` between cells where the comma is taken for numbers.
         if delimiter != b';' {
@@ -66,6 +69,21 @@ impl Numbers {
             _ => cell.into(),
         }
     }
+}
+
+/// Whether a column holds numbers with the decimal `mark`. If most of its cells are such, also the first that has digits
+/// and is not, with where its row starts.
+fn judge(sample: &Sample, column: usize, mark: char) -> (bool, Option<(usize, String)>) {
+    let cells = || sample.column(column);
+    let others = || cells().filter(|(_, cell)| plain_number(cell, mark).is_none());
+    if 2 * others().count() > cells().count() || cells().all(|(_, cell)| cell.parse::<Ipv4Addr>().is_ok()) {
+        return (false, None);
+    }
+    let misfit = others().find(|(_, cell)| cell.contains(|c: char| c.is_ascii_digit()));
+    // The version `2.100` reads as a number too. Its neighbour `1.10` gives it away, unless the column has decimals.
+    let holds_numbers =
+        misfit.is_none() || cells().any(|(_, cell)| cell.contains(mark) && plain_number(cell, mark).is_some());
+    (holds_numbers, misfit.map(|(start, cell)| (start, cell.to_owned())))
 }
 
 /// Such as `007` or `+33123`, which must keep every character.

@@ -35,7 +35,7 @@ mod table;
 mod tests;
 mod topology;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use edit::{Baseline, EditPlan, Fate, StepPlan};
@@ -194,9 +194,14 @@ impl Plan {
         &self.upstreams
     }
 
+    /// What its sources and tables read, in the order of their [ranks](Self::rank_of).
+    pub fn ranked_inputs(&self) -> BTreeSet<&Input> {
+        self.sources.iter().flat_map(|source| &source.inputs).collect()
+    }
+
     /// The [`OrderKey::topic`](crate::model::OrderKey::topic) of the records of a source's `input`.
     pub fn rank_of(&self, input: &Input) -> u32 {
-        self.sources.iter().flat_map(|source| &source.inputs).filter(|other| *other < input).count() as u32
+        self.ranked_inputs().range::<&Input, _>(..input).count() as u32
     }
 
     pub fn globals(&self) -> &[Arc<GlobalSpec>] {

@@ -105,6 +105,7 @@ async fn spans_of(
         let Some(&end) = ends.get(partition) else { continue };
         let ids = infos.get(&partition.topic).zip(progress.as_ref()).map(|(info, read)| [info.id, read.topic_id]);
         let is_made_anew = ids.is_some_and(|ids| ids[0] != ids[1] && !ids.contains(&TopicId::default()));
+        let waiting = progress.iter().flat_map(|progress| &progress.waiting).map(|(_, count)| count).sum();
         let committed = match progress.filter(|_| !is_made_anew) {
             Some(progress) => Ok(progress.next),
             None => {
@@ -118,6 +119,7 @@ async fn spans_of(
             committed,
             end,
             is_made_anew,
+            waiting,
         }));
     }
     spans

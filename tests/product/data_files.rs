@@ -69,6 +69,13 @@ fn with_no_schema_a_decimal_comma_makes_numbers_plain() {
 }
 
 #[test]
+fn a_decimal_comma_leaves_addresses_and_versions_alone() {
+    let table = "host;version;price\n192.168.100.200;2.100;1,5\n192.168.178.101;1.10;1.250\n10.100.100.100;3.200;2\n";
+    let rows = copied("a.csv --decimal-comma", table).fails(0, "a.csv:3: `1.10` is no number").json_lines();
+    assert_eq!(rows[0], json!({"host": "192.168.100.200", "version": "2.100", "price": "1.5"}));
+}
+
+#[test]
 fn a_typed_cell_is_read_as_databases_and_spreadsheets_write_it() {
     let time = r#"{"type": "int", "logicalType": "time-millis"}"#;
     let day = r#"{"type": "int", "logicalType": "date"}"#;

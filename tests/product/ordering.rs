@@ -66,6 +66,7 @@ fn a_failed_task_holds_the_step_and_status_names_its_partition() {
     });
     assert!(status.contains("records wait"), "{status}");
     assert_eq!(results(&sandbox), Vec::from_iter(0..=46));
+    until("the lag to count all that has not come out", || process.status().topology("t").unwrap().lag >= 53);
     sandbox.run(&format!("skip t --url {}", process.url())).ok();
     until("the results", || results(&sandbox).len() == 99);
     assert_eq!(results(&sandbox), Vec::from_iter((0..100).filter(|n| *n != 50)));

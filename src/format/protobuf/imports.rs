@@ -61,6 +61,8 @@ fn parse(name: &str, text: &str) -> Result<File, String> {
         descriptor.name = Some(name.to_owned());
         return Ok(descriptor.into());
     }
+    // The parser ends a comment only at a line feed.
+    let text = &text.replace("\r\n", "\n").replace('\r', "\n");
     check_levels(name, levels(text))?;
     // Only `Debug` has the line and column.
     File::from_source(name, text).map_err(|error| match format!("{error:?}") {

@@ -261,3 +261,11 @@ fn an_option_cannot_nest_without_a_limit() {
     }
     assert_eq!(load(&format!(".a = {{ a < s: '{0}' > }} /* {0} */ // {0}\n", "{<.".repeat(40))), Ok(()));
 }
+
+#[test]
+fn a_comment_ends_at_any_kind_of_line_end() {
+    let text = "// Orders\rsyntax = 'proto3';\r\nmessage Order { int32 id = 1; }\r";
+    let schema =
+        super::Schema::parse(&[SchemaFile { name: "order.proto".into(), text: text.into(), references: Vec::new() }]);
+    assert_eq!(schema.unwrap().outermost.len(), 1);
+}

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::repartition::Packed;
 use super::{Advance, Context, Fault, KeyUse, Needs, Operator, Port, Record};
-use crate::model::{Millis, Offset, OrderKey, Partition};
+use crate::model::{Millis, Offset, OrderKey, Topic};
 use crate::record::batch::HeadersBuf;
 use crate::record::binary;
 use queue::Queue;
@@ -22,8 +22,8 @@ pub struct ReorderControl {
     pub is_in_order: bool,
     /// From the task: the records before this key may leave now.
     pub limit: Option<OrderKey>,
-    /// From the task: its inputs that lead here, to name where a record was read if it fails later.
-    pub inputs: Vec<Partition>,
+    /// From the task: the topic of each [rank](OrderKey::topic), or None for a generator.
+    pub topics: Vec<Option<Topic>>,
     /// From the task: how long its sources may be silent before they are idle.
     pub idle_after: Millis,
     /// No partition is expected to bring a record with an earlier clock: the slowest has passed this time, or it is so
@@ -40,8 +40,6 @@ pub struct ReorderControl {
 /// A record as the queue keeps it.
 #[derive(Serialize, Deserialize)]
 struct Waiting<'a> {
-    /// Its position in [`ReorderControl::inputs`], and its offset there.
-    read_at: Option<(usize, Offset)>,
     key: Option<&'a [u8]>,
     headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
     packed: Packed<'a>,
@@ -67,10 +65,7 @@ impl Default for Reorder {
 
 impl Reorder {
     fn enqueue(&mut self, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (order, reading) = (cx.order_of(record), &cx.work.reading);
-        let input = cx.work.reorders[cx.state_index()].inputs.iter().position(|input| *input == reading.partition);
         let waiting = Waiting {
-            read_at: input.map(|input| (input, reading.offset)),
             key: record.key,
             headers: record.headers.iter().collect(),
             packed: Packed::of(record, &mut self.value)?,
@@ -79,7 +74,7 @@ impl Reorder {
         binary::put(&waiting, &mut self.buffer);
         cx.spend_on_bytes(self.buffer.len())?;
         cx.check_room_for(self.buffer.len() + queue::MAX_OVERHEAD_BYTES)?;
-        cx.work.queued_bytes += self.queue.push(order, &self.buffer);
+        cx.work.queued_bytes += self.queue.push(cx.order_of(record), &self.buffer);
         Ok(())
     }
 
@@ -93,11 +88,10 @@ impl Reorder {
             let popped = self.queue.pop(&mut self.buffer, cx.state_mut())?;
             let (order, loaded_bytes) = popped.ok_or_else(|| damaged(cx))?;
             cx.work.queued_bytes += loaded_bytes;
-            let Waiting { read_at, key, headers, packed } =
-                postcard::from_bytes(&self.buffer).map_err(|_| damaged(cx))?;
+            let Waiting { key, headers, packed } = postcard::from_bytes(&self.buffer).map_err(|_| damaged(cx))?;
             self.headers.clear();
             headers.into_iter().for_each(|(name, value)| self.headers.push(name, value));
-            blame(read_at, cx);
+            blame(order, cx);
             let emitted = packed.unpack((key, self.headers.as_wire()), Some(&order), |record| cx.emit(record));
             emitted.map_err(|_| damaged(cx))??;
         }
@@ -105,16 +99,16 @@ impl Reorder {
     }
 }
 
-/// Makes errors name the place where a waiting record was read, and not that of the task's latest record.
-fn blame(read_at: Option<(usize, Offset)>, cx: &mut Context<'_>) {
+/// Makes errors name the source's record. Its copy in a repartition topic may be trimmed while it waits.
+fn blame(order: OrderKey, cx: &mut Context<'_>) {
     let (state, work) = (cx.state_index(), &mut *cx.work);
-    if let Some((input, offset)) = read_at
-        && let Some(partition) = work.reorders[state].inputs.get(input)
+    if let Some(Some(topic)) = work.reorders[state].topics.get(order.topic as usize)
+        && order.offset >= Offset(0)
     {
-        if work.reading.partition != *partition {
-            work.reading.partition = partition.clone();
+        if work.reading.partition.topic != *topic {
+            work.reading.partition.topic = topic.clone();
         }
-        work.reading.offset = offset;
+        (work.reading.partition.index, work.reading.offset) = (order.partition, order.offset);
     }
 }
 

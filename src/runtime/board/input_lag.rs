@@ -20,6 +20,8 @@ pub struct Span {
     pub end: Offset,
     /// The topic was deleted and made again, so the offsets that its task knows are void.
     pub is_made_anew: bool,
+    /// The records that the task has committed as read, and that wait for their turn. Only a measurement tells it.
+    pub waiting: u64,
 }
 
 /// Whose lag it is.
@@ -97,6 +99,10 @@ impl Board {
                 None => spans.push(measured.clone()),
             }
         }
+        // Each input's progress has the task's whole count. A task that is open knows sooner when they have gone.
+        let waiting = self.measured.get(&Reader::Task(task)).into_iter().flatten().map(|span| span.waiting).max();
+        let still_waiting = (!seen.is_empty()).then(|| status.steps.values().map(|step| step.waiting).sum());
+        status.lag += waiting.unwrap_or(0).min(still_waiting.unwrap_or(u64::MAX));
         let plan = self.plan_for(grant);
         for span in &spans {
             status.lag += span.lag();

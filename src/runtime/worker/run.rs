@@ -211,6 +211,7 @@ impl Run {
             committed: feed.committed,
             end: feed.end,
             is_made_anew: false,
+            waiting: 0,
         };
         self.inputs.iter().map(span).collect()
     }

@@ -80,7 +80,7 @@ export function taskTables(cluster, topology) {
   ]);
   const slowest = new Map(tasks.flatMap(({ id, slowest_input: input }) => (input ? [[`task ${id}`, input]] : [])));
   const traced = (/** @type {string | null} */ holder) => (holder && slowest.has(holder) ? `${slowest.get(holder)}, through ${holder}` : holder ?? "all are idle");
-  const clocks = tasks.flatMap((task) => Object.entries(task.steps).filter(([, step]) => step.clock !== null || step.held_by)
+  const clocks = tasks.flatMap((task) => Object.entries(task.steps).filter(([, step]) => step.clock !== null || step.held_by || step.waiting > 0)
     .map(([id, step]) => [id, h("code", {}, task.id), step.clock === null ? "not started" : moment(step.clock), [traced(step.held_by), step.waiting > 0 ? ` (${step.waiting} records wait)` : ""].join("")]));
   return [
     table(["Task", "Where", "Role", "State", "#Rate", "#Read", "#Written", "#Errors", "#Lag"], rows),

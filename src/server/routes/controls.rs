@@ -63,7 +63,7 @@ fn position(text: &str) -> Result<ResetTo> {
         "earliest" => Ok(ResetTo::Earliest),
         "latest" => Ok(ResetTo::Latest),
         _ => Timestamp::parse_millis(text).map(ResetTo::Time).ok_or_else(|| {
-            Code::Invalid.failure("`to` must be earliest, latest, a time like 2025-01-31T09:00:00Z, or milliseconds")
+            Code::Invalid.failure("`to` must be earliest, latest, a time like 2025-01-31T09:00:00Z, or milliseconds that do not spell a date")
         }),
     }
 }

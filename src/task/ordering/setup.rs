@@ -25,7 +25,7 @@ impl Task {
             let inputs = (0..self.inputs.len()).filter(|at| upstream.local.contains(&self.inputs[*at].key));
             let inputs: Vec<_> = inputs.collect();
             controls[state] = ReorderControl {
-                inputs: inputs.iter().map(|at| self.inputs[*at].describe().partition).collect(),
+                topics: self.plan.ranked_inputs().into_iter().map(|input| input.topic().cloned()).collect(),
                 idle_after: upstream.idle_after(&self.plan),
                 ..ReorderControl::default()
             };
@@ -87,8 +87,8 @@ impl Watch<'_> {
                 peers.extend(self.partitions(source, !is_remote));
             }
         }
-        let partition = self.task.inputs[input].describe().partition;
-        peers.retain(|at| self.watched[*at].partition != partition);
+        let partition = self.task.inputs[input].partition();
+        peers.retain(|at| self.watched[*at].partition != *partition);
         (!peers.is_empty()).then(|| Lead::new(input, self.task.plan.rank_of(own), peers.into_iter().collect()))
     }
 

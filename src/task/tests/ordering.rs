@@ -186,7 +186,8 @@ fn a_failed_partition_holds_the_step_and_slows_the_others_until_it_goes_on() {
     rig.settle().unwrap();
     let expected: Vec<_> = (0..6000).filter(|n| n % 2 == 0 || [1, 5].contains(n)).map(|n| n.to_string()).collect();
     assert_eq!(values(&rig, "out"), expected);
-    assert_eq!(rig.tasks.iter_mut().map(|task| task.count_stored_keys().unwrap()).sum::<usize>(), 1);
+    let stored: usize = rig.tasks.iter_mut().map(|task| task.count_stored_keys().unwrap()).sum();
+    assert_eq!(stored, 4, "only the state, its timer and each task's handover status are left");
 }
 
 #[test]
@@ -196,7 +197,7 @@ fn a_record_that_fails_after_it_has_waited_stops_its_task_there_and_can_be_skipp
     send_numbers(&mut rig, 1, [1, 3, 5]);
     for _ in 0..2 {
         let failure = rig.settle().unwrap_err();
-        assert_eq!((failure.step.as_deref(), failure.record.unwrap().1.0), (Some("f"), 1));
+        assert!(failure.to_string().starts_with("topic `in` partition 0 offset 1: flow `f`, step `f`"), "{failure}");
         assert_eq!(values(&rig, "out"), ["1", "2", "3"]);
         restart(&mut rig);
     }

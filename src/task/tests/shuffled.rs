@@ -51,7 +51,7 @@ fn readings(random: &mut Rng, partition: u32, partitions: u32) -> Vec<Reading> {
     let keys = (0..).map(|key| format!("k{key}")).filter(|key| partition_for(key.as_bytes(), partitions) == partition);
     let (keys, pace): (Vec<_>, _) = (keys.take(3).collect(), random.i64(5..25));
     let reading =
-        |n| (keys[random.usize(..3)].clone(), n * pace - random.i64(0..90), random.u8(..5), random.i64(-2..9));
+        |n| (keys[random.usize(..3)].clone(), 100 + n * pace - random.i64(0..90), random.u8(..5), random.i64(-2..9));
     (0..60).map(reading).collect()
 }
 

@@ -34,7 +34,7 @@ fn events_of_one_key_keep_their_order_at_any_pace() {
         let users = changes(&mut random, (100, 6), |_, n| json!(n));
         let mut clicks = changes(&mut random, (200, 6), |_, n| json!({"n": n}));
         clicks.retain(|(.., value)| !value.is_null());
-        clicks.iter_mut().for_each(|(_, time, _)| *time -= random.i64(0..90));
+        clicks.iter_mut().for_each(|(_, time, _)| *time = (*time - random.i64(0..90)).max(0));
         let inputs = Inputs::from([("in", spread(&clicks, 2, true)), ("users", spread(&users, 2, true))]);
 
         let (mut expected, mut found) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());

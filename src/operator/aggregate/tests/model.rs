@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::record;
 use crate::InputRecord;
-use crate::model::Millis;
+use crate::model::{Millis, NO_TIMESTAMP};
 use crate::record::{Timestamp, partition_for};
 
 /// One call of every function.
@@ -51,6 +51,7 @@ pub fn readings(random: &mut Rng, (partition, partitions): (u32, u32), keys: usi
         now += if random.u8(..20) == 0 { random.i64(20..120) } else { random.i64(0..4) };
         let time = now - if random.u8(..3) == 0 { random.i64(0..50) } else { 0 };
         let time = time - time.rem_euclid(partitions.into()) + i64::from(partition);
+        let time = if time == NO_TIMESTAMP { time - i64::from(partitions) } else { time };
         clock = clock.max(time);
         let v = (random.u8(..8) > 0).then(|| random.i64(-9..25));
         let who = (random.u8(..8) > 0).then(|| format!("p{}", random.u8(..14)));
