@@ -35,10 +35,12 @@ async fn resume_from(fixtures: &Path, age: Millis, run: &impl AsyncFn(&Stopped))
     let (fresh, copy) = (Stopped::since(fixtures, MINUTE).await, Stopped::since(fixtures, age).await);
     let mut output = fresh.output().await;
     if age == DECADE {
-        // All other clean-up is due before this, and so has been done by the time that the input has gone.
-        copy.client.set_retention("orders", Duration::from_secs(3600).into()).await.unwrap();
+        // All other clean-up is due before this, and so has been done by the time that this input has gone.
+        // Some records of `orders` are unread, so that one must stay.
+        assert!(!copy.records("payments").await.is_empty());
+        copy.client.set_retention("payments", Duration::from_secs(3600).into()).await.unwrap();
         let expiry = async {
-            while !copy.records("orders").await.is_empty() {
+            while !copy.records("payments").await.is_empty() {
                 sleep(Duration::from_millis(200)).await;
             }
         };

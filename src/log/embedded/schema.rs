@@ -20,6 +20,8 @@ const CACHED_STATEMENTS: usize = 64;
 /// Readers wait only while another process creates, recovers or closes the database.
 const OPEN_PATIENCE: Duration = Duration::from_secs(30);
 const OPEN_RETRY: Duration = Duration::from_millis(5);
+/// Long enough for other processes of this release, which start at the same time, to get out of the way.
+const UPGRADE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A connection to a database that [`open`] has checked.
 pub fn connect(path: &Path) -> Outcome<Connection> {
@@ -33,8 +35,18 @@ pub fn connect(path: &Path) -> Outcome<Connection> {
     Ok(connection)
 }
 
-/// Connects, and creates the database unless another process gets there first.
+/// Connects, and creates or upgrades the database unless another process gets there first.
 pub fn open(path: &Path) -> Outcome<Connection> {
+    let connection = open_any_version(path)?;
+    if check(&connection)? == Some(FORMAT_VERSION) {
+        return Ok(connection);
+    }
+    drop(connection);
+    upgrade(path)?;
+    open_any_version(path)
+}
+
+fn open_any_version(path: &Path) -> Outcome<Connection> {
     let deadline = Instant::now() + OPEN_PATIENCE;
     let mut connection = connect(path)?;
     loop {
@@ -46,6 +58,39 @@ pub fn open(path: &Path) -> Outcome<Connection> {
     }
 }
 
+/// Upgrades a database of version 1, unless it is in use: the release that wrote it would go on deleting events, and
+/// could not open it again.
+fn upgrade(path: &Path) -> Outcome<()> {
+    let deadline = Instant::now() + UPGRADE_PATIENCE;
+    while check(&connect(path)?)? == Some(1) {
+        match upgrade_alone(connect(path)?) {
+            Err(fault) if fault.is_busy() && Instant::now() < deadline => {
+                std::thread::sleep(OPEN_RETRY * fastrand::u32(1..10));
+            }
+            Err(fault) if fault.is_busy() => {
+                return Err(Fault::Unreadable(format!(
+                    "another process has it open, so it cannot be upgraded to format version {FORMAT_VERSION}; stop \
+                     every process of the earlier release first"
+                )));
+            }
+            outcome => return outcome,
+        }
+    }
+    Ok(())
+}
+
+/// Each open connection to a database in WAL mode has a shared lock on it, so any other makes this one busy.
+fn upgrade_alone(mut connection: Connection) -> Outcome<()> {
+    connection.busy_timeout(Duration::ZERO)?;
+    connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Exclusive)?;
+    if check(&transaction)? == Some(1) {
+        transaction.execute_batch(UPGRADE_FROM_1)?;
+        transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
+    }
+    Ok(transaction.commit()?)
+}
+
 #[cfg(test)]
 pub fn open_in_memory() -> Outcome<Connection> {
     let mut connection = Connection::open_in_memory()?;
@@ -54,25 +99,21 @@ pub fn open_in_memory() -> Outcome<Connection> {
     Ok(connection)
 }
 
-/// Writes nothing to a database of the present version, so that it opens on a full disk, nor to one that is refused.
+/// Writes nothing to a database that exists, so that it opens on a full disk and a refused one stays as it is.
 fn prepare(connection: &mut Connection, log_id: i64) -> Outcome<()> {
     let version = check(connection)?;
     connection.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL"))?;
-    if version == Some(FORMAT_VERSION) {
+    if version.is_some() {
         return Ok(());
     }
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // Another process may have got the lock first.
-    match check(&transaction)? {
-        None => {
-            transaction.execute_batch(include_str!("schema.sql"))?;
-            transaction.execute("INSERT INTO log VALUES (?)", [log_id])?;
-            transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-        }
-        Some(1) => transaction.execute_batch(UPGRADE_FROM_1)?,
-        Some(_) => return Ok(()),
+    if check(&transaction)?.is_none() {
+        transaction.execute_batch(include_str!("schema.sql"))?;
+        transaction.execute("INSERT INTO log VALUES (?)", [log_id])?;
+        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+        transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
     }
-    transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
     Ok(transaction.commit()?)
 }
 
