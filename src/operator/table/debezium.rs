@@ -16,6 +16,12 @@ pub enum Event {
     Tombstone,
 }
 
+/// Whether `value` has the fields that every change event has.
+pub fn looks_like_change(value: &Value) -> bool {
+    let change = connect::unwrap(value).1;
+    text(field(change, "op")).is_some() && ["before", "after"].iter().any(|row| !field(change, row).is_null())
+}
+
 pub fn event(value: &Value) -> Result<Event, ValueError> {
     let (schema, change) = connect::unwrap(value);
     if change.is_null() {

@@ -1,10 +1,11 @@
 //! Stops a lookup that could never match, because Kafka Connect has wrapped the keys of one side.
 
-use super::ROWS;
 use super::connect::Wrapping;
+use super::debezium::looks_like_change;
+use super::{ROWS, find_value};
 use crate::operator::scan::beyond;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record};
-use crate::record::excerpt;
+use crate::record::{Value, excerpt};
 use crate::state::{State, StateError};
 
 const THEN: &str = "With `on_state_loss: allow`, a table is then read again";
@@ -26,7 +27,7 @@ impl Operator for KeyCheck {
             "the table's key {} is wrapped as Kafka Connect writes it, so no lookup would match; on the table, set {}, \
              or `key_format: bytes` to match such keys as they are. {THEN}",
             shown(key),
-            wrapping.advice(),
+            advice_for_table(wrapping, &change.value.to_value()?),
         )))
     }
 
@@ -50,9 +51,14 @@ impl MissCheck {
             return Ok(());
         }
         let Some(first) = cx.state_mut().keys(&[ROWS], &[ROWS + 1], 1)?.pop() else { return Ok(()) };
-        let (side, wrapping) = match (own, Wrapping::of(&first[1..])) {
-            (Some(own), _) if !has_row(&start(own), &beyond(&start(own)), cx.state_mut())? => ("source", own),
-            (None, Some(all)) if !has_row(&beyond(&start(all)), &[ROWS + 1], cx.state_mut())? => ("table", all),
+        let (side, advice) = match (own, Wrapping::of(&first[1..])) {
+            (Some(own), _) if !has_row(&start(own), &beyond(&start(own)), cx.state_mut())? => {
+                ("source", own.advice().into())
+            }
+            (None, Some(all)) if !has_row(&beyond(&start(all)), &[ROWS + 1], cx.state_mut())? => {
+                let row = find_value(&first[1..], &mut Vec::new(), cx.state_mut())?;
+                ("table", advice_for_table(all, &row.unwrap_or_default()))
+            }
             _ => {
                 self.possible.push(own);
                 return Ok(());
@@ -60,12 +66,19 @@ impl MissCheck {
         };
         Err(cx.stop(format_args!(
             "the key {} can never match keys such as the table's {}, since only one side is wrapped as Kafka Connect \
-             writes it; on the {side}, set {}. {THEN}",
+             writes it; on the {side}, set {advice}. {THEN}",
             shown(missed),
             shown(&first[1..]),
-            wrapping.advice(),
         )))
     }
+}
+
+/// What to set on a table that has `row` under a key with this `wrapping`.
+fn advice_for_table(wrapping: Wrapping, row: &Value) -> String {
+    if looks_like_change(row) {
+        return "`envelope: debezium`, since its values look like Debezium's change events".into();
+    }
+    format!("{}, or `envelope: debezium` if the topic holds Debezium's change events", wrapping.advice())
 }
 
 fn start(wrapping: Wrapping) -> Vec<u8> {

@@ -26,6 +26,17 @@ tests:
   - name: a struct names `key`
     input: [{source: customers, key: "Struct{id=1}", value: Aldby}]
     expect_error: "on the table, set `key`"
+  - name: a row that may be a change event also names `envelope`
+    input: [{source: customers, key: "Struct{id=1}", value: {id: 1}}]
+    expect_error: "`key: value.id`, or `envelope: debezium` if"
+  - name: a change event names `envelope` first
+    input: [{source: customers, key: "Struct{id=1}", value: {op: c, after: {id: 1}}}]
+    expect_error: "on the table, set `envelope: debezium`"
+  - name: so does one with a schema, in a lookup by own keys
+    input:
+      - {source: accounts, key: '"c2"', value: {schema: {}, payload: {op: r, after: {id: c2}}}}
+      - {source: keyed, key: c2, value: {}}
+    expect_error: "on the table, set `envelope: debezium`"
   - name: own keys that are wrapped alike match, and may miss
     input:
       - {source: accounts, key: "Struct{id=1}", value: Ada}
