@@ -93,7 +93,7 @@ impl Operator for Source {
         let Some(read) = record.original else { return Ok(()) };
         let spec = &*self.spec;
         if self.must_be_placed {
-            check_placement(read.key, cx)?;
+            check_placement(read.key, spec, cx)?;
         }
         let topic = &cx.work.reading.partition.topic;
         let (decoder, key_format) = self.formats.of(topic, |(decoder, key_format)| {
@@ -133,17 +133,36 @@ impl Operator for Source {
 
 /// A key in two partitions would have two states, each of them wrong.
 #[inline]
-pub(super) fn check_placement(key: Option<&[u8]>, cx: &Context<'_>) -> Result<(), Fault> {
+pub(super) fn check_placement(key: Option<&[u8]>, spec: &SourceSpec, cx: &Context<'_>) -> Result<(), Fault> {
     let reading = &cx.work.reading;
     let Some(key) = key.filter(|_| reading.partitions > 1) else { return Ok(()) };
     match partition_for(key, reading.partitions) {
         home if home == reading.partition.index => Ok(()),
-        home => Err(cx.stop(format_args!(
-            "the key {} belongs in partition {home} of {}, so topic `{}` is not placed by murmur2 of its keys; \
-             set `repartition: true` on this source",
-            excerpt(&String::from_utf8_lossy(key)),
-            reading.partitions,
-            reading.partition.topic,
-        ))),
+        home => Err(misplaced(key, home, &spec.key_format, cx)),
     }
+}
+
+#[cold]
+fn misplaced(key: &[u8], home: u32, format: &KeyFormat, cx: &Context<'_>) -> Fault {
+    let number = match format {
+        KeyFormat::Long => key.try_into().ok().map(i64::from_be_bytes),
+        KeyFormat::Int => key.try_into().ok().map(i32::from_be_bytes).map(i64::from),
+        _ => None,
+    };
+    // The producer hashed the bytes of a number, and a repartition hashes its digits.
+    let then = match format {
+        KeyFormat::Long | KeyFormat::Int => {
+            ", and `on_state_loss: allow` on the topology, since that moves number keys away from their state. A table is \
+             then read again from its topic. Other steps that lose their state start empty, unless you also reset the \
+             topology to read everything again"
+        }
+        _ => "",
+    };
+    cx.stop(format_args!(
+        "the key {} belongs in partition {home} of {}, so topic `{}` is not placed by murmur2 of its keys; \
+         set `repartition: true` on this source{then}",
+        number.map_or_else(|| excerpt(&String::from_utf8_lossy(key)), |number| number.to_string()),
+        cx.work.reading.partitions,
+        cx.work.reading.partition.topic,
+    ))
 }

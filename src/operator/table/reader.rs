@@ -224,11 +224,11 @@ impl Operator for TableSource {
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let Some(wire) = record.original else { return Ok(()) };
-        if self.must_be_placed {
-            check_placement(wire.key, cx)?;
-        }
         let topic = &cx.work.reading.partition.topic;
         let reader = self.readers.of(topic, |reader| reader.bind(&cx.work.schemas, topic.as_str()));
+        if self.must_be_placed {
+            check_placement(wire.key, &reader.spec, cx)?;
+        }
         if reader.spec.time.is_none() {
             time_of_timestamp(wire.timestamp, self.uses_time)?;
         }
