@@ -52,6 +52,8 @@ pub struct Workspace {
     pub replaying: bool,
     /// The task began with no progress, and so with no state.
     pub is_new: bool,
+    /// A step is taking out state for a handover, so a row that it deletes is only moving to another key.
+    pub is_moving_out: bool,
     pub budget: Budget,
     /// The next record has been found to exceed its budget, with this failure. It goes to the error policy unprocessed.
     pub over_budget: Option<Box<Failure>>,
@@ -124,6 +126,7 @@ impl Workspace {
             quiet_until: Millis::MIN,
             replaying: false,
             is_new: false,
+            is_moving_out: false,
             budget: Budget::default(),
             over_budget: None,
             is_reading: false,

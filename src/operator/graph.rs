@@ -172,7 +172,7 @@ impl Graph {
             let clock = if is_holding { Clock::START } else { clock };
             self.nodes[id].place.clock.follow(clock);
             if let Some(side) = self.nodes[id].place.wiring.side {
-                self.nodes[id].place.side_clock = self.nodes[side].passed;
+                self.nodes[id].place.side_clock = if is_holding { Clock::START } else { self.nodes[side].passed };
             }
             self.nodes[id].passed = self.with(id, work, |operator, cx| {
                 if flush {

@@ -36,6 +36,11 @@ pub trait Movable {
     /// The first bytes of the stored keys that belong to records' keys, from the first to the last.
     fn tags(&self) -> [u8; 2];
 
+    /// Whether `port` takes the rows of an earlier step, which moves those itself.
+    fn follows_rows(&self, _port: Port) -> bool {
+        false
+    }
+
     /// The record key that `stored` belongs to.
     fn key_of(&mut self, stored: &[u8], _state: &mut State) -> Result<Vec<u8>, Fault> {
         Ok(stored[1..].to_vec())
@@ -203,6 +208,15 @@ impl Handover {
         let Some(key) = record.key.filter(|key| self.respelling.may_have_moved(key)) else {
             return step.push(port, record, cx);
         };
+        if step.movable().is_some_and(|step| step.follows_rows(port)) {
+            // So a moved row is in place before what looks it up arrives, and is never seen to be deleted.
+            if self.respelling.new_key(key).is_none() {
+                return step.push(port, record, cx);
+            }
+            if cx.work.is_moving_out && record.value.is_null() {
+                return Ok(());
+            }
+        }
         let mut status = Status::load(cx.state_mut())?;
         match status.phase {
             Phase::Done => self.pass(step, port, record, cx),
@@ -324,7 +338,10 @@ impl Handover {
             cx.take_turn();
             let old = step.key_of(stored, cx.state_mut())?;
             let Some(new) = self.respelling.new_key(&old) else { continue };
-            for part in step.take_out(stored, cx)? {
+            cx.work.is_moving_out = true;
+            let parts = step.take_out(stored, cx);
+            cx.work.is_moving_out = false;
+            for part in parts? {
                 self.send_part(&new, part, cx)?;
             }
             let slot = cx.state_mut().find(&[&MOVED, &old[..]].concat(), Encoded::decode)?;

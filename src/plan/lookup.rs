@@ -81,7 +81,10 @@ impl Builder<'_> {
             (Some(history), _) => {
                 let role =
                     stateful(id, "lookup at event time", describe_table(step, &placed), placed.placement(), true);
-                self.beside(&events, (&placed, Some(TABLE)), site, role, Versioned::new(spec, history))?
+                let results =
+                    self.beside(&events, (&placed, Some(TABLE)), site, role, Versioned::new(spec, history))?;
+                self.note_field_order(&results, &events, &placed.field_order);
+                results
             }
             // A table's own state has the rows as they are here, and is shared.
             (None, Role::Stateful { id: table, signature, .. }) if signature.kind == "table" => {
@@ -130,6 +133,7 @@ impl Builder<'_> {
         self.meet(&left, &right, site);
         let matches = self.derived_id(id, "matches", &site.at)?;
         let matched = self.add(&[(&left, RECORDS), (&right, TABLE)], site, role(&matches), Match::new(spec))?;
+        self.note_field_order(&matched, &left, &right.field_order);
         let answers = self.send(&matched, site, &matches, Port::default(), Sender::replying())?;
         let results = self.beside(&answers, (&subscribed, None), site, Role::Reader(id.clone()), Resolve::default())?;
         self.graph[matched.node].refills = Some(results.node);

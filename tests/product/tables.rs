@@ -72,6 +72,31 @@ fn a_misplaced_table_causes_no_miss_and_the_advice_works() {
 }
 
 #[test]
+fn a_misplaced_table_with_number_keys_names_the_whole_way_out() {
+    for format in ["long", "int"] {
+        let topology = |option: &str, top: &str| {
+            format!(
+                "{{name: towns{top}, sources: {{orders: {{topic: orders, key_format: {format}}}}},
+                  tables: {{customers: {{topic: customers, key_format: {format}{option}}}}},
+                  flows: {{towns: {{from: orders, to: towns, steps: [
+                    lookup: {{table: customers, as: town, kind: left}}, map: \"coalesce(value.town, 'miss')\"]}}}}}}"
+            )
+        };
+        let (sandbox, flags) = (Sandbox::new(), format!("--partitions 2 --key-format {format}"));
+        produce(&sandbox, &format!("customers {flags}"), [json!({"key": "7", "value": "Aldby"})]);
+        swap_partitions(&sandbox, "customers");
+        produce(&sandbox, &format!("orders {flags}"), [json!({"key": "7", "value": {}})]);
+        sandbox.write("topologies/towns.yaml", topology("", ""));
+        let stopped = sandbox.run(RUN);
+        assert!(stopped.stderr.contains("the key 7 belongs"), "{}", stopped.stderr);
+        stopped.fails(1, "set `repartition: true` on this source, and `on_state_loss: allow`");
+        sandbox.write("topologies/towns.yaml", topology(", repartition: true", ", on_state_loss: allow"));
+        sandbox.run(RUN).ok();
+        assert_eq!(values(&sandbox, "towns"), ["Aldby"], "{format}");
+    }
+}
+
+#[test]
 fn a_lookup_that_is_added_to_a_misplaced_table_stops_and_says_what_to_do() {
     let (sandbox, ids) = (Sandbox::new(), || (0..20).map(|id| json!({"key": id.to_string(), "value": {"id": id}})));
     produce(&sandbox, "customers --partitions 2", ids());
@@ -223,5 +248,31 @@ fn state_that_was_stored_under_fields_in_another_order_carries_on_in_its_new_par
     assert!(!carried_on.is_empty() && carried_on.iter().all(|key| counted[key] == expected[key]), "{counted:?}");
     for key in (0..3).map(key) {
         assert!(upgraded.log.contains(&format!("two states now have the key {key}")), "{}", upgraded.log);
+    }
+}
+
+#[test]
+fn lookups_that_were_stored_under_fields_in_another_order_carry_on() {
+    let (upgraded, fresh) = (Places::run(true, &["rest"]), Places::run(false, &["read", "held", "rest"]));
+    for topic in ["shelved", "compared"] {
+        assert_eq!(fresh.rows(topic).len(), 20, "{topic}");
+        assert_eq!(upgraded.rows(topic), fresh.rows(topic), "{topic}");
+    }
+    // These rows are never deleted, so neither may their results be while they move.
+    let is_lasting = |change: &Value| (30..40).any(|item| change["key"] == format!("i{item}"));
+    assert!(upgraded.events("shelved").iter().all(|change| !(is_lasting(change) && change["value"].is_null())));
+
+    // The sales at 100 s were waiting, and those at 15 s and 35 s come after the upgrade and need earlier versions.
+    let mut expected = Vec::new();
+    for (at, set_at) in [(15, 10), (25, 20), (35, 30), (100, 40), (101, 40)] {
+        expected.extend((0..8).map(|shelf| json!([at, shelf, set_at + shelf]).to_string()));
+    }
+    expected.sort();
+    for topic in ["rented", "rented_by_key"] {
+        for places in [&upgraded, &fresh] {
+            let mut found: Vec<_> = values(&places.sandbox, topic).iter().map(Value::to_string).collect();
+            found.sort();
+            assert_eq!(found, expected, "{topic}");
+        }
     }
 }

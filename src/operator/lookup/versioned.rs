@@ -5,16 +5,21 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
+use super::cell::Cell;
 use super::held::Held;
-use super::versions::Versions;
+use super::versions::{Version, Versions};
 use super::waiting::{Event, Waiting};
-use super::{Spec, TABLE};
+use super::{Key, Spec, TABLE};
 use crate::model::{Clock, Millis, OrderKey};
 use crate::operator::browse::Browse;
+use crate::operator::handover::{Movable, damaged, encode};
 use crate::operator::scan::SCAN_KEYS;
 use crate::operator::table::{deleted_at, storable};
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::record::batch::HeadersBuf;
+use crate::state::State;
 
 /// The first byte of a key in the state.
 pub(super) const NEWEST: u8 = 0;
@@ -75,6 +80,10 @@ impl Operator for Versioned {
         Ok(self.waiting.open(cx.state_mut())?)
     }
 
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
+    }
+
     fn browse(&self) -> Option<&dyn Browse> {
         Some(&self.versions)
     }
@@ -126,5 +135,47 @@ impl Operator for Versioned {
 
     fn held(&self) -> Option<OrderKey> {
         self.waiting.earliest().map(OrderKey::first_at)
+    }
+}
+
+/// What moves to another key. The order of the variants is stored.
+#[derive(Serialize, Deserialize)]
+enum Part {
+    Version(Version),
+    Event(Box<Event>),
+}
+
+impl Movable for Versioned {
+    fn tags(&self) -> [u8; 2] {
+        [NEWEST, WAITING]
+    }
+
+    fn follows_rows(&self, port: Port) -> bool {
+        port == TABLE
+    }
+
+    fn key_of(&mut self, stored: &[u8], state: &mut State) -> Result<Vec<u8>, Fault> {
+        if stored[0] != WAITING {
+            return Ok(Versions::key_of(stored).to_vec());
+        }
+        Ok(Cell::<Event>::find(stored, state)?.get(state).and_then(|event| event.key.clone()).unwrap_or_default())
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let part = match stored[0] {
+            WAITING => self.waiting.take_out(stored, cx.state_mut())?.map(|event| Part::Event(event.into())),
+            _ => Versions::take_out(stored, cx.state_mut())?.map(Part::Version),
+        };
+        Ok(part.iter().map(encode).collect())
+    }
+
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let event = match postcard::from_bytes(part).map_err(|_| damaged(cx))? {
+            Part::Version(version) => return Ok(self.versions.take_in(key, version, cx.state_mut())?),
+            Part::Event(event) => *event,
+        };
+        let own_key = if matches!(self.spec.key, Key::Own) { Some(key.to_vec()) } else { event.own_key };
+        let due_at = event.time.min(event.clock);
+        Ok(self.waiting.add(Event { own_key, key: Some(key.to_vec()), ..event }, due_at, cx.state_mut())?)
     }
 }

@@ -16,7 +16,7 @@ use crate::operator::scan::{SCAN_KEYS, after};
 use crate::operator::stored::Plain;
 use crate::operator::{Context, Fault};
 use crate::record::Value;
-use crate::state::{State, StateError, Timers, ordered};
+use crate::state::{State, StateError, Timers, ordered, unordered};
 
 #[derive(Serialize, Deserialize)]
 struct Newest {
@@ -33,6 +33,14 @@ impl Plain for Newest {
     fn heap_bytes(&self) -> usize {
         self.value.memory_bytes()
     }
+}
+
+/// A version on its way to another key.
+#[derive(Serialize, Deserialize)]
+pub struct Version {
+    time: Millis,
+    value: Value,
+    end: Option<Millis>,
 }
 
 #[derive(Clone, Default)]
@@ -116,6 +124,38 @@ impl Versions {
             _ => None,
         };
         Ok(value.filter(|value| !value.is_null()))
+    }
+
+    /// The key of the row that the version under `stored` is of.
+    pub fn key_of(stored: &[u8]) -> &[u8] {
+        if stored[0] == NEWEST { &stored[1..] } else { &stored[3..stored.len() - size_of::<Millis>()] }
+    }
+
+    /// Takes out the version under `stored`. Its timer stays, and will find nothing to free.
+    pub fn take_out(stored: &[u8], state: &mut State) -> Result<Option<Version>, StateError> {
+        if stored[0] == NEWEST {
+            let newest = Cell::<Newest>::find(stored, state)?.take(state);
+            return Ok(newest.map(|Newest { time, value, end, .. }| Version { time, value, end }));
+        }
+        let time = unordered(&stored[stored.len() - size_of::<Millis>()..]).map(|(inverted, _)| !inverted);
+        let value = Cell::<Value>::find(stored, state)?.take(state);
+        Ok(time.zip(value).map(|(time, value)| Version { time, value, end: None }))
+    }
+
+    /// Adds a version of another key. If the newest has its time, that stays, since the table has chosen it.
+    pub fn take_in(&mut self, key: &[u8], version: Version, state: &mut State) -> Result<(), StateError> {
+        let Version { time, value, end } = version;
+        match Cell::<Newest>::at(NEWEST, &[key], &mut self.buffer, state)?.get(state).map(|newest| newest.time) {
+            Some(newest) if time == newest => Ok(()),
+            Some(newest) if time < newest => {
+                self.insert(key, time, value, state)?;
+                end.filter(|end| *end < newest).map_or(Ok(()), |end| self.insert(key, end, Value::Null, state))
+            }
+            _ => {
+                self.put(key, time, value, state)?;
+                end.map_or(Ok(()), |end| self.end(key, end, state))
+            }
+        }
     }
 
     /// Frees what no event from `horizon` on can see. Returns false if the turns ran out.

@@ -112,18 +112,29 @@ impl Waiting {
         let (stored, mut events): (Vec<Blob>, _) =
             (state.keys(&first.key(WAITING), &[WAITING + 1], limit)?, Vec::new());
         for place in stored.iter().filter_map(|stored| Place::of(stored)).take_while(|place| is_due(place.0)) {
-            let Some(event) = Cell::<Event>::find(&place.key(WAITING), state)?.take(state) else { continue };
-            let last = self.last_of(event.own_key.as_deref(), state)?;
-            if last.get(state) == Some(&place) {
-                last.take(state);
-            }
-            if event.time < place.0 {
-                Cell::<u64>::find(&Place(event.time, place.1).key(DELAYED), state)?.take(state);
-            }
+            let Some(event) = self.remove(place, state)? else { continue };
             self.first = Some(place);
             events.push(event);
         }
         self.move_on(state).map(|()| events)
+    }
+
+    /// Takes out the event under the key `stored`, whether or not it is due.
+    pub fn take_out(&mut self, stored: &[u8], state: &mut State) -> Result<Option<Event>, StateError> {
+        let event = Place::of(stored).map_or(Ok(None), |place| self.remove(place, state))?;
+        self.move_on(state).map(|()| event)
+    }
+
+    fn remove(&mut self, place: Place, state: &mut State) -> Result<Option<Event>, StateError> {
+        let Some(event) = Cell::<Event>::find(&place.key(WAITING), state)?.take(state) else { return Ok(None) };
+        let last = self.last_of(event.own_key.as_deref(), state)?;
+        if last.get(state) == Some(&place) {
+            last.take(state);
+        }
+        if event.time < place.0 {
+            Cell::<u64>::find(&Place(event.time, place.1).key(DELAYED), state)?.take(state);
+        }
+        Ok(Some(event))
     }
 
     fn move_on(&mut self, state: &mut State) -> Result<(), StateError> {

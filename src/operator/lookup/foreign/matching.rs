@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Ticket;
 use crate::model::Millis;
+use crate::operator::handover::{Movable, damaged, encode};
 use crate::operator::lookup::cell::{Cell, length_of};
 use crate::operator::lookup::held::Held;
 use crate::operator::lookup::{Spec, TABLE};
@@ -94,6 +95,10 @@ impl Match {
         let (ticket, left_key) = Ticket::read(record, cx)?;
         let (held, mut row, state) = (Held::of(record, cx)?, None, cx.state_mut());
         let cell = self.subscriber(record.key, left_key, state)?;
+        // What a handover has sent on from an old key may have been overtaken.
+        if cell.get(state).is_some_and(|known| known.ticket.follows(ticket)) {
+            return Ok(());
+        }
         if record.value.is_null() {
             cell.take(state);
         } else {
@@ -109,13 +114,9 @@ impl Match {
         }
     }
 
-    /// Answers a subscriber once more, for only the new steps with these `digests`.
+    /// Answers a subscriber once more, for only the new steps with these `digests` if there are any.
     fn answer_again(&mut self, stored: &[u8], digests: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
-        let keys = stored[1..].split_first_chunk().and_then(|(length, keys)| match *length {
-            NO_KEY => Some((None, keys)),
-            length => keys.split_at_checked(u16::from_be_bytes(length).into()).map(|(key, left)| (Some(key), left)),
-        });
-        let (Some((key, left_key)), state) = (keys, cx.state_mut()) else { return Ok(()) };
+        let (Some((key, left_key)), state) = (keys_of(stored), cx.state_mut()) else { return Ok(()) };
         let row = self.right(key, state)?;
         let Some(Subscriber { ticket, time, held }) = Cell::find(stored, state)?.get(state) else { return Ok(()) };
         ticket.write(digests, &mut self.buffer);
@@ -155,6 +156,52 @@ impl Match {
     }
 }
 
+/// The foreign key and the left key of a stored subscriber.
+fn keys_of(stored: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
+    stored[1..].split_first_chunk().and_then(|(length, keys)| match *length {
+        NO_KEY => Some((None, keys)),
+        length => keys.split_at_checked(u16::from_be_bytes(length).into()).map(|(key, left)| (Some(key), left)),
+    })
+}
+
+impl Movable for Match {
+    fn tags(&self) -> [u8; 2] {
+        [RIGHT, SUBSCRIBERS]
+    }
+
+    fn follows_rows(&self, port: Port) -> bool {
+        port == TABLE
+    }
+
+    fn key_of(&mut self, stored: &[u8], _: &mut State) -> Result<Vec<u8>, Fault> {
+        let key = if stored[0] == RIGHT { Some(&stored[1..]) } else { keys_of(stored).and_then(|(key, _)| key) };
+        Ok(key.unwrap_or_default().to_vec())
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let state = cx.state_mut();
+        if stored[0] == RIGHT {
+            Cell::<Value>::find(stored, state)?.take(state);
+            return Ok(Vec::new());
+        }
+        let (left_key, subscriber) =
+            (keys_of(stored).map(|(_, left)| left), Cell::<Subscriber>::find(stored, state)?.take(state));
+        Ok(left_key.zip(subscriber).iter().map(encode).collect())
+    }
+
+    /// The subscriber is answered, since the new key may have another row than the old one had.
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (left_key, moved): (Vec<u8>, Subscriber) = postcard::from_bytes(part).map_err(|_| damaged(cx))?;
+        let cell = self.subscriber(Some(key), &left_key, cx.state_mut())?;
+        if cell.get(cx.state()).is_some_and(|known| known.ticket.follows(moved.ticket)) {
+            return Ok(());
+        }
+        cell.put(moved, cx.state_mut());
+        let stored = self.buffer.clone();
+        self.answer_again(&stored, &[], cx)
+    }
+}
+
 impl Operator for Match {
     fn prepare(&mut self, after: Needs) -> Needs {
         Needs { placement: true, ..after }
@@ -163,6 +210,10 @@ impl Operator for Match {
     fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
         self.refill = Refill::open(SUBSCRIBERS, cx)?;
         Ok(())
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
     }
 
     fn retire(&mut self, port: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {

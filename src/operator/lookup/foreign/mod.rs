@@ -38,6 +38,11 @@ struct Ticket {
 }
 
 impl Ticket {
+    /// Whether it is a later subscription than `other`, which is of the same left row.
+    fn follows(self, other: Self) -> bool {
+        self.home == other.home && self.number > other.number
+    }
+
     fn write(self, then: &[u8], out: &mut Vec<u8>) {
         out.clear();
         out.extend(self.home.to_be_bytes());
