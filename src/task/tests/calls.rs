@@ -182,3 +182,24 @@ tests:
     let tests = "tests: [{name: no id, input: [{key: a, value: go}], expect_error: 'give its step an `id`'}]";
     assert_eq!(run_tests(&compile("call: {processor: obey}", tests).unwrap())[0].failure, None);
 }
+
+#[test]
+fn values_and_timers_move_to_the_key_with_sorted_fields() {
+    const SUMS: &str = "call: {processor: sums, id: s, with: {size: 20}}";
+    // A source's own keys are never sorted, so this stores what an earlier release did for computed ones.
+    let mut rig = start(&compile_with("repartition: true", SUMS, "").unwrap(), 3);
+    (0..6).for_each(|n| send(&mut rig, 0, &[(&format!(r#"{{"b":{n},"a":0}}"#), 50, "1")]));
+    wait(&mut rig, 2000);
+
+    rig.plan = compile(&format!("key_by: key + '', {SUMS}"), "").unwrap().plan().clone();
+    restart(&mut rig);
+    // The other keys get no further event, so only a timer that has moved gives their sums.
+    (0..3).for_each(|n| send(&mut rig, 0, &[(&format!(r#"{{"a":0,"b":{n}}}"#), 55, "2")]));
+    send(&mut rig, 0, &[("later", 1000, "0")]);
+    wait(&mut rig, 2000);
+
+    let keys = rig.output.iter().map(|record| String::from_utf8_lossy(record.key.as_deref().unwrap()));
+    let mut sums: Vec<_> = keys.zip(values(&rig, "out")).map(|(key, sum)| format!("{key} {sum}")).collect();
+    sums.sort();
+    assert_eq!(sums, Vec::from_iter((0..6).map(|n| format!(r#"{{"a":0,"b":{n}}} {}"#, if n < 3 { 3 } else { 1 }))));
+}
