@@ -100,14 +100,14 @@ fn as_it_is(report: &Report) -> Assignment {
     Assignment { tasks, ..Assignment::default() }
 }
 
-/// The old tasks that read `dropped`, each where it is or else on a process that still has their definition.
-fn drainers(entry: &Entry, layout: &Layout, dropped: &BTreeSet<Name>, group: &Group<'_>) -> Vec<Wish> {
+/// The old tasks of the stages that must drain, each where it is or else on a process that still has their definition.
+fn drainers(entry: &Entry, layout: &Layout, draining: &BTreeSet<Name>, group: &Group<'_>) -> Vec<Wish> {
     let able = group.processes.iter().filter(|process| {
         process.knows(entry) || process.report.is_some_and(|report| report.retired.contains(&entry.layout))
     });
     let able: Vec<Seat> = able.flat_map(|process| process.seats()).collect();
     let stages = layout.stages.iter().enumerate();
-    let draining = stages.filter(|(_, (_, stage))| stage.repartitions().any(|id| dropped.contains(id)));
+    let draining = stages.filter(|(_, (name, _))| draining.contains(*name));
     let tasks = draining.flat_map(|(stage, (name, _))| {
         (0..entry.sizing.tasks_of(name) as usize).map(move |partition| entry.key(stage, partition))
     });

@@ -104,12 +104,12 @@ impl Succession<'_> {
         (entry.next.is_some() && is_free && self.to_drain(entry).is_empty()).then(|| self.switch(entry))?
     }
 
-    /// The repartition topics that hold `entry`'s switch back.
+    /// The stages whose draining holds `entry`'s switch back.
     pub fn to_drain(&self, entry: &Entry) -> BTreeSet<Name> {
         match self.drain_of(entry) {
             Some(Drain::Empty) => BTreeSet::new(),
             Some(Drain::Stalled) if self.may_lose(entry.wanted()) => BTreeSet::new(),
-            _ => self.catalog.pending_diff(entry).map(|diff| diff.dropped).unwrap_or_default(),
+            _ => self.catalog.pending_diff(entry).map(|diff| diff.draining_stages).unwrap_or_default(),
         }
     }
 

@@ -100,7 +100,7 @@ pub fn progress() -> Progress {
         table: Some(u64::MAX - 5),
         held: vec![(Name::new("forth"), ORDER)],
         waiting: vec![(Name::new("streak"), 500)],
-        timestamps: Timestamps { have_agreed: true, records_ahead: 600, highest_ahead: Some(-7) },
+        timestamps: Timestamps { have_agreed: true, credit: 8, records_ahead: 600, highest_ahead: Some(-7) },
     }
 }
 

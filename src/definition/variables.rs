@@ -127,7 +127,7 @@ impl Variables {
     pub(super) fn get(&self, name: &str, must_be_supplied: bool) -> Option<&str> {
         let given = self.overrides.get(&(None, fold(name)))?;
         // Scripts and container files set a variable to nothing when they have no value for it.
-        let is_unset = must_be_supplied && given.is_from_environment && given.text.is_empty();
+        let is_unset = must_be_supplied && given.text.is_empty();
         (!is_unset).then_some(&given.text)
     }
 

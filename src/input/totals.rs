@@ -42,6 +42,7 @@ struct Column {
     sum: f64,
     /// How many of its numbers were not zero.
     terms: u64,
+    first: f64,
     has_text: bool,
     has_gap: bool,
 }
@@ -54,13 +55,17 @@ impl Totals {
 
     /// Takes the next row, and gives a warning if it is a total wherever it stands.
     pub fn add(&mut self, row: &Row, line: u64) -> Option<Fault> {
-        let (mut new_gaps, mut most_terms, mut label) = (0, 0, None);
+        let (mut new_gaps, mut most_terms, mut label, mut is_series) = (0, 0, None, false);
         for (column, cell) in self.columns.iter_mut().zip(&row.cells) {
             if cell.is_empty() {
                 new_gaps += usize::from(!std::mem::replace(&mut column.has_gap, true));
             } else if let Some(number) = (!column.has_text).then(|| number(cell, self.mark)).flatten() {
                 if (number - column.sum).abs() <= column.sum.abs() * 1e-9 {
                     most_terms = most_terms.max(column.terms);
+                    is_series |= column.terms == 2 && column.sum == 3.0 * column.first;
+                }
+                if column.terms == 0 {
+                    column.first = number;
                 }
                 (column.sum, column.terms) = (column.sum + number, column.terms + u64::from(number != 0.0));
             } else {
@@ -71,8 +76,8 @@ impl Totals {
         self.rows += 1;
         self.if_last = None;
         let has_label = label.is_some_and(|label| is_label(label));
-        // Ids run 1, 2, 3, so the sum of two rows is no sign by itself.
-        let adds_up = most_terms > 2 || most_terms == 2 && (new_gaps > 0 || has_label);
+        // Ids run 1, 2, 3, so the sum of two such rows is no sign by itself.
+        let adds_up = most_terms > 2 || most_terms == 2 && (new_gaps > 0 || has_label || !is_series);
         let warning = |what: &str| Fault::at(line, format!("{what}, and was read as a record like the others"));
         if has_label && (adds_up || new_gaps > 0) && self.rows > 1 && !self.has_warned {
             self.has_warned = true;

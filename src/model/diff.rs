@@ -21,6 +21,8 @@ pub struct LayoutDiff {
     /// The steps that must first take the records that wait in their state for their turn: those that are lost, and
     /// those that move, whose records would otherwise miss another step or pass it twice.
     pub drained_steps: BTreeSet<Name>,
+    /// The stages whose tasks must run until that is done, and until the dropped topics are empty.
+    pub draining_stages: BTreeSet<Name>,
 }
 
 impl Layout {
@@ -98,6 +100,13 @@ impl Layout {
 }
 
 impl StageLayout {
+    /// The steps that depend on order, if the stage can get the records of several partitions.
+    fn merging_steps(&self) -> impl Iterator<Item = &Name> {
+        let has_several = self.inputs.len() > 1 || self.repartitions().next().is_some();
+        let merges = move |kind: &str| has_several && (["fold", "dedupe"].contains(&kind) || kind.starts_with("call "));
+        self.state.iter().filter(move |(_, signature)| merges(&signature.kind)).map(|(step, _)| step)
+    }
+
     /// The repartition topics that the stage reads, by id.
     pub fn repartitions(&self) -> impl Iterator<Item = &Name> {
         self.inputs.iter().filter_map(|input| match input {
@@ -134,11 +143,18 @@ impl SizedLayout<'_> {
             }
             _ => false,
         };
-        let dropped = self.layout.repartitions().filter(|id| !is_kept(id)).cloned().collect();
+        let dropped: BTreeSet<_> = self.layout.repartitions().filter(|id| !is_kept(id)).cloned().collect();
         let has_moved =
             |step: &Name| self.layout.place_of(step, next.layout) != next.layout.place_of(step, self.layout);
-        let drained_steps = self.layout.steps().filter(|step| lost.contains_key(*step) || has_moved(step));
-        LayoutDiff { drained_steps: drained_steps.cloned().collect(), lost, dropped }
+        let drained_steps: BTreeSet<_> =
+            self.layout.steps().filter(|step| lost.contains_key(*step) || has_moved(step)).cloned().collect();
+        let drains = |stage: &StageLayout| {
+            stage.repartitions().any(|id| dropped.contains(id))
+                || stage.merging_steps().any(|step| drained_steps.contains(step))
+        };
+        let draining_stages =
+            self.layout.stages.iter().filter(|(_, stage)| drains(stage)).map(|(name, _)| name.clone()).collect();
+        LayoutDiff { lost, dropped, drained_steps, draining_stages }
     }
 
     fn loss(self, step: &Name, next: SizedLayout<'_>) -> Option<String> {

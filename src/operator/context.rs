@@ -57,8 +57,8 @@ pub struct Workspace {
     pub budget: Budget,
     /// The next record has been found to exceed its budget, with this failure. It goes to the error policy unprocessed.
     pub over_budget: Option<Box<Failure>>,
-    /// An input record is being processed, and not a result that was due.
-    pub is_reading: bool,
+    /// The record at hand is an input, or has waited in a queue, so a replay can stop before it and reject it whole.
+    pub can_take_back: bool,
     pub taps: Vec<Arc<Tap>>,
     /// Operators bind their formats to these when they open.
     pub schemas: Schemas,
@@ -129,7 +129,7 @@ impl Workspace {
             is_moving_out: false,
             budget: Budget::default(),
             over_budget: None,
-            is_reading: false,
+            can_take_back: false,
             taps: Vec::new(),
             schemas: Schemas::default(),
             secrets: Arc::default(),

@@ -158,7 +158,7 @@ impl Graph {
         work: &mut Workspace,
     ) -> Result<bool, Fault> {
         let mut all_done = true;
-        work.is_reading = false;
+        work.can_take_back = false;
         for id in 0..self.nodes.len() {
             let held_before = self.nodes[id].place.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].held).min();
             let (held_before, mut held) = (held_before.unwrap_or(OrderKey::LAST), None);

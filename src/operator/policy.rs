@@ -27,7 +27,7 @@ impl Context<'_> {
     #[cold]
     pub fn reject(&mut self, record: &Record<'_>, error: &ValueError) -> Result<(), Fault> {
         let failure = Failure { awaited: error.awaited().cloned(), ..self.failure(error) };
-        if self.work.is_reading && self.work.policy != Policy::Fail && self.spend(0).is_err() {
+        if self.work.can_take_back && self.work.policy != Policy::Fail && self.spend(0).is_err() {
             return Err(Fault::Stop(Box::new(Failure { is_over_budget: true, ..failure })));
         }
         self.apply_policy(record, failure)

@@ -1,4 +1,4 @@
-//! Watches the repartition topics that an edit drops, until they are empty.
+//! Watches the repartition topics that an edit drops, and the queues of the steps that it removes, until they are empty.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use super::unread::Unread;
 use super::{Board, EventKind, Node};
 use crate::cluster::{Catalog, Drain, Entry};
-use crate::model::{Name, Partition};
+use crate::log::Result;
+use crate::model::{Input, InternalTopics, Name, Partition};
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 const LOOK_WHEN_STALLED_EVERY: Duration = Duration::from_secs(2);
@@ -22,15 +23,16 @@ impl Drains {
     /// The topologies whose drain has ended, one way or the other.
     pub async fn examine(&self, node: &Node) -> BTreeMap<Name, Drain> {
         let draining: BTreeMap<_, _> = node.catalog(|catalog| {
-            catalog.entries().filter_map(|entry| Some((entry.name.clone(), dropped(node, catalog, entry)?))).collect()
+            catalog
+                .entries()
+                .filter_map(|entry| Some((entry.name.clone(), Remains::of(node, catalog, entry)?)))
+                .collect()
         });
         self.0.lock().retain(|name, _| draining.contains_key(name));
         let mut ended = BTreeMap::new();
-        for (name, (partitions, steps)) in draining {
+        for (name, remains) in draining {
             // What cannot be read is not known to be empty.
-            let unread = Unread::of(node, &name, &partitions).await.ok();
-            // Records that wait for any other step go on under the next layout.
-            let unread = unread.map(|unread| unread.waiting_for(|step| steps.contains(step)));
+            let unread = remains.unread(node, &name).await.ok();
             let is_empty = unread.as_ref().is_some_and(Unread::is_empty);
             let mut seen = self.0.lock();
             let (last, since) = seen.entry(name.clone()).or_insert((None, Instant::now()));
@@ -75,14 +77,41 @@ pub async fn watch(node: &Node) {
     }
 }
 
-/// The partitions that `entry` has to drain, if it has any, and the steps that must take their waiting records.
-fn dropped(node: &Node, catalog: &Catalog, entry: &Entry) -> Option<(Vec<Partition>, BTreeSet<Name>)> {
-    let (diff, layout) =
-        (catalog.pending_diff(entry).filter(|diff| !diff.dropped.is_empty())?, catalog.layout(entry.layout)?);
-    let partitions = diff.dropped.iter().flat_map(|id| {
-        let topic = node.config.topics().repartition(&entry.name, id);
-        let count = layout.reader_of(id).map_or(0, |stage| entry.sizing.tasks_of(stage));
-        (0..count).map(move |index| Partition::new(&topic, index))
-    });
-    Some((partitions.collect(), diff.drained_steps))
+/// What an edit has to drain.
+struct Remains {
+    /// Those of the repartition topics that it drops.
+    partitions: Vec<Partition>,
+    /// The steps that must take the records that wait for them, and the inputs whose progress counts those records.
+    steps: BTreeSet<Name>,
+    inputs: Vec<Partition>,
+}
+
+impl Remains {
+    fn of(node: &Node, catalog: &Catalog, entry: &Entry) -> Option<Self> {
+        let diff = catalog.pending_diff(entry).filter(|diff| !diff.draining_stages.is_empty())?;
+        let (mut partitions, mut inputs) = (Vec::new(), Vec::new());
+        for (name, stage) in
+            catalog.layout(entry.layout)?.stages.iter().filter(|it| diff.draining_stages.contains(it.0))
+        {
+            for input in &stage.inputs {
+                let (topic, is_dropped) = match input {
+                    Input::Repartition(id) => {
+                        (node.config.topics().repartition(&entry.name, id), diff.dropped.contains(id))
+                    }
+                    Input::Topic(topic) => (topic.clone(), false),
+                    Input::Generator { source, .. } => (InternalTopics::generator(source), false),
+                };
+                let own = (0..entry.sizing.tasks_of(name)).map(|index| Partition::new(&topic, index));
+                if is_dropped { &mut partitions } else { &mut inputs }.extend(own);
+            }
+        }
+        Some(Self { partitions, steps: diff.drained_steps, inputs })
+    }
+
+    /// Records that wait for any other step go on under the next layout.
+    async fn unread(&self, node: &Node, topology: &Name) -> Result<Unread> {
+        let mut unread = Unread::of(node, topology, &self.partitions).await?;
+        unread.add_waiting(&node.progress.read(topology, &self.inputs).await?);
+        Ok(unread.waiting_for(|step| self.steps.contains(step)))
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Node;
 use crate::log::{Fetch, Position, Recovery, Result};
-use crate::model::{Name, Offset, Partition};
+use crate::model::{Name, Offset, Partition, Progress};
 
 /// Where some partitions end, and how far a topology has committed them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,9 +22,7 @@ impl Unread {
         // Progress first: what was committed with it is then within the ends.
         let progress = node.progress.read(topology, partitions).await?;
         let mut unread = Self { ends: Vec::new(), firsts: Vec::new(), waiting: BTreeMap::new() };
-        for (step, count) in progress.iter().flatten().flat_map(|progress| &progress.waiting) {
-            *unread.waiting.entry(step.clone()).or_default() += count;
-        }
+        unread.add_waiting(&progress);
         let ends = node.log.offsets(partitions, Position::End).await?;
         for ((partition, progress), end) in partitions.iter().zip(progress).zip(ends) {
             let end = match end {
@@ -39,6 +37,12 @@ impl Unread {
             unread.firsts.extend(has_records(node, partition, from, end).await?.then_some(from));
         }
         Ok(unread)
+    }
+
+    pub fn add_waiting(&mut self, progress: &[Option<Progress>]) {
+        for (step, count) in progress.iter().flatten().flat_map(|progress| &progress.waiting) {
+            *self.waiting.entry(step.clone()).or_default() += count;
+        }
     }
 
     /// Leaves out the records that wait for any step but those for which `counts` is true.

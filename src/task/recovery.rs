@@ -114,11 +114,18 @@ impl Task {
     /// Applies the error policy to the record that the task stands at, so that none of its many results comes out.
     fn reject_unprocessed(&mut self, failure: Failure) -> Result<(), Fault> {
         let is_at_fault = |input: &&mut Input| failure.record.as_ref().is_some_and(|record| input.stands_at(record));
-        let Some(input) = self.inputs.iter_mut().find(is_at_fault) else { return Err(Fault::Stop(failure.into())) };
-        (input.limit, self.work.over_budget, self.awaits_seal) = (None, Some(failure.into()), true);
-        let read = input.read(1, None, &mut self.graph, &mut self.work);
+        let input = self.inputs.iter_mut().find(is_at_fault);
+        (self.work.over_budget, self.awaits_seal) = (Some(failure.clone().into()), true);
+        let moved = match input {
+            Some(input) => {
+                input.limit = None;
+                input.read(1, None, &mut self.graph, &mut self.work).map(drop)
+            }
+            // It is the first of a queue.
+            None => self.advance(1, true),
+        };
         (self.work.over_budget, self.behind) = (None, true);
-        read.map(drop)
+        moved
     }
 
     /// Stops before a result that failed: a window's, or an update that was held back to merge.
@@ -161,7 +168,11 @@ impl Task {
                 Err(Fault::Stop(failure)) => {
                     self.rewind()?;
                     (0..good_moves).try_for_each(|_| self.make_move().map(drop))?;
-                    self.failure = Some(*failure);
+                    if failure.is_over_budget {
+                        self.reject_unprocessed(*failure)?;
+                    } else {
+                        self.failure = Some(*failure);
+                    }
                     break;
                 }
                 Err(fault) => return Err(fault),

@@ -143,6 +143,7 @@ fn a_title_or_a_total_is_never_taken_for_data_in_silence() {
     }
     copied("a.csv", format!("{counts},North subtotal,115\n3,pin,1\n")).fails(0, "a.csv:4: this row looks like a total");
     copied("a.csv", "item,count\nbolt,40\nnut,75\npin,5\nAll,120\n").fails(0, "a.csv:5: the last row looks like");
+    copied("a.csv", "item,count\nbolt,40\nnut,75\nAll,115\n").fails(0, "a.csv:4: the last row looks like");
     for clean in [stock, "id, item\n1,bolt\n2,nut\n3,pin\n", "first name, city\nAl, Lyon\nBo, Nice\n"] {
         assert_eq!(copied("a.csv", clean).stderr, "", "{clean}");
     }

@@ -198,6 +198,7 @@ fn a_file_is_rejected_without_a_variable_that_must_be_supplied() {
     Ended::of(sandbox.command(&["validate"]).env("ANABRANCH_VAR_SALT", "")).fails(1, message);
     assert!(anabranch::Topology::from_yaml(MASKED).unwrap_err().message.contains("`salt` has no value"));
 
+    sandbox.run("validate --var salt=").fails(1, message);
     sandbox.run(&format!("{RUN} --var salt=s")).ok();
     assert_eq!(values(&sandbox, "out"), ["sx"]);
 }

@@ -111,6 +111,34 @@ fn an_edit_that_drops_the_step_loses_none_of_the_records_that_wait_for_it() {
 }
 
 #[test]
+fn nor_does_one_that_drops_a_step_whose_stage_reads_no_repartition_topic() {
+    let sandbox = Sandbox::new();
+    let topology = |step| {
+        let steps = format!("[join: {{id: j, with: more, within: 0ms, as: r}}, {step}, map: value.n]");
+        let sources = format!("{IN}, more: {{topic: more, time: value.n}}");
+        format!(
+            "{{name: t, on_state_loss: allow, sources: {{{sources}}}, flows: {{f: {{from: in, steps: {steps}, to: out}}}}}}"
+        )
+    };
+    // The step fails at its first record, so all the others wait.
+    sandbox.write("topologies/t.yaml", topology("fold: {id: last, update: 1 / value.n, as: last}"));
+    for topic in ["in", "more"] {
+        sandbox.feed(&format!("produce {topic} --key value.n"), lines(0..50)).ok();
+    }
+    let process = sandbox.start("");
+    until("the pairs to wait", || {
+        let tasks = process.status().topology("t").map(|topology| topology.tasks.clone()).unwrap_or_default();
+        tasks.iter().any(|task| task.state == TaskState::Failed)
+    });
+    sandbox.run(&format!("pause t --url {}", process.url())).ok();
+    sandbox.run(&format!("skip t --url {}", process.url())).ok();
+    sandbox.save("topologies/t.yaml", topology("filter: 'true'"));
+    process.await_log("discards the state");
+    sandbox.run(&format!("resume t --url {}", process.url())).ok();
+    until("all results", || results(&sandbox).len() == 49);
+}
+
+#[test]
 fn try_merges_its_files_as_run_merges_their_topics() {
     let sandbox = Sandbox::new();
     sandbox.write("t.yaml", listing(&format!("{IN}, more: {{topic: more, time: value.n}}"), ""));

@@ -1,7 +1,7 @@
 //! Conversions between types, and optionals.
 
 use super::{Args, Function, Outcome};
-use crate::record::{Duration, Timestamp, Value, excerpt, overflow, parse_decimal};
+use crate::record::{Duration, Timestamp, Value, excerpt, overflow, parse_decimal, spells_date};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     Function::global("dyn", 1..=1, |args| Ok(args.values[0].clone())).in_constant_time(),
@@ -114,6 +114,11 @@ fn timestamp(args: &Args<'_>) -> Outcome {
     let time = match &args.values[0] {
         Value::Timestamp(time) => *time,
         Value::Text(text) => Timestamp::parse(text)?,
+        Value::Int(seconds) if spells_date(*seconds) => {
+            return Err(
+                args.error("the number looks like a date; use `parse_time(string(x), '%Y%m%d')`, or `from_millis`")
+            );
+        }
         Value::Int(seconds) => Timestamp::from_millis(seconds.saturating_mul(1000))
             .map_err(|error| args.error(format!("{error}; a number counts seconds, so see `from_millis`")))?,
         _ => return Err(args.wrong_type(0, "a string or whole seconds")),

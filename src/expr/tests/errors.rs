@@ -48,6 +48,7 @@ fn mistakes_in_the_text_are_refused_at_load() {
         parse_time(key, '%H:%M') // refused: invalid time format
         timestamp.getHours('Europe/Pariss') // refused: unknown time zone
         timestamp > timestamp('yesterday') // refused: RFC 3339
+        timestamp > timestamp(20250301) // refused: looks like a date
         duration('5 minutes') // refused: not a duration
         value.a = 1 // refused: write `==`
         value.a and value.b // refused: write `&&`

@@ -91,9 +91,7 @@ impl<'a> Writer<'a> {
             Type::Instant(unit) | Type::Time(unit) if fit.is_number(value) => {
                 let millis = fit.double(value)? * unit.nanos as f64 / 1e6;
                 let is_likely = matches!(kind, Type::Instant(_)) && unit.is_long && LIKELY_MILLIS.contains(&millis);
-                // A step may well count from 1970, but no count of days is that large.
-                let may_be_date =
-                    !self.is_default && (fit.is_for_files() || fit == Fit::Strict && unit.nanos == NANOS_PER_DAY);
+                let may_be_date = !self.is_default && fit != Fit::Evolved;
                 let is_date =
                     may_be_date && matches!(kind, Type::Instant(_)) && value.to_whole().is_some_and(spells_date);
                 if is_date || matches!(value, Value::Text(_)) && !is_likely {

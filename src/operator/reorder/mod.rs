@@ -92,7 +92,15 @@ impl Reorder {
             self.headers.clear();
             headers.into_iter().for_each(|(name, value)| self.headers.push(name, value));
             blame(order, cx);
-            let emitted = packed.unpack((key, self.headers.as_wire()), Some(&order), |record| cx.emit(record));
+            let emitted = packed.unpack((key, self.headers.as_wire()), Some(&order), |record| {
+                if let Some(failure) = cx.work.over_budget.take() {
+                    return cx.apply_policy(record, *failure);
+                }
+                cx.work.can_take_back = true;
+                let emitted = cx.emit(record);
+                cx.work.can_take_back = false;
+                emitted
+            });
             emitted.map_err(|_| damaged(cx))??;
         }
         Ok(true)

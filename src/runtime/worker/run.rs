@@ -11,7 +11,7 @@ use super::restore::Restore;
 use super::schemas::SchemaFetch;
 use super::snapshots;
 use crate::log::{Fetch, Result, TopicSpec};
-use crate::model::{Millis, Offset, Partition, Progress, Topic, TopicInfo};
+use crate::model::{Millis, Offset, Partition, Progress, StageLayout, Topic, TopicInfo};
 use crate::record::batch::Chunk;
 use crate::runtime::board::{Order, Span};
 use crate::runtime::progress::first_read;
@@ -229,11 +229,17 @@ impl Run {
     }
 }
 
-/// A stage that drains must not refill what is being drained.
+/// A stage that drains must not refill what is being drained. One that only empties a queue reads nothing.
 fn may_read(input: &TaskInput, order: &Order, cx: &Context<'_>) -> bool {
     let (id, names) = (&order.grant.id, cx.node.config.topics());
     order.grant.drains.as_ref().is_none_or(|dropped| {
-        order.plan.layout().stages.get(&id.stage).is_some_and(|stage| stage.feeds.is_disjoint(dropped))
+        let empties_topic = |stage: &StageLayout| stage.repartitions().any(|id| dropped.contains(id));
+        order
+            .plan
+            .layout()
+            .stages
+            .get(&id.stage)
+            .is_some_and(|stage| empties_topic(stage) && stage.feeds.is_disjoint(dropped))
             || dropped.iter().any(|step| names.repartition(&id.topology, step) == input.partition.topic)
     })
 }

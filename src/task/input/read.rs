@@ -54,7 +54,7 @@ impl Input {
         graph: &mut Graph,
         work: &mut Workspace,
     ) -> Result<usize, Fault> {
-        (work.reading, work.is_reading) = (self.reading(), true);
+        (work.reading, work.can_take_back) = (self.reading(), true);
         let limit = self.limit.into_iter().chain(stop).min().unwrap_or(Offset(i64::MAX));
         let entry = match &self.inlet {
             Inlet::Source { entry, .. } => Some(*entry),

@@ -24,6 +24,18 @@ fn keys_and_headers_count_for_each_item_of_a_list() {
 }
 
 #[test]
+fn a_record_that_has_waited_for_its_turn_fails_whole_too() {
+    let steps = "[dedupe: {id: d, by: size(value), within: 1s}, flat_map: value]";
+    let mut rig = start(&topology("", &format!("  f: {{from: in, steps: {steps}, to: out}}\nerrors: skip")), 2);
+    send(&mut rig, 0, &[("a", 1, "[1]"), (&"k".repeat(30_000), 2, &items())]);
+    send(&mut rig, 1, &[("b", 3, "[2, 3]")]);
+    rig.settle().unwrap();
+    let mut results = values(&rig, "out");
+    results.sort();
+    assert_eq!(results, ["1", "2", "3"]);
+}
+
+#[test]
 fn dead_letters_count_for_each_item_that_fails() {
     let flow = "  f: {from: in, steps: [flat_map: value, map: 1 / value], to: out}";
     assert_eq!(outcome(flow, &[record("k", 1, &items())]), (1, 1));

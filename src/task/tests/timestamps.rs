@@ -40,6 +40,18 @@ fn timestamps_that_are_zero_or_always_earlier_do_not_hold_the_clock() {
 }
 
 #[test]
+fn times_that_are_usually_a_little_past_their_timestamps_move_the_clock() {
+    let trip = |hour: Millis| (Some(hour * HOUR), hour * HOUR + 300_000);
+    assert_eq!(
+        closed_hours(&[(Some(0), 10_000), trip(0), trip(1), trip(2)]),
+        (vec!["2".to_owned(), "1".to_owned()], 0)
+    );
+    // Among times that agree, one such is wrong.
+    let records = [(Some(1), 1), (Some(2), 5 * HOUR), (Some(3), 3), (Some(2 * HOUR), 2 * HOUR)];
+    assert_eq!(closed_hours(&records), (vec!["2".to_owned()], 0));
+}
+
+#[test]
 fn times_that_were_left_out_move_the_clock_when_their_partition_falls_idle() {
     let steps =
         "[aggregate: {id: a, by: key, window: {tumbling: 1h}, emit: final, fields: {n: count()}}, map: value.n]";
