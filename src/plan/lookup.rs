@@ -12,7 +12,7 @@ use crate::model::{Millis, Name, StateSignature};
 use crate::operator::lookup::foreign::{Match, Resolve, Subscribe};
 use crate::operator::lookup::{ByOwnKey, InFile, Key, Latest, RECORDS, Rows, Spec, Swap, TABLE, Versioned};
 use crate::operator::repartition::Sender;
-use crate::operator::table::{FileTable, KeyCheck};
+use crate::operator::table::{FileTable, KeyCheck, KeyOrigin};
 use crate::operator::{KeyExpr, Operator, Port};
 
 impl Builder<'_> {
@@ -24,11 +24,7 @@ impl Builder<'_> {
             Some(Shared::Global { changes, .. }) => (changes.field_order.clone(), Some(changes)),
             None => self.rows_of(step).map(|rows| (rows.field_order.clone(), Some(rows)))?,
         };
-        if let Some(rows) = rows.filter(|rows| self.has_producers_keys(&step.table.value, rows))
-            && (key.is_some() || !["key", &rows.key].contains(&input.key.as_str()))
-        {
-            self.then(&rows, site, KeyCheck)?;
-        }
+        let check = rows.map(|rows| self.check_keys(input, &rows, step, key.is_none(), site)).transpose()?.flatten();
         if key.is_none() {
             self.order_own_keys(input, &order);
         }
@@ -39,19 +35,23 @@ impl Builder<'_> {
             let advice = "a lookup on rows follows both sides, so remove `at`, or put `changes` before it";
             return Err(self.error(&site.at, format!("`event_time` needs events; {advice}")));
         }
+        if let Some(check) = check.as_ref().filter(|_| input.rows || history.is_some()) {
+            let key = if let Key::Computed(key) = &spec.key { Some(key.clone()) } else { None };
+            self.then(input, site, check.of_records(key))?;
+        }
         match (self.shared.get(&step.table.value).cloned(), input.rows, history) {
             (Some(Shared::File(table, _)), true, _) => self.rows_in_file(input, step, spec, table, site),
             (Some(Shared::File(table, _)), false, _) => {
-                self.then(input, site, Latest::new(spec, Rows::File { table, history }))
+                self.then(input, site, Latest::new(spec, Rows::File { table, history }, None))
             }
             (Some(Shared::Global { index, .. }), false, None) => {
-                let results = self.then(input, site, Latest::new(spec, Rows::Global(index)))?;
+                let results = self.then(input, site, Latest::new(spec, Rows::Global(index), check))?;
                 self.graph[results.node].role = Role::Global(index);
                 Ok(results)
             }
             (_, true, _) if matches!(spec.key, Key::Own) => self.rows_by_own_key(input, step, spec, site),
             (_, true, _) => self.rows_by_foreign_key(input, step, spec, site),
-            (_, false, _) => self.events(input, step, spec, history, site),
+            (_, false, _) => self.events(input, step, spec, history, check, site),
         }
     }
 
@@ -61,6 +61,7 @@ impl Builder<'_> {
         step: &Lookup,
         spec: Spec,
         history: Option<Millis>,
+        check: Option<KeyCheck>,
         site: &Site,
     ) -> Result<Stream> {
         let (id, is_own_key) = (&step.id.value, matches!(spec.key, Key::Own));
@@ -89,11 +90,17 @@ impl Builder<'_> {
             // A table's own state has the rows as they are here, and is shared.
             (None, Role::Stateful { id: table, signature, .. }) if signature.kind == "table" => {
                 let role = Role::Reader(table.clone());
-                self.beside(&events, (&placed, None), site, role, Latest::new(spec, Rows::Local))?
+                self.beside(&events, (&placed, None), site, role, Latest::new(spec, Rows::Local, check))?
             }
             (None, _) => {
                 let copy = self.hold_rows(&placed, id.clone(), &format!("`{}`", step.table), (None, false), site)?;
-                self.beside(&events, (&copy, None), site, Role::Reader(id.clone()), Latest::new(spec, Rows::Local))?
+                self.beside(
+                    &events,
+                    (&copy, None),
+                    site,
+                    Role::Reader(id.clone()),
+                    Latest::new(spec, Rows::Local, check),
+                )?
             }
         };
         let has_source = results.has_source && history.is_none();
@@ -159,14 +166,48 @@ impl Builder<'_> {
         Ok(self.refilling(Stream { has_source: false, ..results }))
     }
 
-    /// Whether the `rows` of `name` have the text keys that a table's producer wrote, or what `envelope` has left of those.
-    fn has_producers_keys(&self, name: &Name, rows: &Stream) -> bool {
+    /// Adds the check for wrapped keys to `rows`, unless neither side can have any, or one takes its keys as they are.
+    fn check_keys(
+        &mut self,
+        input: &Stream,
+        rows: &Stream,
+        step: &Lookup,
+        is_own_key: bool,
+        site: &Site,
+    ) -> Result<Option<KeyCheck>> {
+        let of_table = self.origin_of_keys(&step.table.value, rows);
+        let of_records = match input.key.as_str() {
+            "key" if is_own_key => KeyOrigin::Text,
+            "json key" | "avro key" | "protobuf key" if is_own_key => KeyOrigin::Decoded,
+            _ => KeyOrigin::Computed,
+        };
+        let takes_bytes = rows.has_binary_keys || is_own_key && input.has_binary_keys;
+        if takes_bytes || [of_table, of_records] == [KeyOrigin::Computed; 2] {
+            return Ok(None);
+        }
+        let check = KeyCheck::new(of_table, of_records);
+        match &self.graph[rows.node].role {
+            Role::Stateful { id, signature, .. } if signature.kind == "table" => {
+                let role = Role::Reader(id.clone());
+                self.add(&[(rows, Port::default())], site, role, check.of_table(true))?
+            }
+            _ => self.then(rows, site, check.of_table(false))?,
+        };
+        Ok(Some(check))
+    }
+
+    /// Where the keys of the `rows` of `name` come from.
+    fn origin_of_keys(&self, name: &Name, rows: &Stream) -> KeyOrigin {
         let mut name = name;
         while let Some(flow) = self.definition.flows.iter().find(|flow| flow.name == *name) {
             name = &flow.from[0].value;
         }
         let table = self.definition.source(name).filter(|table| table.key.is_none());
-        rows.made_of == MadeOf::Tables && table.is_some_and(|table| table.key_format.value == KeyFormat::Text)
+        match table.filter(|_| rows.made_of == MadeOf::Tables).map(|table| &table.key_format.value) {
+            Some(KeyFormat::Text) => KeyOrigin::Text,
+            Some(_) => KeyOrigin::Decoded,
+            None => KeyOrigin::Computed,
+        }
     }
 
     /// The rows that `step` looks up, in partitions.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Key, Spec};
 use crate::model::Millis;
-use crate::operator::table::{FileTable, MissCheck, ROWS, find_value};
+use crate::operator::table::{FileTable, KeyCheck, ROWS, find_value};
 use crate::operator::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
 
 /// Where the rows are.
@@ -24,12 +24,12 @@ pub struct Latest {
     rows: Rows,
     key: Vec<u8>,
     stored_key: Vec<u8>,
-    misses: MissCheck,
+    check: Option<KeyCheck>,
 }
 
 impl Latest {
-    pub fn new(spec: Spec, rows: Rows) -> Self {
-        Self { spec: Arc::new(spec), rows, key: Vec::new(), stored_key: Vec::new(), misses: MissCheck::default() }
+    pub fn new(spec: Spec, rows: Rows, check: Option<KeyCheck>) -> Self {
+        Self { spec: Arc::new(spec), rows, key: Vec::new(), stored_key: Vec::new(), check }
     }
 }
 
@@ -45,16 +45,29 @@ impl Operator for Latest {
         }
     }
 
+    fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
+        self.check.iter_mut().for_each(KeyCheck::open);
+        Ok(())
+    }
+
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let (key, event) = self.spec.key_of(record, &mut self.key, cx)?;
         let Some(key) = key else { return self.spec.emit_event(&event, None, cx) };
+        if let Some(check) = self.check.as_mut().filter(|check| !check.is_done()) {
+            match self.rows {
+                Rows::Local => check.note_lookup(key, None, cx)?,
+                Rows::Global(table) => {
+                    if let Some(table) = cx.work.globals[table].clone() {
+                        check.note_lookup(key, Some(&table), cx)?;
+                    }
+                }
+                Rows::File { .. } => {}
+            }
+        }
         let (found, in_file);
         let row = match &self.rows {
             Rows::Local => {
                 found = find_value(key, &mut self.stored_key, cx.state_mut())?;
-                if found.is_none() && matches!(self.spec.key, Key::Own) {
-                    self.misses.check(key, cx)?;
-                }
                 found.as_ref()
             }
             Rows::Global(table) => {

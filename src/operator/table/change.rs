@@ -25,6 +25,8 @@ pub struct Change<'a> {
     /// False for a delete that has nothing for `time` to read. It has the record's timestamp, which moves no clock.
     pub has_event_time: bool,
     pub detail: Detail<'a>,
+    /// The key that the row has in state from before logical types were read, if that is another.
+    pub untyped_key: Option<&'a [u8]>,
 }
 
 /// What a change says beside its key and value. It travels as the record's attachment, also through a repartition.
@@ -182,6 +184,12 @@ pub fn release<S: Store>(key: &[u8], primary_key: Option<&[u8]>, store: &mut S) 
         return Ok(false);
     }
     store.set_entry(&tagged(OWNERS, key), None).map(|()| true)
+}
+
+/// Whether the row `key` came with a primary key other than this one.
+pub fn has_other_owner<S: Store>(key: &[u8], primary_key: &[u8], store: &mut S) -> Result<bool, S::Error> {
+    let stored = store.entry(&tagged(OWNERS, key))?;
+    Ok(stored.as_deref().and_then(decode_owner).is_some_and(|owner| owner.primary_key != primary_key))
 }
 
 fn decode_owner(bytes: &[u8]) -> Option<Owner<'_>> {

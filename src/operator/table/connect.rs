@@ -7,6 +7,8 @@ use super::unchanged::is_placeholder;
 use crate::format::{decimal, json};
 use crate::record::{Duration, Number, Timestamp, Value, ValueError};
 
+const STRUCT: &[u8] = b"Struct{";
+
 const MICROSECOND: i128 = 1000;
 const MILLISECOND: i128 = 1000 * MICROSECOND;
 const DAY: i128 = 86_400_000 * MILLISECOND;
@@ -119,43 +121,36 @@ pub enum Wrapping {
     Quotes,
     /// `{"schema":…,"payload":…}`, from `JsonConverter` with schemas.
     Schema,
+    /// `{"id":1}`, from `JsonConverter` without schemas.
+    Object,
 }
 
 impl Wrapping {
-    pub const ALL: [Self; 3] = [Self::Struct, Self::Quotes, Self::Schema];
-
-    /// How every such key begins.
-    pub fn prefix(self) -> &'static [u8] {
-        match self {
-            Self::Struct => b"Struct{",
-            Self::Quotes => b"\"",
-            Self::Schema => b"{\"schema\":",
-        }
-    }
-
     #[inline]
     pub fn of(key: &[u8]) -> Option<Self> {
-        let wrapping = Self::ALL.into_iter().find(|wrapping| key.starts_with(wrapping.prefix()))?;
-        let is_whole = match wrapping {
-            Self::Struct => key.ends_with(b"}"),
-            Self::Quotes => json::parse(key).is_ok(),
-            Self::Schema => json::parse(key).is_ok_and(|wrapped| !field(&wrapped, "payload").is_null()),
-        };
-        is_whole.then_some(wrapping)
+        match key {
+            [b'"', ..] => json::parse(key).is_ok().then_some(Self::Quotes),
+            [b'{', ..] => match json::parse(key).ok()? {
+                Value::Map(map) if map.fields().len() == 1 => Some(Self::Object),
+                Value::Map(map) if map.get("schema").and(map.get("payload")).is_some() => Some(Self::Schema),
+                _ => None,
+            },
+            _ => (key.starts_with(STRUCT) && key.ends_with(b"}")).then_some(Self::Struct),
+        }
     }
 
     /// What to set on the source or table that has such keys.
     pub fn advice(self) -> &'static str {
         match self {
             Self::Quotes => "`key_format: json`",
-            Self::Struct | Self::Schema => "`key`, as in `key: value.id`",
+            Self::Struct | Self::Schema | Self::Object => "`key`, as in `key: value.id`",
         }
     }
 }
 
 /// The object for `Struct{NAME=VALUE}`. That text has no types or escapes, so with several fields it cannot be read.
 pub fn parse_struct(key: &[u8]) -> Option<Value> {
-    let inside = str::from_utf8(key.strip_prefix(Wrapping::Struct.prefix())?.strip_suffix(b"}")?).ok()?;
+    let inside = str::from_utf8(key.strip_prefix(STRUCT)?.strip_suffix(b"}")?).ok()?;
     let (name, value) = inside.split_once('=')?;
     if value.split_once(',').is_some_and(|(_, rest)| rest.contains('=')) {
         return None;

@@ -49,6 +49,13 @@ pub fn event(value: &Value) -> Result<Event, ValueError> {
     }))
 }
 
+/// What [`parse_key`] would give without logical types, if the key's schema may name one.
+pub fn parse_untyped_key(text: &[u8]) -> Option<Value> {
+    let has = |part: &str| str::from_utf8(text).is_ok_and(|text| text.contains(part));
+    let object = (has("io.debezium.") || has(".connect.data.")).then(|| json::parse(text))?.ok()?;
+    Some(connect::unwrap(&object).1.clone())
+}
+
 /// What a record's key stands for, mostly an object with the columns of the primary key. None if that is `text` itself.
 ///
 /// `is_decoded` says that a `key_format` has made the text, so that any quotes are the key's own.
@@ -75,7 +82,12 @@ pub fn write_key(key: &Value, out: &mut Vec<u8>) -> Result<bool, ValueError> {
 
 /// The row's key for one that is a `Struct{…}` or a JSON string.
 pub fn unwrapped_key(text: &[u8]) -> Option<Vec<u8>> {
-    Wrapping::of(text).filter(|wrapping| *wrapping != Wrapping::Schema)?;
+    Wrapping::of(text).filter(|wrapping| matches!(wrapping, Wrapping::Struct | Wrapping::Quotes))?;
+    id_in(text)
+}
+
+/// The row's key for one that is wrapped in any way.
+pub fn id_in(text: &[u8]) -> Option<Vec<u8>> {
     let mut key = Vec::new();
     write_key(&parse_key(text, false).ok()??, &mut key).ok()?.then_some(key)
 }

@@ -3,6 +3,7 @@
 //! Its rows are encoded one after another, without the names of their columns, and are decoded when they are looked up.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::hash::BuildHasher;
 
@@ -20,8 +21,8 @@ use crate::record::{Value, ValueError, binary};
 const MAX_BYTES: usize = 256 << 20;
 /// A table of up to this size also keeps its rows decoded.
 const MAX_DECODED_BYTES: usize = 256 << 10;
-/// What pandas adds to each whole number in a column that has an empty cell.
-const ZERO_FRACTION: &[u8] = b".0";
+/// The most zeros after the point of an id. pandas writes one in a column that has an empty cell.
+const MAX_ZEROS: usize = 38;
 
 /// A place in [`FileTable::bytes`].
 type At = u32;
@@ -43,7 +44,8 @@ pub struct FileTable {
     decoded: Vec<Value>,
     /// Its cells have no types, so the key `1.0` may be the number 1.
     is_csv: bool,
-    has_zero_fractions: bool,
+    /// Each of `.0`, `.00` and so on that some id ends in.
+    zero_fractions: BTreeSet<Vec<u8>>,
 }
 
 struct Row {
@@ -90,13 +92,13 @@ impl FileTable {
         self.by_key.find(self.hasher.hash_one(key), |row| self.key_of(*row) == key).copied()
     }
 
-    /// Where no row has exactly `key`, the ids `1` and `1.0` find each other.
+    /// Where no row has exactly `key`, the ids `1`, `1.0` and `1.00` find each other.
     #[inline]
     fn find_id(&self, key: &[u8]) -> Option<u32> {
-        self.find(key).or_else(|| match key.strip_suffix(ZERO_FRACTION) {
-            Some(whole) if self.is_csv && is_integer(whole) => self.find(whole),
-            None if self.has_zero_fractions && is_integer(key) => self.find(&[key, ZERO_FRACTION].concat()),
-            _ => None,
+        self.find(key).or_else(|| {
+            let (whole, fraction) = self.is_csv.then(|| split_id(key))??;
+            let bare = if fraction.is_empty() { None } else { self.find(whole) };
+            bare.or_else(|| self.zero_fractions.iter().find_map(|zeros| self.find(&[whole, &zeros[..]].concat())))
         })
     }
 
@@ -135,6 +137,13 @@ impl FileTable {
 #[inline]
 fn key_at(bytes: &[u8], at: At) -> &[u8] {
     postcard::from_bytes(&bytes[at as usize..]).unwrap_or_default()
+}
+
+/// A whole number's digits, and its point and zeros if it has any.
+fn split_id(key: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (whole, fraction) = key.split_at(key.iter().position(|byte| *byte == b'.').unwrap_or(key.len()));
+    let is_zero = |zeros: &[u8]| (1..=MAX_ZEROS).contains(&zeros.len()) && zeros.iter().all(|digit| *digit == b'0');
+    (is_integer(whole) && fraction.get(1..).is_none_or(is_zero)).then_some((whole, fraction))
 }
 
 fn is_integer(text: &[u8]) -> bool {
@@ -183,13 +192,15 @@ impl FileTableBuilder {
     }
 
     fn add_row(&mut self, key: &[u8]) -> u32 {
-        let FileTable { bytes, rows, by_key, hasher, is_csv, has_zero_fractions, .. } = &mut self.table;
+        let FileTable { bytes, rows, by_key, hasher, is_csv, zero_fractions, .. } = &mut self.table;
         let row = rows.len() as u32;
         rows.push(Row { key: bytes.len() as At, latest: 0 });
         binary::put(&key.len(), bytes);
         bytes.extend_from_slice(key);
         by_key.insert_unique(hasher.hash_one(key), row, |row| hasher.hash_one(key_at(bytes, rows[*row as usize].key)));
-        *has_zero_fractions |= *is_csv && key.ends_with(ZERO_FRACTION);
+        if let Some((_, fraction)) = split_id(key).filter(|(_, fraction)| *is_csv && !fraction.is_empty()) {
+            zero_fractions.insert(fraction.to_vec());
+        }
         row
     }
 

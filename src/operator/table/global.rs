@@ -94,6 +94,11 @@ impl GlobalTable {
         self.rows.read().by_key.get(key).map(|(_, value)| value.clone())
     }
 
+    /// Up to `limit` of the rows' keys.
+    pub fn some_keys(&self, limit: usize) -> Vec<Arc<[u8]>> {
+        self.rows.read().by_key.keys().take(limit).cloned().collect()
+    }
+
     pub fn pick(&self, selection: &Selection) -> Page {
         selection.pick(&self.rows.read().by_key, |(_, value)| value)
     }

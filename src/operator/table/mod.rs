@@ -10,6 +10,7 @@ mod expiry;
 mod file;
 mod global;
 mod key_check;
+mod moved;
 mod placement;
 mod reader;
 mod row;
@@ -19,7 +20,7 @@ mod unchanged;
 pub use debezium::unwrapped_key;
 pub use file::{FileTable, FileTableBuilder};
 pub use global::{GlobalSpec, GlobalTable, Globals};
-pub use key_check::{KeyCheck, MissCheck};
+pub use key_check::{KeyCheck, KeyOrigin};
 pub use placement::{PlacedTopic, PlacementCheck};
 pub use reader::{RowReader, TableSource, deleted_at};
 pub use row::{check_key, find_value, storable};
@@ -40,7 +41,7 @@ use change::{Detail, resolve};
 use expiry::Expiry;
 use row::StoredRow;
 
-/// The first byte of a key in the state. [`change`] has 2 and 3.
+/// The first byte of a key in the state. [`change`] has 2 and 3, and [`moved`] has 4.
 pub(super) const ROWS: u8 = 0;
 /// It is there once every row has a timer, which those from before an edit that added `ttl` lack.
 const ALL_TIMED: u8 = 1;
@@ -69,8 +70,13 @@ impl Table {
         effect.value.as_ref().map_or(Ok(()), |value| check_size(key.len(), value, cx))?;
         if let Some((deleted, row)) = &effect.deleted {
             self.replace(deleted, Kept::default(), &Record { key: Some(deleted), ..plain }, cx)?;
-            if let Some((new_key, handover)) = detail.needed_by.zip(cx.place.wiring.handover.as_ref()) {
-                handover.send_part(new_key, encode(&Part::Columns(row.clone())), cx)?;
+            let primary_key = detail.owner.map(|owner| owner.primary_key).unwrap_or_default();
+            let lacks_columns = effect.value.as_ref().is_some_and(unchanged::has_placeholder);
+            if let Some(new_key) = detail.needed_by.or(lacks_columns.then_some(key)) {
+                moved::note(primary_key, deleted, row, new_key, cx.state_mut())?;
+            }
+            if let Some(new_key) = detail.needed_by {
+                send_columns(primary_key, new_key, row.clone(), cx)?;
             }
         }
         match &effect.value {
@@ -166,7 +172,12 @@ enum Part {
     /// Of two rows with one key, the later counts.
     Row(Millis, Value),
     /// A row as it was before an update changed its key, for the placeholders of that update.
-    Columns(Value),
+    Columns { row: Value, primary_key: Vec<u8> },
+}
+
+fn send_columns(primary_key: &[u8], new_key: &[u8], row: Value, cx: &mut Context<'_>) -> Result<(), Fault> {
+    let Some(handover) = cx.place.wiring.handover.as_ref() else { return Ok(()) };
+    handover.send_part(new_key, encode(&Part::Columns { row, primary_key: primary_key.to_vec() }), cx)
 }
 
 impl Movable for Table {
@@ -184,11 +195,19 @@ impl Movable for Table {
 
     fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
         let part = postcard::from_bytes(part).map_err(|_| damaged(cx))?;
+        if let Part::Columns { row, primary_key } = &part {
+            if let Some((new_key, columns)) = moved::follow(primary_key, key, row, cx.state_mut())? {
+                send_columns(primary_key, &new_key, columns, cx)?;
+            }
+            if change::has_other_owner(key, primary_key, cx.state_mut())? {
+                return Ok(());
+            }
+        }
         let slot = row::find(key, &mut self.key, cx.state_mut())?;
         let (time, value) = match (part, cx.state().get::<StoredRow>(slot)) {
             (Part::Row(time, value), own) if own.is_none_or(|own| own.time <= time) => (time, value),
-            (Part::Columns(old), Some(own)) if unchanged::has_placeholder(own.kept.value()) => {
-                (own.time, unchanged::fill(own.kept.value().clone(), &old))
+            (Part::Columns { row, .. }, Some(own)) if unchanged::has_placeholder(own.kept.value()) => {
+                (own.time, unchanged::fill(own.kept.value().clone(), &row))
             }
             _ => return Ok(()),
         };

@@ -34,15 +34,27 @@ pub struct RowReader {
     unwrapped_key: Vec<u8>,
     computed_key: Vec<u8>,
     old_key: Vec<u8>,
+    untyped_key: Vec<u8>,
 }
 
 impl RowReader {
     pub fn new(spec: SourceSpec, is_debezium: bool) -> Self {
         let decoder = Decoder::new(spec.codec.clone(), &Projection::whole());
-        let (row, decoded_key, unwrapped_key, computed_key, old_key) = Default::default();
+        let (row, decoded_key, unwrapped_key, computed_key, old_key, untyped_key) = Default::default();
         let key_format = spec.key_format.clone();
         let spec = Arc::new(spec);
-        Self { spec, is_debezium, decoder, key_format, row, decoded_key, unwrapped_key, computed_key, old_key }
+        Self {
+            spec,
+            is_debezium,
+            decoder,
+            key_format,
+            row,
+            decoded_key,
+            unwrapped_key,
+            computed_key,
+            old_key,
+            untyped_key,
+        }
     }
 
     /// Lets it use `schemas` for `topic`. A record that needs another [awaits](ValueError::awaited) it.
@@ -72,7 +84,7 @@ impl RowReader {
         }
         let detail = Detail { deleted_at: (!has_event_time).then_some(time), ..Detail::default() };
         let value = if value.is_null() { Body::Null } else { value };
-        Ok(Some(Change { key: check_key(key)?, value, time, has_event_time, detail }))
+        Ok(Some(Change { key: check_key(key)?, value, time, has_event_time, detail, untyped_key: None }))
     }
 
     /// Reads one of Debezium's change events.
@@ -86,6 +98,7 @@ impl RowReader {
         let mut own_key = self.key_format.decode(wire.key, &mut self.decoded_key)?;
         let is_decoded = !matches!(self.key_format, KeyFormat::Plain);
         let primary = own_key.map_or(Ok(None), |key| debezium::parse_key(key, is_decoded))?;
+        let untyped = own_key.and_then(debezium::parse_untyped_key);
         self.unwrapped_key.clear();
         if primary.as_ref().map_or(Ok(false), |primary| debezium::write_key(primary, &mut self.unwrapped_key))? {
             own_key = Some(&self.unwrapped_key);
@@ -114,9 +127,22 @@ impl RowReader {
         let (time, has_event_time) = time_of(&self.spec, &env, is_delete)?;
         let deleted_at = (is_delete && self.spec.time.is_some()).then(|| told_time.unwrap_or(wire.timestamp));
         let value = if is_delete { Body::Null } else { row };
+        self.untyped_key.clear();
+        let has_untyped = untyped.is_some_and(|primary| match &self.spec.key {
+            None => debezium::write_key(&primary, &mut self.untyped_key) == Ok(true),
+            Some(key) => {
+                follows_from(&key.expr, &primary)
+                    && key.write(&Env { value: &body(&primary), ..env }, &mut self.untyped_key) == Ok(true)
+            }
+        });
+        let untyped_key = Some(&self.untyped_key[..]).filter(|key| has_untyped && key.len() <= MAX_KEY_BYTES);
         let change = move |key, action, owner| {
+            let key = check_key(key)?;
+            let value = if matches!(action, Action::Remove | Action::RemoveOwned { .. }) { Body::Null } else { value };
+            // Base64 that is all digits could be the key of another row.
+            let untyped_key = untyped_key.filter(|untyped| *untyped != key && !(is_number(untyped) && is_number(key)));
             let detail = Detail { action, owner, deleted_at, needed_by: None };
-            Ok(Some(Change { key: check_key(key)?, value, time, has_event_time, detail }))
+            Ok(Some(Change { key, value, time, has_event_time, detail, untyped_key }))
         };
         let Some(expr) = &self.spec.key else { return change(own_key, action, None) };
 
@@ -124,11 +150,14 @@ impl RowReader {
         let key_of = |row: &Value, out: &mut Vec<u8>| expr.write(&Env { value: &body(row), ..env }, out);
         // A key that follows from the primary key cannot change, and a tombstone has all that it takes.
         let primary = primary.unwrap_or_default();
-        let reads = expr.expr.reads();
-        let is_fixed = own_key.is_some()
-            && !reads.is_whole()
-            && reads.fields().all(|column| !field(&primary, column).is_null())
-            && key_of(&primary, old) == Ok(true);
+        let is_fixed = own_key.is_some() && follows_from(&expr.expr, &primary) && key_of(&primary, old) == Ok(true);
+        let left_out = expr.expr.reads().fields().find(|column| unchanged::is_placeholder(field(&self.row, column)));
+        if let Some(column) = left_out.filter(|_| !is_delete) {
+            return Err(ValueError::new(format!(
+                "in `key`: the change has Debezium's placeholder for the unchanged column `{column}`; set REPLICA \
+                 IDENTITY FULL on the database's table, or compute the key from other columns"
+            )));
+        }
         let owner = own_key.filter(|key| key.len() <= MAX_KEY_BYTES).map(|primary_key| Owner {
             primary_key,
             partition: source.partition,
@@ -147,7 +176,18 @@ impl RowReader {
                 change(own_key, Action::RemoveOwned { spares_key: false }, owner)
             }
             Event::Tombstone => Ok(None),
-            _ if !has_key.map_err(|error| key_error(&error, false))? => change(None, action, owner),
+            // The row stays in the database, but no longer has a key in this table.
+            Event::Put { before, is_update: true, .. }
+                if has_key == Ok(false) && names_row(&expr.expr, before) && key_of(before, old) == Ok(true) =>
+            {
+                change(Some(old), Action::Remove, owner)
+            }
+            Event::Put { is_update: true, .. } if has_key == Ok(false) && owner.is_some() => {
+                change(own_key, Action::RemoveOwned { spares_key: false }, owner)
+            }
+            _ if !has_key.map_err(|error| key_error(&error, false))? => {
+                Err(ValueError::new("a row needs a key, and `key` gives null for this one"))
+            }
             Event::Put { before, is_update: true, .. } => {
                 let is_named = !before.is_null() && (owner.is_none() || names_row(&expr.expr, before));
                 let action = match is_named && key_of(before, old) == Ok(true) && old.len() <= MAX_KEY_BYTES {
@@ -166,9 +206,19 @@ fn body(row: &Value) -> Body<'_> {
     if row.is_null() { Body::Null } else { Body::Owned(row) }
 }
 
+/// Whether `key` reads only columns of the primary key.
+fn follows_from(key: &Expr, primary: &Value) -> bool {
+    !key.reads().is_whole() && key.reads().fields().all(|column| !field(primary, column).is_null())
+}
+
+fn is_number(key: &[u8]) -> bool {
+    key.iter().all(|byte| byte.is_ascii_digit() || b"-.".contains(byte))
+}
+
 /// Whether `before` has the real values of the columns that `key` reads.
 fn names_row(key: &Expr, before: &Value) -> bool {
-    !before.is_null() && !key.reads().fields().any(|column| debezium::may_be_filler(field(before, column)))
+    let is_unknown = |column| debezium::may_be_filler(column) || unchanged::is_placeholder(column);
+    !before.is_null() && !key.reads().fields().any(|column| is_unknown(field(before, column)))
 }
 
 /// The time of a change, and whether that is an event time.
@@ -236,7 +286,7 @@ impl Operator for TableSource {
         let keeps_key = !reader.is_debezium && reader.spec.keeps_key();
         let wire_key = reader.key_format.remember(wire.key, &mut self.wire_key).filter(|_| keeps_key);
         let change = reader.read(wire, cx.env(record).source, &cx.work.budget)?;
-        let Some(Change { key, value, time, has_event_time, detail }) = change else {
+        let Some(Change { key, value, time, has_event_time, detail, untyped_key }) = change else {
             cx.work.counters.tombstones += 1;
             return Ok(());
         };
@@ -254,6 +304,11 @@ impl Operator for TableSource {
             clock,
             attachment: &self.attachment,
             ..*record
-        })
+        })?;
+        let Some(untyped_key) = untyped_key else { return Ok(()) };
+        let needed_by = value.to_value().is_ok_and(|row| unchanged::has_placeholder(&row)).then_some(key);
+        Detail { action: Action::Remove, owner: None, needed_by, ..detail }.encode(&mut self.attachment);
+        let (key, attachment) = (Some(untyped_key), &self.attachment[..]);
+        cx.emit(&Record { key, wire_key, value: Body::Null, time, headers, clock, attachment, ..*record })
     }
 }

@@ -201,3 +201,57 @@ fn a_row_that_moves_to_another_partition_keeps_its_unchanged_columns() {
         assert_eq!(rows(&run_shuffled(&topology, &inputs, seed), "out"), expected.collect(), "seed {seed}");
     }
 }
+
+#[test]
+fn unchanged_columns_follow_a_row_that_moves_again_and_again() {
+    let topology = table("envelope: debezium, key: value.handle", "  all: {from: in, to: out}");
+    for seed in seeds(6) {
+        let (mut random, mut changes, mut expected) = (Rng::with_seed(seed), Vec::new(), BTreeMap::new());
+        for id in 0..20 {
+            let mut row = json!({"handle": format!("{id}-first"), "bio": id});
+            changes.push((id.to_string(), 0, json!({"op": "c", "after": row})));
+            for update in 0..6 {
+                row["handle"] = json!(format!("{id}-{}", random.u8(..4)));
+                let mut after = row.clone();
+                after["bio"] = json!("__debezium_unavailable_value");
+                changes.push((id.to_string(), update, json!({"op": "u", "after": after})));
+            }
+            expected.insert(row["handle"].as_str().unwrap().to_owned(), row.to_string());
+        }
+        let output = run_shuffled(&topology, &Inputs::from([("in", spread(&changes, 4, true))]), seed);
+        assert_eq!(rows(&output, "out"), expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_key_in_quotes_that_is_alone_in_its_partition_stops_no_lookup() {
+    let topology = Topology::from_yaml(
+        "{name: t, sources: {in: {topic: in}}, tables: {items: {topic: items}}, flows: {f: {from: in, to: out,
+          steps: [lookup: {table: items, key: value.item, as: price}, map: value.price]}}}",
+    );
+    let (topology, quoted) = (topology.unwrap(), r#""red shoes""#);
+    let is_apart = |key: &String| partition_for(key.as_bytes(), 4) != partition_for(quoted.as_bytes(), 4);
+    let keys = [quoted.to_owned(), (0..).map(|n| format!("hat {n}")).find(is_apart).unwrap()];
+    let items = keys.clone().map(|key| (key, 0, json!(1)));
+    let orders = keys.clone().map(|key| (key.clone(), 0, json!({"item": key})));
+    let inputs = Inputs::from([("items", spread(&items, 4, true)), ("in", spread(&orders, 4, true))]);
+    for seed in seeds(4) {
+        let expected = keys.clone().map(|key| (key, "1".to_owned()));
+        assert_eq!(rows(&run_shuffled(&topology, &inputs, seed), "out"), BTreeMap::from(expected), "seed {seed}");
+    }
+}
+
+#[test]
+fn an_id_in_a_csv_file_matches_with_any_number_of_zeros_after_its_point() {
+    let text = "{name: t, sources: {in: {topic: in}}, tables: {ids: {file: t.csv, key: value.id}},
+                 flows: {f: {from: in, steps: [lookup: {table: ids, as: row}], to: out}}}";
+    let document = crate::Document::new("t.yaml", text).with_file("t.csv", "id\n3.00\n4\n5.0\n6.50\n");
+    let topology = Topology::compile(document, &Default::default()).unwrap();
+    let Some(crate::plan::Shared::File(rows, _)) = topology.plan().shared(&crate::model::Name::new("ids")) else {
+        panic!("`ids` is from a file");
+    };
+    for (key, id) in [("3", "3.00"), ("3.0", "3.00"), ("4.000", "4"), ("5.00", "5.0")] {
+        assert_eq!(rows.latest(key.as_bytes()).unwrap().to_string(), json!({"id": id}).to_string());
+    }
+    assert!(["6", "4.", "4.01", "30"].iter().all(|key| rows.latest(key.as_bytes()).is_none()));
+}

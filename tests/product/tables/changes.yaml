@@ -153,3 +153,35 @@ tests:
     expect:
       ids: [key: "7", key: c2]
       columns: *deleted
+  - name: an update that sets the key's column to null deletes the row, with or without `before`
+    input:
+      - {source: by_handle, key: '{"id":7}', value: *wren}
+      - {source: by_handle, key: '{"id":7}', value: {op: u, after: {id: 7, handle: null}}}
+      - {source: by_handle, value: {op: c, after: {handle: owl}}}
+      - {source: by_handle, value: {op: u, before: {handle: owl}, after: {handle: null}}}
+    expect:
+      handles: [key: wren, {key: wren, value: null}, key: owl, {key: owl, value: null}]
+  - name: a new row whose key is null says so
+    input: [{source: by_handle, key: '{"id":7}', value: {op: c, after: {id: 7, handle: null}}}]
+    expect_error: "`key` gives null"
+  - name: a placeholder is no key
+    input:
+      - {source: by_handle, key: '{"id":7}', value: *wren}
+      - {source: by_handle, key: '{"id":7}', value: {op: u, after: {id: 7, handle: *unchanged}}}
+    expect_error: "placeholder for the unchanged column `handle`"
+  - name: a change removes the row that was stored under its key without the logical type
+    latest_only: true
+    input:
+      - {source: by_id, key: '{"id":20148}', value: {op: c, after: {id: 20148}}}
+      - {source: by_column, key: '{"id":20148}', value: {op: c, after: {id: 20148}}}
+      - {source: by_id, key: '{"id":20149}', value: {op: c, after: {bio: long}}}
+      - source: by_id
+        key: &day '{"schema":{"fields":[{"field":"id","name":"io.debezium.time.Date"}]},"payload":{"id":20148}}'
+        value: {op: d}
+      - {source: by_column, key: *day, value: null}
+      - source: by_id
+        key: '{"schema":{"fields":[{"field":"id","name":"io.debezium.time.Date"}]},"payload":{"id":20149}}'
+        value: {op: u, after: {bio: *unchanged}}
+    expect:
+      ids: [{key: "2025-03-02T00:00:00Z", value: {bio: long}}]
+      columns: []
