@@ -189,14 +189,15 @@ fn values_and_timers_move_to_the_key_with_sorted_fields() {
     // A source's own keys are never sorted, so this stores what an earlier release did for computed ones.
     let mut rig = start(&compile_with("repartition: true", SUMS, "").unwrap(), 3);
     (0..6).for_each(|n| send(&mut rig, 0, &[(&format!(r#"{{"b":{n},"a":0}}"#), 50, "1")]));
-    wait(&mut rig, 2000);
+    // Until the other partitions are idle.
+    wait(&mut rig, 40_000);
 
     rig.plan = compile(&format!("key_by: key + '', {SUMS}"), "").unwrap().plan().clone();
     restart(&mut rig);
     // The other keys get no further event, so only a timer that has moved gives their sums.
     (0..3).for_each(|n| send(&mut rig, 0, &[(&format!(r#"{{"a":0,"b":{n}}}"#), 55, "2")]));
     send(&mut rig, 0, &[("later", 1000, "0")]);
-    wait(&mut rig, 2000);
+    wait(&mut rig, 40_000);
 
     let keys = rig.output.iter().map(|record| String::from_utf8_lossy(record.key.as_deref().unwrap()));
     let mut sums: Vec<_> = keys.zip(values(&rig, "out")).map(|(key, sum)| format!("{key} {sum}")).collect();
