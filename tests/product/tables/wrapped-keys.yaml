@@ -25,7 +25,7 @@ flows:
       - map: value.town
     to: towns
   owners: {from: keyed, steps: [lookup: {table: accounts, as: owner}, map: value.owner], to: owners}
-  raw_owners: {from: raw, steps: [lookup: {table: accounts, as: owner}], to: raw-owners}
+  raw_owners: {from: raw, steps: [lookup: {id: raw_accounts, table: accounts, as: owner}], to: raw-owners}
   visitors: {from: visits, steps: [lookup: {table: users, as: user}], to: visitors}
   callers: {from: calls, steps: [lookup: {table: everywhere, key: value.id, as: caller}], to: callers}
   staff: {from: members, steps: [lookup: {table: teams, key: value.team, as: team}], to: staff}
