@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::*;
 use crate::record::partition_for;
-use crate::testing::shuffle::{Inputs, events, rows, run_shuffled, seeds};
+use crate::testing::shuffle::{Inputs, events, rows, run_loaded, run_shuffled, seeds};
 
 /// A key, a time, and a value that is null for a delete.
 pub type Change = (String, Millis, serde_json::Value);
@@ -237,7 +237,11 @@ fn a_key_in_quotes_that_is_alone_in_its_partition_stops_no_lookup() {
     let inputs = Inputs::from([("items", spread(&items, 4, true)), ("in", spread(&orders, 4, true))]);
     for seed in seeds(4) {
         let expected = keys.clone().map(|key| (key, "1".to_owned()));
-        assert_eq!(rows(&run_shuffled(&topology, &inputs, seed), "out"), BTreeMap::from(expected), "seed {seed}");
+        assert_eq!(
+            rows(&run_loaded(&topology, &inputs, "items", seed), "out"),
+            BTreeMap::from(expected),
+            "seed {seed}"
+        );
     }
 }
 
