@@ -24,8 +24,11 @@ use crate::record::batch::{WireHeaders, WireRecord};
 /// A packed file can hold far more than its size.
 const MAX_UNPACKED_BYTES: usize = 128 << 20;
 
-/// The tables that some plan of this process holds, by digest, each with the warnings that reading it gave.
-static LOADED: Mutex<BTreeMap<u64, (Weak<FileTable>, Vec<String>)>> = Mutex::new(BTreeMap::new());
+/// A table, and the warnings that reading it gave.
+type Loaded = (Weak<FileTable>, Vec<String>);
+
+/// The tables that some plan of this process holds, by digest.
+static LOADED: Mutex<BTreeMap<u64, Loaded>> = Mutex::new(BTreeMap::new());
 
 impl Builder<'_> {
     pub fn file_table(&mut self, table: &Source, path: &Path) -> Result<()> {

@@ -16,6 +16,7 @@ fn a_missing_field_is_named() {
         coalesce(value.a.b.c, value.list[3], headers.trace, 7) // 7
         coalesce(value.n / 0, 7) // error: division by zero
         value.n && true // error: must be true or false, not int
+        timestamp(20250300 + value.n) // error: looks like a date
         "#,
     );
 }
@@ -48,7 +49,6 @@ fn mistakes_in_the_text_are_refused_at_load() {
         parse_time(key, '%H:%M') // refused: invalid time format
         timestamp.getHours('Europe/Pariss') // refused: unknown time zone
         timestamp > timestamp('yesterday') // refused: RFC 3339
-        timestamp > timestamp(20250301) // refused: looks like a date
         duration('5 minutes') // refused: not a duration
         value.a = 1 // refused: write `==`
         value.a and value.b // refused: write `&&`
