@@ -329,7 +329,7 @@ sources: {{in: {{topic: in, key_format: {format}}}, other: {{topic: other, key_f
 tables: {{left: {{topic: left, key_format: {format}, ttl: 1s}}, rows: {{topic: rows, key_format: {format}}}}}
 flows: {{f: {{from: {from}, steps: [{steps}], to: {{topic: out, key_format: {format}}}}}}}"
             );
-            let input = ["rows", "left", "in", "other", "rows"].map(|source| (source, record(key, r#"{"id":1}"#)));
+            let input = ["rows", "left", "in", "other", "rows"].map(|source| (source, record(key, r#"{"id":2}"#)));
             run(&body, &schemas, &input)
         };
         let on_rows = [
