@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smol_str::SmolStr;
 
-use super::{Bytes, Codec, Json, Text};
+use super::{Bytes, Codec, Decoder, Json, Projection, Text};
 use crate::record::binary::{self, ORIGINAL};
 use crate::record::{Body, Encoding, Field, Map, Original, Piece, Slot, Value, ValueError, WireKey};
 
@@ -114,6 +114,53 @@ impl Kept {
         let original = read_original(input).ok_or_else(binary::damaged)?;
         Ok(Self::new(original.value().clone(), key, Some(original)))
     }
+}
+
+/// Reads stored values for a step that only passes them on. Unchanged JSON is decoded no further than later steps need.
+#[derive(Clone)]
+pub struct KeptReader {
+    json: Decoder,
+    bytes: Vec<u8>,
+    is_json: bool,
+    /// The key, and unless `is_json` the value.
+    kept: Kept,
+}
+
+impl KeptReader {
+    pub fn new(projection: &Projection) -> Self {
+        let json = Decoder::new(Arc::new(Json), projection);
+        Self { json, bytes: Vec::new(), is_json: false, kept: Kept::default() }
+    }
+
+    /// Copies the stored form in `input`, so that the state which holds it is free to change.
+    pub fn load(&mut self, mut input: &[u8]) -> Result<(), ValueError> {
+        let mut rest = input;
+        let key = WireKey::read(&mut rest).ok_or_else(binary::damaged)?;
+        let json = unchanged_json(rest);
+        self.is_json = json.is_some();
+        self.kept = match json {
+            Some(json) => {
+                json.clone_into(&mut self.bytes);
+                Kept::new(Value::Null, key, None)
+            }
+            None => Kept::read(&mut input)?,
+        };
+        Ok(())
+    }
+
+    /// What was loaded last.
+    pub fn get(&mut self) -> Result<(Body<'_>, Option<&WireKey>), ValueError> {
+        let body = if self.is_json { self.json.decode(Some(&self.bytes))? } else { self.kept.body() };
+        Ok((body, self.kept.wire_key()))
+    }
+}
+
+/// The bytes in a stored form that has no key, if they are JSON of which no field was edited.
+fn unchanged_json(stored: &[u8]) -> Option<&[u8]> {
+    let mut rest = stored.strip_prefix(&[ORIGINAL])?;
+    let bytes = binary::read_bytes(&mut rest)?;
+    let (encoding, edited_fields): (&str, usize) = postcard::from_bytes(rest).ok()?;
+    (encoding == Json.name() && edited_fields == 0).then_some(bytes)
 }
 
 /// The format called `name`, if its bytes can be read with no schema.

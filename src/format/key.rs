@@ -45,6 +45,12 @@ impl KeyFormat {
     /// Notes in `space` the bytes of a key that was read, unless they are its text.
     #[inline]
     pub fn remember<'a>(&self, wire: Option<&[u8]>, space: &'a mut WireKey) -> Option<&'a WireKey> {
+        // Most keys are plain, and this way they cost no call.
+        if matches!(self, Self::Plain) { None } else { self.remember_encoded(wire, space) }
+    }
+
+    #[inline(never)]
+    fn remember_encoded<'a>(&self, wire: Option<&[u8]>, space: &'a mut WireKey) -> Option<&'a WireKey> {
         let format = match self {
             Self::Plain => return None,
             Self::Long => "long",

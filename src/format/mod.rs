@@ -32,7 +32,7 @@ pub use self::csv::Csv;
 pub use fit::Fit;
 pub use framed::{Framed, Origin};
 pub use json::Json;
-pub use kept::Kept;
+pub use kept::{Kept, KeptReader};
 pub use key::KeyFormat;
 pub use local::{Local, MAX_SCHEMA_FILES};
 pub use notation::{Notation, has_two_readings, plain_number};

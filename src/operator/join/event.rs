@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{EVENTS, STRAGGLERS};
-use crate::format::Kept;
+use crate::format::{Kept, KeptReader};
 use crate::model::Millis;
 use crate::operator::stored::Time;
 use crate::operator::{Port, Record};
@@ -95,12 +95,17 @@ impl Event {
         postcard::from_bytes(&self.0).ok()
     }
 
-    /// Gives the value, and writes the headers over `headers`.
-    pub fn read(&self, headers: &mut HeadersBuf) -> Option<Kept> {
-        let ((_, own), mut value): ((&[u8], Headers<'_>), _) = postcard::take_from_bytes(&self.0).ok()?;
+    pub fn value(&self) -> Option<Kept> {
+        let (_, mut value): ((&[u8], Headers<'_>), _) = postcard::take_from_bytes(&self.0).ok()?;
+        Kept::read(&mut value).ok()
+    }
+
+    /// Loads the value into `reader`, and writes the headers over `headers`.
+    pub fn load(&self, reader: &mut KeptReader, headers: &mut HeadersBuf) -> Option<()> {
+        let ((_, own), value): ((&[u8], Headers<'_>), _) = postcard::take_from_bytes(&self.0).ok()?;
         headers.clear();
         own.into_iter().for_each(|(name, value)| headers.push(name, value));
-        Kept::read(&mut value).ok()
+        reader.load(value).ok()
     }
 }
 

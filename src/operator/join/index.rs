@@ -15,7 +15,6 @@ use crate::operator::scan::rest_from;
 use crate::operator::stored::Plain;
 use crate::operator::{Fault, Port};
 use crate::record::Value;
-use crate::record::batch::HeadersBuf;
 use crate::state::{Slot, State, StateError};
 
 const MAX_LISTED_EVENTS: usize = 16;
@@ -62,7 +61,7 @@ impl Browse for Index {
         let mut events = Vec::new();
         for (id, matched) in listed {
             let slot = id.find(port, state)?;
-            let value = state.get::<Event>(slot).and_then(|event| event.read(&mut HeadersBuf::default()));
+            let value = state.get::<Event>(slot).and_then(Event::value);
             let (time, value) = (instant(id.time), value.unwrap_or_default().value().clone());
             events.push(object([("time", time), ("matched", Value::Bool(matched)), ("value", value)]));
         }

@@ -21,7 +21,7 @@ use super::keyed::{receive, storable_key};
 use super::stored::{Plain, Time};
 use super::sweep::Sweep;
 use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
-use crate::format::Projection;
+use crate::format::{KeptReader, Projection};
 use crate::model::{Clock, Millis, OrderKey};
 use crate::record::Body;
 use crate::record::batch::HeadersBuf;
@@ -84,6 +84,7 @@ pub struct Join {
     unmatched_from: [EventId; 2],
     index: Index,
     matches: Vec<EventId>,
+    reader: KeptReader,
     headers: HeadersBuf,
     buffer: Vec<u8>,
 }
@@ -94,7 +95,8 @@ impl Join {
         let ledger = Ledger { horizon: Millis::MIN, events: 0, unmatched: [0; 2] };
         let sweeps = [EVENTS, EVENTS + 1].map(Sweep::new);
         let unmatched_from = [EventId { time: Millis::MIN, number: 0 }; 2];
-        Self { sides, grace, field, ledger, sweeps, unmatched_from, index, matches, headers, buffer }
+        let reader = KeptReader::new(&Projection::whole());
+        Self { sides, grace, field, ledger, sweeps, unmatched_from, index, matches, reader, headers, buffer }
     }
 
     fn is_inner(&self) -> bool {
@@ -161,11 +163,12 @@ impl Join {
                 continue;
             }
             let slot = id.find(other, cx.state_mut())?;
-            let found = cx.state().get::<Event>(slot).and_then(|found| found.read(&mut self.headers));
-            let found = found.ok_or_else(|| damaged(cx))?;
+            let found = cx.state().get::<Event>(slot).and_then(|found| found.load(&mut self.reader, &mut self.headers));
+            found.ok_or_else(|| damaged(cx))?;
+            let (found, found_key) = self.reader.get().map_err(|_| damaged(cx))?;
             let (left, right, wire_key, headers) = match port {
-                LEFT => (event.value, found.body(), event.wire_key, event.headers),
-                _ => (found.body(), event.value, found.wire_key(), self.headers.as_wire()),
+                LEFT => (event.value, found, event.wire_key, event.headers),
+                _ => (found, event.value, found_key, self.headers.as_wire()),
             };
             let (time, value) =
                 (event.time.max(id.time), Body::Joined { base: &left, name: &self.field, other: &right });
@@ -182,7 +185,7 @@ impl Join {
     fn release(&mut self, port: Port, cx: &mut Context<'_>) -> Result<bool, Fault> {
         let own = usize::from(port.0);
         let held_for = if self.is_inner() { self.window() } else { self.sides[own].reach };
-        let Self { sides, field, ledger, sweeps, index, headers, .. } = self;
+        let Self { sides, field, ledger, sweeps, index, reader, headers, .. } = self;
         sweeps[own].run(ledger.horizon.saturating_sub(held_for), cx, |stored, cx| {
             let id = EventId::of_key(stored).ok_or_else(|| damaged(cx))?;
             if id.is_straggler() {
@@ -199,8 +202,8 @@ impl Join {
             if !sides[own].emits_unmatched {
                 return Ok(());
             }
-            let kept = held.read(headers).ok_or_else(|| damaged(cx))?;
-            let (wire_key, value, headers) = (kept.wire_key(), kept.body(), headers.as_wire());
+            held.load(reader, headers).ok_or_else(|| damaged(cx))?;
+            let ((value, wire_key), headers) = (reader.get().map_err(|_| damaged(cx))?, headers.as_wire());
             emit_unmatched(
                 port,
                 field,
@@ -246,8 +249,12 @@ impl Join {
 }
 
 impl Operator for Join {
-    fn prepare(&mut self, _: Needs) -> Needs {
-        Needs { fields: Projection::whole(), time: true, placement: true }
+    fn prepare(&mut self, after: Needs) -> Needs {
+        // The right event is one field of the result, so a step that reads that field takes all of the event.
+        let reads_right = after.fields.fields().any(|name| *name == self.field);
+        let fields = if reads_right { Projection::whole() } else { after.fields };
+        self.reader = KeptReader::new(&fields);
+        Needs { fields, time: true, placement: true }
     }
 
     fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {

@@ -139,7 +139,7 @@ impl Operator for InFile {
         if record.value.is_null() {
             return cell.take(cx.state_mut()).map_or(Ok(()), |old| old.shown.update(record, cx).map(drop));
         }
-        let (key, held) = (self.spec.key_of(record, &mut self.key, cx)?.0.map(Vec::from), Held::of(record, cx)?);
+        let (key, held) = (self.spec.key_of(record, &mut self.key, cx)?.0.map(Vec::from), Held::of_row(record, cx)?);
         let shown = cell.take(cx.state_mut()).map(|old| old.shown).unwrap_or_default();
         self.show(own_key, Left { time: record.time, key, found: None, shown, held }, record.clock, cx)
     }

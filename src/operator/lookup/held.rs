@@ -18,7 +18,16 @@ pub struct Held {
 
 impl Held {
     pub fn of(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
-        let kept = fit(record.key.unwrap_or_default(), Kept::of(&record.value, record.wire_key)?, cx)?;
+        Self::new(Kept::of(&record.value, record.wire_key)?, record, cx)
+    }
+
+    /// Keeps no more of a row than its table does. See [`Kept::of_row`].
+    pub fn of_row(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
+        Self::new(Kept::of_row(&record.value, record.wire_key)?, record, cx)
+    }
+
+    fn new(kept: Kept, record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
+        let kept = fit(record.key.unwrap_or_default(), kept, cx)?;
         cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + kept.value().weight())?;
         let headers = record.headers.iter().map(|(name, value)| (name.to_vec(), value.map(Vec::from)));
         Ok(Self { kept, headers: headers.collect() })

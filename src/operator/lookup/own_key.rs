@@ -142,7 +142,7 @@ impl Operator for ByOwnKey {
             _ => *record,
         };
         let (key, new, state) =
-            (check_key(record.key)?, Held::of(&Record { key: record.key, ..given }, cx)?, cx.state_mut());
+            (check_key(record.key)?, Held::of_row(&Record { key: record.key, ..given }, cx)?, cx.state_mut());
         if self.pairs_windows && record.value.is_null() {
             // A session that goes away never closes, and the other side may have waited just for it.
             self.timers.set(state, record.time, key)?;

@@ -93,7 +93,7 @@ impl Match {
 
     fn subscribe(&mut self, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
         let (ticket, left_key) = Ticket::read(record, cx)?;
-        let (held, mut row, state) = (Held::of(record, cx)?, None, cx.state_mut());
+        let (held, mut row, state) = (Held::of_row(record, cx)?, None, cx.state_mut());
         let cell = self.subscriber(record.key, left_key, state)?;
         // What a handover has sent on from an old key may have been overtaken.
         if cell.get(state).is_some_and(|known| known.ticket.follows(ticket)) {
