@@ -4,16 +4,10 @@
 //! `ANABRANCH_BENCH_STATE_MB` sets the size of the state, and `ANABRANCH_BENCH_BROKERS` uses Kafka instead of the
 //! embedded log. The topics are left on the brokers.
 
-#[allow(unused, reason = "the leader's function is not public, so its module is compiled in whole")]
-#[path = "../src/cluster/mod.rs"]
-mod cluster;
 #[path = "failover/fleet.rs"]
 mod fleet;
 #[path = "failover/leader.rs"]
 mod leader;
-#[allow(unused, reason = "as for `cluster`")]
-#[path = "../src/model/mod.rs"]
-mod model;
 #[path = "failover/probe.rs"]
 mod probe;
 

@@ -1,8 +1,8 @@
 //! Why a call on an instance failed.
 
-use crate::definition::Diagnostic;
-use crate::log::LogError;
-use crate::model::Name;
+use anabranch_engine::definition::Diagnostic;
+use anabranch_log::LogError;
+use anabranch_types::Name;
 
 /// A call that failed. Its text names the place and the cause.
 #[derive(Clone, Debug, thiserror::Error)]

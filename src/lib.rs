@@ -48,65 +48,42 @@
 //! each at version 1. The implementations of `schemars::JsonSchema` are there to make `/openapi.json`, and are no part
 //! of the API.
 
+#![warn(missing_docs)]
 // The build with all features finds what nothing uses.
 #![cfg_attr(not(all(feature = "avro", feature = "protobuf", feature = "server")), allow(dead_code, unused_imports))]
 
 pub mod builder;
 pub mod client;
-mod clock;
-mod cluster;
-#[cfg(test)]
-mod compatibility;
-mod definition;
-mod encoding;
 mod error;
-mod expr;
 pub mod extension;
-mod format;
-#[cfg(any(test, fuzzing))]
-pub mod fuzzing;
 pub mod http;
 pub mod input;
 mod instance;
-#[cfg_attr(feature = "unstable-raw", allow(missing_docs))]
-mod log;
-#[cfg_attr(feature = "unstable-raw", allow(missing_docs))]
-mod model;
-mod operator;
-mod plan;
-#[cfg_attr(feature = "unstable-raw", allow(missing_docs))]
-mod record;
-mod registry;
-mod runtime;
 #[cfg(feature = "server")]
 mod server;
-mod state;
-mod task;
 pub mod testing;
-mod tls;
 mod watch;
 
+pub use anabranch_coordination::ResetTo;
+pub use anabranch_engine::definition::{Diagnostic, Document, UnusedOverride, Variables, json_schema};
+pub use anabranch_engine::expr::{ExpressionError, evaluate};
+pub use anabranch_engine::plan::{EditPlan, Fate, Graph, GraphEdge, GraphNode, StepPlan, Topology};
+pub use anabranch_log::kafka::{KafkaConfig, KafkaConfigError};
+pub use anabranch_runtime::registry::{RegistryConfig, RegistryError, SchemaRegistry};
+pub use anabranch_runtime::{Event, EventKind, Events, Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus};
+pub use anabranch_runtime::{TopologyState, TopologyStatus};
 pub use client::{InputRecord, Location, OutputRecord};
-
-pub use cluster::ResetTo;
-pub use definition::{Diagnostic, Document, UnusedOverride, Variables, json_schema};
 pub use error::{Error, ErrorKind};
-pub use expr::{ExpressionError, evaluate};
 pub use instance::{Added, Instance, InstanceBuilder, Outcome, Query, Row, Rows};
-pub use log::kafka::{KafkaConfig, KafkaConfigError};
-pub use plan::{EditPlan, Fate, Graph, GraphEdge, GraphNode, StepPlan, Topology};
-pub use registry::{RegistryConfig, RegistryError, SchemaRegistry};
-pub use runtime::{Event, EventKind, Events, Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus};
-pub use runtime::{TopologyState, TopologyStatus};
 
 /// The Kafka client as the engine uses it, for `benches/floor.rs`. It is no part of the API.
 #[cfg(feature = "unstable-raw")]
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::log::kafka::Kafka;
-    pub use crate::log::{Fetch, Log, Position, TopicKind, TopicSpec};
-    pub use crate::model::{Offset, Partition, Topic};
-    pub use crate::record::batch::{Batch, BatchWriter, Chunk, Compression};
+    pub use anabranch_log::kafka::Kafka;
+    pub use anabranch_log::{Fetch, Log, Position, TopicKind, TopicSpec};
+    pub use anabranch_types::batch::{Batch, BatchWriter, Chunk, Compression};
+    pub use anabranch_types::{Offset, Partition, Topic};
 }
 
 #[cfg(doctest)]

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::cluster::{Catalog, Change, Facts, Hold, ProcessReport, Report, Role, Seat, Warming, lead};
-use super::model::{Input, Layout, Name, ProcessId, StageLayout, StateSignature, Topic};
 use super::verdict;
+use anabranch_coordination::{Catalog, Change, Facts, Hold, ProcessReport, Report, Role, Seat, Warming, lead};
+use anabranch_types::{Input, Layout, Name, ProcessId, StageLayout, StateSignature, Topic};
 
 const INSTANCES: u64 = 20;
 const WORKERS: u16 = 8;

@@ -7,9 +7,10 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::{ClientError, OutputRecord, only_answer};
-use crate::log::{self, Fetch, Log, Position, Recovery};
-use crate::model::{Offset, Partition};
-use crate::record::batch::{Chunk, WireRecord};
+use anabranch_engine::input::output_record;
+use anabranch_log::{self as log, Fetch, Log, Position, Recovery};
+use anabranch_types::batch::Chunk;
+use anabranch_types::{Offset, Partition};
 
 const FETCH_BYTES: usize = 1 << 20;
 
@@ -155,18 +156,5 @@ impl Cursor {
             }
         }
         Ok(records)
-    }
-}
-
-pub fn output_record(partition: &Partition, record: &WireRecord<'_>) -> OutputRecord {
-    let headers = record.headers.iter();
-    OutputRecord {
-        topic: partition.topic.to_string(),
-        partition: partition.index,
-        offset: record.offset.0,
-        time: record.timestamp,
-        key: record.key.map(Vec::from),
-        value: record.value.map(Vec::from),
-        headers: headers.map(|(name, value)| (String::from_utf8_lossy(name).into(), value.map(Vec::from))).collect(),
     }
 }

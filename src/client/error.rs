@@ -1,6 +1,6 @@
 //! Why a client's call failed.
 
-use crate::log::{LogError, Recovery};
+use anabranch_log::{LogError, Recovery};
 
 /// Why a call of a [`Client`](super::Client) failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::log::embedded::{self, Embedded};
-use crate::log::kafka::{Kafka, KafkaConfig};
-use crate::log::{self, Log};
+use anabranch_log::embedded::{self, Embedded};
+use anabranch_log::kafka::{Kafka, KafkaConfig};
+use anabranch_log::{self as log, Log};
 
 /// Where the topics are.
 #[derive(Clone, Debug)]

@@ -30,17 +30,16 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-pub(crate) use consumer::output_record;
 pub use consumer::{ConsumeFrom, ConsumeOptions, Consumer};
 pub use convert::{ConvertError, Converter, TopicFormats};
 pub use error::ClientError;
 pub use location::Location;
 pub use producer::Producer;
 
-pub use crate::input::{InputRecord, OutputRecord};
-use crate::log::{Log, Position, Recovery, TopicKind, TopicSpec};
-pub use crate::model::Retention;
-use crate::model::{Offset, Partition, Topic, TopicInfo};
+pub use anabranch_engine::input::{InputRecord, OutputRecord};
+use anabranch_log::{Log, Position, Recovery, TopicKind, TopicSpec};
+pub use anabranch_types::Retention;
+use anabranch_types::{Offset, Partition, Topic, TopicInfo};
 
 /// More than this in one topic is a slip of the keyboard, and would take a log very long to create.
 const MAX_PARTITIONS: u32 = 10_000;

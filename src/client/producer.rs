@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::{Client, ClientError, InputRecord, parse_topic};
-use crate::clock::WallClock;
-use crate::log::{Log, TopicKind, TopicSpec, Writer};
-use crate::model::{Partition, RecordRules, Topic, TopicInfo};
-use crate::record::batch::{Batch, BatchWriter, Compression, HeadersBuf};
-use crate::record::partition_for;
+use anabranch_log::clock::WallClock;
+use anabranch_log::{Log, TopicKind, TopicSpec, Writer};
+use anabranch_types::batch::{Batch, BatchWriter, Compression, HeadersBuf};
+use anabranch_types::partition_for;
+use anabranch_types::{Partition, RecordRules, Topic, TopicInfo};
 
 /// Records are handed to the log whenever this much has gathered, so memory does not grow with the input.
 const BUFFER_BYTES: usize = 4 << 20;

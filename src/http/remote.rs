@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use super::error::{Code, Failure};
 use super::{ApiError, Change, Token};
 use crate::error::{Error, ErrorKind};
-use crate::model::ProcessId;
-use crate::tls;
+use anabranch_log::tls;
+use anabranch_types::ProcessId;
 
 /// Names the process that one instance means to ask, since an address may be shared, or have passed to another.
 pub const PROCESS_HEADER: &str = "anabranch-process";

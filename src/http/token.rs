@@ -6,8 +6,8 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::encoding;
 use crate::error::{Error, ErrorKind};
+use anabranch_types::encoding;
 
 const MAX_BYTES: usize = 4096;
 

@@ -1,9 +1,9 @@
 //! What an operator can ask of a topology. Each request goes to the leader, holds on every instance, and lasts.
 
 use super::{Error, ErrorKind, Instance, Result, checked};
-use crate::cluster::{Action, ResetTo};
-use crate::model::Name;
-use crate::runtime::EventKind;
+use anabranch_coordination::{Action, ResetTo};
+use anabranch_runtime::EventKind;
+use anabranch_types::Name;
 
 /// How many partitions with expired input a refusal names.
 const NAMED_PARTITIONS: usize = 10;

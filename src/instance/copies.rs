@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::home::replace_file;
-use crate::definition::Document;
-use crate::model::Name;
+use anabranch_engine::definition::Document;
+use anabranch_types::Name;
 
 const VERSION: u32 = 2;
 const FILES_DIR: &str = "files";

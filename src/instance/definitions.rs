@@ -9,10 +9,10 @@ use super::copies::Copies;
 use super::review::{PATIENCE, admit};
 use super::room::Room;
 use super::{Error, ErrorKind, Result};
-use crate::definition::{Document, Variables};
-use crate::model::Name;
-use crate::plan::{Extensions, Topology};
-use crate::runtime::{Amendment, EventKind, Node, Rejected};
+use anabranch_engine::definition::{Document, Variables};
+use anabranch_engine::plan::{Extensions, Topology};
+use anabranch_runtime::{Amendment, EventKind, Node, Rejected};
+use anabranch_types::Name;
 
 /// The topology files of a folder.
 #[derive(Default)]
@@ -95,8 +95,11 @@ impl Definitions {
     }
 
     pub fn rejected(&self) -> Vec<Rejected> {
-        let rejected =
-            |(file, error): (&PathBuf, &String)| Rejected { file: file.display().to_string(), error: error.clone() };
+        let rejected = |(file, error): (&PathBuf, &String)| {
+            let mut rejected = Rejected::default();
+            (rejected.file, rejected.error) = (file.display().to_string(), error.clone());
+            rejected
+        };
         self.book.lock().rejected.iter().map(rejected).collect()
     }
 

@@ -9,10 +9,11 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::definitions::{Files, Invalid};
 use super::{Core, Error, Result};
-use crate::definition::{Definition, Document, Outline, Variables};
-use crate::plan::{Extensions, Read, Topology, read_files};
-use crate::runtime::EventKind;
-use crate::watch::{Content, Snapshot, WatchError, Watcher, reference};
+use crate::watch::{Snapshot, WatchError, Watcher};
+use anabranch_engine::definition::reference::{self, Content};
+use anabranch_engine::definition::{Definition, Document, Outline, Variables};
+use anabranch_engine::plan::{Extensions, Read, Topology, read_files};
+use anabranch_runtime::EventKind;
 
 /// What a file was refused for can pass, as when a topology is purged.
 const RECONSIDER_EVERY: Duration = Duration::from_secs(2);

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Error, ErrorKind, Result};
-use crate::model::{Name, ProcessId};
+use anabranch_types::{Name, ProcessId};
 
 const VERSION: u32 = 1;
 const IDENTITY_FILE: &str = "identity.json";

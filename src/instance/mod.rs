@@ -25,9 +25,9 @@ pub use builder::InstanceBuilder;
 pub use query::{Query, Row, Rows};
 
 use crate::error::{Error, ErrorKind};
-use crate::model::Name;
-use crate::plan::{EditPlan, Topology};
-use crate::runtime::{Arrival, Board, Events, Node, Runtime, Status};
+use anabranch_engine::plan::{EditPlan, Topology};
+use anabranch_runtime::{Arrival, Board, Events, Node, Runtime, Status};
+use anabranch_types::Name;
 use definitions::{Definitions, Origin};
 use folder::Folder;
 use peers::Peers;
@@ -188,7 +188,8 @@ impl Instance {
     pub fn status(&self) -> Status {
         let mut status = self.core.node.board.lock().status();
         status.troubles.extend(self.core.node.log.obstacle());
-        Status { rejected: self.core.definitions.rejected(), ..status }
+        status.rejected = self.core.definitions.rejected();
+        status
     }
 
     /// Whether every worker has joined the group. A broken topology does not make an instance unready.

@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 
 use super::Instance;
 use crate::http::{ApiError, Cluster, Code, Credentials, Member, Remote};
-use crate::model::ProcessId;
-use crate::runtime::Status;
+use anabranch_runtime::Status;
+use anabranch_types::ProcessId;
 
 /// For what a healthy instance answers at once. A stalled one must not hold up the view of the others.
 pub const PROMPTLY: Duration = Duration::from_secs(2);
@@ -45,7 +45,7 @@ impl Peer {
     /// All but `instance` itself.
     pub fn all(instance: &Instance) -> Vec<Self> {
         let roster = instance.node().catalog(|catalog| catalog.roster().clone());
-        let peer = |(process, crate::cluster::Peer { name, url, .. })| {
+        let peer = |(process, anabranch_coordination::Peer { name, url, .. })| {
             let deaf = || Code::Unreachable.because(format!("instance `{name}` does not listen on any port"));
             let remote = url.as_deref().ok_or_else(deaf).and_then(|url| instance.core.peers.remote(url, process));
             Self { process, name, url, remote }
@@ -72,7 +72,8 @@ impl Peer {
             Ok(status) => return Member { status, reachable: true, error: None },
             Err(error) => error.message,
         };
-        let status = Status { instance: self.name, process, url: self.url, ..Status::default() };
+        let mut status = Status::default();
+        (status.instance, status.process, status.url) = (self.name, process, self.url);
         Member { status, reachable: false, error: Some(error) }
     }
 }

@@ -7,9 +7,9 @@ use tokio::time::timeout;
 
 use super::room::Room;
 use super::{Error, ErrorKind, Result};
-use crate::model::{SizedLayout, Sizing, Topic};
-use crate::plan::{Baseline, EditPlan, Plan, Topology};
-use crate::runtime::Node;
+use anabranch_engine::plan::{Baseline, EditPlan, Plan, Topology};
+use anabranch_runtime::Node;
+use anabranch_types::{SizedLayout, Sizing, Topic};
 
 /// With the log away, what was last known has to do: an edit may be what brings it back.
 pub const PATIENCE: Duration = Duration::from_secs(1);

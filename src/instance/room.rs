@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::review::partition_counts;
-use crate::cluster::{Catalog, Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes};
-use crate::model::{Name, Topic};
-use crate::plan::{Plan, Topology};
-use crate::runtime::Node;
+use anabranch_coordination::{Catalog, Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes};
+use anabranch_engine::plan::{Plan, Topology};
+use anabranch_runtime::Node;
+use anabranch_types::{Name, Topic};
 
 /// While the group could carry topics this wide, the log is not asked how wide they are.
 const MOST_PARTITIONS: u32 = 10_000;

@@ -7,10 +7,10 @@ use super::folder::Folder;
 use super::home::replace_file;
 use super::review::admit;
 use super::{Core, Error, ErrorKind, Instance, Outcome, Result, checked};
-use crate::definition::{Document, Outline};
-use crate::model::Name;
-use crate::plan::Topology;
-use crate::watch::reference;
+use anabranch_engine::definition::reference;
+use anabranch_engine::definition::{Document, Outline};
+use anabranch_engine::plan::Topology;
+use anabranch_types::Name;
 
 impl Instance {
     /// Compiles `text`, YAML or JSON, as the file that defines `name` in the watched folder. Nothing is saved.

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write};
 
 use crate::instance::Instance;
-use crate::runtime::{COMMIT_BUCKETS_SECONDS, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState};
+use anabranch_runtime::{COMMIT_BUCKETS_SECONDS, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState};
 
 /// A metric's name after `anabranch_`, its help, and how to read it.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);

@@ -25,7 +25,7 @@ use crate::error::{Error, ErrorKind};
 use crate::http::{GREETING_TIMEOUT, parse_url};
 use crate::instance::Instance;
 use crate::instance::network::{Listen, Network, Port};
-use crate::tls;
+use anabranch_log::tls;
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a client may go on sending after its last answer.

@@ -15,7 +15,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use crate::http::{ApiError, Code, Remote};
 use crate::instance::Instance;
 use crate::instance::peers::Peer;
-use crate::model::ProcessId;
+use anabranch_types::ProcessId;
 
 pub const MAX_STREAMS: usize = 64;
 const BUFFERED_EVENTS: usize = 64;

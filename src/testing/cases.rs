@@ -2,12 +2,12 @@
 
 use super::compare::{self, Order};
 use super::{Driver, DriverError};
-use crate::definition::wording::{advice, quote};
-use crate::definition::{Definition, Expectation, Payload, TestCase, TestInput};
-use crate::format::{self, Access, Schemas, json};
-use crate::input::{InputRecord, OutputRecord};
-use crate::plan::{Encoding, Topology};
-use crate::record::{Body, ValueError};
+use anabranch_engine::definition::wording::{advice, quote};
+use anabranch_engine::definition::{Definition, Expectation, Payload, TestCase, TestInput};
+use anabranch_engine::format::{self, Access, Schemas, json};
+use anabranch_engine::input::{InputRecord, OutputRecord};
+use anabranch_engine::plan::{Encoding, Topology};
+use anabranch_engine::record::{Body, ValueError};
 
 /// A test that gives a generator no input runs it, if it has a `count` of at most this.
 const MAX_GENERATED_RECORDS: u64 = 100_000;

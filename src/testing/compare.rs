@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::definition::{At, ExpectedRecord, Payload};
-use crate::format::{Codec, Json, json};
-use crate::input::OutputRecord;
-use crate::plan::Encoding;
-use crate::record::{Encoding as _, Timestamp, Value};
+use anabranch_engine::definition::{At, ExpectedRecord, Payload};
+use anabranch_engine::format::{Codec, Json, json};
+use anabranch_engine::input::OutputRecord;
+use anabranch_engine::plan::Encoding;
+use anabranch_engine::record::{Encoding as _, Timestamp, Value};
 
 const RELATIVE_TOLERANCE: f64 = 1e-9;
 /// Bounds the search that expectations without keys can cause.

@@ -3,17 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::rig::{Rig, topic_of};
 use crate::client::Converter;
-use crate::clock::WallClock;
-use crate::definition::wording::unknown;
-use crate::format::Access;
-use crate::input::{InputRecord, OutputRecord};
-use crate::model::{Partition, Topic};
-use crate::plan::{SourcePlan, Topology};
-use crate::registry::{self, SchemaRegistry};
-use crate::state::Store;
-use crate::task::{Failure, Task};
+use anabranch_engine::definition::wording::unknown;
+use anabranch_engine::format::Access;
+use anabranch_engine::input::{InputRecord, OutputRecord};
+use anabranch_engine::plan::{SourcePlan, Topology};
+use anabranch_engine::rig::{Rig, topic_of};
+use anabranch_engine::state::Store;
+use anabranch_engine::task::{Failure, Task};
+use anabranch_log::clock::WallClock;
+use anabranch_runtime::registry::{self, SchemaRegistry};
+use anabranch_types::{Partition, Topic};
 
 /// Runs one topology in memory. Each call returns once its effect has gone through every stage.
 ///

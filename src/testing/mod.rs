@@ -6,10 +6,6 @@
 mod cases;
 mod compare;
 mod driver;
-mod memory;
-pub(crate) mod rig;
-#[cfg(test)]
-pub(crate) mod shuffle;
 #[cfg(test)]
 mod tests;
 

@@ -8,10 +8,10 @@ use tokio::sync::{oneshot, watch};
 
 use super::Outcome;
 use super::events::{Events, Inbox};
-use super::reference::References;
 use super::scan::{Scan, Scanner};
 use super::settle::{HOLD_LIMIT, Listing, Settler};
 use super::writers;
+use anabranch_engine::definition::reference::References;
 
 /// The time between scans when no event asks for one.
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);

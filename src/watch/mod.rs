@@ -8,7 +8,6 @@
 
 mod events;
 mod follower;
-pub mod reference;
 mod scan;
 mod settle;
 #[cfg(test)]
@@ -21,18 +20,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use anabranch_engine::definition::reference::{Content, References};
 use tokio::sync::watch;
 
 use events::{Events, Inbox};
 use follower::Follower;
-use reference::References;
 
 /// How long a file that is written in place, or removed, must stay as it is.
 const QUIET: Duration = Duration::from_millis(300);
-
-/// A file's bytes, or why they cannot be read.
-pub type Content = Result<Bytes, String>;
 
 /// The `.yaml` and `.yml` files of a folder and its subfolders, and those that they refer to. Links are followed
 /// and dot entries skipped.

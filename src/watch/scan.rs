@@ -1,16 +1,16 @@
 //! Lists the folder's files. A file is read again only if it may have changed, so an idle scan is cheap.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind, Read};
+use std::fs::{self, Metadata};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::events::Hints;
-use super::reference::{self, References};
 use super::settle::{Listing, Sighting};
 use super::{Content, WatchError};
+use anabranch_engine::definition::reference::{self, References, read};
 
 /// A file of this size or more is not read.
 const FILE_LIMIT_BYTES: u64 = 4 << 20;
@@ -292,18 +292,4 @@ impl Scanner {
         let content = Err(format!("cannot read the folder: {error}"));
         walk.found.insert(folder.to_owned(), self.remember(walk.now, folder, content, None, false));
     }
-}
-
-/// Opens nothing but a regular file: opening a pipe would wait for a writer.
-pub fn read(location: &Path, metadata: &Metadata, limit_bytes: u64) -> io::Result<Content> {
-    if !metadata.is_file() {
-        return Ok(Err("this is not a regular file".to_owned()));
-    }
-    if metadata.len() < limit_bytes {
-        let mut bytes = Vec::with_capacity(metadata.len() as usize);
-        if (File::open(location)?.take(limit_bytes).read_to_end(&mut bytes)? as u64) < limit_bytes {
-            return Ok(Ok(bytes.into()));
-        }
-    }
-    Ok(Err(format!("the file is too large: the limit is {} MiB", limit_bytes >> 20)))
 }

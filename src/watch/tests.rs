@@ -11,7 +11,7 @@ use super::events::Hints;
 use super::scan::Scanner;
 use super::settle::Settler;
 use super::*;
-use crate::definition::{Definition, Document, Variables};
+use anabranch_engine::definition::{Definition, Document, Variables};
 
 const NOTHING: [&str; 0] = [];
 /// A quiet period that no test outlasts, so that what arrives cannot have waited for it.

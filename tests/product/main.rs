@@ -11,7 +11,6 @@ mod files;
 mod folder;
 mod formats;
 mod http;
-mod imports;
 mod isolation;
 mod library;
 #[cfg(target_os = "linux")]

@@ -13,8 +13,8 @@ pub use rows::{Part, Query, Row, Rows};
 use super::peers::{PROMPTLY, Peer};
 use super::{Error, ErrorKind, Instance};
 use crate::http::{ApiError, Code};
-use crate::operator::rows::Selection;
-use crate::runtime::{Location, QueryError};
+use anabranch_engine::operator::rows::Selection;
+use anabranch_runtime::{Location, QueryError};
 use rows::{MAX_LIMIT, Merge};
 
 const PARTITIONS_AT_ONCE: usize = 8;

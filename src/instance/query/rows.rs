@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::error::{Error, ErrorKind};
-use crate::operator::rows::{MAX_PAGE_BYTES, Page, Selection};
+use anabranch_engine::operator::rows::{MAX_PAGE_BYTES, Page, Selection};
 
 const DEFAULT_LIMIT: usize = 100;
 pub const MAX_LIMIT: usize = 1000;

@@ -1,7 +1,7 @@
 //! Edits through the library, and the plan that foretells them.
 
 use super::*;
-use crate::plan::Fate;
+use anabranch_engine::plan::Fate;
 
 fn edited(from: &str, to: &str) -> Topology {
     Topology::from_yaml(&counter_text("t").replace(from, to)).unwrap()

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::client::{Client, ConsumeOptions, InputRecord, Location};
-use crate::runtime::{TaskState, TopologyState};
+use anabranch_runtime::{TaskState, TopologyState};
 
 /// Counts the topic `in` into `NAME-out`.
 fn counter(name: &str) -> Topology {

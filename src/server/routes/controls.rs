@@ -5,9 +5,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{NoQuery, Path, Query, Result, State};
-use crate::cluster::ResetTo;
 use crate::http::{Change, Code};
-use crate::record::Timestamp;
+use anabranch_coordination::ResetTo;
+use anabranch_engine::record::Timestamp;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

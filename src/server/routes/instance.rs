@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::{Query, Result, State};
 use crate::http::{Cluster, Code};
 use crate::instance::peers;
-use crate::runtime::Status;
 use crate::server::metrics;
 use crate::server::stream::Stream;
+use anabranch_runtime::Status;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

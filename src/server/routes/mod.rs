@@ -21,7 +21,7 @@ use super::stream::MAX_STREAMS;
 use crate::http::{Change, Cluster, Code, Failure};
 use crate::instance::Instance;
 use crate::instance::query::{self, Part, PartQuery, Rows};
-use crate::runtime::{Appenders, Event, Status};
+use anabranch_runtime::{Appenders, Event, Status};
 use extract::{Body, NoQuery, Path, Query};
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -114,7 +114,7 @@ fn of_records(routes: &mut Routes<Arc<Api>>) {
     routes.add("GET /v1/topologies/{name}/state/{id}/{partition}", query_part, "How instances ask each other for rows")
         .query::<PartQuery>().json::<Part>();
     routes.add("GET /v1/topologies/{name}/tap", tap, "A sample of the records that leave a source, flow or step")
-        .query::<Tapping>().events::<instance::Sourced<crate::operator::Sample>>();
+        .query::<Tapping>().events::<instance::Sourced<anabranch_engine::operator::Sample>>();
     routes.add("POST /v1/topologies/{name}/sources/{source}", append, "Append to a source's topic, all or nothing")
         .query::<Appending>().body("application/jsonl").json::<Appended>();
 }

@@ -9,15 +9,15 @@ use serde::{Deserialize, Serialize};
 use super::instance::Sourced;
 use super::{Body, Path, Query, Result, State};
 use crate::client::{Client, ClientError, ConvertError, Converter};
-use crate::definition::wording::unknown;
-use crate::format::{self, Access, json};
 use crate::http::{ApiError, Code};
-use crate::input::{FileFormat, InputRecord, ReadOptions, Reader, Stamp};
 use crate::instance::query::{self, Part, PartQuery, Rows};
-use crate::model::{Input, Name};
-use crate::plan::Encoding;
-use crate::record;
 use crate::server::stream::Stream;
+use anabranch_engine::definition::wording::unknown;
+use anabranch_engine::format::{self, Access, json};
+use anabranch_engine::input::{FileFormat, InputRecord, ReadOptions, Reader, Stamp};
+use anabranch_engine::plan::Encoding;
+use anabranch_engine::record;
+use anabranch_types::{Input, Name};
 
 const DEFAULT_TAP_RATE: u32 = 100;
 const MAX_TAP_RATE: u32 = 1000;
@@ -153,8 +153,8 @@ impl Appending {
         if let Some(time) = &self.time {
             stamp = stamp.with_time(time, None).map_err(|error| bad("in `time`: ", &error))?;
         }
-        let options =
-            ReadOptions { format: FileFormat::of_file(".jsonl"), records: self.records, ..Default::default() };
+        let mut options = ReadOptions::default();
+        (options.format, options.records) = (FileFormat::of_file(".jsonl"), self.records);
         let mut reader = Reader::new("body", lines, &options).map_err(|error| bad("", &error))?.stamped(stamp);
         let (mut converter, mut records, mut bytes) = (converter.taking(reader.content()), Vec::new(), 0);
         while let Some(record) = reader.next() {

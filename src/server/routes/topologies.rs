@@ -15,7 +15,7 @@ use crate::error::Error;
 use crate::http::{ApiError, Change, Code, Failure, InstanceOutcome};
 use crate::instance::peers::{PROMPTLY, Peer};
 use crate::instance::{Added, Instance, Outcome};
-use crate::plan::{EditPlan, Graph, Topology};
+use anabranch_engine::plan::{EditPlan, Graph, Topology};
 
 /// A change may take a rebalance, and that may wait for a dead member's session to end.
 const PEER_TIMEOUT: Duration = Duration::from_secs(60);

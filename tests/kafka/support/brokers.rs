@@ -31,7 +31,7 @@ fn variable(name: &str) -> String {
 }
 
 pub(super) fn script() -> Command {
-    Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kafka/kafka"))
+    Command::new(variable("KAFKA_TEST_SCRIPT"))
 }
 
 /// A cluster of a test's own, which is killed when it is dropped. Nodes count from 1.

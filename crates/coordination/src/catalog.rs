@@ -1,0 +1,188 @@
+//! The application's durable record of its topologies and where their tasks belong.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, FormatError, TaskKey, TopologyIndex, Wipe};
+use anabranch_types::{Description, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
+
+const VERSION: u8 = 1;
+const WHAT: &str = "a catalog record";
+
+/// The result of applying every [`Change`] in order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Catalog {
+    layouts: BTreeMap<LayoutId, Arc<Layout>>,
+    descriptions: BTreeMap<LayoutId, Arc<Description>>,
+    entries: BTreeMap<Name, Arc<Entry>>,
+    names: BTreeMap<TopologyIndex, Name>,
+    roster: Roster,
+}
+
+/// The processes that the targets were made for.
+pub type Roster = BTreeMap<ProcessId, Peer>;
+
+/// One worker of one process. Unlike a member id, it outlives a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Seat {
+    pub process: ProcessId,
+    pub worker: u16,
+}
+
+/// An instance, as the others know it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub name: String,
+    pub url: Option<String>,
+    pub workers: BTreeSet<u16>,
+}
+
+/// One record of the catalog topic. Any instance may publish a layout or a description; only the leader writes the rest.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Layout(Arc<Layout>),
+    /// Of the revision that was last given to a layout.
+    Description(Arc<Description>),
+    Topology(Arc<Entry>),
+    Roster(Roster),
+    /// Deletes the record with this key.
+    #[serde(skip)]
+    Forget(String),
+}
+
+/// JSON, so that `consume` can show the catalog.
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u8,
+    record: T,
+}
+
+impl Catalog {
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::Layout(layout) => drop(self.layouts.insert(layout.id(), layout)),
+            Change::Description(description) => drop(self.descriptions.insert(description.layout, description)),
+            Change::Topology(entry) => {
+                self.remove_entry(entry.name.as_str());
+                self.names.insert(entry.index, entry.name.clone());
+                self.entries.insert(entry.name.clone(), entry);
+            }
+            Change::Roster(roster) => self.roster = roster,
+            Change::Forget(key) => self.forget(&key),
+        }
+    }
+
+    fn forget(&mut self, key: &str) {
+        let (kind, name) = key.split_once('/').unwrap_or_default();
+        match (kind, u64::from_str_radix(name, 16).map(LayoutId)) {
+            ("topology", _) => self.remove_entry(name),
+            ("layout", Ok(id)) => drop(self.layouts.remove(&id)),
+            ("description", Ok(id)) => drop(self.descriptions.remove(&id)),
+            _ => {}
+        }
+    }
+
+    fn remove_entry(&mut self, name: &str) {
+        if let Some(old) = self.entries.remove(name) {
+            self.names.remove(&old.index);
+        }
+    }
+
+    pub fn layout(&self, id: LayoutId) -> Option<&Arc<Layout>> {
+        self.layouts.get(&id)
+    }
+
+    pub fn description(&self, id: LayoutId) -> Option<&Arc<Description>> {
+        self.descriptions.get(&id)
+    }
+
+    pub fn entry(&self, name: &Name) -> Option<&Arc<Entry>> {
+        self.entries.get(name)
+    }
+
+    pub fn entry_at(&self, index: TopologyIndex) -> Option<&Arc<Entry>> {
+        self.entries.get(self.names.get(&index)?)
+    }
+
+    /// In order of name.
+    pub fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.entries.values()
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    pub(super) fn unused_index(&self) -> TopologyIndex {
+        TopologyIndex(self.names.last_key_value().map_or(0, |(last, _)| last.0 + 1))
+    }
+
+    /// The layout that `entry`'s state belongs to.
+    pub fn running<'a>(&'a self, entry: &'a Entry) -> Option<SizedLayout<'a>> {
+        Some(SizedLayout { layout: self.layout(entry.layout)?, sizing: &entry.sizing })
+    }
+
+    /// What `entry`'s next layout changes, if it has one and is not to be wiped anyway.
+    pub fn pending_diff(&self, entry: &Entry) -> Option<LayoutDiff> {
+        let next = entry.next.as_ref().filter(|next| next.wipe.is_none())?;
+        Some(self.running(entry)?.diff(SizedLayout { layout: self.layout(next.layout)?, sizing: &next.sizing }))
+    }
+
+    /// The task that keeps this partition of this step's state.
+    pub fn keeper_of(&self, topology: &Name, step: &Name, partition: u32) -> Option<TaskKey> {
+        let entry = self.entry(topology)?;
+        let stage = self.layout(entry.layout)?.stages.values().position(|stage| stage.state.contains_key(step))?;
+        Some(entry.key(stage, partition as usize))
+    }
+
+    /// The changes that say that `entry`'s clearing has been done.
+    pub fn cleared(&self, entry: &Entry) -> Vec<Change> {
+        if entry.clearing.as_ref().and_then(|clearing| clearing.wipe) != Some(Wipe::Purge) {
+            return vec![Change::Topology(Arc::new(Entry { clearing: None, ..entry.clone() }))];
+        }
+        self.without_layouts_of(&entry.name).chain([Change::Forget(format!("topology/{}", entry.name))]).collect()
+    }
+
+    /// Whether any instance has published a layout of `topology`, which need not have run.
+    pub fn describes(&self, topology: &Name) -> bool {
+        self.layouts.values().any(|layout| layout.topology == *topology)
+    }
+
+    /// The changes that forget every layout of `topology`.
+    pub(super) fn without_layouts_of(&self, topology: &Name) -> impl Iterator<Item = Change> {
+        let layouts = self.layouts.iter().filter(move |(_, layout)| layout.topology == *topology);
+        layouts.flat_map(|(id, _)| [format!("layout/{id}"), format!("description/{id}")]).map(Change::Forget)
+    }
+}
+
+impl Change {
+    /// The record's key: a later record with the same one replaces it.
+    pub fn key(&self) -> String {
+        match self {
+            Self::Layout(layout) => format!("layout/{}", layout.id()),
+            Self::Description(description) => format!("description/{}", description.layout),
+            Self::Topology(entry) => format!("topology/{}", entry.name),
+            Self::Roster(_) => "roster".into(),
+            Self::Forget(key) => key.clone(),
+        }
+    }
+
+    /// The record's value.
+    pub fn encode(&self) -> Option<Vec<u8>> {
+        let encode = || serde_json::to_vec(&Stored { version: VERSION, record: self });
+        (!matches!(self, Self::Forget(_))).then(|| encode().expect("every map here has text keys"))
+    }
+
+    pub fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, FormatError> {
+        let Some(bytes) = value else { return Ok(Self::Forget(String::from_utf8_lossy(key).into_owned())) };
+        let damaged = |cause: serde_json::Error| FormatError::Damaged { what: WHAT, cause: cause.to_string() };
+        let stored: Stored<&serde_json::value::RawValue> = serde_json::from_slice(bytes).map_err(damaged)?;
+        if stored.version > VERSION {
+            return Err(FormatError::Newer { what: WHAT, found: stored.version, known: VERSION });
+        }
+        serde_json::from_str(stored.record.get()).map_err(damaged)
+    }
+}

@@ -1,0 +1,38 @@
+//! The largest group that is promised to work.
+
+use super::*;
+use crate::size::{BROKERS_BYTES_PER_MEMBER, Growth};
+
+#[test]
+fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
+    let (mut cluster, processes) = (cluster(&[8; 20]), Vec::from_iter(1..=20));
+    let layouts = Vec::from_iter((0..1000).map(|number| layout(&format!("t{number}"))));
+    layouts.iter().for_each(|layout| cluster.add(&[], layout.topology.as_str(), 8));
+    let ids = Vec::from_iter(layouts.iter().map(Layout::id));
+    for &process in &processes {
+        *cluster.process(process) = ProcessReport {
+            name: format!("anabranch-{process}"),
+            url: Some(format!("http://anabranch-{process}.anabranch.production.svc.cluster.local:7420")),
+            known: ids.iter().copied().collect(),
+            standbys_of: ids.iter().map(|id| (*id, 1)).collect(),
+            ..ProcessReport::default()
+        };
+    }
+    assert!(!cluster.round());
+    assert!(cluster.reports.iter().all(|report| (99..=101).contains(&report.held.len())));
+
+    // At its worst every copy is far behind, and every disk has had other tasks before.
+    let stored = Vec::from_iter(cluster.owners().into_keys().rev().take(MAX_STORED_TASKS));
+    processes.iter().for_each(|process| cluster.process(*process).stored.extend(&stored));
+    let mut bytes = 0;
+    for (report, assignment) in cluster.reports.iter_mut().zip(&cluster.assignments) {
+        report.held.values_mut().for_each(|hold| *hold = Hold::Standby(Some(100_000_000)));
+        report.serial = u64::MAX;
+        let assignment = Assignment { answers: Some(report.answered()), ..assignment.clone() };
+        bytes += report.encode().len() + assignment.encode().len() + BROKERS_BYTES_PER_MEMBER;
+    }
+    let estimate = group_bytes(&cluster.catalog, 0, Growth::default());
+    assert!(bytes <= estimate && estimate <= bytes + bytes / 5, "{bytes} bytes, and {estimate} estimated");
+    assert!(estimate <= MAX_GROUP_BYTES, "{estimate} bytes would be refused");
+    assert!(group_bytes(&cluster.catalog, 3, Growth::default()) > MAX_GROUP_BYTES);
+}

@@ -1,0 +1,49 @@
+//! Flows, and where they write.
+
+use serde::Serialize;
+
+use super::{At, Expression, Format, KeyFormat, Located, Step};
+use anabranch_types::{Name, Retention, Topic};
+
+/// An entry of `flows`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Flow {
+    pub name: Name,
+    #[serde(skip)]
+    pub at: At,
+    /// At least one source, table or flow, each once.
+    pub from: Vec<Located<Name>>,
+    pub steps: Vec<Step>,
+    /// No topic is named twice.
+    pub to: Vec<Sink>,
+}
+
+/// One output of a flow.
+#[derive(Clone, Debug, Serialize)]
+pub struct Sink {
+    #[serde(skip)]
+    pub at: At,
+    pub destination: Destination,
+    /// A default has the sink's place, here and in `key_format`.
+    pub format: Located<Format>,
+    pub key_format: Located<KeyFormat>,
+}
+
+/// The topic of a [`Sink`].
+#[derive(Clone, Debug, Serialize)]
+pub enum Destination {
+    Topic {
+        topic: Topic,
+        /// How many to create a missing topic with; at least 1.
+        partitions: Option<u32>,
+        /// Left out of the digest when it is absent, so that such a file's revision does not depend on the option.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        retention: Option<Retention>,
+    },
+    /// `topic_from`: an existing topic, picked for each record.
+    Computed {
+        topic_from: Expression,
+        /// A valid regular expression, anchored so that it must match the whole name.
+        allow: String,
+    },
+}

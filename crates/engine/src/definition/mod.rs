@@ -1,0 +1,163 @@
+//! The topology file as typed data, and errors that point into it.
+//!
+//! A [`Definition`] has its defaults, overrides and `${name}` references applied. Every name in it is valid, unique
+//! and refers to something that the file declares, and every combination of options makes sense. What needs the graph
+//! or the expression language is left to the planner: cycles, events against rows, topics that are read twice, and
+//! the expressions themselves, which stay text.
+
+mod diagnostic;
+mod document;
+mod expression;
+mod flow;
+mod read;
+pub mod reference;
+mod schema;
+mod source;
+mod step;
+mod test_case;
+#[cfg(test)]
+mod tests;
+mod variables;
+pub mod wording;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::Serialize;
+
+pub use diagnostic::{At, Diagnostic, Located};
+pub use document::Document;
+pub use expression::{Expression, Field, FieldPath, Json, Shape};
+pub use flow::{Destination, Flow, Sink};
+pub use schema::json_schema;
+pub use source::{
+    Envelope, FileOptions, Format, Generator, KeyFormat, Origin, Source, SourceKind, Start, TimeUnit, Tombstones,
+};
+pub use step::{
+    Aggregate, Call, Dedupe, Emit, Fold, GroupBy, Join, JoinKind, Lookup, LookupKind, LookupTime, Step, StepKind,
+    Window, WindowKind,
+};
+pub use test_case::{Expectation, ExpectedRecord, Header, Payload, TestCase, TestInput};
+pub use variables::{UnusedOverride, Variable, Variables};
+
+use anabranch_types::{Name, Topic};
+
+/// One topology file. Serializing it gives a canonical form, without positions, description or tests.
+#[derive(Clone, Debug, Serialize)]
+pub struct Definition {
+    pub name: Name,
+    #[serde(skip)]
+    pub description: Option<String>,
+    /// What expressions read as `vars.NAME`.
+    pub vars: BTreeMap<String, Variable>,
+    /// Everything under `sources` and then everything under `tables`, each in the file's order.
+    pub sources: Vec<Source>,
+    /// In the file's order. Only a topology with a table may have none.
+    pub flows: Vec<Flow>,
+    pub errors: ErrorPolicy,
+    pub on_state_loss: OnStateLoss,
+    pub settings: Settings,
+    /// The content of the files that it refers to, by the path that it writes. The planner reads them.
+    pub files: BTreeMap<PathBuf, Bytes>,
+    #[serde(skip)]
+    pub tests: Vec<TestCase>,
+    #[serde(skip)]
+    document: Arc<Document>,
+    #[serde(skip)]
+    secrets: read::Secrets,
+}
+
+/// What can be told of a file even if it has mistakes.
+#[derive(Debug, Default)]
+pub struct Outline {
+    pub name: Option<Name>,
+    /// The names under `vars`.
+    pub vars: Vec<String>,
+}
+
+impl Outline {
+    pub fn of(document: &Document, overrides: &Variables) -> Self {
+        read::outline(document, overrides)
+    }
+}
+
+/// What happens to a record that cannot be processed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub enum ErrorPolicy {
+    #[default]
+    Fail,
+    Skip,
+    DeadLetter {
+        topic: Located<Topic>,
+        /// Whether the key and value are written too.
+        payload: bool,
+    },
+}
+
+/// Whether an edit may discard state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum OnStateLoss {
+    #[default]
+    Refuse,
+    Allow,
+}
+
+/// The `settings` section.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Settings {
+    pub compression: Compression,
+    /// With none, the instance's own setting applies.
+    pub standbys: Option<Located<u32>>,
+    /// At least 1.
+    pub max_records_per_second: Option<Located<u32>>,
+}
+
+/// How a topology's output batches are compressed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum Compression {
+    #[default]
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}
+
+impl Definition {
+    /// Reads `document`, or reports its first mistake.
+    pub fn parse(document: &Document, overrides: &Variables) -> Result<Self, Diagnostic> {
+        document.check_size(document.text.len())?;
+        read::definition(document, overrides).map_err(|mistake| document.diagnostic(mistake.at, mistake.message))
+    }
+
+    /// The source or table called `name`.
+    pub fn source(&self, name: &Name) -> Option<&Source> {
+        self.sources.iter().find(|source| source.name == *name)
+    }
+
+    /// An error or warning about the place `at`. Text in backticks that came from an override is shown as the file
+    /// wrote it, with its `${name}`.
+    pub fn diagnostic(&self, at: &At, message: impl Into<String>) -> Diagnostic {
+        self.document.diagnostic(*at, self.secrets.hide(message.into()))
+    }
+
+    /// An error at byte `offset` of an expression's text. Where the expression looks like words that were meant as
+    /// text, a hint to quote them is added to the message.
+    pub fn expression_diagnostic(
+        &self,
+        expression: &Expression,
+        offset: usize,
+        message: impl Into<String>,
+    ) -> Diagnostic {
+        let at = expression.locate(offset, &self.document).unwrap_or(expression.at);
+        let message = message.into();
+        match expression.quoting_hint().filter(|_| !message.contains("quote")) {
+            Some(hint) if message.ends_with('?') => self.diagnostic(&at, format!("{message} Or, {hint}")),
+            Some(hint) => self.diagnostic(&at, format!("{message}; {hint}")),
+            None => self.diagnostic(&at, message),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! `ttl`: deletes a group once the clock is that far past its newest input.
+//!
+//! A group has one timer, set for the time of an input and not for the deadline, so the ttl can be edited.
+
+use super::codec::{ALL_TIMED, GROUPS, load, save};
+use super::group::Group;
+use super::groups::Groups;
+use super::summary::Pages;
+use crate::operator::scan::{SCAN_KEYS, rest_from};
+use crate::operator::{Advance, Context, Fault};
+use crate::state::{Slot, State, StateError, Timers};
+use anabranch_types::{Clock, Millis};
+
+#[derive(Clone)]
+pub struct Expiry {
+    ttl: Option<Millis>,
+    timers: Timers,
+    /// Groups from here on may date from a revision with no ttl, and so have no timer.
+    untimed_from: Option<Vec<u8>>,
+}
+
+impl Expiry {
+    pub fn new(ttl: Option<Millis>) -> Self {
+        Self { ttl, timers: Timers::default(), untimed_from: None }
+    }
+
+    pub fn open(&mut self, state: &mut State) -> Result<(), StateError> {
+        match (self.ttl, load(state, ALL_TIMED)?.unwrap_or(false)) {
+            (Some(_), false) => self.untimed_from = Some(vec![GROUPS]),
+            (None, true) => save(state, ALL_TIMED, &false)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the group in `slot` will expire.
+    #[inline]
+    pub fn watch(&mut self, slot: Slot, state: &mut State) -> Result<(), StateError> {
+        if self.ttl.is_some() { Group::watch(slot, &mut self.timers, state) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn expire_if_due(
+        &mut self,
+        groups: &mut Groups,
+        slot: Slot,
+        clock: Millis,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
+        let deadline = self.ttl.and_then(|ttl| Some(cx.state().get::<Group>(slot)?.summary.time.saturating_add(ttl)));
+        let Some(deadline) = deadline.filter(|deadline| *deadline <= clock && clock != Clock::END.time) else {
+            return Ok(());
+        };
+        groups.emit_update(slot, cx)?;
+        self.delete(groups, slot, deadline, cx)
+    }
+
+    /// Deletes the group in `slot`, with its timer and its row.
+    pub fn delete(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        Group::unwatch(slot, &mut self.timers, cx.state_mut())?;
+        groups.delete(slot, time, cx)?.discard(&mut Pages::Stored(cx.state_mut()))
+    }
+
+    pub fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        let clock = cx.clock().time;
+        // The end of a finite input closes windows, but is no reason to delete what it has added up.
+        let Some(ttl) = self.ttl.filter(|_| clock != Clock::START.time && clock != Clock::END.time) else {
+            return Ok(Advance { passed: clock, done: true });
+        };
+        while let Some(from) = self.untimed_from.clone() {
+            if cx.turns_left() == 0 {
+                return Ok(Advance { passed: Millis::MIN, done: false });
+            }
+            self.time_old_groups(groups, &from, cx)?;
+        }
+        loop {
+            let limit = cx.turns_left().clamp(1, SCAN_KEYS);
+            let due = self.timers.due(cx.state_mut(), clock.saturating_sub(ttl), limit)?;
+            match due.first() {
+                None => return Ok(Advance { passed: clock, done: true }),
+                Some((time, _)) if cx.turns_left() == 0 => return Ok(Advance { passed: time + ttl, done: false }),
+                Some(_) => {}
+            }
+            for (time, key) in due {
+                cx.take_turn();
+                self.timers.cancel(cx.state_mut(), time, &key)?;
+                let slot = groups.find_stored(&key, cx.state_mut())?;
+                if let Some(group) = cx.state_mut().get_mut::<Group>(slot) {
+                    group.timer = None;
+                }
+                self.expire_if_due(groups, slot, clock, cx)?;
+                self.watch(slot, cx.state_mut())?;
+            }
+        }
+    }
+
+    fn time_old_groups(&mut self, groups: &Groups, from: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let limit = cx.turns_left().min(SCAN_KEYS);
+        let keys = cx.state_mut().keys(from, &[GROUPS + 1], limit)?;
+        for key in &keys {
+            cx.take_turn();
+            let slot = groups.find_stored(key, cx.state_mut())?;
+            self.watch(slot, cx.state_mut())?;
+        }
+        self.untimed_from = rest_from(&keys, limit);
+        if self.untimed_from.is_none() {
+            save(cx.state_mut(), ALL_TIMED, &true)?;
+        }
+        Ok(())
+    }
+}

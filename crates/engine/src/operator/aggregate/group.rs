@@ -1,0 +1,98 @@
+//! One group in one window, as the store holds it.
+
+use std::sync::Arc;
+
+use super::codec::{put, take};
+use super::summary::{Call, Summary};
+use crate::state::{Slot, State, StateError, Stored, Timers};
+use anabranch_types::{Millis, Name};
+
+pub struct Group {
+    pub summary: Summary,
+    /// Of a hopping window: the sum of the slices that cover it, handed on from the window before.
+    pub carried: Option<Box<Summary>>,
+    /// Over rows: for each sending task, the number of the first row that it gave. Earlier rows were in a group of this
+    /// key that has expired.
+    pub since: Vec<(u32, u64)>,
+    /// The time that its timer is set for. It may be older than the summary's, and is moved on when it fires.
+    pub timer: Option<Millis>,
+    /// Whether an update has been emitted.
+    pub emitted: bool,
+    pub hidden_in: Vec<Name>,
+    /// The time of an update that is yet to be emitted. There is none when an epoch is sealed.
+    pub pending: Option<Millis>,
+    /// The [era](super::eras) that its summaries are of.
+    pub era: u32,
+    calls: Arc<[Call]>,
+}
+
+impl Group {
+    pub fn empty(calls: &Arc<[Call]>, era: u32) -> Self {
+        let (carried, since, timer, emitted, hidden_in, pending) = Default::default();
+        Self {
+            summary: Summary::empty(calls),
+            carried,
+            since,
+            timer,
+            emitted,
+            hidden_in,
+            pending,
+            era,
+            calls: calls.clone(),
+        }
+    }
+
+    pub fn decode(mut bytes: &[u8], calls: &Arc<[Call]>) -> Option<Self> {
+        let mut group = Self::empty(calls, 0);
+        (group.timer, group.emitted, group.hidden_in, group.since, group.era) = take(&mut bytes)?;
+        group.summary.decode(calls, &mut bytes)?;
+        if !bytes.is_empty() {
+            group.carried = Some(Summary::decoded(calls, &mut bytes)?.into());
+        }
+        Some(group)
+    }
+
+    /// Makes sure that the group in `slot` has a timer. A newer record leaves it alone, which saves two writes.
+    pub fn watch(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
+        let Some(group) = state.get_mut::<Self>(slot).filter(|group| group.timer.is_none()) else { return Ok(()) };
+        let time = *group.timer.insert(group.summary.time);
+        let key = state.key(slot).clone();
+        timers.set(state, time, &key)
+    }
+
+    pub fn unwatch(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
+        let Some(time) = state.get_mut::<Self>(slot).and_then(|group| group.timer.take()) else { return Ok(()) };
+        let key = state.key(slot).clone();
+        timers.cancel(state, time, &key)
+    }
+}
+
+impl Stored for Group {
+    fn encode(&self, out: &mut Vec<u8>) {
+        put(&(self.timer, self.emitted, &self.hidden_in, &self.since, self.era), out);
+        self.summary.encode(&self.calls, out);
+        self.carried.iter().for_each(|carried| carried.encode(&self.calls, out));
+    }
+
+    fn touch(&self, depth: u8) -> usize {
+        match depth {
+            0 => {
+                let flags = [self.timer.is_some(), self.pending.is_some(), self.emitted, self.carried.is_some()];
+                flags.into_iter().map(usize::from).sum::<usize>()
+                    ^ self.summary.by.len()
+                    ^ self.summary.records as usize
+            }
+            1 => self.summary.is_flat().into(),
+            _ => 0,
+        }
+    }
+
+    fn size_bytes(&self) -> usize {
+        let carried = self.carried.as_ref().map_or(0, |carried| size_of::<Summary>() + carried.size_bytes());
+        size_of::<Self>()
+            + self.summary.size_bytes()
+            + carried
+            + size_of_val(&*self.hidden_in)
+            + size_of_val(&*self.since)
+    }
+}

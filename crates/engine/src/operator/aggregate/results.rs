@@ -1,0 +1,183 @@
+//! Turns summaries into records.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use smol_str::SmolStr;
+
+use super::group::Group;
+use super::summary::{Pages, Summary};
+use super::{Grouping, Output, Spec};
+use crate::expr::{Budget, Env};
+use crate::operator::{Context, Fault, Record, Row, RowMemo};
+use crate::record::{Body, Field, Timestamp, Value, ValueError, WireKey};
+use crate::state::Slot;
+use anabranch_types::{Millis, Name};
+
+/// A window as its results show it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Bounds {
+    pub start: Millis,
+    pub end: Millis,
+    /// The time of its final result.
+    pub last_instant: Millis,
+}
+
+/// Reusable space for one result. [`Results::gather`] begins it.
+#[derive(Clone)]
+pub struct Results {
+    spec: Arc<Spec>,
+    fields: Vec<Field>,
+    wire_key: Option<Arc<WireKey>>,
+    /// How many fields come from `by`.
+    named: usize,
+    calls: Vec<Value>,
+    /// The first call that gave no result.
+    failure: Option<ValueError>,
+    key: Vec<u8>,
+}
+
+impl Results {
+    pub fn new(spec: Arc<Spec>) -> Self {
+        let by = if let Grouping::Fields(fields) = &spec.grouping { &fields[..] } else { &[] };
+        let bounds = spec.window.iter().flat_map(|_| ["window_start", "window_end"].map(SmolStr::new_static));
+        let names =
+            by.iter().map(|by| by.0.clone()).chain(bounds).chain(spec.fields.iter().map(|field| field.0.clone()));
+        let (fields, named) = (names.map(|name| (name, Value::Null)).collect(), by.len());
+        Self { spec, fields, wire_key: None, named, calls: Vec::new(), failure: None, key: Vec::new() }
+    }
+
+    /// Takes all that a result needs from `summary`.
+    pub fn gather(&mut self, summary: &Summary, pages: &mut Pages<'_>) -> Result<(), Fault> {
+        for (at, field) in self.fields[..self.named].iter_mut().enumerate() {
+            field.1 = summary.by.get(at).cloned().unwrap_or_default();
+        }
+        self.wire_key.clone_from(&summary.wire_key);
+        self.calls.clear();
+        self.failure = None;
+        for (at, call) in self.spec.calls.iter().enumerate() {
+            self.calls.push(match summary.result(&self.spec.calls, at, pages) {
+                Err(Fault::Record(error)) => {
+                    self.failure.get_or_insert_with(|| call.blame(error));
+                    Value::Null
+                }
+                outcome => outcome?,
+            });
+        }
+        Ok(())
+    }
+
+    /// Works out the value. After an error it holds what could be worked out, and null for the rest.
+    pub fn compute(&mut self, key: &[u8], bounds: Option<Bounds>, cx: &Context<'_>) -> Result<(), ValueError> {
+        self.compute_within(key, bounds, &cx.work.budget)
+    }
+
+    pub fn into_fields(self) -> Vec<Field> {
+        self.fields
+    }
+
+    /// As [`Self::compute`], outside a task's work.
+    pub fn compute_within(&mut self, key: &[u8], bounds: Option<Bounds>, budget: &Budget) -> Result<(), ValueError> {
+        let (by, rest) = self.fields.split_at_mut(self.named);
+        // A revision with `by: EXPR` kept no value beside the key.
+        if let [(_, value @ Value::Null)] = by {
+            *value = Value::text(String::from_utf8_lossy(key));
+        }
+        let (window, own) = rest.split_at_mut(rest.len() - self.spec.fields.len());
+        let Bounds { start, end, .. } = bounds.unwrap_or_default();
+        for (field, bound) in window.iter_mut().zip([start, end]) {
+            field.1 = Value::Timestamp(Timestamp::from_millis(bound)?);
+        }
+
+        let env = Env { key: Some(key), window_start: start, window_end: end, ..Env::new(budget) };
+        for ((name, value), (_, output)) in own.iter_mut().zip(&self.spec.fields) {
+            *value = match output {
+                Output::Call(call) => self.calls[*call].clone(),
+                Output::Computed(expr, calls) => {
+                    expr.eval(&Env { aggregates: &self.calls[calls.clone()], ..env }).unwrap_or_else(|error| {
+                        self.failure.get_or_insert_with(|| ValueError::new(format!("in `{name}`: {error}")));
+                        Value::Null
+                    })
+                }
+            };
+        }
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Emits the event for a window that has closed.
+    pub fn emit_final(&mut self, key: &[u8], bounds: Bounds, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (computed, time) = (self.compute(key, Some(bounds), cx), bounds.last_instant);
+        let record = Record {
+            key: Some(key),
+            wire_key: self.wire_key.as_deref(),
+            value: Body::Object(&self.fields),
+            time,
+            clock: time,
+            ..Record::default()
+        };
+        match computed {
+            Ok(()) => cx.emit(&record),
+            Err(error) => cx.reject(&record, &error),
+        }
+    }
+
+    /// Emits the row of the group in `slot`, which remembers that.
+    pub fn emit_row(
+        &mut self,
+        slot: Slot,
+        key: &[u8],
+        bounds: Option<Bounds>,
+        time: Millis,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
+        let Some(group) = cx.state().get::<Group>(slot) else { return Ok(()) };
+        let memo = RowMemo::new(group.hidden_in.clone());
+        let row = Some(Row { existed: group.emitted, memo: &memo });
+        cx.work.budget.reset();
+        let computed = self.compute(key, bounds, cx);
+        self.write_row_key(key, bounds);
+        let value = Body::Object(&self.fields);
+        // The key of a window's row is a new one.
+        let wire_key = self.wire_key.as_deref().filter(|_| bounds.is_none());
+        let record = Record { key: Some(&self.key), wire_key, value, time, clock: time, row, ..Record::default() };
+        if let Err(error) = computed {
+            return cx.reject(&record, &error);
+        }
+        cx.emit(&record)?;
+        if let Some(group) = cx.state_mut().get_mut::<Group>(slot) {
+            (group.emitted, group.hidden_in) = (true, memo.finish());
+        }
+        Ok(())
+    }
+
+    /// Emits the delete of a row that was emitted.
+    pub fn emit_delete(
+        &mut self,
+        (key, wire_key): (&[u8], Option<&WireKey>),
+        bounds: Option<Bounds>,
+        hidden_in: Vec<Name>,
+        time: Millis,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
+        self.write_row_key(key, bounds);
+        let memo = RowMemo::new(hidden_in);
+        let row = Some(Row { existed: true, memo: &memo });
+        let wire_key = wire_key.filter(|_| bounds.is_none());
+        cx.emit(&Record { key: Some(&self.key), wire_key, time, clock: time, row, ..Record::default() })
+    }
+
+    /// Tells the steps after it that the row of a window will not change again.
+    pub fn retire(&mut self, key: &[u8], bounds: Bounds, cx: &mut Context<'_>) -> Result<(), Fault> {
+        self.write_row_key(key, Some(bounds));
+        cx.work.budget.reset();
+        cx.retire(&Record { key: Some(&self.key), time: bounds.last_instant, ..Record::default() })
+    }
+
+    fn write_row_key(&mut self, key: &[u8], bounds: Option<Bounds>) {
+        self.key.clear();
+        self.key.extend_from_slice(key);
+        if let Some(start) = bounds.and_then(|bounds| Timestamp::from_millis(bounds.start).ok()) {
+            write!(self.key, "@{start}").expect("writing to memory cannot fail");
+        }
+    }
+}

@@ -1,0 +1,308 @@
+//! Tumbling and hopping windows. Groups are stored by window and then by key, so closing is one scan.
+//!
+//! Under `emit: updates` a record is added to each of its windows, since each gives a result. Under `emit: final` it is
+//! added only to a **slice**: the records of its group that have the same windows. As windows close, a sum is carried
+//! from each to the next. A slice enters that sum at its first window, and leaves it after its last.
+
+use super::{Frontier, Grid, Span, passing};
+use crate::operator::aggregate::Keeper;
+use crate::operator::aggregate::codec::{GROUPS, HAS_SLICES, Phase, Place, load, save};
+use crate::operator::aggregate::contribution::Contribution;
+use crate::operator::aggregate::group::Group;
+use crate::operator::aggregate::groups::Groups;
+use crate::operator::aggregate::moving::Moved;
+use crate::operator::aggregate::summary::{Keep, Pages, Summary};
+use crate::operator::scan::{SCAN_KEYS, rest_from};
+use crate::operator::{Advance, Context, Fault, Record};
+use crate::state::{Slot, State, StateError};
+use anabranch_types::Millis;
+
+#[derive(Clone)]
+pub struct Fixed {
+    grid: Grid,
+    emits_updates: bool,
+    /// The first window that is open.
+    frontier: Frontier,
+    /// Nothing is stored before this key.
+    closed_to: Vec<u8>,
+    has_slices: bool,
+    /// After an edit to `emit: updates`: the slices from this key on have yet to be added to each of their windows.
+    spread_to: Option<Vec<u8>>,
+    slots: Vec<Slot>,
+    /// The last window that a record was added to alone, and how the keys of its groups begin.
+    last: (Millis, Vec<u8>),
+}
+
+/// Why a scan goes through the windows.
+#[derive(Clone, Copy)]
+enum Purpose {
+    Close,
+    Spread,
+}
+
+impl Fixed {
+    pub fn new(grid: Grid, emits_updates: bool) -> Self {
+        let first = grid.first_open(Millis::MIN);
+        let (frontier, closed_to) = (Frontier(first), Place::before(first));
+        Self {
+            grid,
+            emits_updates,
+            frontier,
+            closed_to,
+            has_slices: false,
+            spread_to: None,
+            slots: Vec::new(),
+            last: (Millis::MIN, Vec::new()),
+        }
+    }
+
+    /// How the stored key of the next record is likely to begin.
+    pub fn last_prefix(&self) -> Option<&[u8]> {
+        Some(&self.last.1[..]).filter(|prefix| !prefix.is_empty())
+    }
+
+    fn add_to_slice(
+        &mut self,
+        groups: &mut Groups,
+        span: Span,
+        next: &Contribution,
+        state: &mut State,
+    ) -> Result<(), Fault> {
+        let place = Place { window: span.first, phase: Phase::Entering { last: span.last }, key: &next.key };
+        let slot = groups.find(place, state)?;
+        groups.check(slot, &next.summary, state)?;
+        if !std::mem::replace(&mut self.has_slices, true) {
+            save(state, HAS_SLICES, &true)?;
+        }
+        groups.add(slot, &next.summary, state)
+    }
+
+    /// Deals with some of the keys in `from..to`, and gives the key to go on from.
+    fn sweep(
+        &self,
+        groups: &mut Groups,
+        from: &[u8],
+        to: &[u8],
+        purpose: Purpose,
+        cx: &mut Context<'_>,
+    ) -> Result<Vec<u8>, Fault> {
+        let (mut from, mut to) = (from.to_vec(), to.to_vec());
+        if self.has_slices {
+            // Each phase makes keys for the next, so a scan must not look past its own.
+            let Some(first) = cx.state_mut().keys(&from, &to, 1)?.pop() else { return Ok(to) };
+            (from, to) = (first.to_vec(), first.iter().copied().take(Place::PHASE_BYTES).collect());
+            to.last_mut().into_iter().for_each(|phase| *phase = phase.saturating_add(1));
+        }
+        let limit = cx.turns_left().min(SCAN_KEYS);
+        let keys = cx.state_mut().keys(&from, &to, limit)?;
+        for stored in &keys {
+            cx.take_turn();
+            let (slot, place) = (groups.find_stored(stored, cx.state_mut())?, Place::read(stored));
+            match place.phase {
+                Phase::Entering { last } => enter(groups, slot, place, last, cx.state_mut())?,
+                Phase::Group => self.pass(groups, slot, place, purpose, cx)?,
+                Phase::Leaving { .. } => leave(groups, slot, self.next_of(place), cx.state_mut())?,
+            }
+        }
+        Ok(rest_from(&keys, limit).unwrap_or(to))
+    }
+
+    /// Closes or completes one group, and hands what it carries on to the next window.
+    fn pass(
+        &self,
+        groups: &mut Groups,
+        slot: Slot,
+        place: Place<'_>,
+        purpose: Purpose,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
+        let (spec, state) = (&*groups.spec, cx.state_mut());
+        let carried = state.get::<Group>(slot).is_some_and(|group| group.carried.is_some());
+        let Some(mut carried) = carried.then(|| groups.get_mut(slot, state).carried.take()).flatten() else {
+            return match purpose {
+                Purpose::Close if self.grid.exists(place.window) => {
+                    groups.close(slot, cx)?;
+                    // Otherwise it may still be listed as pending.
+                    if !self.emits_updates {
+                        cx.state_mut().release(slot);
+                    }
+                    Ok(())
+                }
+                Purpose::Close => discard(slot, state),
+                Purpose::Spread => Ok(()),
+            };
+        };
+        match purpose {
+            _ if !self.grid.exists(place.window) => discard(slot, state)?,
+            Purpose::Spread => {
+                let time = groups.edit(slot, state, |own, pages| {
+                    own.add(&carried, &spec.calls, Keep::Best, pages).map(|()| own.time)
+                })?;
+                groups.mark(slot, time, state);
+                groups.emit_update(slot, cx)?;
+            }
+            Purpose::Close => {
+                let own = std::mem::take(&mut groups.get_mut(slot, state).summary);
+                state.take::<Group>(slot);
+                let pages = &mut Pages::Stored(state);
+                carried.add(&own, &spec.calls, Keep::All, pages)?;
+                groups.results.gather(&carried, pages)?;
+                carried.subtract(&own, &groups.spec.calls, pages)?;
+                own.discard(pages)?;
+                groups.results.emit_final(place.key, self.grid.bounds(place.window), cx)?;
+            }
+        }
+        let (state, next) = (cx.state_mut(), self.next_of(place));
+        let next = groups.find(next, state)?;
+        // There is one already only if `emit` was edited back while slices were being spread.
+        if let Some(other) = groups.get_mut(next, state).carried.take() {
+            carried.add(&other, &groups.spec.calls, Keep::All, &mut Pages::Stored(state))?;
+            other.discard(&mut Pages::Stored(state))?;
+        }
+        groups.get_mut(next, state).carried = Some(carried);
+        Ok(())
+    }
+
+    fn next_of<'k>(&self, place: Place<'k>) -> Place<'k> {
+        Place::group(place.window + self.grid.every, place.key)
+    }
+}
+
+fn discard(slot: Slot, state: &mut State) -> Result<(), Fault> {
+    state.take::<Group>(slot).map_or(Ok(()), |group| group.summary.discard(&mut Pages::Stored(state)))
+}
+
+/// Adds the slice in `slot` to what its first window carries, and files it under its `last`.
+fn enter(groups: &mut Groups, slot: Slot, place: Place<'_>, last: Millis, state: &mut State) -> Result<(), Fault> {
+    let Some(slice) = state.take::<Group>(slot) else { return Ok(()) };
+    let first = groups.find(Place::group(place.window, place.key), state)?;
+    let leaving = groups.find(Place { window: last, phase: Phase::Leaving { first: place.window }, ..place }, state)?;
+    let calls = &groups.spec.calls;
+    let mut carried = groups.get_mut(first, state).carried.take().unwrap_or_else(|| Summary::empty(calls).into());
+    carried.add(&slice.summary, calls, Keep::All, &mut Pages::Stored(state))?;
+    groups.get_mut(first, state).carried = Some(carried);
+    if state.get::<Group>(leaving).is_none() {
+        state.put(leaving, *slice);
+        return Ok(());
+    }
+    groups.edit(leaving, state, |earlier, pages| {
+        earlier.add(&slice.summary, calls, Keep::All, pages)?;
+        slice.summary.discard(pages)
+    })
+}
+
+/// Takes the slice in `slot` out of what is carried to the group at `next`.
+fn leave(groups: &mut Groups, slot: Slot, next: Place<'_>, state: &mut State) -> Result<(), Fault> {
+    let Some(slice) = state.take::<Group>(slot) else { return Ok(()) };
+    let next = groups.find(next, state)?;
+    if let Some(mut carried) = state.get_mut::<Group>(next).and_then(|group| group.carried.take()) {
+        if carried.records > slice.summary.records {
+            carried.subtract(&slice.summary, &groups.spec.calls, &mut Pages::Stored(state))?;
+            groups.get_mut(next, state).carried = Some(carried);
+        } else {
+            carried.discard(&mut Pages::Stored(state))?;
+            if groups.get_mut(next, state).summary.records == 0 {
+                state.take::<Group>(next);
+            }
+        }
+    }
+    slice.summary.discard(&mut Pages::Stored(state))
+}
+
+impl Keeper for Fixed {
+    fn open(&mut self, state: &mut State) -> Result<(), StateError> {
+        self.has_slices = load(state, HAS_SLICES)?.unwrap_or(false);
+        self.spread_to = (self.has_slices && self.emits_updates).then(|| self.closed_to.clone());
+        self.frontier.open(state)
+    }
+
+    fn add(
+        &mut self,
+        groups: &mut Groups,
+        next: &Contribution,
+        record: &Record<'_>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
+        let Span { first, last } = Span { first: next.span.first.max(self.frontier.0), ..next.span };
+        if first > last {
+            return cx.late(record, next.summary.records);
+        }
+        if first < last {
+            if !self.emits_updates {
+                return self.add_to_slice(groups, Span { first, last }, next, cx.state_mut());
+            }
+            // Each window keeps the key, and its update has the key twice.
+            let windows = ((last - first) / self.grid.every) as usize;
+            cx.spend(windows)?;
+            cx.spend_on_bytes(windows * 3 * next.key.len())?;
+        }
+        if first == last && self.last.0 != last {
+            self.last.0 = last;
+            Place::group(last, &[]).write(&mut self.last.1);
+        }
+        self.slots.clear();
+        let windows = std::iter::successors(Some(first), |at| Some(at + self.grid.every).filter(|at| *at <= last));
+        // The last window holds the record, so it is sure to exist.
+        for window in windows.filter(|window| *window == last || self.grid.exists(*window)) {
+            let slot = groups.find(Place::group(window, &next.key), cx.state_mut())?;
+            groups.check(slot, &next.summary, cx.state())?;
+            if groups.spec.needs_trial(cx) {
+                groups.try_out(&[slot], window, next, cx)?;
+            }
+            self.slots.push(slot);
+        }
+        self.slots.iter().try_for_each(|slot| groups.add(*slot, &next.summary, cx.state_mut()))
+    }
+
+    fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        let clock = cx.clock().time;
+        self.frontier.raise(self.grid.first_open(clock), cx.state_mut())?;
+        while cx.turns_left() > 0
+            && let Some(from) = &self.spread_to
+        {
+            let next = self.sweep(groups, from, &[GROUPS + 1], Purpose::Spread, cx)?;
+            self.spread_to = (next[0] == GROUPS).then_some(next);
+            if self.spread_to.is_none() {
+                self.has_slices = false;
+                save(cx.state_mut(), HAS_SLICES, &false)?;
+            }
+        }
+        let to = Place::before(self.frontier.0);
+        while cx.turns_left() > 0 && self.closed_to < to {
+            self.closed_to = self.sweep(groups, &self.closed_to, &to, Purpose::Close, cx)?;
+        }
+        let bounds = self.grid.bounds(Place::read(&self.closed_to).window);
+        let earliest = if self.emits_updates { bounds.start } else { bounds.last_instant };
+        Ok(passing(clock, earliest, self.spread_to.is_none() && self.closed_to >= to))
+    }
+
+    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        groups.delete(slot, time, cx)?.discard(&mut Pages::Stored(cx.state_mut()))
+    }
+
+    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (Moved { place, summary, .. }, state) = (moved, cx.state_mut());
+        let (slot, calls) = (groups.find(*place, state)?, groups.spec.calls.clone());
+        // The task that had it may not have closed as many windows as this one.
+        self.closed_to = std::mem::take(&mut self.closed_to).min(Place::before(place.window));
+        if (moved.is_carried || place.phase != Phase::Group) && !std::mem::replace(&mut self.has_slices, true) {
+            save(state, HAS_SLICES, &true)?;
+        }
+        match place.phase {
+            _ if moved.is_carried => {
+                let mut carried =
+                    groups.get_mut(slot, state).carried.take().unwrap_or_else(|| Summary::empty(&calls).into());
+                carried.add(summary, &calls, Keep::All, &mut Pages::Stored(state))?;
+                groups.get_mut(slot, state).carried = Some(carried);
+                Ok(())
+            }
+            Phase::Leaving { .. } => groups.edit(slot, state, |own, pages| own.add(summary, &calls, Keep::All, pages)),
+            Phase::Entering { .. } | Phase::Group => groups.add(slot, summary, state),
+        }
+    }
+
+    fn earliest_final(&mut self, state: &mut State) -> Result<Option<Millis>, StateError> {
+        let first = state.keys(&self.closed_to, &[GROUPS + 1], 1)?.pop();
+        Ok(first.map(|stored| self.grid.bounds(Place::read(&stored).window).last_instant))
+    }
+}

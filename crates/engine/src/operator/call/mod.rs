@@ -1,0 +1,220 @@
+//! `call`: runs a processor that the embedding program wrote.
+//!
+//! What a processor asks for is gathered, checked, and only then applied, so one that fails changes nothing.
+
+mod processor;
+mod store;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+pub use processor::{Context as ProcessorContext, Error, Event, Processor};
+
+use super::browse::Browse;
+use super::floor::Floor;
+use super::handover::Movable;
+use super::keyed::{receive, storable_key};
+use super::stored::Encoded;
+use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
+use crate::expr::{binary_key, panic_text};
+use crate::format::Projection;
+use crate::record::{Body, ValueError};
+use crate::state::Timers;
+use anabranch_types::{Clock, Millis, Name, OrderKey};
+use processor::Effects;
+use store::Schedule;
+
+const MAX_TIMERS_OF_KEY: usize = 1000;
+/// Timers that set further ones could keep an event waiting without end. Any more fire later.
+const MAX_FIRINGS_AT_EVENT: usize = 2 * MAX_TIMERS_OF_KEY;
+/// The most timers in one scan.
+const SCAN_TIMERS: usize = 64;
+
+#[derive(Clone)]
+pub struct Call {
+    name: Name,
+    processor: Arc<dyn Processor>,
+    is_stateful: bool,
+    has_binary_keys: bool,
+    timers: Timers,
+    floor: Floor,
+}
+
+impl Call {
+    pub fn new(name: Name, processor: Arc<dyn Processor>, is_stateful: bool, has_binary_keys: bool) -> Self {
+        Self { name, processor, is_stateful, has_binary_keys, timers: Timers::default(), floor: Floor::default() }
+    }
+
+    fn take(&mut self, event: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        if !self.is_stateful {
+            return self.run(event, None, cx);
+        }
+        // Otherwise the order of a key's events and timers would depend on where a slice ends.
+        let (key, clock) = (storable_key(event.key)?, cx.cautious_clock_at(event));
+        self.catch_up(key, clock, None, cx)?;
+        self.run(event, None, cx)?;
+        if self.floor.applies_at(clock, cx) {
+            self.catch_up(key, clock, Some(&cx.order_of(event)), cx)?;
+        }
+        Ok(())
+    }
+
+    /// Fires the timers of `key` that are before `clock`.
+    fn catch_up(
+        &mut self,
+        key: &[u8],
+        clock: Millis,
+        set_by: Option<&OrderKey>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
+        for _ in 0..MAX_FIRINGS_AT_EVENT {
+            if !self.fire(key, clock, set_by, cx)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn fire_due(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        let clock = cx.clock().time;
+        while let Some(until) = clock.checked_sub(1).filter(|_| self.is_stateful) {
+            let limit = cx.turns_left().clamp(1, SCAN_TIMERS);
+            let due = self.timers.due(cx.state_mut(), until, limit)?;
+            match due.first() {
+                None => break,
+                Some((time, _)) if cx.turns_left() == 0 => return Ok(Advance { passed: *time, done: false }),
+                Some(_) => due.iter().try_for_each(|(_, key)| self.fire(key, clock, None, cx).map(drop))?,
+            }
+        }
+        Ok(Advance { passed: clock, done: true })
+    }
+
+    /// Fires the first timer of `key` if it is before `clock`, and returns whether it was. `set_by` is the event
+    /// that has just set it, if one has.
+    fn fire(
+        &mut self,
+        key: &[u8],
+        clock: Millis,
+        set_by: Option<&OrderKey>,
+        cx: &mut Context<'_>,
+    ) -> Result<bool, Fault> {
+        let is_due = |schedule: &&Schedule| schedule.earliest().is_some_and(|time| time < clock);
+        let mut schedule = Schedule::of(key, cx.state_mut())?.filter(is_due).cloned().unwrap_or_default();
+        let Some(time) = schedule.times.pop_first() else { return Ok(false) };
+        let wire_key = schedule.wire_key.clone();
+        cx.take_turn();
+        schedule.save(key, &mut self.timers, cx.state_mut())?;
+        let timer = Record {
+            key: Some(key),
+            wire_key: wire_key.as_deref(),
+            time,
+            clock: time,
+            order: set_by,
+            ..Record::default()
+        };
+        match self.run(&timer, Some(self.floor.lift(time, set_by.map(|_| clock))), cx) {
+            Err(Fault::Record(error)) => cx.reject(&timer, &error)?,
+            outcome => outcome?,
+        }
+        Ok(true)
+    }
+
+    /// `fired_at` is the time for the results of a timer.
+    fn run(&mut self, record: &Record<'_>, fired_at: Option<Millis>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let is_timer = fired_at.is_some();
+        let key = record.key;
+        if !self.has_binary_keys && key.is_some_and(|key| str::from_utf8(key).is_err()) {
+            return Err(binary_key().into());
+        }
+        let (mut effects, state) = (Effects::default(), self.is_stateful.then(|| cx.state_mut()));
+        let mut own = ProcessorContext { key, time: record.time, is_timer, state, effects: &mut effects };
+        let outcome = catch_unwind(AssertUnwindSafe(|| match is_timer {
+            true => self.processor.on_timer(&mut own),
+            false => self.processor.process(&Event(record), &mut own),
+        }));
+        effects.store_error.take().map_or(Ok(()), Err)?;
+        let name = &self.name;
+        outcome
+            .map_err(|panic| cx.stop(format_args!("the processor `{name}` panicked: {}", panic_text(&*panic))))?
+            .map_err(|error| ValueError::new(format!("the processor `{name}` failed: {error}")))?;
+
+        if is_timer && cx.clock().time == Clock::END.time {
+            // A timer that repeats would never let a finite input end.
+            effects.timers.retain(|_, is_set| !*is_set);
+        }
+        let results = std::mem::take(&mut effects.results);
+        self.apply(record, effects, cx)?;
+        let record = fired_at.map_or(*record, |time| Record { time, clock: time, ..*record });
+        results.iter().try_for_each(|value| cx.emit(&Record { value: Body::Owned(value), ..record }))
+    }
+
+    fn apply(&mut self, record: &Record<'_>, effects: Effects, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let key = record.key.unwrap_or_default();
+        for (stored, value) in &effects.writes {
+            cx.check_room_for(stored.len() + value.as_ref().map_or(0, Vec::len))?;
+        }
+        if !effects.timers.is_empty() {
+            let mut schedule = Schedule::of(key, cx.state_mut())?.cloned().unwrap_or_default();
+            schedule.wire_key = record.wire_key.filter(|key| !key.follows_from_text()).cloned().map(Box::new);
+            for (time, is_set) in effects.timers {
+                let _is_change = if is_set { schedule.times.insert(time) } else { schedule.times.remove(&time) };
+            }
+            if schedule.times.len() > MAX_TIMERS_OF_KEY {
+                return Err(
+                    ValueError::new(format!("the key has more than the limit of {MAX_TIMERS_OF_KEY} timers")).into()
+                );
+            }
+            schedule.save(key, &mut self.timers, cx.state_mut())?;
+        }
+        for (stored, value) in effects.writes {
+            let slot = cx.state_mut().find(&stored, Encoded::decode)?;
+            match value {
+                Some(value) => cx.state_mut().put(slot, Encoded(value)),
+                None => drop(cx.state_mut().take::<Encoded>(slot)),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Operator for Call {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        self.floor = Floor::new(after.time);
+        let (time, placement) = (after.time || self.is_stateful, after.placement || self.is_stateful);
+        Needs { fields: Projection::whole(), time, placement }
+    }
+
+    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+        if self.is_stateful {
+            self.floor.open(cx.state_mut())?;
+        }
+        Ok(())
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
+    }
+
+    fn browse(&self) -> Option<&dyn Browse> {
+        Some(self)
+    }
+
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        receive(record, cx, |_, event, cx| self.take(event, cx))
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        let advance = self.fire_due(cx)?;
+        if self.is_stateful {
+            self.floor.raise(advance.passed, cx.state_mut())?;
+        }
+        Ok(advance)
+    }
+
+    fn earliest_result(&mut self, cx: &mut Context<'_>) -> Result<Option<Millis>, Fault> {
+        if !self.is_stateful {
+            return Ok(None);
+        }
+        Ok(self.timers.due(cx.state_mut(), Millis::MAX, 1)?.pop().map(|(time, _)| time))
+    }
+}

@@ -1,0 +1,278 @@
+//! `fold`: a state for each key, which each event replaces.
+//!
+//! Every state has one timer, set for the time of an event and not for the deadline, so an edit can add or change the
+//! timeout. A new event leaves the timer alone; it is moved on when it fires.
+
+use std::sync::Arc;
+
+use smol_str::SmolStr;
+
+use super::browse::{Browse, StateRow};
+use super::floor::Floor;
+use super::handover::{Movable, damaged, report_dropped};
+use super::keyed::{receive, storable_key};
+use super::stored::check_size;
+use super::{Advance, Context, Fault, Needs, Operator, Port, Record};
+use crate::expr::{Env, Shape};
+use crate::record::{Body, Value, ValueError, WireKey, binary};
+use crate::state::{Slot, State, StateError, Stored, Timers};
+use anabranch_types::{Millis, OrderKey};
+
+/// The first byte of a key in the state.
+const STATES: u8 = 0;
+/// The most timers in one scan.
+const SCAN_TIMERS: usize = 64;
+/// Roughly the memory that a list or map takes for each unit of its weight.
+const MEMORY_PER_WEIGHT: usize = 8;
+
+/// A compiled `fold`.
+pub struct FoldSpec {
+    pub start: Shape,
+    pub update: Shape,
+    pub field: SmolStr,
+    pub timeout: Option<Millis>,
+    pub on_timeout: Option<Shape>,
+    /// The step's key is the events' own.
+    pub has_own_key: bool,
+}
+
+struct Folded {
+    /// The highest time among its events.
+    newest: Millis,
+    timer: Millis,
+    /// For what `on_timeout` emits.
+    wire_key: Option<Box<WireKey>>,
+    state: Value,
+}
+
+impl Folded {
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let ((newest, timer), mut rest) = postcard::take_from_bytes(bytes).ok()?;
+        Some(Self { newest, timer, wire_key: WireKey::read(&mut rest)?, state: binary::read(&mut rest).ok()? })
+    }
+}
+
+impl Stored for Folded {
+    fn encode(&self, out: &mut Vec<u8>) {
+        binary::put(&(self.newest, self.timer), out);
+        WireKey::write(self.wire_key.as_deref(), out);
+        binary::write(&self.state, out);
+    }
+
+    fn size_bytes(&self) -> usize {
+        size_of::<Self>()
+            + self.wire_key.as_deref().map_or(0, WireKey::memory_bytes)
+            + self.state.weight() * if self.state.levels() > 0 { MEMORY_PER_WEIGHT } else { 1 }
+    }
+}
+
+#[derive(Clone)]
+pub struct Fold {
+    spec: Arc<FoldSpec>,
+    timers: Timers,
+    floor: Floor,
+    key: Vec<u8>,
+}
+
+impl Fold {
+    pub fn new(spec: FoldSpec) -> Self {
+        Self { spec: Arc::new(spec), timers: Timers::default(), floor: Floor::default(), key: Vec::new() }
+    }
+
+    fn find(&mut self, key: &[u8], state: &mut State) -> Result<Slot, StateError> {
+        self.key.clear();
+        self.key.push(STATES);
+        self.key.extend_from_slice(key);
+        state.find(&self.key, Folded::decode)
+    }
+
+    fn deadline(&self, newest: Millis) -> Millis {
+        self.spec.timeout.map_or(Millis::MAX, |timeout| newest.saturating_add(timeout))
+    }
+
+    fn take(&mut self, key: &[u8], event: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (slot, now) = (self.find(key, cx.state_mut())?, cx.clock_at(event).max(event.time));
+        let live = cx.state().get::<Folded>(slot).filter(|old| self.deadline(old.newest) >= now);
+        let (is_live, env) = (live.is_some(), cx.env(event));
+        let old = match live {
+            Some(old) => old.state.clone(),
+            None => self.spec.start.eval(&env).map_err(blame("start"))?,
+        };
+        let state = self.spec.update.eval(&Env { state: &old, ..env }).map_err(blame("update"))?;
+        let wire_key = event.wire_key.filter(|key| self.spec.has_own_key && !key.follows_from_text());
+        check_size(key.len() + wire_key.map_or(0, WireKey::memory_bytes), &state, cx)?;
+        let (field, added) = (self.spec.field.clone(), Body::Owned(&state));
+        let value = event.value.join(&field, &added)?;
+
+        if !is_live {
+            self.time_out(key, slot, None, cx)?;
+        }
+        if state.is_null() {
+            self.remove(key, slot, cx.state_mut())?;
+        } else {
+            let (newest, timer) = match cx.state().get::<Folded>(slot) {
+                Some(old) => (old.newest.max(event.time), old.timer),
+                None => self.timers.set(cx.state_mut(), event.time, key).map(|()| (event.time, event.time))?,
+            };
+            let new = Folded { newest, timer, wire_key: wire_key.cloned().map(Box::new), state: state.clone() };
+            match cx.state_mut().get_mut::<Folded>(slot) {
+                Some(folded) => *folded = new,
+                None => cx.state_mut().put(slot, new),
+            }
+        }
+        cx.emit(&Record { value, ..*event })?;
+        let clock = cx.clock_at(event);
+        if !is_live && self.deadline(event.time) < clock && self.floor.applies_at(clock, cx) {
+            self.time_out(key, slot, Some((clock, cx.order_of(event))), cx)?;
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, key: &[u8], slot: Slot, state: &mut State) -> Result<Option<Box<Folded>>, StateError> {
+        let Some(timer) = state.get::<Folded>(slot).map(|folded| folded.timer) else { return Ok(None) };
+        self.timers.cancel(state, timer, key)?;
+        Ok(state.take(slot))
+    }
+
+    /// Deletes the state in `slot`, if there is one, and emits `on_timeout`. A deadline that an old event has put
+    /// behind the clock comes `after` that clock and that event.
+    fn time_out(
+        &mut self,
+        key: &[u8],
+        slot: Slot,
+        after: Option<(Millis, OrderKey)>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Fault> {
+        let (Some(folded), Some(shape)) = (self.remove(key, slot, cx.state_mut())?, &self.spec.on_timeout) else {
+            return Ok(());
+        };
+        let (clock, order) = after.unzip();
+        let time = self.floor.lift(self.deadline(folded.newest), clock);
+        let result = Record {
+            key: Some(key),
+            wire_key: folded.wire_key.as_deref(),
+            time,
+            clock: time,
+            order: order.as_ref(),
+            ..Record::default()
+        };
+        match shape.eval(&Env { state: &folded.state, ..cx.env(&result) }) {
+            Ok(value) => cx.emit(&Record { value: Body::Owned(&value), ..result }),
+            Err(error) => {
+                cx.reject(&Record { value: Body::Owned(&folded.state), ..result }, &blame("on_timeout")(error))
+            }
+        }
+    }
+
+    fn fire(&mut self, key: &[u8], until: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let slot = self.find(key, cx.state_mut())?;
+        let Some(folded) = cx.state_mut().get_mut::<Folded>(slot).filter(|folded| folded.newest > until) else {
+            return self.time_out(key, slot, None, cx);
+        };
+        let (old, new) = (std::mem::replace(&mut folded.timer, folded.newest), folded.newest);
+        self.timers.cancel(cx.state_mut(), old, key)?;
+        Ok(self.timers.set(cx.state_mut(), new, key)?)
+    }
+
+    fn fire_due(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        let clock = cx.clock().time;
+        let Some(until) = self.spec.timeout.and_then(|timeout| clock.checked_sub(timeout + 1)) else {
+            return Ok(Advance { passed: clock, done: true });
+        };
+        loop {
+            let limit = cx.turns_left().clamp(1, SCAN_TIMERS);
+            let due = self.timers.due(cx.state_mut(), until, limit)?;
+            match due.first() {
+                None => return Ok(Advance { passed: clock, done: true }),
+                Some((time, _)) if cx.turns_left() == 0 => {
+                    return Ok(Advance { passed: self.deadline(*time), done: false });
+                }
+                Some(_) => {}
+            }
+            for (_, key) in due {
+                cx.take_turn();
+                self.fire(&key, until, cx)?;
+            }
+        }
+    }
+}
+
+impl Operator for Fold {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        self.floor = Floor::new(after.time);
+        let needs = after.reading(&self.spec.start.reads()).reading(&self.spec.update.reads());
+        Needs { time: needs.time || self.spec.timeout.is_some(), placement: true, ..needs }
+    }
+
+    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+        Ok(self.floor.open(cx.state_mut())?)
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
+    }
+
+    fn browse(&self) -> Option<&dyn Browse> {
+        Some(self)
+    }
+
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        receive(record, cx, |key, event, cx| self.take(storable_key(key)?, event, cx))
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        let advance = self.fire_due(cx)?;
+        self.floor.raise(advance.passed, cx.state_mut())?;
+        Ok(advance)
+    }
+
+    fn earliest_result(&mut self, cx: &mut Context<'_>) -> Result<Option<Millis>, Fault> {
+        if self.spec.on_timeout.is_none() {
+            return Ok(None);
+        }
+        Ok(self.timers.due(cx.state_mut(), Millis::MAX, 1)?.pop().map(|(time, _)| self.deadline(time)))
+    }
+}
+
+impl Browse for Fold {
+    fn tags(&self) -> &[u8] {
+        &[STATES]
+    }
+
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+        let slot = state.find(stored, Folded::decode)?;
+        Ok(state.get::<Folded>(slot).map(|folded| folded.state.clone().into()))
+    }
+}
+
+impl Movable for Fold {
+    fn tags(&self) -> [u8; 2] {
+        [STATES; 2]
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let (slot, mut part) = (self.find(&stored[1..], cx.state_mut())?, Vec::new());
+        let Some(folded) = self.remove(&stored[1..], slot, cx.state_mut())? else { return Ok(Vec::new()) };
+        folded.encode(&mut part);
+        Ok(vec![part])
+    }
+
+    /// States cannot be merged, so the one with the later event stays.
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let mut kept = Folded::decode(part).ok_or_else(|| damaged(cx))?;
+        let slot = self.find(key, cx.state_mut())?;
+        if let Some(mut other) = self.remove(key, slot, cx.state_mut())? {
+            if other.newest >= kept.newest {
+                std::mem::swap(&mut kept, &mut other);
+            }
+            report_dropped(key, &other.state, cx)?;
+        }
+        self.timers.set(cx.state_mut(), kept.timer, key)?;
+        cx.state_mut().put(slot, kept);
+        Ok(())
+    }
+}
+
+fn blame(option: &'static str) -> impl Fn(ValueError) -> ValueError {
+    move |error| ValueError::new(format!("in `{option}`: {error}"))
+}

@@ -1,0 +1,38 @@
+//! `log`: prints a shape. Printing is no part of the transaction, so a record may be printed again after a crash.
+
+use std::sync::Arc;
+
+use super::{Context, Fault, Needs, Operator, Port, Record};
+use crate::expr::Shape;
+use crate::record::Value;
+use anabranch_types::Name;
+
+#[derive(Clone)]
+pub struct Log {
+    pub shape: Arc<Shape>,
+    pub flow: Name,
+}
+
+impl Operator for Log {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        after.reading(&self.shape.reads())
+    }
+
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (topology, flow) = (&cx.work.task.topology, &self.flow);
+        let shown = (!record.is_delete()).then(|| self.shape.eval(&cx.env(record))).transpose()?;
+        match shown {
+            _ if cx.work.replaying => {}
+            None => {
+                let key = String::from_utf8_lossy(record.key.unwrap_or_default());
+                tracing::info!(target: "anabranch::operator::log", "{topology}/{flow}: deleted {key:?}");
+            }
+            // Text that could forge a line or steer a terminal stays in its JSON quotes.
+            Some(Value::Text(text)) if !text.contains(char::is_control) => {
+                tracing::info!(target: "anabranch::operator::log", "{topology}/{flow}: {text}")
+            }
+            Some(value) => tracing::info!(target: "anabranch::operator::log", "{topology}/{flow}: {value}"),
+        }
+        cx.emit(record)
+    }
+}

@@ -1,0 +1,66 @@
+//! What a lookup keeps of a record, and of the row that it has made from one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::format::Kept;
+use crate::operator::stored::fit;
+use crate::operator::{Context, Fault, Record, Row, RowMemo};
+use crate::record::ValueError;
+use anabranch_types::batch::HeadersBuf;
+use anabranch_types::{Millis, Name};
+
+/// The value and headers of a record that will be emitted later, or again.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Held {
+    pub kept: Kept,
+    headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+}
+
+impl Held {
+    pub fn of(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
+        Self::new(Kept::of(&record.value, record.wire_key)?, record, cx)
+    }
+
+    /// Keeps no more of a row than its table does. See [`Kept::of_row`].
+    pub fn of_row(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
+        Self::new(Kept::of_row(&record.value, record.wire_key)?, record, cx)
+    }
+
+    fn new(kept: Kept, record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
+        let kept = fit(record.key.unwrap_or_default(), kept, cx)?;
+        cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + kept.value().weight())?;
+        let headers = record.headers.iter().map(|(name, value)| (name.to_vec(), value.map(Vec::from)));
+        Ok(Self { kept, headers: headers.collect() })
+    }
+
+    /// A record with this value and these headers, for the caller to give its key's text.
+    pub fn record<'a>(&'a self, time: Millis, clock: Millis, buffer: &'a mut HeadersBuf) -> Record<'a> {
+        buffer.clear();
+        self.headers.iter().for_each(|(name, value)| buffer.push(name, value.as_deref()));
+        let (wire_key, value) = (self.kept.wire_key(), self.kept.body());
+        Record { wire_key, value, time, clock, headers: buffer.as_wire(), ..Record::default() }
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        let headers = self.headers.iter().map(|(name, value)| 64 + name.len() + value.as_ref().map_or(0, Vec::len));
+        self.kept.memory_bytes() + headers.sum::<usize>()
+    }
+}
+
+/// What the steps after a lookup know of one of its rows.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Shown {
+    exists: bool,
+    hidden_in: Vec<Name>,
+}
+
+impl Shown {
+    /// Emits `record` as the row's next change, unless it deletes what was never there.
+    pub fn update(self, record: &Record<'_>, cx: &mut Context<'_>) -> Result<Self, Fault> {
+        let (exists, memo) = (!record.value.is_null(), RowMemo::new(self.hidden_in));
+        if exists || self.exists {
+            cx.emit(&Record { row: Some(Row { existed: self.exists, memo: &memo }), ..*record })?;
+        }
+        Ok(Self { exists, hidden_in: memo.finish() })
+    }
+}

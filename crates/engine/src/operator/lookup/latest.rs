@@ -1,0 +1,85 @@
+//! `lookup` on events, with nothing to wait for and so no state of its own.
+
+use std::sync::Arc;
+
+use super::{Key, Spec};
+use crate::operator::table::{FileTable, KeyCheck, ROWS, find_value};
+use crate::operator::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
+use anabranch_types::Millis;
+
+/// Where the rows are.
+#[derive(Clone)]
+pub enum Rows {
+    /// In the state of a table of the same task.
+    Local,
+    /// In this one of the plan's global tables.
+    Global(usize),
+    /// With a history, an event sees the version of its own time.
+    File { table: Arc<FileTable>, history: Option<Millis> },
+}
+
+#[derive(Clone)]
+pub struct Latest {
+    spec: Arc<Spec>,
+    rows: Rows,
+    key: Vec<u8>,
+    stored_key: Vec<u8>,
+    check: Option<KeyCheck>,
+}
+
+impl Latest {
+    pub fn new(spec: Spec, rows: Rows, check: Option<KeyCheck>) -> Self {
+        Self { spec: Arc::new(spec), rows, key: Vec::new(), stored_key: Vec::new(), check }
+    }
+}
+
+impl Operator for Latest {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        Needs { placement: after.placement || matches!(self.rows, Rows::Local), ..self.spec.needs(after) }
+    }
+
+    fn key_use(&self) -> KeyUse<'_> {
+        match (&self.rows, &self.spec.key) {
+            (Rows::Local, Key::Own | Key::Swapped) => KeyUse::Finds(&[ROWS]),
+            _ => KeyUse::Other,
+        }
+    }
+
+    fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
+        self.check.iter_mut().for_each(KeyCheck::open);
+        Ok(())
+    }
+
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let (key, event) = self.spec.key_of(record, &mut self.key, cx)?;
+        let Some(key) = key else { return self.spec.emit_event(&event, None, cx) };
+        if let Some(check) = self.check.as_mut().filter(|check| !check.is_done()) {
+            match self.rows {
+                Rows::Local => check.note_lookup(key, None, cx)?,
+                Rows::Global(table) => {
+                    if let Some(table) = cx.work.globals[table].clone() {
+                        check.note_lookup(key, Some(&table), cx)?;
+                    }
+                }
+                Rows::File { .. } => {}
+            }
+        }
+        let (found, in_file);
+        let row = match &self.rows {
+            Rows::Local => {
+                found = find_value(key, &mut self.stored_key, cx.state_mut())?;
+                found.as_ref()
+            }
+            Rows::Global(table) => {
+                found = cx.work.globals[*table].as_ref().and_then(|table| table.get(key));
+                found.as_ref()
+            }
+            Rows::File { history: Some(history), .. } if event.time < event.clock.saturating_sub(*history) => None,
+            Rows::File { table, history } => {
+                in_file = if history.is_some() { table.as_of(key, event.time) } else { table.latest(key) };
+                in_file.as_deref()
+            }
+        };
+        self.spec.emit_event(&event, row, cx)
+    }
+}

@@ -1,0 +1,136 @@
+//! The format of the records in a repartition topic.
+
+use serde::{Deserialize, Serialize};
+
+use crate::format::Kept;
+use crate::operator::Record;
+use crate::record::{ValueError, binary};
+use anabranch_types::batch::WireHeaders;
+use anabranch_types::{Clock, Millis, OrderKey};
+
+/// Version 1 had no order key.
+const FORMAT_VERSION: u8 = 2;
+
+/// The value of a record in a repartition topic, after its version byte. The key and headers are the record's own.
+///
+/// Its timestamp is the time of writing, so that retention never takes old events for old records.
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<'a> {
+    /// Which of the step's inputs it is for. Each has one sending stage.
+    pub port: u8,
+    /// The sending task's partition.
+    pub task: u32,
+    #[serde(borrow)]
+    pub content: Content<'a>,
+    /// Only a record on its way to a step that depends on order has one.
+    pub order: Option<OrderKey>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Content<'a> {
+    Clock(Clock),
+    Record(#[serde(borrow)] Packed<'a>),
+    /// The sender has passed on all that its inputs held when it started.
+    Loaded,
+    /// The row will not change again.
+    Retired {
+        time: Millis,
+        #[serde(serialize_with = "as_bytes")]
+        attachment: &'a [u8],
+    },
+    /// From one of the tasks that read the topic, for the [handover](crate::operator::handover) of `step`.
+    Handover {
+        step: &'a str,
+        #[serde(serialize_with = "as_bytes")]
+        message: &'a [u8],
+    },
+}
+
+/// All of a record but its key and headers.
+#[derive(Serialize, Deserialize)]
+pub struct Packed<'a> {
+    pub time: Millis,
+    /// The clock that it is judged by, less its time.
+    pub clock_lead: Millis,
+    pub retraction: bool,
+    #[serde(serialize_with = "as_bytes")]
+    pub attachment: &'a [u8],
+    /// In the stored form of [`Kept`].
+    #[serde(serialize_with = "as_bytes")]
+    pub value: &'a [u8],
+}
+
+fn as_bytes<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
+}
+
+impl<'a> Packed<'a> {
+    /// Encodes the value into `buffer`.
+    #[inline]
+    pub fn of(record: &Record<'a>, buffer: &'a mut Vec<u8>) -> Result<Self, ValueError> {
+        buffer.clear();
+        Kept::write(&record.value, record.wire_key, buffer)?;
+        let Record { time, retraction, attachment, .. } = *record;
+        Ok(Self { time, clock_lead: record.clock.wrapping_sub(time), retraction, attachment, value: buffer })
+    }
+
+    /// Calls `take` with the record as it was packed. It fails only if the bytes are damaged.
+    #[inline]
+    pub fn unpack<T>(
+        self,
+        (key, headers): (Option<&[u8]>, WireHeaders<'_>),
+        order: Option<&OrderKey>,
+        take: impl FnOnce(&Record<'_>) -> T,
+    ) -> Result<T, String> {
+        let Self { time, clock_lead, retraction, attachment, mut value } = self;
+        let kept = Kept::read(&mut value).map_err(|error| error.to_string())?;
+        let (wire_key, value) = (kept.wire_key(), kept.body());
+        let clock = time.wrapping_add(clock_lead);
+        Ok(take(&Record {
+            key,
+            wire_key,
+            value,
+            time,
+            headers,
+            clock,
+            retraction,
+            attachment,
+            order,
+            ..Record::default()
+        }))
+    }
+}
+
+impl<'a> Envelope<'a> {
+    pub fn new(port: u8, task: u32, content: Content<'a>) -> Self {
+        Self { port, task, content, order: None }
+    }
+
+    pub fn decode(bytes: Option<&'a [u8]>) -> Result<Self, String> {
+        let damaged = || "this is not a repartition record; does something else write to the topic?".to_owned();
+        match bytes {
+            Some([FORMAT_VERSION, rest @ ..]) => postcard::from_bytes(rest).map_err(|_| damaged()),
+            Some([1, rest @ ..]) => Self::decode_version_1(rest).ok_or_else(damaged),
+            Some([version, ..]) if *version > FORMAT_VERSION => Err(format!(
+                "the repartition record has format version {version}, and this release reads version {FORMAT_VERSION}"
+            )),
+            _ => Err(damaged()),
+        }
+    }
+
+    /// Such a record is older than any with an order key, so it goes first among those of its clock.
+    fn decode_version_1(bytes: &'a [u8]) -> Option<Self> {
+        let (port, task, content) = postcard::from_bytes(bytes).ok()?;
+        let order = match &content {
+            Content::Record(packed) => Some(OrderKey::first_at(packed.time.wrapping_add(packed.clock_lead))),
+            _ => None,
+        };
+        Some(Self { port, task, content, order })
+    }
+
+    pub fn encode(&self, buffer: &mut Vec<u8>) {
+        buffer.clear();
+        buffer.push(FORMAT_VERSION);
+        binary::put(self, buffer);
+    }
+}

@@ -1,0 +1,130 @@
+//! `topic_from`: encodes each record into a topic that an expression picks.
+//!
+//! A task does no I/O, so at a topic that it has not met it stops before the record, and goes on once it is told
+//! whether the topic exists.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::{Context, Failure, Fault, Needs, Operator, Port, Record};
+use crate::expr::{Expr, Pattern};
+use crate::format::{self, Codec, KeyFormat};
+use crate::record::{Value, ValueError, excerpt};
+use anabranch_types::{Millis, Topic};
+
+/// A task that keeps stopping for new topics still forgets a refusal after this long.
+const MAX_REFUSAL_AGE_MS: Millis = 10_000;
+
+/// A compiled `topic_from`.
+pub struct RouteSpec {
+    pub topic: Expr,
+    pub allow: Arc<Pattern>,
+    /// The topics that feed this flow.
+    pub upstream: BTreeSet<Topic>,
+    pub codec: Arc<dyn Codec>,
+    pub key_format: KeyFormat,
+}
+
+/// What a task has been told of the topics that its records picked.
+#[derive(Default)]
+pub struct Routes {
+    /// Indexes into the outbox.
+    outputs: BTreeMap<Topic, usize>,
+    refusals: BTreeMap<Topic, Refusal>,
+}
+
+struct Refusal {
+    reason: &'static str,
+    told_at: Millis,
+    is_used: bool,
+}
+
+impl Routes {
+    /// Takes the index of `topic` in the outbox, or the reason that it cannot be written.
+    pub fn learn(&mut self, topic: Topic, answer: Result<usize, &'static str>, now: Millis) {
+        match answer {
+            Ok(output) => drop(self.outputs.insert(topic, output)),
+            Err(reason) => drop(self.refusals.insert(topic, Refusal { reason, told_at: now, is_used: false })),
+        }
+    }
+
+    /// Ends an epoch. A missing topic may be made at any time, so the next epoch asks again; but the record at which
+    /// the task `is_stopped` may need several answers at once.
+    pub fn seal(&mut self, is_stopped: bool, now: Millis) {
+        self.refusals
+            .retain(|_, refusal| (is_stopped || !refusal.is_used) && now - refusal.told_at < MAX_REFUSAL_AGE_MS);
+    }
+}
+
+#[derive(Clone)]
+pub struct Route {
+    spec: Arc<RouteSpec>,
+    /// The names that this step has checked.
+    outputs: foldhash::HashMap<smol_str::SmolStr, Output>,
+    key: Vec<u8>,
+    value: Vec<u8>,
+}
+
+/// A topic's index into the outbox, and the formats under its own subjects.
+#[derive(Clone)]
+struct Output {
+    index: usize,
+    codec: Arc<dyn Codec>,
+    key_format: KeyFormat,
+}
+
+impl Route {
+    pub fn new(spec: RouteSpec) -> Self {
+        Self { spec: Arc::new(spec), outputs: Default::default(), key: Vec::new(), value: Vec::new() }
+    }
+
+    #[cold]
+    fn resolve(&self, name: &str, cx: &mut Context<'_>) -> Result<usize, Fault> {
+        let refuse = |reason| ValueError::new(format!("`topic_from` gave {}, which {reason}", excerpt(name))).into();
+        let topic = match Topic::parse(name) {
+            Err(_) => return Err(refuse("is not a valid topic name")),
+            Ok(_) if !self.spec.allow.is_match(name) => return Err(refuse("does not match `allow`")),
+            Ok(topic) if self.spec.upstream.contains(&topic) => return Err(refuse("feeds this very flow")),
+            Ok(topic) => topic,
+        };
+        let routes = &mut cx.work.outbox.routes;
+        if let Some(refusal) = routes.refusals.get_mut(&topic) {
+            refusal.is_used = true;
+            return Err(refuse(refusal.reason));
+        }
+        routes.outputs.get(&topic).copied().ok_or_else(|| {
+            let failure = Failure::new(format_args!("it is not yet known whether topic `{topic}` exists"));
+            Fault::Stop(Box::new(Failure { unknown_topic: Some(topic), ..failure }))
+        })
+    }
+}
+
+impl Operator for Route {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        after.reading(self.spec.topic.reads())
+    }
+
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let name = match self.spec.topic.eval(&cx.env(record))? {
+            Value::Text(name) => name,
+            other => {
+                return Err(ValueError::new(format!("`topic_from` must give text, not {}", other.type_name())).into());
+            }
+        };
+        let output = match self.outputs.get(&name) {
+            Some(output) => output,
+            None => {
+                let (mut codec, mut key_format) = (self.spec.codec.clone(), self.spec.key_format.clone());
+                format::bind(&mut codec, &cx.work.schemas, &name);
+                key_format.bind(&cx.work.schemas, &name);
+                let output = Output { index: self.resolve(&name, cx)?, codec, key_format };
+                &*self.outputs.entry(name).or_insert(output)
+            }
+        };
+        let key = output.key_format.encode_read(record.key, record.wire_key, &mut self.key)?;
+        let value = format::encode(&*output.codec, &record.value, &mut self.value)?;
+        cx.write_to(output.index, record.time, key, value, record.headers)?;
+        cx.work.counters.records_out += 1;
+        Ok(())
+    }
+}

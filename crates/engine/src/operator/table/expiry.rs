@@ -1,0 +1,127 @@
+//! `ttl`: deletes a row once the clock is that far past its time.
+//!
+//! A row has one timer, set for a time that it had and not for the deadline, so the ttl can be edited. A newer change
+//! leaves the timer alone; it is moved on when it fires.
+
+use super::change::release;
+use super::row::{StoredRow, find_stored};
+use super::{ALL_TIMED, ROWS};
+use crate::operator::scan::{SCAN_KEYS, rest_from};
+use crate::operator::{Advance, Context, Fault, Record, Row, RowMemo};
+use crate::state::{Blob, State, StateError, Timers};
+use anabranch_types::{Clock, Millis};
+
+#[derive(Clone)]
+pub struct Expiry {
+    ttl: Millis,
+    has_owners: bool,
+    timers: Timers,
+    /// Rows from here on may date from a revision with no ttl, and so have no timer.
+    untimed_from: Option<Blob>,
+}
+
+impl Expiry {
+    pub fn new(ttl: Millis, has_owners: bool) -> Self {
+        Self { ttl, has_owners, timers: Timers::default(), untimed_from: None }
+    }
+
+    pub fn open(&mut self, state: &mut State) -> Result<(), StateError> {
+        let slot = state.find(&[ALL_TIMED], |_| Some(()))?;
+        self.untimed_from = state.get::<()>(slot).is_none().then(|| [ROWS][..].into());
+        Ok(())
+    }
+
+    /// Notes that a revision with no ttl is running.
+    pub fn absent(state: &mut State) -> Result<(), StateError> {
+        let slot = state.find(&[ALL_TIMED], |_| Some(()))?;
+        if state.get::<()>(slot).is_some() {
+            state.take::<()>(slot);
+        }
+        Ok(())
+    }
+
+    /// Makes the `timer` of a row fit its new `time`, which a deleted row lacks, and returns the timer.
+    pub fn follow(
+        &mut self,
+        key: &[u8],
+        timer: Option<Millis>,
+        time: Option<Millis>,
+        state: &mut State,
+    ) -> Result<Option<Millis>, StateError> {
+        if timer.zip(time).is_some_and(|(timer, time)| timer <= time) {
+            return Ok(timer);
+        }
+        timer.map(|timer| self.timers.cancel(state, timer, key)).transpose()?;
+        time.map(|time| self.timers.set(state, time, key)).transpose()?;
+        Ok(time)
+    }
+
+    pub fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        let clock = cx.clock().time;
+        // The end of a finite input is no reason to empty the table.
+        if clock == Clock::START.time || clock == Clock::END.time {
+            return Ok(Advance { passed: clock, done: true });
+        }
+        while let Some(from) = self.untimed_from.clone() {
+            if cx.turns_left() == 0 {
+                return Ok(Advance { passed: Millis::MIN, done: false });
+            }
+            self.time_old_rows(&from, cx)?;
+        }
+        let expired = clock.saturating_sub(self.ttl);
+        loop {
+            let limit = cx.turns_left().clamp(1, SCAN_KEYS);
+            let due = self.timers.due(cx.state_mut(), expired, limit)?;
+            match due.first() {
+                None => return Ok(Advance { passed: clock, done: true }),
+                // A delete that is still to come has that very time.
+                Some((time, _)) if cx.turns_left() == 0 => return Ok(Advance { passed: time + self.ttl, done: false }),
+                Some(_) => {}
+            }
+            for (time, key) in due {
+                cx.take_turn();
+                self.timers.cancel(cx.state_mut(), time, &key)?;
+                self.fire(&key, expired, cx)?;
+            }
+        }
+    }
+
+    fn fire(&mut self, key: &[u8], expired: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let slot = find_stored(key, cx.state_mut())?;
+        let Some(mut row) = cx.state_mut().take::<StoredRow>(slot) else { return Ok(()) };
+        if row.time > expired {
+            row.timer = self.follow(key, None, Some(row.time), cx.state_mut())?;
+            cx.state_mut().put(slot, *row);
+            return Ok(());
+        }
+        if self.has_owners {
+            release(&key[1..], None, cx.state_mut())?;
+        }
+        let (time, memo) = (row.time + self.ttl, RowMemo::new(row.hidden_in));
+        let (wire_key, row) = (row.kept.wire_key(), Some(Row { existed: true, memo: &memo }));
+        cx.emit(&Record { key: Some(&key[1..]), wire_key, time, clock: time, row, ..Record::default() })
+    }
+
+    fn time_old_rows(&mut self, from: &[u8], cx: &mut Context<'_>) -> Result<(), StateError> {
+        let limit = cx.turns_left().min(SCAN_KEYS);
+        let keys = cx.state_mut().keys(from, &[ROWS + 1], limit)?;
+        for key in &keys {
+            cx.take_turn();
+            let state = cx.state_mut();
+            let slot = find_stored(key, state)?;
+            let Some(&StoredRow { time, timer, .. }) = state.get(slot) else { continue };
+            let followed = self.follow(key, timer, Some(time), state)?;
+            if followed != timer
+                && let Some(row) = state.get_mut::<StoredRow>(slot)
+            {
+                row.timer = followed;
+            }
+        }
+        self.untimed_from = rest_from(&keys, limit).map(Blob::from);
+        if self.untimed_from.is_none() {
+            let slot = cx.state_mut().find(&[ALL_TIMED], |_| Some(()))?;
+            cx.state_mut().put(slot, ());
+        }
+        Ok(())
+    }
+}

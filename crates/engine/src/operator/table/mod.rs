@@ -1,0 +1,242 @@
+//! Tables: what reads their changes, and the step that holds their rows.
+//!
+//! [`Table`] owns each row, so it alone knows whether the row existed and which filters hide it. It keeps whole
+//! values, and lookups read them where they are: one more lookup needs no copy and starts with every row.
+
+mod change;
+mod connect;
+mod debezium;
+mod expiry;
+mod file;
+mod global;
+mod key_check;
+mod moved;
+mod placement;
+mod reader;
+mod row;
+mod spread;
+mod unchanged;
+
+pub use debezium::unwrapped_key;
+pub use file::{FileTable, FileTableBuilder};
+pub use global::{GlobalSpec, GlobalTable, Globals};
+pub use key_check::{KeyCheck, KeyOrigin};
+pub use placement::{PlacedTopic, PlacementCheck};
+pub use reader::{RowReader, TableSource, deleted_at};
+pub use row::{check_key, find_value, storable};
+pub use spread::{Spread, is_for_all};
+
+use serde::{Deserialize, Serialize};
+
+use super::browse::{Browse, StateRow};
+use super::handover::{Movable, damaged, encode};
+use super::refill::Refill;
+use super::stored::{check_size, fit};
+use super::{Advance, Context, Fault, Needs, Operator, Port, Record, Row, RowMemo};
+use crate::format::{Kept, Projection};
+use crate::record::{Body, Value};
+use crate::state::State;
+use anabranch_types::Millis;
+use change::{Detail, resolve};
+use expiry::Expiry;
+use row::StoredRow;
+
+/// The first byte of a key in the state. [`change`] has 2 and 3, and [`moved`] has 4.
+pub(super) const ROWS: u8 = 0;
+/// It is there once every row has a timer, which those from before an edit that added `ttl` lack.
+const ALL_TIMED: u8 = 1;
+
+/// Takes keyed records, each key in one task, and gives them on as the changes of rows.
+#[derive(Clone)]
+pub struct Table {
+    expiry: Option<Expiry>,
+    refill: Refill,
+    key: Vec<u8>,
+}
+
+impl Table {
+    /// `has_owners` says that its changes may name their primary keys.
+    pub fn new(ttl: Option<Millis>, has_owners: bool) -> Self {
+        Self { expiry: ttl.map(|ttl| Expiry::new(ttl, has_owners)), refill: Refill::default(), key: Vec::new() }
+    }
+
+    /// Applies a change that depends on the rows that are there.
+    fn apply(&mut self, key: &[u8], value: Value, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let detail = Detail::decode(record.attachment).ok_or_else(|| cx.stop("the repartition record is damaged"))?;
+        let (effect, mut attachment) = (resolve(key, value, &detail, cx.state_mut())?, Vec::new());
+        Detail { deleted_at: detail.deleted_at, ..Detail::default() }.encode(&mut attachment);
+        let plain = Record { value: Body::Null, attachment: &attachment, ..*record };
+        // The values that replace placeholders make it larger.
+        effect.value.as_ref().map_or(Ok(()), |value| check_size(key.len(), value, cx))?;
+        if let Some((deleted, row)) = &effect.deleted {
+            self.replace(deleted, Kept::default(), &Record { key: Some(deleted), ..plain }, cx)?;
+            let primary_key = detail.owner.map(|owner| owner.primary_key).unwrap_or_default();
+            let lacks_columns = effect.value.as_ref().is_some_and(unchanged::has_placeholder);
+            if let Some(new_key) = detail.needed_by.or(lacks_columns.then_some(key)) {
+                moved::note(primary_key, deleted, row, new_key, cx.state_mut())?;
+            }
+            if let Some(new_key) = detail.needed_by {
+                send_columns(primary_key, new_key, row.clone(), cx)?;
+            }
+        }
+        match &effect.value {
+            None => Ok(()),
+            Some(Value::Null) => self.replace(key, Kept::default(), &plain, cx),
+            Some(value) => self.replace(key, value.clone().into(), &Record { value: Body::Owned(value), ..plain }, cx),
+        }
+    }
+
+    /// Stores what is `kept` of `record` as the row `key`, and passes the change on.
+    #[inline]
+    fn replace(&mut self, key: &[u8], kept: Kept, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let slot = row::find(key, &mut self.key, cx.state_mut())?;
+        let old = cx.state_mut().take::<StoredRow>(slot);
+        let (existed, mut timer) = (old.is_some(), old.as_ref().and_then(|old| old.timer));
+        if let Some(expiry) = &mut self.expiry {
+            let time = (!kept.value().is_null()).then_some(record.time);
+            timer = expiry.follow(&self.key, timer, time, cx.state_mut())?;
+        }
+        // A step further on may look this very row up.
+        if !kept.value().is_null() {
+            cx.state_mut().put(slot, StoredRow { kept, time: record.time, timer, hidden_in: Vec::new() });
+        }
+        let memo = RowMemo::new(old.map_or_else(Vec::new, |old| old.hidden_in));
+        cx.emit(&Record { row: Some(Row { existed, memo: &memo }), ..*record })?;
+        if let Some(row) = cx.state_mut().get_mut::<StoredRow>(slot) {
+            row.hidden_in = memo.finish();
+        }
+        Ok(())
+    }
+}
+
+impl Browse for Table {
+    fn tags(&self) -> &[u8] {
+        &[ROWS]
+    }
+
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+        let slot = row::find_stored(stored, state)?;
+        Ok(state.get::<StoredRow>(slot).map(|row| row.kept.value().clone().into()))
+    }
+}
+
+impl Operator for Table {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        Needs { fields: Projection::whole(), time: after.time || self.expiry.is_some(), ..after }
+    }
+
+    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+        match &mut self.expiry {
+            Some(expiry) => expiry.open(cx.state_mut())?,
+            None => Expiry::absent(cx.state_mut())?,
+        }
+        self.refill = Refill::open(ROWS, cx)?;
+        Ok(())
+    }
+
+    fn movable(&mut self) -> Option<&mut dyn Movable> {
+        Some(self)
+    }
+
+    fn browse(&self) -> Option<&dyn Browse> {
+        Some(self)
+    }
+
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+        let key = check_key(record.key)?;
+        let kept = fit(key, Kept::of_row(&record.value, record.wire_key)?, cx)?;
+        if record.attachment.len() > Detail::PLAIN_BYTES {
+            return self.apply(key, kept.value().clone(), record, cx);
+        }
+        self.replace(key, kept, record, cx)
+    }
+
+    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut Context<'_>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+        if !self.refill.run(cx, send_again)? {
+            return Ok(Advance { passed: Millis::MIN, done: false });
+        }
+        match &mut self.expiry {
+            Some(expiry) => expiry.advance(cx),
+            None => Ok(Advance { passed: cx.clock().time, done: true }),
+        }
+    }
+}
+
+/// What one task of a table sends to another. The order of the variants is stored.
+#[derive(Serialize, Deserialize)]
+enum Part {
+    /// Of two rows with one key, the later counts.
+    Row(Millis, Value),
+    /// A row as it was before an update changed its key, for the placeholders of that update.
+    Columns { row: Value, primary_key: Vec<u8> },
+}
+
+fn send_columns(primary_key: &[u8], new_key: &[u8], row: Value, cx: &mut Context<'_>) -> Result<(), Fault> {
+    let Some(handover) = cx.place.wiring.handover.as_ref() else { return Ok(()) };
+    handover.send_part(new_key, encode(&Part::Columns { row, primary_key: primary_key.to_vec() }), cx)
+}
+
+impl Movable for Table {
+    fn tags(&self) -> [u8; 2] {
+        [ROWS; 2]
+    }
+
+    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+        let slot = row::find_stored(stored, cx.state_mut())?;
+        let Some(row) = cx.state().get::<StoredRow>(slot) else { return Ok(Vec::new()) };
+        let (part, time, key) = (encode(&Part::Row(row.time, row.kept.value().clone())), row.time, &stored[1..]);
+        self.replace(key, Kept::default(), &Record { key: Some(key), time, clock: time, ..Record::default() }, cx)?;
+        Ok(vec![part])
+    }
+
+    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+        let part = postcard::from_bytes(part).map_err(|_| damaged(cx))?;
+        if let Part::Columns { row, primary_key } = &part {
+            if let Some((new_key, columns)) = moved::follow(primary_key, key, row, cx.state_mut())? {
+                send_columns(primary_key, &new_key, columns, cx)?;
+            }
+            if change::has_other_owner(key, primary_key, cx.state_mut())? {
+                return Ok(());
+            }
+        }
+        let slot = row::find(key, &mut self.key, cx.state_mut())?;
+        let (time, value) = match (part, cx.state().get::<StoredRow>(slot)) {
+            (Part::Row(time, value), own) if own.is_none_or(|own| own.time <= time) => (time, value),
+            (Part::Columns { row, .. }, Some(own)) if unchanged::has_placeholder(own.kept.value()) => {
+                (own.time, unchanged::fill(own.kept.value().clone(), &row))
+            }
+            _ => return Ok(()),
+        };
+        check_size(key.len(), &value, cx)?;
+        let change = Record { key: Some(key), value: Body::Owned(&value), time, clock: time, ..Record::default() };
+        self.replace(key, value.clone().into(), &change, cx)
+    }
+}
+
+fn send_again(key: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+    let slot = row::find_stored(key, cx.state_mut())?;
+    let Some(stored) = cx.state().get::<StoredRow>(slot) else { return Ok(()) };
+    let (kept, time, before) = (stored.kept.clone(), stored.time, stored.hidden_in.clone());
+    let memo = RowMemo::new(before.clone());
+    let row = Some(Row { existed: true, memo: &memo });
+    cx.emit(&Record {
+        key: Some(&key[1..]),
+        wire_key: kept.wire_key(),
+        value: kept.body(),
+        time,
+        clock: time,
+        row,
+        ..Record::default()
+    })?;
+    let after = memo.finish();
+    if after != before
+        && let Some(stored) = cx.state_mut().get_mut::<StoredRow>(slot)
+    {
+        stored.hidden_in = after;
+    }
+    Ok(())
+}

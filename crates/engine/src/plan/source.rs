@@ -1,0 +1,128 @@
+//! Plans a source.
+
+use std::sync::Arc;
+
+use super::builder::{Builder, Role, Site};
+use super::describe::describe_key;
+use super::stream::{Lineage, MadeOf, Placer, Stream};
+use super::{Encoding, Result, SourcePlan};
+use crate::definition::{self, Envelope, Origin, SourceKind, Tombstones};
+use crate::expr::Binding;
+use crate::format::KeyFormat;
+use crate::operator::table::{RowReader, TableSource};
+use crate::operator::{FieldOrder, Generator, KeyExpr, Source, SourceSpec};
+use crate::record::TimeUnit;
+use anabranch_types::Input;
+
+impl Builder<'_> {
+    pub fn source(&mut self, source: &definition::Source) -> Result<Arc<SourcePlan>> {
+        let is_table = matches!(source.kind, SourceKind::Table { .. });
+        let has_topic = matches!(source.origin.value, Origin::Topics(_));
+        let encoding = self.encoding(&source.key_format, &source.format, has_topic)?;
+        let (inputs, generator) = match &source.origin.value {
+            Origin::Topics(topics) => (topics.iter().map(|topic| Input::Topic(topic.value.clone())).collect(), None),
+            Origin::Generate(generator) => {
+                let input = Input::Generator { source: source.name.clone(), partitions: generator.partitions };
+                (vec![input], Some(self.generator(generator, &encoding)?))
+            }
+            Origin::File(_) => (Vec::new(), None),
+        };
+        let spec = self.source_spec(source, &encoding)?;
+
+        let wire_key = if matches!(encoding.key, KeyFormat::Plain) {
+            "key".into()
+        } else {
+            format!("{} key", source.key_format.name())
+        };
+        let own_key = if is_debezium(source) { format!("Debezium {wire_key}") } else { wire_key.clone() };
+        let key = spec.key.as_ref().map_or(own_key.clone(), |key| describe_key(&key.expr, &own_key));
+        let field_order =
+            spec.key.as_ref().filter(|_| key != own_key).map_or(FieldOrder::AsGiven, |key| key.order.clone());
+        // One encoded key has many spellings and schema ids, and several topics may differ in their partition counts.
+        let keeps_placement = key == wire_key && !matches!(encoding.key, KeyFormat::Encoded(_)) && !source.repartition;
+        let placed_by = match &inputs[..] {
+            [Input::Topic(topic)] if keeps_placement => Some(Placer::Topic(topic.clone())),
+            _ => None,
+        };
+        let lineage = if inputs.len() == 1 { Lineage::Partition } else { Lineage::Mixed };
+        let plan = Arc::new(SourcePlan {
+            name: source.name.clone(),
+            is_table,
+            inputs,
+            generator,
+            encoding,
+            start: source.start,
+            idle_after: source.idle_after,
+            advance_when_idle: source.advance_when_idle,
+        });
+        let step = format!("{} {}", if is_table { "table" } else { "source" }, source.name);
+        let (site, role) = (Site { flow: None, step, at: source.at }, Role::Source(plan.clone()));
+        let node = match is_table {
+            true => self.add_node(&site, role, lineage, TableSource::new(self.row_reader(source, &plan.encoding)?)),
+            false => self.add_node(&site, role, lineage, Source::new(spec)),
+        };
+        self.graph[node].points.push(source.name.to_string());
+        let stream = Stream {
+            node,
+            rows: false,
+            made_of: MadeOf::Tables,
+            key,
+            field_order,
+            keyed_at: [node].into(),
+            placed_by,
+            has_binary_keys: has_binary_keys(source),
+            has_source: true,
+            lineage,
+            depth: 1,
+        };
+        if is_table {
+            self.table(source, &plan, stream, site)?;
+        } else {
+            self.streams.insert(source.name.clone(), stream);
+        }
+        Ok(plan)
+    }
+
+    pub fn row_reader(&self, table: &definition::Source, encoding: &Encoding) -> Result<RowReader> {
+        Ok(RowReader::new(self.source_spec(table, encoding)?, is_debezium(table)))
+    }
+
+    fn source_spec(&self, source: &definition::Source, encoding: &Encoding) -> Result<SourceSpec> {
+        let scope = self.scope.with(Binding::RECORD).with([Binding::Source]).with_binary_keys(has_binary_keys(source));
+        Ok(SourceSpec {
+            codec: encoding.value.clone(),
+            key_format: encoding.key.clone(),
+            key: self.optional_expr(source.key.as_ref(), &scope)?.map(KeyExpr::new),
+            time: self.optional_expr(source.time.as_ref(), &scope)?,
+            time_unit: source.time_unit.map(|unit| match unit {
+                definition::TimeUnit::Seconds => TimeUnit::Seconds,
+                definition::TimeUnit::Millis => TimeUnit::Millis,
+                definition::TimeUnit::Micros => TimeUnit::Micros,
+                definition::TimeUnit::Nanos => TimeUnit::Nanos,
+            }),
+            keeps_tombstones: matches!(source.kind, SourceKind::Events { tombstones: Tombstones::Keep }),
+            max_ahead: source.max_ahead,
+        })
+    }
+
+    fn generator(&self, generator: &definition::Generator, encoding: &Encoding) -> Result<Generator> {
+        let scope = self.scope.with([Binding::Sequence, Binding::Timestamp]);
+        Ok(Generator {
+            every: generator.every,
+            partitions: generator.partitions,
+            count: generator.count,
+            key: self.optional_expr(generator.key.as_ref(), &scope)?,
+            value: self.shape(&generator.value, &scope)?,
+            codec: encoding.value.clone(),
+            key_format: encoding.key.clone(),
+        })
+    }
+}
+
+fn has_binary_keys(source: &definition::Source) -> bool {
+    source.key_format.value == definition::KeyFormat::Bytes
+}
+
+pub fn is_debezium(source: &definition::Source) -> bool {
+    matches!(source.kind, SourceKind::Table { envelope: Some(Envelope::Debezium), .. })
+}

@@ -1,0 +1,42 @@
+//! Values and keys.
+//!
+//! A [`Value`] owns its data, and a [`Body`] borrows a record's value while steps work on it. A number that no
+//! expression computed keeps its digits through both, and through the [`binary`] form.
+
+#[cfg(test)]
+pub mod arbitrary;
+mod arithmetic;
+pub mod binary;
+mod body;
+mod bytes;
+mod collection;
+mod compare;
+mod digits;
+mod error;
+mod number;
+mod original;
+mod patch;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod text;
+mod time;
+mod unreadable;
+mod value;
+mod wire_key;
+
+pub use self::bytes::Bytes;
+pub use arithmetic::{inexact, overflow};
+pub use body::{Body, Decoded, Encoding, Foreseen, Raw, Slot};
+pub use collection::{Field, List, Map, same_name};
+pub use digits::Exact;
+pub use error::{ValueError, excerpt};
+pub use number::{Number, parse_decimal};
+pub use original::{Original, Piece, Provenance};
+pub use patch::{Patch, Path};
+pub use schema::{SchemaFile, SchemaKind, SchemaRequest, SchemaText};
+pub use text::{write_json_object, write_json_string};
+pub use time::{Duration, TimeUnit, Timestamp, Zone, find_zone, spells_date};
+pub use unreadable::Unreadable;
+pub use value::{MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Value, too_deep, too_large};
+pub use wire_key::WireKey;

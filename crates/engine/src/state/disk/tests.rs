@@ -1,0 +1,177 @@
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::*;
+use crate::state::Blob;
+use anabranch_types::{Name, Offset, TopicId};
+
+type Model = BTreeMap<Blob, Blob>;
+
+fn id() -> StateId {
+    (Name::new("shop"), Name::new("totals"), 0)
+}
+
+fn open(dir: &Path) -> Disk {
+    Disk::open(Files::open(dir, 1 << 20).unwrap()).unwrap()
+}
+
+fn at(offset: usize) -> Checkpoint {
+    Checkpoint { changelog: TopicId::default(), offset: Offset(offset as i64), followed_at: 0 }
+}
+
+fn key(number: usize) -> Blob {
+    format!("{}{number}", "a long start that many keys share ".repeat(number % 2)).into()
+}
+
+/// Writes random changes, and adds the state after them to `history`.
+fn write(stack: &Stack, history: &mut Vec<Model>, random: &mut fastrand::Rng) {
+    let mut change = |count| {
+        let value = (random.u8(..3) > 0).then(|| vec![count as u8; random.usize(..200)].into());
+        (key(random.usize(..600)), value)
+    };
+    let changes: BTreeMap<_, Option<Blob>> = (0..history.len() * 7 % 90).map(&mut change).collect();
+    stack.write(changes.iter().map(|(key, value)| (key, value.as_ref())), at(history.len())).unwrap();
+    let mut model = history.last().cloned().unwrap_or_default();
+    model.retain(|key, _| !changes.contains_key(key));
+    model.extend(changes.into_iter().filter_map(|(key, value)| Some((key, value?))));
+    history.push(model);
+}
+
+fn read(stack: &Stack) -> io::Result<Model> {
+    let found = (0..600).map(key).filter_map(|key| stack.get(&key).map(|value| Some((key, value?))).transpose());
+    let model: Model = found.collect::<io::Result<_>>()?;
+    assert!(stack.keys(&[], &[u8::MAX], usize::MAX)?.iter().eq(model.keys()));
+    Ok(model)
+}
+
+fn files_in(dir: &Path) -> BTreeMap<std::path::PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(dir.join("runs")).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
+#[test]
+fn reads_are_right_while_runs_merge_and_across_restarts() {
+    let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
+    for _ in 0..6 {
+        let disk = open(dir.path());
+        let stack = disk.stack(&id());
+        assert_eq!(stack.checkpoint(), history.len().checked_sub(1).map(at));
+        for _ in 0..20 {
+            write(&stack, &mut history, &mut random);
+            disk.tidy(&stack);
+            assert_eq!(read(&stack).unwrap(), *history.last().unwrap());
+        }
+    }
+}
+
+#[test]
+fn runs_stay_few_and_what_was_deleted_is_freed() {
+    let disk = Disk::in_memory();
+    let (stack, mut most_runs, mut most_bytes) = (disk.stack(&id()), 0, 0);
+    // A window of a thousand keys slides over fifty thousand.
+    for turn in 0..500 {
+        let added = (1000..1100).map(|number| (key(turn * 100 + number), Some(Blob::from([0; 100]))));
+        let changes: BTreeMap<_, _> = added.chain((0..100).map(|number| (key(turn * 100 + number), None))).collect();
+        stack.write(changes.iter().map(|(key, value)| (key, value.as_ref())), at(turn)).unwrap();
+        disk.tidy(&stack);
+        (most_runs, most_bytes) = (most_runs.max(disk.files.list().unwrap().len()), most_bytes.max(stack.size_bytes()));
+    }
+    assert_eq!(stack.keys(&[], &[u8::MAX], usize::MAX).unwrap().len(), 1000);
+    assert!(most_runs <= 8 && most_bytes < 500_000, "{most_runs} runs, {most_bytes} bytes");
+}
+
+/// Any file may be missing, cut short or back from the dead, and any byte may be wrong.
+#[test]
+fn whatever_a_power_loss_leaves_is_an_earlier_state_or_is_found_out() {
+    let mut recovered = 0;
+    for seed in 0..40 {
+        let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(seed));
+        let (disk, mut ever) = (open(dir.path()), BTreeMap::new());
+        let stack = disk.stack(&id());
+        for _ in 0..12 {
+            write(&stack, &mut history, &mut random);
+            ever.extend(files_in(dir.path()));
+            stack.plan_merge(0..u64::MAX).into_iter().for_each(merge::Merge::run);
+        }
+        drop(disk);
+        for (path, mut bytes) in ever {
+            let at = random.usize(..bytes.len());
+            match random.u8(..12) {
+                0 => drop(fs::remove_file(path)),
+                1 => fs::write(path, &bytes[..at]).unwrap(),
+                2 => {
+                    bytes[at] ^= 4;
+                    fs::write(path, bytes).unwrap();
+                }
+                _ => fs::write(path, bytes).unwrap(),
+            }
+        }
+        let disk = open(dir.path());
+        let stack = disk.stack(&id());
+        match (read(&stack), stack.checkpoint()) {
+            (Ok(found), Some(checkpoint)) => {
+                assert_eq!(found, history[checkpoint.offset.0 as usize], "seed {seed}");
+                recovered += 1;
+            }
+            (Ok(found), None) => assert!(found.is_empty() && files_in(dir.path()).is_empty(), "seed {seed}"),
+            (Err(error), _) => assert!(is_damage(&error), "seed {seed}: {error}"),
+        }
+    }
+    assert!(recovered > 20, "{recovered}");
+}
+
+#[test]
+fn a_merge_that_a_wipe_overtakes_leaves_nothing() {
+    let (disk, mut history, mut random) = (Disk::in_memory(), Vec::new(), fastrand::Rng::with_seed(1));
+    let stack = disk.stack(&id());
+    (0..4).for_each(|_| write(&stack, &mut history, &mut random));
+    let merge = stack.plan_merge(0..u64::MAX).unwrap();
+    stack.wipe().unwrap();
+    history.push(Model::new());
+    write(&stack, &mut history, &mut random);
+    merge.run();
+    assert_eq!((read(&stack).unwrap(), disk.files.list().unwrap().len()), (history.pop().unwrap(), 1));
+}
+
+#[test]
+fn damage_that_a_merge_meets_is_told_to_the_next_user() {
+    let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
+    let disk = open(dir.path());
+    let stack = disk.stack(&id());
+    (0..4).for_each(|_| write(&stack, &mut history, &mut random));
+    fs::write(dir.path().join("runs/2"), "cut short").unwrap();
+    stack.plan_merge(0..u64::MAX).unwrap().run();
+    assert!(is_damage(&stack.write(std::iter::empty(), at(9)).unwrap_err()));
+    assert_eq!(files_in(dir.path()).len(), 4);
+}
+
+#[test]
+fn a_writer_that_outruns_the_lanes_merges_too_and_they_finish_without_another_write() {
+    let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
+    let disk = open(dir.path());
+    let stack = disk.stack(&id());
+    (0..lane::TOO_MANY_RUNS * 3).for_each(|_| write(&stack, &mut history, &mut random));
+    disk.tidy(&stack);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while disk.files.list().unwrap().len() > 8 {
+        assert!(Instant::now() < deadline, "{} runs", stack.run_count());
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert_eq!(read(&stack).unwrap(), history.pop().unwrap());
+}
+
+#[test]
+fn a_merge_that_the_disk_refuses_loses_nothing_and_makes_way_for_smaller_ones() {
+    let (disk, mut history, mut random) = (Disk::in_memory(), Vec::new(), fastrand::Rng::with_seed(1));
+    let stack = disk.stack(&id());
+    (0..40).for_each(|_| write(&stack, &mut history, &mut random));
+    let refused = stack.plan_merge(0..u64::MAX).unwrap();
+    stack.end_merge(&refused.runs, Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+
+    let next = stack.plan_merge(0..u64::MAX).unwrap();
+    assert!(merge::size_of_all(&next.runs) < merge::size_of_all(&refused.runs) / 2);
+    next.run();
+    assert_eq!(read(&stack).unwrap(), history.pop().unwrap());
+}

@@ -1,0 +1,188 @@
+//! One step's state in one partition, through all its layers.
+
+mod changelog;
+mod epoch;
+mod scan;
+
+use std::any::Any;
+
+use super::cache::{Cache, Slot};
+use super::layer::{Change, Layer, Listing};
+use super::shelf::Shelf;
+use super::{Blob, StateError, StateId, Store, Stored};
+use anabranch_types::{Millis, Offset, TopicId};
+use changelog::MAX_UNWRITTEN_BYTES;
+
+const DEFAULT_MEMORY_BYTES: usize = 16 << 20;
+/// More than a core's own cache holds. Small in tests, so that they warm too.
+const LARGE_CACHE_BYTES: usize = if cfg!(test) { 2 << 10 } else { 256 << 10 };
+
+/// An ordered map from bytes to values. A key's first byte, which must be below 255, tells its owner the value's type.
+pub struct State {
+    cache: Cache,
+    /// The open epoch: what changed, in the order of first change.
+    open: Vec<Slot>,
+    open_bytes: usize,
+    /// Roughly how many of its slots were released.
+    spent: usize,
+    sealed: Layer,
+    /// Committed, and not yet on disk.
+    unwritten: Layer,
+    /// The changelog offset that the committed layers reflect.
+    offset: Option<Offset>,
+    /// Whatever they lack was written after this time.
+    followed_at: Millis,
+    /// Where the changelog ended at a later time, which counts once they get there.
+    sighted: Option<(Offset, Millis)>,
+    /// Every key whose value may differ from the disk's.
+    listing: Listing,
+    /// Numbers the listing, from 1.
+    listing_number: u32,
+    shelf: Shelf,
+    memory_bytes: usize,
+    write_bytes: usize,
+}
+
+impl State {
+    /// Opens the local copy, which is empty unless it came from the topic `changelog`.
+    pub fn open(store: &Store, id: StateId, changelog: TopicId) -> Result<Self, StateError> {
+        let shelf = Shelf::open(store, id, changelog)?;
+        Ok(Self {
+            cache: Cache::default(),
+            open: Vec::new(),
+            open_bytes: 0,
+            spent: 0,
+            sealed: Layer::default(),
+            unwritten: Layer::default(),
+            offset: shelf.offset(),
+            followed_at: shelf.followed_at(),
+            sighted: None,
+            listing: Listing::default(),
+            listing_number: 1,
+            shelf,
+            memory_bytes: DEFAULT_MEMORY_BYTES,
+            write_bytes: MAX_UNWRITTEN_BYTES,
+        })
+    }
+
+    /// Brings `key` into the cache, whether or not it has a value. `decode` gives None for bytes that it cannot read.
+    pub fn find<T: Stored>(&mut self, key: &[u8], decode: impl FnOnce(&[u8]) -> Option<T>) -> Result<Slot, StateError> {
+        if let Some(slot) = self.cache.find(key) {
+            self.cache.entry_mut(slot);
+            return Ok(slot);
+        }
+        let encoded = match self.encoded(key) {
+            Some(change) => change.value().cloned(),
+            None => self.shelf.get(key)?,
+        };
+        let value = match encoded {
+            Some(bytes) => Some(Box::new(decode(&bytes).ok_or_else(|| self.shelf.condemn())?) as Box<dyn Stored>),
+            None => None,
+        };
+        Ok(self.cache.insert(key, value))
+    }
+
+    /// Whether it caches so much that [`Self::warm`] pays.
+    pub fn is_large(&self) -> bool {
+        self.cache.size_bytes() >= LARGE_CACHE_BYTES
+    }
+
+    /// Makes the next `find` of `prefix` and each of `keys` quicker, and changes nothing.
+    pub fn warm<'k>(&self, prefix: &[u8], keys: impl Iterator<Item = &'k [u8]>) {
+        self.cache.warm(prefix, keys);
+    }
+
+    pub fn key(&self, slot: Slot) -> &Blob {
+        &self.cache.entry(slot).key
+    }
+
+    pub fn get<T: Stored>(&self, slot: Slot) -> Option<&T> {
+        (self.cache.entry(slot).value.as_deref()? as &dyn Any).downcast_ref()
+    }
+
+    /// The value, which from now on counts as changed.
+    pub fn get_mut<T: Stored>(&mut self, slot: Slot) -> Option<&mut T> {
+        (self.change(slot).as_deref_mut()? as &mut dyn Any).downcast_mut()
+    }
+
+    /// The value, which is made if there is none. From now on it counts as changed.
+    #[inline]
+    pub fn get_or_put<T: Stored>(&mut self, slot: Slot, make: impl FnOnce() -> T) -> &mut T {
+        if self.cache.entry(slot).value.is_none() {
+            self.put(slot, make());
+        }
+        self.get_mut(slot).expect("a key's first byte fixes its value's type")
+    }
+
+    pub fn put<T: Stored>(&mut self, slot: Slot, value: T) {
+        self.open_bytes += value.size_bytes();
+        *self.change(slot) = Some(Box::new(value));
+        self.cache.measure(slot);
+    }
+
+    /// Deletes the value, and returns it.
+    pub fn take<T: Stored>(&mut self, slot: Slot) -> Option<Box<T>> {
+        (self.change(slot).take()? as Box<dyn Any>).downcast().ok()
+    }
+
+    #[inline]
+    fn change(&mut self, slot: Slot) -> &mut Option<Box<dyn Stored>> {
+        let entry = self.cache.entry_mut(slot);
+        entry.is_spent = false;
+        if !entry.changed {
+            entry.changed = true;
+            self.open.push(slot);
+            self.open_bytes += entry.size_bytes as usize;
+            if entry.listed_for != self.listing_number {
+                entry.listed_for = self.listing_number;
+                self.listing.add(entry.key.clone());
+            }
+        }
+        &mut entry.value
+    }
+
+    fn list_anew(&mut self) {
+        self.listing_number = self.listing_number.checked_add(1).unwrap_or(1);
+        let open = self.open.iter().map(|slot| &self.cache.entry(*slot).key);
+        let encoded = self.sealed.iter().chain(self.unwritten.iter()).map(|(key, _)| key);
+        self.listing = encoded.chain(open).cloned().collect();
+    }
+
+    /// What the layers between the cache and the disk say of `key`, if anything.
+    #[inline]
+    fn encoded(&self, key: &[u8]) -> Option<&Change> {
+        self.sealed.get(key).or_else(|| self.unwritten.get(key))
+    }
+
+    /// Roughly the memory that its cache and the changes that wait for the disk take.
+    pub fn used_bytes(&self) -> usize {
+        self.cache.size_bytes() + self.unwritten_bytes()
+    }
+
+    fn unwritten_bytes(&self) -> usize {
+        self.unwritten.size_bytes() + self.listing.size_bytes()
+    }
+
+    /// Sets the memory for the cache and for changes that wait for the disk. The open epoch is the caller's to bound.
+    pub fn set_memory_bytes(&mut self, bytes: usize) {
+        self.memory_bytes = bytes;
+        self.trim();
+    }
+
+    /// Evicts down to the memory limit. Slots of unchanged values are void afterwards.
+    pub fn trim(&mut self) {
+        if self.spent > self.open.len() / 4 {
+            self.forget_spent();
+        }
+        // The open epoch cannot be evicted, and going round it in search of room would cost its size each time.
+        let limit_bytes = self.memory_bytes.saturating_sub(self.unwritten_bytes()).max(self.open_bytes / 4 * 5);
+        if self.cache.size_bytes() > limit_bytes {
+            self.cache.trim(limit_bytes);
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn cached_bytes(&self) -> usize {
+        self.cache.size_bytes()
+    }
+}

@@ -1,0 +1,264 @@
+//! One partition that a task reads: its records, its progress, and the clocks that it gives the steps.
+//!
+//! Its progress never passes a record that was not processed or skipped, and it can always go back to the last seal.
+
+mod clock;
+mod read;
+
+use std::collections::BTreeMap;
+
+use super::buffer::Buffer;
+use super::pace::Schedule;
+use super::{Failure, InputKind, Resume, TaskInput, info_of};
+use crate::definition::Start;
+use crate::operator::Reading;
+use crate::plan::{Inlet, Plan, Stage};
+use anabranch_types::batch::Chunk;
+use anabranch_types::{Clock, InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId};
+use anabranch_types::{Topic, TopicId, TopicInfo, digest_of};
+use clock::Silence;
+
+pub struct Input {
+    pub key: anabranch_types::Input,
+    inlet: Inlet,
+    partition: Partition,
+    /// How many partitions its topic has.
+    partitions: u32,
+    topic_id: TopicId,
+    /// The [`OrderKey::topic`](anabranch_types::OrderKey::topic) of a source's records.
+    rank: u32,
+    /// Of a table's topic: a digest of the state that its rows go into.
+    table: Option<u64>,
+    /// Of a repartition topic: how many tasks write to each port.
+    sender_counts: Vec<u32>,
+    buffer: Buffer,
+    /// Of a generator that makes its own records.
+    schedule: Option<Schedule>,
+    /// Its records come in chunks. So do those of a generator, in a run in memory.
+    is_fed: bool,
+    silence: Silence,
+    pub progress: Progress,
+    sealed: Progress,
+    /// Whether `sealed` is known outside. A fresh start must be, or `start: latest` would move with each restart.
+    is_recorded: bool,
+    /// A replay reads nothing from here on.
+    pub limit: Option<Offset>,
+    /// Something failed on the way here, so records are kept for a replay until an epoch that got this far is sealed.
+    kept_until: Offset,
+}
+
+impl Input {
+    /// The inputs of the task `id`: those of its stage that have a partition with its number.
+    pub fn all_of(
+        plan: &Plan,
+        stage: &Stage,
+        id: &TaskId,
+        sizing: &Sizing,
+        internal: &InternalTopics,
+        topics: &BTreeMap<Topic, TopicInfo>,
+    ) -> Result<Vec<Self>, Failure> {
+        let mut inputs = Vec::new();
+        for (key, inlet) in &stage.inlets {
+            let (topic, partitions) = match key {
+                anabranch_types::Input::Topic(topic) => (topic.clone(), sizing.topics.get(topic).copied().unwrap_or(0)),
+                anabranch_types::Input::Generator { source, partitions } => {
+                    (InternalTopics::generator(source), *partitions)
+                }
+                anabranch_types::Input::Repartition(step) => {
+                    (internal.repartition(&id.topology, step), sizing.tasks_of(&id.stage))
+                }
+            };
+            if id.partition >= partitions {
+                continue;
+            }
+            let is_real = !matches!(key, anabranch_types::Input::Generator { .. });
+            let state = if let Inlet::Source { source, .. } = inlet { plan.table_state(&source.name) } else { None };
+            // State that was dropped and has come back is told from the old by its topic's id.
+            let table = state.map(|state| {
+                let name = if state.is_repartitioned { InternalTopics::repartition } else { InternalTopics::changelog };
+                info_of(topics, &name(internal, &id.topology, &state.id))
+                    .map(|info| digest_of(&(state.digest, info.id)))
+            });
+            inputs.push(Self {
+                table: table.transpose()?,
+                key: key.clone(),
+                inlet: inlet.clone(),
+                topic_id: if is_real { info_of(topics, &topic)?.id } else { TopicId::default() },
+                partition: Partition::new(&topic, id.partition),
+                partitions,
+                rank: plan.rank_of(key),
+                sender_counts: inlet.ports().iter().map(|port| sizing.tasks_of(&port.sender)).collect(),
+                buffer: Buffer::default(),
+                schedule: None,
+                is_fed: is_real,
+                silence: Silence::default(),
+                progress: Progress::default(),
+                sealed: Progress::default(),
+                is_recorded: true,
+                limit: None,
+                kept_until: Offset::default(),
+            });
+        }
+        Ok(inputs)
+    }
+
+    pub fn describe(&self) -> TaskInput {
+        let (kind, start) = match (&self.key, &self.inlet) {
+            (anabranch_types::Input::Topic(_), Inlet::Source { source, .. }) => (InputKind::Topic, source.start),
+            (_, Inlet::Source { .. }) => (InputKind::Generator, Start::Earliest),
+            (_, Inlet::Repartition(_)) => (InputKind::Repartition, Start::Earliest),
+        };
+        TaskInput { partition: self.partition.clone(), start, kind, table: self.table }
+    }
+
+    pub fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    /// The id of its topic, and how many partitions that has.
+    pub fn topic_shape(&self) -> (TopicId, u32) {
+        (self.topic_id, self.partitions)
+    }
+
+    pub fn is_source(&self) -> bool {
+        matches!(self.inlet, Inlet::Source { .. })
+    }
+
+    /// How many upstream tasks write to it.
+    pub fn senders(&self) -> u32 {
+        self.sender_counts.iter().sum()
+    }
+
+    pub fn expect_feeding(&mut self) {
+        (self.is_fed, self.schedule) = (true, None);
+    }
+
+    pub fn start(&mut self, resume: Resume, now: Millis) -> Result<(), Failure> {
+        (self.is_recorded, self.progress) = match resume {
+            Resume::Committed(progress) => (true, progress),
+            Resume::Fresh(next) => (false, Progress { topic_id: self.topic_id, next, ..Progress::default() }),
+        };
+        self.progress.table = self.table;
+        self.progress.upstream.resize(self.sender_counts.len(), Vec::new());
+        for (clocks, count) in self.progress.upstream.iter_mut().zip(&self.sender_counts) {
+            clocks.resize(*count as usize, Clock::START);
+        }
+        self.sealed = self.progress.clone();
+        self.buffer = Buffer::starting_at(self.progress.next);
+        self.silence.hear(now);
+        self.plan_records(now);
+        self.check_topic()
+    }
+
+    /// Takes its part of another revision of the stage.
+    pub fn replan(&mut self, stage: &Stage, now: Millis) {
+        if let Some(inlet) = stage.inlets.get(&self.key) {
+            self.inlet = inlet.clone();
+        }
+        self.plan_records(now);
+    }
+
+    fn plan_records(&mut self, now: Millis) {
+        let generator = self.inlet.generator().filter(|_| !self.is_fed);
+        self.schedule =
+            generator.map(|generator| Schedule::new(generator, self.partition.index, self.sealed.next, now));
+    }
+
+    /// Offsets mean nothing in another topic of the same name. An old broker tells no id, and so is not checked.
+    pub fn check_topic(&self) -> Result<(), Failure> {
+        let ids = [self.sealed.topic_id, self.topic_id];
+        if ids[0] == ids[1] || ids.contains(&TopicId::default()) {
+            return Ok(());
+        }
+        Err(Failure::new(format!(
+            "topic `{}` was deleted and made again, so the progress in it is void; reset the topology to read it anew",
+            self.partition.topic
+        )))
+    }
+
+    pub fn wanted(&self) -> Option<Offset> {
+        self.buffer.wanted().filter(|_| self.is_fed)
+    }
+
+    pub fn feed(&mut self, chunk: Chunk) -> Result<(), Failure> {
+        self.topic_id = chunk.topic_id;
+        self.check_topic().map(|()| self.buffer.push(chunk))
+    }
+
+    /// The wall-clock time from which it has a record to read.
+    pub fn readable_at(&self) -> Option<Millis> {
+        match &self.schedule {
+            _ if self.limit.is_some_and(|limit| self.progress.next >= limit) => None,
+            Some(schedule) => schedule.due(self.progress.next),
+            None => self.buffer.has_unread().then_some(Millis::MIN),
+        }
+    }
+
+    /// Whether nothing is known to be left.
+    pub fn is_exhausted(&self) -> bool {
+        self.schedule.map_or(self.buffer.is_at_end(), |schedule| schedule.due(self.progress.next).is_none())
+    }
+
+    /// Whether all that it held when the task started has been processed, and likewise by the tasks that write it.
+    pub fn is_loaded(&self) -> bool {
+        let is_read = !self.is_fed || self.buffer.first_end().is_some_and(|end| self.progress.next >= end);
+        is_read && self.progress.loaded.len() >= self.senders() as usize
+    }
+
+    /// None until a chunk has told where the partition ends.
+    pub fn lag(&self) -> Option<u64> {
+        if self.is_fed { self.buffer.end().map(|end| self.progress.next.distance_to(end)) } else { Some(0) }
+    }
+
+    pub fn read_bytes(&self) -> usize {
+        self.buffer.read_bytes()
+    }
+
+    pub fn may_forget(&self) -> bool {
+        self.sealed.next >= self.kept_until
+    }
+
+    pub fn forget(&mut self) {
+        self.buffer.forget();
+    }
+
+    pub fn has_forgotten(&self) -> bool {
+        self.buffer.has_forgotten()
+    }
+
+    /// Sees to it that the records up to where it stands are not forgotten when they are read again.
+    pub fn keep_next_time(&mut self) {
+        self.kept_until = self.progress.next;
+    }
+
+    /// As it stands between two records.
+    pub fn reading(&self) -> Reading {
+        Reading {
+            partition: self.partition.clone(),
+            offset: Offset(self.progress.next.0 - 1),
+            partitions: self.partitions,
+            clock: self.progress.clock.unwrap_or(Millis::MIN),
+            timestamps: self.progress.timestamps,
+            rank: self.rank,
+        }
+    }
+
+    pub fn has_moved(&self) -> bool {
+        !self.is_recorded || self.progress != self.sealed
+    }
+
+    /// Gives the progress to commit, if it has changed.
+    pub fn seal(&mut self) -> Option<(Partition, Progress)> {
+        self.buffer.seal();
+        self.has_moved().then(|| {
+            self.sealed.clone_from(&self.progress);
+            self.is_recorded = true;
+            (self.partition.clone(), self.progress.clone())
+        })
+    }
+
+    pub fn rewind(&mut self) {
+        self.buffer.rewind(self.sealed.next);
+        self.progress.clone_from(&self.sealed);
+    }
+}

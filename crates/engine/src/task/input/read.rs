@@ -1,0 +1,186 @@
+//! Takes an input's records into the graph.
+
+use super::Input;
+use crate::operator::repartition::{Content, Envelope};
+use crate::operator::{Failure, Fault, Generator, Graph, NodeId, Record, Workspace};
+use crate::plan::{Inlet, PortPlan};
+use crate::state::WARM_KEYS;
+use anabranch_types::batch::{WireHeaders, WireRecord};
+use anabranch_types::{Clock, Millis, Offset, Partition, Progress};
+
+/// A slice ends early once its records have cost this many evaluation steps.
+const SLICE_STEPS: usize = 250_000;
+/// Decoding this much input counts as one step.
+const BYTES_PER_STEP: usize = 16;
+
+/// What a slice has used.
+struct Slice {
+    records: usize,
+    max_records: usize,
+    steps: usize,
+}
+
+impl Slice {
+    /// Counts a record that has been processed, and returns whether there is room for another.
+    #[inline]
+    fn count(&mut self, bytes: Option<&[u8]>, work: &Workspace) -> bool {
+        self.records += 1;
+        self.steps += work.budget.spent().min(SLICE_STEPS) + bytes.map_or(0, <[u8]>::len) / BYTES_PER_STEP;
+        self.records < self.max_records && self.steps < SLICE_STEPS
+    }
+}
+
+impl Input {
+    pub fn stands_at(&self, (partition, offset): &(Partition, Offset)) -> bool {
+        (&self.partition, self.progress.next) == (partition, *offset)
+    }
+
+    /// Moves past the next record without processing it.
+    pub fn pass_over(&mut self) -> Result<(), Fault> {
+        let next = &mut self.progress.next;
+        if self.schedule.is_some() {
+            *next = next.next();
+            return Ok(());
+        }
+        self.buffer.read(&self.partition, next, Offset(i64::MAX), |_| Ok(false))
+    }
+
+    /// Processes up to `max_records` before the offset `stop`, and returns how many. After a fault, the progress stands
+    /// at the record at fault.
+    pub fn read(
+        &mut self,
+        max_records: usize,
+        stop: Option<Offset>,
+        graph: &mut Graph,
+        work: &mut Workspace,
+    ) -> Result<usize, Fault> {
+        (work.reading, work.can_take_back) = (self.reading(), true);
+        let limit = self.limit.into_iter().chain(stop).min().unwrap_or(Offset(i64::MAX));
+        let entry = match &self.inlet {
+            Inlet::Source { entry, .. } => Some(*entry),
+            Inlet::Repartition(ports) => ports.first().map(|port| port.entry),
+        };
+        let mut slice = Slice { records: 0, max_records, steps: 0 };
+        loop {
+            slice.max_records = max_records;
+            let keyed = entry.and_then(|entry| graph.keyed_state(entry));
+            if let Some((state, prefix)) = keyed.filter(|(at, _)| max_records > 1 && work.states[*at].is_large()) {
+                work.states[state].warm(prefix, self.buffer.next_keys(WARM_KEYS));
+                slice.max_records = max_records.min(slice.records + WARM_KEYS);
+            }
+            self.read_slice(&mut slice, limit, graph, work)?;
+            if slice.records < slice.max_records || slice.records >= max_records || slice.steps >= SLICE_STEPS {
+                break;
+            }
+        }
+        self.progress.clock = Some(work.reading.clock).filter(|clock| *clock != Millis::MIN);
+        self.progress.timestamps = work.reading.timestamps;
+        if slice.records > 0 {
+            self.silence.hear(work.now);
+        }
+        Ok(slice.records)
+    }
+
+    fn read_slice(
+        &mut self,
+        slice: &mut Slice,
+        limit: Offset,
+        graph: &mut Graph,
+        work: &mut Workspace,
+    ) -> Result<(), Fault> {
+        let Self { inlet, partition, buffer, schedule, progress, .. } = self;
+        let Progress { next, upstream, loaded, .. } = progress;
+        match (&*inlet, schedule.zip(inlet.generator())) {
+            (Inlet::Source { entry, .. }, Some((schedule, generator))) => {
+                while let Some(time) = schedule.due(*next).filter(|due| *due <= work.now && *next < limit) {
+                    generate(generator, schedule.sequence(*next), (*next, time), *entry, graph, work)?;
+                    *next = next.next();
+                    if !slice.count(None, work) {
+                        break;
+                    }
+                }
+            }
+            (Inlet::Source { entry, .. }, None) => buffer.read(partition, next, limit, |record| {
+                enter(record, *entry, graph, work).map(|()| slice.count(record.value, work))
+            })?,
+            (Inlet::Repartition(ports), _) => buffer.read(partition, next, limit, |record| {
+                receive(record, ports, (upstream, loaded), graph, work).map(|()| slice.count(record.value, work))
+            })?,
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn enter(record: &WireRecord<'_>, entry: NodeId, graph: &mut Graph, work: &mut Workspace) -> Result<(), Fault> {
+    work.reading.offset = record.offset;
+    work.counters.records_in += 1;
+    graph.push(entry, &Record { original: Some(record), ..Record::default() }, work)
+}
+
+fn generate(
+    generator: &Generator,
+    sequence: i64,
+    (offset, timestamp): (Offset, Millis),
+    entry: NodeId,
+    graph: &mut Graph,
+    work: &mut Workspace,
+) -> Result<(), Fault> {
+    match generator.make(sequence, timestamp) {
+        Ok([key, value]) => {
+            let (key, value, headers) = (key.as_deref(), value.as_deref(), WireHeaders::default());
+            enter(&WireRecord { offset, timestamp, key, value, headers }, entry, graph, work)
+        }
+        Err(error) => {
+            work.reading.offset = offset;
+            graph.reject(entry, &Record { time: timestamp, ..Record::default() }, &error, work)
+        }
+    }
+}
+
+fn receive(
+    wire: &WireRecord<'_>,
+    ports: &[PortPlan],
+    (upstream, loaded): (&mut [Vec<Clock>], &mut Vec<(u8, u32)>),
+    graph: &mut Graph,
+    work: &mut Workspace,
+) -> Result<(), Fault> {
+    work.reading.offset = wire.offset;
+    let stop = |cause: String, work: &Workspace| {
+        let record = Some((work.reading.partition.clone(), wire.offset));
+        Fault::Stop(Box::new(Failure { record, ..Failure::new(cause) }))
+    };
+    let Envelope { port, task, content, order } = Envelope::decode(wire.value).map_err(|cause| stop(cause, work))?;
+    let (Some(plan), Some(clocks)) = (ports.get(usize::from(port)), upstream.get_mut(usize::from(port))) else {
+        return Err(stop(format!("the repartition record is for input {port}, which this step does not have"), work));
+    };
+    // A stage that has grown has senders that this task does not wait for until it is made anew.
+    let sender = clocks.get_mut(task as usize);
+    match content {
+        Content::Clock(clock) => {
+            sender.into_iter().for_each(|known| known.follow(clock));
+            work.budget.reset();
+            Ok(())
+        }
+        Content::Loaded => {
+            if let (Some(_), Err(at)) = (sender, loaded.binary_search(&(port, task))) {
+                loaded.insert(at, (port, task));
+            }
+            work.budget.reset();
+            Ok(())
+        }
+        Content::Handover { step, message } => graph.hand_over(step, wire.key.unwrap_or_default(), message, work),
+        Content::Retired { time, attachment } => {
+            sender.into_iter().for_each(|known| known.idle = false);
+            graph.retire(plan.entry, &Record { key: wire.key, time, attachment, ..Record::default() }, work)
+        }
+        Content::Record(packed) => {
+            sender.into_iter().for_each(|known| known.idle = false);
+            let pushed = packed.unpack((wire.key, wire.headers), order.as_ref(), |record| {
+                work.counters.records_in += 1;
+                graph.push(plan.entry, record, work)
+            });
+            pushed.map_err(|cause| stop(cause, work))?
+        }
+    }
+}

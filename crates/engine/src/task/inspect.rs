@@ -1,0 +1,41 @@
+//! Looking into a task from outside, which changes nothing about its work.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use super::{Failure, Task};
+use crate::operator::Tap;
+use crate::operator::rows::{Page, Selection};
+use crate::state::StateError;
+use anabranch_types::Name;
+
+impl Task {
+    /// Reads committed rows of `step`. With none, it has no rows to show.
+    pub fn query(&mut self, step: &Name, selection: &Selection) -> Result<Option<Page>, Failure> {
+        let Ok(at) = self.stage.states.binary_search(step) else { return Ok(None) };
+        let mut keepers = self.stage.nodes.iter().filter(|node| node.wiring.state == Some(at));
+        let Some(rows) = keepers.find_map(|node| node.operator.browse()) else { return Ok(None) };
+        let committed = self.work.states[at].committed();
+        let read = catch_unwind(AssertUnwindSafe(|| selection.read(rows, committed.state)));
+        Ok(Some(read.map_err(|_| Failure::new("a step panicked while it showed its state"))??))
+    }
+
+    /// How many keys its steps store, their bookkeeping included. It reads them all.
+    pub fn count_stored_keys(&mut self) -> Result<usize, StateError> {
+        const SCAN_KEYS: usize = 4096;
+        let mut count = 0;
+        for state in &mut self.work.states {
+            let mut from = Vec::new();
+            loop {
+                let keys = state.keys(&from, &[u8::MAX], SCAN_KEYS)?;
+                let Some(last) = keys.last() else { break };
+                (count, from) = (count + keys.len(), [last, &[0][..]].concat());
+            }
+        }
+        Ok(count)
+    }
+
+    pub fn set_taps(&mut self, taps: Vec<Arc<Tap>>) {
+        self.work.taps = taps;
+    }
+}

@@ -1,0 +1,339 @@
+//! One partition of a stage. It does no I/O but its store: the caller fetches, commits and tells it the time.
+//!
+//! A task is created, restored from its changelogs, and started. From then on the caller feeds it, lets it work, and
+//! seals its epochs, one in flight at a time. Output, state and progress leave it together, in a [`Sealed`], and only
+//! what is reported committed reaches the disk. If a sealed epoch is not committed, the task must be closed.
+//!
+//! A task that fails holds exactly the work before the record at fault. It can still be sealed, and does nothing else
+//! until [`Task::swap`] gives it another plan.
+
+mod buffer;
+mod changelog;
+mod epoch;
+mod input;
+mod inspect;
+mod loading;
+mod ordering;
+mod pace;
+mod recovery;
+mod report;
+mod restore;
+mod routes;
+mod schemas;
+mod work;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use ordering::{Snapshot, StepQueue, Watched};
+pub use report::TaskReport;
+
+pub use crate::operator::{Counters, Failure};
+
+use crate::definition::Start;
+use crate::operator::table::{GlobalTable, Globals};
+use crate::operator::{Graph, Outbox, Workspace};
+use crate::plan::{Plan, Stage};
+use crate::state::{State, Store};
+use anabranch_types::batch::{Batch, Chunk};
+use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId, Topic, TopicInfo};
+use changelog::Changelog;
+use input::Input;
+use loading::Loading;
+use ordering::Ordering;
+use pace::{Throttle, Waking};
+
+/// Clocks cross a repartition without data at most this often.
+const LONE_CLOCK_INTERVAL_MS: Millis = 1000;
+
+/// What a task is made from.
+pub struct TaskSetup {
+    pub app: Name,
+    pub id: TaskId,
+    pub plan: Arc<Plan>,
+    pub sizing: Arc<Sizing>,
+    pub store: Store,
+    pub globals: Globals,
+    /// Every topic that the task reads or writes, internal ones included.
+    pub topics: BTreeMap<Topic, TopicInfo>,
+}
+
+/// A partition that a task reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TaskInput {
+    /// Its progress is kept under this. A generator's topic is a name that no real topic can have.
+    pub partition: Partition,
+    /// Where to begin if there is no progress.
+    pub start: Start,
+    pub kind: InputKind,
+    /// The [`Progress::table`] of a table's topic. A reset may begin such a topic only at its `start`.
+    pub table: Option<u64>,
+}
+
+impl TaskInput {
+    /// Whether `progress` says where to go on. Not so if it was made while filling another table's state, or none.
+    pub fn goes_on_from(&self, progress: &Progress) -> bool {
+        self.table.is_none() || self.table == progress.table
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputKind {
+    Topic,
+    /// Never fetched. It begins at offset 0.
+    Generator,
+    Repartition,
+}
+
+/// Where an input goes on.
+#[derive(Clone, Debug)]
+pub enum Resume {
+    Committed(Progress),
+    /// There is no progress, and the input's `start` is at this offset.
+    Fresh(Offset),
+}
+
+/// One epoch, to be committed whole or not at all.
+#[derive(Debug)]
+pub struct Sealed {
+    /// Output, repartition and changelog batches. Those of one partition are in order.
+    pub writes: Vec<(Partition, Batch)>,
+    /// Of each input whose progress has changed.
+    pub progress: Vec<(Partition, Progress)>,
+}
+
+/// Inputs and changelogs are known by their position in [`Task::inputs`] and [`Task::changelogs`].
+pub struct Task {
+    internal: InternalTopics,
+    plan: Arc<Plan>,
+    stage: Arc<Stage>,
+    sizing: Arc<Sizing>,
+    inputs: Vec<Input>,
+    loading: Loading,
+    ordering: Ordering,
+    globals: Globals,
+    /// One for each of the workspace's states.
+    changelogs: Vec<Changelog>,
+    graph: Graph,
+    work: Workspace,
+    throttle: Option<Throttle>,
+    waking: Waking,
+    /// The counters as of the last seal.
+    sealed_counters: Counters,
+    /// The input whose turn is next.
+    turn: usize,
+    started: bool,
+    /// Steps have results due, or clocks that they have not been told.
+    behind: bool,
+    in_flight: bool,
+    /// The bytes that sealing a large epoch last wrote, for each byte of state that it had changed.
+    seal_yield: f64,
+    /// No more work is done before a seal: something was skipped that a replay would meet again, or one was cut short.
+    awaits_seal: bool,
+    failure: Option<Failure>,
+}
+
+impl Task {
+    /// Opens the task's local state.
+    pub fn create(setup: TaskSetup) -> Result<Self, Failure> {
+        let TaskSetup { app, id, plan, sizing, store, globals, topics } = setup;
+        plan.check_alignment(&sizing).map_err(Failure::new)?;
+        let (internal, stage) = (InternalTopics::of(&app), stage_of(&plan, &id)?);
+        let mut work = Workspace::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
+        work.lone_clock_interval = LONE_CLOCK_INTERVAL_MS;
+        let mut changelogs = Vec::new();
+        for step in &stage.states {
+            let topic = internal.changelog(&id.topology, step);
+            let info = info_of(&topics, &topic)?;
+            work.states.push(State::open(&store, (id.topology.clone(), step.clone(), id.partition), info.id)?);
+            work.max_changelog_bytes = work.max_changelog_bytes.min(info.max_batch_bytes);
+            changelogs.push(Changelog { partition: Partition::new(&topic, id.partition), info });
+        }
+        let inputs = Input::all_of(&plan, &stage, &id, &sizing, &internal, &topics)?;
+        work.globals = globals_of(&plan, &stage, &globals);
+        Ok(Self {
+            loading: Loading::new(&plan, &stage, &inputs, &globals),
+            ordering: Ordering::default(),
+            globals,
+            throttle: Throttle::of(&plan, &sizing),
+            waking: Waking::default(),
+            internal,
+            plan,
+            stage,
+            sizing,
+            inputs,
+            changelogs,
+            graph: Graph::default(),
+            work,
+            sealed_counters: Counters::default(),
+            turn: 0,
+            started: false,
+            behind: false,
+            in_flight: false,
+            seal_yield: 0.0,
+            awaits_seal: false,
+            failure: None,
+        })
+    }
+
+    pub fn id(&self) -> &TaskId {
+        &self.work.task
+    }
+
+    pub fn inputs(&self) -> Vec<TaskInput> {
+        self.inputs.iter().map(Input::describe).collect()
+    }
+
+    /// Begins to run, with one `Resume` for each input. What goes wrong from here on shows in [`Task::failure`].
+    pub fn start(&mut self, resumes: Vec<Resume>, now: Millis) {
+        (self.started, self.work.now) = (true, now);
+        self.plan_ordering();
+        self.work.is_new = resumes.iter().all(|resume| matches!(resume, Resume::Fresh(_)));
+        match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
+            Ok(()) => self.guard(Self::rewind),
+            Err(failure) => self.failure = Some(failure),
+        }
+    }
+
+    /// The offset to fetch `input` from, if the task has room for more of it.
+    pub fn wanted(&self, input: usize) -> Option<Offset> {
+        self.inputs[input].wanted().filter(|_| self.is_running())
+    }
+
+    /// Whether a chunk has told where `input` ends. Until then a fetch must not wait, or an empty partition would
+    /// never be seen to be idle.
+    pub fn knows_end(&self, input: usize) -> bool {
+        self.inputs[input].lag().is_some()
+    }
+
+    /// Hands over a fetched chunk. One that does not start at the offset last wanted is ignored.
+    pub fn feed(&mut self, input: usize, chunk: Chunk, now: Millis) {
+        self.work.now = now;
+        self.expire_schemas(now);
+        if let Err(failure) = self.inputs[input].feed(chunk) {
+            self.abandon(failure);
+        }
+    }
+
+    /// The first offset of `input` that has not been processed.
+    pub fn position(&self, input: usize) -> Offset {
+        self.inputs[input].progress.next
+    }
+
+    /// Goes on with another revision of the same layout, and clears a failure. Work that was not sealed is done again.
+    pub fn swap(&mut self, plan: Arc<Plan>, topics: &BTreeMap<Topic, TopicInfo>, now: Millis) -> Result<(), Failure> {
+        if plan.layout_id() != self.plan.layout_id() {
+            return Err(Failure::new("a running task cannot change its layout"));
+        }
+        plan.check_alignment(&self.sizing).map_err(Failure::new)?;
+        let stage = stage_of(&plan, self.id())?;
+        self.work.outbox = outbox(&plan, &stage, &self.internal, topics)?;
+        (self.work.policy, self.work.now) = (stage.policy, now);
+        self.inputs.iter_mut().for_each(|input| input.replan(&stage, now));
+        self.throttle = Throttle::of(&plan, &self.sizing);
+        self.loading = Loading::new(&plan, &stage, &self.inputs, &self.globals);
+        self.work.globals = globals_of(&plan, &stage, &self.globals);
+        (self.plan, self.stage) = (plan, stage);
+        self.plan_ordering();
+        self.sealed_counters.emitted.clear();
+        self.work.schemas.refresh();
+        if self.started {
+            self.failure = self.inputs.iter().find_map(|input| input.check_topic().err());
+            self.guard(Self::rewind);
+        }
+        Ok(())
+    }
+
+    /// Why the task has stopped, if it has. One that waits for a schema has not.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_ref().filter(|failure| failure.unknown_topic.is_none() && failure.awaited.is_none())
+    }
+
+    /// Whether all input, as far as it is known to go, is processed and committed.
+    pub fn is_settled(&self) -> bool {
+        self.is_at_rest() && !self.has_waiting() && self.inputs.iter().all(Input::is_exhausted)
+    }
+
+    /// Whether it is settled, or has committed all that it can do until another task goes on.
+    pub fn is_blocked_or_settled(&self) -> bool {
+        let is_held = |at: usize| !self.may_read(at) || self.is_stopped(at);
+        self.is_at_rest()
+            && (self.snapshot_due_at().is_none() || self.has_asked_in_vain())
+            && self.inputs.iter().enumerate().all(|(at, input)| input.is_exhausted() || is_held(at))
+    }
+
+    fn is_at_rest(&self) -> bool {
+        self.is_running()
+            && !(self.behind || self.in_flight || self.has_unsealed())
+            && self.graph.flush_at().or(self.waking.until()).is_none()
+            && self.due_announcement().is_none()
+    }
+
+    /// Sets the memory of each of the task's states.
+    pub fn set_cache_bytes(&mut self, bytes: usize) {
+        self.work.states.iter_mut().for_each(|state| state.set_memory_bytes(bytes));
+    }
+
+    /// Has each state write to the disk once this much waits for it.
+    pub fn set_write_bytes(&mut self, bytes: usize) {
+        self.work.states.iter_mut().for_each(|state| state.set_write_bytes(bytes));
+    }
+
+    /// Roughly the memory that each of its states takes.
+    pub fn state_bytes(&self) -> impl Iterator<Item = usize> {
+        self.work.states.iter().map(State::used_bytes)
+    }
+
+    /// Discards buffered records and all that is not committed, and puts committed state on disk.
+    ///
+    /// Dropping a task is as safe, and so is an error here: the next start only has more to restore.
+    pub fn close(mut self) -> Result<(), Failure> {
+        Ok(self.work.states.iter_mut().try_for_each(State::write)?)
+    }
+
+    /// Prepares for a run in memory, whose wall clock stands still: nothing is paced, and generators are fed.
+    pub fn run_unpaced(&mut self) {
+        (self.throttle, self.work.lone_clock_interval) = (None, 0);
+        // A caller that pushes one source after another could not let a slower one catch up.
+        self.set_max_lead_bytes(usize::MAX);
+        self.inputs.iter_mut().for_each(Input::expect_feeding);
+    }
+
+    /// Logs no more warnings about bad or late records. They are still counted.
+    pub fn mute_warnings(&mut self) {
+        self.work.quiet_until = Millis::MAX;
+    }
+
+    /// Declares that a source's partition has no more than was fed, so that its clock then passes every time.
+    pub fn end_input(&mut self, input: usize) {
+        self.inputs[input].end();
+        self.behind = true;
+    }
+
+    fn is_running(&self) -> bool {
+        self.started && self.failure.is_none()
+    }
+}
+
+fn stage_of(plan: &Plan, id: &TaskId) -> Result<Arc<Stage>, Failure> {
+    plan.stage(&id.stage).cloned().ok_or_else(|| Failure::new(format!("the topology has no stage `{}`", id.stage)))
+}
+
+fn globals_of(plan: &Plan, stage: &Stage, globals: &Globals) -> Vec<Option<Arc<GlobalTable>>> {
+    plan.globals().iter().enumerate().map(|(at, spec)| stage.globals.contains(&at).then(|| globals.get(spec))).collect()
+}
+
+fn info_of(topics: &BTreeMap<Topic, TopicInfo>, topic: &Topic) -> Result<TopicInfo, Failure> {
+    topics.get(topic).cloned().ok_or_else(|| Failure::new(format!("topic `{topic}` does not exist")))
+}
+
+fn outbox(
+    plan: &Plan,
+    stage: &Stage,
+    internal: &InternalTopics,
+    topics: &BTreeMap<Topic, TopicInfo>,
+) -> Result<Outbox, Failure> {
+    let names = stage.targets.iter().map(|target| target.topic(internal, plan.name()));
+    let outputs = names.map(|topic| info_of(topics, &topic).map(|info| (topic, info)));
+    Ok(Outbox::new(outputs.collect::<Result<Vec<_>, _>>()?, plan.compression()))
+}

@@ -1,0 +1,276 @@
+//! Event-time order across partitions, for the steps whose result depends on it.
+//!
+//! Records wait in front of such a step (see [`Reorder`](crate::operator::Reorder)) for as long as another partition
+//! has unread records that could come before them. A task cannot learn that from its own input: a task that has failed,
+//! or has no definition yet, sends nothing, and what it said last may be out of date. So the task asks its caller for a
+//! [`Snapshot`] of the log, which shows where each partition ends and how far the topology has committed it. A silent
+//! partition then costs no messages, and holds nobody for longer than one snapshot takes.
+//!
+//! An input that leads to such a step is read only as far as the last snapshot saw it.
+
+mod lead;
+mod merge;
+mod setup;
+mod snapshot;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+pub use snapshot::{Snapshot, Watched};
+
+use super::Task;
+use anabranch_types::{Millis, Name, Offset, OrderKey, Partition};
+use lead::{Lead, MAX_LEAD_BYTES};
+use merge::Merge;
+
+/// The pause between two snapshots while records wait. It doubles while nothing changes.
+const FIRST_PAUSE_MS: Millis = 4;
+const MAX_PAUSE_MS: Millis = 250;
+/// The same while the task has other work, so that nobody waits for the answer.
+const BUSY_PAUSE_MS: Millis = 50;
+/// A partition that holds records back for this long without moving is worth telling of.
+const STALLED_MS: Millis = 1000;
+
+pub struct Ordering {
+    watched: Arc<[Watched]>,
+    merges: Vec<Merge>,
+    leads: Vec<Lead>,
+    loads: Vec<Load>,
+    max_lead_bytes: usize,
+    last: Option<Snapshot>,
+    /// When the last snapshot came, or failed to.
+    answered_at: Millis,
+    has_failed: bool,
+    pause: Millis,
+    /// For each merge, since when the partition that it waits for has not moved.
+    unmoved_since: Vec<Millis>,
+    /// While the layout is on its way out: the steps that must take all the records that wait for them.
+    drained_steps: Option<BTreeSet<Name>>,
+}
+
+/// An input whose records pass a queue on their way to a table that is looked up.
+struct Load {
+    input: usize,
+    state: usize,
+    /// Once the input is loaded: no record that it held then has a higher key.
+    highest: Option<OrderKey>,
+}
+
+/// The records that wait for one step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StepQueue {
+    pub step: Name,
+    pub waiting: u64,
+    /// The partition whose unread records they wait for.
+    pub waits_for: Option<Partition>,
+    /// That partition is not being read.
+    pub is_stalled: bool,
+}
+
+impl Default for Ordering {
+    fn default() -> Self {
+        let (watched, merges, leads, loads, unmoved_since) = Default::default();
+        Self {
+            watched,
+            merges,
+            leads,
+            loads,
+            unmoved_since,
+            max_lead_bytes: MAX_LEAD_BYTES,
+            last: None,
+            answered_at: Millis::MIN,
+            has_failed: false,
+            pause: FIRST_PAUSE_MS,
+            drained_steps: None,
+        }
+    }
+}
+
+impl Ordering {
+    pub fn seal(&mut self) {
+        self.merges.iter_mut().for_each(Merge::seal);
+    }
+
+    pub fn rewind(&mut self) {
+        self.merges.iter_mut().for_each(Merge::rewind);
+        self.leads.iter_mut().for_each(Lead::rewind);
+        self.loads.iter_mut().for_each(|load| load.highest = None);
+    }
+}
+
+impl Task {
+    /// The partitions that a [`Snapshot`] must cover. They change with the plan.
+    pub fn watched(&self) -> &Arc<[Watched]> {
+        &self.ordering.watched
+    }
+
+    /// The wall-clock time from which the task needs a new snapshot, if it needs one. It may be long past.
+    pub fn snapshot_due_at(&self) -> Option<Millis> {
+        let ordering = &self.ordering;
+        if ordering.watched.is_empty() || ordering.drained_steps.is_some() || !self.is_running() {
+            return None;
+        }
+        let seen_end = |watched: usize| ordering.last.as_ref().map_or(Offset(0), |last| last.ends[watched]);
+        let has_news = ordering.merges.iter().flat_map(|merge| &merge.local).any(|local| {
+            let input = &self.inputs[local.input];
+            input.readable_at().is_some() && input.progress.next >= seen_end(local.watched)
+        });
+        let is_far_ahead = ordering.leads.iter().any(|lead| lead.bytes() > ordering.max_lead_bytes / 2);
+        let pause = match () {
+            // Only a log that disagrees with itself makes a second snapshot like the first, but it must not spin us.
+            () if has_news && !ordering.has_failed => ordering.pause - FIRST_PAUSE_MS,
+            () if !(has_news || is_far_ahead || self.has_waiting()) => return None,
+            () if self.is_ready(self.work.now) => ordering.pause.max(BUSY_PAUSE_MS),
+            () => ordering.pause,
+        };
+        Some(ordering.answered_at.saturating_add(pause))
+    }
+
+    /// Takes a snapshot of [`Task::watched`], or None if the log gave none. Returns whether it is like the last.
+    pub fn observe(&mut self, snapshot: Option<Snapshot>, now: Millis) -> bool {
+        let Self { ordering, inputs, work, .. } = self;
+        let is_same = snapshot.is_none() || snapshot == ordering.last;
+        ordering.pause = if is_same { (2 * ordering.pause).min(MAX_PAUSE_MS) } else { FIRST_PAUSE_MS };
+        (ordering.answered_at, ordering.has_failed, work.now) = (now, snapshot.is_none(), now);
+        let Some(snapshot) = snapshot else { return is_same };
+
+        let position = |input: usize| inputs[input].progress.next;
+        ordering.unmoved_since.resize(ordering.merges.len(), now);
+        for (merge, since) in ordering.merges.iter_mut().zip(&mut ordering.unmoved_since) {
+            let waited_for = merge.waits_for;
+            merge.observe(&snapshot, &ordering.watched, &work.reorders[merge.state], position);
+            let is_unmoved =
+                |at: usize| ordering.last.as_ref().is_some_and(|last| last.progress[at] == snapshot.progress[at]);
+            if merge.waits_for != waited_for || !merge.waits_for.is_some_and(is_unmoved) {
+                *since = now;
+            }
+            self.behind |= merge.due(position).is_some();
+        }
+        ordering.leads.iter_mut().for_each(|lead| lead.observe(&snapshot, &ordering.watched));
+        ordering.last = Some(snapshot);
+        is_same
+    }
+
+    /// Prepares for another layout. Sources stop meanwhile, so nothing can wait for them: the records of the
+    /// `drained_steps` go on, and those of the others stay in their state for the next layout.
+    pub fn drain(&mut self, drained_steps: Option<&BTreeSet<Name>>) {
+        if self.ordering.drained_steps.as_ref() != drained_steps {
+            self.ordering.drained_steps = drained_steps.cloned();
+            self.behind |= !self.ordering.merges.is_empty();
+        }
+    }
+
+    /// Sets how much a source partition may send past the slowest that it is merged with.
+    pub fn set_max_lead_bytes(&mut self, bytes: usize) {
+        self.ordering.max_lead_bytes = bytes;
+    }
+
+    /// Whether records or a clock wait for other partitions.
+    pub(super) fn has_waiting(&self) -> bool {
+        self.ordering.merges.iter().any(|merge| self.work.reorders[merge.state].wanted.is_some())
+    }
+
+    /// Whether the last snapshot changed nothing, so that only other tasks can end the wait.
+    pub(super) fn has_asked_in_vain(&self) -> bool {
+        self.ordering.pause > FIRST_PAUSE_MS
+    }
+
+    /// The offset before which `input` must stop for now, if there is one.
+    pub(super) fn stop_of(&self, input: usize) -> Option<Offset> {
+        let ordering = &self.ordering;
+        let is_ahead = ordering.leads.iter().any(|lead| lead.input == input && lead.bytes() >= ordering.max_lead_bytes);
+        let stops = ordering.merges.iter().filter_map(|merge| {
+            let local = merge.local.iter().find(|local| local.input == input)?;
+            let seen_end = ordering.last.as_ref().map_or(Offset(0), |last| last.ends[local.watched]);
+            Some(merge.stop_of(input).unwrap_or(seen_end))
+        });
+        let stop = if is_ahead { Some(self.inputs[input].progress.next) } else { stops.min() };
+        // The partitions that a table would wait for may themselves be waiting until it is loaded.
+        stop.filter(|_| ordering.drained_steps.is_none() && !self.is_being_loaded(input))
+    }
+
+    /// Notes that reading `input` has produced `bytes`.
+    pub(super) fn note_produced(&mut self, input: usize, bytes: usize) {
+        let Ordering { leads, max_lead_bytes, .. } = &mut self.ordering;
+        if let Some(lead) = leads.iter_mut().find(|lead| lead.input == input) {
+            let own = &self.inputs[input];
+            lead.add(snapshot::next_key(&own.progress, lead.rank, own.partition()), bytes, *max_lead_bytes);
+            // The others cannot catch up with a position that they have not seen.
+            self.awaits_seal |= lead.bytes() >= *max_lead_bytes;
+        }
+    }
+
+    /// Tells each queue which records may leave. Returns, for each, how many bounds that uses.
+    pub(super) fn set_limits(&mut self) -> Vec<usize> {
+        let Self { ordering, inputs, work, stage, .. } = self;
+        let set = |merge: &Merge| {
+            let is_drained = ordering.drained_steps.as_ref().map(|steps| steps.contains(&stage.states[merge.state]));
+            let (count, limit) = match is_drained {
+                None => merge.due(|input| inputs[input].progress.next).unzip(),
+                Some(is_drained) => {
+                    let is_read = |input: &usize| inputs[*input].readable_at().is_none();
+                    let has_all = merge.local.iter().all(|local| local.is_source || is_read(&local.input));
+                    (None, (is_drained && has_all).then_some(OrderKey::LAST))
+                }
+            };
+            work.reorders[merge.state].limit = limit;
+            count.unwrap_or(0)
+        };
+        ordering.merges.iter().map(set).collect()
+    }
+
+    /// Follows a pass through the steps, with what [`Self::set_limits`] gave before it.
+    pub(super) fn note_released(&mut self, bounds: Vec<usize>) {
+        let Self { ordering, inputs, work, stage, graph, behind, loading, .. } = self;
+        if !*behind {
+            ordering.merges.iter_mut().zip(bounds).for_each(|(merge, count)| merge.use_up(count));
+        }
+        for load in ordering.loads.iter_mut().filter(|load| load.highest != Some(OrderKey::FIRST)) {
+            let range = work.reorders[load.state].range;
+            if load.highest.is_none() && inputs[load.input].is_loaded() {
+                load.highest = Some(range.map_or(OrderKey::FIRST, |(_, highest)| highest.next()));
+            }
+            if load.highest.is_some_and(|highest| range.is_none_or(|(first, _)| first >= highest)) {
+                load.highest = Some(OrderKey::FIRST);
+                loading.ran_dry(load.input);
+                *behind = true;
+            }
+        }
+
+        // Other tasks read both from the progress of whichever input they watch.
+        let held = stage.ordered_senders.iter().filter_map(|(id, node)| Some((id.clone(), graph.held(*node)?)));
+        let waiting = stage.states.iter().cloned().zip(work.reorders.iter().map(|queue| queue.waiting));
+        let (held, waiting): (Vec<_>, Vec<_>) = (held.collect(), waiting.filter(|(_, count)| *count > 0).collect());
+        for input in inputs {
+            input.progress.held.clone_from(&held);
+            input.progress.waiting.clone_from(&waiting);
+        }
+    }
+
+    /// Whether `input` is loaded, and what it held then has passed every queue on its way to a table.
+    ///
+    /// A queue does not count if `waiting` leads to it too, since its records could be waiting for that very input.
+    pub(super) fn has_loaded(&self, input: usize, waiting: Option<&anabranch_types::Input>) -> bool {
+        let feeds = |load: &Load| {
+            let upstream = self.plan.upstreams().iter().find(|it| it.step == self.stage.states[load.state]);
+            upstream
+                .zip(waiting)
+                .is_some_and(|(it, waiting)| it.remote.iter().chain([&it.local]).any(|level| level.contains(waiting)))
+        };
+        let mut loads = self.ordering.loads.iter().filter(|load| load.input == input);
+        self.inputs[input].is_loaded() && loads.all(|load| load.highest == Some(OrderKey::FIRST) || feeds(load))
+    }
+
+    pub(super) fn queues(&self) -> Vec<StepQueue> {
+        let Ordering { merges, watched, unmoved_since, answered_at, .. } = &self.ordering;
+        let describe = |(at, merge): (usize, &Merge)| {
+            let queue = &self.work.reorders[merge.state];
+            let waits_for = merge.waits_for.filter(|_| queue.wanted.is_some()).map(|at| watched[at].partition.clone());
+            let is_unmoved =
+                unmoved_since.get(at).is_some_and(|since| answered_at.saturating_sub(*since) >= STALLED_MS);
+            let step = self.stage.states[merge.state].clone();
+            StepQueue { step, waiting: queue.waiting, is_stalled: waits_for.is_some() && is_unmoved, waits_for }
+        };
+        merges.iter().enumerate().map(describe).collect()
+    }
+}

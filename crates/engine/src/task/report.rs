@@ -1,0 +1,61 @@
+//! What status shows of a task.
+
+use std::collections::BTreeMap;
+
+use super::input::Input;
+use super::{Counters, StepQueue, Task};
+use crate::state::State;
+use anabranch_types::{Millis, Name};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TaskReport {
+    /// Late records are counted where they are read, which may be a stage before their step's.
+    pub counters: Counters,
+    /// Of each step that uses time.
+    pub clocks: Vec<StepClock>,
+    /// Of each step that merges partitions in event-time order.
+    pub queues: Vec<StepQueue>,
+    /// Of its sources' partitions that are not idle, the one with the lowest clock.
+    pub slowest_input: Option<String>,
+    /// The records that have left each source, step and flow.
+    pub emitted: BTreeMap<String, u64>,
+    /// Of each step's state.
+    pub memory_bytes: Vec<(Name, usize)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StepClock {
+    pub step: Name,
+    /// None before it has heard from everything that feeds it.
+    pub time: Option<Millis>,
+    /// The partition or the upstream task that is furthest behind. None if all are idle.
+    pub held_by: Option<String>,
+}
+
+impl Task {
+    pub fn report(&self) -> TaskReport {
+        let clocks = self.stage.timed_steps.iter().map(|(step, id)| {
+            let holder = self.graph.slowest_entry(*id).and_then(|entry| {
+                self.inputs.iter().filter_map(|input| input.holder_of(entry, &self.id().topology)).min()
+            });
+            StepClock {
+                step: step.clone(),
+                time: self.graph.clock(*id).reached(),
+                held_by: holder.map(|(_, name)| name),
+            }
+        });
+        let nodes = self.stage.nodes.iter().zip(&self.work.counters.emitted);
+        let emitted = nodes.flat_map(|(node, count)| node.wiring.points.iter().map(|point| (point.clone(), *count)));
+        let memory_bytes = self.stage.states.iter().cloned().zip(self.work.states.iter().map(State::used_bytes));
+        let (counters, clocks) = (self.work.counters.clone(), clocks.collect());
+        let slowest_input = self.inputs.iter().filter_map(Input::source_clock).min().map(|(_, partition)| partition);
+        TaskReport {
+            counters,
+            clocks,
+            queues: self.queues(),
+            slowest_input,
+            emitted: emitted.collect(),
+            memory_bytes: memory_bytes.collect(),
+        }
+    }
+}

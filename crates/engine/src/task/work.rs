@@ -1,0 +1,119 @@
+//! One slice of work: some records of one input, then whatever the clocks have made due.
+
+use super::Task;
+use super::input::Input;
+use crate::operator::{Fault, NodeId};
+use crate::state::State;
+use anabranch_types::{Clock, Millis};
+
+pub(super) const SLICE_RECORDS: usize = 1024;
+pub(super) const SLICE_RESULTS: usize = 1024;
+
+impl Task {
+    /// Whether `work` has something to do.
+    pub fn is_ready(&self, now: Millis) -> bool {
+        self.wake_at().is_some_and(|at| at <= now)
+    }
+
+    /// The wall-clock time from which the task is ready even if it is fed nothing more. It may be long past.
+    pub fn wake_at(&self) -> Option<Millis> {
+        if !self.is_running() || self.awaits_seal && self.has_unsealed() {
+            return None;
+        }
+        if let Some(at) = self.globals_due_at() {
+            return Some(at);
+        }
+        if self.behind || self.due_announcement().is_some() {
+            return Some(Millis::MIN);
+        }
+        let reads = (0..self.inputs.len()).filter_map(|input| self.readable_at(input));
+        let ticks = self.inputs.iter().filter(|_| self.stage.uses_time).filter_map(Input::tick_at);
+        reads.chain(ticks).chain(self.waking.until()).chain(self.graph.flush_at()).chain(self.placement_due_at()).min()
+    }
+
+    /// Does one bounded slice of work.
+    pub fn work(&mut self, now: Millis) {
+        if !self.is_running() {
+            return;
+        }
+        self.work.now = now;
+        if self.globals_due_at().is_some() {
+            return;
+        }
+        self.guard(|task| {
+            // Results that are due go before more input, so that they cannot pile up.
+            if !task.behind
+                && let Err(fault) = task.read(SLICE_RECORDS)
+            {
+                return task.recover_record(fault);
+            }
+            let flush = task.graph.flush_at().is_some_and(|at| at <= now) || task.due_announcement().is_some();
+            match task.advance(SLICE_RESULTS, flush) {
+                Ok(()) => task.announce(),
+                Err(fault) => task.recover_result(fault),
+            }
+        });
+    }
+
+    /// Processes up to `max_records` of one input. Returns false if none could be read.
+    pub(super) fn read(&mut self, max_records: usize) -> Result<bool, Fault> {
+        let Some(chosen) = self.choose_input() else { return Ok(false) };
+        self.turn = chosen + 1;
+        let (stop, size_bytes) = (self.stop_of(chosen), self.work.size_bytes());
+        let input = &mut self.inputs[chosen];
+        let mut throttle = self.throttle.as_mut().filter(|_| input.is_source() && !self.work.replaying);
+        let allowed = throttle.as_mut().map_or(max_records, |throttle| throttle.allowance(self.work.now));
+        let records = input.read(allowed.min(max_records), stop, &mut self.graph, &mut self.work)?;
+        if let Some(throttle) = throttle {
+            throttle.spend(records);
+        }
+        if input.readable_at().is_none() {
+            self.loading.ran_dry(chosen);
+        }
+        self.note_produced(chosen, self.work.size_bytes().saturating_sub(size_bytes));
+        Ok(true)
+    }
+
+    /// Inputs that have records take turns, but give way to the tables that they look up.
+    fn choose_input(&self) -> Option<usize> {
+        let count = self.inputs.len();
+        let is_readable = |at: usize| self.readable_at(at).is_some_and(|at| at <= self.work.now);
+        (0..count)
+            .map(|step| (self.turn + step) % count)
+            .find(|at| is_readable(*at) && !self.before(*at).any(is_readable))
+    }
+
+    fn readable_at(&self, at: usize) -> Option<Millis> {
+        let input = (self.may_read(at) && !self.is_stopped(at)).then_some(&self.inputs[at])?;
+        let throttle = self.throttle.as_ref().filter(|_| input.is_source() && !self.work.replaying);
+        Some(input.readable_at()?.max(throttle.map_or(Millis::MIN, |throttle| throttle.open_at())))
+    }
+
+    /// Whether `input` has been read as far as event-time order allows for now.
+    pub(super) fn is_stopped(&self, input: usize) -> bool {
+        self.stop_of(input).is_some_and(|stop| self.inputs[input].progress.next >= stop)
+    }
+
+    /// Carries the inputs' clocks through the steps, which may emit `turns` results.
+    pub(super) fn advance(&mut self, turns: usize, flush: bool) -> Result<(), Fault> {
+        let flush = std::mem::take(&mut self.loading.needs_flush) || flush;
+        let bounds = self.set_limits();
+        let Self { inputs, graph, work, stage, waking, .. } = self;
+        inputs.iter_mut().for_each(|input| input.observe_silence(work.now, graph));
+        let is_waking = stage.uses_time && waking.observe(inputs.iter().flat_map(Input::idleness), work.now);
+        let entry_clock = |entry: NodeId| {
+            inputs.iter().map(|input| input.clock_of(entry, is_waking)).fold(Clock::ABSENT, Clock::merge)
+        };
+        work.turns = turns;
+        self.behind = !graph.advance(entry_clock, flush, work)?;
+        work.states.iter_mut().for_each(State::trim);
+
+        if let Some(first) = inputs.first_mut() {
+            let reached = stage.kept_clocks.iter().filter_map(|(name, id)| Some((name, graph.clock(*id).reached()?)));
+            first.progress.steps.clear();
+            first.progress.steps.extend(reached.map(|(name, time)| (name.clone(), time)));
+        }
+        self.note_released(bounds);
+        Ok(())
+    }
+}

@@ -1,0 +1,164 @@
+//! The board as status shows it.
+
+use std::collections::BTreeMap;
+
+use super::{Board, Desk, Grant, Life};
+use crate::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
+use anabranch_coordination::{Entry, Role, TaskKey};
+use anabranch_types::{Name, TaskId};
+
+fn stalled_step(task: &TaskStatus) -> Option<String> {
+    let (id, step) = task.steps.iter().find(|(_, step)| step.is_stalled)?;
+    Some(format!("`{id}` waits for {}, which has unread records and is not being read", step.held_by.as_ref()?))
+}
+
+impl Board {
+    pub fn status(&self) -> Status {
+        let mut tasks: BTreeMap<&Name, BTreeMap<&TaskId, TaskStatus>> = BTreeMap::new();
+        let removed = self.entries.iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);
+        tasks.extend(self.known.keys().chain(self.retired.keys()).chain(removed).map(|name| (name, BTreeMap::new())));
+        for (worker, desk) in (0..).zip(&self.desks) {
+            for (task, grant) in &desk.assigned {
+                let status = TaskStatus { worker, ..self.task_status(desk, *task, grant) };
+                tasks.entry(&grant.id.topology).or_default().insert(&grant.id, status);
+            }
+        }
+        let topology =
+            |(name, tasks): (&Name, BTreeMap<_, _>)| self.topology_status(name, tasks.into_values().collect());
+        Status {
+            instance: self.config.name.clone(),
+            app: self.config.app.to_string(),
+            process: self.config.process.to_string(),
+            url: self.config.url.clone(),
+            ready: self.is_ready(),
+            leader: self.leads(),
+            workers: self.config.workers,
+            generation: self.generation(),
+            rebalances_requested: self.rebalances_requested,
+            topologies: tasks.into_iter().map(topology).collect(),
+            rejected: Vec::new(),
+            troubles: self.journal.troubles(),
+        }
+    }
+
+    /// Whether every worker is a member of the group. A rebalance does not interrupt that.
+    pub fn is_ready(&self) -> bool {
+        self.life == Life::Working && self.desks.iter().all(|desk| desk.has_been_answered)
+    }
+
+    /// Whether each active task here has nothing left to do, or cannot do it.
+    pub fn is_quiet(&self) -> bool {
+        let mut live =
+            self.desks.iter().flat_map(|desk| desk.assigned.iter().map(|(task, grant)| (grant, desk.live.get(task))));
+        live.all(|(grant, live)| match live {
+            _ if grant.role != Role::Active => true,
+            Some(live) => live.view.is_settled,
+            None => self.plan_for(grant).is_none(),
+        })
+    }
+
+    /// Each task that a worker has open and could commit for: with the generation it would name, and whether it is active.
+    pub fn open_tasks(&self) -> Vec<(i32, std::sync::Arc<Grant>, bool)> {
+        let members = self.desks.iter().filter_map(|desk| Some((desk, desk.membership.as_ref()?.generation)));
+        let open = members.flat_map(|(desk, generation)| {
+            let current = desk.live.values().filter(|live| live.tenure == desk.tenure);
+            current.map(move |live| (generation, live.grant.clone(), live.is_active))
+        });
+        open.collect()
+    }
+
+    /// Each task that the workers were granted, with the worker that has it.
+    pub fn granted(&self) -> Vec<(String, u16, Role)> {
+        let grants = (0..).zip(&self.desks).flat_map(|(at, desk)| desk.assigned.values().map(move |grant| (at, grant)));
+        grants.map(|(worker, grant)| (grant.id.to_string(), worker, grant.role)).collect()
+    }
+
+    fn task_status(&self, desk: &Desk, task: TaskKey, grant: &Grant) -> TaskStatus {
+        let role = match grant.role {
+            Role::Active => TaskRole::Active,
+            Role::Standby | Role::Heir => TaskRole::Standby,
+            Role::Warmup => TaskRole::Warmup,
+        };
+        let seen = match desk.live.get(&task) {
+            Some(live) => live.view.status.clone(),
+            None if self.plan_for(grant).is_some() => TaskStatus::default(),
+            None => TaskStatus { state: TaskState::Parked, ..TaskStatus::default() },
+        };
+        let mut status = TaskStatus { id: grant.id.to_string(), role, ..seen };
+        if role == TaskRole::Active {
+            let spans = desk.live.get(&task).map_or(&[][..], |live| &live.view.spans);
+            self.add_lag(&mut status, task, grant, spans);
+        }
+        status
+    }
+
+    fn topology_status(&self, name: &Name, tasks: Vec<TaskStatus>) -> TopologyStatus {
+        let (plan, entry) = (self.plan(name), self.entries.get(name));
+        let layout = plan.map(|plan| plan.layout_id()).or(entry.map(|entry| entry.wanted()));
+        let (state, why) = self.state_of(name, entry.map(|entry| &**entry), &tasks);
+        let is_error = matches!(state, TopologyState::Failed | TopologyState::Waiting);
+        let (error, reason) = if is_error { (why, None) } else { (None, why) };
+        TopologyStatus {
+            name: name.to_string(),
+            state,
+            revision: plan.map(|plan| plan.revision().to_string()),
+            layout: layout.map(|layout| layout.to_string()).unwrap_or_default(),
+            lag: tasks.iter().map(|task| task.lag).sum::<u64>() + self.unplaced_lag(name),
+            error,
+            reason,
+            tasks,
+        }
+    }
+
+    fn state_of(&self, name: &Name, entry: Option<&Entry>, tasks: &[TaskStatus]) -> (TopologyState, Option<String>) {
+        use TopologyState::{Failed, Outdated, Parked, Paused, Removed, Running, Starting, Waiting};
+        let Some(known) = self.known.get(name) else {
+            return match entry.filter(|_| !tasks.is_empty()) {
+                Some(entry) => (Parked, Some(format!("no file here defines it with layout {}", entry.layout))),
+                None => (Removed, None),
+            };
+        };
+        if let Some(topic) = &known.missing {
+            return (Waiting, Some(format!("topic `{topic}` does not exist")));
+        }
+        let layout = known.plan.layout_id();
+        let failed = tasks.iter().find(|task| task.state == TaskState::Failed);
+        let failure = failed.map(|task| format!("{}: {}", task.id, task.error.as_deref().unwrap_or_default()));
+        if let Some(lost) = entry.and_then(|entry| entry.refused.get(&layout)) {
+            let lost: Vec<_> = lost.iter().map(|(step, why)| format!("`{step}` ({why})")).collect();
+            let ways_out = "put the file back that the cluster ran, or set `on_state_loss: allow`";
+            return (Outdated, Some(format!("this file would lose the state of {}; {ways_out}", lost.join(" and "))));
+        }
+        if entry.and_then(|entry| entry.next.as_ref()).is_some_and(|next| next.is_stalled) {
+            let cause = failure.unwrap_or_else(|| "no task is reading them".into());
+            let why = format!(
+                "the new layout waits for the old one to drain its repartition topics ({cause}). Put the old layout \
+                 back with the cause mended, or give up the unread records with `on_state_loss: allow`"
+            );
+            return (Failed, Some(why));
+        }
+        if failure.is_some() {
+            return (Failed, failure);
+        }
+        let is_placed = |entry: &&Entry| known.arrival.is_some() && entry.seen.contains(&layout);
+        let Some(entry) = entry.filter(is_placed) else { return (Starting, Some("waits for a rebalance".into())) };
+        let is_opening = |task: &&TaskStatus| task.role == TaskRole::Active && task.state < TaskState::Running;
+        match tasks.iter().find(is_opening) {
+            // While a pause holds a change of layout back, no other file would help.
+            _ if entry.wanted() != layout && !(entry.controls.paused && entry.next.is_some()) => {
+                (Outdated, Some(format!("the file here has layout {layout}, and the cluster runs {}", entry.wanted())))
+            }
+            _ if entry.controls.paused => (
+                Paused,
+                entry.next.as_ref().map(|_| "the new layout starts after a resume has let the old one drain".into()),
+            ),
+            _ if entry.next.is_some() => (Starting, Some("waits for the old tasks to drain and close".into())),
+            _ if entry.clearing.is_some() => (Starting, Some("waits for old internal topics to be deleted".into())),
+            _ if let Some((task, why)) = tasks.iter().find_map(|task| Some((task, task.waiting.as_ref()?))) => {
+                (Waiting, Some(format!("{} {why}", task.id)))
+            }
+            Some(task) => (Starting, Some(format!("{} is {}", task.id, task.state))),
+            None => (Running, tasks.iter().find_map(stalled_step)),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Facts about topics, asked for in batches so that a thousand tasks opening at once make a few requests.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use super::batched::Batched;
+use anabranch_engine::definition::Start;
+use anabranch_engine::plan::Output;
+use anabranch_log::{Log, Position, Recovery, Result, TopicKind, TopicSpec};
+use anabranch_types::{Offset, Partition, Retention, Topic, TopicInfo};
+
+pub struct Directory {
+    log: Arc<dyn Log>,
+    described: Batched<Topic, TopicInfo>,
+    ensured: Batched<TopicSpec, TopicInfo>,
+    starts: Batched<Partition, Offset>,
+    ends: Batched<Partition, Offset>,
+    latest: Batched<Partition, Offset>,
+    /// The retentions that files ask for in vain, and that have been warned about.
+    unmet: Mutex<BTreeSet<(Topic, Retention)>>,
+}
+
+impl Directory {
+    pub fn start(log: &Arc<dyn Log>, services: &mut JoinSet<()>) -> Self {
+        let shared = log.clone();
+        let described = Batched::start(services, Topic::clone, move |topics| {
+            let log = shared.clone();
+            async move { log.describe_topics(&topics).await }
+        });
+        let shared = log.clone();
+        let topic_of = |spec: &TopicSpec| spec.topic.clone();
+        let ensured = Batched::start(services, topic_of, move |specs| {
+            let log = shared.clone();
+            async move { log.ensure_topics(&specs).await }
+        });
+        let [starts, ends, latest] = [Position::Earliest, Position::End, Position::Latest].map(|at| {
+            let shared = log.clone();
+            Batched::start(services, Partition::clone, move |partitions| {
+                let log = shared.clone();
+                async move { log.offsets(&partitions, at).await }
+            })
+        });
+        Self { log: log.clone(), described, ensured, starts, ends, latest, unmet: Mutex::default() }
+    }
+
+    pub async fn describe(&self, topics: Vec<Topic>) -> Result<Vec<TopicInfo>> {
+        self.described.ask(topics).await
+    }
+
+    /// Of those that can be described. Unlike [`Self::describe`], it does not fail for one that is missing.
+    pub async fn count_partitions(&self, topics: BTreeSet<Topic>) -> Result<BTreeMap<Topic, u32>> {
+        let topics = Vec::from_iter(topics);
+        let infos = self.log.describe_topics(&topics).await?;
+        Ok(topics.into_iter().zip(infos).filter_map(|(topic, info)| Some((topic, info.ok()?.partitions))).collect())
+    }
+
+    pub async fn ensure(&self, specs: Vec<TopicSpec>) -> Result<Vec<TopicInfo>> {
+        let mut infos = self.ensured.ask(specs.clone()).await?;
+        for (spec, info) in specs.iter().zip(&mut infos) {
+            if let Some(wanted) = spec.retention.filter(|wanted| info.retention != Some(*wanted)) {
+                self.lengthen_retention(&spec.topic, info, wanted).await?;
+            }
+        }
+        Ok(infos)
+    }
+
+    /// A file never shortens the retention of a topic that exists: that would delete records which others may need.
+    async fn lengthen_retention(&self, topic: &Topic, info: &mut TopicInfo, wanted: Retention) -> Result<()> {
+        let obstacle = match info.retention {
+            None => "its settings cannot be read".to_owned(),
+            Some(present) if present > wanted => format!("it has {present}, which a file does not shorten"),
+            Some(_) => match self.log.set_retention(topic, wanted).await {
+                Err(error) if error.recovery == Recovery::Refused => error.message,
+                outcome => return outcome.map(|()| info.retention = Some(wanted)),
+            },
+        };
+        if self.unmet.lock().insert((topic.clone(), wanted)) {
+            tracing::warn!(target: "anabranch::runtime::directory",
+                "topic `{topic}` is to have a retention of {wanted}, but {obstacle}; \
+                 `anabranch topics alter {topic} --retention {wanted}` sets it"
+            );
+        }
+        Ok(())
+    }
+
+    pub async fn offsets(&self, partitions: Vec<Partition>, at: Position) -> Result<Vec<Offset>> {
+        match at {
+            Position::Earliest => self.starts.ask(partitions).await,
+            Position::End => self.ends.ask(partitions).await,
+            Position::Latest => self.latest.ask(partitions).await,
+            Position::Time(_) => self.log.offsets(&partitions, at).await?.into_iter().collect(),
+        }
+    }
+
+    pub async fn offset(&self, partition: &Partition, at: Position) -> Result<Offset> {
+        Ok(self.offsets(vec![partition.clone()], at).await?[0])
+    }
+}
+
+/// How a missing output of a stage with this many tasks is created.
+pub fn spec_of(output: &Output, tasks: u32) -> TopicSpec {
+    let kind = if output.rows { TopicKind::Rows } else { TopicKind::Events };
+    TopicSpec {
+        topic: output.topic.clone(),
+        partitions: output.partitions.unwrap_or(tasks),
+        kind,
+        retention: output.retention,
+    }
+}
+
+pub fn start_position(start: Start) -> Position {
+    match start {
+        Start::Earliest => Position::Earliest,
+        Start::Latest => Position::Latest,
+        Start::Time(time) => Position::Time(time),
+    }
+}

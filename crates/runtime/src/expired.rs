@@ -1,0 +1,87 @@
+//! Finds the input that a topology's state was built from, and that a reset could not read again.
+
+use std::collections::BTreeSet;
+
+use super::Node;
+use super::directory::start_position;
+use anabranch_coordination::ResetTo;
+use anabranch_engine::definition::Start;
+use anabranch_log::{Position, Recovery, Result};
+use anabranch_types::{Input, InternalTopics, Layout, Name, Offset, Partition, Topic, TopicId};
+
+impl Node {
+    /// Names each part of that input, for a reset of `topology` with the position `to`. Records before the position
+    /// are left out on purpose, and so are not missed.
+    pub async fn expired_input(&self, topology: &Name, to: Option<ResetTo>) -> Result<Vec<String>> {
+        let layout = self.catalog(|catalog| catalog.layout(catalog.entry(topology)?.layout).cloned());
+        let plan = self.board.lock().plan(topology).cloned();
+        let read = self.progress.inputs_of(topology).await?;
+        let mut expired = Vec::new();
+        for topic in layout.iter().flat_map(|layout| inputs_of_state(layout)) {
+            // Without the file, nothing is known to be left out.
+            let source = plan.as_ref().and_then(|plan| plan.source_of(topic));
+            let start = source.map_or(Start::Earliest, |source| source.start);
+            let partitions: Vec<_> = read.iter().filter(|partition| partition.topic == *topic).cloned().collect();
+            expired.extend(self.expired_in(topology, topic, &partitions, start, to).await?);
+        }
+        Ok(expired)
+    }
+
+    /// The same for the `partitions` of one topic in which the topology has progress.
+    async fn expired_in(
+        &self,
+        topology: &Name,
+        topic: &Topic,
+        partitions: &[Partition],
+        start: Start,
+        to: Option<ResetTo>,
+    ) -> Result<Vec<String>> {
+        let marks: Vec<_> =
+            partitions.iter().map(|at| Partition::new(&InternalTopics::first_read(topic), at.index)).collect();
+        let (progress, firsts) =
+            tokio::try_join!(self.progress.read(topology, partitions), self.progress.read(topology, &marks))?;
+        let info = match self.directory.describe(vec![topic.clone()]).await {
+            Err(error) if error.recovery == Recovery::MissingTopic => None,
+            infos => infos?.pop(),
+        };
+        let mut expired = Vec::new();
+        for ((partition, progress), first) in partitions.iter().zip(progress).zip(firsts) {
+            let first = first.map_or(Offset(0), |first| first.next);
+            let Some(progress) = progress.filter(|progress| progress.next > first) else { continue };
+            let is_table = progress.table.is_some();
+            let position = to.filter(|_| !is_table).map_or(start_position(start), Into::into);
+            if position == Position::Latest {
+                continue;
+            }
+            let is_same = |id| id == progress.topic_id || [id, progress.topic_id].contains(&TopicId::default());
+            let Some(info) = info.as_ref().filter(|info| is_same(info.id)) else {
+                return Ok(vec![format!("topic `{topic}` was deleted")]);
+            };
+            // Offsets do not show which events compaction has removed.
+            if !is_table && info.rules.needs_key {
+                return Ok(vec![format!(
+                    "topic `{topic}` is compacted, so it may have only the last event of each key"
+                )]);
+            }
+            // Compaction alone moves a topic's start only past rows that later ones have replaced.
+            if is_table && info.rules.needs_key && info.retention.and_then(|age| age.millis()).is_none() {
+                continue;
+            }
+            // A reset to a time misses nothing if the partition still has a record from before that time.
+            let from = self.directory.offset(partition, position).await?;
+            let earliest = self.directory.offset(partition, Position::Earliest).await?;
+            if earliest > first && from <= earliest {
+                let last = earliest.min(progress.next).0 - 1;
+                expired.push(format!("{partition} has lost offsets {first} to {last}"));
+            }
+        }
+        Ok(expired)
+    }
+}
+
+/// The topics from outside whose records can reach a stateful step.
+fn inputs_of_state(layout: &Layout) -> BTreeSet<&Topic> {
+    // Records are repartitioned only for such a step.
+    let stages = layout.stages.values().filter(|stage| !stage.state.is_empty() || !stage.feeds.is_empty());
+    stages.flat_map(|stage| &stage.inputs).filter_map(Input::topic).collect()
+}

@@ -1,0 +1,82 @@
+//! Finds out whether a topology has processed and committed all of its input, wherever its tasks run.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+
+use super::unread::Unread;
+use super::{Node, TopologyState, sources};
+use anabranch_coordination::{Catalog, Entry};
+use anabranch_types::{Layout, Name, Partition};
+
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+
+/// How a wait for idleness ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Idleness {
+    /// The topologies that have input left and cannot go on, each with the reason.
+    pub stuck: Vec<String>,
+}
+
+/// Whether no other instance could run the wanted layout of `name`, so that the one here will be turned to.
+fn is_alone(catalog: &Catalog, name: &str) -> bool {
+    catalog.roster().len() == 1 && catalog.entry(&Name::new(name)).is_some_and(|entry| entry.refused.is_empty())
+}
+
+impl Node {
+    /// Waits until every topology here has either committed all of its input or come to a stop.
+    pub async fn idle(&self) -> Idleness {
+        let mut last = None;
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            let seen = self.look().await;
+            // One topology may feed another, so nothing is sure until two looks agree.
+            match seen {
+                Some((_, stuck)) if seen == last => return Idleness { stuck },
+                _ => last = seen,
+            }
+        }
+    }
+
+    /// None while anything is under way. Otherwise where the input ends, and the topologies that are stuck.
+    async fn look(&self) -> Option<(Vec<Unread>, Vec<String>)> {
+        if self.board.lock().is_quiet() {
+            sources::check_all(self).await;
+        }
+        let (status, mut plans) = {
+            let board = self.board.lock();
+            let plans = board.plans().map(|(plan, entry)| (plan.clone(), entry.cloned()));
+            (board.is_calm() && board.is_quiet()).then(|| (board.status(), plans.collect::<Vec<_>>()))?
+        };
+        let mut stuck = Vec::new();
+        for topology in &status.topologies {
+            match topology.state {
+                TopologyState::Running | TopologyState::Parked | TopologyState::Removed => continue,
+                TopologyState::Starting => return None,
+                TopologyState::Outdated if self.catalog(|catalog| is_alone(catalog, &topology.name)) => return None,
+                TopologyState::Waiting if topology.tasks.iter().any(|task| task.waiting.is_some()) => {}
+                TopologyState::Waiting => {
+                    let (plan, _) = plans.iter().find(|(plan, _)| plan.name().as_str() == topology.name)?;
+                    self.directory.describe(plan.layout().topics().cloned().collect()).await.err()?;
+                }
+                TopologyState::Failed | TopologyState::Paused | TopologyState::Outdated | TopologyState::Unknown => {}
+            }
+            let why = topology.error.as_ref().or(topology.reason.as_ref()).map(|why| format!(": {why}"));
+            stuck.push(format!("`{}` is {}{}", topology.name, topology.state, why.unwrap_or_default()));
+            plans.retain(|(plan, _)| plan.name().as_str() != topology.name);
+        }
+        let unread = plans.iter().filter_map(|(plan, entry)| Some((plan, self.inputs(plan.layout(), entry.as_ref()?))));
+        let unread = unread.map(|(plan, inputs)| async move { Unread::of(self, plan.name(), &inputs).await });
+        let unread = try_join_all(unread).await.ok()?;
+        unread.iter().all(Unread::is_empty).then_some((unread, stuck))
+    }
+
+    fn inputs(&self, layout: &Layout, entry: &Entry) -> Vec<Partition> {
+        let repartitions = layout.stages.iter().flat_map(|(name, stage)| {
+            let topic = |id| (self.config.topics().repartition(&entry.name, id), entry.sizing.tasks_of(name));
+            stage.repartitions().map(topic)
+        });
+        let topics = entry.sizing.topics.iter().map(|(topic, count)| (topic.clone(), *count)).chain(repartitions);
+        topics.flat_map(|(topic, count)| (0..count).map(move |index| Partition::new(&topic, index))).collect()
+    }
+}

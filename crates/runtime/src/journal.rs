@@ -1,0 +1,258 @@
+//! The story of an instance: one plain line for each thing that happens to its topologies.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::sync::broadcast::{self, error::RecvError};
+
+use anabranch_log::clock::WallClock;
+use anabranch_types::Name;
+
+/// How far a listener may fall behind before it misses events.
+const BACKLOG_EVENTS: usize = 1024;
+const REMEMBERED_EVENTS: usize = 200;
+
+/// Something that happened on an instance.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Event {
+    /// Milliseconds since the Unix epoch.
+    pub time: i64,
+    /// What happened.
+    pub kind: EventKind,
+    /// The topology that it happened to, if it concerns one.
+    pub topology: Option<String>,
+    /// The same in a sentence, as the log has it.
+    pub message: String,
+}
+
+/// The kinds of [`Event`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum EventKind {
+    /// A definition arrived.
+    Added,
+    /// Tasks are waiting here for their definition.
+    Parked,
+    /// Parked tasks started, with no rebalance.
+    Unparked,
+    /// The group settled on a new generation.
+    Rebalanced,
+    /// A definition was replaced.
+    Edited,
+    /// A definition was not taken.
+    Rejected,
+    /// A definition went away.
+    Removed,
+    /// A topology was paused, resumed, restarted, reset or purged, or told to skip. The instance that was asked tells.
+    Steered,
+    /// A topology reads a topic that does not exist yet, or cannot get a schema.
+    Waiting,
+    /// A task stopped.
+    Failed,
+    /// A worker lost its tasks, and asks for them again.
+    Migrated,
+    /// A task's local state was of no use, and is rebuilt from its changelogs.
+    Corrupted,
+    /// Another process has taken this one's instance id, and this one has stopped.
+    Replaced,
+    /// The log, the disk or the folder cannot be used.
+    Trouble,
+    /// Such trouble is over.
+    Recovered,
+    /// A kind of a later release, read over HTTP.
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
+}
+
+/// A listener to an instance's events, from `Instance::events`.
+#[derive(Debug)]
+pub struct Events(broadcast::Receiver<Event>);
+
+impl Events {
+    /// Waits for the next event. A listener that has fallen far behind misses the oldest. Cancel-safe.
+    ///
+    /// There is none once every handle to the instance has been dropped, and the remaining events have been read.
+    pub async fn recv(&mut self) -> Option<Event> {
+        loop {
+            match self.0.recv().await {
+                Ok(event) => return Some(event),
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return None,
+            }
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn try_recv(&mut self) -> Option<Event> {
+        self.0.try_recv().ok()
+    }
+}
+
+/// Logs events and passes them to listeners. It also knows what is wrong just now, and says so only once.
+pub struct Journal {
+    clock: WallClock,
+    listeners: broadcast::Sender<Event>,
+    recent: Mutex<VecDeque<Event>>,
+    /// By the activity that is held up.
+    troubles: Mutex<BTreeMap<&'static str, Trouble>>,
+}
+
+struct Trouble {
+    message: String,
+    /// How many [`Effort`]s it holds up.
+    efforts: usize,
+}
+
+/// One of several tries at the same activity. Their trouble ends when the last has succeeded or been given up.
+pub struct Effort<'a> {
+    journal: &'a Journal,
+    activity: &'static str,
+    has_failed: bool,
+}
+
+impl Journal {
+    pub fn new(clock: WallClock) -> Self {
+        Self {
+            clock,
+            listeners: broadcast::Sender::new(BACKLOG_EVENTS),
+            recent: Mutex::default(),
+            troubles: Mutex::default(),
+        }
+    }
+
+    pub fn tell(&self, kind: EventKind, topology: Option<&Name>, message: String) {
+        match kind {
+            EventKind::Rejected | EventKind::Failed | EventKind::Replaced | EventKind::Trouble => {
+                tracing::error!(target: "anabranch::runtime::journal", "{message}");
+            }
+            EventKind::Migrated | EventKind::Corrupted | EventKind::Waiting => {
+                tracing::warn!(target: "anabranch::runtime::journal", "{message}")
+            }
+            _ => tracing::info!(target: "anabranch::runtime::journal", "{message}"),
+        }
+        let event = Event { time: self.clock.now(), kind, topology: topology.map(Name::to_string), message };
+        let mut recent = self.recent.lock();
+        if recent.len() == REMEMBERED_EVENTS {
+            recent.pop_front();
+        }
+        recent.push_back(event.clone());
+        // Usually nobody listens.
+        let _ = self.listeners.send(event);
+    }
+
+    pub fn listen(&self) -> Events {
+        Events(self.listeners.subscribe())
+    }
+
+    /// The latest events, and those that follow them.
+    pub fn recall(&self) -> (Vec<Event>, Events) {
+        let recent = self.recent.lock();
+        (recent.iter().cloned().collect(), self.listen())
+    }
+
+    /// `activity` completes "cannot ...".
+    pub fn trouble(&self, activity: &'static str, cause: impl std::fmt::Display) {
+        self.hold_up(activity, &cause, 0);
+    }
+
+    fn hold_up(&self, activity: &'static str, cause: &dyn std::fmt::Display, more_efforts: usize) {
+        let message = format!("cannot {activity}: {cause}");
+        let mut troubles = self.troubles.lock();
+        let known = troubles.get(activity).map(|known| known.efforts);
+        troubles.insert(activity, Trouble { message: message.clone(), efforts: known.unwrap_or(0) + more_efforts });
+        drop(troubles);
+        if known.is_none() {
+            self.tell(EventKind::Trouble, None, format!("{message}; trying again"));
+        }
+    }
+
+    /// For an activity that several may attempt at once, or that may be dropped midway.
+    pub fn effort(&self, activity: &'static str) -> Effort<'_> {
+        Effort { journal: self, activity, has_failed: false }
+    }
+
+    pub fn recovered(&self, activity: &'static str) {
+        if self.troubles.lock().remove(activity).is_some() {
+            self.tell_recovered(activity);
+        }
+    }
+
+    fn tell_recovered(&self, activity: &str) {
+        self.tell(EventKind::Recovered, None, format!("able to {activity} again"));
+    }
+
+    pub fn troubles(&self) -> Vec<String> {
+        self.troubles.lock().values().map(|trouble| trouble.message.clone()).collect()
+    }
+}
+
+impl Effort<'_> {
+    pub fn fail(&mut self, cause: impl std::fmt::Display) {
+        let is_first = !std::mem::replace(&mut self.has_failed, true);
+        self.journal.hold_up(self.activity, &cause, is_first.into());
+    }
+
+    pub fn succeed(&mut self) {
+        if self.withdraw() {
+            self.journal.tell_recovered(self.activity);
+        }
+    }
+
+    /// Returns whether that ended the trouble.
+    fn withdraw(&mut self) -> bool {
+        if !std::mem::take(&mut self.has_failed) {
+            return false;
+        }
+        let mut troubles = self.journal.troubles.lock();
+        let Some(trouble) = troubles.get_mut(self.activity) else { return false };
+        trouble.efforts = trouble.efforts.saturating_sub(1);
+        trouble.efforts == 0 && troubles.remove(self.activity).is_some()
+    }
+}
+
+impl Drop for Effort<'_> {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+/// `1 task`, `2 tasks`.
+pub fn tasks(count: usize) -> String {
+    format!("{count} task{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_slow_listener_misses_the_oldest_events_and_goes_on() {
+        let journal = Journal::new(WallClock::System);
+        let mut events = journal.listen();
+        (0..BACKLOG_EVENTS + 5).for_each(|number| journal.tell(EventKind::Added, None, number.to_string()));
+        assert_eq!(events.recv().await.unwrap().message, "5");
+    }
+
+    #[tokio::test]
+    async fn a_trouble_ends_with_the_last_effort_even_if_that_is_given_up() {
+        let journal = Journal::new(WallClock::System);
+        let [mut first, mut second] = [(); 2].map(|()| journal.effort("read"));
+        first.fail("away");
+        first.fail("away");
+        second.fail("still away");
+        first.succeed();
+        assert_eq!(journal.troubles(), ["cannot read: still away"]);
+        drop(second);
+        assert!(journal.troubles().is_empty());
+
+        first.fail("away again");
+        first.succeed();
+        let kinds: Vec<_> = journal.recall().0.iter().map(|event| event.kind).collect();
+        assert_eq!(kinds, [EventKind::Trouble, EventKind::Trouble, EventKind::Recovered]);
+    }
+}

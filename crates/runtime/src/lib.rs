@@ -1,0 +1,235 @@
+//! One instance's part in the cluster: its workers, their membership of the group, and what they share.
+//!
+//! Each worker is one member of the group. A future on the I/O runtime keeps its membership, the worker's own future
+//! runs its tasks, and the two agree only through the [`Board`]. Output, state and progress commit together behind the
+//! group's fence, and a worker that cannot be sure of its tasks drops all that is uncommitted.
+//!
+//! Nothing here starts a thread, reads the machine's clock or draws a random number, so the same code runs in a seeded
+//! simulation.
+
+mod advances;
+mod appenders;
+mod backoff;
+mod batched;
+mod board;
+mod catalog;
+mod commit_times;
+mod company;
+mod directory;
+mod drain;
+mod expired;
+mod globals;
+mod idle;
+mod journal;
+mod lag;
+mod leading;
+mod membership;
+mod placement;
+pub mod progress;
+mod pulse;
+mod query;
+pub mod registry;
+mod sources;
+mod status;
+mod sweep;
+mod tail;
+mod unread;
+mod upkeep;
+mod worker;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio::task::JoinSet;
+
+pub use appenders::Appenders;
+pub use board::{Amendment, Arrival, Board};
+pub use commit_times::COMMIT_BUCKETS_SECONDS;
+pub use journal::{Event, EventKind, Events, Journal};
+pub use query::{Location, QueryError};
+pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
+
+use crate::registry::SchemaRegistry;
+use anabranch_coordination::{Action, Catalog, Seat, Warming};
+use anabranch_engine::format::Access;
+use anabranch_engine::operator::table::Globals;
+use anabranch_engine::state::Store;
+use anabranch_log::clock::WallClock;
+use anabranch_log::{Log, Result};
+use anabranch_types::{InternalTopics, Name, ProcessId};
+use board::SharedBoard;
+use catalog::CatalogTopic;
+use directory::Directory;
+use progress::ProgressTopic;
+use pulse::Pulse;
+use worker::Worker;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub app: Name,
+    pub process: ProcessId,
+    /// Differs from one start of the process to the next.
+    pub boot: u64,
+    pub name: String,
+    pub url: Option<String>,
+    /// Makes the members static.
+    pub instance_id: Option<String>,
+    pub workers: u16,
+    pub session_timeout: Duration,
+    pub park_timeout: Duration,
+    /// For buffers and decoded state. The store has its own part of the budget.
+    pub memory_bytes: usize,
+    pub standbys: u32,
+    pub warming: Warming,
+    pub schema_registry: Option<SchemaRegistry>,
+}
+
+impl Config {
+    fn topics(&self) -> InternalTopics {
+        InternalTopics::of(&self.app)
+    }
+
+    pub fn seat(&self, worker: u16) -> Seat {
+        Seat { process: self.process, worker }
+    }
+
+    fn registry_access(&self) -> Access {
+        if self.schema_registry.is_some() { Access::Full } else { Access::None }
+    }
+
+    /// The name of the writer that the worker in `seat` uses.
+    pub fn writer_id(&self, seat: Seat) -> String {
+        format!("{}-{}-{}", self.app, seat.process, seat.worker)
+    }
+}
+
+/// What the parts of a running instance share. Whoever needs both locks takes the board's before the catalog's.
+pub struct Node {
+    pub config: Arc<Config>,
+    pub log: Arc<dyn Log>,
+    pub store: Store,
+    pub journal: Arc<Journal>,
+    pub board: SharedBoard,
+    pub directory: Directory,
+    pub globals: Globals,
+    pub taps: anabranch_engine::operator::Taps,
+    pub commit_times: parking_lot::Mutex<commit_times::CommitTimes>,
+    /// By worker.
+    errands: Vec<query::Errands>,
+    clock: WallClock,
+    catalog: CatalogTopic,
+    pub progress: ProgressTopic,
+    drains: drain::Drains,
+    advances: advances::Advances,
+    company: company::Company,
+    /// By worker.
+    pulses: Vec<Pulse>,
+}
+
+/// Owns a node's background work. Dropping it stops all of that at once, as a crash would.
+pub struct Runtime {
+    pub node: Arc<Node>,
+    services: JoinSet<()>,
+    members: JoinSet<()>,
+}
+
+impl Runtime {
+    /// Reads the catalog. Nothing runs until [`Self::join`], so the first definitions can be given in between.
+    pub async fn open(config: Config, log: Arc<dyn Log>, store: Store, clock: WallClock) -> Result<Self> {
+        let (config, mut services) = (Arc::new(config), JoinSet::new());
+        let directory = Directory::start(&log, &mut services);
+        let topics = config.topics();
+        let specs = vec![CatalogTopic::spec(topics.catalog()), ProgressTopic::spec(topics.progress())];
+        let infos = directory.ensure(specs).await?;
+        let journal = Arc::new(Journal::new(clock));
+        let node = Node {
+            catalog: CatalogTopic::open(&log, &config, clock, &infos[0]).await?,
+            progress: ProgressTopic::new(&log, &topics.progress(), &infos[1]),
+            board: SharedBoard::new(&config, &journal),
+            globals: Globals::default(),
+            drains: drain::Drains::default(),
+            taps: Default::default(),
+            commit_times: Default::default(),
+            errands: (0..config.workers).map(|_| Default::default()).collect(),
+            advances: advances::Advances::default(),
+            company: company::Company::default(),
+            pulses: (0..config.workers).map(|_| Pulse::new(&store, config.session_timeout)).collect(),
+            config,
+            log,
+            store,
+            journal,
+            directory,
+            clock,
+        };
+        Ok(Self { node: Arc::new(node), services, members: JoinSet::new() })
+    }
+
+    /// Joins the group. The caller runs each worker that this returns, and a worker keeps its thread busy.
+    pub fn join(&mut self) -> Vec<BoxFuture<'static, ()>> {
+        upkeep::start(&self.node, &mut self.services);
+        let numbers = 0..self.node.config.workers;
+        for worker in numbers.clone() {
+            self.members.spawn(membership::keep(self.node.clone(), worker));
+        }
+        numbers.map(|number| Box::pin(Worker::new(self.node.clone(), number).run()) as _).collect()
+    }
+
+    /// Commits what has been done, closes the tasks and leaves the group. Returns false if the log did not answer in
+    /// time, in which case the next owners do that work again.
+    pub async fn stop(mut self) -> bool {
+        let (board, patience) = (&self.node.board, self.node.config.session_timeout);
+        board.update(Board::wind_down);
+        let closed = tokio::time::timeout(patience, board.until(|board| board.is_vacant().then_some(()))).await;
+        board.update(Board::leave);
+        let farewell = futures_util::future::join(self.members.join_all(), self.node.advances.publish(&self.node));
+        let left = tokio::time::timeout(patience, farewell).await;
+        self.services.shutdown().await;
+        closed.is_ok() && left.is_ok()
+    }
+}
+
+impl Node {
+    /// Applies changes that arrived together.
+    pub fn amend(&self, amendments: Vec<Amendment>) {
+        self.board.update(|board| board.amend(amendments, &self.catalog.tail.table()));
+    }
+
+    fn pulse(&self, worker: u16) -> &Pulse {
+        &self.pulses[usize::from(worker)]
+    }
+
+    /// Makes the workers drop their tasks and end, with nothing more committed.
+    pub fn abandon(&self) {
+        self.board.update(Board::leave);
+    }
+
+    /// The catalog as far as this instance has read it, which is at least to its last rebalance.
+    pub fn catalog<T>(&self, read: impl FnOnce(&Catalog) -> T) -> T {
+        read(&self.catalog.tail.table())
+    }
+
+    /// Reads what other instances have added to the catalog since the last rebalance.
+    pub async fn refresh_catalog(&self) -> Result<()> {
+        self.catalog.tail.catch_up().await
+    }
+
+    /// Asks the leader, and waits until its answer is in effect here. Returns false if it declined.
+    pub async fn request(&self, topology: &Name, action: Action) -> bool {
+        let birth = self.catalog(|catalog| catalog.entry(topology).map(|entry| entry.birth));
+        if birth.is_none() && action != Action::Purge {
+            return false;
+        }
+        let request = self.board.update(|board| board.request(topology, birth, action));
+        let granted = self.board.until(|board| board.verdict_on(&request)).await;
+        if birth.is_none() {
+            return self.catalog(|catalog| !catalog.describes(topology));
+        }
+        let is_in_effect = |board: &Board| match action {
+            Action::Reset(_) | Action::Purge | Action::Resize => board.has_settled(topology),
+            _ => board.is_between_rebalances() && board.has_obeyed(topology),
+        };
+        self.board.until(|board| (!granted || is_in_effect(board)).then_some(())).await;
+        granted
+    }
+}

@@ -1,0 +1,138 @@
+//! The progress topic: how far each topology has read each partition.
+//!
+//! A record's key is `TOPOLOGY/TOPIC/PARTITION`, and its value a version byte and a [`Progress`]. Where a
+//! topology began to read past offset 0, a second record holds that offset: see [`first_read`].
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::tail::{Table, Tail};
+use anabranch_coordination::{FormatError, decode_versioned, encode_versioned};
+use anabranch_log::{Log, LogError, Recovery, Result, TopicKind, TopicSpec};
+use anabranch_types::batch::{Batch, BatchWriter, Compression, WireHeaders};
+use anabranch_types::partition_for;
+use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Topic, TopicInfo};
+
+const VERSION: u8 = 2;
+
+/// An open transaction holds up every handover through its partition, and each partition adds to a commit's cost.
+const PARTITIONS: u32 = 4;
+
+pub struct ProgressTopic {
+    tails: Vec<Tail<Records>>,
+    max_batch_bytes: usize,
+}
+
+/// Still encoded, because most are replaced before anyone here asks for them.
+#[derive(Default)]
+struct Records(BTreeMap<Vec<u8>, Vec<u8>>);
+
+impl Table for Records {
+    fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> std::result::Result<(), FormatError> {
+        match (self.0.get_mut(key), value) {
+            (Some(old), Some(value)) => value.clone_into(old),
+            (None, Some(value)) => drop(self.0.insert(key.to_vec(), value.to_vec())),
+            (_, None) => drop(self.0.remove(key)),
+        }
+        Ok(())
+    }
+}
+
+impl ProgressTopic {
+    pub fn spec(topic: Topic) -> TopicSpec {
+        TopicSpec::new(topic, PARTITIONS, TopicKind::Control)
+    }
+
+    pub fn new(log: &Arc<dyn Log>, topic: &Topic, info: &TopicInfo) -> Self {
+        let tails = (0..PARTITIONS).map(|index| Tail::new(log, Partition::new(topic, index))).collect();
+        Self { tails, max_batch_bytes: info.max_batch_bytes }
+    }
+
+    /// A partition that is sure to exist.
+    pub fn anchor(&self) -> &Partition {
+        self.tails[0].partition()
+    }
+
+    /// What `topology` has committed for each of `inputs`, as of now.
+    pub async fn read(&self, topology: &Name, inputs: &[Partition]) -> Result<Vec<Option<Progress>>> {
+        self.tails[place_of(topology)].catch_up().await?;
+        self.last_read(topology, inputs)
+    }
+
+    /// The same as of the last time that the topic was read.
+    pub fn last_read(&self, topology: &Name, inputs: &[Partition]) -> Result<Vec<Option<Progress>>> {
+        let tail = &self.tails[place_of(topology)];
+        let records = tail.table();
+        let read = |input| records.0.get(key_of(topology, input).as_bytes()).map(|bytes| decode(bytes)).transpose();
+        inputs.iter().map(|input| read(input).map_err(|error| tail.unreadable(error))).collect()
+    }
+
+    /// Every partition that `topology` has progress in, as of now.
+    pub async fn inputs_of(&self, topology: &Name) -> Result<Vec<Partition>> {
+        let (tail, prefix) = (&self.tails[place_of(topology)], format!("{topology}/").into_bytes());
+        tail.catch_up().await?;
+        let records = tail.table();
+        let keys = records.0.range(prefix.clone()..).map_while(|(key, _)| key.strip_prefix(&prefix[..]));
+        let parse = |key| {
+            let (topic, index) = str::from_utf8(key).ok()?.rsplit_once('/')?;
+            Some(Partition::new(&Topic::new(topic), index.parse().ok()?))
+        };
+        Ok(keys.filter_map(parse).collect())
+    }
+
+    /// Reads what is new, so that the next handover has little left to read.
+    pub async fn follow(&self) -> Result<()> {
+        futures_util::future::try_join_all(self.tails.iter().map(Tail::catch_up)).await.map(drop)
+    }
+
+    /// The batches that commit these records. One without progress is a deletion.
+    pub fn batches<'a>(
+        &self,
+        records: impl Iterator<Item = (&'a Name, &'a Partition, Option<&'a Progress>)>,
+        now: Millis,
+    ) -> Result<Vec<(Partition, Batch)>> {
+        let writer = |_| BatchWriter::new(Compression::None, self.max_batch_bytes);
+        let mut writers: Vec<_> = self.tails.iter().map(writer).collect();
+        for (topology, input, progress) in records {
+            let (key, value) = (key_of(topology, input), progress.map(encode));
+            let pushed =
+                writers[place_of(topology)].push(now, Some(key.as_bytes()), value.as_deref(), WireHeaders::default());
+            pushed.map_err(|error| {
+                LogError::new(Recovery::Refused, format!("cannot record the progress of {key}: {error}"))
+            })?;
+        }
+        let finished =
+            self.tails.iter().zip(writers).flat_map(|(tail, mut writer)| {
+                writer.finish().into_iter().map(|batch| (tail.partition().clone(), batch))
+            });
+        Ok(finished.collect())
+    }
+}
+
+pub fn encode(progress: &Progress) -> Vec<u8> {
+    encode_versioned(VERSION, progress)
+}
+
+pub fn decode(bytes: &[u8]) -> std::result::Result<Progress, FormatError> {
+    const WHAT: &str = "a progress record";
+    if bytes.first() != Some(&1) {
+        return decode_versioned(WHAT, VERSION, bytes);
+    }
+    let (topic_id, next, clock, upstream, steps, loaded, table) = decode_versioned(WHAT, 1, bytes)?;
+    Ok(Progress { topic_id, next, clock, upstream, steps, loaded, table, ..Progress::default() })
+}
+
+/// The record which says that a topology began to read `input` at `start`, unless that is offset 0. Records that had
+/// expired by then never reached its state, so a reset does not miss them.
+pub fn first_read(input: &Partition, start: Offset) -> Option<(Partition, Progress)> {
+    let mark = Partition::new(&InternalTopics::first_read(&input.topic), input.index);
+    (start > Offset(0)).then(|| (mark, Progress { next: start, ..Progress::default() }))
+}
+
+fn place_of(topology: &Name) -> usize {
+    partition_for(topology.as_str().as_bytes(), PARTITIONS) as usize
+}
+
+fn key_of(topology: &Name, input: &Partition) -> String {
+    format!("{topology}/{}/{}", input.topic, input.index)
+}

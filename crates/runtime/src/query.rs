@@ -1,0 +1,157 @@
+//! Finds the tasks that keep a step's state, and has their workers read it between two slices of work.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::task::block_in_place;
+use tokio::time::{Duration, timeout};
+
+use super::Node;
+use anabranch_coordination::TaskKey;
+use anabranch_engine::definition::wording::unknown;
+use anabranch_engine::operator::rows::{Page, Selection, group_of};
+use anabranch_engine::plan::{Plan, Shared};
+use anabranch_types::partition_for;
+use anabranch_types::{Layout, Name, ProcessId, Sizing, StateSignature, Topic};
+
+const MAX_WAITING: usize = 1024;
+/// A worker that takes longer is stuck, and another copy may do.
+const PATIENCE: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+
+/// One partition of a step's state.
+pub struct Location {
+    task: TaskKey,
+    step: Name,
+    pub partition: u32,
+    /// Where the catalog means its task to run.
+    pub target: Option<ProcessId>,
+}
+
+pub enum QueryError {
+    Unknown(String),
+    /// This instance has no copy that may answer.
+    Elsewhere(String),
+    Unreadable(String),
+}
+
+/// A page, and whether it is from a copy that only follows.
+pub type Answer = Result<(Page, bool), QueryError>;
+
+pub struct Errand {
+    pub task: TaskKey,
+    pub step: Name,
+    pub selection: Selection,
+    pub allows_stale: bool,
+    pub reply: oneshot::Sender<Answer>,
+}
+
+/// The queries that wait for one worker.
+#[derive(Default)]
+pub struct Errands {
+    waiting: Mutex<VecDeque<Errand>>,
+    bell: Notify,
+}
+
+impl Errands {
+    /// Cancel-safe.
+    pub async fn arrived(&self) {
+        if self.waiting.lock().is_empty() {
+            self.bell.notified().await;
+        }
+    }
+
+    pub fn take(&self) -> Option<Errand> {
+        self.waiting.lock().pop_front()
+    }
+}
+
+impl Node {
+    /// The partitions of the step or table `id` that may hold `key`.
+    pub fn locate(&self, topology: &str, id: &str, key: Option<&str>) -> Result<Vec<Location>, QueryError> {
+        self.catalog(|catalog| {
+            let found = catalog.entry(&Name::new(topology)).and_then(|entry| Some((entry, catalog.running(entry)?)));
+            let absent = || QueryError::Unknown(format!("there is no topology `{}`", topology.escape_debug()));
+            let (entry, running) = found.ok_or_else(absent)?;
+            let (stage, stage_name, step, signature) = find_state(running.layout, id)?;
+            let tasks = running.sizing.tasks_of(stage_name);
+            let spread = spread_of(signature, tasks, running.sizing);
+            let home =
+                key.filter(|key| group_of(key).is_none()).zip(spread).map(|(key, n)| partition_for(key.as_bytes(), n));
+            let location = |partition: u32| {
+                let task = entry.key(stage, partition as usize);
+                let target = entry.place(task).map(|place| place.active.process);
+                Location { task, step: step.clone(), partition, target }
+            };
+            Ok(home.map_or(0..tasks, |home| home..home + 1).map(location).collect())
+        })
+    }
+
+    /// Reads the table `id`, if it is one that every instance holds whole. A copy that no task uses is loaded for this.
+    pub async fn read_whole(&self, plan: &Plan, id: &str, selection: &Selection) -> Option<Result<Page, QueryError>> {
+        let table = match plan.shared(&Name::new(id))? {
+            Shared::File(table, _) => return Some(Ok(block_in_place(|| table.pick(selection)))),
+            Shared::Global { index, .. } => self.globals.get(&plan.globals()[*index]),
+        };
+        let loaded = timeout(PATIENCE, async {
+            while !table.is_loaded() {
+                tokio::time::sleep(LOOK_EVERY).await;
+            }
+        });
+        let loading = |_| QueryError::Elsewhere(format!("the table `{id}` is still being loaded"));
+        Some(loaded.await.map(|()| block_in_place(|| table.pick(selection))).map_err(loading))
+    }
+
+    /// Reads from the copy on this instance.
+    pub async fn read(&self, location: &Location, selection: Selection, allows_stale: bool) -> Answer {
+        let elsewhere = |reason: &str| QueryError::Elsewhere(reason.to_owned());
+        let worker = self.board.lock().worker_with(location.task);
+        let errands = &self.errands[worker.ok_or_else(|| elsewhere("its task is not open on any instance"))?];
+        let (reply, answer) = oneshot::channel();
+        {
+            let mut waiting = errands.waiting.lock();
+            if waiting.len() >= MAX_WAITING {
+                return Err(elsewhere("too many queries wait for its worker"));
+            }
+            waiting.push_back(Errand {
+                task: location.task,
+                step: location.step.clone(),
+                selection,
+                allows_stale,
+                reply,
+            });
+        }
+        errands.bell.notify_one();
+        let answer = timeout(PATIENCE, answer).await.ok().and_then(Result::ok);
+        answer.unwrap_or_else(|| Err(elsewhere("its worker does not answer")))
+    }
+}
+
+/// The stage's position and name, and the state's id and signature.
+fn find_state<'a>(layout: &'a Layout, id: &str) -> Result<(usize, &'a Name, &'a Name, &'a StateSignature), QueryError> {
+    let states = || {
+        let stages = layout.stages.iter().enumerate();
+        stages.flat_map(|(at, (name, stage))| {
+            stage.state.iter().map(move |(step, signature)| (at, name, step, signature))
+        })
+    };
+    let shown = |step: &'a Name| step.as_str().strip_suffix(".table").unwrap_or(step.as_str());
+    // A lookup takes its table's name unless it is given an id, and then the table is meant.
+    let rank = |step: &Name, signature: &StateSignature| step.as_str() == id && signature.kind.starts_with("lookup");
+    let found = states().filter(|(.., step, _)| shown(step) == id || step.as_str() == id);
+    found.min_by_key(|(.., step, signature)| (rank(step, signature), step.as_str() != id)).ok_or_else(|| {
+        let known = states().map(|(.., step, _)| shown(step)).filter(|step| !step.contains('.'));
+        QueryError::Unknown(unknown("stateful step or table", id, known))
+    })
+}
+
+/// Over how many partitions the keys are spread by their text, if that is how they are placed.
+fn spread_of(signature: &StateSignature, tasks: u32, sizing: &Sizing) -> Option<u32> {
+    let is_as_read = signature.keyed_by == "key" || signature.keyed_by.starts_with("key of ");
+    match signature.partitioned_by.split_once(' ')? {
+        ("repartition", id) if !id.contains(' ') => Some(tasks),
+        ("topic", topic) if is_as_read => sizing.topics.get(&Topic::new(topic)).copied(),
+        _ => None,
+    }
+}

@@ -1,0 +1,69 @@
+//! What a topology has yet to commit of some partitions, as the log shows it to any instance.
+
+use std::collections::BTreeMap;
+
+use super::Node;
+use anabranch_log::{Fetch, Position, Recovery, Result};
+use anabranch_types::{Name, Offset, Partition, Progress};
+
+/// Where some partitions end, and how far a topology has committed them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unread {
+    ends: Vec<Offset>,
+    /// For each partition with records left, the first offset that is not committed.
+    firsts: Vec<Offset>,
+    /// By step: records that were read, and wait there for their turn.
+    waiting: BTreeMap<Name, u64>,
+}
+
+impl Unread {
+    /// A topic that does not exist yet holds nothing.
+    pub async fn of(node: &Node, topology: &Name, partitions: &[Partition]) -> Result<Self> {
+        // Progress first: what was committed with it is then within the ends.
+        let progress = node.progress.read(topology, partitions).await?;
+        let mut unread = Self { ends: Vec::new(), firsts: Vec::new(), waiting: BTreeMap::new() };
+        unread.add_waiting(&progress);
+        let ends = node.log.offsets(partitions, Position::End).await?;
+        for ((partition, progress), end) in partitions.iter().zip(progress).zip(ends) {
+            let end = match end {
+                Err(error) if error.recovery == Recovery::MissingTopic => continue,
+                end => end?,
+            };
+            let from = match progress {
+                Some(progress) => progress.next,
+                None => node.directory.offset(partition, Position::Earliest).await?,
+            };
+            unread.ends.push(end);
+            unread.firsts.extend(has_records(node, partition, from, end).await?.then_some(from));
+        }
+        Ok(unread)
+    }
+
+    pub fn add_waiting(&mut self, progress: &[Option<Progress>]) {
+        for (step, count) in progress.iter().flatten().flat_map(|progress| &progress.waiting) {
+            *self.waiting.entry(step.clone()).or_default() += count;
+        }
+    }
+
+    /// Leaves out the records that wait for any step but those for which `counts` is true.
+    pub fn waiting_for(mut self, counts: impl Fn(&Name) -> bool) -> Self {
+        self.waiting.retain(|step, _| counts(step));
+        self
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.firsts.is_empty() && self.waiting.is_empty()
+    }
+}
+
+/// Transaction markers and aborted records take up offsets too. A transaction that is still open counts as records.
+async fn has_records(node: &Node, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
+    while from < end {
+        let chunk = node.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
+        if chunk.next == from || chunk.records().next().is_some() {
+            return Ok(true);
+        }
+        from = chunk.next;
+    }
+    Ok(false)
+}

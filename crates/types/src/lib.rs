@@ -1,0 +1,35 @@
+//! The words that every other layer shares: ids, layouts, progress and record batches.
+//!
+//! Nothing here does I/O or reads a clock. What can be serialized is stored or exchanged, and postcard goes by
+//! position: to add, remove or reorder a field is to change a format.
+
+pub mod batch;
+mod clock;
+mod description;
+mod diff;
+mod digest;
+pub mod encoding;
+mod id;
+mod layout;
+mod order;
+mod partitioner;
+mod position;
+mod progress;
+mod timestamps;
+mod topics;
+
+pub use clock::Clock;
+pub use description::{Accumulated, Accumulators, Description};
+pub use diff::{LayoutDiff, SizedLayout};
+pub use digest::digest_of;
+pub use id::{LayoutId, Name, Offset, Partition, ProcessId, Revision, TaskId, Topic, TopicId};
+pub use layout::{Input, Layout, Sizing, StageLayout, StateSignature};
+pub use order::OrderKey;
+pub use partitioner::partition_for;
+pub use position::{Position, ResetTo};
+pub use progress::Progress;
+pub use timestamps::{ClockMove, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, Timestamps};
+pub use topics::{InternalTopics, RecordRules, Retention, TopicInfo};
+
+/// A time in milliseconds since the Unix epoch, or a span of milliseconds.
+pub type Millis = i64;

@@ -1,0 +1,45 @@
+//! The same file must give the same layout for ever, or an upgrade would look like an edit that loses state.
+
+use std::fs;
+use std::path::Path;
+
+use super::{LIBRARY, SHOP, answers, generations, topologies};
+use anabranch_types::{InternalTopics, Name};
+
+/// For each topology, its digests and its internal topics.
+pub fn lines(fixtures: &Path) -> Vec<String> {
+    let (mut lines, topics) = (Vec::new(), InternalTopics::of(&Name::new("app")));
+    for topology in [SHOP.folder, LIBRARY.folder, "layouts"].iter().flat_map(|name| topologies(&fixtures.join(name))) {
+        let (plan, name) = (topology.plan(), topology.plan().name());
+        lines.push(format!("layout {name} {}", plan.layout_id()));
+        lines.push(format!("revision {name} {}", plan.revision()));
+        for stage in plan.layout().stages.values() {
+            lines.extend(stage.feeds.iter().map(|id| format!("topic {}", topics.repartition(name, id))));
+            lines.extend(stage.state.keys().map(|id| format!("topic {}", topics.changelog(name, id))));
+        }
+    }
+    lines
+}
+
+fn assert_unchanged(kind: &str) {
+    for fixtures in generations() {
+        let found: Vec<_> = lines(&fixtures).into_iter().filter(|line| line.starts_with(kind)).collect();
+        let expected = fs::read_to_string(fixtures.join("digests.txt")).unwrap();
+        let expected: Vec<_> = expected.lines().filter(|line| line.starts_with(kind)).collect();
+        assert!(expected.len() >= 9, "each topology has one at least");
+        answers::assert_same(&found, &expected.join("\n"));
+    }
+}
+
+#[test]
+fn layouts_and_internal_topics_keep_their_names() {
+    assert_unchanged("layout ");
+    assert_unchanged("topic ");
+}
+
+/// A new option in a topology file changes every revision. That loses no state, but `Description::DIGEST_VERSION` must
+/// rise with it, and this test must then go by the new generation's digests.
+#[test]
+fn revisions_keep_their_digests() {
+    assert_unchanged("revision ");
+}

@@ -1,0 +1,74 @@
+//! Single records and messages, which instances of different releases also exchange during an upgrade.
+
+use std::fs;
+use std::path::Path;
+
+use super::{generations, samples};
+use anabranch_coordination::{Assignment, Change, Report};
+use anabranch_engine::operator::repartition::{Content, Envelope, Packed};
+use anabranch_engine::record::binary;
+use anabranch_runtime::progress;
+use anabranch_types::{OrderKey, Progress};
+
+fn stored(fixtures: &Path, name: &str) -> Vec<u8> {
+    fs::read(fixtures.join("records").join(name)).unwrap()
+}
+
+#[test]
+fn group_messages_are_read() {
+    for fixtures in generations() {
+        let report = Report::decode(&stored(&fixtures, "group-report")).unwrap();
+        let assignment = Assignment::decode(&stored(&fixtures, "group-assignment")).unwrap();
+        assert_eq!(assignment.answers, Some(report.answered()));
+        assert_eq!((report, assignment), (samples::report(), samples::assignment()));
+    }
+}
+
+#[test]
+fn catalog_records_are_read() {
+    for fixtures in generations() {
+        for (name, key, change) in samples::catalog() {
+            assert_eq!(Change::decode(key.as_bytes(), Some(&stored(&fixtures, name))).unwrap(), change);
+            assert!(change.key().starts_with(key), "{}", change.key());
+        }
+    }
+}
+
+#[test]
+fn progress_is_read() {
+    let (held, waiting, timestamps) = Default::default();
+    let expected = [Progress { held, waiting, timestamps, ..samples::progress() }, samples::progress()];
+    assert_eq!(generations().map(|fixtures| progress::decode(&stored(&fixtures, "progress")).unwrap()), expected);
+}
+
+#[test]
+fn repartition_records_and_their_values_are_read() {
+    for (fixtures, order) in generations().into_iter().zip([OrderKey::first_at(1), samples::ORDER]) {
+        let files =
+            ["clock", "record", "loaded", "retired"].map(|name| stored(&fixtures, &format!("repartition-{name}")));
+        let envelopes = files.each_ref().map(|bytes| Envelope::decode(Some(bytes)).unwrap());
+        assert!(envelopes.iter().all(|envelope| (envelope.port, envelope.task) == (1, 300)));
+        assert_eq!(envelopes.each_ref().map(|envelope| envelope.order), [None, Some(order), None, None]);
+        let [
+            Content::Clock(samples::CLOCK),
+            Content::Record(Packed { time: -5, clock_lead: 6, retraction: true, attachment: b"a", mut value }),
+            Content::Loaded,
+            Content::Retired { time: 7, attachment: b"b" },
+        ] = envelopes.map(|envelope| envelope.content)
+        else {
+            panic!("one of them is read as something else");
+        };
+        // `==` would take numbers of different types for the same.
+        assert_eq!(format!("{:?}", binary::read(&mut value).unwrap()), format!("{:?}", samples::value()));
+        assert_eq!(value, b"");
+    }
+}
+
+/// An earlier release would misread other bytes under the same version.
+#[test]
+fn each_is_still_written_as_it_was() {
+    let [.., latest] = generations();
+    for (name, bytes) in samples::encoded() {
+        assert_eq!(bytes, stored(&latest, &name), "{name}");
+    }
+}

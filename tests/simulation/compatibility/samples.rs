@@ -1,0 +1,183 @@
+//! What the files in `records/` hold. Every field and variant is in use, and neighbours differ, so that no swap hides.
+
+use std::sync::Arc;
+
+use rust_decimal::Decimal;
+
+use anabranch_coordination::{
+    Action, Answered, Assignment, Change, Clearing, Controls, Entry, Hold, Next, Peer, Place,
+};
+use anabranch_coordination::{ProcessReport, Report, Request, ResetTo, Role, Seat, TaskKey, TopologyIndex, Wipe};
+use anabranch_engine::operator::repartition::{Content, Envelope, Packed};
+use anabranch_engine::record::{Duration, Number, Timestamp, Value, binary};
+use anabranch_types::{Accumulated, Clock, Description, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress};
+use anabranch_types::{OrderKey, Revision, Sizing, StageLayout, StateSignature, Timestamps, Topic, TopicId};
+
+/// Each file's name, and its content as this release writes it.
+pub fn encoded() -> Vec<(String, Vec<u8>)> {
+    let mut files = vec![
+        ("group-report".into(), report().encode()),
+        ("group-assignment".into(), assignment().encode()),
+        ("progress".into(), anabranch_runtime::progress::encode(&progress())),
+    ];
+    let mut stored = Vec::new();
+    binary::write(&value(), &mut stored);
+    for (name, content) in [
+        ("clock", Content::Clock(CLOCK)),
+        (
+            "record",
+            Content::Record(Packed { time: -5, clock_lead: 6, retraction: true, attachment: b"a", value: &stored }),
+        ),
+        ("loaded", Content::Loaded),
+        ("retired", Content::Retired { time: 7, attachment: b"b" }),
+    ] {
+        let mut bytes = Vec::new();
+        Envelope { port: 1, task: 300, content, order: (name == "record").then_some(ORDER) }.encode(&mut bytes);
+        files.push((format!("repartition-{name}"), bytes));
+    }
+    files.extend(catalog().into_iter().map(|(name, _, change)| (name.into(), change.encode().unwrap())));
+    files
+}
+
+pub const CLOCK: Clock = Clock { time: 1_748_764_800_000, idle: true, pending: 1_748_764_860_000 };
+pub const ORDER: OrderKey = OrderKey { clock: 1_748_764_700_000, topic: 2, partition: 301, offset: Offset(1 << 33) };
+
+fn seat(worker: u16) -> Seat {
+    Seat { process: ProcessId(0xfedc_ba98_7654_3210), worker }
+}
+
+fn task(partition: u32) -> TaskKey {
+    TaskKey { topology: TopologyIndex(200), stage: 130, partition }
+}
+
+pub fn report() -> Report {
+    let resets = [None, Some(ResetTo::Earliest), Some(ResetTo::Latest), Some(ResetTo::Time(-9))].map(Action::Reset);
+    let actions = [Action::Pause, Action::Resume, Action::Restart, Action::Skip, Action::Purge, Action::Resize];
+    let request = |(id, action)| Request { id, topology: Name::new("sales"), birth: Some(77), action };
+    let process = ProcessReport {
+        name: "one".into(),
+        url: Some("http://localhost:7420".into()),
+        known: [LayoutId(1), LayoutId(u64::MAX)].into(),
+        edits: [(LayoutId(2), [LayoutId(3)].into())].into(),
+        may_lose: [LayoutId(4)].into(),
+        retired: [LayoutId(5)].into(),
+        overdue: [TopologyIndex(6)].into(),
+        can_skip: [TopologyIndex(7)].into(),
+        stored: [task(8)].into(),
+        standbys: 9,
+        standbys_of: [(LayoutId(10), 11)].into(),
+        requests: (1000..).zip(actions.into_iter().chain(resets)).map(request).collect(),
+    };
+    let holds = [
+        Hold::Running,
+        Hold::Starting(None),
+        Hold::Releasing,
+        Hold::Standby(Some(12)),
+        Hold::Warmup(Some(13)),
+        Hold::FailedWarmup,
+    ];
+    let held = (0..).map(task).zip(holds).collect();
+    Report { seat: seat(1), workers: 2, serial: 3, generation: Some(4), newcomer: true, held, process: Some(process) }
+}
+
+/// The answer to [`report`].
+pub fn assignment() -> Assignment {
+    Assignment {
+        answers: Some(Answered { seat: seat(1), workers: 2, serial: 3, digest: 0, standbys: 141 }),
+        catalog_end: Offset(500),
+        tasks: (0..).map(task).zip([Role::Active, Role::Standby, Role::Heir, Role::Warmup]).collect(),
+        rejoin: true,
+        acceptable_lag: 10_000,
+    }
+}
+
+pub fn progress() -> Progress {
+    Progress {
+        topic_id: TopicId(*b"0123456789abcdef"),
+        next: Offset(1 << 40),
+        clock: Some(-2),
+        upstream: vec![vec![CLOCK, Clock::START], vec![Clock::END]],
+        steps: vec![(Name::new("totals"), 3)],
+        loaded: vec![(1, 400)],
+        table: Some(u64::MAX - 5),
+        held: vec![(Name::new("forth"), ORDER)],
+        waiting: vec![(Name::new("streak"), 500)],
+        timestamps: Timestamps { have_agreed: true, credit: 8, records_ahead: 600, highest_ahead: Some(-7) },
+    }
+}
+
+/// One of each type.
+pub fn value() -> Value {
+    let items = vec![
+        Value::Null,
+        Value::Bool(false),
+        Value::Bool(true),
+        Value::Int(i64::MIN),
+        Value::Double(0.1),
+        Number::parse(b"1.50e400").unwrap(),
+        Value::Decimal(Decimal::new(-1250, 3)),
+        Value::text("é"),
+        Value::Bytes([0, 255].into()),
+        Value::Timestamp(Timestamp::from_nanos(1_748_764_800_000_000_001).unwrap()),
+        Value::Duration(Duration::from_nanos(-1_500_000_000).unwrap()),
+        Value::Optional(None),
+        Value::Optional(Some(Value::Int(1).into())),
+    ];
+    Value::Map(vec![("z".into(), Value::List(items.into())), ("a".into(), Value::Int(2))].into())
+}
+
+/// Each with its file's name, and how its record's key begins.
+pub fn catalog() -> Vec<(&'static str, &'static str, Change)> {
+    let (name, step) = (Name::new("sales"), Name::new("totals"));
+    let [kind, keyed_by, partitioned_by, window] = ["aggregate", "value.shop", "key", "tumbling"].map(String::from);
+    let signature = StateSignature { kind, keyed_by, partitioned_by, window };
+    let generator = Input::Generator { source: Name::new("ticks"), partitions: 3 };
+    let stage = StageLayout {
+        inputs: [Input::Topic(Topic::new("orders")), generator, Input::Repartition(Name::new("back"))].into(),
+        feeds: [Name::new("forth")].into(),
+        state: [(step.clone(), signature.clone())].into(),
+    };
+    let layout = Layout { topology: name.clone(), stages: [(Name::new("orders"), stage)].into() };
+    let call = Accumulated { function: "sum".into(), arguments: "value.total".into() };
+    let accumulators = [(step.clone(), [("total".into(), vec![call])].into())].into();
+    let sizing = Arc::new(Sizing { topics: [(Topic::new("orders"), 2)].into(), tasks: [(step.clone(), 3)].into() });
+    let places = vec![
+        Place { active: seat(0), standbys: Vec::new(), is_pending: false },
+        Place { active: seat(1), standbys: vec![seat(2)], is_pending: true },
+    ];
+    let entry = Entry {
+        name,
+        birth: 77,
+        index: TopologyIndex(200),
+        layout: LayoutId(1),
+        sizing: sizing.clone(),
+        target: Some(vec![places]),
+        seen: [LayoutId(1), LayoutId(2)].into(),
+        refused: [(LayoutId(3), [(step.clone(), "its window changes".into())].into())].into(),
+        shelved: [(Name::new("old"), (signature, 4))].into(),
+        next: Some(Next {
+            layout: LayoutId(2),
+            sizing,
+            wipe: Some(Wipe::Reset(Some(ResetTo::Time(5)))),
+            shelves: true,
+            is_stalled: false,
+            awaits_resume: true,
+        }),
+        clearing: Some(Clearing {
+            changelogs: [step].into(),
+            repartitions: [Name::new("forth")].into(),
+            wipe: Some(Wipe::Purge),
+        }),
+        start: Some(ResetTo::Latest),
+        controls: Controls { paused: true, restarts: 6, skips: 7 },
+        handled: vec![1000, u64::MAX],
+    };
+    let peer = Peer { name: "one".into(), url: Some("http://localhost:7420".into()), workers: [0, 1].into() };
+    let description = Description::new(LayoutId(1), Revision(u64::MAX), accumulators);
+    vec![
+        ("catalog-layout", "layout/", Change::Layout(layout.into())),
+        ("catalog-description", "description/0000000000000001", Change::Description(description.into())),
+        ("catalog-topology", "topology/sales", Change::Topology(entry.into())),
+        ("catalog-roster", "roster", Change::Roster([(seat(0).process, peer)].into())),
+    ]
+}
