@@ -132,7 +132,7 @@ fn finish(mut rig: Rig, inputs: &Inputs) -> Vec<OutputRecord> {
     for (partition, _) in partitions(inputs) {
         (0..rig.tasks.len()).for_each(|task| rig.end_input(task, &partition));
     }
-    // Each stage may wait for its turn to send a clock alone.
+    // Each stage may wait for its turn to send a watermark alone.
     while rig.settle().map(|()| !rig.tasks.iter().all(|task| task.is_settled())).unwrap() {
         rig.now += 1000;
         assert!(rig.now < NOW + 2 * MAX_WALL_MS, "the tasks never settle");

@@ -118,8 +118,8 @@ pub fn decode(bytes: &[u8]) -> std::result::Result<Progress, FormatError> {
     if bytes.first() != Some(&1) {
         return decode_versioned(WHAT, VERSION, bytes);
     }
-    let (topic_id, next, clock, upstream, steps, loaded, table) = decode_versioned(WHAT, 1, bytes)?;
-    Ok(Progress { topic_id, next, clock, upstream, steps, loaded, table, ..Progress::default() })
+    let (topic_id, next, watermark, upstream, steps, loaded, table) = decode_versioned(WHAT, 1, bytes)?;
+    Ok(Progress { topic_id, next, watermark, upstream, steps, loaded, table, ..Progress::default() })
 }
 
 /// The record which says that a topology began to read `input` at `start`, unless that is offset 0. Records that had

@@ -4,7 +4,6 @@
 //! position: to add, remove or reorder a field is to change a format.
 
 pub mod batch;
-mod clock;
 mod description;
 mod diff;
 mod digest;
@@ -17,8 +16,8 @@ mod position;
 mod progress;
 mod timestamps;
 mod topics;
+mod watermark;
 
-pub use clock::Clock;
 pub use description::{Accumulated, Accumulators, Description};
 pub use diff::{LayoutDiff, SizedLayout};
 pub use digest::digest_of;
@@ -28,8 +27,9 @@ pub use order::OrderKey;
 pub use partitioner::partition_for;
 pub use position::{Position, ResetTo};
 pub use progress::Progress;
-pub use timestamps::{ClockMove, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, Timestamps};
+pub use timestamps::{NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, Timestamps, WatermarkMove};
 pub use topics::{InternalTopics, RecordRules, Retention, TopicInfo};
+pub use watermark::Watermark;
 
 /// A time in milliseconds since the Unix epoch, or a span of milliseconds.
 pub type Millis = i64;

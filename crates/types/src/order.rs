@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Millis, Offset};
 
-/// A record's place in event-time order. A partition's clock never goes back, so its own records keep their order.
+/// A record's place in event-time order. A partition's watermark never goes back, so its own records keep their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct OrderKey {
-    /// The clock of its source partition when it was read.
-    pub clock: Millis,
+    /// The watermark of its source partition when it was read.
+    pub watermark: Millis,
     /// The rank of its topic's name among the topics that the topology reads.
     pub topic: u32,
     pub partition: u32,
@@ -24,14 +24,14 @@ impl OrderKey {
     /// The `topic` of the changes of computed rows, which must stay in the order in which their task made them.
     pub const CHANGES: u32 = u32::MAX - 2;
 
-    /// No record with this clock comes before it.
-    pub const fn first_at(clock: Millis) -> Self {
-        Self { clock, topic: 0, partition: 0, offset: Offset(i64::MIN) }
+    /// No record with this watermark comes before it.
+    pub const fn first_at(watermark: Millis) -> Self {
+        Self { watermark, topic: 0, partition: 0, offset: Offset(i64::MIN) }
     }
 
-    /// Every record with this clock comes before it.
-    pub const fn last_at(clock: Millis) -> Self {
-        Self { clock, topic: u32::MAX, partition: u32::MAX, offset: Offset(i64::MAX) }
+    /// Every record with this watermark comes before it.
+    pub const fn last_at(watermark: Millis) -> Self {
+        Self { watermark, topic: u32::MAX, partition: u32::MAX, offset: Offset(i64::MAX) }
     }
 
     /// The lowest key that is higher than this one.

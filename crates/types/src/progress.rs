@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Clock, Millis, Name, Offset, OrderKey, Timestamps, TopicId};
+use super::{Millis, Name, Offset, OrderKey, Timestamps, TopicId, Watermark};
 
 /// Committed with the output and state that it led to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,10 +12,10 @@ pub struct Progress {
     /// The first offset that has not been processed.
     pub next: Offset,
     /// Of a source: the highest event time read, if any.
-    pub clock: Option<Millis>,
-    /// Of a repartition topic: the last clock that each upstream task sent, by port and then by task.
-    pub upstream: Vec<Vec<Clock>>,
-    /// Of a task's first input: the clocks of its steps, which idleness may have moved past their inputs'.
+    pub watermark: Option<Millis>,
+    /// Of a repartition topic: the last watermark that each upstream task sent, by port and then by task.
+    pub upstream: Vec<Vec<Watermark>>,
+    /// Of a task's first input: the watermarks of its steps, which idleness may have moved past their inputs'.
     pub steps: Vec<(Name, Millis)>,
     /// Of a repartition topic: the upstream tasks that have loaded their inputs, each with its port, in order.
     pub loaded: Vec<(u8, u32)>,

@@ -1,4 +1,4 @@
-//! Which event times move a source partition's clock, and which are in the future.
+//! Which event times move a source partition's watermark, and which are in the future.
 //!
 //! Live, the wall clock shows what is in the future. In a replay only the record's own timestamp can, and only if it is
 //! the time of writing. It is taken for that once it has agreed with an event time.
@@ -31,12 +31,12 @@ pub struct Timestamps {
     pub credit: u8,
     /// How many of the latest records in a row were far past it.
     pub records_ahead: u32,
-    /// The highest event time that has not moved the clock, since the last record that agreed.
+    /// The highest event time that has not moved the watermark, since the last record that agreed.
     pub highest_ahead: Option<Millis>,
 }
 
-/// What a record does to its partition's clock.
-pub enum ClockMove {
+/// What a record does to its partition's watermark.
+pub enum WatermarkMove {
     /// Moves it to this time, unless it is past that.
     To(Millis),
     /// Leaves it alone, since the record is from the future.
@@ -48,18 +48,18 @@ pub enum ClockMove {
 impl Timestamps {
     /// Takes the next record's event `time` and its `timestamp`, at the wall-clock time `now`.
     #[inline]
-    pub fn judge(&mut self, time: Millis, timestamp: Millis, now: Millis, max_ahead: Millis) -> ClockMove {
+    pub fn judge(&mut self, time: Millis, timestamp: Millis, now: Millis, max_ahead: Millis) -> WatermarkMove {
         if time > now.saturating_add(max_ahead) {
-            return ClockMove::Ahead;
+            return WatermarkMove::Ahead;
         }
         if timestamp <= 0 {
-            return ClockMove::To(time);
+            return WatermarkMove::To(time);
         }
         let lead = time.saturating_sub(timestamp);
         if lead <= max_ahead {
             *self =
                 Self { have_agreed: true, credit: MAX_CREDIT.min(self.credit.saturating_add(1)), ..Self::default() };
-            return ClockMove::To(time);
+            return WatermarkMove::To(time);
         }
         let is_wrong = if lead <= NEAR_MS {
             let credit = self.credit;
@@ -74,9 +74,9 @@ impl Timestamps {
         };
         if !is_wrong {
             let left_out = self.highest_ahead.take_if(|_| lead > NEAR_MS);
-            return ClockMove::To(left_out.map_or(time, |highest| highest.max(time)));
+            return WatermarkMove::To(left_out.map_or(time, |highest| highest.max(time)));
         }
         self.highest_ahead = self.highest_ahead.max(Some(time));
-        if self.have_agreed { ClockMove::Ahead } else { ClockMove::Undecided }
+        if self.have_agreed { WatermarkMove::Ahead } else { WatermarkMove::Undecided }
     }
 }

@@ -52,7 +52,7 @@ fn e8_windows_keep_their_records_through_edits_of_emit() {
             let window = windows.iter().find(|window| (&window.key, window.time) == (key, *time));
             assert_eq!(value.parse::<Json>().unwrap(), window.unwrap().value, "{shape:?}, seed {seed}");
         }
-        for window in windows.iter().filter(|window| window.newest > all[89].clock) {
+        for window in windows.iter().filter(|window| window.newest > all[89].watermark) {
             let is_final = finals.iter().any(|(key, time, _)| (key, *time) == (&window.key, window.time));
             assert!(is_final || rows.get(&window.row_key) == Some(&window.value), "{shape:?}, seed {seed}");
         }

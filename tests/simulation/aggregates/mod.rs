@@ -45,7 +45,7 @@ fn input() -> Partition {
     Partition::new(&Topic::new("in"), 0)
 }
 
-/// Processes `records` to the end, with time enough for a clock to cross a repartition alone.
+/// Processes `records` to the end, with time enough for a watermark to cross a repartition alone.
 fn feed(rig: &mut Rig, records: &[InputRecord]) {
     rig.produce(&input(), records).unwrap();
     rig.settle().unwrap();

@@ -25,7 +25,7 @@ pub struct Reading {
     pub key: String,
     pub time: Millis,
     /// That of its partition, once it has been read.
-    pub clock: Millis,
+    pub watermark: Millis,
     pub site: i64,
     pub v: Option<i64>,
     pub who: Option<String>,
@@ -47,16 +47,16 @@ impl Reading {
 /// No two partitions share a time, since the order of their arrival is nobody's promise.
 pub fn readings(random: &mut Rng, (partition, partitions): (u32, u32), keys: usize, count: usize) -> Vec<Reading> {
     let all = (0..).map(|key| format!("k{key}")).filter(|key| partition_for(key.as_bytes(), partitions) == partition);
-    let (keys, mut now, mut clock): (Vec<_>, Millis, _) = (all.take(keys).collect(), -50, Millis::MIN);
+    let (keys, mut now, mut watermark): (Vec<_>, Millis, _) = (all.take(keys).collect(), -50, Millis::MIN);
     let reading = |_| {
         now += if random.u8(..20) == 0 { random.i64(20..120) } else { random.i64(0..4) };
         let time = now - if random.u8(..3) == 0 { random.i64(0..50) } else { 0 };
         let time = time - time.rem_euclid(partitions.into()) + i64::from(partition);
         let time = if time == NO_TIMESTAMP { time - i64::from(partitions) } else { time };
-        clock = clock.max(time);
+        watermark = watermark.max(time);
         let v = (random.u8(..8) > 0).then(|| random.i64(-9..25));
         let who = (random.u8(..8) > 0).then(|| format!("p{}", random.u8(..14)));
-        Reading { key: keys[random.usize(..keys.len())].clone(), time, clock, site: random.i64(0..3), v, who }
+        Reading { key: keys[random.usize(..keys.len())].clone(), time, watermark, site: random.i64(0..3), v, who }
     };
     (0..count).map(reading).collect()
 }
@@ -126,14 +126,14 @@ impl Shape {
     pub fn windows(self, grace: Millis, by_site: bool, all: &[Reading]) -> Vec<Window> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         let is_fixed = matches!(self, Self::Hopping { .. });
-        for record in all.iter().filter(|record| is_fixed || record.clock <= record.time + grace) {
+        for record in all.iter().filter(|record| is_fixed || record.watermark <= record.time + grace) {
             groups.entry(record.group(by_site)).or_default().push(record);
         }
         let mut windows = Vec::new();
         for (key, records) in groups {
             for (start, last) in self.extents(&records.iter().map(|record| record.time).collect()) {
                 let end = last + Millis::from(is_fixed);
-                let is_open = |record: &Reading| !is_fixed || record.clock < end + grace;
+                let is_open = |record: &Reading| !is_fixed || record.watermark < end + grace;
                 let mut held = records.clone();
                 held.retain(|record| (start..=last).contains(&record.time) && is_open(record));
                 let Some(newest) = held.iter().map(|record| record.time).max() else { continue };

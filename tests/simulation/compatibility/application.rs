@@ -228,7 +228,7 @@ async fn every_step_has_state_and_repartition_records_are_unread() {
             assert!((START + 7 * MINUTE..START + 9 * MINUTE).contains(&last.time));
             for topology in ["events", "functions", "lookups", "windows"] {
                 let progress = &progress[&format!("{topology}/orders/{}", last.partition)];
-                assert_eq!((progress.next.0, progress.clock), (last.offset + 1, Some(last.time)), "{topology}");
+                assert_eq!((progress.next.0, progress.watermark), (last.offset + 1, Some(last.time)), "{topology}");
             }
         }
 
@@ -237,7 +237,7 @@ async fn every_step_has_state_and_repartition_records_are_unread() {
             let [_, topology, step, ..] = topic.split('.').collect::<Vec<_>>()[..] else { panic!("{topic}") };
             for record in copy.records(&topic).await {
                 let kind = match Envelope::decode(record.value.as_deref()).unwrap().content {
-                    Content::Clock(_) => "clock",
+                    Content::Watermark(_) => "clock",
                     Content::Record(Packed { retraction: false, .. }) => "record",
                     Content::Record(Packed { retraction: true, .. }) => "retraction",
                     Content::Loaded => "loaded",

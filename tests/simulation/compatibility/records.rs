@@ -50,8 +50,8 @@ fn repartition_records_and_their_values_are_read() {
         assert!(envelopes.iter().all(|envelope| (envelope.port, envelope.task) == (1, 300)));
         assert_eq!(envelopes.each_ref().map(|envelope| envelope.order), [None, Some(order), None, None]);
         let [
-            Content::Clock(samples::CLOCK),
-            Content::Record(Packed { time: -5, clock_lead: 6, retraction: true, attachment: b"a", mut value }),
+            Content::Watermark(samples::WATERMARK),
+            Content::Record(Packed { time: -5, watermark_lead: 6, retraction: true, attachment: b"a", mut value }),
             Content::Loaded,
             Content::Retired { time: 7, attachment: b"b" },
         ] = envelopes.map(|envelope| envelope.content)

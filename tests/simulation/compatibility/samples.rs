@@ -10,7 +10,9 @@ use anabranch_coordination::{
 use anabranch_coordination::{ProcessReport, Report, Request, ResetTo, Role, Seat, TaskKey, TopologyIndex, Wipe};
 use anabranch_engine::operator::repartition::{Content, Envelope, Packed};
 use anabranch_engine::record::{Duration, Number, Timestamp, Value, binary};
-use anabranch_types::{Accumulated, Clock, Description, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress};
+use anabranch_types::{
+    Accumulated, Description, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress, Watermark,
+};
 use anabranch_types::{OrderKey, Revision, Sizing, StageLayout, StateSignature, Timestamps, Topic, TopicId};
 
 /// Each file's name, and its content as this release writes it.
@@ -23,10 +25,10 @@ pub fn encoded() -> Vec<(String, Vec<u8>)> {
     let mut stored = Vec::new();
     binary::write(&value(), &mut stored);
     for (name, content) in [
-        ("clock", Content::Clock(CLOCK)),
+        ("clock", Content::Watermark(WATERMARK)),
         (
             "record",
-            Content::Record(Packed { time: -5, clock_lead: 6, retraction: true, attachment: b"a", value: &stored }),
+            Content::Record(Packed { time: -5, watermark_lead: 6, retraction: true, attachment: b"a", value: &stored }),
         ),
         ("loaded", Content::Loaded),
         ("retired", Content::Retired { time: 7, attachment: b"b" }),
@@ -39,8 +41,9 @@ pub fn encoded() -> Vec<(String, Vec<u8>)> {
     files
 }
 
-pub const CLOCK: Clock = Clock { time: 1_748_764_800_000, idle: true, pending: 1_748_764_860_000 };
-pub const ORDER: OrderKey = OrderKey { clock: 1_748_764_700_000, topic: 2, partition: 301, offset: Offset(1 << 33) };
+pub const WATERMARK: Watermark = Watermark { time: 1_748_764_800_000, idle: true, pending: 1_748_764_860_000 };
+pub const ORDER: OrderKey =
+    OrderKey { watermark: 1_748_764_700_000, topic: 2, partition: 301, offset: Offset(1 << 33) };
 
 fn seat(worker: u16) -> Seat {
     Seat { process: ProcessId(0xfedc_ba98_7654_3210), worker }
@@ -95,8 +98,8 @@ pub fn progress() -> Progress {
     Progress {
         topic_id: TopicId(*b"0123456789abcdef"),
         next: Offset(1 << 40),
-        clock: Some(-2),
-        upstream: vec![vec![CLOCK, Clock::START], vec![Clock::END]],
+        watermark: Some(-2),
+        upstream: vec![vec![WATERMARK, Watermark::START], vec![Watermark::END]],
         steps: vec![(Name::new("totals"), 3)],
         loaded: vec![(1, 400)],
         table: Some(u64::MAX - 5),

@@ -110,7 +110,7 @@ fn timers_go_before_later_events_and_one_that_repeats_lets_the_input_end() {
 }
 
 #[test]
-fn a_timer_that_is_set_behind_the_clock_is_not_late() {
+fn a_timer_that_is_set_behind_the_watermark_is_not_late() {
     let window = "aggregate: {id: w, window: {tumbling: 1ms, grace: 0s}, emit: final, fields: {n: sum(value)}}";
     let topology =
         compile(&format!("call: {{processor: sums, id: s, with: {{size: 20}}}}, {window}, map: value.n"), "");

@@ -46,22 +46,22 @@ fn side(random: &mut Rng, partitions: u32, is_placed: bool) -> Vec<Vec<Event>> {
     (0..partitions).map(&mut partition).collect()
 }
 
-/// The events that are not late, each with its partition's clock. One may be `lag` behind that.
+/// The events that are not late, each with its partition's watermark. One may be `lag` behind that.
 fn in_time(partitions: &[Vec<Event>], lag: Millis) -> Vec<(&Event, Millis)> {
     let mut accepted = Vec::new();
     for events in partitions {
-        let mut clock = Millis::MIN;
+        let mut watermark = Millis::MIN;
         for event in events {
-            clock = clock.max(event.1);
-            accepted.extend((clock <= event.1 + lag).then_some((event, clock)));
+            watermark = watermark.max(event.1);
+            accepted.extend((watermark <= event.1 + lag).then_some((event, watermark)));
         }
     }
     accepted
 }
 
 fn model(lefts: &[(&Event, Millis)], rights: &[(&Event, Millis)], kind: &str) -> Vec<(String, Millis, String)> {
-    let pairs = |(l, left_clock): &(&Event, Millis), (r, right_clock): &(&Event, Millis)| {
-        let are_held = *left_clock <= r.1 + HELD && *right_clock <= l.1 + HELD;
+    let pairs = |(l, left_watermark): &(&Event, Millis), (r, right_watermark): &(&Event, Millis)| {
+        let are_held = *left_watermark <= r.1 + HELD && *right_watermark <= l.1 + HELD;
         l.0.is_some() && l.0 == r.0 && (l.1 - BEFORE..=l.1 + AFTER).contains(&r.1) && are_held
     };
     let (key, mut results) = (|event: &Event| event.0.clone().unwrap_or_default(), Vec::new());
@@ -136,12 +136,12 @@ flows:
             events(&output, "late").into_iter().partition(|(_, _, value)| value.starts_with('['));
         assert_eq!(late_events.len(), late, "seed {seed}");
         // Only the pair of a straggler is late for the next step, whose windows end at multiples of 7.
-        let clock_of =
+        let watermark_of =
             |events: &[(&Event, Millis)], n| events.iter().find(|it| Some(it.0.2) == n).map_or(-1000, |it| it.1);
         let is_late = |(_, time, pair): &&(String, Millis, String)| {
             let (left, right) = serde_json::from_str(pair).unwrap();
             kind == "inner"
-                && clock_of(&lefts, left).max(clock_of(&rights, right)) - GRACE >= (time.div_euclid(7) + 1) * 7
+                && watermark_of(&lefts, left).max(watermark_of(&rights, right)) - GRACE >= (time.div_euclid(7) + 1) * 7
         };
         assert_eq!(late_pairs.len(), expected.iter().filter(is_late).count(), "seed {seed}");
         let counted: usize = events(&output, "counts").iter().map(|(_, _, n)| n.parse::<usize>().unwrap()).sum();

@@ -38,7 +38,7 @@ fn sorted(mut results: Results) -> Results {
     results
 }
 
-/// With several partitions only ordered input has one answer, since the step's clock may lag by any amount.
+/// With several partitions only ordered input has one answer, since the step's watermark may lag by any amount.
 fn random_input(seed: u64) -> Vec<Vec<Event>> {
     let mut random = Rng::with_seed(seed);
     if seed.is_multiple_of(2) {
@@ -54,10 +54,10 @@ fn dedupe_agrees_with_its_model_whatever_the_speeds_and_restarts() {
         let (partitions, within) = (random_input(seed), [0, 9, 40][seed as usize % 3]);
         let mut expected = Vec::new();
         for events in &partitions {
-            let (mut clock, mut passed) = (Millis::MIN, Vec::<(&String, Millis)>::new());
+            let (mut watermark, mut passed) = (Millis::MIN, Vec::<(&String, Millis)>::new());
             for (group, time, v) in events {
-                clock = clock.max(*time);
-                passed.retain(|(_, at)| clock <= at + within);
+                watermark = watermark.max(*time);
+                passed.retain(|(_, at)| watermark <= at + within);
                 if !passed.iter().any(|(other, at)| *other == group && (at - time).abs() <= within) {
                     passed.push((group, *time));
                     expected.push(("own".into(), *time, format!(r#"{{"g":"{group}","v":{v}}}"#)));
@@ -76,10 +76,10 @@ fn fold_agrees_with_its_model_whatever_the_speeds_and_restarts() {
     for seed in seeds(24) {
         let (partitions, mut expected) = (random_input(seed), Vec::new());
         for events in &partitions {
-            let (mut clock, mut states) = (Millis::MIN, BTreeMap::<&String, (Millis, i64)>::new());
+            let (mut watermark, mut states) = (Millis::MIN, BTreeMap::<&String, (Millis, i64)>::new());
             for event in events.iter().map(Some).chain([None]) {
-                clock = clock.max(event.map_or(Millis::MAX, |event| event.1));
-                for (group, (newest, sum)) in states.extract_if(.., |_, (newest, _)| clock > *newest + 30) {
+                watermark = watermark.max(event.map_or(Millis::MAX, |event| event.1));
+                for (group, (newest, sum)) in states.extract_if(.., |_, (newest, _)| watermark > *newest + 30) {
                     expected.push((group.clone(), newest + 30, format!(r#"["{group}",{sum}]"#)));
                 }
                 let Some((group, time, v)) = event else { break };
@@ -105,7 +105,7 @@ fn duplicates_meet_across_partitions_even_when_one_is_far_ahead() {
 }
 
 #[test]
-fn what_the_clock_has_passed_is_freed() {
+fn what_the_watermark_has_passed_is_freed() {
     for step in ["dedupe: {id: s, within: 10ms}", "fold: {id: s, update: 1, as: n, timeout: 10ms}"] {
         let mut rig = start(&stepping(step, ""), 1);
         let keys: Vec<_> = (0..1500).map(|key| key.to_string()).collect();
@@ -160,7 +160,7 @@ const THEN_WINDOW: &str = "filter: type(value) == list,
     aggregate: {id: w, window: {tumbling: 1ms, grace: 0s}, emit: final, fields: {n: count()}}, map: value.n";
 
 #[test]
-fn a_timeout_that_an_old_event_sets_behind_the_clock_is_not_late() {
+fn a_timeout_that_an_old_event_sets_behind_the_watermark_is_not_late() {
     let steps = format!("fold: {{id: s, update: 1, as: n, timeout: 10ms, on_timeout: [key]}}, {THEN_WINDOW}");
     let inputs =
         Inputs::from([("in", vec![vec![record("a", 100, "{}"), record("b", 0, "{}"), record("c", 200, "{}")]])]);
@@ -171,7 +171,7 @@ fn a_timeout_that_an_old_event_sets_behind_the_clock_is_not_late() {
 }
 
 #[test]
-fn a_timeout_that_an_edit_puts_behind_the_clock_is_not_late() {
+fn a_timeout_that_an_edit_puts_behind_the_watermark_is_not_late() {
     let folding = |timeout| {
         stepping(
             &format!("fold: {{id: s, update: 1, as: n, timeout: {timeout}, on_timeout: [key]}}, {THEN_WINDOW}"),

@@ -97,13 +97,13 @@ fn an_event_sees_the_version_of_its_time_at_any_pace() {
         ));
         let inputs = Inputs::from([("clicks", spread(&clicks, 3, true)), ("users", spread(&users, partitions, true))]);
 
-        let (mut expected, mut clocks) = (Vec::new(), [Millis::MIN; 3]);
+        let (mut expected, mut watermarks) = (Vec::new(), [Millis::MIN; 3]);
         for (key, time, click) in &clicks {
-            let clock = &mut clocks[anabranch_types::partition_for(key.as_bytes(), 3) as usize];
-            *clock = (*clock).max(*time);
+            let watermark = &mut watermarks[anabranch_types::partition_for(key.as_bytes(), 3) as usize];
+            *watermark = (*watermark).max(*time);
             let version =
                 users.iter().rfind(|(user, since, _)| *user == wanted(key, click, is_by_ref) && since <= time);
-            let row = version.map(|(_, _, row)| row).filter(|row| !row.is_null() && time + HISTORY >= *clock);
+            let row = version.map(|(_, _, row)| row).filter(|row| !row.is_null() && time + HISTORY >= *watermark);
             expected.extend(joined(click, row, keeps_misses).map(|value| (key.clone(), *time, value)));
         }
         expected.sort();

@@ -53,17 +53,17 @@ fn partitions(random: &mut Rng, count: u32, first_number: u32) -> Vec<Vec<InputR
     (0..count).map(&mut partition).collect()
 }
 
-/// By their partitions' clocks, and then by topic, partition and offset.
+/// By their partitions' watermarks, and then by topic, partition and offset.
 fn merged(inputs: &Inputs) -> Inputs {
     let mut all = Vec::new();
     for records in inputs.values().flatten() {
-        let mut clock = Millis::MIN;
+        let mut watermark = Millis::MIN;
         for record in records {
-            clock = clock.max(record.time.unwrap());
-            all.push((clock, record.clone()));
+            watermark = watermark.max(record.time.unwrap());
+            all.push((watermark, record.clone()));
         }
     }
-    all.sort_by_key(|(clock, _)| *clock);
+    all.sort_by_key(|(watermark, _)| *watermark);
     Inputs::from([("in", vec![all.into_iter().map(|(_, record)| record).collect()])])
 }
 

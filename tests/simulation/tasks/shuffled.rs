@@ -59,11 +59,11 @@ fn readings(random: &mut Rng, partition: u32, partitions: u32) -> Vec<Reading> {
 fn model<'a>(partitions: impl Iterator<Item = &'a Vec<Reading>>) -> Vec<(String, Millis, String)> {
     let mut sums = BTreeMap::<_, i64>::new();
     for readings in partitions {
-        let mut clock = Millis::MIN;
+        let mut watermark = Millis::MIN;
         for (_, time, site, v) in readings {
-            clock = clock.max(*time);
+            watermark = watermark.max(*time);
             let end = time - time.rem_euclid(100) + 100;
-            if *v != 0 && clock < end + 30 {
+            if *v != 0 && watermark < end + 30 {
                 *sums.entry((site.to_string(), end - 1)).or_default() += v;
             }
         }

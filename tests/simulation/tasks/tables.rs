@@ -97,12 +97,12 @@ fn a_ttl_leaves_the_rows_that_are_newer_than_it() {
         let inputs = Inputs::from([("in", spread(&changes, 3, true))]);
         let output = run_shuffled(&table("ttl: 300ms", "  all: {from: in, to: out}"), &inputs, seed);
 
-        let clock = |key: &str| {
+        let watermark = |key: &str| {
             let partition = &inputs["in"][partition_for(key.as_bytes(), 3) as usize];
             partition.iter().filter_map(|record| record.time).max().unwrap()
         };
         let last: BTreeMap<_, _> = changes.iter().map(|(key, time, value)| (key, (*time, value))).collect();
-        let kept = last.iter().filter(|(key, (time, value))| !value.is_null() && time + 300 > clock(key));
+        let kept = last.iter().filter(|(key, (time, value))| !value.is_null() && time + 300 > watermark(key));
         let expected: BTreeMap<_, _> = kept.map(|(key, (_, value))| (key.to_string(), value.to_string())).collect();
         assert!(!expected.is_empty() && expected.len() < latest(&changes).len());
         assert_eq!(rows(&output, "out"), expected, "seed {seed}");

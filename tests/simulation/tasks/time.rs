@@ -16,7 +16,8 @@ fn a_fast_partition_makes_no_other_late() {
     let mut rig = start(&topology("", SECONDS), 2);
     send(&mut rig, 0, &[("a", 0, "1"), ("a", 9000, "100")]);
     wait(&mut rig, 2000);
-    let holders: Vec<_> = rig.tasks.iter().flat_map(|task| task.report().clocks).map(|clock| clock.held_by).collect();
+    let holders: Vec<_> =
+        rig.tasks.iter().flat_map(|task| task.report().watermarks).map(|watermark| watermark.held_by).collect();
     assert_eq!(holders, [Some("task t/in/1".to_owned()), Some("task t/in/1".to_owned())]);
 
     send(&mut rig, 1, &[("a", 500, "2"), ("a", 1000, "10"), ("a", 999, "4")]);
@@ -86,8 +87,11 @@ fn an_idle_step_holds_back_the_steps_that_its_open_windows_feed() {
     send(&mut rig, 0, &[(key_in(0), 0, "1")]);
     send(&mut rig, 1, &[(key_in(1), 0, "2"), (key_in(1), 5000, "0")]);
     wait(&mut rig, 5000);
-    let mut clocks = rig.tasks.iter().flat_map(|task| task.report().clocks).filter(|clock| clock.step.as_str() == "n");
-    assert!(clocks.all(|clock| (clock.time, clock.held_by.as_deref()) == (Some(999), Some("task t/in/0"))));
+    let mut watermarks =
+        rig.tasks.iter().flat_map(|task| task.report().watermarks).filter(|watermark| watermark.step.as_str() == "n");
+    assert!(
+        watermarks.all(|watermark| (watermark.time, watermark.held_by.as_deref()) == (Some(999), Some("task t/in/0")))
+    );
     send(&mut rig, 0, &[(key_in(0), 5000, "0")]);
     wait(&mut rig, 3000);
     assert_eq!((values(&rig, "out"), late(&rig)), (vec!["3".to_owned()], 0));
@@ -124,7 +128,7 @@ fn an_idle_step_holds_later_steps_back_only_to_its_earliest_result() {
 }
 
 #[test]
-fn a_record_from_the_future_does_not_move_the_clock() {
+fn a_record_from_the_future_does_not_move_the_watermark() {
     let mut rig = start(&topology("", SECONDS), 1);
     send(&mut rig, 0, &[("a", 0, "1"), ("a", NOW + 86_400_000, "100"), ("a", 1, "2"), ("a", 1000, "0")]);
     wait(&mut rig, 2000);

@@ -32,7 +32,7 @@ fn a_record_dated_after_it_was_written_makes_no_other_late_in_a_replay() {
 }
 
 #[test]
-fn timestamps_that_are_zero_or_always_earlier_do_not_hold_the_clock() {
+fn timestamps_that_are_zero_or_always_earlier_do_not_hold_the_watermark() {
     for timestamp in [|_| None, |time| Some(time - 48 * HOUR)] {
         let records = [2 * HOUR, 1, 2 * HOUR + 1, 100 * HOUR].map(|time| (timestamp(time), time));
         assert_eq!(closed_hours(&records), (vec!["2".to_owned()], 1));
@@ -40,7 +40,7 @@ fn timestamps_that_are_zero_or_always_earlier_do_not_hold_the_clock() {
 }
 
 #[test]
-fn times_that_are_usually_a_little_past_their_timestamps_move_the_clock() {
+fn times_that_are_usually_a_little_past_their_timestamps_move_the_watermark() {
     let trip = |hour: Millis| (Some(hour * HOUR), hour * HOUR + 300_000);
     assert_eq!(
         closed_hours(&[(Some(0), 10_000), trip(0), trip(1), trip(2)]),
@@ -52,7 +52,7 @@ fn times_that_are_usually_a_little_past_their_timestamps_move_the_clock() {
 }
 
 #[test]
-fn times_that_were_left_out_move_the_clock_when_their_partition_falls_idle() {
+fn times_that_were_left_out_move_the_watermark_when_their_partition_falls_idle() {
     let steps =
         "[aggregate: {id: a, by: key, window: {tumbling: 1h}, emit: final, fields: {n: count()}}, map: value.n]";
     let mut rig = start(&topology("time: value", &format!("  f: {{from: in, steps: {steps}, to: out}}")), 1);

@@ -19,7 +19,7 @@ impl Operator for Changes {
             return Ok(());
         }
         let partition = cx.work.task.partition;
-        let computed = OrderKey { clock: record.clock, topic: OrderKey::CHANGES, partition, offset: Offset(0) };
+        let computed = OrderKey { watermark: record.watermark, topic: OrderKey::CHANGES, partition, offset: Offset(0) };
         let order = if self.is_of_one_table { record.order } else { Some(&computed) };
         cx.emit(&Record { row: None, order, ..*record })
     }

@@ -11,7 +11,7 @@ use crate::format::Schemas;
 use crate::record::ValueError;
 use crate::state::State;
 use anabranch_types::batch::WireHeaders;
-use anabranch_types::{Clock, Millis, Offset, OrderKey, Partition, TaskId, Timestamps, Topic};
+use anabranch_types::{Millis, Offset, OrderKey, Partition, TaskId, Timestamps, Topic, Watermark};
 
 /// Writing counts towards the limit on a record's evaluation steps, which so bounds what it can be multiplied into.
 const WRITTEN_BYTES_PER_STEP: usize = 8;
@@ -44,8 +44,8 @@ pub struct Workspace {
     pub queued_bytes: usize,
     /// By state: the queue in front of its step, if that depends on order.
     pub reorders: Vec<ReorderControl>,
-    /// The least wall-clock time between clocks that cross a repartition without data.
-    pub lone_clock_interval: Millis,
+    /// The least wall-clock time between watermarks that cross a repartition without data.
+    pub lone_watermark_interval: Millis,
     /// No warning about a record is logged before this wall-clock time.
     pub quiet_until: Millis,
     /// These records have been through once already, and so are not printed again.
@@ -71,8 +71,8 @@ pub struct Reading {
     pub offset: Offset,
     /// How many partitions its topic has.
     pub partitions: u32,
-    /// Its partition's clock, which a source moves.
-    pub clock: Millis,
+    /// Its partition's watermark, which a source moves.
+    pub watermark: Millis,
     pub timestamps: Timestamps,
     /// The [`OrderKey::topic`] of a source's topic.
     pub rank: u32,
@@ -113,7 +113,7 @@ impl Workspace {
                 partition,
                 offset: Offset(-1),
                 partitions: 1,
-                clock: Millis::MIN,
+                watermark: Millis::MIN,
                 timestamps: Timestamps::default(),
                 rank: 0,
             },
@@ -122,7 +122,7 @@ impl Workspace {
             held_bytes: 0,
             queued_bytes: 0,
             reorders: Vec::new(),
-            lone_clock_interval: 0,
+            lone_watermark_interval: 0,
             quiet_until: Millis::MIN,
             replaying: false,
             is_new: false,
@@ -196,34 +196,38 @@ impl Context<'_> {
         }
     }
 
-    /// The step's clock: the lowest among the partitions that feed it.
-    pub fn clock(&self) -> Clock {
-        self.place.clock
+    /// The step's watermark: the lowest among the partitions that feed it.
+    pub fn watermark(&self) -> Watermark {
+        self.place.watermark
     }
 
-    /// The step's clock as of `record`. Clocks are carried forward between slices, but with one origin it is known sooner.
-    pub fn clock_at(&self, record: &Record<'_>) -> Millis {
-        if self.place.has_one_origin { self.place.clock.time.max(record.clock) } else { self.place.clock.time }
+    /// The step's watermark as of `record`. Watermarks are carried forward between slices, but with one origin it is known sooner.
+    pub fn watermark_at(&self, record: &Record<'_>) -> Millis {
+        if self.place.has_one_origin {
+            self.place.watermark.time.max(record.watermark)
+        } else {
+            self.place.watermark.time
+        }
     }
 
-    /// Like [`Self::clock_at`], but no further than live partitions that are a little behind have come.
-    pub fn cautious_clock_at(&self, record: &Record<'_>) -> Millis {
+    /// Like [`Self::watermark_at`], but no further than live partitions that are a little behind have come.
+    pub fn cautious_watermark_at(&self, record: &Record<'_>) -> Millis {
         let merge = &self.work.reorders[self.state_index()];
         let limit = if merge.is_in_order { Millis::MAX } else { merge.complete_until };
-        self.clock_at(record).min(limit.max(self.place.clock.time))
+        self.watermark_at(record).min(limit.max(self.place.watermark.time))
     }
 
     /// The place of `record` in event-time order.
     #[inline]
     pub fn order_of(&self, record: &Record<'_>) -> OrderKey {
-        let (clock, reading) = (record.clock, &self.work.reading);
+        let (watermark, reading) = (record.watermark, &self.work.reading);
         match (record.order, record.original) {
             (Some(order), _) => *order,
             (None, Some(read)) => {
-                OrderKey { clock, topic: reading.rank, partition: reading.partition.index, offset: read.offset }
+                OrderKey { watermark, topic: reading.rank, partition: reading.partition.index, offset: read.offset }
             }
             (None, None) => {
-                OrderKey { clock, topic: OrderKey::RESULTS, partition: self.work.task.partition, offset: Offset(0) }
+                OrderKey { watermark, topic: OrderKey::RESULTS, partition: self.work.task.partition, offset: Offset(0) }
             }
         }
     }
@@ -237,9 +241,9 @@ impl Context<'_> {
         self.place.held_before
     }
 
-    /// The clock of the rows that the step looks up.
-    pub fn side_clock(&self) -> Clock {
-        self.place.side_clock
+    /// The watermark of the rows that the step looks up.
+    pub fn side_watermark(&self) -> Watermark {
+        self.place.side_watermark
     }
 
     pub fn count_miss(&mut self) {

@@ -41,7 +41,7 @@ impl Dedupe {
     }
 
     fn take(&mut self, key: &[u8], event: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let remembered_from = cx.clock_at(event).saturating_sub(self.within);
+        let remembered_from = cx.watermark_at(event).saturating_sub(self.within);
         let first = event.time.saturating_sub(self.within).max(remembered_from);
         let last = event.time.saturating_add(self.within);
         let state = cx.state_mut();
@@ -115,7 +115,7 @@ impl Operator for Dedupe {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let passed = cx.clock().time;
+        let passed = cx.watermark().time;
         let done = self.sweep.run(self.span_of(passed.saturating_sub(self.within)), cx, |key, cx| {
             let slot = cx.state_mut().find(key, Time::decode)?;
             cx.state_mut().take::<Time>(slot);

@@ -1,17 +1,17 @@
-//! Keeps the result of a timer from being late, when the timer was behind the clock from the start.
+//! Keeps the result of a timer from being late, when the timer was behind the watermark from the start.
 //!
 //! An old event or an edit can set such a timer. The windows of its time may have closed further on, so its result is
-//! dated at the clock instead. Where no later step follows time, nothing can be late, and it keeps the timer's time.
+//! dated at the watermark instead. Where no later step follows time, nothing can be late, and it keeps the timer's time.
 
 use super::stored::Time;
 use super::{Context, OrderUse};
 use crate::state::{State, StateError};
-use anabranch_types::{Clock, Millis};
+use anabranch_types::{Millis, Watermark};
 
 /// Its whole key in the state.
 const FLOOR: u8 = 252;
 
-/// The highest clock that a step has passed on, if any later step follows time.
+/// The highest watermark that a step has passed on, if any later step follows time.
 #[derive(Clone, Default)]
 pub struct Floor(Option<Millis>);
 
@@ -28,19 +28,19 @@ impl Floor {
         Ok(())
     }
 
-    /// Whether a timer that is set behind `clock` must fire at once. Left for later, its time would depend on where
+    /// Whether a timer that is set behind `watermark` must fire at once. Left for later, its time would depend on where
     /// a slice ends, and in event-time order its result would come before the event that set it.
-    pub fn applies_at(&self, clock: Millis, cx: &Context<'_>) -> bool {
-        (self.0.is_some() || cx.order_use() != OrderUse::None) && clock != Clock::END.time
+    pub fn applies_at(&self, watermark: Millis, cx: &Context<'_>) -> bool {
+        (self.0.is_some() || cx.order_use() != OrderUse::None) && watermark != Watermark::END.time
     }
 
-    /// The time for the result of a timer at `time`, with the `clock` if the timer fires as it is set.
-    pub fn lift(&self, time: Millis, clock: Option<Millis>) -> Millis {
-        self.0.map_or(time, |floor| floor.max(time).max(clock.unwrap_or(time)))
+    /// The time for the result of a timer at `time`, with the `watermark` if the timer fires as it is set.
+    pub fn lift(&self, time: Millis, watermark: Option<Millis>) -> Millis {
+        self.0.map_or(time, |floor| floor.max(time).max(watermark.unwrap_or(time)))
     }
 
     pub fn raise(&mut self, passed: Millis, state: &mut State) -> Result<(), StateError> {
-        if self.0.is_some_and(|floor| floor < passed) && passed != Clock::END.time {
+        if self.0.is_some_and(|floor| floor < passed) && passed != Watermark::END.time {
             self.0 = Some(passed);
             let slot = state.find(&[FLOOR], Time::decode)?;
             state.get_or_put(slot, || Time(passed)).0 = passed;

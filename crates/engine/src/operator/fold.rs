@@ -91,7 +91,7 @@ impl Fold {
     }
 
     fn take(&mut self, key: &[u8], event: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (slot, now) = (self.find(key, cx.state_mut())?, cx.clock_at(event).max(event.time));
+        let (slot, now) = (self.find(key, cx.state_mut())?, cx.watermark_at(event).max(event.time));
         let live = cx.state().get::<Folded>(slot).filter(|old| self.deadline(old.newest) >= now);
         let (is_live, env) = (live.is_some(), cx.env(event));
         let old = match live {
@@ -121,9 +121,9 @@ impl Fold {
             }
         }
         cx.emit(&Record { value, ..*event })?;
-        let clock = cx.clock_at(event);
-        if !is_live && self.deadline(event.time) < clock && self.floor.applies_at(clock, cx) {
-            self.time_out(key, slot, Some((clock, cx.order_of(event))), cx)?;
+        let watermark = cx.watermark_at(event);
+        if !is_live && self.deadline(event.time) < watermark && self.floor.applies_at(watermark, cx) {
+            self.time_out(key, slot, Some((watermark, cx.order_of(event))), cx)?;
         }
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Fold {
     }
 
     /// Deletes the state in `slot`, if there is one, and emits `on_timeout`. A deadline that an old event has put
-    /// behind the clock comes `after` that clock and that event.
+    /// behind the watermark comes `after` that watermark and that event.
     fn time_out(
         &mut self,
         key: &[u8],
@@ -146,13 +146,13 @@ impl Fold {
         let (Some(folded), Some(shape)) = (self.remove(key, slot, cx.state_mut())?, &self.spec.on_timeout) else {
             return Ok(());
         };
-        let (clock, order) = after.unzip();
-        let time = self.floor.lift(self.deadline(folded.newest), clock);
+        let (watermark, order) = after.unzip();
+        let time = self.floor.lift(self.deadline(folded.newest), watermark);
         let result = Record {
             key: Some(key),
             wire_key: folded.wire_key.as_deref(),
             time,
-            clock: time,
+            watermark: time,
             order: order.as_ref(),
             ..Record::default()
         };
@@ -175,15 +175,15 @@ impl Fold {
     }
 
     fn fire_due(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let clock = cx.clock().time;
-        let Some(until) = self.spec.timeout.and_then(|timeout| clock.checked_sub(timeout + 1)) else {
-            return Ok(Advance { passed: clock, done: true });
+        let watermark = cx.watermark().time;
+        let Some(until) = self.spec.timeout.and_then(|timeout| watermark.checked_sub(timeout + 1)) else {
+            return Ok(Advance { passed: watermark, done: true });
         };
         loop {
             let limit = cx.turns_left().clamp(1, SCAN_TIMERS);
             let due = self.timers.due(cx.state_mut(), until, limit)?;
             match due.first() {
-                None => return Ok(Advance { passed: clock, done: true }),
+                None => return Ok(Advance { passed: watermark, done: true }),
                 Some((time, _)) if cx.turns_left() == 0 => {
                     return Ok(Advance { passed: self.deadline(*time), done: false });
                 }

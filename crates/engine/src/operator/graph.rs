@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::handover::{Gate, Handover};
 use super::{Context, Fault, KeyUse, Operator, Port, Record, Workspace};
 use crate::record::ValueError;
-use anabranch_types::{Clock, Millis, Name, OrderKey};
+use anabranch_types::{Millis, Name, OrderKey, Watermark};
 
 /// A node's position in its stage.
 pub type NodeId = usize;
@@ -21,9 +21,9 @@ pub struct Wiring {
     pub points: Vec<String>,
     /// Later nodes.
     pub targets: Vec<(NodeId, Port)>,
-    /// Earlier nodes. With none, the task feeds it records and sets its clock.
+    /// Earlier nodes. With none, the task feeds it records and sets its watermark.
     pub feeders: Vec<NodeId>,
-    /// An earlier node whose rows it looks up, and whose clock does not hold it back.
+    /// An earlier node whose rows it looks up, and whose watermark does not hold it back.
     pub side: Option<NodeId>,
     /// If the step holds rows: the later steps that keep state from them.
     pub consumers: Vec<Consumer>,
@@ -44,8 +44,8 @@ pub enum OrderUse {
     None,
     /// The order key of each record.
     Keys,
-    /// Beside that, a step on the way gives results by its clock.
-    KeysAndClocks,
+    /// Beside that, a step on the way gives results by its watermark.
+    KeysAndWatermarks,
 }
 
 /// A step that keeps state from another's rows.
@@ -62,8 +62,8 @@ pub struct Consumer {
 pub(super) struct Node {
     pub operator: Box<dyn Operator>,
     pub place: Place,
-    /// The clock that it has passed on.
-    passed: Clock,
+    /// The watermark that it has passed on.
+    passed: Watermark,
     /// The lowest order key that it, or a node before it, still holds back.
     held: OrderKey,
     gate: Gate,
@@ -73,8 +73,8 @@ pub(super) struct Node {
 pub(super) struct Place {
     pub id: NodeId,
     pub wiring: Arc<Wiring>,
-    pub clock: Clock,
-    pub side_clock: Clock,
+    pub watermark: Watermark,
+    pub side_watermark: Watermark,
     /// The lowest order key that the nodes before it still hold back.
     pub held_before: OrderKey,
     /// All its records come from one source partition, or are merged as if they did.
@@ -87,12 +87,13 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Appends a node, whose clock starts at `time`.
+    /// Appends a node, whose watermark starts at `time`.
     pub fn add(&mut self, operator: Box<dyn Operator>, wiring: Arc<Wiring>, time: Millis, has_one_origin: bool) {
-        let (clock, side_clock) = (Clock::new(time, false), Clock::START);
+        let (watermark, side_watermark) = (Watermark::new(time, false), Watermark::START);
         let held = OrderKey::LAST;
-        let place = Place { id: self.nodes.len(), wiring, clock, side_clock, held_before: held, has_one_origin };
-        self.nodes.push(Node { operator, place, passed: Clock::START, held, gate: Gate::Open });
+        let place =
+            Place { id: self.nodes.len(), wiring, watermark, side_watermark, held_before: held, has_one_origin };
+        self.nodes.push(Node { operator, place, passed: Watermark::START, held, gate: Gate::Open });
     }
 
     pub fn open(&mut self, work: &mut Workspace) -> Result<(), Fault> {
@@ -148,12 +149,12 @@ impl Graph {
         self.with(entry, work, |_, cx| cx.reject(record, error))
     }
 
-    /// Carries clocks from the entries to the ends, and returns whether all that was due is done.
+    /// Carries watermarks from the entries to the ends, and returns whether all that was due is done.
     ///
-    /// With `flush`, each node also emits what it holds, so that its records go before the clock that follows them.
+    /// With `flush`, each node also emits what it holds, so that its records go before the watermark that follows them.
     pub fn advance(
         &mut self,
-        entry_clock: impl Fn(NodeId) -> Clock,
+        entry_watermark: impl Fn(NodeId) -> Watermark,
         flush: bool,
         work: &mut Workspace,
     ) -> Result<bool, Fault> {
@@ -168,11 +169,12 @@ impl Graph {
             }
             let is_holding = self.nodes[id].gate == Gate::Holding;
             let feeders = self.nodes[id].place.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].passed);
-            let clock = feeders.reduce(Clock::merge).unwrap_or_else(|| entry_clock(id)).limited();
-            let clock = if is_holding { Clock::START } else { clock };
-            self.nodes[id].place.clock.follow(clock);
+            let watermark = feeders.reduce(Watermark::merge).unwrap_or_else(|| entry_watermark(id)).limited();
+            let watermark = if is_holding { Watermark::START } else { watermark };
+            self.nodes[id].place.watermark.follow(watermark);
             if let Some(side) = self.nodes[id].place.wiring.side {
-                self.nodes[id].place.side_clock = if is_holding { Clock::START } else { self.nodes[side].passed };
+                self.nodes[id].place.side_watermark =
+                    if is_holding { Watermark::START } else { self.nodes[side].passed };
             }
             self.nodes[id].passed = self.with(id, work, |operator, cx| {
                 if flush {
@@ -182,11 +184,11 @@ impl Graph {
                 let advance = operator.advance(cx)?;
                 all_done &= advance.done;
                 held = operator.held().or((!advance.done).then_some(OrderKey::first_at(advance.passed)));
-                if !(clock.idle && advance.done) {
-                    return Ok(Clock::new(advance.passed, false));
+                if !(watermark.idle && advance.done) {
+                    return Ok(Watermark::new(advance.passed, false));
                 }
-                let pending = operator.earliest_result(cx)?.map_or(clock.pending, |own| own.min(clock.pending));
-                Ok::<_, Fault>(Clock { time: advance.passed, idle: true, pending })
+                let pending = operator.earliest_result(cx)?.map_or(watermark.pending, |own| own.min(watermark.pending));
+                Ok::<_, Fault>(Watermark { time: advance.passed, idle: true, pending })
             })?;
             let held = if is_holding { Some(OrderKey::FIRST) } else { held };
             self.nodes[id].held = held.map_or(held_before, |own| own.min(held_before));
@@ -234,11 +236,11 @@ impl Graph {
         self.nodes.iter().filter_map(|node| node.operator.flush_at()).min()
     }
 
-    pub fn clock(&self, id: NodeId) -> Clock {
-        self.nodes.get(id).map_or(Clock::START, |node| node.place.clock)
+    pub fn watermark(&self, id: NodeId) -> Watermark {
+        self.nodes.get(id).map_or(Watermark::START, |node| node.place.watermark)
     }
 
-    /// The entry that holds back the clock of `id`, unless all are idle.
+    /// The entry that holds back the watermark of `id`, unless all are idle.
     pub fn slowest_entry(&self, mut id: NodeId) -> Option<NodeId> {
         loop {
             let feeders = &self.nodes.get(id)?.place.wiring.feeders;

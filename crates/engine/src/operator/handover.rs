@@ -5,7 +5,7 @@
 //!
 //! 1. A task sends itself a mark. Records with old keys that come before it still go to the old state.
 //! 2. It takes the state of each old key out, sends it to the new key's task, and then tells every task that it has.
-//! 3. It merges what it is sent into its own state. Until all tasks have finished it holds its clock, and stores the
+//! 3. It merges what it is sent into its own state. Until all tasks have finished it holds its watermark, and stores the
 //!    records whose state may be on its way.
 //!
 //! All of this is committed with the task's epochs, so it survives a crash at any point.
@@ -85,7 +85,7 @@ pub struct Handover {
     pub output: usize,
 }
 
-/// What a step's records and clock must go through.
+/// What a step's records and watermark must go through.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Gate {
     #[default]

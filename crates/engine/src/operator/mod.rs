@@ -4,7 +4,7 @@
 //! what it can work out again from its state, so an edit or a discarded epoch just replaces it. Three duties:
 //!
 //! - It finds every fault of a record before it changes state for that record.
-//! - It passes on no clock later than a result that it may still emit.
+//! - It passes on no watermark later than a result that it may still emit.
 //! - Its output depends on no hash order and no wall clock.
 //!
 //! The first byte of a key in a step's state fixes the type of its value. Each step numbers its own from 0, and these
@@ -47,7 +47,7 @@ mod set_fields;
 mod set_headers;
 mod sink;
 mod source;
-mod source_clock;
+mod source_watermark;
 mod stored;
 mod sweep;
 pub mod table;
@@ -104,12 +104,12 @@ pub trait Operator: Fork + Send + Sync {
     /// Takes one record.
     fn push(&mut self, port: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault>;
 
-    /// Does what the step's clock has made due, taking one turn for each result while turns are left.
+    /// Does what the step's watermark has made due, taking one turn for each result while turns are left.
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        Ok(Advance { passed: cx.clock().time, done: true })
+        Ok(Advance { passed: cx.watermark().time, done: true })
     }
 
-    /// No result that waits for its clock is before this time. Idleness takes the steps after it no further.
+    /// No result that waits for its watermark is before this time. Idleness takes the steps after it no further.
     fn earliest_result(&mut self, _cx: &mut Context<'_>) -> Result<Option<Millis>, Fault> {
         Ok(None)
     }
@@ -165,12 +165,12 @@ pub enum KeyUse<'a> {
     Other,
 }
 
-/// What some steps need of the records and clocks that reach them.
+/// What some steps need of the records and watermarks that reach them.
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
     /// The parts of the value that should be quick to read. Others can still be read, by decoding again.
     pub fields: Projection,
-    /// Clocks, which must then cross repartitions.
+    /// Watermarks, which must then cross repartitions.
     pub time: bool,
     /// That each key is in its own partition, which a source must then check.
     pub placement: bool,
@@ -209,7 +209,7 @@ impl<T: Operator + Clone + 'static> Fork for T {
     }
 }
 
-/// How far an operator has followed its clock.
+/// How far an operator has followed its watermark.
 pub struct Advance {
     /// The time that the steps after it may rely on.
     pub passed: Millis,

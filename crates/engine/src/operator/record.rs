@@ -17,8 +17,8 @@ pub struct Record<'a> {
     pub value: Body<'a>,
     pub time: Millis,
     pub headers: WireHeaders<'a>,
-    /// What lateness is judged by: its own partition's clock when it was read or, for a result, its own time.
-    pub clock: Millis,
+    /// What lateness is judged by: its own partition's watermark when it was read or, for a result, its own time.
+    pub watermark: Millis,
     /// Takes back an earlier record instead of adding one.
     pub retraction: bool,
     /// What the first half of a step tells its second half, across a repartition.

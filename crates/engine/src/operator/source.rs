@@ -1,9 +1,9 @@
-//! Where records enter: decodes them, finds their key and time, and moves their partition's clock.
+//! Where records enter: decodes them, finds their key and time, and moves their partition's watermark.
 
 use std::sync::Arc;
 
 use super::by_topic::ByTopic;
-use super::source_clock::time_of_timestamp;
+use super::source_watermark::time_of_timestamp;
 use super::{Context, Fault, KeyExpr, KeyUse, Needs, Operator, Port, Record};
 use crate::expr::Expr;
 use crate::format::{Codec, Decoder, KeyFormat, Projection};
@@ -114,14 +114,14 @@ impl Operator for Source {
             None => time_of_timestamp(read.timestamp, self.uses_time),
         };
         if let Ok(time) = time {
-            cx.move_clock(time, read.timestamp, spec.max_ahead);
+            cx.move_watermark(time, read.timestamp, spec.max_ahead);
         }
         if value.is_null() && !spec.keeps_tombstones {
             cx.work.counters.tombstones += 1;
             return Ok(());
         }
         record.time = time?;
-        record.clock = cx.work.reading.clock;
+        record.watermark = cx.work.reading.watermark;
 
         if let Some(expr) = &self.key {
             let has_key = expr.write(&cx.env(&record), &mut self.computed_key);

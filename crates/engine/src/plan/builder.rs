@@ -86,7 +86,7 @@ pub enum Role {
 #[derive(Clone, Copy)]
 pub enum Link {
     Local(Port),
-    /// Into the same stage, with no say in the clock. Records take it only if it has a port.
+    /// Into the same stage, with no say in the watermark. Records take it only if it has a port.
     Side(Option<Port>),
     /// From a sender to its receiver.
     Repartition,

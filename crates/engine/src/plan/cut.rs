@@ -153,7 +153,7 @@ impl Cut {
         let states: Vec<_> = layout.state.keys().cloned().collect();
         let mut targets = Targets::default();
         let mut globals = Vec::new();
-        let (mut nodes, mut timed_steps, mut kept_clocks) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut nodes, mut timed_steps, mut kept_watermarks) = (Vec::new(), Vec::new(), Vec::new());
         let mut ordered_senders = Vec::new();
         for (id, node) in members.iter().enumerate() {
             let (draft, mut wiring) = (&self.graph[*node], self.wiring(*node));
@@ -176,13 +176,13 @@ impl Cut {
                     ordered_senders.extend((wiring.order_use != OrderUse::None).then(|| (topic.clone(), id)));
                 }
                 Role::Source(source) if source.advance_when_idle && self.needs[node.index()].time => {
-                    kept_clocks.push((Name::new(&draft.site.step), id));
+                    kept_watermarks.push((Name::new(&draft.site.step), id));
                 }
                 _ => {}
             }
             nodes.push(Node { operator: draft.operator.fork(), wiring: Arc::new(wiring), lineage: draft.lineage });
         }
-        kept_clocks.extend(timed_steps.iter().cloned());
+        kept_watermarks.extend(timed_steps.iter().cloned());
         let policy = match errors {
             ErrorPolicy::Fail => Policy::Fail,
             ErrorPolicy::Skip => Policy::Skip,
@@ -192,7 +192,18 @@ impl Cut {
         };
         let uses_time = members.iter().any(|node| self.needs[node.index()].time);
         let (inlets, targets) = (self.inlets(members), targets.in_order);
-        Stage { nodes, inlets, states, globals, targets, policy, uses_time, timed_steps, kept_clocks, ordered_senders }
+        Stage {
+            nodes,
+            inlets,
+            states,
+            globals,
+            targets,
+            policy,
+            uses_time,
+            timed_steps,
+            kept_watermarks,
+            ordered_senders,
+        }
     }
 
     fn target(&self, topic: &Topic) -> Target {

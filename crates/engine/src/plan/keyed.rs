@@ -100,11 +100,11 @@ impl Builder<'_> {
         if let Role::Stateful { id, .. } = &role {
             merged = self.add(&[(input, Port::default())], site, Role::Reorder(id.clone()), Reorder::default())?;
         }
-        // Merged by their clocks, the records are as those of one partition.
+        // Merged by their watermarks, the records are as those of one partition.
         self.add(&[(&Stream { lineage: Lineage::Partition, ..merged }, Port::default())], site, role, step)
     }
 
-    /// Adds a step that passes events on under their own keys and clocks.
+    /// Adds a step that passes events on under their own keys and watermarks.
     pub fn pass_keyed(
         &mut self,
         keyed: &Keyed,

@@ -243,7 +243,7 @@ impl Builder<'_> {
         }
     }
 
-    /// Adds a node that follows the clock of `input` alone, in the stage of `side`. With a port, it also gets the
+    /// Adds a node that follows the watermark of `input` alone, in the stage of `side`. With a port, it also gets the
     /// records of `side`.
     fn beside(
         &mut self,

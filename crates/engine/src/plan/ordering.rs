@@ -54,7 +54,7 @@ impl Orderings {
         for node in graph.node_indices().rev() {
             let own = match (&graph[node].role, uses[node.index()]) {
                 (Role::Reorder(_), OrderUse::None) => OrderUse::Keys,
-                (Role::Stateful { uses_time: true, .. }, OrderUse::Keys) => OrderUse::KeysAndClocks,
+                (Role::Stateful { uses_time: true, .. }, OrderUse::Keys) => OrderUse::KeysAndWatermarks,
                 (_, after) => after,
             };
             for (feeder, _) in feeders(graph, node) {

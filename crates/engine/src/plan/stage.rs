@@ -19,12 +19,12 @@ pub struct Stage {
     pub globals: Vec<usize>,
     pub targets: Vec<Target>,
     pub policy: Policy,
-    /// Whether any step here or further on needs clocks.
+    /// Whether any step here or further on needs watermarks.
     pub uses_time: bool,
-    /// The stateful steps that follow a clock.
+    /// The stateful steps that follow a watermark.
     pub timed_steps: Vec<(Name, NodeId)>,
-    /// The nodes whose clocks are committed with progress, because idleness can move them past their inputs'.
-    pub kept_clocks: Vec<(Name, NodeId)>,
+    /// The nodes whose watermarks are committed with progress, because idleness can move them past their inputs'.
+    pub kept_watermarks: Vec<(Name, NodeId)>,
     /// The nodes that write to a repartition topic on the way to a step that depends on order, with the topic's id.
     pub ordered_senders: Vec<(Name, NodeId)>,
 }

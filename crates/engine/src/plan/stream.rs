@@ -92,7 +92,7 @@ impl MadeOf {
     }
 }
 
-/// Whose clocks the records of a stream carry.
+/// Whose watermarks the records of a stream carry.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lineage {
     /// The task's own partition of one topic.
@@ -104,7 +104,7 @@ pub enum Lineage {
 }
 
 impl Lineage {
-    /// Whether all records come from one partition, so that each one's clock is the step's.
+    /// Whether all records come from one partition, so that each one's watermark is the step's.
     pub fn is_one_partition(self, has_one_sender: bool) -> bool {
         self == Self::Partition || (self == Self::Topic && has_one_sender)
     }

@@ -43,8 +43,8 @@ use loading::Loading;
 use ordering::Ordering;
 use pace::{Throttle, Waking};
 
-/// Clocks cross a repartition without data at most this often.
-const LONE_CLOCK_INTERVAL_MS: Millis = 1000;
+/// Watermarks cross a repartition without data at most this often.
+const LONE_WATERMARK_INTERVAL_MS: Millis = 1000;
 
 /// What a task is made from.
 pub struct TaskSetup {
@@ -123,7 +123,7 @@ pub struct Task {
     /// The input whose turn is next.
     turn: usize,
     started: bool,
-    /// Steps have results due, or clocks that they have not been told.
+    /// Steps have results due, or watermarks that they have not been told.
     behind: bool,
     in_flight: bool,
     /// The bytes that sealing a large epoch last wrote, for each byte of state that it had changed.
@@ -140,7 +140,7 @@ impl Task {
         plan.check_alignment(&sizing).map_err(Failure::new)?;
         let (internal, stage) = (InternalTopics::of(&app), stage_of(&plan, &id)?);
         let mut work = Workspace::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
-        work.lone_clock_interval = LONE_CLOCK_INTERVAL_MS;
+        work.lone_watermark_interval = LONE_WATERMARK_INTERVAL_MS;
         let mut changelogs = Vec::new();
         for step in &stage.states {
             let topic = internal.changelog(&id.topology, step);
@@ -293,7 +293,7 @@ impl Task {
 
     /// Prepares for a run in memory, whose wall clock stands still: nothing is paced, and generators are fed.
     pub fn run_unpaced(&mut self) {
-        (self.throttle, self.work.lone_clock_interval) = (None, 0);
+        (self.throttle, self.work.lone_watermark_interval) = (None, 0);
         // A caller that pushes one source after another could not let a slower one catch up.
         self.set_max_lead_bytes(usize::MAX);
         self.inputs.iter_mut().for_each(Input::expect_feeding);
@@ -304,7 +304,7 @@ impl Task {
         self.work.quiet_until = Millis::MAX;
     }
 
-    /// Declares that a source's partition has no more than was fed, so that its clock then passes every time.
+    /// Declares that a source's partition has no more than was fed, so that its watermark then passes every time.
     pub fn end_input(&mut self, input: usize) {
         self.inputs[input].end();
         self.behind = true;

@@ -84,7 +84,7 @@ pub struct Waking {
 }
 
 impl Waking {
-    /// Takes whether each clock is idle, and returns whether idleness must be disregarded at `now`.
+    /// Takes whether each watermark is idle, and returns whether idleness must be disregarded at `now`.
     pub fn observe(&mut self, idle: impl Iterator<Item = bool>, now: Millis) -> bool {
         let (any_idle, any_awake) = idle.fold((false, false), |(some, other), idle| (some || idle, other || !idle));
         let wakes = !std::mem::replace(&mut self.was_awake, any_awake) && any_awake;

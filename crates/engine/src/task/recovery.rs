@@ -84,7 +84,7 @@ impl Task {
         let kept = self.inputs.iter().flat_map(|input| &input.progress.steps);
         let has_one_sender = self.inputs.iter().all(|input| input.senders() <= 1);
         for (id, node) in self.stage.nodes.iter().enumerate() {
-            let name = self.stage.kept_clocks.iter().find(|(_, kept)| *kept == id).map(|(name, _)| name);
+            let name = self.stage.kept_watermarks.iter().find(|(_, kept)| *kept == id).map(|(name, _)| name);
             let time = kept.clone().filter(|(step, _)| Some(step) == name).map(|(_, time)| *time).max();
             let has_one_origin = node.lineage.is_one_partition(has_one_sender);
             self.graph.add(node.operator.fork(), node.wiring.clone(), time.unwrap_or(Millis::MIN), has_one_origin);

@@ -12,10 +12,10 @@ pub struct TaskReport {
     /// Late records are counted where they are read, which may be a stage before their step's.
     pub counters: Counters,
     /// Of each step that uses time.
-    pub clocks: Vec<StepClock>,
+    pub watermarks: Vec<StepWatermark>,
     /// Of each step that merges partitions in event-time order.
     pub queues: Vec<StepQueue>,
-    /// Of its sources' partitions that are not idle, the one with the lowest clock.
+    /// Of its sources' partitions that are not idle, the one with the lowest watermark.
     pub slowest_input: Option<String>,
     /// The records that have left each source, step and flow.
     pub emitted: BTreeMap<String, u64>,
@@ -24,7 +24,7 @@ pub struct TaskReport {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StepClock {
+pub struct StepWatermark {
     pub step: Name,
     /// None before it has heard from everything that feeds it.
     pub time: Option<Millis>,
@@ -34,24 +34,25 @@ pub struct StepClock {
 
 impl Task {
     pub fn report(&self) -> TaskReport {
-        let clocks = self.stage.timed_steps.iter().map(|(step, id)| {
+        let watermarks = self.stage.timed_steps.iter().map(|(step, id)| {
             let holder = self.graph.slowest_entry(*id).and_then(|entry| {
                 self.inputs.iter().filter_map(|input| input.holder_of(entry, &self.id().topology)).min()
             });
-            StepClock {
+            StepWatermark {
                 step: step.clone(),
-                time: self.graph.clock(*id).reached(),
+                time: self.graph.watermark(*id).reached(),
                 held_by: holder.map(|(_, name)| name),
             }
         });
         let nodes = self.stage.nodes.iter().zip(&self.work.counters.emitted);
         let emitted = nodes.flat_map(|(node, count)| node.wiring.points.iter().map(|point| (point.clone(), *count)));
         let memory_bytes = self.stage.states.iter().cloned().zip(self.work.states.iter().map(State::used_bytes));
-        let (counters, clocks) = (self.work.counters.clone(), clocks.collect());
-        let slowest_input = self.inputs.iter().filter_map(Input::source_clock).min().map(|(_, partition)| partition);
+        let (counters, watermarks) = (self.work.counters.clone(), watermarks.collect());
+        let slowest_input =
+            self.inputs.iter().filter_map(Input::source_watermark).min().map(|(_, partition)| partition);
         TaskReport {
             counters,
-            clocks,
+            watermarks,
             queues: self.queues(),
             slowest_input,
             emitted: emitted.collect(),

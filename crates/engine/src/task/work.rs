@@ -1,10 +1,10 @@
-//! One slice of work: some records of one input, then whatever the clocks have made due.
+//! One slice of work: some records of one input, then whatever the watermarks have made due.
 
 use super::Task;
 use super::input::Input;
 use crate::operator::{Fault, NodeId};
 use crate::state::State;
-use anabranch_types::{Clock, Millis};
+use anabranch_types::{Millis, Watermark};
 
 pub(super) const SLICE_RECORDS: usize = 1024;
 pub(super) const SLICE_RESULTS: usize = 1024;
@@ -94,22 +94,23 @@ impl Task {
         self.stop_of(input).is_some_and(|stop| self.inputs[input].progress.next >= stop)
     }
 
-    /// Carries the inputs' clocks through the steps, which may emit `turns` results.
+    /// Carries the inputs' watermarks through the steps, which may emit `turns` results.
     pub(super) fn advance(&mut self, turns: usize, flush: bool) -> Result<(), Fault> {
         let flush = std::mem::take(&mut self.loading.needs_flush) || flush;
         let bounds = self.set_limits();
         let Self { inputs, graph, work, stage, waking, .. } = self;
         inputs.iter_mut().for_each(|input| input.observe_silence(work.now, graph));
         let is_waking = stage.uses_time && waking.observe(inputs.iter().flat_map(Input::idleness), work.now);
-        let entry_clock = |entry: NodeId| {
-            inputs.iter().map(|input| input.clock_of(entry, is_waking)).fold(Clock::ABSENT, Clock::merge)
+        let entry_watermark = |entry: NodeId| {
+            inputs.iter().map(|input| input.watermark_of(entry, is_waking)).fold(Watermark::ABSENT, Watermark::merge)
         };
         work.turns = turns;
-        self.behind = !graph.advance(entry_clock, flush, work)?;
+        self.behind = !graph.advance(entry_watermark, flush, work)?;
         work.states.iter_mut().for_each(State::trim);
 
         if let Some(first) = inputs.first_mut() {
-            let reached = stage.kept_clocks.iter().filter_map(|(name, id)| Some((name, graph.clock(*id).reached()?)));
+            let reached =
+                stage.kept_watermarks.iter().filter_map(|(name, id)| Some((name, graph.watermark(*id).reached()?)));
             first.progress.steps.clear();
             first.progress.steps.extend(reached.map(|(name, time)| (name.clone(), time)));
         }

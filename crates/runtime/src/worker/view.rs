@@ -63,10 +63,10 @@ fn point_of(failure: &Failure) -> Option<String> {
 }
 
 fn status_of(
-    TaskReport { counters, clocks, queues, slowest_input, emitted, memory_bytes, .. }: TaskReport,
+    TaskReport { counters, watermarks, queues, slowest_input, emitted, memory_bytes, .. }: TaskReport,
 ) -> TaskStatus {
-    let clocks = clocks.into_iter();
-    let steps = clocks
+    let watermarks = watermarks.into_iter();
+    let steps = watermarks
         .map(|at| (at.step.to_string(), StepStatus { clock: at.time, held_by: at.held_by, ..StepStatus::default() }));
     let mut status = TaskStatus {
         state: TaskState::Running,

@@ -113,7 +113,7 @@ impl Operator for Combine {
         }
         let carrier = match cx.work.policy {
             Policy::DeadLetter { payload: true, .. } => *record,
-            _ => Record { time: record.time, clock: record.clock, ..Record::default() },
+            _ => Record { time: record.time, watermark: record.watermark, ..Record::default() },
         };
         send(&self.spec, &self.next, Some(&carrier), &mut self.buffer, cx)
     }
@@ -131,7 +131,7 @@ fn send(
     cx: &mut Context<'_>,
 ) -> Result<(), Fault> {
     let time = contribution.summary.time;
-    let record = carrier.copied().unwrap_or(Record { time, clock: time, ..Record::default() });
+    let record = carrier.copied().unwrap_or(Record { time, watermark: time, ..Record::default() });
     contribution.encode(spec, record.key, buffer);
     cx.emit(&Record { key: Some(&contribution.key), attachment: buffer, ..record })
 }

@@ -27,14 +27,14 @@ impl Contribution {
         Self { key: Vec::new(), span: Span::default(), summary: Summary::empty(&spec.calls) }
     }
 
-    /// Becomes that of one record. Returns false, having reported it, if the record is late by its own clock.
+    /// Becomes that of one record. Returns false, having reported it, if the record is late by its own watermark.
     #[inline]
     pub fn read(&mut self, spec: &Spec, record: &Record<'_>, cx: &mut Context<'_>) -> Result<bool, Fault> {
         self.read_group(spec, record, cx)?;
         let wire_key = record.wire_key.filter(|key| !key.follows_from_text() && spec.grouping.is_own_key());
         self.summary.wire_key = wire_key.map(|key| key.clone().into());
         if let Some(window) = &spec.window {
-            let Some(span) = window.accepting(record.time, record.clock)? else {
+            let Some(span) = window.accepting(record.time, record.watermark)? else {
                 return cx.late(record, 1).map(|()| false);
             };
             self.span = span;

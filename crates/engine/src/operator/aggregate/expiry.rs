@@ -1,4 +1,4 @@
-//! `ttl`: deletes a group once the clock is that far past its newest input.
+//! `ttl`: deletes a group once the watermark is that far past its newest input.
 //!
 //! A group has one timer, set for the time of an input and not for the deadline, so the ttl can be edited.
 
@@ -9,7 +9,7 @@ use super::summary::Pages;
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, Context, Fault};
 use crate::state::{Slot, State, StateError, Timers};
-use anabranch_types::{Clock, Millis};
+use anabranch_types::{Millis, Watermark};
 
 #[derive(Clone)]
 pub struct Expiry {
@@ -44,11 +44,12 @@ impl Expiry {
         &mut self,
         groups: &mut Groups,
         slot: Slot,
-        clock: Millis,
+        watermark: Millis,
         cx: &mut Context<'_>,
     ) -> Result<(), Fault> {
         let deadline = self.ttl.and_then(|ttl| Some(cx.state().get::<Group>(slot)?.summary.time.saturating_add(ttl)));
-        let Some(deadline) = deadline.filter(|deadline| *deadline <= clock && clock != Clock::END.time) else {
+        let Some(deadline) = deadline.filter(|deadline| *deadline <= watermark && watermark != Watermark::END.time)
+        else {
             return Ok(());
         };
         groups.emit_update(slot, cx)?;
@@ -62,10 +63,11 @@ impl Expiry {
     }
 
     pub fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let clock = cx.clock().time;
+        let watermark = cx.watermark().time;
         // The end of a finite input closes windows, but is no reason to delete what it has added up.
-        let Some(ttl) = self.ttl.filter(|_| clock != Clock::START.time && clock != Clock::END.time) else {
-            return Ok(Advance { passed: clock, done: true });
+        let Some(ttl) = self.ttl.filter(|_| watermark != Watermark::START.time && watermark != Watermark::END.time)
+        else {
+            return Ok(Advance { passed: watermark, done: true });
         };
         while let Some(from) = self.untimed_from.clone() {
             if cx.turns_left() == 0 {
@@ -75,9 +77,9 @@ impl Expiry {
         }
         loop {
             let limit = cx.turns_left().clamp(1, SCAN_KEYS);
-            let due = self.timers.due(cx.state_mut(), clock.saturating_sub(ttl), limit)?;
+            let due = self.timers.due(cx.state_mut(), watermark.saturating_sub(ttl), limit)?;
             match due.first() {
-                None => return Ok(Advance { passed: clock, done: true }),
+                None => return Ok(Advance { passed: watermark, done: true }),
                 Some((time, _)) if cx.turns_left() == 0 => return Ok(Advance { passed: time + ttl, done: false }),
                 Some(_) => {}
             }
@@ -88,7 +90,7 @@ impl Expiry {
                 if let Some(group) = cx.state_mut().get_mut::<Group>(slot) {
                     group.timer = None;
                 }
-                self.expire_if_due(groups, slot, clock, cx)?;
+                self.expire_if_due(groups, slot, watermark, cx)?;
                 self.watch(slot, cx.state_mut())?;
             }
         }

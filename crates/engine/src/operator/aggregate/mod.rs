@@ -1,7 +1,7 @@
 //! `aggregate`: groups events, with or without windows, or rows.
 //!
 //! Each record becomes a [`Contribution`]: here or, before a repartition, in [`Combine`] or [`Rows`]. A [`Keeper`] for
-//! the kind of window adds that to its groups, and closes them as the clock passes.
+//! the kind of window adds that to its groups, and closes them as the watermark passes.
 //!
 //! - A record touches a bounded number of keys beside those of the results that it causes, and no stored value grows
 //!   with the number of records.
@@ -105,7 +105,7 @@ pub struct Aggregate {
     groups: Groups,
     kind: Kind,
     counts_arrivals: bool,
-    /// The clock passed on, which stands still while updates are pending.
+    /// The watermark passed on, which stands still while updates are pending.
     passed: Millis,
     /// That of the record at hand.
     next: Contribution,

@@ -112,7 +112,7 @@ impl Results {
             wire_key: self.wire_key.as_deref(),
             value: Body::Object(&self.fields),
             time,
-            clock: time,
+            watermark: time,
             ..Record::default()
         };
         match computed {
@@ -139,7 +139,7 @@ impl Results {
         let value = Body::Object(&self.fields);
         // The key of a window's row is a new one.
         let wire_key = self.wire_key.as_deref().filter(|_| bounds.is_none());
-        let record = Record { key: Some(&self.key), wire_key, value, time, clock: time, row, ..Record::default() };
+        let record = Record { key: Some(&self.key), wire_key, value, time, watermark: time, row, ..Record::default() };
         if let Err(error) = computed {
             return cx.reject(&record, &error);
         }
@@ -163,7 +163,7 @@ impl Results {
         let memo = RowMemo::new(hidden_in);
         let row = Some(Row { existed: true, memo: &memo });
         let wire_key = wire_key.filter(|_| bounds.is_none());
-        cx.emit(&Record { key: Some(&self.key), wire_key, time, clock: time, row, ..Record::default() })
+        cx.emit(&Record { key: Some(&self.key), wire_key, time, watermark: time, row, ..Record::default() })
     }
 
     /// Tells the steps after it that the row of a window will not change again.

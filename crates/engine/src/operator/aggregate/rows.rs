@@ -116,8 +116,8 @@ impl Operator for Rows {
             put(&Change { sender: cx.work.task.partition, taken, given }, &mut self.buffer);
             // What is stored by now must not fail to be sent for want of steps.
             cx.work.budget.reset();
-            let Record { time, clock, .. } = *record;
-            cx.emit(&Record { key: Some(group), time, clock, attachment: &self.buffer, ..Record::default() })
+            let Record { time, watermark, .. } = *record;
+            cx.emit(&Record { key: Some(group), time, watermark, attachment: &self.buffer, ..Record::default() })
         };
         // An earlier release may have stored the same group with its fields in another order.
         let is_same =

@@ -31,7 +31,7 @@ impl Unwindowed {
         let change = Change::decode(record, &groups.spec.calls, given, taken);
         let (key, change) = change.ok_or_else(|| cx.stop(super::DAMAGED))?;
         let slot = groups.find_unwindowed(key, cx.state_mut())?;
-        expiry.expire_if_due(groups, slot, cx.clock_at(record), cx)?;
+        expiry.expire_if_due(groups, slot, cx.watermark_at(record), cx)?;
 
         let state = cx.state_mut();
         if groups.eras.now > 0 {
@@ -80,7 +80,7 @@ impl Keeper for Unwindowed {
         cx: &mut Context<'_>,
     ) -> Result<(), Fault> {
         let slot = groups.find_unwindowed(&next.key, cx.state_mut())?;
-        self.expiry.expire_if_due(groups, slot, cx.clock_at(record), cx)?;
+        self.expiry.expire_if_due(groups, slot, cx.watermark_at(record), cx)?;
         groups.check(slot, &next.summary, cx.state())?;
         if groups.spec.needs_trial(cx) {
             groups.try_out(&[slot], 0, next, cx)?;

@@ -20,7 +20,7 @@ use crate::expr::{binary_key, panic_text};
 use crate::format::Projection;
 use crate::record::{Body, ValueError};
 use crate::state::Timers;
-use anabranch_types::{Clock, Millis, Name, OrderKey};
+use anabranch_types::{Millis, Name, OrderKey, Watermark};
 use processor::Effects;
 use store::Schedule;
 
@@ -50,25 +50,25 @@ impl Call {
             return self.run(event, None, cx);
         }
         // Otherwise the order of a key's events and timers would depend on where a slice ends.
-        let (key, clock) = (storable_key(event.key)?, cx.cautious_clock_at(event));
-        self.catch_up(key, clock, None, cx)?;
+        let (key, watermark) = (storable_key(event.key)?, cx.cautious_watermark_at(event));
+        self.catch_up(key, watermark, None, cx)?;
         self.run(event, None, cx)?;
-        if self.floor.applies_at(clock, cx) {
-            self.catch_up(key, clock, Some(&cx.order_of(event)), cx)?;
+        if self.floor.applies_at(watermark, cx) {
+            self.catch_up(key, watermark, Some(&cx.order_of(event)), cx)?;
         }
         Ok(())
     }
 
-    /// Fires the timers of `key` that are before `clock`.
+    /// Fires the timers of `key` that are before `watermark`.
     fn catch_up(
         &mut self,
         key: &[u8],
-        clock: Millis,
+        watermark: Millis,
         set_by: Option<&OrderKey>,
         cx: &mut Context<'_>,
     ) -> Result<(), Fault> {
         for _ in 0..MAX_FIRINGS_AT_EVENT {
-            if !self.fire(key, clock, set_by, cx)? {
+            if !self.fire(key, watermark, set_by, cx)? {
                 break;
             }
         }
@@ -76,29 +76,29 @@ impl Call {
     }
 
     fn fire_due(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let clock = cx.clock().time;
-        while let Some(until) = clock.checked_sub(1).filter(|_| self.is_stateful) {
+        let watermark = cx.watermark().time;
+        while let Some(until) = watermark.checked_sub(1).filter(|_| self.is_stateful) {
             let limit = cx.turns_left().clamp(1, SCAN_TIMERS);
             let due = self.timers.due(cx.state_mut(), until, limit)?;
             match due.first() {
                 None => break,
                 Some((time, _)) if cx.turns_left() == 0 => return Ok(Advance { passed: *time, done: false }),
-                Some(_) => due.iter().try_for_each(|(_, key)| self.fire(key, clock, None, cx).map(drop))?,
+                Some(_) => due.iter().try_for_each(|(_, key)| self.fire(key, watermark, None, cx).map(drop))?,
             }
         }
-        Ok(Advance { passed: clock, done: true })
+        Ok(Advance { passed: watermark, done: true })
     }
 
-    /// Fires the first timer of `key` if it is before `clock`, and returns whether it was. `set_by` is the event
+    /// Fires the first timer of `key` if it is before `watermark`, and returns whether it was. `set_by` is the event
     /// that has just set it, if one has.
     fn fire(
         &mut self,
         key: &[u8],
-        clock: Millis,
+        watermark: Millis,
         set_by: Option<&OrderKey>,
         cx: &mut Context<'_>,
     ) -> Result<bool, Fault> {
-        let is_due = |schedule: &&Schedule| schedule.earliest().is_some_and(|time| time < clock);
+        let is_due = |schedule: &&Schedule| schedule.earliest().is_some_and(|time| time < watermark);
         let mut schedule = Schedule::of(key, cx.state_mut())?.filter(is_due).cloned().unwrap_or_default();
         let Some(time) = schedule.times.pop_first() else { return Ok(false) };
         let wire_key = schedule.wire_key.clone();
@@ -108,11 +108,11 @@ impl Call {
             key: Some(key),
             wire_key: wire_key.as_deref(),
             time,
-            clock: time,
+            watermark: time,
             order: set_by,
             ..Record::default()
         };
-        match self.run(&timer, Some(self.floor.lift(time, set_by.map(|_| clock))), cx) {
+        match self.run(&timer, Some(self.floor.lift(time, set_by.map(|_| watermark))), cx) {
             Err(Fault::Record(error)) => cx.reject(&timer, &error)?,
             outcome => outcome?,
         }
@@ -138,13 +138,13 @@ impl Call {
             .map_err(|panic| cx.stop(format_args!("the processor `{name}` panicked: {}", panic_text(&*panic))))?
             .map_err(|error| ValueError::new(format!("the processor `{name}` failed: {error}")))?;
 
-        if is_timer && cx.clock().time == Clock::END.time {
+        if is_timer && cx.watermark().time == Watermark::END.time {
             // A timer that repeats would never let a finite input end.
             effects.timers.retain(|_, is_set| !*is_set);
         }
         let results = std::mem::take(&mut effects.results);
         self.apply(record, effects, cx)?;
-        let record = fired_at.map_or(*record, |time| Record { time, clock: time, ..*record });
+        let record = fired_at.map_or(*record, |time| Record { time, watermark: time, ..*record });
         results.iter().try_for_each(|value| cx.emit(&Record { value: Body::Owned(value), ..record }))
     }
 

@@ -29,7 +29,7 @@ pub trait Processor: Send + Sync + 'static {
     /// Takes one event. Only what it emits goes on.
     fn process(&self, event: &Event<'_>, cx: &mut Context<'_>) -> Result<(), Error>;
 
-    /// Called once the step's clock is past a timer, whose key and time `cx` has.
+    /// Called once the step's watermark is past a timer, whose key and time `cx` has.
     fn on_timer(&self, _cx: &mut Context<'_>) -> Result<(), Error> {
         Ok(())
     }
@@ -134,10 +134,10 @@ impl Context<'_> {
         Ok(())
     }
 
-    /// Has [`Processor::on_timer`] called for this key once the step's clock is past `time`.
+    /// Has [`Processor::on_timer`] called for this key once the step's watermark is past `time`.
     ///
     /// A key has up to 1,000 timers, and one for each time. A timer may set only later ones. One that is behind the
-    /// clock fires at once and, if a later step follows time, emits with the clock's time.
+    /// watermark fires at once and, if a later step follows time, emits with the watermark's time.
     pub fn set_timer(&mut self, time: i64) -> Result<(), Error> {
         self.stateful_key()?;
         if self.is_timer && time <= self.time {

@@ -6,7 +6,7 @@
 //!
 //! An inner join reports none, and so also takes **stragglers**: events that are further behind than the grace. It
 //! holds each event for the whole window and the grace, as Kafka Streams does. A straggler is paired with the events
-//! that were still held when its own partition's clock stood where it did, so no pair depends on which side is ahead.
+//! that were still held when its own partition's watermark stood where it did, so no pair depends on which side is ahead.
 
 mod event;
 mod index;
@@ -25,7 +25,7 @@ use crate::format::{KeptReader, Projection};
 use crate::record::Body;
 use crate::state::{State, StateError, Stored};
 use anabranch_types::batch::HeadersBuf;
-use anabranch_types::{Clock, Millis, OrderKey};
+use anabranch_types::{Millis, OrderKey, Watermark};
 use event::{Event, EventId};
 use index::Index;
 
@@ -112,7 +112,7 @@ impl Join {
         let (own, other) = (usize::from(port.0), Port(1 - port.0));
         // Its own horizon, if it is behind that.
         let behind =
-            Some(self.ledger.horizon.max(event.clock.saturating_sub(self.grace))).filter(|at| event.time < *at);
+            Some(self.ledger.horizon.max(event.watermark.saturating_sub(self.grace))).filter(|at| event.time < *at);
         let latest_match = event.time.saturating_add(self.sides[own].reach);
         if behind.is_some_and(|horizon| !self.is_inner() || latest_match < horizon.saturating_sub(self.window())) {
             return cx.late(event, 1);
@@ -173,10 +173,10 @@ impl Join {
             let (time, value) =
                 (event.time.max(id.time), Body::Joined { base: &left, name: &self.field, other: &right });
             // So the pair has one place, whichever of its events came first.
-            let order = Some(&OrderKey { clock: own_order.clock.max(id.time), ..own_order });
+            let order = Some(&OrderKey { watermark: own_order.watermark.max(id.time), ..own_order });
             // The steps after the join do not wait for stragglers, and so judge such a pair by its straggler's horizon.
-            let clock = behind.max(found_behind).map_or(time, |horizon| horizon.max(time));
-            cx.emit(&Record { key: Some(key), wire_key, value, time, clock, headers, order, ..Record::default() })?;
+            let watermark = behind.max(found_behind).map_or(time, |horizon| horizon.max(time));
+            cx.emit(&Record { key: Some(key), wire_key, value, time, watermark, headers, order, ..Record::default() })?;
         }
         Ok(())
     }
@@ -212,7 +212,7 @@ impl Join {
                     wire_key,
                     value,
                     time: id.time,
-                    clock: id.time,
+                    watermark: id.time,
                     headers,
                     ..Record::default()
                 },
@@ -276,11 +276,11 @@ impl Operator for Join {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let (clock, before) = (cx.clock().time, self.ledger);
-        let horizon = if clock == Clock::END.time { clock } else { clock.saturating_sub(self.grace) };
+        let (watermark, before) = (cx.watermark().time, self.ledger);
+        let horizon = if watermark == Watermark::END.time { watermark } else { watermark.saturating_sub(self.grace) };
         self.ledger.horizon = self.ledger.horizon.max(horizon);
         let mut done = self.release(LEFT, cx)? & self.release(RIGHT, cx)?;
-        if cx.clock().idle {
+        if cx.watermark().idle {
             for side in Vec::from_iter(self.waiting_sides()) {
                 done &= self.find_unmatched(Port(side as u8), cx)?;
             }
@@ -304,7 +304,7 @@ fn emit_unmatched(port: Port, field: &SmolStr, event: &Record<'_>, cx: &mut Cont
     };
     // An event with no key is unmatched at once, and keeps its place.
     let order = cx.order_of(event);
-    cx.emit(&Record { value, clock: event.time, order: Some(&order), original: None, ..*event })
+    cx.emit(&Record { value, watermark: event.time, order: Some(&order), original: None, ..*event })
 }
 
 fn damaged(cx: &Context<'_>) -> Fault {

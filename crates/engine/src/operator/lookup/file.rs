@@ -17,7 +17,7 @@ use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::record::Value;
 use crate::state::{Blob, State};
 use anabranch_types::batch::HeadersBuf;
-use anabranch_types::{Clock, Millis};
+use anabranch_types::{Millis, Watermark};
 
 /// The first byte of a key in the state.
 const LEFT: u8 = 0;
@@ -62,9 +62,9 @@ impl InFile {
     }
 
     /// Looks `left` up, emits the result under `key`, and stores it.
-    fn show(&mut self, key: &[u8], left: Left, clock: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn show(&mut self, key: &[u8], left: Left, watermark: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
         let found = self.row_of(&left).map(Cow::into_owned);
-        let change = Record { key: Some(key), ..left.held.record(left.time, clock, &mut self.headers) };
+        let change = Record { key: Some(key), ..left.held.record(left.time, watermark, &mut self.headers) };
         let shown = left.shown;
         let shown = self
             .spec
@@ -76,15 +76,15 @@ impl InFile {
 
     fn send_again(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
         let Some(left) = Cell::<Left>::find(stored, cx.state_mut())?.take(cx.state_mut()) else { return Ok(()) };
-        let clock = left.time;
-        self.show(&stored[1..], left, clock, cx)
+        let watermark = left.time;
+        self.show(&stored[1..], left, watermark, cx)
     }
 
     fn refresh(&mut self, from: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
         let limit = cx.turns_left().min(SCAN_KEYS);
         let keys = cx.state_mut().keys(from, &[LEFT + 1], limit)?;
         // An edit has no event time, so it counts as a change at the time that the step has reached.
-        let now = Some(cx.clock().time).filter(|time| *time != Clock::END.time).unwrap_or(Millis::MIN);
+        let now = Some(cx.watermark().time).filter(|time| *time != Watermark::END.time).unwrap_or(Millis::MIN);
         for key in &keys {
             cx.take_turn();
             let cell = Cell::<Left>::find(key, cx.state_mut())?;
@@ -141,7 +141,7 @@ impl Operator for InFile {
         }
         let (key, held) = (self.spec.key_of(record, &mut self.key, cx)?.0.map(Vec::from), Held::of_row(record, cx)?);
         let shown = cell.take(cx.state_mut()).map(|old| old.shown).unwrap_or_default();
-        self.show(own_key, Left { time: record.time, key, found: None, shown, held }, record.clock, cx)
+        self.show(own_key, Left { time: record.time, key, found: None, shown, held }, record.watermark, cx)
     }
 
     fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
@@ -156,7 +156,7 @@ impl Operator for InFile {
         }
         let mut refill = std::mem::take(&mut self.refill);
         let done = self.stale_from.is_none() && refill.run(cx, |stored, cx| self.send_again(stored, cx))?;
-        let passed = if refill.is_due() { Millis::MIN } else { cx.clock().time };
+        let passed = if refill.is_due() { Millis::MIN } else { cx.watermark().time };
         self.refill = refill;
         Ok(Advance { passed, done })
     }

@@ -34,11 +34,11 @@ impl Held {
     }
 
     /// A record with this value and these headers, for the caller to give its key's text.
-    pub fn record<'a>(&'a self, time: Millis, clock: Millis, buffer: &'a mut HeadersBuf) -> Record<'a> {
+    pub fn record<'a>(&'a self, time: Millis, watermark: Millis, buffer: &'a mut HeadersBuf) -> Record<'a> {
         buffer.clear();
         self.headers.iter().for_each(|(name, value)| buffer.push(name, value.as_deref()));
         let (wire_key, value) = (self.kept.wire_key(), self.kept.body());
-        Record { wire_key, value, time, clock, headers: buffer.as_wire(), ..Record::default() }
+        Record { wire_key, value, time, watermark, headers: buffer.as_wire(), ..Record::default() }
     }
 
     pub fn heap_bytes(&self) -> usize {

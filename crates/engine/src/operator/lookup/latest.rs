@@ -74,7 +74,7 @@ impl Operator for Latest {
                 found = cx.work.globals[*table].as_ref().and_then(|table| table.get(key));
                 found.as_ref()
             }
-            Rows::File { history: Some(history), .. } if event.time < event.clock.saturating_sub(*history) => None,
+            Rows::File { history: Some(history), .. } if event.time < event.watermark.saturating_sub(*history) => None,
             Rows::File { table, history } => {
                 in_file = if history.is_some() { table.as_of(key, event.time) } else { table.latest(key) };
                 in_file.as_deref()

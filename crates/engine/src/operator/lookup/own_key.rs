@@ -43,7 +43,7 @@ pub struct ByOwnKey {
     spec: Arc<Spec>,
     /// It forgets the rows of closed windows.
     retires: bool,
-    /// Both sides are windows. A key is then kept until neither is open, and the clock says that none can open.
+    /// Both sides are windows. A key is then kept until neither is open, and the watermark says that none can open.
     pairs_windows: bool,
     timers: Timers,
     refill: Refill,
@@ -58,10 +58,10 @@ impl ByOwnKey {
     }
 
     /// Emits `left` with the right row of `key`, and stores it.
-    fn show(&mut self, key: &[u8], left: Left, clock: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn show(&mut self, key: &[u8], left: Left, watermark: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
         let (Left { time, shown, held }, state) = (left, cx.state_mut());
         let row = Cell::<Value>::at(RIGHT, &[key], &mut self.stored_key, state)?.get(state).cloned();
-        let change = Record { key: Some(key), ..held.record(time, clock, &mut self.headers) };
+        let change = Record { key: Some(key), ..held.record(time, watermark, &mut self.headers) };
         let shown = self
             .spec
             .join(&change.value, row.as_ref(), cx, |value, cx| shown.update(&Record { value, ..change }, cx))?;
@@ -71,8 +71,8 @@ impl ByOwnKey {
 
     fn send_again(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
         let Some(left) = Cell::<Left>::find(stored, cx.state_mut())?.take(cx.state_mut()) else { return Ok(()) };
-        let clock = left.time;
-        self.show(&stored[1..], left, clock, cx)
+        let watermark = left.time;
+        self.show(&stored[1..], left, watermark, cx)
     }
 
     /// Forgets both windows of `key`, unless one is still open.
@@ -95,7 +95,7 @@ impl ByOwnKey {
 
     /// Returns false if the turns ran out.
     fn forget_pairs(&mut self, cx: &mut Context<'_>) -> Result<bool, Fault> {
-        let Some(until) = cx.clock().time.checked_sub(1).filter(|_| self.pairs_windows) else { return Ok(true) };
+        let Some(until) = cx.watermark().time.checked_sub(1).filter(|_| self.pairs_windows) else { return Ok(true) };
         loop {
             let limit = cx.turns_left().clamp(1, SCAN_KEYS);
             let due = self.timers.due(cx.state_mut(), until, limit)?;
@@ -159,7 +159,7 @@ impl Operator for ByOwnKey {
             record.value.join(&self.spec.field, &Body::Null)?;
             (left.take(state).map(|old| old.shown).unwrap_or_default(), new)
         };
-        self.show(key, Left { time: record.time, shown, held }, record.clock, cx)
+        self.show(key, Left { time: record.time, shown, held }, record.watermark, cx)
     }
 
     fn retire(&mut self, port: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
@@ -179,6 +179,6 @@ impl Operator for ByOwnKey {
         if !is_filled {
             return Ok(Advance { passed: Millis::MIN, done: false });
         }
-        Ok(Advance { passed: cx.clock().time, done: self.forget_pairs(cx)? })
+        Ok(Advance { passed: cx.watermark().time, done: self.forget_pairs(cx)? })
     }
 }

@@ -1,7 +1,7 @@
-//! `lookup` with `at: {event_time}`: an event waits for the table's clock, and sees the row as it was at its time.
+//! `lookup` with `at: {event_time}`: an event waits for the table's watermark, and sees the row as it was at its time.
 //!
-//! An event is too old by the clock of its own partition, as with lateness, and versions are freed by the events'
-//! clock. By the table's clock, a replay that reads the table first would miss what running live had found.
+//! An event is too old by the watermark of its own partition, as with lateness, and versions are freed by the events'
+//! watermark. By the table's watermark, a replay that reads the table first would miss what running live had found.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::operator::table::{deleted_at, storable};
 use crate::operator::{Advance, Context, Fault, Needs, Operator, Port, Record};
 use crate::state::State;
 use anabranch_types::batch::HeadersBuf;
-use anabranch_types::{Clock, Millis, OrderKey};
+use anabranch_types::{Millis, OrderKey, Watermark};
 
 /// The first byte of a key in the state.
 pub(super) const NEWEST: u8 = 0;
@@ -48,7 +48,7 @@ impl Versioned {
 
     /// Emits the events that need wait no longer. Returns false if the turns ran out.
     fn release(&mut self, cx: &mut Context<'_>) -> Result<bool, Fault> {
-        let table = cx.side_clock();
+        let table = cx.side_watermark();
         while self.waiting.due_at().is_some_and(|time| has_passed(table, time)) {
             let limit = cx.turns_left().min(SCAN_KEYS);
             if limit == 0 {
@@ -57,7 +57,7 @@ impl Versioned {
             for event in self.waiting.take(limit, |time| has_passed(table, time), cx.state_mut())? {
                 cx.take_turn();
                 let row = event.key.map_or(Ok(None), |key| self.versions.get(&key, event.time, cx.state_mut()))?;
-                let record = event.held.record(event.time, event.clock, &mut self.headers);
+                let record = event.held.record(event.time, event.watermark, &mut self.headers);
                 let record = Record { key: event.own_key.as_deref(), order: Some(&event.order), ..record };
                 self.spec.emit_event(&record, row.as_ref(), cx)?;
             }
@@ -67,7 +67,7 @@ impl Versioned {
 }
 
 /// Whether the table has all its versions up to `time`, as far as can be known.
-fn has_passed(table: Clock, time: Millis) -> bool {
+fn has_passed(table: Watermark, time: Millis) -> bool {
     table.holds_to().is_none_or(|held| held > time)
 }
 
@@ -92,16 +92,16 @@ impl Operator for Versioned {
         if port == TABLE {
             let ((key, value), state) = (storable(record, cx)?, cx.state_mut());
             return Ok(match deleted_at(record) {
-                // Events before the table's clock may have seen the row already.
-                Some(time) => self.versions.end(key, time.max(record.clock), state),
+                // Events before the table's watermark may have seen the row already.
+                Some(time) => self.versions.end(key, time.max(record.watermark), state),
                 None => self.versions.put(key, record.time, value, state),
             }?);
         }
         let (key, event) = self.spec.key_of(record, &mut self.key, cx)?;
-        let key = key.filter(|_| event.time >= event.clock.saturating_sub(self.history));
-        // An event beyond `max_ahead` is past its clock. No table could catch up with it, and its key would stand still.
-        let due_at = event.time.min(event.clock);
-        let is_ready = key.is_none() || has_passed(cx.side_clock(), due_at);
+        let key = key.filter(|_| event.time >= event.watermark.saturating_sub(self.history));
+        // An event beyond `max_ahead` is past its watermark. No table could catch up with it, and its key would stand still.
+        let due_at = event.time.min(event.watermark);
+        let is_ready = key.is_none() || has_passed(cx.side_watermark(), due_at);
         let is_dropped = key.is_none() && !self.spec.keeps_misses;
         if is_dropped || is_ready && !self.waiting.has(event.key, cx.state_mut())? {
             let row = key.map_or(Ok(None), |key| self.versions.get(key, event.time, cx.state_mut()))?;
@@ -110,7 +110,7 @@ impl Operator for Versioned {
         let (own_key, key, held) = (event.key.map(Vec::from), key.map(Vec::from), Held::of(&event, cx)?);
         let due_at = if key.is_some() { due_at } else { Millis::MIN };
         Ok(self.waiting.add(
-            Event { own_key, key, time: event.time, clock: event.clock, held, order: cx.order_of(&event) },
+            Event { own_key, key, time: event.time, watermark: event.watermark, held, order: cx.order_of(&event) },
             due_at,
             cx.state_mut(),
         )?)
@@ -124,9 +124,10 @@ impl Operator for Versioned {
         let is_released = self.release(cx)?;
         let earliest = self.waiting.earliest().unwrap_or(Millis::MAX);
         // Events that are idle do not hold the table's history for ever.
-        let horizon = cx.clock().merge(cx.side_clock()).limited().time.saturating_sub(self.history).min(earliest);
+        let horizon =
+            cx.watermark().merge(cx.side_watermark()).limited().time.saturating_sub(self.history).min(earliest);
         let is_freed = self.versions.free(horizon, cx)?;
-        Ok(Advance { passed: cx.clock().time.min(earliest), done: is_released && is_freed })
+        Ok(Advance { passed: cx.watermark().time.min(earliest), done: is_released && is_freed })
     }
 
     fn earliest_result(&mut self, _: &mut Context<'_>) -> Result<Option<Millis>, Fault> {
@@ -175,7 +176,7 @@ impl Movable for Versioned {
             Part::Event(event) => *event,
         };
         let own_key = if matches!(self.spec.key, Key::Own) { Some(key.to_vec()) } else { event.own_key };
-        let due_at = event.time.min(event.clock);
+        let due_at = event.time.min(event.watermark);
         Ok(self.waiting.add(Event { own_key, key: Some(key.to_vec()), ..event }, due_at, cx.state_mut())?)
     }
 }

@@ -1,6 +1,6 @@
-//! The events that wait for a table's clock. Those of one key leave in the order in which they came.
+//! The events that wait for a table's watermark. Those of one key leave in the order in which they came.
 //!
-//! Each is stored under the time that the clock must pass, which is never before that of its key's event ahead of it.
+//! Each is stored under the time that the watermark must pass, which is never before that of its key's event ahead of it.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,17 +18,17 @@ pub struct Event {
     /// With none, it is a miss that only keeps its place.
     pub key: Option<Vec<u8>>,
     pub time: Millis,
-    pub clock: Millis,
+    pub watermark: Millis,
     pub held: Held,
     pub order: OrderKey,
 }
 
 impl Plain for Event {
     fn decode(bytes: &[u8]) -> Option<Self> {
-        let ((own_key, key, time, clock, held), rest) = postcard::take_from_bytes(bytes).ok()?;
+        let ((own_key, key, time, watermark, held), rest) = postcard::take_from_bytes(bytes).ok()?;
         // The first version of this value ended here.
-        let order = if rest.is_empty() { OrderKey::first_at(clock) } else { postcard::from_bytes(rest).ok()? };
-        Some(Self { own_key, key, time, clock, held, order })
+        let order = if rest.is_empty() { OrderKey::first_at(watermark) } else { postcard::from_bytes(rest).ok()? };
+        Some(Self { own_key, key, time, watermark, held, order })
     }
 
     fn heap_bytes(&self) -> usize {

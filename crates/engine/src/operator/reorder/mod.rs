@@ -1,7 +1,7 @@
 //! Puts the records of several partitions into event-time order, for the `fold`, `dedupe` or `call` after it.
 //!
 //! Records wait in a queue, sorted by their [`OrderKey`]. Only the task can find out how far the other partitions have
-//! been read, so it says up to which key they may leave. The step's clock is held back with them: a timeout must not
+//! been read, so it says up to which key they may leave. The step's watermark is held back with them: a timeout must not
 //! fire while an event that would have put it off still waits.
 
 mod queue;
@@ -26,14 +26,14 @@ pub struct ReorderControl {
     pub topics: Vec<Option<Topic>>,
     /// From the task: how long its sources may be silent before they are idle.
     pub idle_after: Millis,
-    /// No partition is expected to bring a record with an earlier clock: the slowest has passed this time, or it is so
+    /// No partition is expected to bring a record with an earlier watermark: the slowest has passed this time, or it is so
     /// long ago that a live partition would have sent the record by now.
     pub complete_until: Millis,
     /// How many records wait.
     pub waiting: u64,
     /// The lowest and highest keys among them.
     pub range: Option<(OrderKey, OrderKey)>,
-    /// A limit above this would let a record leave, or the clock move.
+    /// A limit above this would let a record leave, or the watermark move.
     pub wanted: Option<OrderKey>,
 }
 
@@ -48,7 +48,7 @@ struct Waiting<'a> {
 #[derive(Clone)]
 pub struct Reorder {
     queue: Queue,
-    /// The clock that the step after it has been given.
+    /// The watermark that the step after it has been given.
     passed: Millis,
     wanted: Option<OrderKey>,
     value: Vec<u8>,
@@ -146,9 +146,9 @@ impl Operator for Reorder {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let (state, clock) = (cx.state_index(), cx.clock().time);
+        let (state, watermark) = (cx.state_index(), cx.watermark().time);
         let ReorderControl { is_in_order, limit, idle_after, .. } = cx.work.reorders[state];
-        cx.work.reorders[state].complete_until = clock.max(cx.work.now.saturating_sub(idle_after));
+        cx.work.reorders[state].complete_until = watermark.max(cx.work.now.saturating_sub(idle_after));
         // An earlier step of this task may hold records too, which the task's limit takes no account of.
         let held_before = if is_in_order { OrderKey::LAST } else { cx.held_before() };
         let limit = if is_in_order { Some(OrderKey::LAST) } else { limit };
@@ -157,11 +157,11 @@ impl Operator for Reorder {
         if let Some(limit) = limit.map(|limit| limit.min(held_before)) {
             done = self.release(limit, cx)?;
             let reached = self.queue.first().map_or(limit, |first| first.min(limit));
-            self.passed = self.passed.max(clock.min(reached.clock));
+            self.passed = self.passed.max(watermark.min(reached.watermark));
         }
 
-        let for_clock = (self.passed < clock).then_some(OrderKey::last_at(self.passed));
-        self.wanted = self.queue.first().into_iter().chain(for_clock).min();
+        let for_watermark = (self.passed < watermark).then_some(OrderKey::last_at(self.passed));
+        self.wanted = self.queue.first().into_iter().chain(for_watermark).min();
         let control = &mut cx.work.reorders[state];
         control.wanted = self.wanted.filter(|wanted| *wanted < held_before);
         (control.waiting, control.range) = (self.queue.len(), self.queue.range());

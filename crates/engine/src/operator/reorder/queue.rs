@@ -30,18 +30,18 @@ struct Rank {
 impl Rank {
     /// Bytes that sort as ranks do.
     fn block_key(self) -> Vec<u8> {
-        let OrderKey { clock, topic, partition, offset } = self.order;
+        let OrderKey { watermark, topic, partition, offset } = self.order;
         let (topic, partition, arrival) = (topic.to_be_bytes(), partition.to_be_bytes(), self.arrival.to_be_bytes());
-        [&[QUEUE][..], &ordered(clock), &topic, &partition, &ordered(offset.0), &arrival].concat()
+        [&[QUEUE][..], &ordered(watermark), &topic, &partition, &ordered(offset.0), &arrival].concat()
     }
 
     fn of_block_key(key: &[u8]) -> Option<Self> {
-        let (clock, rest) = unordered(key.get(1..)?)?;
+        let (watermark, rest) = unordered(key.get(1..)?)?;
         let (topic, rest) = rest.split_first_chunk()?;
         let (partition, rest) = rest.split_first_chunk()?;
         let (offset, arrival) = unordered(rest)?;
         let (topic, partition) = (u32::from_be_bytes(*topic), u32::from_be_bytes(*partition));
-        let order = OrderKey { clock, topic, partition, offset: Offset(offset) };
+        let order = OrderKey { watermark, topic, partition, offset: Offset(offset) };
         Some(Self { order, arrival: u64::from_be_bytes(arrival.try_into().ok()?) })
     }
 }

@@ -6,7 +6,7 @@ use crate::format::Kept;
 use crate::operator::Record;
 use crate::record::{ValueError, binary};
 use anabranch_types::batch::WireHeaders;
-use anabranch_types::{Clock, Millis, OrderKey};
+use anabranch_types::{Millis, OrderKey, Watermark};
 
 /// Version 1 had no order key.
 const FORMAT_VERSION: u8 = 2;
@@ -28,7 +28,7 @@ pub struct Envelope<'a> {
 
 #[derive(Serialize, Deserialize)]
 pub enum Content<'a> {
-    Clock(Clock),
+    Watermark(Watermark),
     Record(#[serde(borrow)] Packed<'a>),
     /// The sender has passed on all that its inputs held when it started.
     Loaded,
@@ -50,8 +50,8 @@ pub enum Content<'a> {
 #[derive(Serialize, Deserialize)]
 pub struct Packed<'a> {
     pub time: Millis,
-    /// The clock that it is judged by, less its time.
-    pub clock_lead: Millis,
+    /// The watermark that it is judged by, less its time.
+    pub watermark_lead: Millis,
     pub retraction: bool,
     #[serde(serialize_with = "as_bytes")]
     pub attachment: &'a [u8],
@@ -71,7 +71,7 @@ impl<'a> Packed<'a> {
         buffer.clear();
         Kept::write(&record.value, record.wire_key, buffer)?;
         let Record { time, retraction, attachment, .. } = *record;
-        Ok(Self { time, clock_lead: record.clock.wrapping_sub(time), retraction, attachment, value: buffer })
+        Ok(Self { time, watermark_lead: record.watermark.wrapping_sub(time), retraction, attachment, value: buffer })
     }
 
     /// Calls `take` with the record as it was packed. It fails only if the bytes are damaged.
@@ -82,17 +82,17 @@ impl<'a> Packed<'a> {
         order: Option<&OrderKey>,
         take: impl FnOnce(&Record<'_>) -> T,
     ) -> Result<T, String> {
-        let Self { time, clock_lead, retraction, attachment, mut value } = self;
+        let Self { time, watermark_lead, retraction, attachment, mut value } = self;
         let kept = Kept::read(&mut value).map_err(|error| error.to_string())?;
         let (wire_key, value) = (kept.wire_key(), kept.body());
-        let clock = time.wrapping_add(clock_lead);
+        let watermark = time.wrapping_add(watermark_lead);
         Ok(take(&Record {
             key,
             wire_key,
             value,
             time,
             headers,
-            clock,
+            watermark,
             retraction,
             attachment,
             order,
@@ -118,11 +118,11 @@ impl<'a> Envelope<'a> {
         }
     }
 
-    /// Such a record is older than any with an order key, so it goes first among those of its clock.
+    /// Such a record is older than any with an order key, so it goes first among those of its watermark.
     fn decode_version_1(bytes: &'a [u8]) -> Option<Self> {
         let (port, task, content) = postcard::from_bytes(bytes).ok()?;
         let order = match &content {
-            Content::Record(packed) => Some(OrderKey::first_at(packed.time.wrapping_add(packed.clock_lead))),
+            Content::Record(packed) => Some(OrderKey::first_at(packed.time.wrapping_add(packed.watermark_lead))),
             _ => None,
         };
         Some(Self { port, task, content, order })

@@ -1,8 +1,8 @@
-//! Moves records to the task that owns their key, and clocks to every task.
+//! Moves records to the task that owns their key, and watermarks to every task.
 //!
-//! A clock promises that all records before it have been sent. So it travels at the end of an epoch's records, once
+//! A watermark promises that all records before it have been sent. So it travels at the end of an epoch's records, once
 //! every earlier step has flushed, and not on each record: one that was combined or emitted in a slice could otherwise
-//! overtake others that its clock covers.
+//! overtake others that its watermark covers.
 
 mod envelope;
 
@@ -11,7 +11,7 @@ pub use envelope::{Content, Envelope, Packed};
 use super::{Advance, Context, Fault, Needs, Operator, OrderUse, Port, Record, Workspace};
 use crate::record::ValueError;
 use anabranch_types::batch::WireHeaders;
-use anabranch_types::{Clock, Millis, Name};
+use anabranch_types::{Millis, Name, Watermark};
 
 /// Writes [`Content::Loaded`] to every partition of `output`.
 pub fn announce_loaded(output: usize, port: Port, work: &mut Workspace) -> Result<(), Fault> {
@@ -45,11 +45,11 @@ pub struct Sender {
     /// Picks the records that go to every partition.
     is_for_all: Option<fn(&Record<'_>) -> bool>,
     /// Whether any step beyond the repartition uses time.
-    sends_clocks: bool,
+    sends_watermarks: bool,
     destinations: Vec<Destination>,
-    /// The step's clock at the last advance.
-    clock: Clock,
-    /// No clock goes without data before this wall-clock time.
+    /// The step's watermark at the last advance.
+    watermark: Watermark,
+    /// No watermark goes without data before this wall-clock time.
     lone_after: Millis,
     value: Vec<u8>,
     buffer: Vec<u8>,
@@ -57,22 +57,22 @@ pub struct Sender {
 
 #[derive(Clone)]
 struct Destination {
-    /// What it knows of this task's clock.
-    told: Clock,
+    /// What it knows of this task's watermark.
+    told: Watermark,
     has_data: bool,
 }
 
 impl Sender {
     pub fn new(port: Port) -> Self {
         let (destinations, value, buffer) = Default::default();
-        let (clock, lone_after) = (Clock::START, Millis::MIN);
+        let (watermark, lone_after) = (Watermark::START, Millis::MIN);
         Self {
             port,
             replies: false,
             is_for_all: None,
-            sends_clocks: false,
+            sends_watermarks: false,
             destinations,
-            clock,
+            watermark,
             lone_after,
             value,
             buffer,
@@ -123,14 +123,14 @@ impl Sender {
 
 impl Operator for Sender {
     fn prepare(&mut self, after: Needs) -> Needs {
-        self.sends_clocks = after.time;
+        self.sends_watermarks = after.time;
         Needs { time: after.time, ..Needs::default() }
     }
 
     fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
-        if self.sends_clocks {
+        if self.sends_watermarks {
             let partitions = cx.work.outbox.partitions(cx.output()) as usize;
-            self.destinations = vec![Destination { told: Clock::START, has_data: false }; partitions];
+            self.destinations = vec![Destination { told: Watermark::START, has_data: false }; partitions];
         }
         Ok(())
     }
@@ -151,27 +151,27 @@ impl Operator for Sender {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        self.clock = cx.clock();
-        Ok(Advance { passed: self.clock.time, done: true })
+        self.watermark = cx.watermark();
+        Ok(Advance { passed: self.watermark.time, done: true })
     }
 
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (clock, now, output) = (cx.clock(), cx.work.now, cx.output());
-        // A task that heard the clock later than the others would give its results too late to be merged with theirs.
-        let tells_all = cx.order_use() == OrderUse::KeysAndClocks && self.destinations.iter().any(|it| it.has_data);
+        let (watermark, now, output) = (cx.watermark(), cx.work.now, cx.output());
+        // A task that heard the watermark later than the others would give its results too late to be merged with theirs.
+        let tells_all = cx.order_use() == OrderUse::KeysAndWatermarks && self.destinations.iter().any(|it| it.has_data);
         let may_go_alone = now >= self.lone_after;
-        Envelope::new(self.port.0, cx.work.task.partition, Content::Clock(clock)).encode(&mut self.buffer);
+        Envelope::new(self.port.0, cx.work.task.partition, Content::Watermark(watermark)).encode(&mut self.buffer);
         for (partition, destination) in (0..).zip(&mut self.destinations) {
             let rides = std::mem::take(&mut destination.has_data) || tells_all;
-            if destination.told == clock || !(rides || may_go_alone) {
+            if destination.told == watermark || !(rides || may_go_alone) {
                 continue;
             }
             let written =
                 cx.work.outbox.write(output, partition, now, None, Some(&self.buffer), WireHeaders::default());
             written.map_err(|error| cx.stop(error))?;
-            destination.told = clock;
+            destination.told = watermark;
             if !rides {
-                self.lone_after = now + cx.work.lone_clock_interval;
+                self.lone_after = now + cx.work.lone_watermark_interval;
             }
         }
         Ok(())
@@ -179,7 +179,7 @@ impl Operator for Sender {
 
     fn flush_at(&self) -> Option<Millis> {
         // One that has data will be told when that is sealed.
-        let waits = |destination: &Destination| destination.told != self.clock && !destination.has_data;
+        let waits = |destination: &Destination| destination.told != self.watermark && !destination.has_data;
         self.destinations.iter().any(waits).then_some(self.lone_after)
     }
 }

@@ -22,7 +22,7 @@ pub struct Change<'a> {
     pub key: &'a [u8],
     pub value: Body<'a>,
     pub time: Millis,
-    /// False for a delete that has nothing for `time` to read. It has the record's timestamp, which moves no clock.
+    /// False for a delete that has nothing for `time` to read. It has the record's timestamp, which moves no watermark.
     pub has_event_time: bool,
     pub detail: Detail<'a>,
     /// The key that the row has in state from before logical types were read, if that is another.

@@ -1,4 +1,4 @@
-//! `ttl`: deletes a row once the clock is that far past its time.
+//! `ttl`: deletes a row once the watermark is that far past its time.
 //!
 //! A row has one timer, set for a time that it had and not for the deadline, so the ttl can be edited. A newer change
 //! leaves the timer alone; it is moved on when it fires.
@@ -9,7 +9,7 @@ use super::{ALL_TIMED, ROWS};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, Context, Fault, Record, Row, RowMemo};
 use crate::state::{Blob, State, StateError, Timers};
-use anabranch_types::{Clock, Millis};
+use anabranch_types::{Millis, Watermark};
 
 #[derive(Clone)]
 pub struct Expiry {
@@ -57,10 +57,10 @@ impl Expiry {
     }
 
     pub fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let clock = cx.clock().time;
+        let watermark = cx.watermark().time;
         // The end of a finite input is no reason to empty the table.
-        if clock == Clock::START.time || clock == Clock::END.time {
-            return Ok(Advance { passed: clock, done: true });
+        if watermark == Watermark::START.time || watermark == Watermark::END.time {
+            return Ok(Advance { passed: watermark, done: true });
         }
         while let Some(from) = self.untimed_from.clone() {
             if cx.turns_left() == 0 {
@@ -68,12 +68,12 @@ impl Expiry {
             }
             self.time_old_rows(&from, cx)?;
         }
-        let expired = clock.saturating_sub(self.ttl);
+        let expired = watermark.saturating_sub(self.ttl);
         loop {
             let limit = cx.turns_left().clamp(1, SCAN_KEYS);
             let due = self.timers.due(cx.state_mut(), expired, limit)?;
             match due.first() {
-                None => return Ok(Advance { passed: clock, done: true }),
+                None => return Ok(Advance { passed: watermark, done: true }),
                 // A delete that is still to come has that very time.
                 Some((time, _)) if cx.turns_left() == 0 => return Ok(Advance { passed: time + self.ttl, done: false }),
                 Some(_) => {}
@@ -99,7 +99,7 @@ impl Expiry {
         }
         let (time, memo) = (row.time + self.ttl, RowMemo::new(row.hidden_in));
         let (wire_key, row) = (row.kept.wire_key(), Some(Row { existed: true, memo: &memo }));
-        cx.emit(&Record { key: Some(&key[1..]), wire_key, time, clock: time, row, ..Record::default() })
+        cx.emit(&Record { key: Some(&key[1..]), wire_key, time, watermark: time, row, ..Record::default() })
     }
 
     fn time_old_rows(&mut self, from: &[u8], cx: &mut Context<'_>) -> Result<(), StateError> {

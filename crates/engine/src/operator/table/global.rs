@@ -21,7 +21,7 @@ use crate::format::Schemas;
 use crate::operator::rows::{Page, Selection};
 use crate::record::{Value, ValueError};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{ClockMove, Millis, Partition, Timestamps, Topic};
+use anabranch_types::{Millis, Partition, Timestamps, Topic, WatermarkMove};
 
 /// A compiled global table.
 pub struct GlobalSpec {
@@ -82,7 +82,7 @@ struct Rows {
     /// Only with a ttl.
     by_time: BTreeSet<(Millis, Arc<[u8]>)>,
     /// The highest time in any partition.
-    clock: Option<Millis>,
+    watermark: Option<Millis>,
     timestamps: BTreeMap<Partition, Timestamps>,
     /// Who owns each row.
     entries: HashMap<Vec<u8>, Vec<u8>>,
@@ -138,14 +138,14 @@ impl GlobalTable {
             match reader.read(&record, source, &budget) {
                 Ok(Some(change)) => {
                     let judge = || timestamps.judge(change.time, record.timestamp, now, max_ahead);
-                    let clock = if let Some(ClockMove::To(time)) = change.has_event_time.then(judge) {
+                    let watermark = if let Some(WatermarkMove::To(time)) = change.has_event_time.then(judge) {
                         Some(time)
                     } else {
                         None
                     };
                     let (key, mut detail): (Arc<[u8]>, _) = (change.key.into(), Vec::new());
                     change.detail.encode(&mut detail);
-                    changes.extend(change.value.to_value().map(|value| (key, change.time, clock, value, detail)));
+                    changes.extend(change.value.to_value().map(|value| (key, change.time, watermark, value, detail)));
                 }
                 Err(error) if error.awaited().is_some() => return Err(error),
                 Ok(None) | Err(_) => {}
@@ -153,8 +153,8 @@ impl GlobalTable {
         }
         let mut rows = self.rows.write();
         rows.timestamps.insert(partition.clone(), timestamps);
-        for (key, time, clock, value, detail) in changes {
-            rows.clock = rows.clock.max(clock);
+        for (key, time, watermark, value, detail) in changes {
+            rows.watermark = rows.watermark.max(watermark);
             let Ok(effect) = match Detail::decode(&detail).filter(|detail| !detail.is_plain()) {
                 Some(detail) => resolve(&key, value, &detail, &mut *rows),
                 None => Ok(Effect { deleted: None, value: Some(value) }),
@@ -177,7 +177,7 @@ impl Rows {
         let Some(ttl) = ttl else { return };
         old.map(|(time, _)| self.by_time.remove(&(time, key.clone())));
         self.by_time.extend((!is_delete).then_some((time, key)));
-        while self.by_time.first().is_some_and(|(time, _)| Some(time.saturating_add(ttl)) <= self.clock) {
+        while self.by_time.first().is_some_and(|(time, _)| Some(time.saturating_add(ttl)) <= self.watermark) {
             if let Some((_, key)) = self.by_time.pop_first() {
                 self.by_key.remove(&key);
                 let Ok(_) = release(&key, None, self);

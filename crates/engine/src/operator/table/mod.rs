@@ -161,7 +161,7 @@ impl Operator for Table {
         }
         match &mut self.expiry {
             Some(expiry) => expiry.advance(cx),
-            None => Ok(Advance { passed: cx.clock().time, done: true }),
+            None => Ok(Advance { passed: cx.watermark().time, done: true }),
         }
     }
 }
@@ -189,7 +189,7 @@ impl Movable for Table {
         let slot = row::find_stored(stored, cx.state_mut())?;
         let Some(row) = cx.state().get::<StoredRow>(slot) else { return Ok(Vec::new()) };
         let (part, time, key) = (encode(&Part::Row(row.time, row.kept.value().clone())), row.time, &stored[1..]);
-        self.replace(key, Kept::default(), &Record { key: Some(key), time, clock: time, ..Record::default() }, cx)?;
+        self.replace(key, Kept::default(), &Record { key: Some(key), time, watermark: time, ..Record::default() }, cx)?;
         Ok(vec![part])
     }
 
@@ -212,7 +212,7 @@ impl Movable for Table {
             _ => return Ok(()),
         };
         check_size(key.len(), &value, cx)?;
-        let change = Record { key: Some(key), value: Body::Owned(&value), time, clock: time, ..Record::default() };
+        let change = Record { key: Some(key), value: Body::Owned(&value), time, watermark: time, ..Record::default() };
         self.replace(key, value.clone().into(), &change, cx)
     }
 }
@@ -228,7 +228,7 @@ fn send_again(key: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
         wire_key: kept.wire_key(),
         value: kept.body(),
         time,
-        clock: time,
+        watermark: time,
         row,
         ..Record::default()
     })?;

@@ -10,7 +10,7 @@ use crate::expr::{self, Budget, Env, Expr};
 use crate::format::{Decoder, KeyFormat, Projection, Schemas};
 use crate::operator::by_topic::ByTopic;
 use crate::operator::source::check_placement;
-use crate::operator::source_clock::time_of_timestamp;
+use crate::operator::source_watermark::time_of_timestamp;
 use crate::operator::{Context, Fault, Needs, Operator, Port, Record, SourceSpec};
 use crate::record::{Body, Value, ValueError, WireKey};
 use crate::state::MAX_KEY_BYTES;
@@ -238,7 +238,7 @@ fn key_error(error: &ValueError, has_no_value: bool) -> ValueError {
     ValueError::new(format!("in `key`: {error}{}", if has_no_value { advice } else { "" }))
 }
 
-/// Where a table's records enter. It takes those that have only their `original`, and moves their partition's clock.
+/// Where a table's records enter. It takes those that have only their `original`, and moves their partition's watermark.
 #[derive(Clone)]
 pub struct TableSource {
     readers: ByTopic<RowReader>,
@@ -291,9 +291,9 @@ impl Operator for TableSource {
             return Ok(());
         };
         if has_event_time {
-            cx.move_clock(time, wire.timestamp, max_ahead);
+            cx.move_watermark(time, wire.timestamp, max_ahead);
         }
-        let (headers, clock) = (wire.headers, cx.work.reading.clock);
+        let (headers, watermark) = (wire.headers, cx.work.reading.watermark);
         detail.encode(&mut self.attachment);
         cx.emit(&Record {
             key: Some(key),
@@ -301,7 +301,7 @@ impl Operator for TableSource {
             value,
             time,
             headers,
-            clock,
+            watermark,
             attachment: &self.attachment,
             ..*record
         })?;
@@ -309,6 +309,6 @@ impl Operator for TableSource {
         let needed_by = value.to_value().is_ok_and(|row| unchanged::has_placeholder(&row)).then_some(key);
         Detail { action: Action::Remove, owner: None, needed_by, ..detail }.encode(&mut self.attachment);
         let (key, attachment) = (Some(untyped_key), &self.attachment[..]);
-        cx.emit(&Record { key, wire_key, value: Body::Null, time, headers, clock, attachment, ..*record })
+        cx.emit(&Record { key, wire_key, value: Body::Null, time, headers, watermark, attachment, ..*record })
     }
 }

@@ -1,9 +1,9 @@
-//! One partition that a task reads: its records, its progress, and the clocks that it gives the steps.
+//! One partition that a task reads: its records, its progress, and the watermarks that it gives the steps.
 //!
 //! Its progress never passes a record that was not processed or skipped, and it can always go back to the last seal.
 
-mod clock;
 mod read;
+mod watermark;
 
 use std::collections::BTreeMap;
 
@@ -14,9 +14,9 @@ use crate::definition::Start;
 use crate::operator::Reading;
 use crate::plan::{Inlet, Plan, Stage};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{Clock, InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId};
+use anabranch_types::{InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId, Watermark};
 use anabranch_types::{Topic, TopicId, TopicInfo, digest_of};
-use clock::Silence;
+use watermark::Silence;
 
 pub struct Input {
     pub key: anabranch_types::Input,
@@ -140,8 +140,8 @@ impl Input {
         };
         self.progress.table = self.table;
         self.progress.upstream.resize(self.sender_counts.len(), Vec::new());
-        for (clocks, count) in self.progress.upstream.iter_mut().zip(&self.sender_counts) {
-            clocks.resize(*count as usize, Clock::START);
+        for (watermarks, count) in self.progress.upstream.iter_mut().zip(&self.sender_counts) {
+            watermarks.resize(*count as usize, Watermark::START);
         }
         self.sealed = self.progress.clone();
         self.buffer = Buffer::starting_at(self.progress.next);
@@ -237,7 +237,7 @@ impl Input {
             partition: self.partition.clone(),
             offset: Offset(self.progress.next.0 - 1),
             partitions: self.partitions,
-            clock: self.progress.clock.unwrap_or(Millis::MIN),
+            watermark: self.progress.watermark.unwrap_or(Millis::MIN),
             timestamps: self.progress.timestamps,
             rank: self.rank,
         }

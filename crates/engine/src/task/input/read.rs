@@ -6,7 +6,7 @@ use crate::operator::{Failure, Fault, Generator, Graph, NodeId, Record, Workspac
 use crate::plan::{Inlet, PortPlan};
 use crate::state::WARM_KEYS;
 use anabranch_types::batch::{WireHeaders, WireRecord};
-use anabranch_types::{Clock, Millis, Offset, Partition, Progress};
+use anabranch_types::{Millis, Offset, Partition, Progress, Watermark};
 
 /// A slice ends early once its records have cost this many evaluation steps.
 const SLICE_STEPS: usize = 250_000;
@@ -73,7 +73,7 @@ impl Input {
                 break;
             }
         }
-        self.progress.clock = Some(work.reading.clock).filter(|clock| *clock != Millis::MIN);
+        self.progress.watermark = Some(work.reading.watermark).filter(|watermark| *watermark != Millis::MIN);
         self.progress.timestamps = work.reading.timestamps;
         if slice.records > 0 {
             self.silence.hear(work.now);
@@ -141,7 +141,7 @@ fn generate(
 fn receive(
     wire: &WireRecord<'_>,
     ports: &[PortPlan],
-    (upstream, loaded): (&mut [Vec<Clock>], &mut Vec<(u8, u32)>),
+    (upstream, loaded): (&mut [Vec<Watermark>], &mut Vec<(u8, u32)>),
     graph: &mut Graph,
     work: &mut Workspace,
 ) -> Result<(), Fault> {
@@ -151,14 +151,14 @@ fn receive(
         Fault::Stop(Box::new(Failure { record, ..Failure::new(cause) }))
     };
     let Envelope { port, task, content, order } = Envelope::decode(wire.value).map_err(|cause| stop(cause, work))?;
-    let (Some(plan), Some(clocks)) = (ports.get(usize::from(port)), upstream.get_mut(usize::from(port))) else {
+    let (Some(plan), Some(watermarks)) = (ports.get(usize::from(port)), upstream.get_mut(usize::from(port))) else {
         return Err(stop(format!("the repartition record is for input {port}, which this step does not have"), work));
     };
     // A stage that has grown has senders that this task does not wait for until it is made anew.
-    let sender = clocks.get_mut(task as usize);
+    let sender = watermarks.get_mut(task as usize);
     match content {
-        Content::Clock(clock) => {
-            sender.into_iter().for_each(|known| known.follow(clock));
+        Content::Watermark(watermark) => {
+            sender.into_iter().for_each(|known| known.follow(watermark));
             work.budget.reset();
             Ok(())
         }

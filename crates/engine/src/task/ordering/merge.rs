@@ -76,7 +76,7 @@ impl Merge {
         let read = sources.iter().map(|at| snapshot.next_key(*at, watched));
         let ceiling = read.chain(queue.range.map(|(_, highest)| highest.next())).max().unwrap_or(OrderKey::FIRST);
         let begin = |limit, level| Bound { limit, ceiling, level, ends: snapshot.ends.clone() };
-        // Under steady load some partition always has a record in flight. If its clock is behind, it would hold the
+        // Under steady load some partition always has a record in flight. If its watermark is behind, it would hold the
         // others for good. So one bound waits for the sources only as far as they go now.
         if slowest.is_some() && self.pending.iter().all(|bound| bound.level > 0) {
             self.pending.push(begin(ceiling, 0));

@@ -165,7 +165,7 @@ impl Task {
         self.ordering.max_lead_bytes = bytes;
     }
 
-    /// Whether records or a clock wait for other partitions.
+    /// Whether records or a watermark wait for other partitions.
     pub(super) fn has_waiting(&self) -> bool {
         self.ordering.merges.iter().any(|merge| self.work.reorders[merge.state].wanted.is_some())
     }

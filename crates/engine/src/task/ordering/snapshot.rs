@@ -54,6 +54,6 @@ impl Snapshot {
 
 /// The lowest key that the next record of a source partition can have.
 pub(super) fn next_key(progress: &Progress, topic: u32, partition: &Partition) -> OrderKey {
-    let clock = progress.clock.unwrap_or(OrderKey::FIRST.clock);
-    OrderKey { clock, topic, partition: partition.index, offset: progress.next }
+    let watermark = progress.watermark.unwrap_or(OrderKey::FIRST.watermark);
+    OrderKey { watermark, topic, partition: partition.index, offset: progress.next }
 }

@@ -255,8 +255,8 @@ impl Keeper for Fixed {
     }
 
     fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let clock = cx.clock().time;
-        self.frontier.raise(self.grid.first_open(clock), cx.state_mut())?;
+        let watermark = cx.watermark().time;
+        self.frontier.raise(self.grid.first_open(watermark), cx.state_mut())?;
         while cx.turns_left() > 0
             && let Some(from) = &self.spread_to
         {
@@ -273,7 +273,7 @@ impl Keeper for Fixed {
         }
         let bounds = self.grid.bounds(Place::read(&self.closed_to).window);
         let earliest = if self.emits_updates { bounds.start } else { bounds.last_instant };
-        Ok(passing(clock, earliest, self.spread_to.is_none() && self.closed_to >= to))
+        Ok(passing(watermark, earliest, self.spread_to.is_none() && self.closed_to >= to))
     }
 
     fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {

@@ -26,22 +26,22 @@ impl Grid {
         self.every < self.size
     }
 
-    /// The windows that cover `time` and are still open at `clock`, if any.
+    /// The windows that cover `time` and are still open at `watermark`, if any.
     #[inline]
-    pub(super) fn accepting(&self, time: Millis, clock: Millis) -> Result<Option<Span>, ValueError> {
+    pub(super) fn accepting(&self, time: Millis, watermark: Millis) -> Result<Option<Span>, ValueError> {
         let local = self.local(time.clamp(-FAR, FAR));
         let last = local - local.rem_euclid(self.every);
         let mut first = if self.size == self.every { last } else { self.first_after(local - self.size) };
         check_calendar([first, last + self.size])?;
-        if less_grace(clock, self.grace) > time {
-            first = first.max(self.first_open(clock));
+        if less_grace(watermark, self.grace) > time {
+            first = first.max(self.first_open(watermark));
         }
         Ok((first <= last).then_some(Span { first, last }))
     }
 
-    /// The earliest window that is open at `clock`.
-    pub(super) fn first_open(&self, clock: Millis) -> Millis {
-        self.first_after(self.local(less_grace(clock, self.grace)) - self.size)
+    /// The earliest window that is open at `watermark`.
+    pub(super) fn first_open(&self, watermark: Millis) -> Millis {
+        self.first_after(self.local(less_grace(watermark, self.grace)) - self.size)
     }
 
     pub(super) fn bounds(&self, window: Millis) -> Bounds {
@@ -50,7 +50,7 @@ impl Grid {
         Bounds { start, end, last_instant: end - 1 }
     }
 
-    /// Where clocks skip several starts, those windows would all begin at once. Only the last of them is kept.
+    /// Where watermarks skip several starts, those windows would all begin at once. Only the last of them is kept.
     #[inline]
     pub(super) fn exists(&self, window: Millis) -> bool {
         self.zone.as_ref().is_none_or(|zone| zone.time(window) < zone.time(window + self.every))
@@ -82,11 +82,12 @@ mod tests {
     }
 
     /// Compares `accepting` with a search among `windows`.
-    fn assert_span(grid: &Grid, windows: &[(Millis, Bounds)], time: Millis, clock: Millis) {
-        let accepts = |bounds: &Bounds| (bounds.start..bounds.end).contains(&time) && clock < bounds.end + grid.grace;
+    fn assert_span(grid: &Grid, windows: &[(Millis, Bounds)], time: Millis, watermark: Millis) {
+        let accepts =
+            |bounds: &Bounds| (bounds.start..bounds.end).contains(&time) && watermark < bounds.end + grid.grace;
         let found: Vec<_> = windows.iter().filter(|(_, bounds)| accepts(bounds)).map(|(window, _)| *window).collect();
         let expected = found.first().zip(found.last()).map(|(&first, &last)| Span { first, last });
-        assert_eq!(grid.accepting(time, clock), Ok(expected), "{grid:?} {time} {clock}");
+        assert_eq!(grid.accepting(time, watermark), Ok(expected), "{grid:?} {time} {watermark}");
     }
 
     #[test]
@@ -94,14 +95,14 @@ mod tests {
         for (size, every, grace) in [(10, 10, 0), (10, 10, 4), (15, 6, 3), (10, 1, 10)] {
             let grid = Grid::new(size, every, grace, None);
             let windows: Vec<_> = (-60..60).map(|n| (n * every, grid.bounds(n * every))).collect();
-            for (time, clock) in (-30..30).flat_map(|time| (-40..60).map(move |clock| (time, clock))) {
-                assert_span(&grid, &windows, time, clock);
+            for (time, watermark) in (-30..30).flat_map(|time| (-40..60).map(move |watermark| (time, watermark))) {
+                assert_span(&grid, &windows, time, watermark);
             }
         }
     }
 
     #[test]
-    fn spans_match_their_bounds_around_changes_of_clocks() {
+    fn spans_match_their_bounds_around_changes_of_watermarks() {
         let changes = [
             ("Europe/Paris", "2025-03-30T01:00:00Z"),
             ("Europe/Paris", "2025-10-26T01:00:00Z"),

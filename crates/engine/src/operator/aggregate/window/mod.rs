@@ -20,7 +20,7 @@ use super::results::Bounds;
 use crate::operator::Advance;
 use crate::record::{Timestamp, ValueError};
 use crate::state::{State, StateError};
-use anabranch_types::{Clock, Millis};
+use anabranch_types::{Millis, Watermark};
 
 /// Beyond every time that a window can have, and far enough from the ends of `i64` to add durations to.
 const FAR: Millis = 1 << 61;
@@ -42,16 +42,16 @@ pub struct Span {
 }
 
 impl Window {
-    /// The windows that take a record of this `time` at `clock`. None if it is late.
+    /// The windows that take a record of this `time` at `watermark`. None if it is late.
     #[inline]
-    pub(super) fn accepting(&self, time: Millis, clock: Millis) -> Result<Option<Span>, ValueError> {
+    pub(super) fn accepting(&self, time: Millis, watermark: Millis) -> Result<Option<Span>, ValueError> {
         let (reach, grace) = match *self {
-            Self::Fixed(ref grid) => return grid.accepting(time, clock),
+            Self::Fixed(ref grid) => return grid.accepting(time, watermark),
             Self::Session { grace, .. } => (0, grace),
             Self::Sliding { size, grace } => (size, grace),
         };
         check_calendar([time, time.saturating_sub(reach)])?;
-        Ok((clock <= time + grace).then_some(Span { first: time, last: time }))
+        Ok((watermark <= time + grace).then_some(Span { first: time, last: time }))
     }
 
     /// The bounds of the window known as `window`, whose newest record is at `newest`.
@@ -70,14 +70,14 @@ fn check_calendar(bounds: [Millis; 2]) -> Result<(), ValueError> {
     beyond.map_or(Ok(()), |bound| Timestamp::from_millis(bound).map(drop))
 }
 
-/// The time before which a record is late at `clock`.
-fn less_grace(clock: Millis, grace: Millis) -> Millis {
-    clock.clamp(-FAR, FAR) - grace
+/// The time before which a record is late at `watermark`.
+fn less_grace(watermark: Millis, grace: Millis) -> Millis {
+    watermark.clamp(-FAR, FAR) - grace
 }
 
 /// What a step passes on when no result of its own can come before `earliest`, even from a record yet to arrive.
-fn passing(clock: Millis, earliest: Millis, done: bool) -> Advance {
-    Advance { passed: if done && clock == Clock::END.time { clock } else { clock.min(earliest) }, done }
+fn passing(watermark: Millis, earliest: Millis, done: bool) -> Advance {
+    Advance { passed: if done && watermark == Watermark::END.time { watermark } else { watermark.min(earliest) }, done }
 }
 
 /// Nothing is taken for a time before this. It is stored, so that a longer `grace` reopens no window.

@@ -139,15 +139,15 @@ impl Keeper for Sessions {
     }
 
     fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let clock = cx.clock().time;
-        self.frontier.raise(less_grace(clock, self.grace), cx.state_mut())?;
+        let watermark = cx.watermark().time;
+        self.frontier.raise(less_grace(watermark, self.grace), cx.state_mut())?;
         let open_from = self.frontier.0 - self.gap;
         loop {
             let limit = cx.turns_left().clamp(1, SCAN_KEYS);
             let mut due = BTreeSet::from_iter(self.timers.due(cx.state_mut(), open_from - 1, limit)?);
             match due.first() {
-                None => return Ok(passing(clock, open_from, true)),
-                Some((time, _)) if cx.turns_left() == 0 => return Ok(passing(clock, *time, false)),
+                None => return Ok(passing(watermark, open_from, true)),
+                Some((time, _)) if cx.turns_left() == 0 => return Ok(passing(watermark, *time, false)),
                 Some(_) => {}
             }
             while cx.turns_left() > 0

@@ -282,15 +282,15 @@ impl Keeper for Sliding {
     }
 
     fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        let clock = cx.clock().time;
-        self.frontier.raise(less_grace(clock, self.grace), cx.state_mut())?;
+        let watermark = cx.watermark().time;
+        self.frontier.raise(less_grace(watermark, self.grace), cx.state_mut())?;
         let closed_to = Place::before(self.frontier.0);
         loop {
             let earliest = Place::read(&self.emitted_to).window;
             let needed_from = Place::before(earliest - self.size);
             let done = self.freed_to >= needed_from && self.emitted_to >= closed_to;
             if done || cx.turns_left() == 0 {
-                return Ok(passing(clock, earliest, done));
+                return Ok(passing(watermark, earliest, done));
             } else if self.freed_to < needed_from {
                 self.free(groups, &needed_from, cx)?;
             } else {

@@ -50,7 +50,7 @@ struct Round {
     /// The left key to go on from.
     from: Vec<u8>,
     time: Millis,
-    clock: Millis,
+    watermark: Millis,
 }
 
 impl Plain for Round {
@@ -64,7 +64,7 @@ pub struct Match {
     spec: Arc<Spec>,
     /// No round is under way for a key before this one. With none, there is no round.
     rounds_from: Option<Vec<u8>>,
-    /// The clock passed on, which stands still during a round.
+    /// The watermark passed on, which stands still during a round.
     passed: Millis,
     refill: Refill,
     buffer: Vec<u8>,
@@ -138,7 +138,7 @@ impl Match {
             let Some(Subscriber { ticket, held, .. }) = cell.get(cx.state()) else { continue };
             ticket.write(&[], &mut self.buffer);
             let held = held.clone();
-            let left = held.record(round.time, round.clock, &mut self.headers);
+            let left = held.record(round.time, round.watermark, &mut self.headers);
             let answer = Record { key: Some(&stored_key[prefix.len()..]), attachment: &self.buffer, ..left };
             self.spec.join(&left.value, row.as_ref(), cx, |value, cx| cx.emit(&Record { value, ..answer }))?;
         }
@@ -234,7 +234,7 @@ impl Operator for Match {
         if !Cell::<Value>::at(RIGHT, &[key], &mut self.buffer, cx.state_mut())?.replace(value, cx.state_mut()) {
             return Ok(());
         }
-        self.tell(key, Round { from: Vec::new(), time: record.time, clock: record.clock }, TOLD_AT_ONCE, cx)
+        self.tell(key, Round { from: Vec::new(), time: record.time, watermark: record.watermark }, TOLD_AT_ONCE, cx)
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
@@ -254,7 +254,7 @@ impl Operator for Match {
         let done = refill.run(cx, |stored, cx| self.answer_again(stored, &digests, cx))?;
         self.refill = refill;
         if done {
-            self.passed = cx.clock().time;
+            self.passed = cx.watermark().time;
         }
         Ok(Advance { passed: self.passed, done })
     }

@@ -1,8 +1,8 @@
-//! The event time and the clock, as sources and tables both keep them.
+//! The event time and the watermark, as sources and tables both keep them.
 
 use super::Context;
 use crate::record::ValueError;
-use anabranch_types::{ClockMove, Millis, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE};
+use anabranch_types::{Millis, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, WatermarkMove};
 
 /// The event time of a record whose source has no `time`. Only a topology that `uses_time` needs it to have one.
 #[inline]
@@ -13,12 +13,12 @@ pub(super) fn time_of_timestamp(timestamp: Millis, uses_time: bool) -> Result<Mi
 impl Context<'_> {
     /// Takes the event `time` of the record at hand, and its `timestamp`.
     #[inline]
-    pub(super) fn move_clock(&mut self, time: Millis, timestamp: Millis, max_ahead: Millis) {
+    pub(super) fn move_watermark(&mut self, time: Millis, timestamp: Millis, max_ahead: Millis) {
         let work = &mut *self.work;
         match work.reading.timestamps.judge(time, timestamp, work.now, max_ahead) {
-            ClockMove::To(time) => work.reading.clock = work.reading.clock.max(time),
-            ClockMove::Ahead => work.counters.ahead += 1,
-            ClockMove::Undecided => {}
+            WatermarkMove::To(time) => work.reading.watermark = work.reading.watermark.max(time),
+            WatermarkMove::Ahead => work.counters.ahead += 1,
+            WatermarkMove::Undecided => {}
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Event time as a step sees it, and how the clocks of several inputs become one.
+//! Event time as a step sees it, and how the watermarks of several inputs become one.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,15 +6,15 @@ use super::Millis;
 
 /// How far event time has come in a partition, a task or a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Clock {
+pub struct Watermark {
     pub time: Millis,
-    /// An idle clock holds no other back, except to `pending`.
+    /// An idle watermark holds no other back, except to `pending`.
     pub idle: bool,
     /// No result that an idle step has yet to emit is earlier than this.
     pub pending: Millis,
 }
 
-impl Clock {
+impl Watermark {
     /// Before the first record.
     pub const START: Self = Self::new(Millis::MIN, false);
     /// Of something that will never give a record, and so makes no difference to a merge.
@@ -27,7 +27,7 @@ impl Clock {
         Self { time, idle, pending: Millis::MAX }
     }
 
-    /// The lower of two clocks, leaving out an idle one. When both are idle, the higher.
+    /// The lower of two watermarks, leaving out an idle one. When both are idle, the higher.
     pub fn merge(self, other: Self) -> Self {
         let time = match (self.idle, other.idle) {
             (false, false) => self.time.min(other.time),
@@ -38,12 +38,12 @@ impl Clock {
         Self { time, idle: self.idle && other.idle, pending: self.pending.min(other.pending) }
     }
 
-    /// What a step may go by once all its clocks are merged: no time that would make a pending result late.
+    /// What a step may go by once all its watermarks are merged: no time that would make a pending result late.
     pub fn limited(self) -> Self {
         Self { time: self.time.min(self.pending), ..self }
     }
 
-    /// The time to which it holds other clocks back, if it does.
+    /// The time to which it holds other watermarks back, if it does.
     pub fn holds_to(self) -> Option<Millis> {
         if self.idle { Some(self.pending).filter(|time| *time != Millis::MAX) } else { Some(self.time) }
     }

@@ -1,11 +1,11 @@
-//! The clocks that an input gives its entries, and what silence does to them.
+//! The watermarks that an input gives its entries, and what silence does to them.
 
 use super::Input;
 use crate::operator::{Graph, NodeId};
 use crate::plan::Inlet;
-use anabranch_types::{Clock, Millis, Name, TaskId};
+use anabranch_types::{Millis, Name, TaskId, Watermark};
 
-/// How often a clock that follows the wall clock is moved on.
+/// How often a watermark that follows the wall clock is moved on.
 const DRIFT_INTERVAL_MS: Millis = 500;
 
 /// What the wall clock knows of a source's partition. None of it is committed, so a new owner waits anew.
@@ -20,7 +20,7 @@ pub struct Silence {
 
 #[derive(Clone, Copy)]
 struct Idle {
-    /// The clock when the partition fell idle.
+    /// The watermark when the partition fell idle.
     base: Millis,
     observed_at: Millis,
 }
@@ -47,7 +47,7 @@ impl Input {
         is_silent.then_some(idle_at)
     }
 
-    /// When its clock will change with no record read.
+    /// When its watermark will change with no record read.
     pub fn tick_at(&self) -> Option<Millis> {
         match (self.silence.idle, &self.inlet) {
             (None, _) => self.idle_at(),
@@ -63,58 +63,66 @@ impl Input {
         let is_idle = self.idle_at().is_some_and(|at| at <= now) && self.readable_at().is_none_or(|at| at > now);
         if is_idle && let Some(time) = self.progress.timestamps.highest_ahead.take() {
             // No record follows that could show this time to be wrong, and the wall clock has passed it.
-            self.progress.clock = self.progress.clock.max(Some(time));
+            self.progress.watermark = self.progress.watermark.max(Some(time));
         }
-        // The entry's clock is ahead if an earlier silence has moved it.
-        let base = || self.progress.clock.unwrap_or(Millis::MIN).max(graph.clock(*entry).time);
+        // The entry's watermark is ahead if an earlier silence has moved it.
+        let base = || self.progress.watermark.unwrap_or(Millis::MIN).max(graph.watermark(*entry).time);
         self.silence.idle =
             is_idle.then(|| Idle { base: self.silence.idle.map_or_else(base, |idle| idle.base), observed_at: now });
     }
 
-    /// Whether each of its clocks is idle.
+    /// Whether each of its watermarks is idle.
     pub fn idleness(&self) -> impl Iterator<Item = bool> {
         let own = self.is_source().then_some(self.silence.idle.is_some());
-        self.progress.upstream.iter().flatten().map(|clock| clock.idle).chain(own)
+        self.progress.upstream.iter().flatten().map(|watermark| watermark.idle).chain(own)
     }
 
-    /// Its part in the clock of the node `entry`. While the task `is_waking`, none of its clocks counts as idle.
-    pub fn clock_of(&self, entry: NodeId, is_waking: bool) -> Clock {
-        let counted = |clock: Clock| Clock { idle: clock.idle && !is_waking, ..clock };
+    /// Its part in the watermark of the node `entry`. While the task `is_waking`, none of its watermarks counts as idle.
+    pub fn watermark_of(&self, entry: NodeId, is_waking: bool) -> Watermark {
+        let counted = |watermark: Watermark| Watermark { idle: watermark.idle && !is_waking, ..watermark };
         let source = match &self.inlet {
             Inlet::Source { entry: own, source } if *own == entry => source,
-            _ => return self.senders_to(entry).map(|(_, _, clock)| counted(clock)).fold(Clock::ABSENT, Clock::merge),
+            _ => {
+                return self
+                    .senders_to(entry)
+                    .map(|(_, _, watermark)| counted(watermark))
+                    .fold(Watermark::ABSENT, Watermark::merge);
+            }
         };
         counted(match self.silence.idle {
-            _ if self.silence.ended && !self.buffer.has_unread() => Clock::END,
+            _ if self.silence.ended && !self.buffer.has_unread() => Watermark::END,
             Some(Idle { base, observed_at }) if source.advance_when_idle && base != Millis::MIN => {
                 let drift = observed_at - self.silence.heard_at - source.idle_after;
-                Clock::new(base.saturating_add(drift).min(Clock::END.time - 1), true)
+                Watermark::new(base.saturating_add(drift).min(Watermark::END.time - 1), true)
             }
-            idle => Clock::new(self.progress.clock.unwrap_or(Millis::MIN), idle.is_some()),
+            idle => Watermark::new(self.progress.watermark.unwrap_or(Millis::MIN), idle.is_some()),
         })
     }
 
-    /// Its clock and its partition, if it is a source's and not idle.
-    pub fn source_clock(&self) -> Option<(Millis, String)> {
+    /// Its watermark and its partition, if it is a source's and not idle.
+    pub fn source_watermark(&self) -> Option<(Millis, String)> {
         let Inlet::Source { entry, .. } = &self.inlet else { return None };
-        let clock = self.clock_of(*entry, false);
-        (!clock.idle).then(|| (clock.time, self.partition.to_string()))
+        let watermark = self.watermark_of(*entry, false);
+        (!watermark.idle).then(|| (watermark.time, self.partition.to_string()))
     }
 
     /// The lowest time to which it holds `entry` back, and whose that is.
     pub fn holder_of(&self, entry: NodeId, topology: &Name) -> Option<(Millis, String)> {
         if self.is_source() {
-            let clock = self.clock_of(entry, false);
-            return (!clock.idle).then(|| (clock.time, self.partition.to_string()));
+            let watermark = self.watermark_of(entry, false);
+            return (!watermark.idle).then(|| (watermark.time, self.partition.to_string()));
         }
-        let holders = self.senders_to(entry).filter_map(|(stage, task, clock)| Some((clock.holds_to()?, stage, task)));
+        let holders =
+            self.senders_to(entry).filter_map(|(stage, task, watermark)| Some((watermark.holds_to()?, stage, task)));
         let (time, stage, partition) = holders.min_by_key(|(time, ..)| *time)?;
         Some((time, format!("task {}", TaskId { topology: topology.clone(), stage: stage.clone(), partition })))
     }
 
-    /// The stage, partition and last clock of each upstream task that writes to `entry`.
-    fn senders_to(&self, entry: NodeId) -> impl Iterator<Item = (&Name, u32, Clock)> {
+    /// The stage, partition and last watermark of each upstream task that writes to `entry`.
+    fn senders_to(&self, entry: NodeId) -> impl Iterator<Item = (&Name, u32, Watermark)> {
         let ports = self.inlet.ports().iter().zip(&self.progress.upstream).filter(move |(port, _)| port.entry == entry);
-        ports.flat_map(|(port, clocks)| (0..).zip(clocks).map(|(task, clock)| (&port.sender, task, *clock)))
+        ports.flat_map(|(port, watermarks)| {
+            (0..).zip(watermarks).map(|(task, watermark)| (&port.sender, task, *watermark))
+        })
     }
 }
