@@ -25,7 +25,7 @@ pub struct Add {
     /// The topology file
     file: PathBuf,
     #[command(flatten)]
-    reach: Reach,
+    args: ChangeArgs,
 }
 
 /// Remove a topology, by deleting its file from an instance's watched folder
@@ -37,11 +37,11 @@ pub struct Remove {
     /// The topology's name
     name: String,
     #[command(flatten)]
-    reach: Reach,
+    args: ChangeArgs,
 }
 
 #[derive(clap::Args)]
-struct Reach {
+struct ChangeArgs {
     /// Do it on every instance. Repeating it is safe
     #[arg(long, env = "ANABRANCH_ALL")]
     all: bool,
@@ -55,19 +55,19 @@ struct Reach {
 impl Add {
     pub async fn execute(self) -> Outcome {
         let upload = Upload::read(&self.file)?;
-        let change = upload.put(&self.reach.remote.remote()?, ("all", self.reach.all)).await?;
-        self.reach.show(change)
+        let change = upload.put(&self.args.remote.remote()?, ("all", self.args.all)).await?;
+        self.args.show(change)
     }
 }
 
 impl Remove {
     pub async fn execute(self) -> Outcome {
-        let (path, query) = (["v1", "topologies", &self.name], [("all", self.reach.all.to_string())]);
-        self.reach.show(self.reach.remote.remote()?.call("DELETE", &path, &query, Vec::new()).await?)
+        let (path, query) = (["v1", "topologies", &self.name], [("all", self.args.all.to_string())]);
+        self.args.show(self.args.remote.remote()?.call("DELETE", &path, &query, Vec::new()).await?)
     }
 }
 
-impl Reach {
+impl ChangeArgs {
     fn show(&self, change: Change) -> Outcome {
         let mut output = Output::new();
         if self.json {

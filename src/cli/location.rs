@@ -54,7 +54,7 @@ impl LocationArgs {
         if self.names_kafka() { "on these brokers".to_owned() } else { format!("in {}", self.data_dir.display()) }
     }
 
-    /// Settings alone count, so that they never go unused while the data lands on the local disk.
+    /// Any Kafka flag selects Kafka, even without `--brokers`. Otherwise the data could silently go to the local disk.
     fn names_kafka(&self) -> bool {
         self.brokers.is_some() || self.kafka_config.is_some() || !self.kafka_settings.is_empty()
     }

@@ -122,7 +122,7 @@ impl Run {
         };
         let finished = tokio::select! {
             finished = instance.until_idle(), if self.until_idle => finished,
-            ousted = instance.stopped() => ousted,
+            stopped = instance.stopped() => stopped,
             () = stop => Ok(()),
         };
         let stopped = tokio::select! {

@@ -18,9 +18,9 @@ pub fn find(arguments: &[PathBuf]) -> Vec<Outcome<Found>> {
     let mut search = Search::default();
     for path in arguments {
         if path.is_dir() {
-            let before = search.sightings;
+            let before = search.entries_seen;
             search.folder(path, &resolved(path));
-            if search.sightings == before {
+            if search.entries_seen == before {
                 search.found.push(Err(Failure::failed(format!("{} holds no .yaml or .yml file", path.display()))));
             }
         } else {
@@ -34,7 +34,7 @@ pub fn find(arguments: &[PathBuf]) -> Vec<Outcome<Found>> {
 struct Search {
     found: Vec<Outcome<Found>>,
     /// How many files and unreadable folders were met, repeats included.
-    sightings: usize,
+    entries_seen: usize,
     files: BTreeSet<PathBuf>,
     /// Each folder that was listed, under the argument that led to it.
     folders: BTreeSet<(PathBuf, PathBuf)>,
@@ -42,7 +42,7 @@ struct Search {
 
 impl Search {
     fn file(&mut self, path: &Path, root: &Path) {
-        self.sightings += 1;
+        self.entries_seen += 1;
         if self.files.insert(resolved(path)) {
             self.found.push(Ok(Found { path: path.to_owned(), folder: root.to_owned() }));
         }
@@ -55,7 +55,7 @@ impl Search {
             return;
         }
         let entries = visible_entries(path).unwrap_or_else(|error| {
-            self.sightings += 1;
+            self.entries_seen += 1;
             self.found.push(Err(Failure::unreadable(path, &error)));
             BTreeSet::new()
         });
@@ -64,7 +64,7 @@ impl Search {
                 self.folder(&entry, root);
             } else if is_yaml(&entry) && entry.exists() && !entry.is_file() {
                 // Opening a pipe would wait for a writer.
-                self.sightings += 1;
+                self.entries_seen += 1;
                 self.found.push(Err(Failure::failed(format!("{} is not a regular file", entry.display()))));
             } else if is_yaml(&entry) {
                 self.file(&entry, root);

@@ -11,7 +11,7 @@ use signal_hook::iterator::Signals;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// `timeout` and some supervisors signal the process and then its group, which is one request.
-const ECHO: Duration = Duration::from_millis(200);
+const DUPLICATE_SIGNAL_WINDOW: Duration = Duration::from_millis(200);
 
 /// Resolves at Ctrl-C or SIGTERM. From this call on, neither ends the process by itself.
 pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
@@ -26,7 +26,7 @@ pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
 
 /// Resolves at the next such request, for use just after the first.
 pub async fn stop_requested_again() -> io::Result<()> {
-    tokio::time::sleep(ECHO).await;
+    tokio::time::sleep(DUPLICATE_SIGNAL_WINDOW).await;
     stop_requested()?.await;
     Ok(())
 }

@@ -18,7 +18,7 @@ Examples:
   anabranch status --json --url http://127.0.0.1:7421";
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(15);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Show the whole cluster, or the tasks of one topology, and why anything is stuck
 #[derive(clap::Args)]
@@ -52,7 +52,7 @@ impl Status {
         }
     }
 
-    /// It outlasts the instance's restart, and a topology that is yet to come.
+    /// Errors are only printed, so the watch survives a restart of the instance, or a topology that is not there yet.
     async fn keep_showing(&self, remote: &Remote, output: &mut Output) -> Outcome {
         loop {
             let cluster = self.read(remote).await;
@@ -71,8 +71,10 @@ impl Status {
 
     async fn read(&self, remote: &Remote) -> Outcome<Cluster> {
         let query = self.name.clone().map(|name| ("topology", name));
-        let asked = tokio::time::timeout(PATIENCE, remote.get::<Cluster>(&["v1", "cluster"], query.as_slice())).await;
-        let cluster = asked.map_err(|_| Failure::failed(format!("no answer in {} s", PATIENCE.as_secs())))??;
+        let asked =
+            tokio::time::timeout(RESPONSE_TIMEOUT, remote.get::<Cluster>(&["v1", "cluster"], query.as_slice())).await;
+        let cluster =
+            asked.map_err(|_| Failure::failed(format!("no answer in {} s", RESPONSE_TIMEOUT.as_secs())))??;
         match &self.name {
             Some(name) if cluster.instances.iter().all(|member| member.status.topologies.is_empty()) => {
                 Err(Failure::failed(format!("there is no topology `{name}`")))
@@ -166,13 +168,13 @@ fn show_tasks(copies: &Copies<'_>, output: &mut Output) -> Outcome {
         output.line("")?;
         output.table(["TASK", "INSTANCE", "ROLE", "STATE", "LAG", "IN", "OUT"], &rows)?;
     }
-    // Behind a repartition a clock is held by a task, which may be on another instance.
+    // After a repartition, a watermark is held back by an upstream task, which may be on another instance.
     let traced = |holder: &String| {
         let mut upstream = tasks.iter().filter(|(_, task)| holder.strip_prefix("task ") == Some(&task.id));
         let partition = upstream.find_map(|(_, task)| task.slowest_input.as_ref());
         partition.map_or_else(|| holder.clone(), |partition| format!("{partition}, through {holder}"))
     };
-    let mut clocks = Vec::new();
+    let mut watermarks = Vec::new();
     for (_, task) in &tasks {
         for (id, step) in
             task.steps.iter().filter(|(_, step)| step.clock.is_some() || step.held_by.is_some() || step.waiting > 0)
@@ -182,13 +184,13 @@ fn show_tasks(copies: &Copies<'_>, output: &mut Output) -> Outcome {
                 time.map_or(if step.waiting > 0 { "-" } else { "not started" }.to_owned(), |time| time.to_string());
             let holder = listed(step.held_by.iter().map(traced));
             let holder = if step.waiting > 0 { format!("{holder} ({} records wait)", step.waiting) } else { holder };
-            clocks.push([id.clone(), task.id.clone(), time, holder]);
+            watermarks.push([id.clone(), task.id.clone(), time, holder]);
         }
     }
-    if !clocks.is_empty() {
-        clocks.sort_by(|a, b| a[0].cmp(&b[0]));
+    if !watermarks.is_empty() {
+        watermarks.sort_by(|a, b| a[0].cmp(&b[0]));
         output.line("")?;
-        output.table(["STEP", "TASK", "CLOCK", "HELD BY"], &clocks)?;
+        output.table(["STEP", "TASK", "CLOCK", "HELD BY"], &watermarks)?;
     }
     Ok(())
 }

@@ -71,7 +71,7 @@ struct Input<'a> {
 }
 
 /// A topology under way.
-struct Trial {
+struct TryRun {
     driver: Driver,
     /// By output topic.
     converters: BTreeMap<String, Option<Converter>>,
@@ -93,7 +93,7 @@ impl Try {
         let inputs = self.inputs(&sources)?;
         let (only_values, sheet) = (self.values, self.csv.then(|| Sheet::of_records(self.values)));
         let mut trial =
-            Trial { driver, converters: BTreeMap::new(), output: Output::new(), only_values, sheet, printed: 0 };
+            TryRun { driver, converters: BTreeMap::new(), output: Output::new(), only_values, sheet, printed: 0 };
         let outcome = self.run(&sources, &inputs, &mut trial);
         // What came out before a failure is printed too.
         if let Some(sheet) = trial.sheet.as_mut().filter(|_| outcome.is_ok() || trial.printed > 0) {
@@ -102,7 +102,7 @@ impl Try {
         outcome.and(trial.output.flush())
     }
 
-    fn run(&self, sources: &[String], inputs: &[Input], trial: &mut Trial) -> Outcome {
+    fn run(&self, sources: &[String], inputs: &[Input], trial: &mut TryRun) -> Outcome {
         // As in an instance, a table is loaded to its end before the first event can be looked up in it.
         let (tables, events): (Vec<_>, _) =
             inputs.iter().partition(|input| trial.driver.tables().any(|table| table == input.source));
@@ -151,7 +151,7 @@ impl Try {
     }
 
     /// Runs the generators among the sources that have no file, and tells of the others.
-    fn generate(&self, sources: &[String], inputs: &[Input], trial: &mut Trial) -> Outcome {
+    fn generate(&self, sources: &[String], inputs: &[Input], trial: &mut TryRun) -> Outcome {
         let mut empty = Vec::new();
         for source in sources.iter().filter(|source| inputs.iter().all(|input| input.source != *source)) {
             let generated = trial.driver.generate(source, self.generate);
@@ -190,7 +190,7 @@ impl<'a> Input<'a> {
     }
 }
 
-impl Trial {
+impl TryRun {
     fn read(&mut self, input: &Input, mut reader: Reader, progress: &Progress) -> Outcome {
         let (file, mut pushed) = (data_file::name_of(input.path), 0);
         let mut converter = self.driver.input_converter(input.source)?.taking_from(&mut reader)?;

@@ -17,7 +17,7 @@ const FETCH_BYTES: usize = 1 << 20;
 /// How long a read up to the end waits for a transaction that is open before that end.
 const OPEN_TRANSACTION_WAIT: Duration = Duration::from_secs(10);
 
-/// How long a follower waits before it asks again of a log that is away.
+/// How long a consumer with `follow` waits before it retries an unreachable log.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Which records to read. By default: all of them, up to the present end.
@@ -121,7 +121,7 @@ impl Cursor {
         Ok(None)
     }
 
-    /// A chunk that moves on, or `None` if an open transaction holds the read short of its end.
+    /// A chunk that advances the position, or `None` if an open transaction keeps the read from reaching its end.
     async fn fetch(&self) -> log::Result<Option<Chunk>> {
         let request = |wait| Fetch { partition: self.partition.clone(), from: self.next, max_bytes: FETCH_BYTES, wait };
         // The first request has no deadline, so that a slow log is never taken for the end of the topic.

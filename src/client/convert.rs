@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use super::{InputRecord, OutputRecord};
 use anabranch_engine::definition::{Format, KeyFormat as DeclaredKey};
-use anabranch_engine::format::{self, Access, Codec, Fit, Framed, KeyFormat, Notation, Origin, Schemas};
+use anabranch_engine::format::{self, Access, Codec, Coercion, Framed, KeyFormat, Notation, Origin, Schemas};
 use anabranch_engine::input::{Content, Reader, encode_key, encode_value};
-use anabranch_engine::plan::{Encoding, codec, key_codec, text_of};
+use anabranch_engine::plan::{TopicEncoding, codec, key_codec, text_of};
 use anabranch_engine::record::{SchemaRequest, ValueError};
 use anabranch_runtime::registry::{self, RegistryError, SchemaRegistry};
 use anabranch_types::Millis;
@@ -56,8 +56,8 @@ pub enum ConvertError {
 /// ```
 pub struct Converter {
     topic: String,
-    /// As it is bound to `schemas`.
-    encoding: Encoding,
+    /// The topic's formats, bound to the current `schemas`.
+    encoding: TopicEncoding,
     schemas: Schemas,
     registry: Option<SchemaRegistry>,
     /// No format was named, so what the registry has no schema for is left as it is.
@@ -83,7 +83,7 @@ impl Converter {
         let named_value =
             |text: &String| codec(&schema_file(text).map_or_else(|| Format::parse(text), Ok)?, true, &mut read_schema);
         let invalid = |what| move |cause| ConvertError::Format(format!("invalid {what} format: {cause}"));
-        let encoding = Encoding {
+        let encoding = TopicEncoding {
             key: formats.key.as_ref().map_or(Ok(key), named_key).map_err(invalid("key"))?,
             value: formats.value.as_ref().map_or(Ok(value), named_value).map_err(invalid("value"))?,
         };
@@ -93,9 +93,9 @@ impl Converter {
         Ok(Self { finds_key: finds(&formats.key), finds_value: finds(&formats.value), ..converter })
     }
 
-    pub(crate) fn of(topic: &str, encoding: &Encoding, access: Access, registry: Option<SchemaRegistry>) -> Self {
+    pub(crate) fn of(topic: &str, encoding: &TopicEncoding, access: Access, registry: Option<SchemaRegistry>) -> Self {
         let mut schemas = Schemas::new(access);
-        schemas.fit = Fit::Loose(Notation::Usual);
+        schemas.coercion = Coercion::Loose(Notation::Usual);
         let encoding = encoding.bound(&schemas, topic);
         let (topic, content, began) = (topic.to_owned(), Content::Records, Instant::now());
         Self { topic, encoding, schemas, registry, finds_key: false, finds_value: false, content, began }
@@ -117,7 +117,8 @@ impl Converter {
     }
 
     fn taking_in(mut self, content: Content, notation: Notation) -> Self {
-        self.schemas.fit = if content == Content::Cells { Fit::Cells(notation) } else { Fit::Loose(notation) };
+        self.schemas.coercion =
+            if content == Content::Cells { Coercion::Cells(notation) } else { Coercion::Loose(notation) };
         Self { encoding: self.encoding.bound(&self.schemas, &self.topic), content, ..self }
     }
 
@@ -125,10 +126,10 @@ impl Converter {
     /// [`Content::Records`], what is in those formats already stays. Text is taken for a number or a boolean where the
     /// schema has one.
     pub fn encode(&mut self, record: &mut InputRecord) -> Result<(), ConvertError> {
-        let (content, fit) = (self.content, self.schemas.fit);
+        let (content, coercion) = (self.content, self.schemas.coercion);
         if let Some(key) = &mut record.key
             && self.converts_keys()?
-            && let Some(wire) = self.attempt(|encoding| encode_key(&encoding.key, key, content, fit))?
+            && let Some(wire) = self.attempt(|encoding| encode_key(&encoding.key, key, content, coercion))?
         {
             *key = wire;
         }
@@ -181,7 +182,8 @@ impl Converter {
         Ok(matches!(self.schemas.about_subject(&request), Some(Some(_))))
     }
 
-    fn attempt<T>(&mut self, convert: impl Fn(&Encoding) -> Result<T, ValueError>) -> Result<T, ConvertError> {
+    /// Runs `convert`. Whenever it needs a schema, this fetches the schema and runs it again.
+    fn attempt<T>(&mut self, convert: impl Fn(&TopicEncoding) -> Result<T, ValueError>) -> Result<T, ConvertError> {
         self.expire();
         let outcome = loop {
             match convert(&self.encoding) {
@@ -190,7 +192,7 @@ impl Converter {
             }
         };
         outcome.map_err(|error| {
-            // This dates an id that has just turned out to be unknown.
+            // If an id has just turned out to be unknown, this starts the time for which that is remembered.
             self.expire();
             ConvertError::Record(error.to_string())
         })

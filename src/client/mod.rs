@@ -41,7 +41,7 @@ use anabranch_log::{Log, Position, Recovery, TopicKind, TopicSpec};
 pub use anabranch_types::Retention;
 use anabranch_types::{Offset, Partition, Topic, TopicInfo};
 
-/// More than this in one topic is a slip of the keyboard, and would take a log very long to create.
+/// More than this in one topic is probably a typing error, and would take a log very long to create.
 const MAX_PARTITIONS: u32 = 10_000;
 
 /// A connection to the embedded log or to Kafka. Clones share it.

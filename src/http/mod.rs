@@ -12,5 +12,5 @@ pub use bodies::{Change, Cluster, InstanceOutcome, Member};
 pub use error::ApiError;
 pub(crate) use error::{Code, Failure};
 pub use remote::{Credentials, Events, Remote};
-pub(crate) use remote::{GREETING_TIMEOUT, PROCESS_HEADER, parse_url};
+pub(crate) use remote::{HANDSHAKE_TIMEOUT, PROCESS_HEADER, parse_url};
 pub use token::Token;

@@ -18,7 +18,7 @@ use anabranch_types::ProcessId;
 /// Names the process that one instance means to ask, since an address may be shared, or have passed to another.
 pub const PROCESS_HEADER: &str = "anabranch-process";
 /// How long an instance waits for a handshake, and for the head of each request. So it also ends idle connections.
-pub const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A quiet stream is kept alive far more often than this.
@@ -40,7 +40,7 @@ pub struct Remote {
     client: reqwest::Client,
     base: Url,
     token: Option<Token>,
-    /// The only one that may answer.
+    /// If set, only this process may answer.
     process: Option<ProcessId>,
 }
 
@@ -93,8 +93,8 @@ impl Remote {
             .tls_backend_preconfigured(tls.with_no_client_auth())
             .redirect(reqwest::redirect::Policy::none())
             .no_proxy()
-            // Or a request could be sent just as the instance closes the connection.
-            .pool_idle_timeout(GREETING_TIMEOUT / 2)
+            // Otherwise a request could be sent just as the instance closes the connection.
+            .pool_idle_timeout(HANDSHAKE_TIMEOUT / 2)
             .connect_timeout(CONNECT_TIMEOUT);
         Ok(Self { client: client.build().map_err(|error| unusable(&error))?, base, token, process: None })
     }
@@ -176,7 +176,7 @@ impl Remote {
         serde_json::from_slice(answer).map_or_else(foreign, |failure: Failure| failure.error)
     }
 
-    /// The outer errors only say that a request failed.
+    /// Reports the innermost cause of `error`. The outer ones only say that a request failed.
     fn broken(&self, error: &reqwest::Error) -> ApiError {
         match std::iter::successors(error.source(), |&cause| cause.source()).last() {
             Some(cause) => self.unreachable(cause),
@@ -196,6 +196,6 @@ pub fn parse_url(text: &str) -> std::result::Result<Url, String> {
             && url.username().is_empty()
             && (url.password(), url.query(), url.fragment()) == (None, None, None)
     };
-    // It is not repeated, as it may hold a password.
+    // The message does not quote the URL, which may hold a password.
     Url::parse(text).ok().filter(is_plain).ok_or_else(|| "an instance's URL is like http://HOST:7420".to_owned())
 }

@@ -1,4 +1,4 @@
-//! The open connections, and which of them gives way when there are too many.
+//! The open connections. When there are too many, the one that has been idle longest is closed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use tokio::time::timeout;
 
 /// The state and the log need file descriptors too.
 const MAX_CONNECTIONS: usize = 512;
-/// A client has this long to send its request, even while others wait for its place.
-const MIN_SILENCE: Duration = Duration::from_millis(250);
-const LOOK_AGAIN: Duration = Duration::from_millis(25);
+/// A client has this long to send its request, even while other clients wait to connect.
+const MIN_IDLE: Duration = Duration::from_millis(250);
+const EVICTION_WAIT: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 pub struct Connections {
@@ -39,7 +39,7 @@ impl Activity {
 impl Connections {
     /// Runs a new connection. At the limit it takes the place of the one that has been silent longest, so that idle
     /// clients cannot keep a health probe out.
-    pub async fn admit<F>(&mut self, converse: impl FnOnce(Activity) -> F)
+    pub async fn admit<F>(&mut self, serve_http: impl FnOnce(Activity) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -47,7 +47,7 @@ impl Connections {
             self.make_room().await;
         }
         let activity = Activity(Arc::new(Mutex::new(Some(Instant::now()))));
-        let task = self.tasks.spawn(converse(activity.clone()));
+        let task = self.tasks.spawn(serve_http(activity.clone()));
         self.open.insert(task.id(), (task, activity));
     }
 
@@ -56,11 +56,11 @@ impl Connections {
     pub async fn make_room(&mut self) -> bool {
         let silent = self.open.values().filter_map(|(task, activity)| Some((task, (*activity.0.lock())?)));
         if let Some((task, since)) = silent.min_by_key(|(_, since)| *since)
-            && since.elapsed() >= MIN_SILENCE
+            && since.elapsed() >= MIN_IDLE
         {
             task.abort();
         }
-        timeout(LOOK_AGAIN, self.forget_ended()).await.is_ok()
+        timeout(EVICTION_WAIT, self.forget_ended()).await.is_ok()
     }
 
     /// Waits until a connection has ended. Cancel-safe.

@@ -47,7 +47,7 @@ pub async fn same_site(State(guard): State<Arc<Guard>>, request: Request, next: 
 /// For every route but the probes and the page's own files.
 pub async fn authorized(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
-    // A browser names no origin when it follows a link or loads an image, but it says this.
+    // A browser sends no `Origin` when it follows a link or loads an image, but it does send this header.
     if headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none") {
         return Code::Forbidden.failure("requests from other sites are refused").into_response();
     }
@@ -75,7 +75,8 @@ pub async fn addressed(State(instance): State<Instance>, request: Request, next:
 }
 
 impl Guard {
-    /// A site can make its own name resolve to loopback, and so become the same origin. It cannot get the token.
+    /// Stops DNS rebinding: a site can make its own name resolve to loopback, and so become the same origin. With a
+    /// token the check is not needed, because the site cannot know the token.
     fn check_host(&self, headers: &HeaderMap) -> Result<(), Failure> {
         let authority = text(headers, header::HOST).and_then(|host| host.parse::<Authority>().ok());
         let is_own = |host: &str| {

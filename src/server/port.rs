@@ -22,7 +22,7 @@ use super::connections::{Activity, Connections};
 use super::guard::Guard;
 use super::routes;
 use crate::error::{Error, ErrorKind};
-use crate::http::{GREETING_TIMEOUT, parse_url};
+use crate::http::{HANDSHAKE_TIMEOUT, parse_url};
 use crate::instance::Instance;
 use crate::instance::network::{Listen, Network, Port};
 use anabranch_log::tls;
@@ -92,7 +92,7 @@ impl Port for Server {
                     accepted = listener.accept() => match accepted {
                         Ok((socket, _)) => {
                             journal.recovered(ACCEPTING);
-                            connections.admit(|activity| greet(socket, tls.clone(), router.clone(), activity)).await;
+                            connections.admit(|activity| handshake_and_serve(socket, tls.clone(), router.clone(), activity)).await;
                         }
                         Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                         Err(error) => {
@@ -118,18 +118,18 @@ fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, String> {
     Ok(TlsAcceptor::from(Arc::new(config.map_err(misfit)?)))
 }
 
-async fn greet(socket: TcpStream, tls: Option<TlsAcceptor>, router: Router, activity: Activity) {
-    // Without it, answers are only slower.
+async fn handshake_and_serve(socket: TcpStream, tls: Option<TlsAcceptor>, router: Router, activity: Activity) {
+    // If this fails, responses are only slower.
     let _ = socket.set_nodelay(true);
-    let Some(tls) = tls else { return converse(socket, router, activity).await };
-    match tokio::time::timeout(GREETING_TIMEOUT, tls.accept(socket)).await {
-        Ok(Ok(stream)) => converse(stream, router, activity).await,
+    let Some(tls) = tls else { return serve_http(socket, router, activity).await };
+    match tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
+        Ok(Ok(stream)) => serve_http(stream, router, activity).await,
         Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
         Err(_) => tracing::debug!("a TLS handshake took too long"),
     }
 }
 
-async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin + Send, router: Router, activity: Activity) {
+async fn serve_http(mut stream: impl AsyncRead + AsyncWrite + Unpin + Send, router: Router, activity: Activity) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         let activity = activity.clone();
@@ -146,7 +146,7 @@ async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin + Send, router
         }
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT);
+    http.timer(TokioTimer::new()).header_read_timeout(HANDSHAKE_TIMEOUT);
     if let Err(error) = http.serve_connection(TokioIo::new(&mut stream), service).await {
         return tracing::debug!("an HTTP connection ended: {error}");
     }

@@ -21,24 +21,24 @@ pub const MAX_STREAMS: usize = 64;
 const BUFFERED_EVENTS: usize = 64;
 /// How soon an instance that is new, or back, is heard from.
 const RELAY_EVERY: Duration = Duration::from_secs(1);
-/// Also how soon a client that has gone gives its place up.
+/// This also bounds how long a client that has gone keeps its permit.
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(5);
 
 /// The segments of a path, and the parameters.
 type Route = (Vec<String>, Vec<(&'static str, String)>);
 
-/// A stream on its way to a client. What feeds it ends with the connection.
-pub struct Stream {
-    sender: Outlet,
+/// A stream of server-sent events to one client. The tasks that feed it are aborted when the connection ends.
+pub struct EventStream {
+    sender: EventSender,
     receiver: mpsc::Receiver<String>,
     feeders: JoinSet<()>,
 }
 
 /// Takes the events of a stream, and waits while the client is slow.
 #[derive(Clone)]
-pub struct Outlet(mpsc::Sender<String>);
+pub struct EventSender(mpsc::Sender<String>);
 
-impl Outlet {
+impl EventSender {
     pub async fn send(&self, event: &impl Serialize) {
         if let Ok(json) = serde_json::to_string(event) {
             self.send_json(json).await;
@@ -51,26 +51,26 @@ impl Outlet {
     }
 }
 
-impl Stream {
-    /// Takes one of `places`, and runs `feed`.
-    pub fn open<F>(places: &Arc<Semaphore>, feed: impl FnOnce(Outlet) -> F) -> Result<Self, ApiError>
+impl EventStream {
+    /// Takes one of `permits`, or fails if there is none, and spawns `feed`.
+    pub fn open<F>(permits: &Arc<Semaphore>, feed: impl FnOnce(EventSender) -> F) -> Result<Self, ApiError>
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let busy = |_| Code::Busy.because(format!("this instance serves at most {MAX_STREAMS} streams at once"));
-        let place = places.clone().try_acquire_owned().map_err(busy)?;
+        let permit = permits.clone().try_acquire_owned().map_err(busy)?;
         let ((sender, receiver), mut feeders) = (mpsc::channel(BUFFERED_EVENTS), JoinSet::new());
-        let feeding = feed(Outlet(sender.clone()));
+        let feeding = feed(EventSender(sender.clone()));
         feeders.spawn(async move {
             feeding.await;
-            drop(place);
+            drop(permit);
         });
-        Ok(Self { sender: Outlet(sender), receiver, feeders })
+        Ok(Self { sender: EventSender(sender), receiver, feeders })
     }
 
     /// Adds what every other instance streams at `path`, as they come and go.
     pub fn relay(&mut self, instance: Instance, path: Vec<String>, query: Vec<(&'static str, String)>) {
-        let (outlet, route) = (self.sender.clone(), Arc::new((path, query)));
+        let (sender, route) = (self.sender.clone(), Arc::new((path, query)));
         self.feeders.spawn(async move {
             let (mut relays, mut open) = (JoinSet::new(), BTreeMap::<ProcessId, AbortHandle>::new());
             loop {
@@ -83,7 +83,7 @@ impl Stream {
                     !relay.is_finished()
                 });
                 for (process, remote) in peers.into_iter().filter_map(|peer| Some((peer.process, peer.remote.ok()?))) {
-                    open.entry(process).or_insert_with(|| relays.spawn(forward(remote, route.clone(), outlet.clone())));
+                    open.entry(process).or_insert_with(|| relays.spawn(forward(remote, route.clone(), sender.clone())));
                 }
                 tokio::time::sleep(RELAY_EVERY).await;
             }
@@ -91,15 +91,15 @@ impl Stream {
     }
 }
 
-async fn forward(peer: Remote, route: Arc<Route>, outlet: Outlet) -> Option<()> {
+async fn forward(peer: Remote, route: Arc<Route>, sender: EventSender) -> Option<()> {
     let path: Vec<_> = route.0.iter().map(String::as_str).collect();
     let mut events = peer.events(&path, &route.1).await.ok()?;
     loop {
-        outlet.send_json(events.next().await.ok()?).await;
+        sender.send_json(events.next().await.ok()?).await;
     }
 }
 
-impl IntoResponse for Stream {
+impl IntoResponse for EventStream {
     fn into_response(self) -> Response {
         let events = stream::unfold((self.receiver, self.feeders), |(mut receiver, feeders)| async {
             let event = Event::default().data(receiver.recv().await?);

@@ -6,7 +6,7 @@ use anabranch_engine::definition::wording::{advice, quote};
 use anabranch_engine::definition::{Definition, Expectation, Payload, TestCase, TestInput};
 use anabranch_engine::format::{self, Access, Schemas, json};
 use anabranch_engine::input::{InputRecord, OutputRecord};
-use anabranch_engine::plan::{Encoding, Topology};
+use anabranch_engine::plan::{TopicEncoding, Topology};
 use anabranch_engine::record::{Body, ValueError};
 
 /// A test that gives a generator no input runs it, if it has a `count` of at most this.
@@ -107,12 +107,12 @@ fn drive(topology: &Topology, definition: &Definition, case: &TestCase) -> Resul
 }
 
 /// The formats as a [`Driver`] with no registry has them.
-fn offline(encoding: &Encoding) -> Encoding {
+fn offline(encoding: &TopicEncoding) -> TopicEncoding {
     encoding.bound(&Schemas::new(Access::Pretend), "")
 }
 
 /// The record as a producer would have written it.
-fn encode(input: &TestInput, encoding: &Encoding) -> Result<InputRecord, ValueError> {
+fn encode(input: &TestInput, encoding: &TopicEncoding) -> Result<InputRecord, ValueError> {
     let mut buffer = Vec::new();
     let key = match input.key.as_deref().map(str::as_bytes) {
         Some(json) if encoding.key.is_own_json(json) => Some(json.to_vec()),

@@ -6,7 +6,7 @@ use std::fmt;
 use anabranch_engine::definition::{At, ExpectedRecord, Payload};
 use anabranch_engine::format::{Codec, Json, json};
 use anabranch_engine::input::OutputRecord;
-use anabranch_engine::plan::Encoding;
+use anabranch_engine::plan::TopicEncoding;
 use anabranch_engine::record::{Encoding as _, Timestamp, Value};
 
 const RELATIVE_TOLERANCE: f64 = 1e-9;
@@ -28,7 +28,7 @@ pub enum Order {
 pub fn difference<'a>(
     expected: &[ExpectedRecord],
     found: impl Iterator<Item = &'a OutputRecord>,
-    encoding: Option<&Encoding>,
+    encoding: Option<&TopicEncoding>,
     order: Order,
 ) -> Option<(Option<At>, String)> {
     let mut expected: Vec<_> = expected.iter().map(Expected::new).collect();
@@ -71,8 +71,10 @@ fn list(records: &[&Found<'_>]) -> String {
 /// The first expectation that finds no record, and the records that none has taken.
 type Pairing = (Option<usize>, Vec<usize>);
 
-/// Each expectation takes the first record that is left of some key. One that names no key may have a choice, and
-/// goes back on it if a later one then finds nothing.
+/// Matches expectations to records, keeping the order within each key.
+///
+/// Each expectation takes the first remaining record of some key. One that names no key may have a choice, so the
+/// search backtracks if a later expectation finds nothing. A failure reports the attempt that got furthest.
 fn pair_in_order(expected: &[Expected<'_>], found: &[Found<'_>]) -> Pairing {
     let mut queues = BTreeMap::<_, Vec<usize>>::new();
     found.iter().enumerate().rev().for_each(|(at, record)| queues.entry(&record.key).or_default().push(at));
@@ -136,7 +138,7 @@ struct Found<'a> {
 }
 
 impl<'a> Found<'a> {
-    fn new(record: &'a OutputRecord, encoding: Option<&Encoding>) -> Self {
+    fn new(record: &'a OutputRecord, encoding: Option<&TopicEncoding>) -> Self {
         let (wire, mut buffer) = (record.key.as_deref(), Vec::new());
         let key = encoding.and_then(|encoding| encoding.key.decode(wire, &mut buffer).ok()).unwrap_or(wire);
         let codec = encoding.map(|encoding| &*encoding.value).filter(|codec| codec.has_structure());
@@ -156,7 +158,7 @@ impl<'a> Found<'a> {
     }
 }
 
-/// A test has only JSON to say a timestamp or bytes in.
+/// Decodes `bytes` and passes them through JSON, because a test can only write a timestamp or bytes as JSON.
 fn as_json(codec: &dyn Codec, bytes: &[u8]) -> Option<Value> {
     json::parse(codec.to_value(bytes).ok()?.to_printable().to_string().as_bytes()).ok()
 }

@@ -200,6 +200,7 @@ impl Driver {
         found.cloned().ok_or_else(|| DriverError::Invalid(unknown("source", name, self.sources())))
     }
 
+    /// Runs the tasks until they have nothing left to do, and fetches any schema that one of them waits for.
     fn settle(&mut self) -> Result<(), DriverError> {
         loop {
             let outcome = self.rig.settle();

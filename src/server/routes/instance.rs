@@ -10,12 +10,12 @@ use super::{Query, Result, State};
 use crate::http::{Cluster, Code};
 use crate::instance::peers;
 use crate::server::metrics;
-use crate::server::stream::Stream;
+use crate::server::stream::EventStream;
 use anabranch_runtime::Status;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Narrowing {
+pub struct StatusParams {
     /// Only this topology.
     topology: Option<String>,
     /// Leave out what tasks say of each step and flow.
@@ -25,7 +25,7 @@ pub struct Narrowing {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Listening {
+pub struct EventParams {
     /// The events of every instance.
     #[serde(default)]
     all: bool,
@@ -59,25 +59,25 @@ pub async fn metrics(api: State) -> impl IntoResponse {
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::render(&api.instance))
 }
 
-pub async fn status(api: State, Query(narrowing): Query<Narrowing>) -> Json<Status> {
-    Json(narrowing.apply(api.instance.status()))
+pub async fn status(api: State, Query(params): Query<StatusParams>) -> Json<Status> {
+    Json(params.apply(api.instance.status()))
 }
 
-pub async fn cluster(api: State, Query(narrowing): Query<Narrowing>) -> Json<Cluster> {
-    let topology = narrowing.topology.clone().map(|name| ("topology", name));
-    let query: Vec<_> = topology.into_iter().chain([("brief", narrowing.brief.to_string())]).collect();
-    Json(peers::cluster(&api.instance, narrowing.apply(api.instance.status()), &query).await)
+pub async fn cluster(api: State, Query(params): Query<StatusParams>) -> Json<Cluster> {
+    let topology = params.topology.clone().map(|name| ("topology", name));
+    let query: Vec<_> = topology.into_iter().chain([("brief", params.brief.to_string())]).collect();
+    Json(peers::cluster(&api.instance, params.apply(api.instance.status()), &query).await)
 }
 
-pub async fn events(api: State, Query(Listening { all, history }): Query<Listening>) -> Result<Stream> {
+pub async fn events(api: State, Query(EventParams { all, history }): Query<EventParams>) -> Result<EventStream> {
     let node = api.instance.node();
     let ((past, mut news), instance) = (node.journal.recall(), node.config.name.clone());
-    let mut stream = Stream::open(&api.streams, |outlet| async move {
+    let mut stream = EventStream::open(&api.streams, |sender| async move {
         for item in past.into_iter().filter(|_| history) {
-            outlet.send(&Sourced { instance: instance.clone(), item }).await;
+            sender.send(&Sourced { instance: instance.clone(), item }).await;
         }
         while let Some(item) = news.recv().await {
-            outlet.send(&Sourced { instance: instance.clone(), item }).await;
+            sender.send(&Sourced { instance: instance.clone(), item }).await;
         }
     })?;
     if all {
@@ -87,7 +87,7 @@ pub async fn events(api: State, Query(Listening { all, history }): Query<Listeni
     Ok(stream)
 }
 
-impl Narrowing {
+impl StatusParams {
     fn apply(&self, mut status: Status) -> Status {
         status.topologies.retain(|topology| self.topology.as_ref().is_none_or(|name| *name == topology.name));
         for task in status.topologies.iter_mut().flat_map(|topology| &mut topology.tasks).filter(|_| self.brief) {

@@ -80,11 +80,11 @@ fn of_instance(routes: &mut Routes<Arc<Api>>) {
     routes.add("GET /metrics", metrics, "This instance's metrics, for Prometheus").text("text/plain");
     routes.add("GET /openapi.json", description, "This document").json::<Value>();
     routes.add("GET /v1/status", status, "This instance, with its topologies and tasks")
-        .query::<Narrowing>().json::<Status>();
+        .query::<StatusParams>().json::<Status>();
     routes.add("GET /v1/cluster", cluster, "The status of every instance, with unreachable ones marked")
-        .query::<Narrowing>().json::<Cluster>();
+        .query::<StatusParams>().json::<Cluster>();
     routes.add("GET /v1/events", events, "What happens to topologies and tasks")
-        .query::<Listening>().events::<Sourced<Event>>();
+        .query::<EventParams>().events::<Sourced<Event>>();
 }
 
 #[rustfmt::skip]
@@ -92,11 +92,11 @@ fn of_topologies(routes: &mut Routes<Arc<Api>>) {
     use {controls::*, topologies::*};
     routes.add("GET /v1/topologies", list, "The definitions that this instance holds").json::<Listing>();
     routes.add("GET /v1/topologies/{name}", show, "A definition, with its text and its graph")
-        .query::<Reach>().json::<Shown>();
+        .query::<ScopeParams>().json::<Shown>();
     routes.add("PUT /v1/topologies/{name}", save, "Check a definition, YAML or JSON, and save it into the folder")
-        .query::<Saving>().body("application/yaml").json::<Saved>();
+        .query::<SaveParams>().body("application/yaml").json::<Saved>();
     routes.add("DELETE /v1/topologies/{name}", delete, "Delete a topology's file; its state stays until `purge`")
-        .query::<Reach>().json::<Change>();
+        .query::<ScopeParams>().json::<Change>();
     routes.add("POST /v1/topologies/{name}/pause", pause, "Commit, and take no more records").json::<Change>();
     routes.add("POST /v1/topologies/{name}/resume", resume, "End a pause").json::<Change>();
     routes.add("POST /v1/topologies/{name}/restart", restart, "Close every task and open it again").json::<Change>();
@@ -114,7 +114,7 @@ fn of_records(routes: &mut Routes<Arc<Api>>) {
     routes.add("GET /v1/topologies/{name}/state/{id}/{partition}", query_part, "How instances ask each other for rows")
         .query::<PartQuery>().json::<Part>();
     routes.add("GET /v1/topologies/{name}/tap", tap, "A sample of the records that leave a source, flow or step")
-        .query::<Tapping>().events::<instance::Sourced<anabranch_engine::operator::Sample>>();
+        .query::<TapParams>().events::<instance::Sourced<anabranch_engine::operator::Sample>>();
     routes.add("POST /v1/topologies/{name}/sources/{source}", append, "Append to a source's topic, all or nothing")
-        .query::<Appending>().body("application/jsonl").json::<Appended>();
+        .query::<AppendParams>().body("application/jsonl").json::<Appended>();
 }

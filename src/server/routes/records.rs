@@ -11,11 +11,11 @@ use super::{Body, Path, Query, Result, State};
 use crate::client::{Client, ClientError, ConvertError, Converter};
 use crate::http::{ApiError, Code};
 use crate::instance::query::{self, Part, PartQuery, Rows};
-use crate::server::stream::Stream;
+use crate::server::stream::EventStream;
 use anabranch_engine::definition::wording::unknown;
 use anabranch_engine::format::{self, Access, json};
 use anabranch_engine::input::{FileFormat, InputRecord, ReadOptions, Reader, Stamp};
-use anabranch_engine::plan::Encoding;
+use anabranch_engine::plan::TopicEncoding;
 use anabranch_engine::record;
 use anabranch_types::{Input, Name};
 
@@ -26,7 +26,7 @@ const MAX_APPENDED_BYTES: usize = 64 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Tapping {
+pub struct TapParams {
     /// A source, a table, a flow, or a step as `FLOW/STEP`. The default is the last flow in the file.
     flow: Option<String>,
     /// The most records a second from each instance: 1 to 1,000, and 100 by default.
@@ -38,7 +38,7 @@ pub struct Tapping {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Appending {
+pub struct AppendParams {
     /// An expression for each record's key.
     key: Option<String>,
     /// An expression for each record's timestamp. The default is now.
@@ -73,14 +73,14 @@ pub async fn query_part(
     Ok(Json(query::answer(&api.instance, &name, &id, partition, &query).await?))
 }
 
-pub async fn tap(api: State, Path(name): Path<String>, Query(tapping): Query<Tapping>) -> Result<Stream> {
-    let rate = Some(tapping.rate.unwrap_or(DEFAULT_TAP_RATE)).filter(|rate| (1..=MAX_TAP_RATE).contains(rate));
+pub async fn tap(api: State, Path(name): Path<String>, Query(params): Query<TapParams>) -> Result<EventStream> {
+    let rate = Some(params.rate.unwrap_or(DEFAULT_TAP_RATE)).filter(|rate| (1..=MAX_TAP_RATE).contains(rate));
     let rate = rate.ok_or_else(|| Code::Invalid.because(format!("`rate` must be from 1 to {MAX_TAP_RATE}")))?;
-    let point = match tapping.flow {
+    let point = match params.flow {
         // The definition may yet come, or differ here.
-        Some(point) if tapping.local => point,
+        Some(point) if params.local => point,
         wanted => {
-            let graph = super::topologies::find(&api, &name, !tapping.local).await?.graph;
+            let graph = super::topologies::find(&api, &name, !params.local).await?.graph;
             let (point, known) = (wanted.or(graph.flows.last().cloned()), || graph.points());
             let point = point.or_else(|| known().next().map(str::to_owned)).unwrap_or_default();
             if !known().any(|known| known == point) {
@@ -91,17 +91,17 @@ pub async fn tap(api: State, Path(name): Path<String>, Query(tapping): Query<Tap
     };
     let node = api.instance.node();
     let (mut listener, instance) = (node.taps.listen(Name::new(&name), point.clone(), rate), node.config.name.clone());
-    let mut stream = Stream::open(&api.streams, |outlet| async move {
+    let mut stream = EventStream::open(&api.streams, |sender| async move {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 _ = seconds.tick() => listener.renew(),
-                item = listener.next() => outlet.send(&Sourced { instance: instance.clone(), item }).await,
+                item = listener.next() => sender.send(&Sourced { instance: instance.clone(), item }).await,
             }
         }
     })?;
-    if !tapping.local {
+    if !params.local {
         let query = vec![("flow", point), ("rate", rate.to_string()), ("local", true.to_string())];
         stream.relay(api.instance.clone(), vec!["v1".into(), "topologies".into(), name, "tap".into()], query);
     }
@@ -111,7 +111,7 @@ pub async fn tap(api: State, Path(name): Path<String>, Query(tapping): Query<Tap
 pub async fn append(
     api: State,
     Path((name, source)): Path<(String, String)>,
-    Query(appending): Query<Appending>,
+    Query(params): Query<AppendParams>,
     Body(lines): Body,
 ) -> Result<Json<Appended>> {
     let topology = api.instance.topology(&name).ok_or_else(|| super::topologies::absent(&name))?;
@@ -119,17 +119,17 @@ pub async fn append(
     let missing = || Code::NotFound.because(unknown("source", &source, sources.iter().map(|it| it.name.as_str())));
     let plan = sources.iter().find(|plan| plan.name.as_str() == source).ok_or_else(missing)?;
     let topics = plan.inputs.iter().filter_map(Input::topic).map(ToString::to_string);
-    let topics: Vec<_> = topics.filter(|topic| appending.topic.as_ref().is_none_or(|wanted| wanted == topic)).collect();
+    let topics: Vec<_> = topics.filter(|topic| params.topic.as_ref().is_none_or(|wanted| wanted == topic)).collect();
     let topic = match &topics[..] {
         [only] => only.clone(),
-        [] if appending.topic.is_some() => return Err(Code::Invalid.failure(format!("`{source}` has no such topic"))),
+        [] if params.topic.is_some() => return Err(Code::Invalid.failure(format!("`{source}` has no such topic"))),
         [] => return Err(Code::Conflict.failure(format!("`{source}` reads no topic"))),
         _ => return Err(Code::Invalid.failure(format!("`{source}` reads several topics; choose one with `topic`"))),
     };
     let registry = api.instance.node().config.schema_registry.clone();
     let access = if registry.is_some() { Access::Full } else { Access::None };
     let converter = Converter::of(&topic, &plan.encoding, access, registry);
-    let records = tokio::task::block_in_place(|| appending.read(&lines, &plan.encoding, converter))?;
+    let records = tokio::task::block_in_place(|| params.read(&lines, &plan.encoding, converter))?;
     let refusal = |error: ClientError| match error {
         ClientError::TooLarge(_) => Code::TooLarge.failure(error.to_string()),
         ClientError::Invalid(_) => Code::Invalid.failure(error.to_string()),
@@ -143,8 +143,8 @@ pub async fn append(
     Ok(Json(Appended { topic, records: count }))
 }
 
-impl Appending {
-    fn read(&self, lines: &[u8], encoding: &Encoding, converter: Converter) -> Result<Vec<InputRecord>> {
+impl AppendParams {
+    fn read(&self, lines: &[u8], encoding: &TopicEncoding, converter: Converter) -> Result<Vec<InputRecord>> {
         let bad = |name: &str, error: &dyn std::fmt::Display| Code::Invalid.because(format!("{name}{error}"));
         let mut stamp = Stamp::default();
         if let Some(key) = &self.key {
@@ -180,7 +180,7 @@ impl Appending {
 }
 
 /// For `text` and `bytes`, a JSON string stands for its text.
-fn unquote(record: &mut InputRecord, encoding: &Encoding) -> std::result::Result<(), record::ValueError> {
+fn unquote(record: &mut InputRecord, encoding: &TopicEncoding) -> std::result::Result<(), record::ValueError> {
     if let Some(json) = &record.value {
         let value = json::parse(json)?;
         record.value = format::encode(&*encoding.value, &record::Body::Owned(&value), &mut Vec::new())?.map(Vec::from);

@@ -25,7 +25,7 @@ type Attempt = std::result::Result<Change, ApiError>;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Saving {
+pub struct SaveParams {
     /// Do it on every instance.
     #[serde(default)]
     all: bool,
@@ -36,7 +36,7 @@ pub struct Saving {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Reach {
+pub struct ScopeParams {
     /// Go to the other instances too.
     #[serde(default)]
     all: bool,
@@ -82,8 +82,8 @@ pub async fn list(api: State, _: NoQuery) -> Json<Listing> {
     Json(Listing { topologies: api.instance.topologies().iter().map(|it| summary(&api.instance, it)).collect() })
 }
 
-pub async fn show(api: State, Path(name): Path<String>, Query(reach): Query<Reach>) -> Result<Json<Shown>> {
-    find(&api, &name, reach.all).await.map(Json)
+pub async fn show(api: State, Path(name): Path<String>, Query(params): Query<ScopeParams>) -> Result<Json<Shown>> {
+    find(&api, &name, params.all).await.map(Json)
 }
 
 /// This instance's definition of `name` or else, if it may look `anywhere`, another's.
@@ -122,10 +122,10 @@ fn summary(instance: &Instance, topology: &Topology) -> Summary {
 pub async fn save(
     api: State,
     Path(name): Path<String>,
-    Query(saving): Query<Saving>,
+    Query(params): Query<SaveParams>,
     Body(text): Body,
 ) -> Result<Response> {
-    if saving.dry_run {
+    if params.dry_run {
         let topology = api.instance.check_file(&name, text).await?;
         return Ok(Json(Saved::Planned(api.instance.plan(topology).await?)).into_response());
     }
@@ -137,19 +137,19 @@ pub async fn save(
         ..Change::default()
     });
     match here {
-        // The others would say the same.
+        // The other instances would refuse it too.
         Err(error) if error.is(Code::Invalid) || error.is(Code::Refused) => Err(error.into()),
         // This instance goes first, so that the others find their tasks parked, and share its one rebalance.
-        here if saving.all => Ok(everywhere(&api, name, here, Some(text)).await),
+        here if params.all => Ok(everywhere(&api, name, here, Some(text)).await),
         here => Ok(Json(Saved::Done(here?)).into_response()),
     }
 }
 
-pub async fn delete(api: State, Path(name): Path<String>, Query(reach): Query<Reach>) -> Result<Response> {
+pub async fn delete(api: State, Path(name): Path<String>, Query(params): Query<ScopeParams>) -> Result<Response> {
     let removed = Change { name: name.clone(), outcome: Some("removed".to_owned()), ..Change::default() };
     match api.instance.delete_file(&name).await.map(|()| removed).map_err(ApiError::from) {
         Err(error) if error.is(Code::Invalid) => Err(error.into()),
-        here if reach.all => Ok(everywhere(&api, name, here, None).await),
+        here if params.all => Ok(everywhere(&api, name, here, None).await),
         here => Ok(Json(here?).into_response()),
     }
 }

@@ -160,19 +160,20 @@ impl Source {
         start(start: Start) => "start": json!(start);
         /// For a source: passes null values on.
         keep_tombstones() => "tombstones": "keep";
-        /// Says that the topic is not placed by murmur2 of its keys, or is not as wide as what it is joined with.
+        /// Says that the topic is not partitioned by murmur2 of its keys, or has another partition count than what it
+        /// is joined with.
         repartition() => "repartition": true;
-        /// How long a partition may be silent before it stops holding the clock back.
+        /// How long a partition may be silent before it stops holding the watermark back.
         idle_after(silence: Duration) => "idle_after": millis(silence);
-        /// Moves the clock with the wall clock while every partition is idle.
+        /// Moves the watermark with the wall clock while every partition is idle.
         advance_when_idle() => "advance_when_idle": true;
-        /// How far past the wall clock a record may move the clock.
+        /// How far past the wall clock a record may move the watermark.
         max_ahead(lead: Duration) => "max_ahead": millis(lead);
         /// For a table: reads Debezium's change events.
         debezium() => "envelope": "debezium";
         /// For a table: has every instance hold all of it.
         global() => "global": true;
-        /// For a table: deletes a row once the clock is this far past its time.
+        /// For a table: deletes a row once the watermark is this far past its time.
         ttl(age: Duration) => "ttl": millis(age);
         /// For a table from a file with no byte-order mark: its encoding, such as `windows-1252`.
         encoding(label: &str) => "encoding": label;

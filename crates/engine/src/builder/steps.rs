@@ -30,7 +30,7 @@ impl Aggregate {
         window(window: Window) => "window": window.0;
         /// Gives one event when a window closes, in place of a row for each change.
         emit_final() => "emit": "final";
-        /// Deletes a group once the clock is this far past its newest input.
+        /// Deletes a group once the watermark is this far past its newest input.
         ttl(age: Duration) => "ttl": millis(age);
     }
 }
@@ -151,7 +151,7 @@ impl Fold {
         by(group: impl Into<Value>) => "by": group;
         /// The shape that a state begins as, in place of null.
         start(shape: impl Into<Value>) => "start": shape;
-        /// Deletes a state once the clock is more than this past its newest event.
+        /// Deletes a state once the watermark is more than this past its newest event.
         timeout(silence: Duration) => "timeout": millis(silence);
         /// The shape to emit then. It sees `key` and `state`.
         on_timeout(shape: impl Into<Value>) => "on_timeout": shape;

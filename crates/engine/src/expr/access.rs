@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use cel::common::ast::{Expr as Syntax, IdedExpr, LiteralValue};
 use smol_str::SmolStr;
 
-use super::compile::{Compiled, Compiler};
+use super::compile::{CompileResult, Compiler};
 use super::error::suggestion;
 use super::names::{SOURCE_FIELDS, header};
-use super::node::{Frame, Node, Outcome, missing};
+use super::node::{EvalResult, ExprNode, Frame, missing};
 use super::syntax::{identifier, print};
 use super::{Binding, EvalError};
 use crate::record::Value;
@@ -25,23 +25,23 @@ pub(super) enum Mode {
 }
 
 impl<'a> Compiler<'a> {
-    pub fn index(&mut self, container: &'a IdedExpr, key: &'a IdedExpr, mode: Mode) -> Compiled {
+    pub fn index(&mut self, container: &'a IdedExpr, key: &'a IdedExpr, mode: Mode) -> CompileResult {
         match &key.expr {
             Syntax::Literal(LiteralValue::String(name)) => self.select(container, name.inner(), mode),
             _ => Ok(access(self.node(container)?, self.node(key)?, mode, print(container, None))),
         }
     }
 
-    /// Fields of the record's own names are read without building the maps that they stand for.
-    pub fn select(&mut self, container: &'a IdedExpr, name: &str, mode: Mode) -> Compiled {
+    /// Compiles `container.name`. For `value`, `headers` and `source` it reads the one field, without building a map.
+    pub fn select(&mut self, container: &'a IdedExpr, name: &str, mode: Mode) -> CompileResult {
         let field = SmolStr::new(name);
         match identifier(container).filter(|root| !self.is_local(root)) {
             Some("value") if self.use_binding("value").is_some() => {
                 self.reads.add(name);
                 return Ok(match mode {
-                    Mode::Required => Node::Field(field),
-                    Mode::Optional => Node::optional(move |frame| Ok(frame.field(&field)?.map(Cow::into_owned))),
-                    Mode::Presence => Node::bool(move |frame| frame.has_field(&field)),
+                    Mode::Required => ExprNode::Field(field),
+                    Mode::Optional => ExprNode::optional(move |frame| Ok(frame.field(&field)?.map(Cow::into_owned))),
+                    Mode::Presence => ExprNode::bool(move |frame| frame.has_field(&field)),
                 });
             }
             Some("headers") if self.use_binding("headers").is_some() => return Ok(select_header(field, mode)),
@@ -51,7 +51,7 @@ impl<'a> Compiler<'a> {
                     let known = "it has `topic`, `partition` and `offset`";
                     return Err(self.error(container, format!("unknown name `source.{name}`: {known}")));
                 };
-                return Ok(Node::any(move |frame| Ok(read(frame.env))));
+                return Ok(ExprNode::any(move |frame| Ok(read(frame.env))));
             }
             Some("vars") if mode == Mode::Required && self.scope.vars.get(name).is_none() => {
                 let near = suggestion(name, self.scope.vars.fields().iter().map(|var| var.0.as_str()));
@@ -59,12 +59,12 @@ impl<'a> Compiler<'a> {
             }
             _ => {}
         }
-        Ok(access(self.node(container)?, Node::Constant(Value::Text(field)), mode, print(container, None)))
+        Ok(access(self.node(container)?, ExprNode::Constant(Value::Text(field)), mode, print(container, None)))
     }
 }
 
-/// Of headers with one name, the last counts.
-fn select_header(name: SmolStr, mode: Mode) -> Node {
+/// If several headers have the name, the last one wins.
+fn select_header(name: SmolStr, mode: Mode) -> ExprNode {
     let absent = EvalError::missing(format!("missing header `{name}`"));
     let find = move |frame: &Frame<'_>| {
         let mut found = None;
@@ -76,16 +76,16 @@ fn select_header(name: SmolStr, mode: Mode) -> Node {
         Ok(found.map(header))
     };
     match mode {
-        Mode::Required => Node::any(move |frame| find(frame)?.ok_or_else(|| absent.clone())),
-        Mode::Optional => Node::optional(find),
-        Mode::Presence => Node::bool(move |frame| Ok(find(frame)?.is_some())),
+        Mode::Required => ExprNode::any(move |frame| find(frame)?.ok_or_else(|| absent.clone())),
+        Mode::Optional => ExprNode::optional(find),
+        Mode::Presence => ExprNode::bool(move |frame| Ok(find(frame)?.is_some())),
     }
 }
 
 /// `place` is the container as it was written, for messages. Reaching into an optional gives an optional.
-fn access(container: Node, key: Node, mode: Mode, place: String) -> Node {
-    if mode == Mode::Required && !matches!(container, Node::Optional(_)) {
-        return Node::any(move |frame| {
+fn access(container: ExprNode, key: ExprNode, mode: Mode, place: String) -> ExprNode {
+    if mode == Mode::Required && !matches!(container, ExprNode::Optional(_)) {
+        return ExprNode::any(move |frame| {
             let (container, key) = (container.borrow(frame)?, key.borrow(frame)?);
             frame.env.budget.spend_bytes(key.weight())?;
             match &*container {
@@ -102,7 +102,7 @@ fn access(container: Node, key: Node, mode: Mode, place: String) -> Node {
     }
     let look = move |frame: &Frame<'_>| {
         let container = match &container {
-            Node::Optional(_) => container.unwrap_optional(frame)?.map(Cow::Owned),
+            ExprNode::Optional(_) => container.unwrap_optional(frame)?.map(Cow::Owned),
             _ => Some(container.borrow(frame)?),
         };
         let container = match container.as_deref() {
@@ -113,10 +113,14 @@ fn access(container: Node, key: Node, mode: Mode, place: String) -> Node {
         frame.env.budget.spend_bytes(key.weight())?;
         find_inside(container, &key, mode, &place)
     };
-    if mode == Mode::Presence { Node::bool(move |frame| Ok(look(frame)?.is_some())) } else { Node::optional(look) }
+    if mode == Mode::Presence {
+        ExprNode::bool(move |frame| Ok(look(frame)?.is_some()))
+    } else {
+        ExprNode::optional(look)
+    }
 }
 
-fn find_inside(container: Option<&Value>, key: &Value, mode: Mode, place: &str) -> Outcome<Option<Value>> {
+fn find_inside(container: Option<&Value>, key: &Value, mode: Mode, place: &str) -> EvalResult<Option<Value>> {
     match container {
         Some(container @ (Value::Map(_) | Value::List(_))) => match find(container, key)? {
             Some(found) if mode != Mode::Presence => read(found, key, place).map(Some),
@@ -127,9 +131,9 @@ fn find_inside(container: Option<&Value>, key: &Value, mode: Mode, place: &str) 
     }
 }
 
-/// `found` is at `key` in the container that is written as `place`.
+/// Clones `found`, or fails if it is unreadable. `place` and `key` say where it was found, for the message.
 #[inline]
-fn read(found: &Value, key: &Value, place: &str) -> Outcome {
+fn read(found: &Value, key: &Value, place: &str) -> EvalResult {
     match found {
         Value::Unreadable(unreadable) => Err(unreadable.refusal(&format!("`{place}[{key}]`"))),
         _ => Ok(found.clone()),
@@ -137,7 +141,7 @@ fn read(found: &Value, key: &Value, place: &str) -> Outcome {
 }
 
 /// The field or item at `key`, if there is one.
-pub(super) fn find<'v>(container: &'v Value, key: &Value) -> Outcome<Option<&'v Value>> {
+pub(super) fn find<'v>(container: &'v Value, key: &Value) -> EvalResult<Option<&'v Value>> {
     match (container, key) {
         (Value::Map(map), Value::Text(name)) => Ok(map.get(name)),
         (Value::Map(map), _) => {
@@ -152,7 +156,7 @@ pub(super) fn find<'v>(container: &'v Value, key: &Value) -> Outcome<Option<&'v 
 }
 
 /// The name under which a map holds `key`. As in JSON, every name is text.
-pub(super) fn new_key(key: &Value) -> Outcome<SmolStr> {
+pub(super) fn new_key(key: &Value) -> EvalResult<SmolStr> {
     match key {
         Value::Text(name) => Ok(name.clone()),
         Value::Int(int) => Ok(itoa::Buffer::new().format(*int).into()),

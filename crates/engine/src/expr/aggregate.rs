@@ -1,4 +1,4 @@
-//! The aggregate calls in an expression. What they compute is the operator's business.
+//! The aggregate calls in an expression. The `aggregate` operator computes their results.
 
 use std::ops::RangeInclusive;
 

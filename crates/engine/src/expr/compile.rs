@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use cel::common::ast::{CallExpr, EntryExpr, Expr as Syntax, IdedExpr, ListExpr, MapExpr};
 
 use super::error::suggestion;
-use super::node::{Frame, Node, Outcome};
+use super::node::{EvalResult, ExprNode, Frame};
 use super::syntax::{self, Tree, identifier};
 use super::{AggregateCall, Binding, Budget, CompileError, Env, EvalError, Expr, Program, Scope};
 use super::{access, aggregate, functions, macros};
@@ -19,7 +19,7 @@ const ALLOCATION_STEPS: usize = 4;
 /// Words before a dot that are part of a function's name.
 const NAMESPACES: [&str; 4] = ["base64", "cel", "optional", "strings"];
 
-/// What other languages call some functions, where spelling alone would not lead to ours.
+/// The names that other languages have for some of our functions, for hints that spelling alone would not find.
 const OTHER_NAMES: [(&[&str], &str); 8] = [
     (&["len", "length"], "size"),
     (&["lower", "lowercase", "toLower", "toLowerCase"], "lowerAscii"),
@@ -31,8 +31,9 @@ const OTHER_NAMES: [(&[&str], &str); 8] = [
     (&["any", "some"], "exists"),
 ];
 
-pub(super) type Compiled<T = Node> = Result<T, CompileError>;
+pub(super) type CompileResult<T = ExprNode> = Result<T, CompileError>;
 
+/// The state of compiling one expression. Each family of syntax adds its own `impl Compiler`.
 pub(super) struct Compiler<'a> {
     pub tree: &'a Tree<'a>,
     pub scope: &'a Scope,
@@ -44,8 +45,8 @@ pub(super) struct Compiler<'a> {
     pub uses: Vec<Binding>,
     /// The cost of the nodes so far, if each runs once.
     pub steps: usize,
-    /// How many of the nodes so far are not constants by nature. A part that adds none can be folded.
-    pub inputs: usize,
+    /// Counts the nodes so far that depend on a record or a macro's variable. A subtree that adds none is a constant.
+    pub non_constants: usize,
     calls: Vec<AggregateCall>,
     folding: Budget,
 }
@@ -68,16 +69,19 @@ impl<'a> Compiler<'a> {
             reads: Projection::default(),
             uses: Vec::new(),
             steps: 0,
-            inputs: 0,
+            non_constants: 0,
             calls: Vec::new(),
             folding: Budget::of(MAX_FOLDING_STEPS),
         }
     }
 
-    pub fn finish(mut self, expr: &'a IdedExpr) -> Compiled<(Expr, Vec<AggregateCall>)> {
+    pub fn finish(mut self, expr: &'a IdedExpr) -> CompileResult<(Expr, Vec<AggregateCall>)> {
         let root = self.node(expr)?;
         let text = if expr.id == self.tree.root.id { self.tree.text.to_owned() } else { syntax::print(expr, None) };
         let canonical = syntax::print(expr, Some(&self.scope.vars));
+
+        // Printing with a set of variables replaces them with their values, so two prints differ exactly if the
+        // expression reads a variable that is in one set and not in the other.
         let reads_secret = canonical != syntax::print(expr, Some(&self.scope.public_vars));
         let reads_vars = canonical != syntax::print(expr, None);
         let (steps, reads, uses) = (self.steps, self.reads, self.uses);
@@ -89,16 +93,19 @@ impl<'a> Compiler<'a> {
         CompileError { message: message.into(), offset: self.tree.offset(at) }
     }
 
-    pub fn node(&mut self, expr: &'a IdedExpr) -> Compiled {
-        let (steps, inputs) = (self.steps, self.inputs);
+    /// Compiles a subtree, and folds it into a constant if it can.
+    pub fn node(&mut self, expr: &'a IdedExpr) -> CompileResult {
+        let (steps, non_constants) = (self.steps, self.non_constants);
         self.steps += 1;
         let node = match &expr.expr {
             Syntax::Literal(literal) => {
                 let value = syntax::literal(literal);
+
+                // `2025-03-01` without quotes is valid CEL, a subtraction, and is never what was meant.
                 if matches!(value, Some(Value::Int(1000..=9999))) {
                     self.tree.refuse_date(expr)?;
                 }
-                Node::Constant(value.ok_or_else(|| self.error(expr, "the integer does not fit in 64 bits"))?)
+                ExprNode::Constant(value.ok_or_else(|| self.error(expr, "the integer does not fit in 64 bits"))?)
             }
             Syntax::Ident(name) => self.name(expr, name)?,
             Syntax::Select(select) => self.select(&select.operand, &select.field, access::Mode::Required)?,
@@ -107,22 +114,22 @@ impl<'a> Compiler<'a> {
             Syntax::Call(call) => self.call(expr, call)?,
             _ => return Err(self.error(expr, "there are no message types; write a map, such as {'a': 1}")),
         };
-        // A part that fails is kept as it is, because it may never be reached.
-        if self.inputs == inputs
+        // Constant folding. A constant subtree that fails is not a compile error, because it may never be evaluated.
+        if self.non_constants == non_constants
             && let Ok(value) = node.eval(&Frame::new(&Env::new(&self.folding)))
             && self.folding.spend(0).is_ok()
         {
             self.steps = steps + 1;
-            return Ok(Node::Constant(value));
+            return Ok(ExprNode::Constant(value));
         }
         Ok(node)
     }
 
-    fn list(&mut self, list: &'a ListExpr) -> Compiled {
+    fn list(&mut self, list: &'a ListExpr) -> CompileResult {
         self.steps += ALLOCATION_STEPS;
         let item = |(at, item)| Ok((self.node(item)?, list.optional_indices.contains(&at)));
-        let items: Vec<_> = list.elements.iter().enumerate().map(item).collect::<Compiled<_>>()?;
-        Ok(Node::any(move |frame| {
+        let items: Vec<_> = list.elements.iter().enumerate().map(item).collect::<CompileResult<_>>()?;
+        Ok(ExprNode::any(move |frame| {
             let mut values = Vec::with_capacity(items.len());
             for (item, optional) in &items {
                 values.extend(entry_value(item, *optional, frame)?);
@@ -131,7 +138,7 @@ impl<'a> Compiler<'a> {
         }))
     }
 
-    fn map(&mut self, map: &'a MapExpr) -> Compiled {
+    fn map(&mut self, map: &'a MapExpr) -> CompileResult {
         self.steps += ALLOCATION_STEPS;
         let mut entries = Vec::new();
         for entry in &map.entries {
@@ -139,7 +146,7 @@ impl<'a> Compiler<'a> {
                 entries.push((self.node(&entry.key)?, self.node(&entry.value)?, entry.optional));
             }
         }
-        Ok(Node::any(move |frame| {
+        Ok(ExprNode::any(move |frame| {
             let mut fields = Vec::with_capacity(entries.len());
             for (key, value, optional) in &entries {
                 let name = access::new_key(&*key.borrow(frame)?)?;
@@ -155,7 +162,7 @@ impl<'a> Compiler<'a> {
         }))
     }
 
-    fn call(&mut self, at: &'a IdedExpr, call: &'a CallExpr) -> Compiled {
+    fn call(&mut self, at: &'a IdedExpr, call: &'a CallExpr) -> CompileResult {
         let target = call.target.as_deref();
         let namespace = target.and_then(identifier).filter(|word| NAMESPACES.contains(word) && !self.is_local(word));
         let qualified = namespace.map(|namespace| format!("{namespace}.{}", call.func_name));
@@ -168,7 +175,7 @@ impl<'a> Compiler<'a> {
         if let Some(node) = self.operator(&call)? {
             return Ok(node);
         }
-        // The program's own go first, so that a new built-in function changes no file's meaning.
+        // The program's own functions go first, so that a new built-in function changes no file's meaning.
         if let Some(function) = self.scope.functions.get(call.name).filter(|_| call.target.is_none()) {
             return self.host_function(&call, function.clone());
         }
@@ -205,7 +212,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// Refuses a call with another number of arguments between its brackets.
-    pub fn check_arity(&self, call: &Call<'_>, arity: RangeInclusive<usize>) -> Compiled<()> {
+    pub fn check_arity(&self, call: &Call<'_>, arity: RangeInclusive<usize>) -> CompileResult<()> {
         if arity.contains(&call.args.len()) {
             return Ok(());
         }
@@ -219,7 +226,7 @@ impl<'a> Compiler<'a> {
         Err(self.error(call.at, format!("`{}` takes {wanted}, not {}", call.name, call.args.len())))
     }
 
-    fn aggregate(&mut self, call: &Call<'a>, function: &'static str, arity: RangeInclusive<usize>) -> Compiled {
+    fn aggregate(&mut self, call: &Call<'a>, function: &'static str, arity: RangeInclusive<usize>) -> CompileResult {
         let Some(input) = self.aggregate_input else {
             let hint = match function {
                 "min" => "; for the lowest of some values use `least`",
@@ -232,15 +239,15 @@ impl<'a> Compiler<'a> {
         };
         self.check_arity(call, arity)?;
         let argument = |arg| Compiler::new(self.tree, input, None).finish(arg).map(|(expr, _)| expr);
-        let args = call.args.iter().map(argument).collect::<Compiled<_>>()?;
+        let args = call.args.iter().map(argument).collect::<CompileResult<_>>()?;
         let index = self.calls.len();
         self.calls.push(AggregateCall { function, args, offset: self.tree.offset(call.at) });
-        self.inputs += 1;
-        Ok(Node::any(move |frame| Ok(frame.env.aggregates.get(index).cloned().unwrap_or_default())))
+        self.non_constants += 1;
+        Ok(ExprNode::any(move |frame| Ok(frame.env.aggregates.get(index).cloned().unwrap_or_default())))
     }
 }
 
 /// An item of a list or map literal. One marked with `?` is left out if it holds nothing.
-fn entry_value(node: &Node, optional: bool, frame: &Frame<'_>) -> Outcome<Option<Value>> {
+fn entry_value(node: &ExprNode, optional: bool, frame: &Frame<'_>) -> EvalResult<Option<Value>> {
     if optional { node.unwrap_optional(frame) } else { node.eval(frame).map(Some) }
 }

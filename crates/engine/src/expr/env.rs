@@ -61,7 +61,8 @@ pub struct Source<'a> {
     pub offset: i64,
 }
 
-/// What one record's expressions have used so far. Make a new one, or reset it, before each record.
+/// Counts the work of all the expressions on one record, and stops them at a limit. It counts steps rather than time,
+/// so a record has the same result on every machine. Make a new one, or reset it, before each record.
 #[derive(Clone, Debug, Default)]
 pub struct Budget {
     steps: Cell<usize>,

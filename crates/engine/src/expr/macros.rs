@@ -5,8 +5,8 @@ use std::ops::{ControlFlow, RangeInclusive};
 use cel::common::ast::{Expr as Syntax, IdedExpr};
 
 use super::access::Mode;
-use super::compile::{Call, Compiled, Compiler};
-use super::node::{Frame, Node, Outcome};
+use super::compile::{Call, CompileResult, Compiler};
+use super::node::{EvalResult, ExprNode, Frame};
 use super::syntax::identifier;
 use super::{Binding, EvalError};
 use crate::record::{MAX_RECORD_BYTES, Value, too_large};
@@ -37,7 +37,7 @@ pub(super) fn names<'a>() -> impl Iterator<Item = &'a str> {
 
 impl<'a> Compiler<'a> {
     /// Compiles `call` if it is a macro.
-    pub fn expand_macro(&mut self, call: &Call<'a>) -> Compiled<Option<Node>> {
+    pub fn expand_macro(&mut self, call: &Call<'a>) -> CompileResult<Option<ExprNode>> {
         let Some((name, is_method, arity)) = MACROS.iter().find(|(name, ..)| *name == call.name) else {
             return Ok(None);
         };
@@ -51,10 +51,12 @@ impl<'a> Compiler<'a> {
                     return Err(self.error(call.at, "`has` takes a field, such as has(value.a); or write 'a' in value"));
                 }
             },
-            ("coalesce", _) => coalesce(args.iter().map(|arg| self.lenient(arg)).collect::<Compiled<_>>()?),
+            ("coalesce", _) => {
+                coalesce(args.iter().map(|arg| self.coalesce_argument(arg)).collect::<CompileResult<_>>()?)
+            }
             ("cel.bind", _) => {
                 let (value, body) = (self.node(&args[1])?, self.binding(&args[..1], &args[2])?);
-                Node::any(move |frame| body.eval(&frame.bind(&*value.borrow(frame)?)))
+                ExprNode::any(move |frame| body.eval(&frame.bind(&*value.borrow(frame)?)))
             }
             (_, None) => self.random(call)?,
             ("or" | "orValue" | "optMap" | "optFlatMap", Some(target)) => self.optional_method(call, target)?,
@@ -63,7 +65,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// Refuses `f(x)` for `x.f()`, and the reverse.
-    pub fn check_style(&self, call: &Call<'_>, is_method: bool) -> Compiled<()> {
+    pub fn check_style(&self, call: &Call<'_>, is_method: bool) -> CompileResult<()> {
         let name = call.name;
         match (is_method, call.target) {
             (true, None) => Err(self.error(call.at, format!("`{name}` is called on a value: write x.{name}(..)"))),
@@ -73,7 +75,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// An argument of `coalesce`. A plain field is read as an optional, which spares making an error for each miss.
-    fn lenient(&mut self, arg: &'a IdedExpr) -> Compiled {
+    fn coalesce_argument(&mut self, arg: &'a IdedExpr) -> CompileResult {
         match &arg.expr {
             Syntax::Select(select) if matches!(identifier(&select.operand), Some("value" | "headers")) => {
                 self.steps += 1;
@@ -84,7 +86,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// Compiles `body` with `variables` bound.
-    fn binding(&mut self, variables: &'a [IdedExpr], body: &'a IdedExpr) -> Compiled {
+    fn binding(&mut self, variables: &'a [IdedExpr], body: &'a IdedExpr) -> CompileResult {
         let outer = self.locals.len();
         for variable in variables {
             let name = identifier(variable).filter(|name| !self.locals[outer..].contains(name));
@@ -95,39 +97,39 @@ impl<'a> Compiler<'a> {
         body
     }
 
-    fn random(&mut self, call: &Call<'_>) -> Compiled {
+    fn random(&mut self, call: &Call<'_>) -> CompileResult {
         if !self.scope.has(Binding::Sequence) {
             return Err(self.error(call.at, "`random` is not available here: it belongs to `generate`"));
         }
-        self.inputs += 1;
-        Ok(Node::any(|frame| {
-            let bits = scramble(scramble(frame.env.sequence as u64).wrapping_add(frame.env.budget.next_draw()));
+        self.non_constants += 1;
+        Ok(ExprNode::any(|frame| {
+            let bits = split_mix(split_mix(frame.env.sequence as u64).wrapping_add(frame.env.budget.next_draw()));
             Ok(Value::Double((bits >> 11) as f64 / (1_u64 << 53) as f64))
         }))
     }
 
-    fn optional_method(&mut self, call: &Call<'a>, target: &'a IdedExpr) -> Compiled {
+    fn optional_method(&mut self, call: &Call<'a>, target: &'a IdedExpr) -> CompileResult {
         let target = self.node(target)?;
         let (variables, last) = call.args.split_at(call.args.len() - 1);
         let argument = self.binding(variables, &last[0])?;
         Ok(match call.name {
-            "or" => Node::optional(move |frame| match target.unwrap_optional(frame)? {
+            "or" => ExprNode::optional(move |frame| match target.unwrap_optional(frame)? {
                 None => argument.unwrap_optional(frame),
                 held => Ok(held),
             }),
             "orValue" => {
-                Node::any(move |frame| target.unwrap_optional(frame)?.map_or_else(|| argument.eval(frame), Ok))
+                ExprNode::any(move |frame| target.unwrap_optional(frame)?.map_or_else(|| argument.eval(frame), Ok))
             }
-            "optMap" => Node::optional(move |frame| {
+            "optMap" => ExprNode::optional(move |frame| {
                 target.unwrap_optional(frame)?.map(|held| argument.eval(&frame.bind(&held))).transpose()
             }),
-            _ => Node::optional(move |frame| {
+            _ => ExprNode::optional(move |frame| {
                 target.unwrap_optional(frame)?.map_or(Ok(None), |held| argument.unwrap_optional(&frame.bind(&held)))
             }),
         })
     }
 
-    fn comprehension(&mut self, call: &Call<'a>, target: &'a IdedExpr) -> Compiled {
+    fn comprehension(&mut self, call: &Call<'a>, target: &'a IdedExpr) -> CompileResult {
         let count = match call.name {
             "map" | "filter" => 1,
             "transformList" | "transformMap" => 2,
@@ -143,7 +145,7 @@ impl<'a> Compiler<'a> {
             ("all", _) => quantifier(each, first, false),
             ("exists", _) => quantifier(each, first, true),
             ("exists_one" | "existsOne", _) => exactly_one(each, first),
-            ("filter", _) => transform(each, Some(first), Node::Local(0)),
+            ("filter", _) => transform(each, Some(first), ExprNode::Local(0)),
             (_, Some(second)) => transform(each, Some(first), second),
             (_, None) => transform(each, None, first),
         })
@@ -151,18 +153,18 @@ impl<'a> Compiler<'a> {
 }
 
 /// SplitMix64. Generated records must not change with a dependency's version, so it is spelled out.
-fn scramble(seed: u64) -> u64 {
+fn split_mix(seed: u64) -> u64 {
     let mut bits = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     bits ^ (bits >> 31)
 }
 
-fn coalesce(choices: Vec<Node>) -> Node {
-    Node::any(move |frame| {
+fn coalesce(choices: Vec<ExprNode>) -> ExprNode {
+    ExprNode::any(move |frame| {
         for choice in &choices {
             let found = match choice {
-                Node::Optional(_) => choice.unwrap_optional(frame),
+                ExprNode::Optional(_) => choice.unwrap_optional(frame),
                 _ => choice.eval(frame).map(|value| match value {
                     Value::Optional(inner) => inner.as_deref().cloned(),
                     plain => Some(plain),
@@ -182,7 +184,7 @@ fn coalesce(choices: Vec<Node>) -> Node {
 /// A walk over the items of a list or the keys of a map.
 struct Loop {
     name: String,
-    range: Node,
+    range: ExprNode,
     /// Whether there are two variables: the index or key, then the item.
     pairs: bool,
     /// The cost of one turn.
@@ -194,8 +196,8 @@ impl Loop {
     fn run(
         &self,
         frame: &Frame<'_>,
-        mut turn: impl FnMut(&Frame<'_>, &Value) -> Outcome<ControlFlow<()>>,
-    ) -> Outcome<()> {
+        mut turn: impl FnMut(&Frame<'_>, &Value) -> EvalResult<ControlFlow<()>>,
+    ) -> EvalResult<()> {
         let range = self.range.borrow(frame)?;
         for at in 0.. {
             let (key, item) = match &*range {
@@ -226,9 +228,9 @@ impl Loop {
     }
 }
 
-/// `all` and `exists`: an item that is `decisive` settles it, even if others fail.
-fn quantifier(each: Loop, condition: Node, decisive: bool) -> Node {
-    Node::bool(move |frame| {
+/// `all` and `exists`. One item whose condition equals `decisive` decides the result, even if other items fail.
+fn quantifier(each: Loop, condition: ExprNode, decisive: bool) -> ExprNode {
+    ExprNode::bool(move |frame| {
         let mut result = Ok(!decisive);
         each.run(frame, |frame, _| {
             match condition.test(frame) {
@@ -250,8 +252,8 @@ fn quantifier(each: Loop, condition: Node, decisive: bool) -> Node {
     })
 }
 
-fn exactly_one(each: Loop, condition: Node) -> Node {
-    Node::bool(move |frame| {
+fn exactly_one(each: Loop, condition: ExprNode) -> ExprNode {
+    ExprNode::bool(move |frame| {
         let mut count = 0;
         each.run(frame, |frame, _| {
             count += usize::from(condition.test(frame)?);
@@ -261,9 +263,9 @@ fn exactly_one(each: Loop, condition: Node) -> Node {
     })
 }
 
-fn transform(each: Loop, condition: Option<Node>, result: Node) -> Node {
+fn transform(each: Loop, condition: Option<ExprNode>, result: ExprNode) -> ExprNode {
     let keeps_keys = each.name == "transformMap";
-    Node::any(move |frame| {
+    ExprNode::any(move |frame| {
         let (mut names, mut items, mut weight) = (Vec::new(), Vec::new(), 0);
         each.run(frame, |frame, key| {
             if condition.as_ref().map_or(Ok(true), |condition| condition.test(frame))? {

@@ -1,7 +1,10 @@
-//! CEL, compiled to closures.
+//! The expression language: CEL, compiled to a tree of closures.
 //!
-//! Whatever can be known from the text alone is refused when it is compiled. Evaluation depends on nothing but the
-//! [`Env`], never panics, and is bounded in time and memory by the record's [`Budget`].
+//! `syntax` parses the text with the `cel` crate. `compile` turns the syntax tree into the closures of `node`, folding
+//! constants and noting which fields are read, so that a source need only decode those.
+//!
+//! Every mistake that the text alone shows is refused at compile time. Evaluation depends on nothing but the [`Env`],
+//! never panics, and is bounded in time and memory by the record's [`EvalBudget`]. Types are checked only at run time.
 
 mod access;
 mod aggregate;
@@ -39,7 +42,7 @@ pub use shape::{Scratch, Shape};
 use crate::format::Projection;
 use crate::record::{Value, ValueError};
 use compile::Compiler;
-use node::{Frame, Node};
+use node::{ExprNode, Frame};
 
 /// Why an expression failed on a record.
 pub type EvalError = ValueError;
@@ -49,13 +52,13 @@ pub type EvalError = ValueError;
 pub struct Expr(Arc<Program>);
 
 struct Program {
-    root: Node,
+    root: ExprNode,
     /// What one evaluation costs, apart from its loops and the size of its data.
     steps: usize,
     reads: Projection,
     uses: Vec<Binding>,
     reads_vars: bool,
-    /// It reads a variable that no message may show.
+    /// Whether the expression reads an overridden variable, whose value no message may show.
     reads_secret: bool,
     text: String,
     canonical: String,
@@ -83,18 +86,18 @@ impl Expr {
     #[inline]
     pub fn eval(&self, env: &Env<'_>) -> Result<Value, EvalError> {
         let mut result = self.0.root.eval(&Frame::new(env));
-        // Last, so that an operator that forgives errors cannot hide a budget that ran out.
+        // The budget is charged last. An operator such as `||` ignores errors, and must not hide that it ran out.
         env.budget.spend(self.0.steps)?;
         while let Ok(Value::Optional(inner)) = &result {
             result = Ok(inner.as_deref().cloned().unwrap_or_default());
         }
-        result.map_err(|error| self.censor(error))
+        result.map_err(|error| self.redact(error))
     }
 
-    /// As [`Self::eval`], without a copy, if it is a field of the record that is at hand.
+    /// A fast path for [`Self::eval`]: borrows the result, if the expression is just a field that is already decoded.
     #[inline(always)]
     pub fn peek<'e>(&self, env: &Env<'e>) -> Option<&'e Value> {
-        let Node::Field(name) = &self.0.root else { return None };
+        let ExprNode::Field(name) = &self.0.root else { return None };
         let found = env
             .value
             .decoded_field(name)?
@@ -107,15 +110,15 @@ impl Expr {
     pub fn test(&self, env: &Env<'_>) -> Result<bool, EvalError> {
         let result = self.0.root.test(&Frame::new(env));
         env.budget.spend(self.0.steps)?;
-        result.map_err(|error| self.censor(error))
+        result.map_err(|error| self.redact(error))
     }
 
     #[cold]
-    fn censor(&self, error: EvalError) -> EvalError {
-        if self.0.reads_secret { secrets::cut(error, &self.0.text) } else { error }
+    fn redact(&self, error: EvalError) -> EvalError {
+        if self.0.reads_secret { secrets::truncate_error(error, &self.0.text) } else { error }
     }
 
-    /// The parts of `value` that it reads.
+    /// The parts of `value` that the expression reads.
     pub fn reads(&self) -> &Projection {
         &self.0.reads
     }
@@ -141,7 +144,7 @@ impl Expr {
         self.0.root.constant()
     }
 
-    /// If it is written as a map: the names of its fields that are written out, in order.
+    /// If the expression is a map literal: those of its keys that are literal text, in order.
     pub fn literal_fields(&self) -> Vec<smol_str::SmolStr> {
         if !self.0.canonical.starts_with('{') {
             return Vec::new();

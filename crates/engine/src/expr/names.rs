@@ -2,9 +2,9 @@
 
 use cel::common::ast::IdedExpr;
 
-use super::compile::{Compiled, Compiler};
+use super::compile::{CompileResult, Compiler};
 use super::error::suggestion;
-use super::node::{Node, Outcome};
+use super::node::{EvalResult, ExprNode};
 use super::syntax::text_hint;
 use super::{Binding, CompileError, Env, EvalError};
 use crate::format::Projection;
@@ -20,41 +20,41 @@ impl Compiler<'_> {
         let (_, binding) = Binding::NAMES.into_iter().find(|(known, _)| *known == name)?;
         (self.scope.has(binding) && !self.is_local(name)).then(|| {
             self.uses.push(binding);
-            self.inputs += 1;
+            self.non_constants += 1;
             binding
         })
     }
 
-    pub fn name(&mut self, at: &IdedExpr, name: &str) -> Compiled {
+    pub fn name(&mut self, at: &IdedExpr, name: &str) -> CompileResult {
         if let Some(depth) = self.locals.iter().rev().position(|local| *local == name) {
-            self.inputs += 1;
-            return Ok(Node::Local(depth));
+            self.non_constants += 1;
+            return Ok(ExprNode::Local(depth));
         }
         if name == "vars" {
-            return Ok(Node::Constant(Value::Map(self.scope.vars.clone())));
+            return Ok(ExprNode::Constant(Value::Map(self.scope.vars.clone())));
         }
         let time = |millis| Timestamp::from_millis(millis).map(Value::Timestamp);
         Ok(match self.use_binding(name).ok_or_else(|| self.unknown_name(at, name))? {
             Binding::Key if self.scope.has_binary_keys() => {
-                Node::any(|frame| Ok(frame.env.key.map_or(Value::Null, Value::text_or_bytes)))
+                ExprNode::any(|frame| Ok(frame.env.key.map_or(Value::Null, Value::text_or_bytes)))
             }
-            Binding::Key => Node::any(|frame| frame.env.key.map_or(Ok(Value::Null), key)),
+            Binding::Key => ExprNode::any(|frame| frame.env.key.map_or(Ok(Value::Null), key)),
             Binding::Value => {
                 self.reads.merge(&Projection::whole());
-                Node::any(|frame| whole_value(frame.env))
+                ExprNode::any(|frame| whole_value(frame.env))
             }
-            Binding::Timestamp => Node::any(move |frame| match frame.env.timestamp {
+            Binding::Timestamp => ExprNode::any(move |frame| match frame.env.timestamp {
                 anabranch_types::NO_TIMESTAMP => Err(super::EvalError::new(anabranch_types::NO_TIMESTAMP_MESSAGE)),
                 timestamp => time(timestamp),
             }),
-            Binding::Headers => Node::any(|frame| headers(frame.env)),
-            Binding::Source => Node::any(|frame| {
+            Binding::Headers => ExprNode::any(|frame| headers(frame.env)),
+            Binding::Source => ExprNode::any(|frame| {
                 Ok(Value::Map(SOURCE_FIELDS.iter().map(|(name, read)| ((*name).into(), read(frame.env))).collect()))
             }),
-            Binding::State => Node::any(|frame| Ok(frame.env.state.clone())),
-            Binding::Sequence => Node::any(|frame| Ok(Value::Int(frame.env.sequence))),
-            Binding::WindowStart => Node::any(move |frame| time(frame.env.window_start)),
-            Binding::WindowEnd => Node::any(move |frame| time(frame.env.window_end)),
+            Binding::State => ExprNode::any(|frame| Ok(frame.env.state.clone())),
+            Binding::Sequence => ExprNode::any(|frame| Ok(Value::Int(frame.env.sequence))),
+            Binding::WindowStart => ExprNode::any(move |frame| time(frame.env.window_start)),
+            Binding::WindowEnd => ExprNode::any(move |frame| time(frame.env.window_end)),
         })
     }
 
@@ -98,7 +98,7 @@ pub(super) const SOURCE_FIELDS: [(&str, Read); 3] = [
     ("offset", |env| Value::Int(env.source.offset)),
 ];
 
-fn key(bytes: &[u8]) -> Outcome {
+fn key(bytes: &[u8]) -> EvalResult {
     let text = std::str::from_utf8(bytes);
     text.map(Value::text).map_err(|_| binary_key())
 }
@@ -111,7 +111,7 @@ pub fn binary_key() -> EvalError {
     )
 }
 
-fn whole_value(env: &Env<'_>) -> Outcome {
+fn whole_value(env: &Env<'_>) -> EvalResult {
     let value = env.value.to_value()?;
     if let Value::Unreadable(unreadable) = &value {
         return Err(unreadable.refusal("`value`"));
@@ -126,7 +126,7 @@ pub(super) fn header(value: Option<&[u8]>) -> Value {
     value.map_or(Value::Null, Value::text_or_bytes)
 }
 
-fn headers(env: &Env<'_>) -> Outcome {
+fn headers(env: &Env<'_>) -> EvalResult {
     let fields = env.headers.iter().map(|(name, value)| (String::from_utf8_lossy(name).into(), header(value)));
     let headers = Value::Map(fields.collect());
     env.budget.spend_walk(&headers)?;

@@ -7,8 +7,8 @@ use smol_str::SmolStr;
 use super::{Env, EvalError};
 use crate::record::{Value, excerpt};
 
-pub(super) type Outcome<T = Value> = Result<T, EvalError>;
-pub(super) type Closure<T> = Box<dyn Fn(&Frame<'_>) -> Outcome<T> + Send + Sync>;
+pub(super) type EvalResult<T = Value> = Result<T, EvalError>;
+pub(super) type Closure<T> = Box<dyn Fn(&Frame<'_>) -> EvalResult<T> + Send + Sync>;
 
 /// The record, and the variables that macros have bound. They are a list on the stack, innermost first.
 pub(super) struct Frame<'a> {
@@ -28,7 +28,7 @@ impl<'a> Frame<'a> {
 
     /// A top-level field of `value`.
     #[inline]
-    pub fn field(&self, name: &str) -> Outcome<Option<Cow<'a, Value>>> {
+    pub fn field(&self, name: &str) -> EvalResult<Option<Cow<'a, Value>>> {
         match self.env.value.decoded_field(name) {
             None | Some(Some(Value::Unreadable(_))) => self.decode_field(name),
             Some(found) => Ok(found.map(Cow::Borrowed)),
@@ -36,7 +36,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Whether `value` has this field, readable or not.
-    pub fn has_field(&self, name: &str) -> Outcome<bool> {
+    pub fn has_field(&self, name: &str) -> EvalResult<bool> {
         match self.env.value.decoded_field(name) {
             Some(found) => Ok(found.is_some()),
             None => Ok(self.find_field(name)?.is_some()),
@@ -44,7 +44,7 @@ impl<'a> Frame<'a> {
     }
 
     #[cold]
-    fn decode_field(&self, name: &str) -> Outcome<Option<Cow<'a, Value>>> {
+    fn decode_field(&self, name: &str) -> EvalResult<Option<Cow<'a, Value>>> {
         let found = self.find_field(name)?;
         match found.as_deref() {
             Some(Value::Unreadable(unreadable)) => Err(unreadable.refusal(&format!("`value.{name}`"))),
@@ -53,7 +53,7 @@ impl<'a> Frame<'a> {
     }
 
     #[cold]
-    fn find_field(&self, name: &str) -> Outcome<Option<Cow<'a, Value>>> {
+    fn find_field(&self, name: &str) -> EvalResult<Option<Cow<'a, Value>>> {
         self.env.budget.spend_bytes(self.env.value.encoded_bytes())?;
         self.env.value.field(name)
     }
@@ -64,7 +64,7 @@ impl<'a> Frame<'a> {
     }
 }
 
-pub(super) enum Node {
+pub(super) enum ExprNode {
     Constant(Value),
     /// A top-level field of `value`.
     Field(SmolStr),
@@ -76,16 +76,16 @@ pub(super) enum Node {
     Optional(Closure<Option<Value>>),
 }
 
-impl Node {
-    pub fn any(run: impl Fn(&Frame<'_>) -> Outcome + Send + Sync + 'static) -> Self {
+impl ExprNode {
+    pub fn any(run: impl Fn(&Frame<'_>) -> EvalResult + Send + Sync + 'static) -> Self {
         Self::Any(Box::new(run))
     }
 
-    pub fn bool(run: impl Fn(&Frame<'_>) -> Outcome<bool> + Send + Sync + 'static) -> Self {
+    pub fn bool(run: impl Fn(&Frame<'_>) -> EvalResult<bool> + Send + Sync + 'static) -> Self {
         Self::Bool(Box::new(run))
     }
 
-    pub fn optional(run: impl Fn(&Frame<'_>) -> Outcome<Option<Value>> + Send + Sync + 'static) -> Self {
+    pub fn optional(run: impl Fn(&Frame<'_>) -> EvalResult<Option<Value>> + Send + Sync + 'static) -> Self {
         Self::Optional(Box::new(run))
     }
 
@@ -94,7 +94,7 @@ impl Node {
     }
 
     #[inline]
-    pub fn eval(&self, frame: &Frame<'_>) -> Outcome {
+    pub fn eval(&self, frame: &Frame<'_>) -> EvalResult {
         match self {
             Self::Any(run) => run(frame),
             _ => self.borrow(frame).map(Cow::into_owned),
@@ -103,7 +103,7 @@ impl Node {
 
     /// Evaluates without cloning what already exists.
     #[inline]
-    pub fn borrow<'a>(&'a self, frame: &Frame<'a>) -> Outcome<Cow<'a, Value>> {
+    pub fn borrow<'a>(&'a self, frame: &Frame<'a>) -> EvalResult<Cow<'a, Value>> {
         match self {
             Self::Constant(value) => Ok(Cow::Borrowed(value)),
             Self::Field(name) => frame.field(name)?.ok_or_else(|| missing_from_value(frame.env, name)),
@@ -119,7 +119,7 @@ impl Node {
 
     /// Evaluates a condition.
     #[inline]
-    pub fn test(&self, frame: &Frame<'_>) -> Outcome<bool> {
+    pub fn test(&self, frame: &Frame<'_>) -> EvalResult<bool> {
         match self {
             Self::Bool(run) => run(frame),
             _ => match &*self.borrow(frame)? {
@@ -130,7 +130,7 @@ impl Node {
     }
 
     /// Evaluates an optional to what it holds.
-    pub fn unwrap_optional(&self, frame: &Frame<'_>) -> Outcome<Option<Value>> {
+    pub fn unwrap_optional(&self, frame: &Frame<'_>) -> EvalResult<Option<Value>> {
         match self {
             Self::Optional(run) => run(frame),
             _ => match &*self.borrow(frame)? {

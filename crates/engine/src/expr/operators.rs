@@ -8,8 +8,8 @@ use smol_str::SmolStrBuilder;
 use super::Budget;
 use super::EvalError;
 use super::access::{self, Mode};
-use super::compile::{Call, Compiled, Compiler};
-use super::node::{Closure, Node, Outcome};
+use super::compile::{Call, CompileResult, Compiler};
+use super::node::{Closure, EvalResult, ExprNode};
 use super::syntax::identifier;
 use crate::record::Value;
 
@@ -18,21 +18,21 @@ const TYPE_NAMES: [&str; 11] =
 
 impl<'a> Compiler<'a> {
     /// Compiles `call` if it is an operator.
-    pub fn operator(&mut self, call: &Call<'a>) -> Compiled<Option<Node>> {
+    pub fn operator(&mut self, call: &Call<'a>) -> CompileResult<Option<ExprNode>> {
         Ok(Some(match (call.name, call.args) {
             (op::INDEX, [container, key]) => self.index(container, key, Mode::Required)?,
             (op::OPT_INDEX | op::OPT_SELECT, [container, key]) => self.index(container, key, Mode::Optional)?,
             (op::CONDITIONAL, [condition, yes, no]) => {
                 let (condition, yes, no) = (self.node(condition)?, self.node(yes)?, self.node(no)?);
-                Node::any(move |frame| if condition.test(frame)? { yes.eval(frame) } else { no.eval(frame) })
+                ExprNode::any(move |frame| if condition.test(frame)? { yes.eval(frame) } else { no.eval(frame) })
             }
             (op::LOGICAL_NOT, [operand]) => {
                 let operand = self.node(operand)?;
-                Node::bool(move |frame| Ok(!operand.test(frame)?))
+                ExprNode::bool(move |frame| Ok(!operand.test(frame)?))
             }
             (op::NEGATE, [operand]) => {
                 let operand = self.node(operand)?;
-                Node::any(move |frame| operand.borrow(frame)?.negate())
+                ExprNode::any(move |frame| operand.borrow(frame)?.negate())
             }
             (op::EQUALS | op::NOT_EQUALS, [left, right]) => {
                 equality(self.comparand(left, right)?, self.comparand(right, left)?, call.name == op::EQUALS)
@@ -46,18 +46,18 @@ impl<'a> Compiler<'a> {
     }
 
     /// A type's name means something only beside `type(..)`. Elsewhere `bytes` or `list` is likelier a mistake.
-    fn comparand(&mut self, expr: &'a IdedExpr, other: &IdedExpr) -> Compiled {
+    fn comparand(&mut self, expr: &'a IdedExpr, other: &IdedExpr) -> CompileResult {
         let is_type_call = matches!(&other.expr, Syntax::Call(call) if call.func_name == "type");
         match identifier(expr) {
             Some(name) if is_type_call && TYPE_NAMES.contains(&name) && !self.is_local(name) => {
-                Ok(Node::Constant(Value::text(name.trim_end_matches("_type"))))
+                Ok(ExprNode::Constant(Value::text(name.trim_end_matches("_type"))))
             }
             _ => self.node(expr),
         }
     }
 }
 
-fn binary(name: &str) -> Option<fn(Node, Node) -> Node> {
+fn binary(name: &str) -> Option<fn(ExprNode, ExprNode) -> ExprNode> {
     Some(match name {
         op::LOGICAL_AND => logic::<false>,
         op::LOGICAL_OR => logic::<true>,
@@ -65,7 +65,7 @@ fn binary(name: &str) -> Option<fn(Node, Node) -> Node> {
         op::LESS_EQUALS => |left, right| comparison(left, right, Ordering::is_le),
         op::GREATER => |left, right| comparison(left, right, Ordering::is_gt),
         op::GREATER_EQUALS => |left, right| comparison(left, right, Ordering::is_ge),
-        op::IN => |left, right| Node::Bool(of_both(left, right, contains)),
+        op::IN => |left, right| ExprNode::Bool(binary_closure(left, right, contains)),
         op::ADD => |left, right| arithmetic(left, right, i64::checked_add, add),
         op::SUBSTRACT => |left, right| arithmetic(left, right, i64::checked_sub, |a, b, _| a.subtract(b)),
         op::MULTIPLY => |left, right| arithmetic(left, right, i64::checked_mul, |a, b, _| a.multiply(b)),
@@ -75,9 +75,9 @@ fn binary(name: &str) -> Option<fn(Node, Node) -> Node> {
     })
 }
 
-/// `&&` and `||`: a side that is `DECISIVE` settles it, even if the other fails.
-fn logic<const DECISIVE: bool>(left: Node, right: Node) -> Node {
-    Node::bool(move |frame| match left.test(frame) {
+/// `&&` and `||`. A side that equals `DECISIVE` decides the result, even if the other side fails, as CEL requires.
+fn logic<const DECISIVE: bool>(left: ExprNode, right: ExprNode) -> ExprNode {
+    ExprNode::bool(move |frame| match left.test(frame) {
         Ok(flag) if flag == DECISIVE => Ok(DECISIVE),
         Ok(_) => right.test(frame),
         Err(error) => {
@@ -87,15 +87,15 @@ fn logic<const DECISIVE: bool>(left: Node, right: Node) -> Node {
     })
 }
 
-/// A function of two values, with closures of their own for the commonest forms: something against a constant.
-fn of_both<T>(
-    left: Node,
-    right: Node,
-    apply: impl Fn(&Value, &Value, &Budget) -> Outcome<T> + Send + Sync + 'static,
+/// The closure for a binary operator. The commonest forms, with a constant on the right, get specialised closures.
+fn binary_closure<T>(
+    left: ExprNode,
+    right: ExprNode,
+    apply: impl Fn(&Value, &Value, &Budget) -> EvalResult<T> + Send + Sync + 'static,
 ) -> Closure<T> {
     match (left, right) {
-        (Node::Field(name), Node::Constant(constant)) => {
-            let left = Node::Field(name.clone());
+        (ExprNode::Field(name), ExprNode::Constant(constant)) => {
+            let left = ExprNode::Field(name.clone());
             Box::new(move |frame| match frame.env.value.decoded_field(&name) {
                 Some(Some(field)) if !matches!(field, Value::Unreadable(_)) => {
                     apply(field, &constant, frame.env.budget)
@@ -103,19 +103,19 @@ fn of_both<T>(
                 _ => apply(&*left.borrow(frame)?, &constant, frame.env.budget),
             })
         }
-        (Node::Any(left), Node::Constant(constant)) => {
+        (ExprNode::Any(left), ExprNode::Constant(constant)) => {
             Box::new(move |frame| apply(&left(frame)?, &constant, frame.env.budget))
         }
         (left, right) => Box::new(move |frame| apply(&*left.borrow(frame)?, &*right.borrow(frame)?, frame.env.budget)),
     }
 }
 
-fn equality(left: Node, right: Node, wanted: bool) -> Node {
-    Node::Bool(of_both(left, right, move |a, b, budget| Ok(equal(a, b, budget)? == wanted)))
+fn equality(left: ExprNode, right: ExprNode, wanted: bool) -> ExprNode {
+    ExprNode::Bool(binary_closure(left, right, move |a, b, budget| Ok(equal(a, b, budget)? == wanted)))
 }
 
 #[inline]
-pub(super) fn equal(a: &Value, b: &Value, budget: &Budget) -> Outcome<bool> {
+pub(super) fn equal(a: &Value, b: &Value, budget: &Budget) -> EvalResult<bool> {
     match (a, b) {
         (Value::Int(a), Value::Int(b)) => Ok(a == b),
         (Value::Text(a), Value::Text(b)) => budget.spend_bytes(a.len().min(b.len())).map(|()| a == b),
@@ -124,8 +124,8 @@ pub(super) fn equal(a: &Value, b: &Value, budget: &Budget) -> Outcome<bool> {
     }
 }
 
-fn comparison(left: Node, right: Node, accepts: impl Fn(Ordering) -> bool + Send + Sync + 'static) -> Node {
-    Node::Bool(of_both(left, right, move |a, b, budget| {
+fn comparison(left: ExprNode, right: ExprNode, accepts: impl Fn(Ordering) -> bool + Send + Sync + 'static) -> ExprNode {
+    ExprNode::Bool(binary_closure(left, right, move |a, b, budget| {
         if let (Value::Int(a), Value::Int(b)) = (a, b) {
             return Ok(accepts(a.cmp(b)));
         }
@@ -139,7 +139,7 @@ fn comparison(left: Node, right: Node, accepts: impl Fn(Ordering) -> bool + Send
     }))
 }
 
-fn contains(item: &Value, container: &Value, budget: &Budget) -> Outcome<bool> {
+fn contains(item: &Value, container: &Value, budget: &Budget) -> EvalResult<bool> {
     match container {
         Value::List(items) => {
             for other in items.iter() {
@@ -155,14 +155,14 @@ fn contains(item: &Value, container: &Value, budget: &Budget) -> Outcome<bool> {
     }
 }
 
-/// `integers` is a short cut, and `general` has the last word wherever that gives nothing.
+/// `integers` is the fast path for two integers. Where it gives `None`, as on overflow, `general` decides.
 fn arithmetic(
-    left: Node,
-    right: Node,
+    left: ExprNode,
+    right: ExprNode,
     integers: impl Fn(i64, i64) -> Option<i64> + Send + Sync + 'static,
-    general: impl Fn(&Value, &Value, &Budget) -> Outcome + Send + Sync + 'static,
-) -> Node {
-    Node::Any(of_both(left, right, move |a, b, budget| {
+    general: impl Fn(&Value, &Value, &Budget) -> EvalResult + Send + Sync + 'static,
+) -> ExprNode {
+    ExprNode::Any(binary_closure(left, right, move |a, b, budget| {
         if let (Value::Int(a), Value::Int(b)) = (a, b)
             && let Some(result) = integers(*a, *b)
         {
@@ -172,7 +172,7 @@ fn arithmetic(
     }))
 }
 
-fn add(a: &Value, b: &Value, budget: &Budget) -> Outcome {
+fn add(a: &Value, b: &Value, budget: &Budget) -> EvalResult {
     match (a, b) {
         (Value::Text(a), Value::Text(b)) => {
             budget.spend_bytes(a.len() + b.len())?;

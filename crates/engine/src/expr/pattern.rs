@@ -18,12 +18,12 @@ use regex_syntax::ast::{self, Ast, ClassSetItem};
 use regex_syntax::hir::translate::Translator;
 use regex_syntax::hir::{Hir, HirKind};
 
-use super::node::Outcome;
+use super::node::EvalResult;
 use super::{Budget, EvalError};
 
 const MAX_PATTERN_BYTES: usize = 16 << 10;
 const MAX_COMPILED_BYTES: usize = 2 << 20;
-/// Of all the constant patterns of a topology.
+/// The limit for all the constant patterns of a topology together.
 const MAX_TOTAL_BYTES: usize = 64 << 20;
 /// A search keeps the bounds of every group for every state of the pattern.
 const MAX_GROUP_TABLE_BYTES: usize = 64 << 20;
@@ -38,22 +38,22 @@ const SHORT_SEARCH: usize = 1 << 20;
 const MATCH_STEPS: usize = 4;
 
 pub struct Pattern {
-    /// Names its caches.
+    /// The key of this pattern's cache on each thread.
     id: u64,
     source: String,
     regex: meta::Regex,
     /// Built at the first search that needs it.
     dfa: OnceLock<Option<Box<hybrid::regex::Regex>>>,
-    /// Its characters and classes, with counted repetitions written out.
+    /// The number of its characters and classes, with counted repetitions written out.
     positions: usize,
 }
 
 /// The constant patterns of one topology. Clones share them.
 #[derive(Clone, Default)]
-pub struct Patterns(Arc<Mutex<Compiled>>);
+pub struct Patterns(Arc<Mutex<PatternSet>>);
 
 #[derive(Default)]
-struct Compiled {
+struct PatternSet {
     by_text: HashMap<String, Arc<Pattern>>,
     bytes: usize,
 }
@@ -71,8 +71,8 @@ thread_local! {
 }
 
 impl Patterns {
-    pub fn compile(&self, text: &str) -> Outcome<Arc<Pattern>> {
-        let Compiled { by_text, bytes } = &mut *self.0.lock();
+    pub fn compile(&self, text: &str) -> EvalResult<Arc<Pattern>> {
+        let PatternSet { by_text, bytes } = &mut *self.0.lock();
         if let Some(pattern) = by_text.get(text) {
             return Ok(pattern.clone());
         }
@@ -94,7 +94,7 @@ impl Patterns {
 impl Pattern {
     /// Tells `charge` of the work as it goes, in compiled bytes, and stops if that fails. No message repeats the
     /// pattern, since it may be a variable's value.
-    pub(super) fn compile(text: &str, charge: &mut dyn FnMut(usize) -> Outcome<()>) -> Outcome<Self> {
+    pub(super) fn compile(text: &str, charge: &mut dyn FnMut(usize) -> EvalResult<()>) -> EvalResult<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         if text.len() > MAX_PATTERN_BYTES {
             return Err(invalid(format!("it is longer than the limit of {} KiB", MAX_PATTERN_BYTES >> 10)));
@@ -129,7 +129,7 @@ impl Pattern {
     }
 
     /// Whether it matches anywhere in `text`.
-    pub(super) fn test(&self, text: &str, budget: &Budget) -> Outcome<bool> {
+    pub(super) fn test(&self, text: &str, budget: &Budget) -> EvalResult<bool> {
         if self.worst_case(text.len()) > SHORT_SEARCH {
             return Ok(!self.find(Input::new(text).earliest(true), 1, budget)?.is_empty());
         }
@@ -138,7 +138,7 @@ impl Pattern {
     }
 
     /// The groups of the first match.
-    pub(super) fn first(&self, text: &str, budget: &Budget) -> Outcome<Option<Captures>> {
+    pub(super) fn first(&self, text: &str, budget: &Budget) -> EvalResult<Option<Captures>> {
         let mut input = Input::new(text);
         if self.worst_case(text.len()) > SHORT_SEARCH {
             let Some(found) = self.find(input.clone(), 1, budget)?.pop() else { return Ok(None) };
@@ -148,12 +148,12 @@ impl Pattern {
     }
 
     /// Every match, from left to right.
-    pub(super) fn all(&self, text: &str, budget: &Budget) -> Outcome<Vec<Range<usize>>> {
+    pub(super) fn all(&self, text: &str, budget: &Budget) -> EvalResult<Vec<Range<usize>>> {
         self.find(Input::new(text), usize::MAX, budget)
     }
 
     /// The groups of a match that [`Self::all`] has `found`.
-    pub(super) fn groups(&self, text: &str, found: Range<usize>, budget: &Budget) -> Outcome<Captures> {
+    pub(super) fn groups(&self, text: &str, found: Range<usize>, budget: &Budget) -> EvalResult<Captures> {
         self.search_groups(&Input::new(text).range(found).anchored(Anchored::Yes), budget)
     }
 
@@ -161,7 +161,7 @@ impl Pattern {
         text_bytes.saturating_mul(self.positions)
     }
 
-    fn search_groups(&self, input: &Input<'_>, budget: &Budget) -> Outcome<Captures> {
+    fn search_groups(&self, input: &Input<'_>, budget: &Budget) -> EvalResult<Captures> {
         // Each position carries the bounds of all groups along.
         let weight = 1 + self.regex.captures_len() / 32;
         budget.spend_bytes(self.worst_case(input.get_span().len()).saturating_mul(weight))?;
@@ -171,12 +171,13 @@ impl Pattern {
     }
 
     /// Up to `limit` matches.
-    fn find(&self, input: Input<'_>, limit: usize, budget: &Budget) -> Outcome<Vec<Range<usize>>> {
+    fn find(&self, input: Input<'_>, limit: usize, budget: &Budget) -> EvalResult<Vec<Range<usize>>> {
         budget.spend_bytes(self.worst_case(input.get_span().len()).min(SHORT_SEARCH))?;
         self.with_cache(|cache| {
             if let Some(dfa) = self.dfa.get_or_init(|| build_dfa(&self.source)) {
                 let cache = cache.dfa.get_or_insert_with(|| dfa.create_cache());
-                // Earlier texts may have filled the cache. Only what this text does to an empty one may count.
+                // The DFA gives up when its cache is full, which earlier texts may have caused. So it gets a second try
+                // with an empty cache, and only a try that succeeds is charged.
                 for _ in 0..2 {
                     let trial = budget.clone();
                     if let Some(found) = find_by_dfa(dfa, cache, input.clone(), limit, &trial) {
@@ -222,7 +223,7 @@ fn invalid(cause: impl std::fmt::Display) -> EvalError {
     EvalError::new(format!("invalid pattern: {cause}"))
 }
 
-/// It gives up when its cache is full. None for a pattern that is too large for the cache.
+/// Builds a lazy DFA that gives up when its cache is full. `None` for a pattern that is too large for the cache.
 fn build_dfa(source: &str) -> Option<Box<hybrid::regex::Regex>> {
     let config = hybrid::dfa::Config::new().minimum_cache_clear_count(Some(0)).unicode_word_boundary(true);
     hybrid::regex::Builder::new().dfa(config).build(source).ok().map(Box::new)
@@ -250,7 +251,7 @@ fn find_by_dfa(
     Some(found)
 }
 
-/// The parser has bounded the depth.
+/// Counts [`Pattern::positions`]. The recursion is safe, because the parser has bounded the depth.
 fn positions(hir: &Hir) -> usize {
     match hir.kind() {
         HirKind::Empty | HirKind::Class(_) | HirKind::Look(_) => 1,

@@ -88,7 +88,7 @@ impl Scope {
         Self { bindings: self.bindings.iter().copied().chain(bindings).collect(), ..self.clone() }
     }
 
-    /// This scope, in which a `key` that is not UTF-8 is bytes or else an error.
+    /// Chooses what a `key` that is not UTF-8 evaluates to: bytes if `has_binary_keys`, and otherwise an error.
     pub fn with_binary_keys(self, has_binary_keys: bool) -> Self {
         Self { has_binary_keys, ..self }
     }

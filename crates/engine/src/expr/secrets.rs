@@ -33,16 +33,19 @@ impl Secrets {
         }
     }
 
-    /// For a value that an earlier step put into the record, and that a later one then quotes.
+    /// Replaces every secret in `message`. This catches a value that one step put into a record and a later step
+    /// quotes.
     pub fn hide(&self, message: String) -> String {
         self.0.iter().fold(message, |message, spelling| message.replace(spelling, HIDDEN))
     }
 }
 
-/// For an error of the expression `written`, which reads an overridden variable. Whatever the message quotes may have
-/// been computed from that, so it ends before the first thing that is neither our wording nor in the expression.
+/// Shortens an error of the expression `written`, which reads an overridden variable.
+///
+/// Any number or quoted text in the message may have been computed from the secret. So the message is cut at the first
+/// one that is neither a limit of ours nor a part of the expression.
 #[cold]
-pub(super) fn cut(error: EvalError, written: &str) -> EvalError {
+pub(super) fn truncate_error(error: EvalError, written: &str) -> EvalError {
     let (message, mut at) = (error.to_string(), 0);
     while let Some(found) = message[at..].find(|c: char| c.is_ascii_digit() || "`\"'%".contains(c)) {
         let (shown, rest) = message.split_at(at + found);

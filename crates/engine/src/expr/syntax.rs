@@ -11,7 +11,7 @@ use crate::record::{Map, Value};
 
 const MAX_EXPRESSION_BYTES: usize = 16 << 10;
 const MAX_EXPRESSION_LEVELS: u16 = 64;
-/// The parser's frames are very large in debug builds. Only the pages that it touches are ever real.
+/// The parser's frames are very large in debug builds. Only the pages that it touches take memory.
 const PARSER_STACK_BYTES: usize = 64 << 20;
 
 /// A parsed expression. Macros are plain calls in it.
@@ -173,7 +173,9 @@ fn variable(expr: &IdedExpr) -> Option<(&str, bool)> {
     (identifier(container) == Some("vars")).then_some((name, optional))
 }
 
-/// `expr` in one spelling. With `vars`, variables are replaced by their values.
+/// The canonical text of `expr`. With `vars`, variables are replaced by their values.
+///
+/// This text goes into state signatures, so its form must not change.
 pub(super) fn print(expr: &IdedExpr, vars: Option<&Map>) -> String {
     let one = |expr: &IdedExpr| print(expr, vars);
     let mark = |optional: bool| if optional { "?" } else { "" };

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use smol_str::SmolStr;
 
-use super::fit::plain;
+use super::coercion::plain;
 use super::plain::utf8;
-use super::{Codec, Fit, Schemas};
+use super::{Codec, Coercion, Schemas};
 use crate::record::{Body, Decoded, Encoding, Map, Value, ValueError, excerpt};
 
 /// A value is a map of text cells, quoted as in RFC 4180.
@@ -16,7 +16,7 @@ pub struct Csv {
     name: String,
     columns: Vec<SmolStr>,
     delimiter: char,
-    fit: Fit,
+    coercion: Coercion,
 }
 
 impl Csv {
@@ -27,24 +27,24 @@ impl Csv {
             name: format!("csv {delimiter} {columns:?}"),
             columns: columns.iter().map(SmolStr::new).collect(),
             delimiter,
-            fit: Fit::Strict,
+            coercion: Coercion::Strict,
         }
     }
 
-    /// Refuses what a file gave under other names, which would be written as empty cells.
+    /// Refuses a row from a data file whose field names do not match the columns. It would be written as empty cells.
     fn check_names(&self, row: &Map) -> Result<(), ValueError> {
         let lacks = |column: &SmolStr| row.get(column).is_none();
-        let is_misnamed = match self.fit {
-            Fit::Cells(_) => self.columns.iter().any(lacks),
-            Fit::Loose(_) => self.columns.iter().all(lacks),
-            Fit::Strict | Fit::Evolved => false,
+        let is_misnamed = match self.coercion {
+            Coercion::Cells(_) => self.columns.iter().any(lacks),
+            Coercion::Loose(_) => self.columns.iter().all(lacks),
+            Coercion::Strict | Coercion::Evolved => false,
         };
         if !is_misnamed {
             return Ok(());
         }
         let (columns, fields) = (self.columns.join(","), Vec::from_iter(row.fields().iter().map(|field| &*field.0)));
-        let advice = match self.fit {
-            Fit::Cells(_) => format!("; if the file has no header, give `--columns {columns}`"),
+        let advice = match self.coercion {
+            Coercion::Cells(_) => format!("; if the file has no header, give `--columns {columns}`"),
             _ => String::new(),
         };
         let fields = excerpt(&fields.join(","));
@@ -121,7 +121,7 @@ impl Codec for Csv {
     }
 
     fn bind(&self, schemas: &Schemas, _: &str) -> Option<Arc<dyn Codec>> {
-        (schemas.fit != self.fit).then(|| Arc::new(Self { fit: schemas.fit, ..self.clone() }) as _)
+        (schemas.coercion != self.coercion).then(|| Arc::new(Self { coercion: schemas.coercion, ..self.clone() }) as _)
     }
 
     /// The columns pick the fields. One that is missing or null is an empty cell, and a list or map is its JSON.
@@ -130,7 +130,7 @@ impl Codec for Csv {
             Value::Map(map) => map,
             other => return Err(ValueError::new(format!("a CSV row is made from a map, not {}", other.type_name()))),
         };
-        let map = self.fit.renamed(&map, self.columns.iter().map(SmolStr::as_str)).unwrap_or(map);
+        let map = self.coercion.renamed(&map, self.columns.iter().map(SmolStr::as_str)).unwrap_or(map);
         self.check_names(&map)?;
         let delimiter = self.delimiter as u8;
         for (at, column) in self.columns.iter().enumerate() {

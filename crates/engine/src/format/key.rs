@@ -42,7 +42,7 @@ impl KeyFormat {
         Ok(value.write_key(buffer)?.then_some(buffer))
     }
 
-    /// Notes in `space` the bytes of a key that was read, unless they are its text.
+    /// Copies the wire bytes of a key into `space`, so that an output can write them again. Plain keys need no copy.
     #[inline]
     pub fn remember<'a>(&self, wire: Option<&[u8]>, space: &'a mut WireKey) -> Option<&'a WireKey> {
         // Most keys are plain, and this way they cost no call.
@@ -64,7 +64,7 @@ impl KeyFormat {
         Some(space)
     }
 
-    /// As [`Self::encode`], but a key that was `read` in this very format has the bytes that it had.
+    /// Like [`Self::encode`], but reuses the bytes of a key that was `read` in this same format.
     #[inline]
     pub fn encode_read<'a>(
         &self,
@@ -83,15 +83,15 @@ impl KeyFormat {
     pub fn encode<'a>(&self, key: Option<&'a [u8]>, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>, ValueError> {
         let Some(key) = key.filter(|_| !matches!(self, Self::Plain)) else { return Ok(key) };
         let text = String::from_utf8_lossy(key);
-        let misfit =
+        let mismatch =
             |format| ValueError::new(format!("the key {} does not fit `key_format: {format}`", excerpt(&text)));
         // pandas writes the ids of a column that has gaps like `7.0`.
         let whole = || text.strip_suffix(".0").unwrap_or(&text);
         buffer.clear();
         match self {
             Self::Plain => buffer.extend_from_slice(key),
-            Self::Long => buffer.extend(whole().parse::<i64>().map_err(|_| misfit("long"))?.to_be_bytes()),
-            Self::Int => buffer.extend(whole().parse::<i32>().map_err(|_| misfit("int"))?.to_be_bytes()),
+            Self::Long => buffer.extend(whole().parse::<i64>().map_err(|_| mismatch("long"))?.to_be_bytes()),
+            Self::Int => buffer.extend(whole().parse::<i32>().map_err(|_| mismatch("int"))?.to_be_bytes()),
             Self::Encoded(codec) => write(&**codec, key, buffer).map_err(|error| error.within("in the key"))?,
         }
         Ok(Some(buffer))
@@ -103,14 +103,14 @@ impl KeyFormat {
     }
 }
 
-/// The key `7` may be the number or the text, and the schema decides.
+/// Writes a key's text with `codec`. The text `7` could be a number or a string, so this tries it as JSON first.
 fn write(codec: &dyn Codec, key: &[u8], out: &mut Vec<u8>) -> Result<(), ValueError> {
     let parsed = json::parse(key).ok().filter(|value| !matches!(value, Value::Text(_) | Value::Null));
-    let misfit = match parsed.map(|value| codec.write(&Body::Owned(&value), out)) {
+    let mismatch = match parsed.map(|value| codec.write(&Body::Owned(&value), out)) {
         Some(Ok(())) => return Ok(()),
-        Some(Err(misfit)) => Some(misfit),
+        Some(Err(mismatch)) => Some(mismatch),
         None => None,
     };
     out.clear();
-    codec.write(&Body::Owned(&Value::text_or_bytes(key)), out).map_err(|error| misfit.unwrap_or(error))
+    codec.write(&Body::Owned(&Value::text_or_bytes(key)), out).map_err(|error| mismatch.unwrap_or(error))
 }

@@ -6,8 +6,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 use super::protobuf::{self, MessageId};
-use super::{Codec, Fit, Schema, avro};
-use crate::record::{Body, Decoded, Encoding, Piece, SchemaFile, SchemaKind, SchemaText, Value, ValueError};
+use super::{Codec, Coercion, Schema, avro};
+use crate::record::{Body, Decoded, Encoding, FieldSpan, SchemaFile, SchemaKind, SchemaText, Value, ValueError};
 
 /// The most files in one schema.
 pub const MAX_SCHEMA_FILES: usize = 256;
@@ -47,19 +47,19 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// See [`Encoding::pieces`].
-    pub fn pieces(self, bytes: &[u8]) -> Option<Vec<Piece>> {
+    /// See [`Encoding::field_spans`].
+    pub fn field_spans(self, bytes: &[u8]) -> Option<Vec<FieldSpan>> {
         match self {
-            Self::Avro(schema) => schema.pieces(bytes),
-            Self::Protobuf(schema, message) => schema.pieces(message, bytes),
+            Self::Avro(schema) => schema.field_spans(bytes),
+            Self::Protobuf(schema, message) => schema.field_spans(message, bytes),
             Self::Json => None,
         }
     }
 
-    pub fn write(self, value: &Value, fit: Fit, out: &mut Vec<u8>) -> Result<(), ValueError> {
+    pub fn write(self, value: &Value, coercion: Coercion, out: &mut Vec<u8>) -> Result<(), ValueError> {
         match self {
-            Self::Avro(schema) => schema.write(value, fit, out),
-            Self::Protobuf(schema, message) => schema.write(message, value, fit, out),
+            Self::Avro(schema) => schema.write(value, coercion, out),
+            Self::Protobuf(schema, message) => schema.write(message, value, coercion, out),
             Self::Json => value.write_json(out),
         }
     }
@@ -92,7 +92,7 @@ impl Local {
         let chosen = if let (Schema::Protobuf(file), Some(id)) = (&schema, message) { file.full_name(id) } else { "" };
         let digest =
             text.files.iter().fold(Sha256::new_with_prefix(chosen), |digest, file| digest.chain_update(&file.text));
-        // It is stored with each record that keeps its bytes, and so is short.
+        // The name is stored with each retained record, so it has only a part of the digest.
         let name = format!("{} {}", kind.name(), BASE64_STANDARD.encode(&digest.finalize()[..9]));
         Ok(Self { name, text: Arc::new(text), schema: Arc::new(schema), message })
     }
@@ -138,8 +138,8 @@ impl Encoding for Local {
         self.payload().read(bytes)
     }
 
-    fn pieces(&self, bytes: &[u8]) -> Option<Vec<Piece>> {
-        self.payload().pieces(bytes)
+    fn field_spans(&self, bytes: &[u8]) -> Option<Vec<FieldSpan>> {
+        self.payload().field_spans(bytes)
     }
 }
 
@@ -149,6 +149,6 @@ impl Codec for Local {
     }
 
     fn write(&self, body: &Body<'_>, out: &mut Vec<u8>) -> Result<(), ValueError> {
-        self.payload().write(&body.to_value()?, Fit::Strict, out)
+        self.payload().write(&body.to_value()?, Coercion::Strict, out)
     }
 }

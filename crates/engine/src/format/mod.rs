@@ -1,17 +1,18 @@
-//! Bytes to bodies and back.
+//! The formats of records: from bytes to a [`Body`], and back.
 //!
-//! Decoding validates all of a record, however little of it is read, so a projection never changes a result. A body
-//! that no step changed is written byte for byte when the two formats agree. A record whose schema is not at hand
-//! gives an error that [awaits](ValueError::awaited) it, and is not at fault.
+//! - A [`Decoder`] builds only the fields in its [`Projection`], but validates the whole record. So a projection never
+//!   changes a result.
+//! - A body that no step has changed is written byte for byte, if the output has the format of the input.
+//! - Nothing here does I/O. If a record needs a schema from the registry, the error [says which](ValueError::awaited).
+//!   The caller fetches the schema and tries the record again.
 
 #[cfg_attr(not(feature = "avro"), path = "absent/avro.rs")]
 mod avro;
+mod coercion;
 mod csv;
 pub mod decimal;
-mod fit;
 mod framed;
 pub mod json;
-mod kept;
 mod key;
 mod local;
 mod notation;
@@ -19,6 +20,7 @@ mod plain;
 mod projection;
 #[cfg_attr(not(feature = "protobuf"), path = "absent/protobuf.rs")]
 mod protobuf;
+mod retained;
 #[cfg(test)]
 pub mod samples;
 mod schemas;
@@ -29,24 +31,25 @@ mod wire;
 use std::sync::Arc;
 
 pub use self::csv::Csv;
-pub use fit::Fit;
+pub use coercion::Coercion;
 pub use framed::{Framed, Origin};
 pub use json::Json;
-pub use kept::{Kept, KeptReader};
 pub use key::KeyFormat;
 pub use local::{Local, MAX_SCHEMA_FILES};
 pub use notation::{Notation, has_two_readings, plain_number};
 pub use plain::{Bytes, Text, is_binary};
 pub use projection::Projection;
+pub use retained::{Kept, KeptReader};
 pub use schemas::{Access, Answer, Registered, Schema, Schemas, require};
 
 use crate::record::{Body, Decoded, Encoding, MAX_RECORD_BYTES, Raw, Value, ValueError, too_large};
 
 /// A format of record values. Steps use it through a [`Decoder`] and [`encode`].
 pub trait Codec: Encoding {
-    /// Validates `bytes`, and either fills every slot of `decoded` or sets its `whole`, which come empty.
+    /// Validates `bytes`, and decodes either the fields that `decoded` has slots for, or the whole value into its
+    /// `whole`. Both are empty on entry.
     ///
-    /// A format with no cheaper way than decoding everything need not implement this.
+    /// A format that cannot do better than decoding everything need not implement this.
     fn project(&self, bytes: &[u8], decoded: &mut Decoded, _scratch: &mut Vec<u8>) -> Result<(), ValueError> {
         decoded.whole = Some(self.to_value(bytes)?);
         Ok(())
@@ -60,12 +63,12 @@ pub trait Codec: Encoding {
         true
     }
 
-    /// Whether `bytes`, which were read with the encoding of this name, are written as they are.
+    /// Whether `bytes`, which were read with the encoding named `encoding`, can be written in this format unchanged.
     fn keeps(&self, encoding: &str, _bytes: &[u8]) -> bool {
         encoding == self.name()
     }
 
-    /// This format as it reads and writes under `subject`, with `schemas`. `None` if they make no difference to it.
+    /// A copy of this codec that uses `schemas` under the registry's `subject`. `None` if it has no use for them.
     fn bind(&self, _schemas: &Schemas, _subject: &str) -> Option<Arc<dyn Codec>> {
         None
     }

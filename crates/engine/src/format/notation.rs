@@ -5,7 +5,7 @@ use crate::record::{Number, Value};
 /// What is known about the decimal mark of a file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Notation {
-    /// Nothing speaks against a point.
+    /// Nothing suggests that the mark is not a point.
     #[default]
     Usual,
     /// The file is of a kind that often has a decimal comma.

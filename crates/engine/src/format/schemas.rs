@@ -1,15 +1,15 @@
-//! Schemas of every kind, and those of them that one reader or writer has been given.
+//! Parsed schemas of every kind, and the cache of the Schema Registry's answers that each task or command keeps.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::{Fit, avro, protobuf};
+use super::{Coercion, avro, protobuf};
 use crate::record::{SchemaKind, SchemaRequest, SchemaText};
 use anabranch_types::Millis;
 
-/// Garbage can name any number of ids that the registry does not have.
+/// Corrupt records can name any number of ids that the registry does not have.
 const MAX_UNKNOWN_IDS: usize = 1024;
-/// A registry that lags, or is still loading, may have an id a moment after it said that it had not.
+/// A registry that lags, or is still loading, may find an id a moment after it said that it had none.
 const UNKNOWN_FOR_MS: Millis = 2000;
 
 /// A schema that is ready for use.
@@ -69,23 +69,25 @@ pub type Answer = Option<Registered>;
 /// What can be asked of the registry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Access {
-    /// There is none. Local schemas are used without framing, and any other is waited for in vain.
+    /// There is no registry. Local schemas are used without framing, and no other schema can be had.
     #[default]
     None,
     Full,
     /// Nothing is registered, so local schemas are written without framing.
     ReadOnly,
-    /// There is none, and JSON stands in for the formats that would need it.
+    /// There is no registry, and JSON stands in for the formats that would need it.
     Pretend,
 }
 
-/// The answers that one task or command has had. Codecs are [bound](super::Codec::bind) to them anew when they change,
-/// so no record takes a lock, and a replay meets the same schemas as the first run did.
+/// The registry's answers that one task or command has received.
+///
+/// When they change, codecs are [bound](super::Codec::bind) to them again. So no record takes a lock, and a replay sees
+/// the same schemas as the first run did.
 #[derive(Clone, Debug, Default)]
 pub struct Schemas {
     pub access: Access,
-    /// How values are fitted to a schema on writing.
-    pub fit: Fit,
+    /// Which conversions are allowed when values are written.
+    pub coercion: Coercion,
     /// By the subject that it was asked for under, and its id.
     by_id: BTreeMap<(String, u32), Answer>,
     /// Oldest first, each with when [`Self::expire`] first met it.
@@ -121,13 +123,14 @@ impl Schemas {
         self.forget_unknown_ids(0);
     }
 
-    /// Bounds its size. For a caller that will not go back over many records, which would ask the same again.
+    /// Bounds the number of unknown ids that are remembered. Do not call it before a long replay, which would ask for
+    /// them all again.
     pub fn trim(&mut self) {
         self.forget_unknown_ids(MAX_UNKNOWN_IDS);
     }
 
-    /// Forgets that ids were unknown once that is a while ago, and returns whether codecs must be bound anew. For a
-    /// caller that has no record to do again.
+    /// Forgets the ids that have been unknown for a while, so that they are asked for again. Returns whether codecs
+    /// must be bound again. Call it only when no record is going to be replayed.
     pub fn expire(&mut self, now: Millis) -> bool {
         let is_recent = |since: &mut Option<Millis>| now.saturating_sub(*since.get_or_insert(now)) < UNKNOWN_FOR_MS;
         let recent = self.unknown_ids.iter_mut().rev().map_while(|(_, since)| is_recent(since).then_some(())).count();

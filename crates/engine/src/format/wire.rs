@@ -4,7 +4,7 @@ use crate::record::{Field, MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Value, ValueErro
 
 /// Why bytes are not a record. One byte wide, so that results on the hot path stay small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Damage {
+pub enum WireError {
     CutOff,
     Trailing,
     Integer,
@@ -19,9 +19,9 @@ pub enum Damage {
     TooLarge,
 }
 
-pub type Read<T> = Result<T, Damage>;
+pub type WireResult<T> = Result<T, WireError>;
 
-impl Damage {
+impl WireError {
     #[cold]
     pub fn describe(self, format: &str, field: Option<&str>) -> ValueError {
         let cause = match self {
@@ -49,11 +49,11 @@ pub struct Cursor<'a>(pub &'a [u8]);
 
 impl<'a> Cursor<'a> {
     #[inline]
-    pub fn varint(&mut self) -> Read<u64> {
+    pub fn varint(&mut self) -> WireResult<u64> {
         let mut number = 0;
         for (at, &byte) in self.0.iter().enumerate() {
             if at == 9 && byte > 1 {
-                return Err(Damage::Integer);
+                return Err(WireError::Integer);
             }
             number |= u64::from(byte & 0x7f) << (7 * at);
             if byte < 0x80 {
@@ -61,23 +61,23 @@ impl<'a> Cursor<'a> {
                 return Ok(number);
             }
         }
-        Err(Damage::CutOff)
+        Err(WireError::CutOff)
     }
 
     #[inline]
-    pub fn zigzag(&mut self) -> Read<i64> {
+    pub fn zigzag(&mut self) -> WireResult<i64> {
         self.varint().map(unzigzag)
     }
 
     #[inline]
-    pub fn take(&mut self, length: u64) -> Read<&'a [u8]> {
-        let length = usize::try_from(length).map_err(|_| Damage::CutOff)?;
-        self.0.split_off(..length).ok_or(Damage::CutOff)
+    pub fn take(&mut self, length: u64) -> WireResult<&'a [u8]> {
+        let length = usize::try_from(length).map_err(|_| WireError::CutOff)?;
+        self.0.split_off(..length).ok_or(WireError::CutOff)
     }
 
     #[inline]
-    pub fn array<const N: usize>(&mut self) -> Read<[u8; N]> {
-        let (first, rest) = self.0.split_first_chunk().ok_or(Damage::CutOff)?;
+    pub fn array<const N: usize>(&mut self) -> WireResult<[u8; N]> {
+        let (first, rest) = self.0.split_first_chunk().ok_or(WireError::CutOff)?;
         self.0 = rest;
         Ok(*first)
     }
@@ -87,34 +87,34 @@ impl<'a> Cursor<'a> {
 ///
 /// Nulls and defaults take no bytes, so a few bytes could stand for billions of them. A record may have one value for
 /// each of its bytes and, beyond those, as many as fit in the record limit, with room for their lists to grow.
-pub struct Allowance(u64);
+pub struct ValueBudget(u64);
 
-impl Allowance {
+impl ValueBudget {
     pub fn of(bytes: &[u8]) -> Self {
         Self((bytes.len() + MAX_RECORD_BYTES / (2 * size_of::<Field>())) as u64)
     }
 
     #[inline]
-    pub fn spend(&mut self, values: u64) -> Read<()> {
-        self.0 = self.0.checked_sub(values).ok_or(Damage::TooLarge)?;
+    pub fn spend(&mut self, values: u64) -> WireResult<()> {
+        self.0 = self.0.checked_sub(values).ok_or(WireError::TooLarge)?;
         Ok(())
     }
 }
 
 /// The level inside a list or map that is at `level`.
 #[inline]
-pub fn descend(level: usize) -> Read<usize> {
-    if level < MAX_RECORD_LEVELS { Ok(level + 1) } else { Err(Damage::TooDeep) }
+pub fn descend(level: usize) -> WireResult<usize> {
+    if level < MAX_RECORD_LEVELS { Ok(level + 1) } else { Err(WireError::TooDeep) }
 }
 
 #[inline]
-pub fn utf8(bytes: &[u8]) -> Read<&str> {
-    simdutf8::basic::from_utf8(bytes).map_err(|_| Damage::Utf8)
+pub fn utf8(bytes: &[u8]) -> WireResult<&str> {
+    simdutf8::basic::from_utf8(bytes).map_err(|_| WireError::Utf8)
 }
 
 /// Like [`utf8`], and quicker on the short ASCII that most text is.
 #[inline]
-pub fn check_utf8(bytes: &[u8]) -> Read<()> {
+pub fn check_utf8(bytes: &[u8]) -> WireResult<()> {
     if bytes.is_ascii() { Ok(()) } else { utf8(bytes).map(drop) }
 }
 

@@ -1,8 +1,8 @@
 //! Works out, from a table's first rows, which delimiter it uses and where its header is.
 
-use super::error::{Fault, excerpt};
+use super::error::{FileFault, excerpt};
 use super::row::Row;
-use super::window::Window;
+use super::window::TextWindow;
 
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 const SAMPLE_ROWS: usize = 100;
@@ -17,7 +17,7 @@ pub(super) struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    pub fn take(window: &'a Window, delimiter: u8) -> Self {
+    pub fn take(window: &'a TextWindow, delimiter: u8) -> Self {
         let text = window.rest();
         let (mut rows, mut start) = (Vec::new(), 0);
         while start < text.len() && rows.len() < SAMPLE_ROWS {
@@ -47,7 +47,7 @@ impl<'a> Sample<'a> {
     }
 
     /// The index at which the header starts: after any title and comments, which are skipped with a warning.
-    pub fn find_header(&self, window: &Window, warnings: &mut Vec<Fault>) -> Result<usize, Fault> {
+    pub fn find_header(&self, window: &TextWindow, warnings: &mut Vec<FileFault>) -> Result<usize, FileFault> {
         let is_comment = |row: &Row| row.cells[0].starts_with('#') && row.cells.len() != self.usual.0;
         let is_title = |row: &Row| row.filled() == 1 && !row.cells[0].is_empty();
         let found = self.rows.iter().position(|(_, row)| !is_comment(row) && !is_title(row));
@@ -67,16 +67,17 @@ impl<'a> Sample<'a> {
         let is_wide = header.filled() > 2 && self.delimiter != b'|';
         if !table_follows || !(set_apart || is_wide) {
             let cause = format!("cannot tell whether `{title}` is a title or the name of the only column");
-            return Err(with_skip_advice(Fault::at(line, cause), header_line, "quote the cell on that line"));
+            return Err(with_skip_advice(FileFault::at(line, cause), header_line, "quote the cell on that line"));
         }
         self.check_header(index, window, warnings)?;
-        warnings.push(Fault::at(line, format!("skipped `{title}` as a title; the header is on line {header_line}")));
+        warnings
+            .push(FileFault::at(line, format!("skipped `{title}` as a title; the header is on line {header_line}")));
         Ok(*start)
     }
 
     /// Refuses the row at `index` as the header if it could as well be a title or a comment above the real one, and
     /// warns if that is less likely.
-    fn check_header(&self, index: usize, window: &Window, warnings: &mut Vec<Fault>) -> Result<(), Fault> {
+    fn check_header(&self, index: usize, window: &TextWindow, warnings: &mut Vec<FileFault>) -> Result<(), FileFault> {
         let Some([(start, row), (next_start, next), rest @ ..]) = self.rows.get(index..) else { return Ok(()) };
         if is_number(&next.cells[0]) || next.cells.iter().any(|cell| is_data(cell)) {
             return Ok(());
@@ -102,12 +103,12 @@ impl<'a> Sample<'a> {
             "remove the spaces between its cells"
         } else {
             if is_prose || row.cells[0].ends_with(':') {
-                let doubt = Fault::at(line, format!("`{shown}` was read as the header, but could be a title"));
+                let doubt = FileFault::at(line, format!("`{shown}` was read as the header, but could be a title"));
                 warnings.push(with_skip_advice(doubt, next_line, "ignore this"));
             }
             return Ok(());
         };
-        let fault = Fault::at(line, format!("cannot tell whether `{shown}` is the header or a title"));
+        let fault = FileFault::at(line, format!("cannot tell whether `{shown}` is the header or a title"));
         Err(with_skip_advice(fault, next_line, mend))
     }
 
@@ -132,14 +133,14 @@ impl<'a> Sample<'a> {
     }
 }
 
-fn with_skip_advice(fault: Fault, header_line: u64, otherwise: &str) -> Fault {
+fn with_skip_advice(fault: FileFault, header_line: u64, otherwise: &str) -> FileFault {
     let lines = header_line - 1;
     let advice = |option| format!("use `{option} {lines}` if the header is on line {header_line}, or else {otherwise}");
     fault.advising(advice("--skip-lines"), advice("skip_lines:"))
 }
 
 /// The delimiter under which most rows have the same number of cells. `preferred` wins a tie.
-pub(super) fn find_delimiter(window: &Window, preferred: Option<u8>) -> Result<u8, Fault> {
+pub(super) fn find_delimiter(window: &TextWindow, preferred: Option<u8>) -> Result<u8, FileFault> {
     let samples = DELIMITERS.map(|delimiter| (delimiter, Sample::take(window, delimiter)));
     let fit = |sample: &Sample| sample.usual.1;
     let best_fit = samples.iter().map(|(_, sample)| fit(sample)).max().unwrap_or(0);
@@ -149,7 +150,7 @@ pub(super) fn find_delimiter(window: &Window, preferred: Option<u8>) -> Result<u
         _ if best_fit == 0 => Ok(b','),
         (&[first, second, ..], _) => {
             let [first, second] = [first, second].map(|byte| byte.escape_ascii());
-            let fault = Fault::at(window.line(), format!("both `{first}` and `{second}` could separate the cells"));
+            let fault = FileFault::at(window.line(), format!("both `{first}` and `{second}` could separate the cells"));
             Err(fault.advising("choose with `--delimiter`", "choose with `delimiter`"))
         }
         _ => Ok(best[0]),

@@ -1,11 +1,16 @@
 //! Puts what a data file holds into a topic's formats.
 
 use super::Content;
-use crate::format::{self, Codec, Fit, KeyFormat, is_binary, json};
+use crate::format::{self, Codec, Coercion, KeyFormat, is_binary, json};
 use crate::record::{Body, Value, ValueError};
 
 /// `None` if the key is to stay as it is.
-pub fn encode_key(format: &KeyFormat, key: &[u8], content: Content, fit: Fit) -> Result<Option<Vec<u8>>, ValueError> {
+pub fn encode_key(
+    format: &KeyFormat,
+    key: &[u8],
+    content: Content,
+    coercion: Coercion,
+) -> Result<Option<Vec<u8>>, ValueError> {
     let is_encoded = || fits(format.decode(Some(key), &mut Vec::new()));
     if content == Content::Records && format.is_own_json(key) || is_binary(key) && is_encoded()? {
         return Ok(None);
@@ -13,8 +18,8 @@ pub fn encode_key(format: &KeyFormat, key: &[u8], content: Content, fit: Fit) ->
     let mut buffer = Vec::new();
     let written = match (format, str::from_utf8(key)) {
         (KeyFormat::Long | KeyFormat::Int, Ok(text)) if content == Content::Cells => {
-            let number = fit.integer::<i64>(&Value::text(text), "a whole number");
-            let digits = number.map_err(|misfit| ValueError::new(format!("in the key: {}", misfit.cause())))?;
+            let number = coercion.integer::<i64>(&Value::text(text), "a whole number");
+            let digits = number.map_err(|mismatch| ValueError::new(format!("in the key: {}", mismatch.cause())))?;
             format.encode(Some(digits.to_string().as_bytes()), &mut buffer).map(|wire| wire.map(Vec::from))
         }
         _ => format.encode(Some(key), &mut buffer).map(|wire| wire.map(Vec::from)),

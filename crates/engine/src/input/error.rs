@@ -27,14 +27,14 @@ impl std::error::Error for InputError {}
 
 /// An [`InputError`] before it has the file's name.
 #[derive(Debug)]
-pub(super) struct Fault {
+pub(super) struct FileFault {
     line: Option<u64>,
     message: String,
-    /// The way out with a command's flags, and with the options of a file table.
+    /// The advice in two wordings: for a command's flags, and for the options of a file table.
     advice: Option<(String, String)>,
 }
 
-impl Fault {
+impl FileFault {
     pub fn at(line: u64, message: impl Into<String>) -> Self {
         Self { line: Some(line), message: message.into(), advice: None }
     }

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType};
 
-use super::error::{Fault, excerpt};
+use super::error::{FileFault, excerpt};
 use super::options::FileFormat;
-use super::window::Window;
+use super::window::TextWindow;
 
 /// A fault this near the window's end may be only the window's cut through an escape, a number or a word.
 const CUT_TOKEN_BYTES: usize = 16;
@@ -25,7 +25,7 @@ pub(super) enum JsonValues {
 impl JsonValues {
     /// Decides whether a leading `[` opens the list of records or is the first record. `chosen` says that the user
     /// named the format, and not just the extension.
-    pub fn open(window: &mut Window, format: FileFormat, chosen: bool) -> Result<Self, Fault> {
+    pub fn open(window: &mut TextWindow, format: FileFormat, chosen: bool) -> Result<Self, FileFault> {
         if window.skip_space()? != Some(b'[') {
             return Ok(Self::Sequence);
         }
@@ -39,7 +39,7 @@ impl JsonValues {
                 Some(_) => {}
                 None if !window.rest()[1..].trim_start().starts_with('{') => return Ok(Self::Sequence),
                 None => {
-                    let fault = Fault::at(window.line(), "the file is named as JSON Lines but holds one array");
+                    let fault = FileFault::at(window.line(), "the file is named as JSON Lines but holds one array");
                     let flags = "use `--format json` if each item is a record, or `--format jsonl` if the array is one";
                     return Err(fault.advising(flags, "put each item on a line of its own, without the array"));
                 }
@@ -50,7 +50,7 @@ impl JsonValues {
     }
 
     /// The next value and the line it starts on. A value on one line keeps its bytes.
-    pub fn next(&mut self, window: &mut Window) -> Result<Option<(u64, String)>, Fault> {
+    pub fn next(&mut self, window: &mut TextWindow) -> Result<Option<(u64, String)>, FileFault> {
         let more = if *self == Self::Sequence { window.skip_space()?.is_some() } else { self.step_to_item(window)? };
         if !more {
             return Ok(None);
@@ -69,7 +69,7 @@ impl JsonValues {
     }
 
     /// Moves to the array's next item. Returns false after its last.
-    fn step_to_item(&mut self, window: &mut Window) -> Result<bool, Fault> {
+    fn step_to_item(&mut self, window: &mut TextWindow) -> Result<bool, FileFault> {
         let mut next = window.skip_space()?;
         if *self == Self::ArrayItem {
             match next {
@@ -80,19 +80,22 @@ impl JsonValues {
                 Some(b']') | None => {}
                 Some(_) => {
                     let found = excerpt(window.rest());
-                    return Err(Fault::at(window.line(), format!("invalid JSON: expected `,` or `]` at `{found}`")));
+                    return Err(FileFault::at(
+                        window.line(),
+                        format!("invalid JSON: expected `,` or `]` at `{found}`"),
+                    ));
                 }
             }
         }
         *self = Self::ArrayItem;
         match next {
-            None => Err(Fault::at(window.line(), "the file ends before the `]` of its JSON array; is it cut off?")),
+            None => Err(FileFault::at(window.line(), "the file ends before the `]` of its JSON array; is it cut off?")),
             Some(b']') => {
                 window.consume(1);
                 if window.skip_space()?.is_none() {
                     return Ok(false);
                 }
-                let fault = Fault::at(window.line(), "more follows the JSON array");
+                let fault = FileFault::at(window.line(), "more follows the JSON array");
                 Err(fault.advising(
                     "if each line is one record, use `--format jsonl`",
                     "a .jsonl file has one record a line",
@@ -104,7 +107,7 @@ impl JsonValues {
 }
 
 /// The length of the valid JSON value that the window starts with.
-fn measure_value(window: &mut Window) -> Result<usize, Fault> {
+fn measure_value(window: &mut TextWindow) -> Result<usize, FileFault> {
     loop {
         let text = window.rest();
         // Python writes NaN, and only a step that reads it fails.
@@ -131,13 +134,13 @@ fn is_cut_off(error: &JiterError) -> bool {
     )
 }
 
-fn explain(window: &Window, error: &JiterError) -> Fault {
+fn explain(window: &TextWindow, error: &JiterError) -> FileFault {
     let text = window.rest();
     if !text.starts_with(['{', '[', '"']) {
         return not_json(window);
     }
     if is_cut_off(error) {
-        return Fault::at(window.line(), "the file ends inside the JSON value that starts here; is it cut off?");
+        return FileFault::at(window.line(), "the file ends inside the JSON value that starts here; is it cut off?");
     }
     let index = text.floor_char_boundary(error.index);
     // The `N` of `None` has passed for the start of `NaN`.
@@ -153,12 +156,12 @@ fn explain(window: &Window, error: &JiterError) -> Fault {
     if let Some(hint) = hint(found) {
         message += &format!("; {hint}");
     }
-    Fault::at(line, message)
+    FileFault::at(line, message)
 }
 
-fn not_json(window: &Window) -> Fault {
+fn not_json(window: &TextWindow) -> FileFault {
     let text = window.rest();
-    let fault = Fault::at(window.line(), format!("`{}` is not JSON", excerpt(text)));
+    let fault = FileFault::at(window.line(), format!("`{}` is not JSON", excerpt(text)));
     match hint(text) {
         Some(hint) => fault.advising(hint, hint),
         None => fault.advising(

@@ -11,7 +11,7 @@ pub(super) enum LineEnds {
 }
 
 impl LineEnds {
-    /// Judges by the start of a file, if that holds a line end outside quotes.
+    /// Detects the line ends from the start of a file, if that has a line end outside quotes.
     pub fn of(text: &str) -> Option<Self> {
         let unquoted: String = text.split('"').step_by(2).collect();
         let first = unquoted.find(['\r', '\n'])?;

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::net::Ipv4Addr;
 
 use super::dialect::Sample;
-use super::error::{Fault, excerpt};
+use super::error::{FileFault, excerpt};
 use super::options::DecimalMark;
-use super::window::Window;
+use super::window::TextWindow;
 use crate::format::{Notation, has_two_readings, plain_number};
 
 /// How the numbers of one table are written.
@@ -14,13 +14,13 @@ pub(super) struct Numbers {
     pub notation: Notation,
     /// The declared mark, and whether each column holds numbers. `None` if all cells stay as they are.
     rewriting: Option<(char, Vec<bool>)>,
-    /// About a number that an expression could misread.
-    pub doubt: Option<Fault>,
+    /// A warning about a number that an expression could misread.
+    pub doubt: Option<FileFault>,
 }
 
 impl Numbers {
     /// `window` starts below the header.
-    pub fn of(window: &Window, delimiter: u8, columns: usize, declared: Option<DecimalMark>) -> Self {
+    pub fn of(window: &TextWindow, delimiter: u8, columns: usize, declared: Option<DecimalMark>) -> Self {
         let sample = Sample::take(window, delimiter);
         if let Some(declared) = declared {
             let mark = declared.character();
@@ -29,7 +29,7 @@ impl Numbers {
                 let (start, cell) = misfit.as_ref()?;
                 let outcome = if *holds_numbers { "it stays as it is" } else { "its whole column stays as it is" };
                 let cause = format!("`{}` is no number with `{mark}` as the decimal mark, so {outcome}", excerpt(cell));
-                Some(Fault::at(window.line_at(*start), cause))
+                Some(FileFault::at(window.line_at(*start), cause))
             });
             let rewriting = Some((mark, verdicts.into_iter().map(|(holds_numbers, _)| holds_numbers).collect()));
             return Self { notation: declared.notation(), rewriting, doubt };
@@ -47,7 +47,7 @@ impl Numbers {
         let notation = if open.is_empty() && !settled.is_empty() { Notation::Usual } else { Notation::Doubtful };
         let doubt = open.first().map(|(_, (start, cell))| {
             let cause = format!("`{}` stays text, and its mark could separate thousands", excerpt(cell));
-            Fault::at(window.line_at(*start), cause).advising(
+            FileFault::at(window.line_at(*start), cause).advising(
                 "if it is a number, give `--decimal-comma` or `--decimal-point`",
                 "if it is a number, give `decimal_comma: true` or `decimal_point: true`",
             )
@@ -71,8 +71,8 @@ impl Numbers {
     }
 }
 
-/// Whether a column holds numbers with the decimal `mark`. If most of its cells are such, also the first that has digits
-/// and is not, with where its row starts.
+/// Whether a column holds numbers with the decimal `mark`. If most of its cells do, this also returns the first cell
+/// that has digits but is not such a number, with the start of its row.
 fn judge(sample: &Sample, column: usize, mark: char) -> (bool, Option<(usize, String)>) {
     let cells = || sample.column(column);
     let others = || cells().filter(|(_, cell)| plain_number(cell, mark).is_none());

@@ -3,13 +3,13 @@
 use std::io::Read;
 
 use super::envelope;
-use super::error::{Fault, InputError};
+use super::error::{FileFault, InputError};
 use super::json::{JsonValues, is_json};
 use super::options::{DecimalMark, FileFormat, ReadOptions};
 use super::records::InputRecord;
 use super::stamp::Stamp;
 use super::table::Table;
-use super::window::{Window, too_large};
+use super::window::{TextWindow, too_large};
 use crate::format::Notation;
 use crate::record::MAX_RECORD_BYTES;
 
@@ -22,11 +22,11 @@ pub struct Reader<'a> {
     has_flags: bool,
     content: Content,
     notation: Notation,
-    window: Window<'a>,
+    window: TextWindow<'a>,
     parser: Parser,
     stamp: Stamp,
     line: u64,
-    warnings: Vec<Fault>,
+    warnings: Vec<FileFault>,
 }
 
 /// What the values of a file's records are, which decides how they are put into a topic's format.
@@ -92,8 +92,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn open(file: &str, source: Box<dyn Read + Send + 'a>, options: &ReadOptions) -> Result<Self, Fault> {
-        let mut window = Window::open(source, options.encoding.map(|encoding| encoding.0))?;
+    fn open(file: &str, source: Box<dyn Read + Send + 'a>, options: &ReadOptions) -> Result<Self, FileFault> {
+        let mut window = TextWindow::open(source, options.encoding.map(|encoding| encoding.0))?;
         while window.line() <= options.skip_lines && window.next_line()?.is_some() {}
 
         // What `consume` printed is JSON, whatever the file it was saved to is called.
@@ -109,7 +109,7 @@ impl<'a> Reader<'a> {
                 let values = JsonValues::open(&mut window, format, options.format.is_some())?;
                 if options.records { Parser::Envelopes(values) } else { Parser::Values(values) }
             }
-            _ if options.records => return Err(Fault::whole("`--records` reads JSON, not a table or text lines")),
+            _ if options.records => return Err(FileFault::whole("`--records` reads JSON, not a table or text lines")),
             FileFormat::Csv | FileFormat::Tsv => {
                 Parser::Table(Table::open(&mut window, format, options, &mut warnings)?.into())
             }
@@ -129,7 +129,7 @@ impl<'a> Reader<'a> {
         Ok(Self { file, has_flags, content, notation, window, parser, stamp: Stamp::default(), line: 0, warnings })
     }
 
-    fn read(&mut self) -> Result<Option<InputRecord>, Fault> {
+    fn read(&mut self) -> Result<Option<InputRecord>, FileFault> {
         let of_value = |value| InputRecord { value, ..InputRecord::default() };
         let window = &mut self.window;
         let read = match &mut self.parser {
@@ -137,7 +137,7 @@ impl<'a> Reader<'a> {
                 values.next(window)?.map(|(line, json)| (line, of_value((json != "null").then(|| json.into_bytes()))))
             }
             Parser::Envelopes(values) => match values.next(window)? {
-                Some((line, json)) => Some((line, envelope::parse(&json).map_err(|cause| Fault::at(line, cause))?)),
+                Some((line, json)) => Some((line, envelope::parse(&json).map_err(|cause| FileFault::at(line, cause))?)),
                 None => None,
             },
             Parser::Table(table) => {
@@ -157,7 +157,7 @@ impl<'a> Reader<'a> {
             }
             _ => matches!(self.parser, Parser::Lines),
         };
-        self.stamp.apply(&mut record, is_text).map_err(|cause| Fault::at(line, cause))?;
+        self.stamp.apply(&mut record, is_text).map_err(|cause| FileFault::at(line, cause))?;
         self.line = line;
         Ok(Some(record))
     }
@@ -169,7 +169,7 @@ impl Iterator for Reader<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         let read = self.read();
         if matches!(read, Ok(None)) && self.line == 0 && !matches!(self.parser, Parser::Ended) {
-            self.warnings.push(Fault::whole("there are no records in it"));
+            self.warnings.push(FileFault::whole("there are no records in it"));
         }
         if !matches!(read, Ok(Some(_))) {
             self.parser = Parser::Ended;
@@ -179,7 +179,7 @@ impl Iterator for Reader<'_> {
 }
 
 /// The next line that is not blank, and its number.
-fn next_text(window: &mut Window) -> Result<Option<(u64, Vec<u8>)>, Fault> {
+fn next_text(window: &mut TextWindow) -> Result<Option<(u64, Vec<u8>)>, FileFault> {
     loop {
         let line = window.line();
         match window.next_line()?.map(|text| text.trim_start_matches('\u{feff}')) {

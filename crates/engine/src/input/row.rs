@@ -5,9 +5,9 @@
 
 use std::borrow::Cow;
 
-use super::error::{Fault, excerpt};
+use super::error::{FileFault, excerpt};
 use super::line_ends::LineEnds;
-use super::window::Window;
+use super::window::TextWindow;
 
 /// A row's cells. Spaces around a cell are dropped, and all that is inside quotes is kept.
 pub(super) struct Row<'a> {
@@ -28,18 +28,18 @@ pub(super) enum RowError {
 
 impl<'a> Row<'a> {
     /// Reads the row that starts `from` bytes into what is left of `window`.
-    pub fn parse(window: &'a Window, from: usize, delimiter: u8) -> Result<Self, RowError> {
+    pub fn parse(window: &'a TextWindow, from: usize, delimiter: u8) -> Result<Self, RowError> {
         let text = &window.rest()[from..];
-        let cutter = Cutter { text, delimiter, ends: window.line_ends(), is_last: window.is_last() };
+        let splitter = CellSplitter { text, delimiter, ends: window.line_ends(), is_last: window.is_last() };
         let (mut cells, mut quoted) = (Vec::new(), Vec::new());
         let mut start = if text.starts_with('\u{feff}') { '\u{feff}'.len_utf8() } else { 0 };
         loop {
-            start = cutter.skip_padding(start);
-            let (cell, end) = match text[start..].starts_with('"').then(|| cutter.quoted_cell(start)) {
-                None => cutter.bare_cell(start),
+            start = splitter.skip_padding(start);
+            let (cell, end) = match text[start..].starts_with('"').then(|| splitter.quoted_cell(start)) {
+                None => splitter.bare_cell(start),
                 // Many programs write tab-separated text with no quoting at all.
                 Some(Err(RowError::UnclosedQuote(_) | RowError::TextAfterQuote(_))) if delimiter == b'\t' => {
-                    cutter.bare_cell(start)
+                    splitter.bare_cell(start)
                 }
                 Some(cell) => {
                     quoted.push(cells.len());
@@ -52,9 +52,9 @@ impl<'a> Row<'a> {
                 start = end + 1;
                 continue;
             }
-            let length_bytes = end + cutter.ends.length(rest).unwrap_or(0);
+            let length_bytes = end + splitter.ends.length(rest).unwrap_or(0);
             // A `\n` may yet follow a `\r`.
-            if length_bytes == text.len() && !text.ends_with('\n') && !cutter.is_last {
+            if length_bytes == text.len() && !text.ends_with('\n') && !splitter.is_last {
                 return Err(RowError::Incomplete);
             }
             return Ok(Self { cells, length_bytes, quoted });
@@ -79,11 +79,11 @@ impl<'a> Row<'a> {
 /// Consumes the next row that is not blank, and gives it with its line to `read`. Writers quote the empty cells of
 /// a real row, so such a row of `columns` cells is not blank.
 pub(super) fn next_row<T>(
-    window: &mut Window,
+    window: &mut TextWindow,
     delimiter: u8,
     columns: usize,
-    read: impl FnOnce(u64, &Row) -> Result<T, Fault>,
-) -> Result<Option<T>, Fault> {
+    read: impl FnOnce(u64, &Row) -> Result<T, FileFault>,
+) -> Result<Option<T>, FileFault> {
     while !(window.rest().is_empty() && window.is_last()) {
         let (open, cause) = match Row::parse(window, 0, delimiter) {
             Ok(row) if row.filled() == 0 && (row.quoted.is_empty() || row.cells.len() != columns) => {
@@ -104,13 +104,13 @@ pub(super) fn next_row<T>(
         };
         let cell = excerpt(&window.rest()[open..]);
         let message = format!("the quote at `{cell}` {cause}; inside a quoted cell, write a quote as `\"\"`");
-        return Err(Fault::at(window.line_at(open), message));
+        return Err(FileFault::at(window.line_at(open), message));
     }
     Ok(None)
 }
 
 /// Finds cells in text that starts with a row. Each comes with the index of what ends it.
-struct Cutter<'a> {
+struct CellSplitter<'a> {
     text: &'a str,
     delimiter: u8,
     ends: LineEnds,
@@ -118,7 +118,7 @@ struct Cutter<'a> {
     is_last: bool,
 }
 
-impl<'a> Cutter<'a> {
+impl<'a> CellSplitter<'a> {
     fn skip_padding(&self, from: usize) -> usize {
         from + self.text.as_bytes()[from..].iter().take_while(|&&byte| byte == b' ' && byte != self.delimiter).count()
     }

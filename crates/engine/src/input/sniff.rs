@@ -2,7 +2,7 @@
 
 use std::io::{self, Cursor, Read};
 
-use super::error::Fault;
+use super::error::FileFault;
 
 /// Files that are mistaken for text, by their first bytes.
 const NOT_TEXT: [(&[u8], &str); 9] = [
@@ -20,10 +20,10 @@ const NOT_TEXT: [(&[u8], &str); 9] = [
 pub(super) type Source<'a> = Box<dyn Read + Send + 'a>;
 
 /// The unpacked bytes of `source`, and the first few of them.
-pub(super) fn open(source: Source<'_>) -> Result<(Source<'_>, Vec<u8>), Fault> {
-    let (head, source) = unpack(source).and_then(peek).map_err(|error| Fault::whole(unreadable(&error)))?;
+pub(super) fn open(source: Source<'_>) -> Result<(Source<'_>, Vec<u8>), FileFault> {
+    let (head, source) = unpack(source).and_then(peek).map_err(|error| FileFault::whole(unreadable(&error)))?;
     match NOT_TEXT.iter().find(|(magic, _)| head.starts_with(magic)) {
-        Some((_, what)) => Err(Fault::whole(*what)),
+        Some((_, what)) => Err(FileFault::whole(*what)),
         None => Ok((source, head)),
     }
 }

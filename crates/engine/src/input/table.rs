@@ -1,13 +1,13 @@
 //! CSV and TSV: each row becomes a JSON object of text cells.
 
 use super::dialect;
-use super::error::{Fault, excerpt};
+use super::error::{FileFault, excerpt};
 use super::header::Header;
 use super::numbers::Numbers;
 use super::options::{DecimalMark, FileFormat, ReadOptions};
 use super::row::{Row, next_row};
 use super::totals::Totals;
-use super::window::Window;
+use super::window::TextWindow;
 use crate::record::write_json_string;
 
 /// A table whose header has been read.
@@ -20,11 +20,11 @@ pub(super) struct Table {
 
 impl Table {
     pub fn open(
-        window: &mut Window,
+        window: &mut TextWindow,
         format: FileFormat,
         options: &ReadOptions,
-        warnings: &mut Vec<Fault>,
-    ) -> Result<Self, Fault> {
+        warnings: &mut Vec<FileFault>,
+    ) -> Result<Self, FileFault> {
         refuse_other_content(window)?;
         let named = options.delimiter.or(take_excel_hint(window));
         if options.columns.is_none() {
@@ -32,7 +32,9 @@ impl Table {
         }
         let delimiter = match named {
             Some(delimiter) if delimiter.is_ascii() && !b"\"\r\n".contains(&delimiter) => delimiter,
-            Some(_) => return Err(Fault::whole("the delimiter must be an ASCII character, and no quote or line end")),
+            Some(_) => {
+                return Err(FileFault::whole("the delimiter must be an ASCII character, and no quote or line end"));
+            }
             None if format == FileFormat::Tsv => dialect::find_delimiter(window, Some(b'\t'))?,
             None => {
                 dialect::find_delimiter(window, (options.decimal_mark == Some(DecimalMark::Comma)).then_some(b';'))?
@@ -45,12 +47,16 @@ impl Table {
     }
 
     /// The next row as JSON, and the line it starts on.
-    pub fn next(&mut self, window: &mut Window, warnings: &mut Vec<Fault>) -> Result<Option<(u64, Vec<u8>)>, Fault> {
+    pub fn next(
+        &mut self,
+        window: &mut TextWindow,
+        warnings: &mut Vec<FileFault>,
+    ) -> Result<Option<(u64, Vec<u8>)>, FileFault> {
         warnings.extend(self.numbers.doubt.take());
         loop {
             let read = next_row(window, self.header.delimiter, self.header.columns.len(), |line, row| {
                 if self.header.cells.len() > 1 && row.cells == self.header.cells {
-                    warnings.push(Fault::at(line, "skipped a repeat of the header"));
+                    warnings.push(FileFault::at(line, "skipped a repeat of the header"));
                     return Ok(None);
                 }
                 warnings.extend(self.totals.add(row, line));
@@ -67,7 +73,7 @@ impl Table {
         }
     }
 
-    fn to_json(&self, row: &Row, line: u64) -> Result<Vec<u8>, Fault> {
+    fn to_json(&self, row: &Row, line: u64) -> Result<Vec<u8>, FileFault> {
         let columns = &self.header.columns;
         let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         let mut extra = row.cells.iter().skip(columns.len());
@@ -89,7 +95,7 @@ impl Table {
                 let cause =
                     format!("column {} holds `{}` but has no name in the header{header}", index + 1, excerpt(cell));
                 let advice = |option| format!("name it, or use `{option}` if the header is further down");
-                return Err(Fault::at(line, cause).advising(advice("--skip-lines"), advice("skip_lines")));
+                return Err(FileFault::at(line, cause).advising(advice("--skip-lines"), advice("skip_lines")));
             }
         }
         json.push(b'}');
@@ -98,7 +104,7 @@ impl Table {
 }
 
 /// Consumes a first line such as `sep=;`, which tells Excel the delimiter.
-fn take_excel_hint(window: &mut Window) -> Option<u8> {
+fn take_excel_hint(window: &mut TextWindow) -> Option<u8> {
     let [b's', b'e', b'p', b'=', delimiter, rest @ ..] = window.rest().as_bytes() else { return None };
     let (delimiter, length) = (*delimiter, "sep=;".len() + window.line_ends().length(rest)?);
     window.consume(length);
@@ -106,12 +112,12 @@ fn take_excel_hint(window: &mut Window) -> Option<u8> {
 }
 
 /// Anything can be read as a table of one column, so what is plainly something else is refused first.
-fn refuse_other_content(window: &Window) -> Result<(), Fault> {
+fn refuse_other_content(window: &TextWindow) -> Result<(), FileFault> {
     let text = window.rest().trim_start();
     let start: String = text.chars().filter(|c| !c.is_whitespace()).take(9).collect::<String>().to_ascii_lowercase();
     let line = window.line_at(window.rest().len() - text.len());
     let message = if start.starts_with("{\"") || start.starts_with("[{") {
-        let fault = Fault::at(line, "this is JSON, not a table");
+        let fault = FileFault::at(line, "this is JSON, not a table");
         return Err(fault.advising("use `--format json`", "its name must end in .json or .jsonl"));
     } else if start.starts_with("```") {
         "this is a Markdown code fence; remove it"
@@ -120,15 +126,15 @@ fn refuse_other_content(window: &Window) -> Result<(), Fault> {
     } else {
         return Ok(());
     };
-    Err(Fault::at(line, message))
+    Err(FileFault::at(line, message))
 }
 
-/// They may separate the cells, as in what Hive writes.
-fn refuse_control_characters(window: &Window, delimiter: Option<u8>) -> Result<(), Fault> {
+/// Refuses a header with control characters. They may be its delimiters, as in the files that Hive writes.
+fn refuse_control_characters(window: &TextWindow, delimiter: Option<u8>) -> Result<(), FileFault> {
     let first = window.rest().lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
     if first.bytes().all(|byte| byte >= b' ' || byte.is_ascii_whitespace() || Some(byte) == delimiter) {
         return Ok(());
     }
-    let fault = Fault::at(window.line(), "the header holds control characters");
+    let fault = FileFault::at(window.line(), "the header holds control characters");
     Err(fault.advising("if they separate cells, give `--delimiter`", "if they separate cells, give `delimiter`"))
 }

@@ -1,6 +1,6 @@
 //! Notices the rows that a report adds to its data: totals, subtotals and a closing note.
 
-use super::error::{Fault, excerpt};
+use super::error::{FileFault, excerpt};
 use super::row::Row;
 use crate::format::{Notation, plain_number};
 
@@ -32,8 +32,8 @@ pub(super) struct Totals {
     columns: Vec<Column>,
     mark: char,
     rows: u64,
-    /// About the latest row, should it be the last.
-    if_last: Option<Fault>,
+    /// The warning to give if the latest row turns out to be the last.
+    if_last: Option<FileFault>,
     has_warned: bool,
 }
 
@@ -54,7 +54,7 @@ impl Totals {
     }
 
     /// Takes the next row, and gives a warning if it is a total wherever it stands.
-    pub fn add(&mut self, row: &Row, line: u64) -> Option<Fault> {
+    pub fn add(&mut self, row: &Row, line: u64) -> Option<FileFault> {
         let (mut new_gaps, mut most_terms, mut label, mut is_series) = (0, 0, None, false);
         for (column, cell) in self.columns.iter_mut().zip(&row.cells) {
             if cell.is_empty() {
@@ -78,7 +78,7 @@ impl Totals {
         let has_label = label.is_some_and(|label| is_label(label));
         // Ids run 1, 2, 3, so the sum of two such rows is no sign by itself.
         let adds_up = most_terms > 2 || most_terms == 2 && (new_gaps > 0 || has_label || !is_series);
-        let warning = |what: &str| Fault::at(line, format!("{what}, and was read as a record like the others"));
+        let warning = |what: &str| FileFault::at(line, format!("{what}, and was read as a record like the others"));
         if has_label && (adds_up || new_gaps > 0) && self.rows > 1 && !self.has_warned {
             self.has_warned = true;
             return Some(warning("this row looks like a total"));
@@ -92,7 +92,7 @@ impl Totals {
     }
 
     /// The warning about the last row, if it needs one.
-    pub fn finish(&mut self) -> Option<Fault> {
+    pub fn finish(&mut self) -> Option<FileFault> {
         self.if_last.take()
     }
 }

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use encoding_rs::Encoding;
 
-use super::error::Fault;
+use super::error::FileFault;
 use super::line_ends::LineEnds;
 use super::sniff::{self, Source, unreadable};
 use crate::record::MAX_RECORD_BYTES;
@@ -14,7 +14,7 @@ use anabranch_types::encoding::{Decoder, NotText};
 const BLOCK_BYTES: usize = 64 << 10;
 
 /// The text that has been read and not yet consumed.
-pub(super) struct Window<'a> {
+pub(super) struct TextWindow<'a> {
     source: Source<'a>,
     decoder: Decoder,
     block: Vec<u8>,
@@ -37,8 +37,8 @@ enum State {
     NotText(NotText),
 }
 
-impl<'a> Window<'a> {
-    pub fn open(source: Source<'a>, encoding: Option<&'static Encoding>) -> Result<Self, Fault> {
+impl<'a> TextWindow<'a> {
+    pub fn open(source: Source<'a>, encoding: Option<&'static Encoding>) -> Result<Self, FileFault> {
         let (source, head) = sniff::open(source)?;
         let mut window = Self {
             source,
@@ -51,7 +51,7 @@ impl<'a> Window<'a> {
             state: State::Reading,
         };
         window.read_block();
-        // A parser would judge the file by the piece before the fault, and blame something else.
+        // Report a wrong encoding now. A parser would see only the text before it, and blame something else.
         match window.state {
             State::NotText(cause) => Err(not_text(window.line_at(window.text.len()), cause)),
             _ => Ok(window),
@@ -88,10 +88,10 @@ impl<'a> Window<'a> {
 
     /// Reads on, for a record that does not end inside the window. The window doubles, so that parsing it again from
     /// its start stays linear. Returns false if there was nothing left to read.
-    pub fn grow(&mut self) -> Result<bool, Fault> {
+    pub fn grow(&mut self) -> Result<bool, FileFault> {
         match &self.state {
             State::Ended => return Ok(false),
-            State::Broken(cause) => return Err(Fault::at(self.line_at(self.rest().len()), cause)),
+            State::Broken(cause) => return Err(FileFault::at(self.line_at(self.rest().len()), cause)),
             State::NotText(cause) => return Err(not_text(self.line_at(self.rest().len()), *cause)),
             State::Reading if self.rest().len() > MAX_RECORD_BYTES => return Err(too_large(self.line)),
             State::Reading => {}
@@ -106,7 +106,7 @@ impl<'a> Window<'a> {
     }
 
     /// Consumes white space, and the byte-order marks that joining files leaves. Returns the byte that follows.
-    pub fn skip_space(&mut self) -> Result<Option<u8>, Fault> {
+    pub fn skip_space(&mut self) -> Result<Option<u8>, FileFault> {
         loop {
             let after = self.rest().trim_start_matches([' ', '\t', '\n', '\r', '\u{feff}']);
             let next = after.bytes().next();
@@ -118,7 +118,7 @@ impl<'a> Window<'a> {
     }
 
     /// Consumes one line, and returns it without its end.
-    pub fn next_line(&mut self) -> Result<Option<&str>, Fault> {
+    pub fn next_line(&mut self) -> Result<Option<&str>, FileFault> {
         let (length, with_end) = loop {
             let (bytes, ends) = (self.rest().as_bytes(), self.line_ends());
             if let Some(length) = ends.find(bytes) {
@@ -149,13 +149,13 @@ impl<'a> Window<'a> {
     }
 }
 
-fn not_text(line: u64, cause: NotText) -> Fault {
+fn not_text(line: u64, cause: NotText) -> FileFault {
     let example = if cause == NotText::Nul { "utf-16le" } else { "windows-1252" };
     let advice = |option: &str| format!("save the file as UTF-8, or name its encoding, as in `{option} {example}`");
-    Fault::at(line, format!("this line {cause}")).advising(advice("--encoding"), advice("encoding:"))
+    FileFault::at(line, format!("this line {cause}")).advising(advice("--encoding"), advice("encoding:"))
 }
 
-pub(super) fn too_large(line: u64) -> Fault {
+pub(super) fn too_large(line: u64) -> FileFault {
     let limit = MAX_RECORD_BYTES >> 20;
-    Fault::at(line, format!("the record that starts here is over the limit of {limit} MiB, or is never closed"))
+    FileFault::at(line, format!("the record that starts here is over the limit of {limit} MiB, or is never closed"))
 }

@@ -1,4 +1,8 @@
-//! Plans an `aggregate`.
+//! Plans an `aggregate`, in one of three forms:
+//!
+//! - Events that are already partitioned by the group key go straight to the aggregate.
+//! - Other events are pre-aggregated by a combiner, and only its partial results are repartitioned.
+//! - Rows first pass a stateful step that remembers what each row contributed, so that an update can retract that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,9 +11,9 @@ use jiff::tz::TimeZone;
 use smol_str::SmolStr;
 
 use super::Result;
-use super::builder::{Builder, Role, Site};
-use super::describe::{describe_call, describe_grouping, describe_window, shorten};
-use super::stream::{MadeOf, Stream};
+use super::describe::{describe_call, describe_grouping, describe_window, digest_if_long};
+use super::planner::{NodeRole, Planner, StepSite};
+use super::stream::{RowOrigin, Stream};
 use crate::definition::{self, Emit, WindowKind};
 use crate::expr::{AggregateCall, Binding, Expr, Scope};
 use crate::operator::Port;
@@ -18,71 +22,85 @@ use crate::operator::aggregate::{
 };
 use anabranch_types::{Accumulated, StateSignature};
 
-/// An aggregate's `fields`, taken apart into their calls and what is computed from those.
+/// An aggregate's `fields`, split into the calls of aggregate functions and the outputs computed from their results.
 #[derive(Default)]
-struct Fields {
+struct CompiledFields {
     calls: Vec<Call>,
     outputs: Vec<(SmolStr, Output)>,
-    /// For the check of edits.
+    /// What each field accumulates. An edit compares this with the same of the previous revision.
     described: BTreeMap<String, Vec<Accumulated>>,
 }
 
-impl Builder<'_> {
-    pub fn aggregate(&mut self, input: &Stream, step: &definition::Aggregate, site: &Site) -> Result<Stream> {
+impl Planner<'_> {
+    pub fn aggregate(&mut self, input: &Stream, step: &definition::Aggregate, site: &StepSite) -> Result<Stream> {
         if let (true, Some(window)) = (input.rows, &step.window) {
             return Err(self.error(&window.at, "a window needs events, and here the flow carries rows"));
         }
         let scope = self.scope_of(input);
         let window = step.window.as_ref().map(|window| self.window(window)).transpose()?;
         let grouping = self.grouping(&step.by, &scope)?;
-        let Fields { calls, outputs, described } = self.fields(step, &scope)?;
+        let CompiledFields { calls, outputs, described } = self.fields(step, &scope)?;
         self.accumulators.insert(step.id.value.clone(), described);
         let key = describe_grouping(&grouping, &input.key);
-        let is_placed = grouping.is_own_key() && input.placed_by.is_some();
+        let is_partitioned = grouping.is_own_key() && input.partitioning.is_some();
         let emits_updates = step.emit == Emit::Updates;
         let order = grouping.order(&input.field_order);
         if grouping.is_own_key() {
-            self.order_own_keys(input, &order);
+            self.sort_key_fields(input, &order);
         }
         let spec = Spec { grouping, order, calls: calls.into(), fields: outputs, window, emits_updates, ttl: step.ttl };
         let spec = Arc::new(spec);
 
-        let placement_of = if input.rows { Stream::placement } else { Stream::placement_of_events };
+        // Plan the half that runs where the input is, before any repartition.
+        let describe_partitioning =
+            if input.rows { Stream::describe_partitioning } else { Stream::describe_event_partitioning };
         let mut signature = StateSignature {
             kind: "aggregate".into(),
             keyed_by: key.clone(),
-            partitioned_by: placement_of(input),
+            partitioned_by: describe_partitioning(input),
             window: step.window.as_ref().map_or(String::new(), |window| describe_window(&window.kind)),
         };
-        let (mut placed, port) = if input.rows {
+        let (mut partitioned, port) = if input.rows {
             // Groups and what each row gave them only make sense together, so what loses one must lose the other.
             signature.kind = "aggregate of rows".into();
-            signature.keyed_by = shorten(format!("{key}, of rows by {} in {}", input.key, signature.partitioned_by));
+            signature.keyed_by =
+                digest_if_long(format!("{key}, of rows by {} in {}", input.key, signature.partitioned_by));
+
+            // The groups and the stored contributions of the rows are only valid together. They get the same signature,
+            // so that an edit which discards one also discards the other.
             let id = self.derived_id(&step.id, "rows", &site.at)?;
-            let role = Role::Stateful { id, signature: signature.clone(), uses_time: false };
-            let shares = self.add(&[(input, Port::default())], site, role, Rows::new(spec.clone()))?;
-            (Stream { rows: false, ..shares }, CHANGES)
-        } else if is_placed {
+            let role = NodeRole::Stateful { id, signature: signature.clone(), uses_time: false };
+            let contributions = self.add(&[(input, Port::default())], site, role, Rows::new(spec.clone()))?;
+            (Stream { rows: false, ..contributions }, CHANGES)
+        } else if is_partitioned {
             (input.clone(), EVENTS)
         } else {
-            (self.then(input, site, Combine::new(spec.clone()))?, CONTRIBUTIONS)
+            (self.append(input, site, Combine::new(spec.clone()))?, CONTRIBUTIONS)
         };
-        if !is_placed {
-            placed = self.repartition(&placed, site, &step.id, Port::default())?;
-            signature.partitioned_by = placement_of(&placed);
+        if !is_partitioned {
+            partitioned = self.repartition(&partitioned, site, &step.id, Port::default())?;
+            signature.partitioned_by = describe_partitioning(&partitioned);
         }
-        let role = Role::Stateful { id: step.id.value.clone(), signature, uses_time: spec.uses_time() };
-        (placed.field_order, placed.keyed_at) = (spec.order.clone(), BTreeSet::new());
-        let results = self.add(&[(&placed, port)], site, role, Aggregate::new(spec))?;
-        // Rows that stay in place are deleted and put anew by the step that holds them.
-        if !(input.rows && is_placed) {
-            self.note_field_order(&results, &placed, &placed.field_order);
+
+        // Plan the half that owns the groups.
+        let role = NodeRole::Stateful { id: step.id.value.clone(), signature, uses_time: spec.uses_time() };
+        (partitioned.field_order, partitioned.key_nodes) = (spec.order.clone(), BTreeSet::new());
+        let results = self.add(&[(&partitioned, port)], site, role, Aggregate::new(spec))?;
+        // Groups of rows that are not repartitioned need no key migration: the step that holds the rows deletes each
+        // one under its old key and sends it again under the new one.
+        if !(input.rows && is_partitioned) {
+            self.mark_key_migration(&results, &partitioned, &partitioned.field_order);
         }
-        let made_of = if step.window.is_some() { MadeOf::Windows } else { MadeOf::Groups };
-        let results = Stream { rows: emits_updates, made_of, key, has_source: false, ..results };
-        let results = if emits_updates { self.refilling(results) } else { results };
+
+        // A result that is updated is a row, and a final result is an event.
+        let row_origin = if step.window.is_some() { RowOrigin::Windows } else { RowOrigin::Groups };
+        let results = Stream { rows: emits_updates, row_origin, key, has_source: false, ..results };
+        let results = if emits_updates { self.mark_backfill_source(results) } else { results };
         Ok(match step.window {
-            Some(_) if emits_updates => Stream { key: format!("{}@window", results.key), placed_by: None, ..results },
+            // The key of a windowed row includes its window, so the partition no longer follows from the key.
+            Some(_) if emits_updates => {
+                Stream { key: format!("{}@window", results.key), partitioning: None, ..results }
+            }
             _ => results,
         })
     }
@@ -100,10 +118,11 @@ impl Builder<'_> {
         Ok(Window::Fixed(Grid::new(size, every, grace, zone)))
     }
 
-    fn fields(&self, step: &definition::Aggregate, input: &Scope) -> Result<Fields> {
+    fn fields(&self, step: &definition::Aggregate, input: &Scope) -> Result<CompiledFields> {
+        // The arguments of a call see the input record. The rest of a field's expression sees the key and the window.
         let result = self.scope.with([Binding::Key]).with(step.window.iter().flat_map(|_| Binding::WINDOW));
         let result = result.with_binary_keys(input.has_binary_keys());
-        let mut fields = Fields::default();
+        let mut fields = CompiledFields::default();
         for field in &step.fields {
             let refuse = |offset, message| self.definition.expression_diagnostic(&field.value, offset, message);
             let (expr, calls) = Expr::compile_aggregate(&field.value.text, input, &result)

@@ -1,30 +1,31 @@
-//! Plans a `call`.
+//! Plans a `call`, which runs a processor written in Rust. It has state only if the step has an `id`.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::Result;
-use super::builder::{Builder, Site};
+use super::planner::{Planner, StepSite};
 use super::stream::Stream;
 use crate::definition::wording::unknown;
 use crate::definition::{self, GroupBy, Json};
 use crate::expr::panic_text;
 use crate::operator::call::{Call, Processor};
 
-impl Builder<'_> {
-    pub fn call(&mut self, input: &Stream, step: &definition::Call, site: &Site) -> Result<Stream> {
+impl Planner<'_> {
+    pub fn call(&mut self, input: &Stream, step: &definition::Call, site: &StepSite) -> Result<Stream> {
         self.expect_events(input, "call", site)?;
         let operator =
             Call::new(step.processor.value.clone(), self.processor(step)?, step.id.is_some(), input.has_binary_keys);
-        let Some(id) = &step.id else { return self.then(input, site, operator) };
-        let keyed = self.group(input, &GroupBy::Key, id, site)?;
-        // What one processor has stored means nothing to another.
+        let Some(id) = &step.id else { return self.append(input, site, operator) };
+        let keyed = self.partition_by_group(input, &GroupBy::Key, id, site)?;
+        // The signature names the processor, because one processor cannot read the state that another has stored.
         let role = keyed.role(id, &format!("call {}", step.processor), String::new(), true);
         let events = self.add_in_order(&keyed.stream, site, role, operator)?;
-        self.note_field_order(&events, &keyed.stream, &keyed.order);
+        self.mark_key_migration(&events, &keyed.stream, &keyed.order);
         Ok(Stream { has_source: false, ..events })
     }
 
+    /// Makes the step's processor. That runs the user's code, so a panic rejects the topology instead of unwinding.
     fn processor(&self, step: &definition::Call) -> Result<Arc<dyn Processor>> {
         let (name, known) = (&step.processor, &self.extensions.processors);
         let message = match known.get(name.as_str()) {

@@ -1,19 +1,22 @@
-//! Finds the steps that keep state from another's rows, so that it can fill a new one.
+//! Finds the stateful steps that consume the rows of a table or an aggregate.
+//!
+//! When an edit adds such a step, the node that stores the rows backfills it. The rows must go only down the path to
+//! the new step, or the other steps would see them twice. So each consumer comes with its path.
 
 use petgraph::graph::NodeIndex;
 use petgraph::visit::EdgeRef;
 
 use super::Target;
-use super::builder::{Drafts, Link, Role};
+use super::planner::{Edge, LogicalGraph, NodeRole};
 use crate::operator::{Consumer, NodeId};
 use anabranch_types::digest_of;
 
-/// The consumers of the rows that `holder` holds, if any. `id` gives a node's position in its stage.
-pub fn of(graph: &Drafts, holder: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<Consumer> {
-    match graph[holder].refills {
+/// The consumers of the rows that `holder` stores, if it stores any. `id` gives a node's position in its stage.
+pub fn of(graph: &LogicalGraph, holder: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<Consumer> {
+    match graph[holder].backfill_outlet {
         None => Vec::new(),
         Some(outlet) if outlet == holder => after(graph, outlet, id),
-        // The links are those of another stage.
+        // The rows emerge in another stage, whose paths this node cannot open or close.
         Some(outlet) => {
             let remote = |consumer: Consumer| Consumer { path: Vec::new(), forks: Vec::new(), ..consumer };
             after(graph, outlet, id).into_iter().map(remote).collect()
@@ -21,31 +24,32 @@ pub fn of(graph: &Drafts, holder: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -
     }
 }
 
-fn after(graph: &Drafts, outlet: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<Consumer> {
-    let links = |from: NodeIndex| {
-        let delivers = graph.edges(from).filter(|link| matches!(link.weight(), Link::Local(_) | Link::Side(Some(_))));
-        delivers.map(move |link| (from, link.target()))
+/// Searches depth first from `outlet`, and ends each path at the first state that it reaches.
+fn after(graph: &LogicalGraph, outlet: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<Consumer> {
+    let edges = |from: NodeIndex| {
+        let delivers = graph.edges(from).filter(|edge| matches!(edge.weight(), Edge::Local(_) | Edge::Side(Some(_))));
+        delivers.map(move |edge| (from, edge.target()))
     };
     let ids = |(from, to)| (id(from), id(to));
     // Rows are never merged, so the stateless steps after them are a tree.
-    let (mut consumers, mut paths) = (Vec::new(), links(outlet).map(|link| vec![link]).collect::<Vec<_>>());
+    let (mut consumers, mut paths) = (Vec::new(), edges(outlet).map(|edge| vec![edge]).collect::<Vec<_>>());
     while let Some(path) = paths.pop() {
         let (_, node) = path[path.len() - 1];
         if let Some(digest) = state_at(graph, node) {
-            let forks = path.iter().flat_map(|(from, _)| links(*from)).map(ids).collect();
+            let forks = path.iter().flat_map(|(from, _)| edges(*from)).map(ids).collect();
             consumers.push(Consumer { digest, path: path.into_iter().map(ids).collect(), forks });
-        } else if graph[node].gives_rows {
-            paths.extend(links(node).map(|link| [&path[..], &[link]].concat()));
+        } else if graph[node].emits_rows {
+            paths.extend(edges(node).map(|edge| [&path[..], &[edge]].concat()));
         }
     }
     consumers
 }
 
-/// A digest of the state that `node` keeps or, if it sends its records away, of the first that they reach.
-fn state_at(graph: &Drafts, node: NodeIndex) -> Option<u64> {
+/// Identifies the state that `node` owns. For a repartition, it is the first state on the receiving side.
+fn state_at(graph: &LogicalGraph, node: NodeIndex) -> Option<u64> {
     match &graph[node].role {
-        Role::Stateful { id, signature, .. } => Some(digest_of(&(id, signature))),
-        Role::Writer(Target::Repartition(_)) | Role::Receiver(..) => {
+        NodeRole::Stateful { id, signature, .. } => Some(digest_of(&(id, signature))),
+        NodeRole::Writer(Target::Repartition(_)) | NodeRole::Receiver(..) => {
             graph.neighbors(node).filter_map(|next| state_at(graph, next)).min()
         }
         _ => None,

@@ -1,6 +1,7 @@
-//! The texts that say what a step's state depends on, for its signature and for the check of edits.
+//! The texts that describe what a step's state depends on: its key, its window and what it accumulates.
 //!
-//! They are published in the catalog, and those of a signature go into the layout's digest. So their wording is frozen.
+//! An edit keeps state only where these texts stay the same. They are published in the catalog, and those in a state
+//! signature go into the layout's digest. So their wording must never change.
 
 use std::fmt::Write;
 
@@ -11,7 +12,7 @@ use crate::expr::{AggregateCall, Binding, Expr};
 use crate::operator::aggregate::Grouping;
 use anabranch_types::Accumulated;
 
-/// Describes the key that `expr` makes from records with the key `input_key`, for a state signature.
+/// Describes the key that `expr` computes. `input_key` describes the key of the records that `expr` reads.
 pub fn describe_key(expr: &Expr, input_key: &str) -> String {
     let mut text = expr.canonical().to_owned();
     if text == "key" {
@@ -28,7 +29,7 @@ pub fn describe_grouping(grouping: &Grouping, input_key: &str) -> String {
         (Some(expr), _) => describe_key(expr, input_key),
         (None, Grouping::Fields(fields)) => {
             let fields = fields.iter().map(|(name, expr)| format!("{name}: {}", describe_key(expr, input_key)));
-            shorten(format!("{{{}}}", fields.collect::<Vec<_>>().join(", ")))
+            digest_if_long(format!("{{{}}}", fields.collect::<Vec<_>>().join(", ")))
         }
         (None, _) => input_key.to_owned(),
     }
@@ -50,13 +51,15 @@ pub fn describe_call(call: &AggregateCall) -> Accumulated {
     Accumulated { function: call.function.to_string(), arguments: publishable(arguments.join(", "), &call.args) }
 }
 
-/// `text`, which is made from `exprs`, or its digest: it holds the values of their variables, which may be secrets.
+/// Makes `text`, which describes `exprs`, safe for the catalog. If the expressions read variables, the text contains
+/// their values, which may be secrets, so only its digest is returned.
 fn publishable(text: String, exprs: &[Expr]) -> String {
-    if exprs.iter().any(Expr::reads_vars) { digest(&text) } else { shorten(text) }
+    if exprs.iter().any(Expr::reads_vars) { digest(&text) } else { digest_if_long(text) }
 }
 
-/// A description goes into the catalog, and into the descriptions that build on it.
-pub fn shorten(description: String) -> String {
+/// Replaces a long description with its digest. Descriptions embed one another, and would otherwise grow with each
+/// step.
+pub fn digest_if_long(description: String) -> String {
     const MAX_BYTES: usize = 200;
     if description.len() > MAX_BYTES { digest(&description) } else { description }
 }

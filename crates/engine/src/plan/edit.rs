@@ -1,4 +1,6 @@
-//! What an edit does to a topology's state. The same answer is shown beforehand and decides the edit itself.
+//! Works out what an edit does to a topology's state: which steps keep theirs, and whether the edit is refused.
+//!
+//! The preview of an edit and the edit itself both use [`EditPlan::of`], so they cannot disagree.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -65,7 +67,7 @@ pub enum Fate {
     Unknown,
 }
 
-/// What is stored under a name before an edit.
+/// The topology as it is before an edit, which the new plan is compared with.
 pub struct Baseline<'a> {
     pub old: SizedLayout<'a>,
     pub description: Option<&'a Description>,
@@ -73,7 +75,7 @@ pub struct Baseline<'a> {
     pub new_sizing: &'a Sizing,
 }
 
-type Fields = BTreeMap<String, Vec<Accumulated>>;
+type AccumulatorsByField = BTreeMap<String, Vec<Accumulated>>;
 
 impl Topology {
     /// What replacing `old` with this definition would do, if their topics keep their partition counts.
@@ -97,10 +99,13 @@ impl Topology {
 }
 
 impl EditPlan {
-    /// With no baseline, nothing is stored under the name.
+    /// Compares `new` with `baseline`, which is `None` if no topology of this name is stored.
     #[doc(hidden)]
     pub fn of(baseline: Option<Baseline<'_>>, new: &Plan) -> Self {
         let mut edit = Self::named(new);
+
+        // Every step starts as new. For a step that the old layout has too, the layouts decide whether its whole state
+        // is lost. If it is not, an aggregate may still lose or change single fields.
         let mut fates: BTreeMap<&Name, _> = new.layout().steps().map(|step| (step, (Fate::New, None))).collect();
         if let Some(Baseline { old, description, new_sizing }) = baseline {
             let mut diff = old.diff(SizedLayout { layout: new.layout(), sizing: new_sizing });
@@ -120,13 +125,14 @@ impl EditPlan {
         edit.steps =
             fates.into_iter().map(|(id, (fate, reason))| StepPlan { id: id.to_string(), fate, reason }).collect();
 
-        let told = |fate| {
+        // Losing state refuses the edit, unless the new definition allows that.
+        let describe_steps = |fate| {
             let steps = edit.steps.iter().filter(move |step| step.fate == fate);
             steps
                 .map(|step| format!("`{}` ({})", step.id, step.reason.as_deref().unwrap_or_default()))
                 .collect::<Vec<_>>()
         };
-        let (changed, lost) = (told(Fate::Changed), told(Fate::Lost));
+        let (changed, lost) = (describe_steps(Fate::Changed), describe_steps(Fate::Lost));
         edit.warnings.extend(changed.iter().map(|step| format!("keeps the state of {step}")));
         if new.allows_state_loss() {
             edit.warnings.extend(lost.iter().map(|step| format!("discards the state of {step}")));
@@ -140,21 +146,26 @@ impl EditPlan {
         edit
     }
 
-    /// For an earlier layout that reaches an instance late. It parks, and changes nothing.
+    /// The result for a file that reaches an instance after the cluster has moved on from its layout. It changes
+    /// nothing.
     #[doc(hidden)]
     pub fn outdated(new: &Plan) -> Self {
         let warning = "the cluster has moved on from this layout, so here the topology is `outdated`".to_owned();
         Self { warnings: vec![warning], ..Self::named(new) }
     }
 
+    /// An empty result with only the name and the digests of `new`.
     fn named(new: &Plan) -> Self {
         let (revision, layout) = (new.revision().to_string(), new.layout_id().to_string());
         Self { name: new.name().to_string(), revision, layout, ..Self::default() }
     }
 }
 
-/// An accumulator belongs to its field and its function.
-fn fate_of_fields(old: &Fields, new: &Fields) -> (Fate, Option<String>) {
+/// Compares the fields of an aggregate before and after an edit.
+///
+/// An accumulator is identified by its field and its function, not by its argument. So a new argument keeps the
+/// accumulator, and a new function loses it.
+fn fate_of_fields(old: &AccumulatorsByField, new: &AccumulatorsByField) -> (Fate, Option<String>) {
     let (mut lost, mut changed) = (Vec::new(), Vec::new());
     let functions = |calls: &[Accumulated]| calls.iter().map(|call| call.function.clone()).collect::<Vec<_>>();
     for (field, calls) in new {

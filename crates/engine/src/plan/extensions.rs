@@ -60,9 +60,10 @@ impl Extensions {
         let factory = move |with: Option<&str>| {
             let with = match with {
                 Some(json) => serde_json::from_str(json),
+                // `null` suits `()` and `Option`. `{}` suits a struct whose fields all have defaults.
                 None => serde_json::from_str("null").or_else(|_| serde_json::from_str("{}")),
             };
-            let with = with.map_err(|error| format!("in `with`: {}", without_place(&error)))?;
+            let with = with.map_err(|error| format!("in `with`: {}", without_position(&error)))?;
             Ok(Arc::new(make(with)?) as Arc<dyn Processor>)
         };
         Arc::make_mut(&mut self.processors).insert(name.into(), Arc::new(factory));
@@ -77,8 +78,8 @@ impl fmt::Debug for Extensions {
     }
 }
 
-/// A place in JSON that the user never saw would only mislead.
-fn without_place(error: &serde_json::Error) -> String {
+/// The error without its line and column, which refer to JSON that the user never saw.
+fn without_position(error: &serde_json::Error) -> String {
     let place = format!(" at line {} column {}", error.line(), error.column());
     error.to_string().trim_end_matches(&place).to_owned()
 }
@@ -107,7 +108,7 @@ macro_rules! callable {
             const ARITY: usize = $arity;
 
             fn call_with_json(&self, arguments: &[u8]) -> Result<Vec<u8>, Error> {
-                let arguments: ($($argument,)+) = serde_json::from_slice(arguments).map_err(|error| without_place(&error))?;
+                let arguments: ($($argument,)+) = serde_json::from_slice(arguments).map_err(|error| without_position(&error))?;
                 Ok(serde_json::to_vec(&self($(arguments.$at),+)?)?)
             }
         }

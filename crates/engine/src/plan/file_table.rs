@@ -1,4 +1,6 @@
-//! Reads a table from a `file` into the plan. Whatever is wrong with a row is a mistake at load.
+//! Loads a table from a `file` into the plan, so that a bad row rejects the topology instead of failing a task.
+//!
+//! Plans that load the same file in the same way share one copy of its rows.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::builder::Builder;
+use super::planner::Planner;
 use super::table::Shared;
 use super::{Result, files};
 use crate::definition::wording::advice;
@@ -21,16 +23,17 @@ use crate::record::Value;
 use anabranch_types::batch::{WireHeaders, WireRecord};
 use anabranch_types::{Offset, digest_of};
 
-/// A packed file can hold far more than its size.
+/// Limits the rows after decompression, since a small compressed file can expand without bound.
 const MAX_UNPACKED_BYTES: usize = 128 << 20;
 
 /// A table, and the warnings that reading it gave.
-type Loaded = (Weak<FileTable>, Vec<String>);
+type CachedTable = (Weak<FileTable>, Vec<String>);
 
-/// The tables that some plan of this process holds, by digest.
-static LOADED: Mutex<BTreeMap<u64, Loaded>> = Mutex::new(BTreeMap::new());
+/// The tables that the plans of this process hold, by digest. The references are weak, so a table is freed with its
+/// last plan.
+static TABLE_CACHE: Mutex<BTreeMap<u64, CachedTable>> = Mutex::new(BTreeMap::new());
 
-impl Builder<'_> {
+impl Planner<'_> {
     pub fn file_table(&mut self, table: &Source, path: &Path) -> Result<()> {
         let at = &table.origin.at;
         if matches!(table.kind, SourceKind::Table { ttl: Some(_), .. }) {
@@ -41,7 +44,7 @@ impl Builder<'_> {
         }
         let content = files::content(self.definition, path).map_err(|message| self.error(at, message))?;
         let name = path.display().to_string();
-        // That is what an export leaves when it fails.
+        // A failed export leaves an empty file, which must not silently empty the table.
         if content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content).trim_ascii().is_empty() {
             let advice = "a table with no rows is a header alone, or `[]` in a .json file";
             return Err(self.error(at, format!("{name} is empty; {advice}")));
@@ -49,17 +52,18 @@ impl Builder<'_> {
         let (options, rows) = self.file_readers(table, &name)?;
         let order = rows.spec.key.as_ref().map_or(FieldOrder::AsGiven, |key| key.order.clone());
         let digest = digest(table, &rows.spec, &name, content);
-        // A digest does not cover what a Rust function does.
+        // The digest does not cover what a Rust function does, so a table that may call one is never shared.
         let calls_rust = |expr: &Expr| self.extensions.functions.keys().any(|name| expr.canonical().contains(name));
         let is_shared = !expressions(&rows.spec).any(calls_rust);
 
-        let known = LOADED.lock().get(&digest).and_then(|(table, warnings)| Some((table.upgrade()?, warnings.clone())));
+        let known =
+            TABLE_CACHE.lock().get(&digest).and_then(|(table, warnings)| Some((table.upgrade()?, warnings.clone())));
         let (loaded, warnings) = match known.filter(|_| is_shared) {
             Some(known) => known,
             None => load(&name, content, &options, rows, digest).map_err(|message| self.error(at, message))?,
         };
         if is_shared {
-            let mut all = LOADED.lock();
+            let mut all = TABLE_CACHE.lock();
             all.retain(|_, (table, _)| table.strong_count() > 0);
             all.insert(digest, (Arc::downgrade(&loaded), warnings.clone()));
         }
@@ -68,7 +72,7 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// How to cut the file into records, and how to make rows of those.
+    /// Returns the options that split the file into records, and the reader that turns those records into rows.
     fn file_readers(&self, table: &Source, name: &str) -> Result<(ReadOptions, RowReader)> {
         let given = &table.file_options;
         let encoding =
@@ -103,6 +107,8 @@ impl Builder<'_> {
                 return Err(self.error(&table.format.at, message));
             }
         };
+
+        // Options such as `delimiter` only apply to CSV, so they either select that format or are a mistake.
         match options.format.or(FileFormat::of_file(name)) {
             _ if !given.has_any_for_cells() => {}
             Some(FileFormat::Csv | FileFormat::Tsv) => {}
@@ -122,14 +128,14 @@ fn expressions(spec: &SourceSpec) -> impl Iterator<Item = &Expr> {
     spec.key.iter().map(|key| &key.expr).chain(&spec.time)
 }
 
-/// Of all that the rows depend on. The table's own name is not among that.
+/// A digest of everything that the rows depend on. The table's name is left out, since it changes no row.
 fn digest(table: &Source, spec: &SourceSpec, name: &str, content: &[u8]) -> u64 {
     let expressions: Vec<_> = expressions(spec).map(Expr::canonical).collect();
     let options = (&table.kind, &table.format, &table.file_options, table.time_unit);
     digest_of(&(options, expressions, name, &Sha256::digest(content)[..]))
 }
 
-/// Gives the table and its warnings.
+/// Reads every row of the file. Returns the table and the reader's warnings.
 fn load(
     name: &str,
     content: &[u8],
@@ -161,7 +167,7 @@ fn load(
     Ok((Arc::new(table.finish()), reader.take_warnings().iter().map(ToString::to_string).collect()))
 }
 
-/// Suggests one of the columns of `row`, if `error` is about a name that it lacks.
+/// Suggests a similar column of `row`, if `error` is about a column that the row does not have.
 fn column_hint(error: &str, row: Option<&[u8]>, spec: &SourceSpec) -> String {
     let Some(Ok(Value::Map(row))) = row.map(json::parse) else { return String::new() };
     let mut wanted = expressions(spec).flat_map(|expr| expr.reads().fields());

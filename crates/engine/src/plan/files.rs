@@ -8,11 +8,12 @@ use bytes::Bytes;
 use super::{Result, codec, key_codec};
 use crate::definition::{Definition, Document, Origin};
 
-/// Gives the content for a path as the topology writes it, or the cause, with no path in it.
+/// Reads a file, given its path as the topology writes it. The error is only the cause: the caller adds the path.
 pub type Read<'a> = &'a mut dyn FnMut(&Path) -> std::result::Result<Bytes, String>;
 
-/// Reads all that `definition` refers to. It asks for every file even after one has failed, so that a caller learns
-/// which to watch.
+/// Reads every file that `definition` refers to, and returns the first mistake if there is one.
+///
+/// It goes on asking for files after one has failed, so that the caller learns all the files that it must watch.
 pub fn read_files(definition: &Definition, read: Read<'_>) -> Result<BTreeMap<PathBuf, Bytes>> {
     let (mut files, mut mistakes) = (BTreeMap::<PathBuf, Bytes>::new(), Vec::new());
     let mut take = |path: &Path| {
@@ -45,7 +46,7 @@ pub fn content<'a>(definition: &'a Definition, path: &Path) -> std::result::Resu
     definition.files.get(path).ok_or_else(|| format!("`{}` was not read with the topology", path.display()))
 }
 
-/// A schema's file may have any encoding that a topology's may.
+/// Decodes a schema file, which may be in any character encoding that a topology file may be in.
 pub fn text_of(path: &Path, bytes: &[u8]) -> std::result::Result<String, String> {
     let document = Document::from_bytes(path.display().to_string(), bytes).map_err(|mistake| mistake.to_string())?;
     Ok(document.text)

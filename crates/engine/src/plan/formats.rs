@@ -1,9 +1,9 @@
-//! From the formats that a definition names to their codecs.
+//! Makes the codecs for the formats that a definition names, and loads their schema files.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use super::builder::Builder;
+use super::planner::Planner;
 use super::{Result, files};
 use crate::definition::{self, Format, Located};
 use crate::format::{self, Codec, Csv, Framed, KeyFormat, Local, Origin, Schemas};
@@ -12,15 +12,15 @@ use crate::record::SchemaKind;
 /// Gives the text of a schema file, or a message that names it.
 pub type ReadFile<'a> = &'a mut dyn FnMut(&Path) -> std::result::Result<String, String>;
 
-/// How a topic's records are written.
+/// How the keys and the values of a topic are encoded.
 #[derive(Clone, Debug)]
-pub struct Encoding {
+pub struct TopicEncoding {
     pub key: KeyFormat,
     pub value: Arc<dyn Codec>,
 }
 
-impl Encoding {
-    /// The same formats, with `schemas` at hand for the records of `topic`.
+impl TopicEncoding {
+    /// A copy that takes the registry's schemas from `schemas`, for the records of `topic`.
     pub fn bound(&self, schemas: &Schemas, topic: &str) -> Self {
         let mut bound = self.clone();
         bound.key.bind(schemas, topic);
@@ -29,22 +29,23 @@ impl Encoding {
     }
 }
 
-impl Builder<'_> {
-    /// Records that are never in a topic have no use for the registry, so without `has_topic` it is left out.
+impl Planner<'_> {
+    /// `has_topic` is false for generators and files. Their records are never in a topic, so they use no registry.
     pub fn encoding(
         &self,
         key: &Located<definition::KeyFormat>,
         value: &Located<Format>,
         has_topic: bool,
-    ) -> Result<Encoding> {
+    ) -> Result<TopicEncoding> {
         let read = &mut |path: &Path| files::text_of(path, files::content(self.definition, path)?);
-        Ok(Encoding {
+        Ok(TopicEncoding {
             key: key_codec(key, has_topic, read).map_err(|message| self.error(&key.at, message))?,
             value: codec(value, has_topic, read).map_err(|message| self.error(&value.at, message))?,
         })
     }
 }
 
+/// The codec for a `key_format`. The other arguments are as for [`codec`].
 pub fn key_codec(
     format: &definition::KeyFormat,
     has_topic: bool,
@@ -58,6 +59,7 @@ pub fn key_codec(
     })
 }
 
+/// The codec for a `format`. With `has_topic`, Avro and Protobuf use the Schema Registry's framing.
 pub fn codec(format: &Format, has_topic: bool, read: ReadFile<'_>) -> std::result::Result<Arc<dyn Codec>, String> {
     let (kind, path, message) = match format {
         Format::Json => return Ok(Arc::new(format::Json)),
@@ -73,11 +75,12 @@ pub fn codec(format: &Format, has_topic: bool, read: ReadFile<'_>) -> std::resul
         (Some(local), true) => Arc::new(Framed::new(Origin::Local(Arc::new(local)))),
         (Some(local), false) => Arc::new(local),
         (None, true) => Arc::new(Framed::new(Origin::Registry { kind: Some(kind), message })),
+        // With neither a schema file nor a registry there is no schema, so the records are held as JSON.
         (None, false) => Arc::new(format::Json),
     })
 }
 
-/// An import is looked for beside the schema, and then in each folder above it that `path` names.
+/// Loads a schema file. Its imports are looked for beside it, and then in each folder above it that `path` names.
 fn load(
     kind: SchemaKind,
     path: &Path,

@@ -1,4 +1,6 @@
-//! A topology as people draw it: the sources, steps and outputs of its file.
+//! The graph that is shown to users: the sources, steps and outputs of a topology, as its file has them.
+//!
+//! It is drawn from the definition, so it omits the operators that the planner adds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -6,7 +8,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::order::{self, Part};
+use super::dependencies::{self, SourceOrFlow};
 use super::{Result, Topology};
 use crate::definition::{At, Definition, Destination, Flow, Origin, Shape, Source, SourceKind, StepKind, WindowKind};
 use anabranch_types::{Input, Layout, Millis, Name};
@@ -62,7 +64,7 @@ pub struct GraphEdge {
 }
 
 impl Graph {
-    /// What can be tapped.
+    /// The names that can be tapped: flows, sources, tables and steps.
     #[doc(hidden)]
     pub fn points(&self) -> impl Iterator<Item = &str> {
         let nodes = self.nodes.iter().filter(|node| !node.kind.starts_with("topic"));
@@ -76,38 +78,38 @@ impl Topology {
         let definition = self.definition()?;
         let graph =
             Graph { flows: definition.flows.iter().map(|flow| flow.name.to_string()).collect(), ..Graph::default() };
-        let mut drawing =
-            Drawing { definition: &definition, layout: self.plan().layout(), graph, ends: BTreeMap::new() };
-        for part in order::sort(&definition)? {
+        let mut builder =
+            GraphBuilder { definition: &definition, layout: self.plan().layout(), graph, ends: BTreeMap::new() };
+        for part in dependencies::sort(&definition)? {
             match part {
-                Part::Source(source) => drawing.source(source),
-                Part::Flow(flow) => drawing.flow(flow),
+                SourceOrFlow::Source(source) => builder.source(source),
+                SourceOrFlow::Flow(flow) => builder.flow(flow),
             }
         }
-        Ok(drawing.graph)
+        Ok(builder.graph)
     }
 }
 
-/// What messages, taps and metrics call the step at `position`, from 1, of its flow.
+/// The name of a step in messages, taps and metrics: its id, or else its kind and its `position`, counted from 1.
 pub(super) fn step_name(kind: &StepKind, position: usize) -> String {
     kind.id().map_or_else(|| format!("{} #{position}", kind.name()), ToString::to_string)
 }
 
-struct Drawing<'a> {
+struct GraphBuilder<'a> {
     definition: &'a Definition,
     layout: &'a Layout,
     graph: Graph,
-    /// The nodes whose records each source and flow carries.
+    /// For each source and flow, the nodes that produce its output. A flow with no steps has those of its inputs.
     ends: BTreeMap<Name, BTreeSet<String>>,
 }
 
-impl Drawing<'_> {
+impl GraphBuilder<'_> {
     fn source(&mut self, source: &Source) {
         let (id, is_table) = (source.name.to_string(), matches!(source.kind, SourceKind::Table { .. }));
         let detail = match &source.origin.value {
-            Origin::Topics(topics) => list(topics.iter().map(|topic| self.public(topic.as_str()))),
+            Origin::Topics(topics) => list(topics.iter().map(|topic| self.redacted(topic.as_str()))),
             Origin::Generate(generator) => format!("made every {}", self.duration(generator.every)),
-            Origin::File(path) => self.public(&path.to_string_lossy()),
+            Origin::File(path) => self.redacted(&path.to_string_lossy()),
         };
         let kind = if is_table { "table" } else { "source" };
         let node = GraphNode {
@@ -146,7 +148,7 @@ impl Drawing<'_> {
         for (position, sink) in (1..).zip(&flow.to) {
             let output = match &sink.destination {
                 Destination::Topic { topic, .. } => {
-                    let topic = self.public(topic.as_str());
+                    let topic = self.redacted(topic.as_str());
                     let output = node(&format!("topic {topic}"), "topic", sink.format.name().to_owned(), sink.at);
                     GraphNode { name: Some(topic), ..output }
                 }
@@ -183,10 +185,10 @@ impl Drawing<'_> {
                 Shape::Map(fields) => list(fields.iter().map(|field| &field.name)),
             },
             StepKind::Set(fields) => list(fields.iter().map(|field| &field.name)),
-            StepKind::Drop(fields) => list(fields.iter().map(|field| self.public(&field.to_string()))),
+            StepKind::Drop(fields) => list(fields.iter().map(|field| self.redacted(&field.to_string()))),
             StepKind::SetHeaders(headers) => list(headers.iter().map(|header| &header.name)),
             StepKind::Changes => "rows to events".to_owned(),
-            StepKind::Call(call) => self.public(call.processor.as_str()),
+            StepKind::Call(call) => self.redacted(call.processor.as_str()),
             StepKind::Aggregate(aggregate) => {
                 let window = aggregate.window.as_ref().map(|window| match window.kind {
                     WindowKind::Tumbling { size, .. } => format!("tumbling {}: ", self.duration(size)),
@@ -199,18 +201,21 @@ impl Drawing<'_> {
             StepKind::Lookup(lookup) => format!("by {}", lookup.key.as_ref().map_or("key", |key| &key.text)),
             StepKind::Join(join) => format!("within {}", self.duration(join.before.max(join.after))),
             StepKind::Dedupe(dedupe) => format!("within {}", self.duration(dedupe.within)),
-            StepKind::Fold(fold) => format!("as {}", self.public(&fold.field)),
+            StepKind::Fold(fold) => format!("as {}", self.redacted(&fold.field)),
         }
     }
 
-    /// `text` as the file wrote it, if it came from an override.
-    fn public(&self, text: &str) -> String {
+    /// `text`, made safe to show. If it came from an override, which may be a secret, this is what the file has
+    /// instead.
+    fn redacted(&self, text: &str) -> String {
+        // Diagnostics already hide overrides in what they quote, so pass the text through one.
         let quoted = crate::definition::wording::quote(text);
         let hidden = self.definition.diagnostic(&At::START, &quoted).message;
         if hidden == quoted { text.to_owned() } else { hidden.trim_matches('`').to_owned() }
     }
 
-    /// A duration keeps no trace of its text, so any override may be behind it.
+    /// Formats a duration. A parsed duration does not show whether it came from an override, so all durations are
+    /// hidden if any variable is overridden.
     fn duration(&self, millis: Millis) -> String {
         if self.definition.vars.values().any(|variable| variable.overridden) {
             return "..".to_owned();

@@ -1,9 +1,10 @@
-//! Plans `dedupe` and `fold`, and what every step that keeps whole events by key needs before it.
+//! Plans `dedupe` and `fold`. It also has what they share with `call` and `join`: partitioning events by a step's key,
+//! and putting them in event-time order.
 
 use super::Result;
-use super::builder::{Builder, Role, Site};
 use super::describe::describe_grouping;
-use super::stream::{Lineage, Stream};
+use super::planner::{NodeRole, Planner, StepSite};
+use super::stream::{Stream, WatermarkOrigin};
 use crate::definition::{self, GroupBy};
 use crate::expr::{Binding, Shape};
 use crate::operator::aggregate::Grouping;
@@ -11,37 +12,40 @@ use crate::operator::{Dedupe, FieldOrder, Fold, FoldSpec, Operator, Port, Rekey,
 use crate::record::Value;
 use anabranch_types::{Name, StateSignature};
 
-/// A stream that is placed by a step's key.
-pub struct Keyed {
+/// A stream that is partitioned by the key of the step that it is about to enter.
+pub struct KeyedStream {
     pub stream: Stream,
-    /// How the step's key comes about, for its signature.
+    /// Describes the step's key, for its state signature.
     pub keyed_by: String,
-    /// The step's key is the events' own.
+    /// Whether the step's key is the key that the events already had.
     pub is_own_key: bool,
-    /// Of the step's key.
+    /// The order of the fields in the step's key, if that is an object.
     pub order: FieldOrder,
 }
 
-impl Keyed {
-    pub fn role(&self, id: &Name, kind: &str, window: String, uses_time: bool) -> Role {
-        let (keyed_by, partitioned_by) = (self.keyed_by.clone(), self.stream.placement_of_events());
+impl KeyedStream {
+    /// The role of a stateful step that reads this stream.
+    pub fn role(&self, id: &Name, kind: &str, window: String, uses_time: bool) -> NodeRole {
+        let (keyed_by, partitioned_by) = (self.keyed_by.clone(), self.stream.describe_event_partitioning());
         let signature = StateSignature { kind: kind.into(), keyed_by, partitioned_by, window };
-        Role::Stateful { id: id.clone(), signature, uses_time }
+        NodeRole::Stateful { id: id.clone(), signature, uses_time }
     }
 }
 
-impl Builder<'_> {
-    pub fn dedupe(&mut self, input: &Stream, step: &definition::Dedupe, site: &Site) -> Result<Stream> {
+impl Planner<'_> {
+    pub fn dedupe(&mut self, input: &Stream, step: &definition::Dedupe, site: &StepSite) -> Result<Stream> {
         self.expect_events(input, "dedupe", site)?;
-        let keyed = self.group(input, &step.by, &step.id, site)?;
+        let keyed = self.partition_by_group(input, &step.by, &step.id, site)?;
         let role = keyed.role(&step.id, "dedupe", format!("within {}ms", step.within), true);
-        self.pass_keyed(&keyed, site, role, Dedupe::new(step.within))
+        self.add_key_preserving(&keyed, site, role, Dedupe::new(step.within))
     }
 
-    pub fn fold(&mut self, input: &Stream, step: &definition::Fold, site: &Site) -> Result<Stream> {
+    pub fn fold(&mut self, input: &Stream, step: &definition::Fold, site: &StepSite) -> Result<Stream> {
         self.expect_events(input, "fold", site)?;
-        let keyed = self.group(input, &step.by, &step.id, site)?;
+        let keyed = self.partition_by_group(input, &step.by, &step.id, site)?;
         let event = self.scope_of(&keyed.stream);
+
+        // A timeout has no event, so `on_timeout` sees only the key and the state.
         let timed_out = self.scope.with([Binding::Key, Binding::State]).with_binary_keys(input.has_binary_keys);
         let spec = FoldSpec {
             start: self.shape(&step.start, &event)?,
@@ -52,74 +56,83 @@ impl Builder<'_> {
             on_timeout: step.on_timeout.as_ref().map(|shape| self.shape(shape, &timed_out)).transpose()?,
         };
         let role = keyed.role(&step.id, "fold", String::new(), step.timeout.is_some());
-        let events = self.pass_keyed(&keyed, site, role, Fold::new(spec))?;
+        let events = self.add_key_preserving(&keyed, site, role, Fold::new(spec))?;
         Ok(if step.on_timeout.is_some() {
-            Stream { has_source: false, lineage: Lineage::Mixed, ..events }
+            Stream { has_source: false, lineage: WatermarkOrigin::Mixed, ..events }
         } else {
             events
         })
     }
 
-    /// Places `input` by the groups of the step `id`.
-    pub fn group(&mut self, input: &Stream, by: &GroupBy, id: &Name, site: &Site) -> Result<Keyed> {
+    /// Partitions `input` by the `by` of the step `id`.
+    pub fn partition_by_group(
+        &mut self,
+        input: &Stream,
+        by: &GroupBy,
+        id: &Name,
+        site: &StepSite,
+    ) -> Result<KeyedStream> {
         let grouping = self.grouping(by, &self.scope_of(input))?;
         let order = grouping.order(&input.field_order);
-        self.place(input, (grouping, order), false, (id, Port::default()), site)
+        self.partition_by_key(input, (grouping, order), false, (id, Port::default()), site)
     }
 
-    /// Places `input` by a key, through one port of a step's repartition topic unless it is placed so already.
-    pub fn place(
+    /// Partitions `input` by a key, through one port of the repartition topic of the step `id`. Adds nothing if `input`
+    /// is already partitioned by that key.
+    pub fn partition_by_key(
         &mut self,
         input: &Stream,
         (grouping, order): (Grouping, FieldOrder),
         allows_null: bool,
         (id, port): (&Name, Port),
-        site: &Site,
-    ) -> Result<Keyed> {
+        site: &StepSite,
+    ) -> Result<KeyedStream> {
         let (keyed_by, is_own_key) = (describe_grouping(&grouping, &input.key), grouping.is_own_key());
         if is_own_key {
-            self.order_own_keys(input, &order);
+            self.sort_key_fields(input, &order);
         }
-        if is_own_key && input.placed_by.is_some() {
-            return Ok(Keyed { stream: input.clone(), keyed_by, is_own_key, order });
+        if is_own_key && input.partitioning.is_some() {
+            return Ok(KeyedStream { stream: input.clone(), keyed_by, is_own_key, order });
         }
         let rekey = Rekey::new(key_shape(grouping).filter(|_| !is_own_key), order.clone(), allows_null);
-        let rekeyed = self.then(input, site, rekey)?;
-        Ok(Keyed { stream: self.repartition(&rekeyed, site, id, port)?, keyed_by, is_own_key, order })
+        let rekeyed = self.append(input, site, rekey)?;
+        Ok(KeyedStream { stream: self.repartition(&rekeyed, site, id, port)?, keyed_by, is_own_key, order })
     }
 
-    /// Adds a stateful step that takes `input` in event-time order.
+    /// Adds a stateful step that takes `input` in event-time order, with a reorder buffer in front of it.
     pub fn add_in_order(
         &mut self,
         input: &Stream,
-        site: &Site,
-        role: Role,
+        site: &StepSite,
+        role: NodeRole,
         step: impl Operator + 'static,
     ) -> Result<Stream> {
         let mut merged = input.clone();
-        if let Role::Stateful { id, .. } = &role {
-            merged = self.add(&[(input, Port::default())], site, Role::Reorder(id.clone()), Reorder::default())?;
+        if let NodeRole::Stateful { id, .. } = &role {
+            merged = self.add(&[(input, Port::default())], site, NodeRole::Reorder(id.clone()), Reorder::default())?;
         }
-        // Merged by their watermarks, the records are as those of one partition.
-        self.add(&[(&Stream { lineage: Lineage::Partition, ..merged }, Port::default())], site, role, step)
+        // After the reorder buffer, the records are in one order, as if they came from a single partition.
+        self.add(&[(&Stream { lineage: WatermarkOrigin::Partition, ..merged }, Port::default())], site, role, step)
     }
 
-    /// Adds a step that passes events on under their own keys and watermarks.
-    pub fn pass_keyed(
+    /// Like [`Self::add_in_order`], for a step whose output events keep their original keys and watermarks.
+    pub fn add_key_preserving(
         &mut self,
-        keyed: &Keyed,
-        site: &Site,
-        role: Role,
+        keyed: &KeyedStream,
+        site: &StepSite,
+        role: NodeRole,
         step: impl Operator + 'static,
     ) -> Result<Stream> {
         let events = self.add_in_order(&keyed.stream, site, role, step)?;
-        self.note_field_order(&events, &keyed.stream, &keyed.order);
-        let placed_by = events.placed_by.clone().filter(|_| keyed.is_own_key);
-        Ok(Stream { placed_by, lineage: keyed.stream.lineage, ..events })
+        self.mark_key_migration(&events, &keyed.stream, &keyed.order);
+
+        // The events get their original keys back, so they stay partitioned by key only if the step used those keys.
+        let partitioning = events.partitioning.clone().filter(|_| keyed.is_own_key);
+        Ok(Stream { partitioning, lineage: keyed.stream.lineage, ..events })
     }
 }
 
-/// The shape whose value is the key that an aggregate would give the group.
+/// The shape that computes a group's key, in the same way as an aggregate does. `None` for the existing key.
 fn key_shape(grouping: Grouping) -> Option<Shape> {
     match grouping {
         Grouping::Key => None,

@@ -1,11 +1,21 @@
-//! Plans a `lookup`.
+//! Plans a `lookup`: a join of a flow with a table.
+//!
+//! | The flow carries | The table is | In Kafka Streams | Planned by |
+//! |---|---|---|---|
+//! | events | a file, or global | stream with global table | `lookup` itself, with no state |
+//! | events | partitioned | stream with table | `lookup_events` |
+//! | rows | a file | | `lookup_rows_in_file` |
+//! | rows | partitioned, by the rows' key | table with table | `lookup_rows_by_own_key` |
+//! | rows | partitioned, by another key | foreign-key join | `lookup_rows_by_foreign_key` |
+//!
+//! A global table counts as partitioned for a lookup on rows or at event time, which needs its changes or its history.
 
 use std::sync::Arc;
 
 use super::Result;
-use super::builder::{Builder, Link, Role, Site};
 use super::describe::describe_key;
-use super::stream::{MadeOf, Placer, Stream};
+use super::planner::{Edge, NodeRole, Planner, StepSite};
+use super::stream::{Partitioning, RowOrigin, Stream};
 use super::table::Shared;
 use crate::definition::{KeyFormat, Lookup, LookupKind, LookupTime};
 use crate::operator::lookup::foreign::{Match, Resolve, Subscribe};
@@ -15,18 +25,19 @@ use crate::operator::table::{FileTable, KeyCheck, KeyOrigin};
 use crate::operator::{KeyExpr, Operator, Port};
 use anabranch_types::{Millis, Name, StateSignature};
 
-impl Builder<'_> {
-    pub fn lookup(&mut self, input: &Stream, step: &Lookup, site: &Site) -> Result<Stream> {
+impl Planner<'_> {
+    pub fn lookup(&mut self, input: &Stream, step: &Lookup, site: &StepSite) -> Result<Stream> {
+        // Work out the lookup key. If it is an object, its fields must be in the order that the table's keys have.
         let key = self.optional_expr(step.key.as_ref(), &self.scope_of(input))?;
         let key = key.filter(|expr| expr.canonical() != "key");
         let (order, rows) = match self.shared.get(&step.table.value).cloned() {
             Some(Shared::File(_, order)) => (order, None),
             Some(Shared::Global { changes, .. }) => (changes.field_order.clone(), Some(changes)),
-            None => self.rows_of(step).map(|rows| (rows.field_order.clone(), Some(rows)))?,
+            None => self.table_rows(step).map(|rows| (rows.field_order.clone(), Some(rows)))?,
         };
         let check = rows.map(|rows| self.check_keys(input, &rows, step, key.is_none(), site)).transpose()?.flatten();
         if key.is_none() {
-            self.order_own_keys(input, &order);
+            self.sort_key_fields(input, &order);
         }
         let key = key.map_or(Key::Own, |expr| Key::Computed(KeyExpr { expr, order }));
         let spec = Spec { key, field: step.field.as_str().into(), keeps_misses: step.kind == LookupKind::Left };
@@ -35,145 +46,200 @@ impl Builder<'_> {
             let advice = "a lookup on rows follows both sides, so remove `at`, or put `changes` before it";
             return Err(self.error(&site.at, format!("`event_time` needs events; {advice}")));
         }
+
+        // Only a lookup of events in the latest rows runs the key check itself. The others get a branch that runs it.
         if let Some(check) = check.as_ref().filter(|_| input.rows || history.is_some()) {
             let key = if let Key::Computed(key) = &spec.key { Some(key.clone()) } else { None };
-            self.then(input, site, check.of_records(key))?;
+            self.append(input, site, check.of_records(key))?;
         }
         match (self.shared.get(&step.table.value).cloned(), input.rows, history) {
-            (Some(Shared::File(table, _)), true, _) => self.rows_in_file(input, step, spec, table, site),
+            (Some(Shared::File(table, _)), true, _) => self.lookup_rows_in_file(input, step, spec, table, site),
             (Some(Shared::File(table, _)), false, _) => {
-                self.then(input, site, Latest::new(spec, Rows::File { table, history }, None))
+                self.append(input, site, Latest::new(spec, Rows::File { table, history }, None))
             }
             (Some(Shared::Global { index, .. }), false, None) => {
-                let results = self.then(input, site, Latest::new(spec, Rows::Global(index), check))?;
-                self.graph[results.node].role = Role::Global(index);
+                let results = self.append(input, site, Latest::new(spec, Rows::Global(index), check))?;
+                self.graph[results.node].role = NodeRole::Global(index);
                 Ok(results)
             }
-            (_, true, _) if matches!(spec.key, Key::Own) => self.rows_by_own_key(input, step, spec, site),
-            (_, true, _) => self.rows_by_foreign_key(input, step, spec, site),
-            (_, false, _) => self.events(input, step, spec, history, check, site),
+            (_, true, _) if matches!(spec.key, Key::Own) => self.lookup_rows_by_own_key(input, step, spec, site),
+            (_, true, _) => self.lookup_rows_by_foreign_key(input, step, spec, site),
+            (_, false, _) => self.lookup_events(input, step, spec, history, check, site),
         }
     }
 
-    fn events(
+    /// Plans a lookup of events in a partitioned table. `history` is set for a lookup at event time.
+    fn lookup_events(
         &mut self,
         input: &Stream,
         step: &Lookup,
         spec: Spec,
         history: Option<Millis>,
         check: Option<KeyCheck>,
-        site: &Site,
+        site: &StepSite,
     ) -> Result<Stream> {
         let (id, is_own_key) = (&step.id.value, matches!(spec.key, Key::Own));
-        let rows = self.rows_of(step)?;
-        let stays = is_own_key && self.lines_up(input, &rows);
-        let placed = if stays { rows.clone() } else { self.place_rows(&rows, step, site)? };
+        let rows = self.table_rows(step)?;
+
+        // Bring the events and the rows to the same tasks. An event with a computed lookup key is repartitioned under
+        // that key, and carries its own key along.
+        let stays = is_own_key && self.are_copartitioned(input, &rows);
+        let partitioned = if stays { rows.clone() } else { self.partition_table_rows(&rows, step, site)? };
         let (events, spec) = if stays {
             (input.clone(), spec)
         } else if is_own_key {
-            (self.place_by_own_key(input, id, site)?, spec)
+            (self.partition_by_own_key(input, id, site)?, spec)
         } else {
-            let rekeyed = self.then(input, site, Swap::new(spec.clone()))?;
+            let rekeyed = self.append(input, site, Swap::new(spec.clone()))?;
             (self.repartition(&rekeyed, site, id, Port::default())?, Spec { key: Key::Swapped, ..spec })
         };
-        self.meet(&events, &placed, site);
+        self.register_lookup(&events, &partitioned, site);
 
-        let results = match (history, &self.graph[placed.node].role) {
+        let results = match (history, &self.graph[partitioned.node].role) {
+            // A lookup at event time stores the versions of each row in a state of its own.
             (Some(history), _) => {
-                let role =
-                    stateful(id, "lookup at event time", describe_table(step, &placed), placed.placement(), true);
-                let results =
-                    self.beside(&events, (&placed, Some(TABLE)), site, role, Versioned::new(spec, history))?;
-                self.note_field_order(&results, &events, &placed.field_order);
+                let role = stateful(
+                    id,
+                    "lookup at event time",
+                    describe_table(step, &partitioned),
+                    partitioned.describe_partitioning(),
+                    true,
+                );
+                let results = self.add_with_side_input(
+                    &events,
+                    (&partitioned, Some(TABLE)),
+                    site,
+                    role,
+                    Versioned::new(spec, history),
+                )?;
+                self.mark_key_migration(&results, &events, &partitioned.field_order);
                 results
             }
-            // A table's own state has the rows as they are here, and is shared.
-            (None, Role::Stateful { id: table, signature, .. }) if signature.kind == "table" => {
-                let role = Role::Reader(table.clone());
-                self.beside(&events, (&placed, None), site, role, Latest::new(spec, Rows::Local, check))?
+            // The rows come straight from a table's state in this stage, so the lookup reads that state.
+            (None, NodeRole::Stateful { id: table, signature, .. }) if signature.kind == "table" => {
+                let role = NodeRole::Reader(table.clone());
+                self.add_with_side_input(
+                    &events,
+                    (&partitioned, None),
+                    site,
+                    role,
+                    Latest::new(spec, Rows::Local, check),
+                )?
             }
+
+            // The rows were repartitioned or computed, so the lookup needs its own copy of them.
             (None, _) => {
-                let copy = self.hold_rows(&placed, id.clone(), &format!("`{}`", step.table), (None, false), site)?;
-                self.beside(
+                let copy =
+                    self.materialize(&partitioned, id.clone(), &format!("`{}`", step.table), (None, false), site)?;
+                self.add_with_side_input(
                     &events,
                     (&copy, None),
                     site,
-                    Role::Reader(id.clone()),
+                    NodeRole::Reader(id.clone()),
                     Latest::new(spec, Rows::Local, check),
                 )?
             }
         };
         let has_source = results.has_source && history.is_none();
-        Ok(Stream { placed_by: results.placed_by.clone().filter(|_| is_own_key), has_source, ..results })
+        Ok(Stream { partitioning: results.partitioning.clone().filter(|_| is_own_key), has_source, ..results })
     }
 
-    fn rows_by_own_key(&mut self, input: &Stream, step: &Lookup, spec: Spec, site: &Site) -> Result<Stream> {
-        let (id, rows) = (&step.id.value, self.rows_of(step)?);
-        let (left, right) = match self.lines_up(input, &rows) {
+    /// Plans a join of two tables on their keys. A change on either side updates the result.
+    fn lookup_rows_by_own_key(&mut self, input: &Stream, step: &Lookup, spec: Spec, site: &StepSite) -> Result<Stream> {
+        let (id, rows) = (&step.id.value, self.table_rows(step)?);
+        let (left, right) = match self.are_copartitioned(input, &rows) {
             true => (input.clone(), rows),
-            false => (self.place_by_own_key(input, id, site)?, self.place_rows(&rows, step, site)?),
+            false => (self.partition_by_own_key(input, id, site)?, self.partition_table_rows(&rows, step, site)?),
         };
-        self.meet(&left, &right, site);
+        self.register_lookup(&left, &right, site);
         let keyed_by = format!("{} in {}", input.key, describe_table(step, &right));
-        let pairs_windows = (left.made_of, right.made_of) == (MadeOf::Windows, MadeOf::Windows);
-        let made_of = if pairs_windows { MadeOf::Windows } else { left.made_of.with(right.made_of) };
-        let role = stateful(id, "lookup on rows", keyed_by, left.placement(), pairs_windows);
-        let operator = ByOwnKey::new(spec, made_of == MadeOf::Windows, pairs_windows);
+        let pairs_windows = (left.row_origin, right.row_origin) == (RowOrigin::Windows, RowOrigin::Windows);
+        let row_origin =
+            if pairs_windows { RowOrigin::Windows } else { left.row_origin.after_lookup_in(right.row_origin) };
+        let role = stateful(id, "lookup on rows", keyed_by, left.describe_partitioning(), pairs_windows);
+        let operator = ByOwnKey::new(spec, row_origin == RowOrigin::Windows, pairs_windows);
         let results = self.add(&[(&left, RECORDS), (&right, TABLE)], site, role, operator)?;
-        Ok(self.refilling(Stream { made_of, has_source: false, ..results }))
+        Ok(self.mark_backfill_source(Stream { row_origin, has_source: false, ..results }))
     }
 
-    fn rows_by_foreign_key(&mut self, input: &Stream, step: &Lookup, spec: Spec, site: &Site) -> Result<Stream> {
-        let (id, rows) = (&step.id.value, self.rows_of(step)?);
-        let right = self.place_rows(&rows, step, site)?;
+    /// Plans a foreign-key join, as a round trip through two repartition topics.
+    ///
+    /// Each left row subscribes at the task that owns the right row. That task answers whenever either row changes, and
+    /// the answer returns to the task of the left row.
+    fn lookup_rows_by_foreign_key(
+        &mut self,
+        input: &Stream,
+        step: &Lookup,
+        spec: Spec,
+        site: &StepSite,
+    ) -> Result<Stream> {
+        let (id, rows) = (&step.id.value, self.table_rows(step)?);
+        let right = self.partition_table_rows(&rows, step, site)?;
         let keyed_by = format!("{} in {}", describe_lookup(&spec, input), describe_table(step, &right));
-        // The two halves hold the same subscriptions, so an edit must keep both or neither.
-        let places = [input, &right]
-            .map(|side| side.placed_by.as_ref().map_or("no key".into(), Placer::to_string))
+        // Both ends store the same subscriptions. They get the same signature, so an edit keeps both or neither.
+        let partitioned_by = [input, &right]
+            .map(|side| side.partitioning.as_ref().map_or("no key".into(), Partitioning::to_string))
             .join(" and ");
-        let role = |id| stateful(id, "lookup by foreign key", keyed_by.clone(), places.clone(), false);
+        let role = |id| stateful(id, "lookup by foreign key", keyed_by.clone(), partitioned_by.clone(), false);
 
-        let made_of = input.made_of.with(right.made_of);
-        let subscribe = Subscribe::new(spec.clone(), made_of == MadeOf::Windows);
+        // The way out: subscriptions go to the tasks of the right rows.
+        let row_origin = input.row_origin.after_lookup_in(right.row_origin);
+        let subscribe = Subscribe::new(spec.clone(), row_origin == RowOrigin::Windows);
         let subscribed = self.add(&[(input, RECORDS)], site, role(id), subscribe)?;
         let left = self.repartition(&Stream { rows: false, ..subscribed.clone() }, site, id, Port::default())?;
-        self.meet(&left, &right, site);
+        self.register_lookup(&left, &right, site);
         let matches = self.derived_id(id, "matches", &site.at)?;
         let matched = self.add(&[(&left, RECORDS), (&right, TABLE)], site, role(&matches), Match::new(spec))?;
-        self.note_field_order(&matched, &left, &right.field_order);
-        let answers = self.send(&matched, site, &matches, Port::default(), Sender::replying())?;
-        let results = self.beside(&answers, (&subscribed, None), site, Role::Reader(id.clone()), Resolve::default())?;
-        self.graph[matched.node].refills = Some(results.node);
-        Ok(self.refilling(Stream { rows: true, made_of, placed_by: input.placed_by.clone(), ..results }))
+        self.mark_key_migration(&matched, &left, &right.field_order);
+
+        // The way back. The side input puts the last node in the stage of the first, whose state it shares.
+        let answers = self.repartition_with(&matched, site, &matches, Port::default(), Sender::replying())?;
+        let results = self.add_with_side_input(
+            &answers,
+            (&subscribed, None),
+            site,
+            NodeRole::Reader(id.clone()),
+            Resolve::default(),
+        )?;
+        self.graph[matched.node].backfill_outlet = Some(results.node);
+        Ok(self.mark_backfill_source(Stream {
+            rows: true,
+            row_origin,
+            partitioning: input.partitioning.clone(),
+            ..results
+        }))
     }
 
-    fn rows_in_file(
+    /// Plans a lookup of rows in a table from a file. Every task has the whole file, so nothing is repartitioned.
+    fn lookup_rows_in_file(
         &mut self,
         input: &Stream,
         step: &Lookup,
         spec: Spec,
         table: Arc<FileTable>,
-        site: &Site,
+        site: &StepSite,
     ) -> Result<Stream> {
         let role = stateful(
             &step.id.value,
             "lookup on rows in a file",
             describe_lookup(&spec, input),
-            input.placement(),
+            input.describe_partitioning(),
             false,
         );
         let results = self.add(&[(input, RECORDS)], site, role, InFile::new(spec, table))?;
-        Ok(self.refilling(Stream { has_source: false, ..results }))
+        Ok(self.mark_backfill_source(Stream { has_source: false, ..results }))
     }
 
-    /// Adds the check for wrapped keys to `rows`, unless neither side can have any, or one takes its keys as they are.
+    /// Adds the table's half of the check for keys that Kafka Connect has wrapped, which could never match.
+    ///
+    /// There is no check if the topology computes the keys of both sides, or if a side has `key_format: bytes`.
     fn check_keys(
         &mut self,
         input: &Stream,
         rows: &Stream,
         step: &Lookup,
         is_own_key: bool,
-        site: &Site,
+        site: &StepSite,
     ) -> Result<Option<KeyCheck>> {
         let of_table = self.origin_of_keys(&step.table.value, rows);
         let of_records = match input.key.as_str() {
@@ -187,31 +253,31 @@ impl Builder<'_> {
         }
         let check = KeyCheck::new(of_table, of_records);
         match &self.graph[rows.node].role {
-            Role::Stateful { id, signature, .. } if signature.kind == "table" => {
-                let role = Role::Reader(id.clone());
+            NodeRole::Stateful { id, signature, .. } if signature.kind == "table" => {
+                let role = NodeRole::Reader(id.clone());
                 self.add(&[(rows, Port::default())], site, role, check.of_table(true))?
             }
-            _ => self.then(rows, site, check.of_table(false))?,
+            _ => self.append(rows, site, check.of_table(false))?,
         };
         Ok(Some(check))
     }
 
-    /// Where the keys of the `rows` of `name` come from.
+    /// Where the keys of `rows`, the output of the table or flow `name`, come from.
     fn origin_of_keys(&self, name: &Name, rows: &Stream) -> KeyOrigin {
         let mut name = name;
         while let Some(flow) = self.definition.flows.iter().find(|flow| flow.name == *name) {
             name = &flow.from[0].value;
         }
         let table = self.definition.source(name).filter(|table| table.key.is_none());
-        match table.filter(|_| rows.made_of == MadeOf::Tables).map(|table| &table.key_format.value) {
+        match table.filter(|_| rows.row_origin == RowOrigin::Tables).map(|table| &table.key_format.value) {
             Some(KeyFormat::Text) => KeyOrigin::Text,
             Some(_) => KeyOrigin::Decoded,
             None => KeyOrigin::Computed,
         }
     }
 
-    /// The rows that `step` looks up, in partitions.
-    fn rows_of(&mut self, step: &Lookup) -> Result<Stream> {
+    /// The partitioned rows that `step` looks up.
+    fn table_rows(&mut self, step: &Lookup) -> Result<Stream> {
         let rows = self.stream(&step.table)?;
         if !rows.rows {
             let advice = "`join` pairs events, and an `aggregate` makes rows of them";
@@ -221,41 +287,43 @@ impl Builder<'_> {
         Ok(rows)
     }
 
-    /// Puts `rows` where a repartition would send their keys.
-    fn place_rows(&mut self, rows: &Stream, step: &Lookup, site: &Site) -> Result<Stream> {
+    /// Repartitions the table's `rows`, unless they are already partitioned as a repartition would do it.
+    fn partition_table_rows(&mut self, rows: &Stream, step: &Lookup, site: &StepSite) -> Result<Stream> {
         let id = self.derived_id(&step.id.value, "rows", &site.at)?;
-        self.place_by_own_key(rows, &id, site)
+        self.partition_by_own_key(rows, &id, site)
     }
 
-    fn place_by_own_key(&mut self, input: &Stream, id: &Name, site: &Site) -> Result<Stream> {
-        if self.lines_up_with_repartition(input) {
+    fn partition_by_own_key(&mut self, input: &Stream, id: &Name, site: &StepSite) -> Result<Stream> {
+        if self.is_partitioned_like_repartition(input) {
             Ok(input.clone())
         } else {
             self.repartition(input, site, id, Port::default())
         }
     }
 
-    fn meet(&mut self, records: &Stream, rows: &Stream, site: &Site) {
-        self.require_aligned(records, rows, site);
+    /// Records what a lookup needs at run time: equal partition counts, its table loaded first, and a check of the
+    /// table's partitioning if a producer chose that.
+    fn register_lookup(&mut self, records: &Stream, rows: &Stream, site: &StepSite) {
+        self.require_copartitioned(records, rows, site);
         self.lookups.push((records.node, rows.node));
-        if let Some(Placer::Topic(topic)) = &rows.placed_by {
+        if let Some(Partitioning::Topic(topic)) = &rows.partitioning {
             self.looked_up_in_place.insert(topic.clone());
         }
     }
 
-    /// Adds a node that follows the watermark of `input` alone, in the stage of `side`. With a port, it also gets the
-    /// records of `side`.
-    fn beside(
+    /// Adds a node in the same stage as `side` that follows only the watermark of `input`. With a port, the node also
+    /// receives the records of `side`.
+    fn add_with_side_input(
         &mut self,
         input: &Stream,
         (side, port): (&Stream, Option<Port>),
-        site: &Site,
-        role: Role,
+        site: &StepSite,
+        role: NodeRole,
         operator: impl Operator + 'static,
     ) -> Result<Stream> {
         let results = self.add(&[(input, RECORDS)], site, role, operator)?;
-        self.graph.add_edge(side.node, results.node, Link::Side(port));
-        self.graph[side.node].gives_rows |= side.rows;
+        self.graph.add_edge(side.node, results.node, Edge::Side(port));
+        self.graph[side.node].emits_rows |= side.rows;
         Ok(results)
     }
 }
@@ -267,9 +335,9 @@ fn describe_lookup(spec: &Spec, input: &Stream) -> String {
     }
 }
 
-fn stateful(id: &Name, kind: &str, keyed_by: String, partitioned_by: String, uses_time: bool) -> Role {
+fn stateful(id: &Name, kind: &str, keyed_by: String, partitioned_by: String, uses_time: bool) -> NodeRole {
     let signature = StateSignature { kind: kind.into(), keyed_by, partitioned_by, window: String::new() };
-    Role::Stateful { id: id.clone(), signature, uses_time }
+    NodeRole::Stateful { id: id.clone(), signature, uses_time }
 }
 
 fn describe_table(step: &Lookup, rows: &Stream) -> String {

@@ -1,7 +1,7 @@
 //! Compiles the small parts of a definition: expressions, groupings and shapes.
 
 use super::Result;
-use super::builder::Builder;
+use super::planner::Planner;
 use super::stream::Stream;
 use crate::definition::{self, At, Definition, Expression, GroupBy, Json};
 use crate::expr::{Binding, Expr, Scope, Shape};
@@ -20,8 +20,8 @@ fn literal(definition: &Definition, json: &Json) -> Result<Value> {
     json::parse(json.as_str().as_bytes()).map_err(|error| definition.diagnostic(&At::START, error.to_string()))
 }
 
-impl Builder<'_> {
-    /// What expressions see of the records of `stream`.
+impl Planner<'_> {
+    /// The names that an expression can use on the records of `stream`.
     pub fn scope_of(&self, stream: &Stream) -> Scope {
         let bindings = Binding::RECORD.into_iter().chain(stream.has_source.then_some(Binding::Source));
         self.scope.with(bindings).with_binary_keys(stream.has_binary_keys)

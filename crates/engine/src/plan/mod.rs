@@ -1,18 +1,27 @@
-//! A definition, compiled into immutable stages and their digests.
+//! The planner: compiles a [`Definition`] into an immutable [`Plan`], which tasks then run.
 //!
-//! Flows become one graph of operators. It is cut only where a step needs its records placed by a key that they are
-//! not placed by, and each connected piece is a stage. Stages, state and internal topics are named after sources and
-//! step ids, so adding, moving or changing stateless steps changes the revision but not the layout. Whatever can be
-//! known to be wrong without data is refused here, with its place in the file.
+//! 1. `dependencies` sorts the sources and flows, so that each is planned after everything that it reads.
+//! 2. `planner` adds their operators to one logical graph. It inserts a repartition only where a step needs its records
+//!    partitioned by a key that they are not partitioned by yet. Each kind of stateful step is planned in its own file.
+//! 3. `split` cuts that graph at the repartitions. Each connected component is a [`Stage`], which Kafka Streams calls a
+//!    sub-topology.
+//!
+//! A plan has two digests. The *layout* id covers the stages, their inputs and the signatures of their state. The
+//! *revision* covers the whole definition. Stages, state and internal topics are named after sources and step ids,
+//! never after positions, so adding, moving or changing a stateless step gives a new revision of the same layout.
+//! `edit` compares two plans to say which state an edit keeps.
+//!
+//! Every mistake that can be found without data is refused here, with its place in the file. The planner never talks to
+//! the log, so it knows no partition counts: what depends on them is checked when a task starts.
 
 mod aggregate;
-mod align;
-mod builder;
 mod call;
 mod consumers;
-mod cut;
+mod copartition;
+mod dependencies;
 mod describe;
 mod edit;
+mod event_order;
 mod extensions;
 mod file_table;
 mod files;
@@ -21,13 +30,13 @@ mod formats;
 mod graph;
 mod join;
 mod keyed;
-mod loading;
+mod load_order;
 mod lookup;
 mod lower;
-mod order;
-mod ordering;
+mod planner;
 mod route;
 mod source;
+mod split;
 mod stage;
 mod stream;
 mod table;
@@ -39,12 +48,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use edit::{Baseline, EditPlan, Fate, StepPlan};
+pub use event_order::Upstream;
 pub use extensions::{Extensions, Function};
 pub use files::{Read, read_files, text_of};
-pub use formats::{Encoding, codec, key_codec};
+pub use formats::{TopicEncoding, codec, key_codec};
 pub use graph::{Graph, GraphEdge, GraphNode};
-pub use loading::Loading;
-pub use ordering::Upstream;
+pub use load_order::LoadOrder;
 pub use stage::{Inlet, Output, PortPlan, SourcePlan, Stage, Target};
 pub use table::{Shared, TableState};
 pub use topology::Topology;
@@ -52,15 +61,16 @@ pub use topology::Topology;
 use crate::definition::{self, Definition, Diagnostic, Origin};
 use crate::expr::Secrets;
 use crate::operator::table::GlobalSpec;
-use align::Alignment;
 use anabranch_types::batch::Compression;
 use anabranch_types::{Description, Input, Layout, LayoutId, Name, Revision, Sizing, Topic, digest_of};
-use builder::Builder;
-use order::Part;
-use route::Routed;
+use copartition::CopartitionCheck;
+use dependencies::SourceOrFlow;
+use planner::Planner;
+use route::DynamicOutput;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
+/// A compiled topology: everything that its tasks need in order to run. All of them share one plan.
 pub struct Plan {
     layout: Arc<Layout>,
     layout_id: LayoutId,
@@ -70,53 +80,53 @@ pub struct Plan {
     standbys: Option<u32>,
     stages: BTreeMap<Name, Arc<Stage>>,
     sources: Vec<Arc<SourcePlan>>,
-    alignments: Vec<Alignment>,
-    loading: Loading,
+    copartition_checks: Vec<CopartitionCheck>,
+    loading: LoadOrder,
     upstreams: Vec<Upstream>,
     globals: Vec<Arc<GlobalSpec>>,
     table_states: BTreeMap<Name, TableState>,
     shared: BTreeMap<Name, Shared>,
-    routed: Vec<Routed>,
+    dynamic_outputs: Vec<DynamicOutput>,
     compression: Compression,
     secrets: Arc<Secrets>,
     max_records_per_second: Option<u32>,
 }
 
 impl Plan {
-    /// Gives the plan and its warnings, or the first mistake.
+    /// Returns the plan and its warnings, or the first mistake.
     pub fn compile(definition: &Definition, extensions: &Extensions) -> Result<(Self, Vec<Diagnostic>)> {
         let settings = &definition.settings;
-        let mut builder = Builder::new(definition, extensions)?;
+        let mut planner = Planner::new(definition, extensions)?;
         let mut sources = Vec::new();
-        for part in order::sort(definition)? {
+        for part in dependencies::sort(definition)? {
             match part {
-                Part::Source(source) => match &source.origin.value {
-                    Origin::File(path) => builder.file_table(source, path)?,
-                    _ => sources.push(builder.source(source)?),
+                SourceOrFlow::Source(source) => match &source.origin.value {
+                    Origin::File(path) => planner.file_table(source, path)?,
+                    _ => sources.push(planner.source(source)?),
                 },
-                Part::Flow(flow) => builder.flow(flow)?,
+                SourceOrFlow::Flow(flow) => planner.flow(flow)?,
             }
         }
-        let loading = Loading::of(&builder.graph, &builder.lookups, builder.looked_up_in_place);
-        let (layout, stages, upstreams) = cut::into_stages(definition, builder.graph, &builder.lookups);
+        let loading = LoadOrder::of(&planner.graph, &planner.lookups, planner.looked_up_in_place);
+        let (layout, stages, upstreams) = split::into_stages(definition, planner.graph, &planner.lookups);
         let (layout_id, revision) = (layout.id(), revision(definition));
         let plan = Self {
             layout_id,
             layout: Arc::new(layout),
             revision,
-            description: Arc::new(Description::new(layout_id, revision, builder.accumulators)),
+            description: Arc::new(Description::new(layout_id, revision, planner.accumulators)),
             allows_state_loss: definition.on_state_loss == definition::OnStateLoss::Allow,
             standbys: settings.standbys.map(|count| count.value),
             stages,
             sources,
-            routed: builder.routed,
-            alignments: builder.alignments,
+            dynamic_outputs: planner.dynamic_outputs,
+            copartition_checks: planner.copartition_checks,
             loading,
             upstreams,
-            globals: builder.globals,
-            table_states: builder.table_states,
-            secrets: Arc::new(builder.scope.secrets()),
-            shared: builder.shared,
+            globals: planner.globals,
+            table_states: planner.table_states,
+            secrets: Arc::new(planner.scope.secrets()),
+            shared: planner.shared,
             compression: match settings.compression {
                 definition::Compression::None => Compression::None,
                 definition::Compression::Gzip => Compression::Gzip,
@@ -126,7 +136,7 @@ impl Plan {
             },
             max_records_per_second: settings.max_records_per_second.map(|rate| rate.value),
         };
-        Ok((plan, [builder.warnings, order::unused(definition)].concat()))
+        Ok((plan, [planner.warnings, dependencies::unused(definition)].concat()))
     }
 
     pub fn name(&self) -> &Name {
@@ -153,7 +163,7 @@ impl Plan {
         self.allows_state_loss
     }
 
-    /// With none, the instance's own setting applies.
+    /// The number of standby replicas. With `None`, the instance's own setting applies.
     pub fn standbys(&self) -> Option<u32> {
         self.standbys
     }
@@ -166,40 +176,43 @@ impl Plan {
         })
     }
 
-    /// How a `topic_from` would write `topic`, if any allows it.
-    pub fn routed_encoding(&self, topic: &Topic) -> Option<&Encoding> {
-        self.routed.iter().find(|routed| routed.allow.is_match(topic.as_str())).map(|routed| &routed.encoding)
+    /// The encoding with which a `topic_from` would write `topic`, if the `allow` pattern of one matches it.
+    pub fn routed_encoding(&self, topic: &Topic) -> Option<&TopicEncoding> {
+        self.dynamic_outputs.iter().find(|output| output.allow.is_match(topic.as_str())).map(|output| &output.encoding)
     }
 
     pub fn stage(&self, name: &Name) -> Option<&Arc<Stage>> {
         self.stages.get(name)
     }
 
-    /// A source comes after those whose flows write its topic.
+    /// The sources and tables, except tables from files. If this topology writes the topic of a source, that source
+    /// comes after the sources that feed the topic.
     pub fn sources(&self) -> &[Arc<SourcePlan>] {
         &self.sources
     }
 
-    /// Refuses partition counts with which a join would miss matches.
+    /// Refuses partition counts with which a join or a lookup would miss matches.
     pub fn check_alignment(&self, sizing: &Sizing) -> std::result::Result<(), String> {
-        self.alignments.iter().try_for_each(|alignment| alignment.check(&self.layout, sizing))
+        self.copartition_checks.iter().try_for_each(|check| check.check(&self.layout, sizing))
     }
 
-    pub fn loading(&self) -> &Loading {
+    /// Which inputs must wait until a table is loaded.
+    pub fn loading(&self) -> &LoadOrder {
         &self.loading
     }
 
-    /// What feeds each step that depends on order.
+    /// The inputs of each step that takes its records in event-time order.
     pub fn upstreams(&self) -> &[Upstream] {
         &self.upstreams
     }
 
-    /// What its sources and tables read, in the order of their [ranks](Self::rank_of).
+    /// The inputs of all sources and tables, in the order of their [ranks](Self::rank_of).
     pub fn ranked_inputs(&self) -> BTreeSet<&Input> {
         self.sources.iter().flat_map(|source| &source.inputs).collect()
     }
 
-    /// The [`OrderKey::topic`](anabranch_types::OrderKey::topic) of the records of a source's `input`.
+    /// The position of a source's `input` among all such inputs. Its records have that number as their
+    /// [`OrderKey::topic`](anabranch_types::OrderKey::topic).
     pub fn rank_of(&self, input: &Input) -> u32 {
         self.ranked_inputs().range::<&Input, _>(..input).count() as u32
     }
@@ -208,17 +221,17 @@ impl Plan {
         &self.globals
     }
 
-    /// The table `name`, if every instance holds it whole.
+    /// The table `name`, if every instance holds a full copy of it.
     pub fn shared(&self, name: &Name) -> Option<&Shared> {
         self.shared.get(name)
     }
 
-    /// Where the rows of `source` are kept, if it is a table and they are.
+    /// The state that stores the rows of `source`, if that is a table which is stored in partitions.
     pub fn table_state(&self, source: &Name) -> Option<&TableState> {
         self.table_states.get(source)
     }
 
-    /// What no message about a record may show.
+    /// The values that must be removed from any message about a record.
     pub fn secrets(&self) -> &Arc<Secrets> {
         &self.secrets
     }
@@ -232,7 +245,8 @@ impl Plan {
     }
 }
 
-/// A definition serializes without positions, description and tests, and with its variables resolved and its files read.
+/// Digests the definition as it serializes: with its variables resolved and its files read, but without positions,
+/// description and tests. So editing a comment or a test is not a new revision.
 fn revision(definition: &Definition) -> Revision {
     Revision(digest_of(&(Description::DIGEST_VERSION, definition)))
 }

@@ -1,38 +1,38 @@
-//! Plans a `topic_from`.
+//! Plans a `topic_from`: an output whose topic is computed from each record.
 
 use std::sync::Arc;
 
-use super::builder::{Builder, Site};
+use super::planner::{Planner, StepSite};
 use super::stream::Stream;
-use super::{Encoding, Result, order};
+use super::{Result, TopicEncoding, dependencies};
 use crate::definition::Expression;
 use crate::expr::Pattern;
 use crate::operator::{Route, RouteSpec};
 
-/// The topics that a `topic_from` may write.
-pub struct Routed {
+/// The topics that one `topic_from` may write, and how it encodes their records.
+pub struct DynamicOutput {
     pub allow: Arc<Pattern>,
-    pub encoding: Encoding,
+    pub encoding: TopicEncoding,
 }
 
-impl Builder<'_> {
+impl Planner<'_> {
     pub fn route(
         &mut self,
         input: &Stream,
         topic: &Expression,
         allow: &str,
-        encoding: Encoding,
-        site: &Site,
+        encoding: TopicEncoding,
+        site: &StepSite,
     ) -> Result<()> {
         let allow = self.scope.pattern(allow).map_err(|error| self.error(&site.at, format!("`allow`: {error}")))?;
         let spec = RouteSpec {
             topic: self.expr(topic, &self.scope_of(input))?,
             allow: allow.clone(),
-            upstream: order::topics_feeding(self.definition, site.flow.as_ref())?,
+            upstream: dependencies::topics_feeding(self.definition, site.flow.as_ref())?,
             codec: encoding.value.clone(),
             key_format: encoding.key.clone(),
         };
-        self.routed.push(Routed { allow, encoding });
-        self.then(input, site, Route::new(spec)).map(drop)
+        self.dynamic_outputs.push(DynamicOutput { allow, encoding });
+        self.append(input, site, Route::new(spec)).map(drop)
     }
 }

@@ -1,11 +1,11 @@
-//! Plans a source.
+//! Plans the node that reads a source or a table, and works out how its records are keyed and partitioned.
 
 use std::sync::Arc;
 
-use super::builder::{Builder, Role, Site};
 use super::describe::describe_key;
-use super::stream::{Lineage, MadeOf, Placer, Stream};
-use super::{Encoding, Result, SourcePlan};
+use super::planner::{NodeRole, Planner, StepSite};
+use super::stream::{Partitioning, RowOrigin, Stream, WatermarkOrigin};
+use super::{Result, SourcePlan, TopicEncoding};
 use crate::definition::{self, Envelope, Origin, SourceKind, Tombstones};
 use crate::expr::Binding;
 use crate::format::KeyFormat;
@@ -14,7 +14,7 @@ use crate::operator::{FieldOrder, Generator, KeyExpr, Source, SourceSpec};
 use crate::record::TimeUnit;
 use anabranch_types::Input;
 
-impl Builder<'_> {
+impl Planner<'_> {
     pub fn source(&mut self, source: &definition::Source) -> Result<Arc<SourcePlan>> {
         let is_table = matches!(source.kind, SourceKind::Table { .. });
         let has_topic = matches!(source.origin.value, Origin::Topics(_));
@@ -29,6 +29,7 @@ impl Builder<'_> {
         };
         let spec = self.source_spec(source, &encoding)?;
 
+        // Describe the key. These texts go into state signatures, so they must not change.
         let wire_key = if matches!(encoding.key, KeyFormat::Plain) {
             "key".into()
         } else {
@@ -38,13 +39,16 @@ impl Builder<'_> {
         let key = spec.key.as_ref().map_or(own_key.clone(), |key| describe_key(&key.expr, &own_key));
         let field_order =
             spec.key.as_ref().filter(|_| key != own_key).map_or(FieldOrder::AsGiven, |key| key.order.clone());
-        // One encoded key has many spellings and schema ids, and several topics may differ in their partition counts.
-        let keeps_placement = key == wire_key && !matches!(encoding.key, KeyFormat::Encoded(_)) && !source.repartition;
-        let placed_by = match &inputs[..] {
-            [Input::Topic(topic)] if keeps_placement => Some(Placer::Topic(topic.clone())),
+        // The topic's partitioning is only usable if the steps see the key that the producer hashed. An Avro, Protobuf
+        // or JSON key does not qualify, because equal keys can have different bytes. Nor do several topics, which may
+        // have different partition counts.
+        let keeps_partitioning =
+            key == wire_key && !matches!(encoding.key, KeyFormat::Encoded(_)) && !source.repartition;
+        let partitioning = match &inputs[..] {
+            [Input::Topic(topic)] if keeps_partitioning => Some(Partitioning::Topic(topic.clone())),
             _ => None,
         };
-        let lineage = if inputs.len() == 1 { Lineage::Partition } else { Lineage::Mixed };
+        let lineage = if inputs.len() == 1 { WatermarkOrigin::Partition } else { WatermarkOrigin::Mixed };
         let plan = Arc::new(SourcePlan {
             name: source.name.clone(),
             is_table,
@@ -56,7 +60,7 @@ impl Builder<'_> {
             advance_when_idle: source.advance_when_idle,
         });
         let step = format!("{} {}", if is_table { "table" } else { "source" }, source.name);
-        let (site, role) = (Site { flow: None, step, at: source.at }, Role::Source(plan.clone()));
+        let (site, role) = (StepSite { flow: None, step, at: source.at }, NodeRole::Source(plan.clone()));
         let node = match is_table {
             true => self.add_node(&site, role, lineage, TableSource::new(self.row_reader(source, &plan.encoding)?)),
             false => self.add_node(&site, role, lineage, Source::new(spec)),
@@ -65,11 +69,11 @@ impl Builder<'_> {
         let stream = Stream {
             node,
             rows: false,
-            made_of: MadeOf::Tables,
+            row_origin: RowOrigin::Tables,
             key,
             field_order,
-            keyed_at: [node].into(),
-            placed_by,
+            key_nodes: [node].into(),
+            partitioning,
             has_binary_keys: has_binary_keys(source),
             has_source: true,
             lineage,
@@ -83,11 +87,12 @@ impl Builder<'_> {
         Ok(plan)
     }
 
-    pub fn row_reader(&self, table: &definition::Source, encoding: &Encoding) -> Result<RowReader> {
+    /// The reader that turns the records of `table` into changes of rows.
+    pub fn row_reader(&self, table: &definition::Source, encoding: &TopicEncoding) -> Result<RowReader> {
         Ok(RowReader::new(self.source_spec(table, encoding)?, is_debezium(table)))
     }
 
-    fn source_spec(&self, source: &definition::Source, encoding: &Encoding) -> Result<SourceSpec> {
+    fn source_spec(&self, source: &definition::Source, encoding: &TopicEncoding) -> Result<SourceSpec> {
         let scope = self.scope.with(Binding::RECORD).with([Binding::Source]).with_binary_keys(has_binary_keys(source));
         Ok(SourceSpec {
             codec: encoding.value.clone(),
@@ -105,7 +110,7 @@ impl Builder<'_> {
         })
     }
 
-    fn generator(&self, generator: &definition::Generator, encoding: &Encoding) -> Result<Generator> {
+    fn generator(&self, generator: &definition::Generator, encoding: &TopicEncoding) -> Result<Generator> {
         let scope = self.scope.with([Binding::Sequence, Binding::Timestamp]);
         Ok(Generator {
             every: generator.every,

@@ -1,39 +1,43 @@
-//! What a task needs to know of its stage.
+//! A compiled stage: its operators, inputs, states and outputs, as its tasks use them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::stream::Lineage;
-use super::{Encoding, Plan};
+use super::stream::WatermarkOrigin;
+use super::{Plan, TopicEncoding};
 use crate::definition::Start;
 use crate::operator::{Generator, NodeId, Operator, Policy, Wiring};
 use anabranch_types::{Input, InternalTopics, Millis, Name, Retention, Topic};
 
+/// The part of a topology between repartitions. Each of its tasks runs a copy of the operators on one partition.
 pub struct Stage {
-    /// Records move only from earlier to later ones.
-    pub nodes: Vec<Node>,
+    /// In topological order: records move only from earlier nodes to later ones.
+    pub nodes: Vec<StageNode>,
     pub inlets: BTreeMap<Input, Inlet>,
     /// The ids of the stateful steps, sorted, so that every revision of a layout numbers them alike.
     pub states: Vec<Name>,
-    /// Which of the plan's global tables it looks up.
+    /// The global tables that the stage looks up, as indices into [`Plan::globals`].
     pub globals: Vec<usize>,
     pub targets: Vec<Target>,
+    /// What happens to a record that fails.
     pub policy: Policy,
-    /// Whether any step here or further on needs watermarks.
+    /// Whether any step of this stage or of a later one needs watermarks.
     pub uses_time: bool,
     /// The stateful steps that follow a watermark.
     pub timed_steps: Vec<(Name, NodeId)>,
-    /// The nodes whose watermarks are committed with progress, because idleness can move them past their inputs'.
+    /// The nodes whose watermarks are committed with the task's progress. Idleness can advance them beyond the
+    /// watermarks of their inputs, so they could not be derived again after a restart.
     pub kept_watermarks: Vec<(Name, NodeId)>,
     /// The nodes that write to a repartition topic on the way to a step that depends on order, with the topic's id.
     pub ordered_senders: Vec<(Name, NodeId)>,
 }
 
-pub struct Node {
+/// One operator of a stage, and its connections.
+pub struct StageNode {
     pub operator: Box<dyn Operator>,
     pub wiring: Arc<Wiring>,
-    /// Of the records that reach it.
-    pub lineage: Lineage,
+    /// Where the watermarks of the records that reach this node come from.
+    pub lineage: WatermarkOrigin,
 }
 
 /// Where the records of one input enter the stage.
@@ -44,7 +48,7 @@ pub enum Inlet {
 }
 
 impl Inlet {
-    /// A source has none.
+    /// The ports of a repartition topic, in order. A source has none.
     pub fn ports(&self) -> &[PortPlan] {
         if let Self::Repartition(ports) = self { ports } else { &[] }
     }
@@ -57,26 +61,26 @@ impl Inlet {
 /// One of the streams that share a repartition topic.
 #[derive(Clone)]
 pub struct PortPlan {
-    /// The stage that writes it.
+    /// The stage that writes to this port.
     pub sender: Name,
     pub entry: NodeId,
 }
 
-/// What there is to know of a source beside its operator.
+/// The settings of a source or a table that its tasks need, apart from its operator.
 pub struct SourcePlan {
     pub name: Name,
     pub is_table: bool,
     /// Its topics, or its generator.
     pub inputs: Vec<Input>,
     pub generator: Option<Generator>,
-    pub encoding: Encoding,
+    pub encoding: TopicEncoding,
     pub start: Start,
     pub idle_after: Millis,
     pub advance_when_idle: bool,
 }
 
 impl SourcePlan {
-    /// Whether its progress is kept under `topic`.
+    /// Whether this source's progress is stored under `topic`. A generator has a made-up topic name for that.
     fn reads(&self, topic: &Topic) -> bool {
         self.inputs.iter().any(|input| {
             input.topic().map_or_else(|| InternalTopics::generator(&self.name) == *topic, |own| own == topic)
@@ -104,14 +108,14 @@ impl Target {
 #[derive(Clone, Debug)]
 pub struct Output {
     pub topic: Topic,
-    /// How many to create it with, if any flow says so.
+    /// The partition count to create the topic with, if any flow gives one.
     pub partitions: Option<u32>,
     /// The longest that any flow asks for.
     pub retention: Option<Retention>,
-    /// Every flow that writes it carries rows, so it can be compacted.
+    /// Whether every flow that writes the topic carries rows, so that the topic can be compacted.
     pub rows: bool,
     /// None for dead letters, which keep the encoding that they came in.
-    pub encoding: Option<Encoding>,
+    pub encoding: Option<TopicEncoding>,
 }
 
 impl Plan {

@@ -8,55 +8,58 @@ use petgraph::graph::NodeIndex;
 use crate::operator::FieldOrder;
 use anabranch_types::{Input, Name, Topic};
 
+/// The output of one node of the logical graph. It exists only during planning, and holds no records.
 #[derive(Clone)]
 pub struct Stream {
     pub node: NodeIndex,
-    /// Changes of rows, rather than events.
+    /// Whether the records are changes to the rows of a table (a `KTable`), rather than events (a `KStream`).
     pub rows: bool,
-    /// Means nothing for events.
-    pub made_of: MadeOf,
-    /// How the key came about, for state signatures.
+    /// What the rows are computed from. It has no meaning for events.
+    pub row_origin: RowOrigin,
+    /// Describes how the key was computed, for state signatures.
     pub key: String,
     /// The order of fields in a key that is an object, once a step groups by it.
     pub field_order: FieldOrder,
-    /// The nodes that compute the key, and that must then be told to order it.
-    pub keyed_at: BTreeSet<NodeIndex>,
-    /// What has put each record into the partition of its key, if anything has. Two streams with the same answer line
-    /// up partition for partition.
-    pub placed_by: Option<Placer>,
-    /// A source of it has `key_format: bytes`, so steps may read a key that is not UTF-8.
+    /// The nodes that compute the key. They are told to sort its fields if a later step groups by it.
+    pub key_nodes: BTreeSet<NodeIndex>,
+    /// The topic that has partitioned the records by their current key, if one has. Two streams with the same topic
+    /// here are co-partitioned.
+    pub partitioning: Option<Partitioning>,
+    /// Whether a source of this stream has `key_format: bytes`, so that steps may read a key that is not UTF-8.
     pub has_binary_keys: bool,
-    /// Whether `source.*` is still known.
+    /// Whether expressions can still read `source.*`. A repartition loses it, as do most stateful steps.
     pub has_source: bool,
-    pub lineage: Lineage,
-    /// The most nodes that a record can have passed.
+    pub lineage: WatermarkOrigin,
+    /// The most nodes that a record can have passed since it entered the stage.
     pub depth: usize,
 }
 
 impl Stream {
-    /// [`Self::placed_by`] as a state signature has it: empty if nothing has placed the records.
-    pub fn placement(&self) -> String {
-        self.placed_by.as_ref().map(Placer::to_string).unwrap_or_default()
+    /// Describes the partitioning for a state signature. It is empty if the stream is not partitioned by key.
+    pub fn describe_partitioning(&self) -> String {
+        self.partitioning.as_ref().map(Partitioning::to_string).unwrap_or_default()
     }
 
-    /// The same for state that is made from events. It stays valid whichever step's repartition has placed them, so
-    /// adding or moving such a step leaves the others alone. What is made from rows must follow where they come from.
-    pub fn placement_of_events(&self) -> String {
-        match self.placed_by {
-            Some(Placer::Repartition(_)) => "a repartition".into(),
-            _ => self.placement(),
+    /// Like [`Self::describe_partitioning`], for state that is built from events. It names no repartition topic.
+    ///
+    /// Such state stays valid whichever step's topic partitions the events, so adding or moving one step does not
+    /// discard the state of the others. State that is built from rows is tied to the topic that they came through.
+    pub fn describe_event_partitioning(&self) -> String {
+        match self.partitioning {
+            Some(Partitioning::Repartition(_)) => "a repartition".into(),
+            _ => self.describe_partitioning(),
         }
     }
 }
 
-/// The topic by whose partitions a stream's keys are placed. Its text goes into layouts, and so is frozen.
+/// The topic that has partitioned a stream by key. Its `Display` text goes into layouts, and so must not change.
 #[derive(Clone, PartialEq, Eq)]
-pub enum Placer {
+pub enum Partitioning {
     Topic(Topic),
     Repartition(Name),
 }
 
-impl Placer {
+impl Partitioning {
     pub fn input(&self) -> Input {
         match self {
             Self::Topic(topic) => Input::Topic(topic.clone()),
@@ -65,7 +68,7 @@ impl Placer {
     }
 }
 
-impl fmt::Display for Placer {
+impl fmt::Display for Partitioning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Topic(topic) => write!(f, "topic {topic}"),
@@ -74,27 +77,31 @@ impl fmt::Display for Placer {
     }
 }
 
-/// What some rows are computed from, which says when a lookup may forget one.
+/// What the rows of a stream are computed from. This decides when a lookup may delete a row from its state.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MadeOf {
+pub enum RowOrigin {
+    /// The rows of tables, which can change at any time.
     Tables,
-    /// Each row is [retired](crate::operator::Operator::retire) when its window closes.
+    /// The results of a windowed aggregate. Each is [retired](crate::operator::Operator::retire) when its window
+    /// closes.
     Windows,
     /// Any other results of an aggregate.
     Groups,
 }
 
-impl MadeOf {
-    /// That of a lookup of these rows in `right`. A window is done with a table when it closes. It is not done with an
-    /// aggregate, whose results for that window may still be on their way.
-    pub fn with(self, right: Self) -> Self {
+impl RowOrigin {
+    /// The origin of the results when these rows are looked up in `right`.
+    ///
+    /// A window's row that looks up a table is final when the window closes. One that looks up an aggregate is not,
+    /// because that aggregate's results for the window may still be on their way.
+    pub fn after_lookup_in(self, right: Self) -> Self {
         if right == Self::Tables { self } else { Self::Groups }
     }
 }
 
-/// Whose watermarks the records of a stream carry.
+/// Where the watermarks that a stream's records carry come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lineage {
+pub enum WatermarkOrigin {
     /// The task's own partition of one topic.
     Partition,
     /// One topic, across a repartition.
@@ -103,7 +110,7 @@ pub enum Lineage {
     Mixed,
 }
 
-impl Lineage {
+impl WatermarkOrigin {
     /// Whether all records come from one partition, so that each one's watermark is the step's.
     pub fn is_one_partition(self, has_one_sender: bool) -> bool {
         self == Self::Partition || (self == Self::Topic && has_one_sender)

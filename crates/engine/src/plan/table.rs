@@ -1,11 +1,11 @@
-//! Plans a table.
+//! Plans how the rows of a table are stored: partitioned over the tasks, or as a full copy on every instance.
 
 use std::sync::Arc;
 
-use super::builder::{Builder, Role, Site};
-use super::describe::shorten;
+use super::describe::digest_if_long;
+use super::planner::{NodeRole, Planner, StepSite};
 use super::source::is_debezium;
-use super::stream::{Placer, Stream};
+use super::stream::{Partitioning, Stream};
 use super::{Result, SourcePlan};
 use crate::definition::{self, KeyFormat, Located, Origin, SourceKind};
 use crate::operator::handover::Respelling;
@@ -14,22 +14,23 @@ use crate::operator::table::{FileTable, GlobalSpec, Spread, Table, is_for_all};
 use crate::operator::{FieldOrder, Port};
 use anabranch_types::{Input, Millis, Name, StateSignature, digest_of};
 
-/// A table that every instance holds whole.
+/// A table of which every instance holds a full copy.
 #[derive(Clone)]
 pub enum Shared {
     File(Arc<FileTable>, FieldOrder),
-    /// It is also kept in partitions, from its `changes`, if a step must follow those or see its past.
+    /// A table with `global: true`. If a step needs its changes or its history, it is also stored in partitions, from
+    /// the stream `changes`.
     Global {
         index: usize,
         changes: Stream,
-        site: Site,
+        site: StepSite,
     },
 }
 
-/// Where a table keeps its rows.
+/// The state that stores the rows of a partitioned table.
 pub struct TableState {
     pub id: Name,
-    /// Of its signature.
+    /// A digest of what the state depends on: its id, key, partitioning and topics.
     pub digest: u64,
     pub is_repartitioned: bool,
 }
@@ -38,17 +39,17 @@ fn ttl_of(table: &definition::Source) -> Option<Millis> {
     if let SourceKind::Table { ttl, .. } = table.kind { ttl } else { None }
 }
 
-impl Builder<'_> {
-    /// Plans what follows the `source` of `table`, which gives its `changes`.
+impl Planner<'_> {
+    /// Plans the storage of `table`. `changes` is the output of its source node.
     pub fn table(
         &mut self,
         table: &definition::Source,
         source: &SourcePlan,
         changes: Stream,
-        site: Site,
+        site: StepSite,
     ) -> Result<()> {
         if !matches!(table.kind, SourceKind::Table { global: true, .. }) || source.generator.is_some() {
-            return self.partitioned(table, &changes, &site).map(drop);
+            return self.partitioned_table(table, &changes, &site).map(drop);
         }
         self.shared.insert(table.name.clone(), Shared::Global { index: self.globals.len(), changes, site });
         self.globals.push(Arc::new(GlobalSpec {
@@ -61,13 +62,14 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// The records of the source, table or flow `name`, which has been planned.
+    /// The output of the source, table or flow `name`, which must have been planned. A global table gets its
+    /// partitioned copy here, the first time that a step asks for one.
     pub fn stream(&mut self, name: &Located<Name>) -> Result<Stream> {
         if let Some(stream) = self.streams.get(&name.value) {
             return Ok(stream.clone());
         }
         match (self.shared.get(&name.value).cloned(), self.definition.source(&name.value)) {
-            (Some(Shared::Global { changes, site, .. }), Some(table)) => self.partitioned(table, &changes, &site),
+            (Some(Shared::Global { changes, site, .. }), Some(table)) => self.partitioned_table(table, &changes, &site),
             _ => Err(self.error(
                 &name.at,
                 format!("`{name}` is a table from a `file`, which has no changes to follow; it can only be looked up"),
@@ -75,14 +77,18 @@ impl Builder<'_> {
         }
     }
 
-    fn partitioned(&mut self, table: &definition::Source, changes: &Stream, site: &Site) -> Result<Stream> {
+    /// Stores the rows of `table` in a state that is partitioned by their keys.
+    fn partitioned_table(&mut self, table: &definition::Source, changes: &Stream, site: &StepSite) -> Result<Stream> {
         let id = self.derived_id(&table.name, "table", &table.at)?;
-        let has_owners = is_debezium(table) && table.key.is_some();
-        let placed = match changes.placed_by {
+
+        // A Debezium table with its own `key` is keyed by something other than its primary key. A change may then not
+        // tell which key the row had before, and such a change is broadcast to every task.
+        let tracks_primary_keys = is_debezium(table) && table.key.is_some();
+        let partitioned = match changes.partitioning {
             Some(_) => changes.clone(),
-            None if has_owners => {
-                let spread = self.then(changes, site, Spread::default())?;
-                self.send(&spread, site, &id, Port::default(), Sender::broadcasting(is_for_all))?
+            None if tracks_primary_keys => {
+                let spread = self.append(changes, site, Spread::default())?;
+                self.repartition_with(&spread, site, &id, Port::default(), Sender::broadcasting(is_for_all))?
             }
             None => self.repartition(changes, site, &id, Port::default())?,
         };
@@ -94,38 +100,41 @@ impl Builder<'_> {
             }
             _ => "a generator".into(),
         };
-        let rows = self.hold_rows(&placed, id.clone(), &origin, (ttl_of(table), has_owners), site)?;
-        self.note_field_order(&rows, &placed, &rows.field_order);
+        let rows = self.materialize(&partitioned, id.clone(), &origin, (ttl_of(table), tracks_primary_keys), site)?;
+        self.mark_key_migration(&rows, &partitioned, &rows.field_order);
+
+        // An earlier release stored these keys as Kafka Connect had wrapped them.
         if is_debezium(table)
             && table.key.is_none()
             && matches!(table.key_format.value, KeyFormat::Text | KeyFormat::Bytes)
         {
-            self.graph[rows.node].respelt = Some((Respelling::Unwrapped, id.clone()));
+            self.graph[rows.node].key_migration = Some((Respelling::Unwrapped, id.clone()));
         }
-        let digest = digest_of(&(&id, &rows.key, rows.placed_by.as_ref().map(Placer::to_string), origin));
+        let digest = digest_of(&(&id, &rows.key, rows.partitioning.as_ref().map(Partitioning::to_string), origin));
         self.table_states
-            .insert(table.name.clone(), TableState { id, digest, is_repartitioned: placed.node != changes.node });
+            .insert(table.name.clone(), TableState { id, digest, is_repartitioned: partitioned.node != changes.node });
         self.streams.insert(table.name.clone(), rows.clone());
         Ok(rows)
     }
 
-    /// Keeps the rows of `placed`, which come from `origin`, in the state `id`.
-    pub fn hold_rows(
+    /// Stores the rows of a partitioned stream in the state `id`. `origin` says where they come from, for the
+    /// signature.
+    pub fn materialize(
         &mut self,
-        placed: &Stream,
+        partitioned: &Stream,
         id: Name,
         origin: &str,
-        (ttl, has_owners): (Option<Millis>, bool),
-        site: &Site,
+        (ttl, tracks_primary_keys): (Option<Millis>, bool),
+        site: &StepSite,
     ) -> Result<Stream> {
         let signature = StateSignature {
             kind: "table".into(),
-            keyed_by: shorten(format!("{} of {origin}", placed.key)),
-            partitioned_by: placed.placement(),
+            keyed_by: digest_if_long(format!("{} of {origin}", partitioned.key)),
+            partitioned_by: partitioned.describe_partitioning(),
             window: String::new(),
         };
-        let role = Role::Stateful { id, signature, uses_time: ttl.is_some() };
-        let rows = self.add(&[(placed, Port::default())], site, role, Table::new(ttl, has_owners))?;
-        Ok(self.refilling(Stream { rows: true, ..rows }))
+        let role = NodeRole::Stateful { id, signature, uses_time: ttl.is_some() };
+        let rows = self.add(&[(partitioned, Port::default())], site, role, Table::new(ttl, tracks_primary_keys))?;
+        Ok(self.mark_backfill_source(Stream { rows: true, ..rows }))
     }
 }

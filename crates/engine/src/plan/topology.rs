@@ -1,4 +1,4 @@
-//! The public face of a plan.
+//! [`Topology`], the public handle to a compiled plan, and the ways to compile one from text or from a file.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -104,7 +104,7 @@ impl Topology {
         })
     }
 
-    /// `read` gives the content for a path as the document writes it.
+    /// Compiles `document`. `read` returns the content of a file, given its path as the document writes it.
     #[doc(hidden)]
     pub fn compile_reading(
         mut document: Document,
@@ -114,6 +114,8 @@ impl Topology {
     ) -> Result<Self, Diagnostic> {
         let mut definition = Definition::parse(&document, variables)?;
         definition.files = files::read_files(&definition, read)?;
+
+        // The document keeps the files, so that it can be compiled again without reading them.
         document.referenced.clone_from(&definition.files);
         let (plan, warnings) = Plan::compile(&definition, extensions)?;
         let (variables, extensions, description) = (variables.clone(), extensions.clone(), definition.description);
@@ -151,7 +153,7 @@ impl Topology {
         Self::compile_with(self.0.document.clone(), variables, &self.0.extensions)
     }
 
-    /// Reads the text again. The definition is not kept, because its tests can be far larger than the plan.
+    /// Parses the document again. The definition is not kept, because its tests can be far larger than the plan.
     #[doc(hidden)]
     pub fn definition(&self) -> Result<Definition, Diagnostic> {
         Definition::parse(&self.0.document, &self.0.variables)

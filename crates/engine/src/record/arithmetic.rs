@@ -7,13 +7,13 @@ use super::number::nearest_double;
 use super::{Duration, Number, Timestamp, Value, ValueError, parse_decimal};
 
 /// Two numbers brought to one kind.
-enum Pair {
+enum Operands {
     Ints(i64, i64),
     Doubles(f64, f64),
     Decimals(Decimal, Decimal),
 }
 
-impl Pair {
+impl Operands {
     fn of(left: &Value, operator: &str, right: &Value) -> Result<Self, ValueError> {
         let (Some(a), Some(b)) = (left.to_double(), right.to_double()) else {
             let (left, right) = (left.type_name(), right.type_name());
@@ -113,10 +113,10 @@ impl Value {
             (Self::Duration(a), Self::Duration(b)) => {
                 Duration::from_nanos(i128::from(a.nanos) + i128::from(b.nanos)).map(Self::Duration)
             }
-            _ => match Pair::of(self, "+", other)? {
-                Pair::Ints(a, b) => a.checked_add(b).map(Self::Int).ok_or_else(overflow),
-                Pair::Doubles(a, b) => Ok(Self::Double(a + b)),
-                Pair::Decimals(a, b) => exactly((a, b), Decimal::checked_add, u32::max),
+            _ => match Operands::of(self, "+", other)? {
+                Operands::Ints(a, b) => a.checked_add(b).map(Self::Int).ok_or_else(overflow),
+                Operands::Doubles(a, b) => Ok(Self::Double(a + b)),
+                Operands::Decimals(a, b) => exactly((a, b), Decimal::checked_add, u32::max),
             },
         }
     }
@@ -131,31 +131,31 @@ impl Value {
             (Self::Duration(a), Self::Duration(b)) => {
                 Duration::from_nanos(i128::from(a.nanos) - i128::from(b.nanos)).map(Self::Duration)
             }
-            _ => match Pair::of(self, "-", other)? {
-                Pair::Ints(a, b) => a.checked_sub(b).map(Self::Int).ok_or_else(overflow),
-                Pair::Doubles(a, b) => Ok(Self::Double(a - b)),
-                Pair::Decimals(a, b) => exactly((a, b), Decimal::checked_sub, u32::max),
+            _ => match Operands::of(self, "-", other)? {
+                Operands::Ints(a, b) => a.checked_sub(b).map(Self::Int).ok_or_else(overflow),
+                Operands::Doubles(a, b) => Ok(Self::Double(a - b)),
+                Operands::Decimals(a, b) => exactly((a, b), Decimal::checked_sub, u32::max),
             },
         }
     }
 
     /// The product of two numbers.
     pub fn multiply(&self, other: &Self) -> Result<Self, ValueError> {
-        match Pair::of(self, "*", other)? {
-            Pair::Ints(a, b) => a.checked_mul(b).map(Self::Int).ok_or_else(overflow),
-            Pair::Doubles(a, b) => Ok(Self::Double(a * b)),
-            Pair::Decimals(a, b) => exactly((a, b), Decimal::checked_mul, |a, b| a + b),
+        match Operands::of(self, "*", other)? {
+            Operands::Ints(a, b) => a.checked_mul(b).map(Self::Int).ok_or_else(overflow),
+            Operands::Doubles(a, b) => Ok(Self::Double(a * b)),
+            Operands::Decimals(a, b) => exactly((a, b), Decimal::checked_mul, |a, b| a + b),
         }
     }
 
     /// The quotient of two numbers, always as a double. Only a double may be divided by zero.
     pub fn divide(&self, other: &Self) -> Result<Self, ValueError> {
-        match Pair::of(self, "/", other)? {
-            Pair::Ints(_, 0) => Err(by_zero()),
-            Pair::Ints(a, b) => Ok(Self::Double(a as f64 / b as f64)),
-            Pair::Doubles(a, b) => Ok(Self::Double(a / b)),
-            Pair::Decimals(_, b) if b.is_zero() => Err(by_zero()),
-            Pair::Decimals(a, b) => {
+        match Operands::of(self, "/", other)? {
+            Operands::Ints(_, 0) => Err(by_zero()),
+            Operands::Ints(a, b) => Ok(Self::Double(a as f64 / b as f64)),
+            Operands::Doubles(a, b) => Ok(Self::Double(a / b)),
+            Operands::Decimals(_, b) if b.is_zero() => Err(by_zero()),
+            Operands::Decimals(a, b) => {
                 a.checked_div(b).and_then(|q| Self::Decimal(q).to_double()).map(Self::Double).ok_or_else(inexact)
             }
         }
@@ -163,22 +163,22 @@ impl Value {
 
     /// The quotient of two numbers as an integer, rounded towards zero.
     pub fn divide_whole(&self, other: &Self) -> Result<Self, ValueError> {
-        let quotient = match Pair::of(self, "div", other)? {
+        let quotient = match Operands::of(self, "div", other)? {
             _ if other.to_double() == Some(0.0) => return Err(by_zero()),
-            Pair::Ints(a, b) => a.checked_div(b),
-            Pair::Doubles(a, b) => Self::Double((a / b).trunc()).to_whole(),
-            Pair::Decimals(a, b) => a.checked_div(b).and_then(|quotient| quotient.trunc().to_i64()),
+            Operands::Ints(a, b) => a.checked_div(b),
+            Operands::Doubles(a, b) => Self::Double((a / b).trunc()).to_whole(),
+            Operands::Decimals(a, b) => a.checked_div(b).and_then(|quotient| quotient.trunc().to_i64()),
         };
         quotient.map(Self::Int).ok_or_else(overflow)
     }
 
     /// What is left after [`Value::divide_whole`]. It has the sign of `self`.
     pub fn remainder(&self, other: &Self) -> Result<Self, ValueError> {
-        match Pair::of(self, "%", other)? {
+        match Operands::of(self, "%", other)? {
             _ if other.to_double() == Some(0.0) => Err(by_zero()),
-            Pair::Ints(a, b) => a.checked_rem(b).map(Self::Int).ok_or_else(overflow),
-            Pair::Doubles(a, b) => Ok(Self::Double(a % b)),
-            Pair::Decimals(a, b) => a.checked_rem(b).map(Self::Decimal).ok_or_else(inexact),
+            Operands::Ints(a, b) => a.checked_rem(b).map(Self::Int).ok_or_else(overflow),
+            Operands::Doubles(a, b) => Ok(Self::Double(a % b)),
+            Operands::Decimals(a, b) => a.checked_rem(b).map(Self::Decimal).ok_or_else(inexact),
         }
     }
 

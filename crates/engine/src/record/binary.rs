@@ -1,7 +1,7 @@
 //! A compact form of values that loses nothing: types, order and digits all come back.
 //!
-//! A value is a tag and its content, and ends itself. It only ever sits inside a state or repartition record, whose
-//! version covers it. Tags are never reused, and an unknown one is refused.
+//! A value is a tag and its content, and is self-delimiting. It has no version of its own, because it is always inside
+//! a state or repartition record that has one. Tags are never reused, and an unknown one is refused.
 
 use rust_decimal::Decimal;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -30,7 +30,7 @@ const SOME: u8 = 14;
 const LONG_DECIMAL: u8 = 15;
 const VERBATIM_BYTES: u8 = 16;
 const UNREADABLE: u8 = 17;
-/// These two begin what may come before a value, and are no values themselves.
+/// These two tags are not values. They introduce the optional parts that are stored before a value.
 pub(super) const WIRE_KEY: u8 = 18;
 pub const ORIGINAL: u8 = 19;
 

@@ -6,10 +6,10 @@ use std::fmt;
 use smol_str::SmolStr;
 
 use super::collection::find_named;
-use super::{Field, Original, Piece, Value, ValueError};
+use super::{Field, FieldSpan, OriginalRecord, Value, ValueError};
 
 /// A top-level field and its value, or `None` where the record does not have it.
-pub type Slot = (SmolStr, Option<Value>);
+pub type FieldSlot = (SmolStr, Option<Value>);
 
 /// What a [`Raw`] body needs from the format that it came in.
 pub trait Encoding: fmt::Debug + Send + Sync {
@@ -19,8 +19,9 @@ pub trait Encoding: fmt::Debug + Send + Sync {
     /// Decodes all of `bytes`.
     fn to_value(&self, bytes: &[u8]) -> Result<Value, ValueError>;
 
-    /// Divides all of `bytes` that follows their framing among the fields, if the format can be put together that way.
-    fn pieces(&self, _bytes: &[u8]) -> Option<Vec<Piece>> {
+    /// Says which field each run of `bytes` belongs to, after any framing. `None` if the format is not a plain
+    /// concatenation of its fields.
+    fn field_spans(&self, _bytes: &[u8]) -> Option<Vec<FieldSpan>> {
         None
     }
 }
@@ -39,15 +40,15 @@ pub struct Decoded {
     /// All of the value. When this is `None`, the value is an object and `slots` is filled in.
     pub whole: Option<Value>,
     /// The fields that were asked for.
-    pub slots: Vec<Slot>,
-    /// By field: what led up to its value in the last record. Only the JSON scanner uses these.
-    pub foreseen: Vec<Foreseen>,
+    pub slots: Vec<FieldSlot>,
+    /// For each field of the previous record, the text before its value. Only the JSON scanner uses these.
+    pub predictions: Vec<PredictedPrefix>,
 }
 
 /// The text between two values of an object, such as `,"price":`. The records of a topic tend to repeat it, and one
 /// comparison then stands in for reading a name.
 #[derive(Clone, Copy, Debug)]
-pub struct Foreseen {
+pub struct PredictedPrefix {
     /// The text, little-endian, under a `mask` of its `length`. Text of more than 16 bytes matches nothing.
     pub bytes: u128,
     pub mask: u128,
@@ -65,12 +66,12 @@ pub enum Body<'a> {
     /// As it was read.
     Raw(Raw<'a>),
     /// An object with fields replaced, added or removed, each named once. A [`Patch`](super::Patch) makes these.
-    Patched { base: &'a Body<'a>, edits: &'a [Slot] },
+    Patched { base: &'a Body<'a>, edits: &'a [FieldSlot] },
     /// An object with another body as its field `name`. [`Body::join`] makes these.
     Joined { base: &'a Body<'a>, name: &'a SmolStr, other: &'a Body<'a> },
-    /// An object that was patched or joined before it was sent or stored.
-    Edited(&'a Original),
-    /// An object in space that its step reuses. Each field is named once.
+    /// An object that was patched or joined, and has then been read back from a repartition topic or a state.
+    Edited(&'a OriginalRecord),
+    /// An object in a buffer that its step reuses. Each field is named once.
     Object(&'a [Field]),
     /// Any value. Ask [`Body::is_null`] rather than matching on `Null`, since this may be null too.
     Owned(&'a Value),
@@ -128,7 +129,7 @@ impl<'a> Body<'a> {
     }
 
     fn layered_field(&self, name: &str) -> Option<Option<&'a Value>> {
-        let in_slots = |slots: &'a [Slot]| find_named(slots, name).map(Option::as_ref);
+        let in_slots = |slots: &'a [FieldSlot]| find_named(slots, name).map(Option::as_ref);
         let mut body = self;
         loop {
             body = match *body {
@@ -195,7 +196,7 @@ impl<'a> Body<'a> {
         }
     }
 
-    fn edited(&self, edits: &[Slot]) -> Result<Value, ValueError> {
+    fn edited(&self, edits: &[FieldSlot]) -> Result<Value, ValueError> {
         let base = self.to_value()?;
         let fields = if let Value::Map(map) = &base { map.fields() } else { &[] };
         let mut edited = fields.to_vec();

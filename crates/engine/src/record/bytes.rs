@@ -21,7 +21,7 @@ impl Bytes {
         Self(Arc::new(Content { bytes: bytes.into(), is_verbatim: true }))
     }
 
-    /// Whether a key that is made from them is these very bytes. Any others give their base64.
+    /// Whether these bytes are used unchanged as a key. Other bytes become a key as their base64.
     pub fn is_verbatim(&self) -> bool {
         self.0.is_verbatim
     }

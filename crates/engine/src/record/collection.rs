@@ -62,7 +62,8 @@ impl Deref for List {
 /// A named value.
 pub type Field = (SmolStr, Value);
 
-/// `a == b` for names and keys. They are mostly short, and a call to compare them would cost more than this.
+/// `a == b` for names and keys. They are mostly short, so comparing two overlapping chunks is faster than calling
+/// `memcmp`.
 #[inline(always)]
 pub fn same_name(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len()

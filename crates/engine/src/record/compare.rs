@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Exact, Value, ValueError};
+use super::{ExactNumber, Value, ValueError};
 
 impl PartialEq for Value {
     fn eq(&self, other: &Self) -> bool {
@@ -38,7 +38,7 @@ impl Value {
     fn compare_numbers(&self, other: &Self) -> Option<Ordering> {
         let (a, b) = (self.to_double()?, other.to_double()?);
         if (self.is_long_decimal() || other.is_long_decimal())
-            && let Some((a, b)) = Exact::of(self).zip(Exact::of(other))
+            && let Some((a, b)) = ExactNumber::of(self).zip(ExactNumber::of(other))
         {
             return Some(a.compare(&b));
         }

@@ -7,14 +7,14 @@ use rust_decimal::Decimal;
 use super::{Value, parse_decimal};
 
 /// A number in its plainest form: `0.DIGITS` times ten to the power of `point`.
-pub struct Exact {
+pub struct ExactNumber {
     is_negative: bool,
     /// With no zero at either end, so zero has none.
     digits: String,
     point: i64,
 }
 
-impl Exact {
+impl ExactNumber {
     /// `None` unless `number` is a finite number. A double gives its shortest digits.
     pub fn of(number: &Value) -> Option<Self> {
         number.to_double()?;
@@ -100,7 +100,7 @@ mod tests {
             || Decimal::new(random.i64(-3000..3000) * random.choice([0, 1, 50]).unwrap(), random.u32(..9));
         for _ in 0..5000 {
             let (a, b) = (decimal(), decimal());
-            let [exact, other] = [a, b].map(|decimal| Exact::of(&Value::Decimal(decimal)).unwrap());
+            let [exact, other] = [a, b].map(|decimal| ExactNumber::of(&Value::Decimal(decimal)).unwrap());
             assert_eq!((exact.compare(&other), exact.to_decimal()), (a.cmp(&b), Some(a)), "{a} {b}");
             let mut text = Vec::new();
             exact.write(&mut text);

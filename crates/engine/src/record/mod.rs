@@ -1,7 +1,8 @@
-//! Values and keys.
+//! The values and keys of records.
 //!
-//! A [`Value`] owns its data, and a [`Body`] borrows a record's value while steps work on it. A number that no
-//! expression computed keeps its digits through both, and through the [`binary`] form.
+//! A [`Value`] owns its data. A [`Body`] is a borrowed view of a record's value, which lets steps read and change a few
+//! fields without decoding or copying the rest. A number that no expression has computed keeps its exact digits in
+//! both, and in the [`binary`] form in which values are stored.
 
 #[cfg(test)]
 pub mod arbitrary;
@@ -27,12 +28,12 @@ mod wire_key;
 
 pub use self::bytes::Bytes;
 pub use arithmetic::{inexact, overflow};
-pub use body::{Body, Decoded, Encoding, Foreseen, Raw, Slot};
+pub use body::{Body, Decoded, Encoding, FieldSlot, PredictedPrefix, Raw};
 pub use collection::{Field, List, Map, same_name};
-pub use digits::Exact;
+pub use digits::ExactNumber;
 pub use error::{ValueError, excerpt};
 pub use number::{Number, parse_decimal};
-pub use original::{Original, Piece, Provenance};
+pub use original::{FieldSpan, OriginalRecord, Provenance};
 pub use patch::{Patch, Path};
 pub use schema::{SchemaFile, SchemaKind, SchemaRequest, SchemaText};
 pub use text::{write_json_object, write_json_string};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rust_decimal::Decimal;
 
-use super::{Exact, Value};
+use super::{ExactNumber, Value};
 
 /// Any run of this many digits fits in an `i64`.
 const MAX_SHORT_DIGITS: usize = 18;
@@ -92,7 +92,7 @@ impl Number {
             Digits::Short { units, scale } => Some(Decimal::new(*units, u32::from(*scale))),
             Digits::Long(long) => parse_decimal(&long.0),
             // It may be too long only by the zeros at its end.
-            Digits::LongDecimal(long) => Exact::parse(&long.0)?.to_decimal(),
+            Digits::LongDecimal(long) => ExactNumber::parse(&long.0)?.to_decimal(),
         }
     }
 
@@ -144,7 +144,7 @@ impl Value {
 
     /// A decimal that rounds to `places` after the point as this number does, if one can hold that many digits.
     pub fn for_rounding(&self, places: u32) -> Option<Decimal> {
-        self.to_decimal().or_else(|| Exact::of(self).filter(|_| self.is_long_decimal())?.for_rounding(places))
+        self.to_decimal().or_else(|| ExactNumber::of(self).filter(|_| self.is_long_decimal())?.for_rounding(places))
     }
 }
 

@@ -2,32 +2,40 @@
 
 use smol_str::SmolStr;
 
-use super::{Body, Decoded, Encoding, Raw, Slot, Value, ValueError};
+use super::{Body, Decoded, Encoding, FieldSlot, Raw, Value, ValueError};
 
 /// A run of a record's bytes that belongs to one top-level field.
 #[derive(Clone, Debug)]
-pub struct Piece {
+pub struct FieldSpan {
     /// `None` for a field that the schema lacks.
     pub field: Option<SmolStr>,
     pub length: usize,
 }
 
-/// A value, and as much of its record as no step has changed. It needs no schema to be read, so it outlives an edit.
+/// A value that was read back from a state or a repartition topic, with the original bytes of its unchanged fields.
+///
+/// Reading it needs no schema, so it stays valid when an edit changes the schema.
 #[derive(Debug)]
-pub struct Original {
+pub struct OriginalRecord {
     encoding: SmolStr,
-    /// The old values of the `edited` fields are not in them, since a step may have dropped one as secret or large.
+    /// The record's bytes without the `edited` fields, which a step may have dropped for being secret or large.
     bytes: Box<[u8]>,
-    pieces: Option<Vec<Piece>>,
+    field_spans: Option<Vec<FieldSpan>>,
     edited: Vec<SmolStr>,
     /// Its `whole` is the value, with the edits.
     decoded: Decoded,
 }
 
-impl Original {
-    pub fn new(value: Value, encoding: &str, bytes: &[u8], pieces: Option<Vec<Piece>>, edited: Vec<SmolStr>) -> Self {
+impl OriginalRecord {
+    pub fn new(
+        value: Value,
+        encoding: &str,
+        bytes: &[u8],
+        field_spans: Option<Vec<FieldSpan>>,
+        edited: Vec<SmolStr>,
+    ) -> Self {
         let decoded = Decoded { whole: Some(value), ..Decoded::default() };
-        Self { encoding: encoding.into(), bytes: bytes.into(), pieces, edited, decoded }
+        Self { encoding: encoding.into(), bytes: bytes.into(), field_spans, edited, decoded }
     }
 
     pub fn value(&self) -> &Value {
@@ -44,18 +52,18 @@ impl Original {
     }
 
     /// Each edited field, with what it is now.
-    pub fn edits(&self) -> Vec<Slot> {
+    pub fn edits(&self) -> Vec<FieldSlot> {
         let now = |name| if let Value::Map(map) = self.value() { map.get(name).cloned() } else { None };
         self.edited.iter().map(|name| (name.clone(), now(name))).collect()
     }
 
     /// Roughly the memory that it takes beside its value.
     pub fn memory_bytes(&self) -> usize {
-        size_of::<Self>() + self.bytes.len() + self.pieces.as_deref().map_or(0, size_of_val)
+        size_of::<Self>() + self.bytes.len() + self.field_spans.as_deref().map_or(0, size_of_val)
     }
 }
 
-impl Encoding for Original {
+impl Encoding for OriginalRecord {
     fn name(&self) -> &str {
         &self.encoding
     }
@@ -64,17 +72,17 @@ impl Encoding for Original {
         Ok(self.value().clone())
     }
 
-    fn pieces(&self, _: &[u8]) -> Option<Vec<Piece>> {
-        self.pieces.clone()
+    fn field_spans(&self, _: &[u8]) -> Option<Vec<FieldSpan>> {
+        self.field_spans.clone()
     }
 }
 
-/// The record that a body is, or that it only adds fields to or takes some from.
+/// The input record that a body was derived from, and the fields that steps have changed since.
 pub struct Provenance<'a> {
     pub raw: Raw<'a>,
     /// The top-level fields that steps have set or removed.
     pub edited: Vec<SmolStr>,
-    /// Those of them whose old values are no longer in `raw`.
+    /// The edited fields whose old bytes have already been removed from `raw`.
     pub cut: &'a [SmolStr],
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use smol_str::SmolStr;
 
-use super::{Body, MAX_RECORD_LEVELS, Map, Slot, Value, ValueError, excerpt};
+use super::{Body, FieldSlot, MAX_RECORD_LEVELS, Map, Value, ValueError, excerpt};
 
 /// A field, or with dots a field inside others: `a.b`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,7 +27,7 @@ impl Path {
         Ok(Self { first: rest.remove(0), rest })
     }
 
-    /// The top-level field that a change at this path has to read, and so should be projected: `a` for `a.b`.
+    /// The top-level field that a change at this path must read, and that should therefore be decoded: `a` for `a.b`.
     pub fn reads(&self) -> Option<&SmolStr> {
         (!self.rest.is_empty()).then_some(&self.first)
     }
@@ -44,7 +44,7 @@ impl fmt::Display for Path {
 /// same base. The base is left as it is, so every expression can see the old value.
 #[derive(Clone, Debug, Default)]
 pub struct Patch {
-    edits: Vec<Slot>,
+    edits: Vec<FieldSlot>,
 }
 
 impl Patch {

@@ -14,7 +14,7 @@ pub struct WireKey {
 }
 
 impl WireKey {
-    /// Whether its text gives these bytes again, so that a step need not store them for its results.
+    /// Whether these bytes can be rebuilt from the key's text, so that a step need not store them.
     pub fn follows_from_text(&self) -> bool {
         matches!(self.format.as_str(), "long" | "int")
     }

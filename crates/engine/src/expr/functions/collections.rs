@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Args, Function, Outcome};
+use super::{Args, EvalResult, Function};
 use crate::expr::Budget;
 use crate::record::Value;
 
@@ -46,7 +46,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-fn size(args: &Args<'_>) -> Outcome {
+fn size(args: &Args<'_>) -> EvalResult {
     let size = match &args.values[0] {
         Value::Text(text) => args.budget.spend_bytes(text.len()).map(|()| text.chars().count())?,
         Value::Bytes(bytes) => bytes.len(),
@@ -58,7 +58,7 @@ fn size(args: &Args<'_>) -> Outcome {
 }
 
 /// A stable merge sort. The standard one cannot stop at an error, and may panic when items have no common order.
-fn sort<'a>(items: &[&'a Value], budget: &Budget) -> Outcome<Vec<&'a Value>> {
+fn sort<'a>(items: &[&'a Value], budget: &Budget) -> EvalResult<Vec<&'a Value>> {
     if items.len() < 2 {
         return Ok(items.to_vec());
     }
@@ -80,7 +80,7 @@ fn sort<'a>(items: &[&'a Value], budget: &Budget) -> Outcome<Vec<&'a Value>> {
     Ok(merged)
 }
 
-fn distinct(args: &Args<'_>) -> Outcome {
+fn distinct(args: &Args<'_>) -> EvalResult {
     args.budget.spend_walk(&args.values[0])?;
     let (mut seen, mut kept) = (HashSet::new(), Vec::new());
     for item in args.list(0)?.iter() {
@@ -94,7 +94,7 @@ fn distinct(args: &Args<'_>) -> Outcome {
 }
 
 /// Appends bytes that equal values share: a number's kind and a map's order leave no trace in them.
-fn identify(value: &Value, out: &mut Vec<u8>) -> Outcome<()> {
+fn identify(value: &Value, out: &mut Vec<u8>) -> EvalResult<()> {
     let start = out.len();
     match value {
         Value::List(items) => items.iter().try_for_each(|item| identify(item, out))?,
@@ -113,7 +113,7 @@ fn identify(value: &Value, out: &mut Vec<u8>) -> Outcome<()> {
     Ok(())
 }
 
-fn flatten(items: &[Value], depth: u64, flat: &mut Vec<Value>, budget: &Budget) -> Outcome<()> {
+fn flatten(items: &[Value], depth: u64, flat: &mut Vec<Value>, budget: &Budget) -> EvalResult<()> {
     budget.spend(items.len())?;
     for item in items {
         match item {
@@ -124,7 +124,7 @@ fn flatten(items: &[Value], depth: u64, flat: &mut Vec<Value>, budget: &Budget) 
     Ok(())
 }
 
-fn slice(args: &Args<'_>) -> Outcome {
+fn slice(args: &Args<'_>) -> EvalResult {
     let (items, start, end) = (args.list(0)?, args.int(1)?, args.int(2)?);
     let range = usize::try_from(start).ok().zip(usize::try_from(end).ok());
     let part = range.and_then(|(start, end)| items.get(start..end)).ok_or_else(|| {

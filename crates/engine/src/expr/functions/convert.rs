@@ -1,6 +1,6 @@
 //! Conversions between types, and optionals.
 
-use super::{Args, Function, Outcome};
+use super::{Args, EvalResult, Function};
 use crate::record::{Duration, Timestamp, Value, excerpt, overflow, parse_decimal, spells_date};
 
 pub(super) const FUNCTIONS: &[Function] = &[
@@ -31,7 +31,7 @@ fn unreadable(args: &Args<'_>, text: &str) -> crate::expr::EvalError {
     args.error(format!("cannot convert {}", excerpt(text)))
 }
 
-fn bool(args: &Args<'_>) -> Outcome {
+fn bool(args: &Args<'_>) -> EvalResult {
     match &args.values[0] {
         Value::Bool(flag) => Ok(Value::Bool(*flag)),
         Value::Text(text) => match text.as_str() {
@@ -43,7 +43,7 @@ fn bool(args: &Args<'_>) -> Outcome {
     }
 }
 
-fn int(args: &Args<'_>) -> Outcome<i64> {
+fn int(args: &Args<'_>) -> EvalResult<i64> {
     let value = &args.values[0];
     let exact = match value {
         Value::Int(int) => return Ok(*int),
@@ -64,7 +64,7 @@ fn int(args: &Args<'_>) -> Outcome<i64> {
     whole.ok_or_else(overflow)
 }
 
-fn double(args: &Args<'_>) -> Outcome {
+fn double(args: &Args<'_>) -> EvalResult {
     match &args.values[0] {
         Value::Text(text) => match text.parse::<f64>() {
             Ok(double) if double.is_finite() || !text.contains(|c: char| c.is_ascii_digit()) => {
@@ -76,7 +76,7 @@ fn double(args: &Args<'_>) -> Outcome {
     }
 }
 
-fn decimal(args: &Args<'_>) -> Outcome {
+fn decimal(args: &Args<'_>) -> EvalResult {
     let decimal = match &args.values[0] {
         long if long.is_long_decimal() => return Ok(long.clone()),
         Value::Text(text) => parse_decimal(text).ok_or_else(|| unreadable(args, text))?,
@@ -97,7 +97,7 @@ pub(super) fn double_text(double: f64) -> String {
     }
 }
 
-fn string(args: &Args<'_>) -> Outcome {
+fn string(args: &Args<'_>) -> EvalResult {
     match &args.values[0] {
         text @ Value::Text(_) => Ok(text.clone()),
         Value::Int(int) => Ok(Value::text(itoa::Buffer::new().format(*int))),
@@ -110,7 +110,7 @@ fn string(args: &Args<'_>) -> Outcome {
     }
 }
 
-fn timestamp(args: &Args<'_>) -> Outcome {
+fn timestamp(args: &Args<'_>) -> EvalResult {
     let time = match &args.values[0] {
         Value::Timestamp(time) => *time,
         Value::Text(text) => Timestamp::parse(text)?,
@@ -126,14 +126,14 @@ fn timestamp(args: &Args<'_>) -> Outcome {
     Ok(Value::Timestamp(time))
 }
 
-fn duration(args: &Args<'_>) -> Outcome {
+fn duration(args: &Args<'_>) -> EvalResult {
     match &args.values[0] {
         Value::Duration(span) => Ok(Value::Duration(*span)),
         _ => Duration::parse(args.text(0)?).map(Value::Duration),
     }
 }
 
-fn held<'a>(args: &Args<'a>) -> Outcome<Option<&'a Value>> {
+fn held<'a>(args: &Args<'a>) -> EvalResult<Option<&'a Value>> {
     match &args.values[0] {
         Value::Optional(inner) => Ok(inner.as_deref()),
         _ => Err(args.wrong_type(0, "an optional such as `a.?b`")),

@@ -4,7 +4,7 @@ use rust_decimal::RoundingStrategy;
 
 use super::convert::double_text;
 use super::encoding::hex;
-use super::{Args, Function, Outcome, allow_bytes};
+use super::{Args, EvalResult, Function, allow_bytes};
 use crate::expr::EvalError;
 use crate::record::Value;
 
@@ -20,7 +20,7 @@ struct Clause {
 }
 
 /// Splits off the text before the next clause, and that clause.
-fn next_clause<'a>(rest: &mut &'a str) -> Outcome<(&'a str, Option<Clause>)> {
+fn next_clause<'a>(rest: &mut &'a str) -> EvalResult<(&'a str, Option<Clause>)> {
     let Some((before, mut after)) = rest.split_once('%') else { return Ok((std::mem::take(rest), None)) };
     let mut precision = Some(DEFAULT_PRECISION);
     if let Some(digits) = after.strip_prefix('.') {
@@ -37,14 +37,14 @@ fn next_clause<'a>(rest: &mut &'a str) -> Outcome<(&'a str, Option<Clause>)> {
     Ok((before, Some(Clause { verb, precision })))
 }
 
-fn check(mut template: &str) -> Outcome<()> {
+fn check(mut template: &str) -> EvalResult<()> {
     while !template.is_empty() {
         next_clause(&mut template)?;
     }
     Ok(())
 }
 
-fn format(args: &Args<'_>) -> Outcome {
+fn format(args: &Args<'_>) -> EvalResult {
     let (mut template, mut items) = (args.text(0)?, args.list(1)?.iter());
     args.budget.spend_walk(&args.values[1])?;
     let mut out = String::new();

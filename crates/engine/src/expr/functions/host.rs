@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::expr::EvalError;
-use crate::expr::compile::{Call, Compiled, Compiler};
-use crate::expr::node::{Frame, Node, Outcome};
+use crate::expr::compile::{Call, CompileResult, Compiler};
+use crate::expr::node::{EvalResult, ExprNode, Frame};
 use crate::format::json;
 use crate::record::Value;
 
@@ -14,17 +14,17 @@ use crate::record::Value;
 const CALL_STEPS: usize = 16;
 
 /// Takes the arguments as a JSON array, and gives JSON or a message.
-type Run = dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync;
+type Implementation = dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync;
 
 #[derive(Clone)]
 pub struct HostFunction {
     pub arity: usize,
-    pub run: Arc<Run>,
+    pub run: Arc<Implementation>,
 }
 
 impl HostFunction {
-    fn call(&self, name: &str, arguments: &[Node], frame: &Frame<'_>) -> Outcome {
-        let arguments = arguments.iter().map(|argument| argument.eval(frame)).collect::<Outcome<_>>()?;
+    fn call(&self, name: &str, arguments: &[ExprNode], frame: &Frame<'_>) -> EvalResult {
+        let arguments = arguments.iter().map(|argument| argument.eval(frame)).collect::<EvalResult<_>>()?;
         let mut input = Vec::new();
         Value::List(arguments).within_limits()?.write_json(&mut input)?;
         frame.env.budget.spend_bytes(input.len())?;
@@ -38,13 +38,13 @@ impl HostFunction {
 }
 
 impl<'a> Compiler<'a> {
-    pub fn host_function(&mut self, call: &Call<'a>, function: HostFunction) -> Compiled {
+    pub fn host_function(&mut self, call: &Call<'a>, function: HostFunction) -> CompileResult {
         self.check_arity(call, function.arity..=function.arity)?;
         // Never folded, so that loading a file runs none of the program's code.
-        (self.steps, self.inputs) = (self.steps + CALL_STEPS, self.inputs + 1);
-        let arguments: Vec<_> = call.args.iter().map(|argument| self.node(argument)).collect::<Compiled<_>>()?;
+        (self.steps, self.non_constants) = (self.steps + CALL_STEPS, self.non_constants + 1);
+        let arguments: Vec<_> = call.args.iter().map(|argument| self.node(argument)).collect::<CompileResult<_>>()?;
         let name = call.name.to_owned();
-        Ok(Node::any(move |frame| function.call(&name, &arguments, frame)))
+        Ok(ExprNode::any(move |frame| function.call(&name, &arguments, frame)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use rust_decimal::{Decimal, RoundingStrategy};
 
-use super::{Args, Function, Outcome};
+use super::{Args, EvalResult, Function};
 use crate::record::{Value, inexact, overflow};
 
 /// The most digits that `round` can keep, and can take away before the point.
@@ -33,7 +33,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 /// Failing here names the function, which failing when the result is written could not.
-fn finite(args: &Args<'_>, result: f64) -> Outcome {
+fn finite(args: &Args<'_>, result: f64) -> EvalResult {
     if result.is_finite() {
         return Ok(Value::Double(result));
     }
@@ -42,7 +42,7 @@ fn finite(args: &Args<'_>, result: f64) -> Outcome {
 }
 
 /// Rounds to an integer. A number that was read is rounded by its digits, so `floor(0.99999999999999999)` is 0.
-fn whole(args: &Args<'_>, round: fn(f64) -> f64, strategy: RoundingStrategy) -> Outcome {
+fn whole(args: &Args<'_>, round: fn(f64) -> f64, strategy: RoundingStrategy) -> EvalResult {
     let rounded = match &args.values[0] {
         Value::Int(int) => return Ok(Value::Int(*int)),
         Value::Double(double) => Value::Double(round(*double)),
@@ -56,7 +56,7 @@ fn whole(args: &Args<'_>, round: fn(f64) -> f64, strategy: RoundingStrategy) -> 
 }
 
 /// Rounds the digits that the number is written with, so `round(2.675, 2)` is 2.68. The type stays.
-fn round_to_digits(args: &Args<'_>) -> Outcome {
+fn round_to_digits(args: &Args<'_>) -> EvalResult {
     let (number, double, digits) = (&args.values[0], args.double(0)?, args.int(1)?);
     if digits.unsigned_abs() > MAX_DIGITS.into() {
         return Err(args.error(format!("the digits must be from -{MAX_DIGITS} to {MAX_DIGITS}")));
@@ -90,8 +90,8 @@ fn round_to_digits(args: &Args<'_>) -> Outcome {
     }
 }
 
-/// The first of the arguments, or of one list's items, than which none is `wanted`. Nulls are passed over.
-fn extreme(args: &Args<'_>, wanted: Ordering) -> Outcome {
+/// `least` and `greatest`, of the arguments or of the items of one list. Nulls are skipped, and the first wins a tie.
+fn extreme(args: &Args<'_>, wanted: Ordering) -> EvalResult {
     let items = match args.values {
         [Value::List(items)] => items,
         values => values,

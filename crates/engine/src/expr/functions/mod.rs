@@ -20,8 +20,8 @@ use cel::common::ast::Expr as Syntax;
 
 pub use host::{HostFunction, panic_text};
 
-use super::compile::{Call, Compiled, Compiler};
-use super::node::{Node, Outcome};
+use super::compile::{Call, CompileResult, Compiler};
+use super::node::{EvalResult, ExprNode};
 use super::{Budget, EvalError, Pattern, syntax};
 use crate::record::{List, MAX_RECORD_BYTES, Map, Timestamp, Value, excerpt, too_large};
 
@@ -56,10 +56,10 @@ enum Style {
     Either,
 }
 
-type Run = fn(&Args<'_>) -> Outcome;
+type Implementation = fn(&Args<'_>) -> EvalResult;
 /// A position among the arguments, and what is done at load with text that is known there.
-type AtLoad<T> = Option<(usize, fn(&str) -> Outcome<T>)>;
-type CheckPattern = fn(&Pattern) -> Outcome<()>;
+type AtLoad<T> = Option<(usize, fn(&str) -> EvalResult<T>)>;
+type CheckPattern = fn(&Pattern) -> EvalResult<()>;
 
 /// What a constant argument is turned into once, rather than for each record.
 enum Prepared {
@@ -72,7 +72,7 @@ pub(super) struct Function {
     style: Style,
     /// A method's receiver counts as its first argument.
     arity: RangeInclusive<usize>,
-    run: Run,
+    run: Implementation,
     check: AtLoad<()>,
     prepare: AtLoad<Prepared>,
     pattern: Option<(usize, CheckPattern)>,
@@ -81,29 +81,29 @@ pub(super) struct Function {
 }
 
 impl Function {
-    const fn new(name: &'static str, style: Style, arity: RangeInclusive<usize>, run: Run) -> Self {
+    const fn new(name: &'static str, style: Style, arity: RangeInclusive<usize>, run: Implementation) -> Self {
         Self { name, style, arity, run, check: None, prepare: None, pattern: None, is_linear: true }
     }
 
-    const fn global(name: &'static str, arity: RangeInclusive<usize>, run: Run) -> Self {
+    const fn global(name: &'static str, arity: RangeInclusive<usize>, run: Implementation) -> Self {
         Self::new(name, Style::Global, arity, run)
     }
 
-    const fn method(name: &'static str, arity: RangeInclusive<usize>, run: Run) -> Self {
+    const fn method(name: &'static str, arity: RangeInclusive<usize>, run: Implementation) -> Self {
         Self::new(name, Style::Method, arity, run)
     }
 
-    const fn either(name: &'static str, arity: RangeInclusive<usize>, run: Run) -> Self {
+    const fn either(name: &'static str, arity: RangeInclusive<usize>, run: Implementation) -> Self {
         Self::new(name, Style::Either, arity, run)
     }
 
     /// Refuses at load a literal at `position` that could never work.
-    const fn checking(self, position: usize, check: fn(&str) -> Outcome<()>) -> Self {
+    const fn checking(self, position: usize, check: fn(&str) -> EvalResult<()>) -> Self {
         Self { check: Some((position, check)), ..self }
     }
 
     /// Turns a constant at `position` into `Args::prepared`, or refuses it at load.
-    const fn preparing(self, position: usize, prepare: fn(&str) -> Outcome<Prepared>) -> Self {
+    const fn preparing(self, position: usize, prepare: fn(&str) -> EvalResult<Prepared>) -> Self {
         Self { prepare: Some((position, prepare)), ..self }
     }
 
@@ -117,7 +117,7 @@ impl Function {
         Self { is_linear: false, ..self }
     }
 
-    fn call(&self, args: &Args<'_>) -> Outcome {
+    fn call(&self, args: &Args<'_>) -> EvalResult {
         if self.is_linear {
             args.values.iter().try_for_each(|value| args.budget.spend_length(value))?;
         }
@@ -130,7 +130,7 @@ impl Function {
 }
 
 impl<'a> Compiler<'a> {
-    pub fn function(&mut self, call: &Call<'a>, function: &'static Function) -> Compiled {
+    pub fn function(&mut self, call: &Call<'a>, function: &'static Function) -> CompileResult {
         if function.style != Style::Either {
             self.check_style(call, function.style == Style::Method)?;
         }
@@ -165,21 +165,21 @@ impl<'a> Compiler<'a> {
             }
             nodes.push(node);
         }
-        Ok(Node::any(move |frame| {
+        Ok(ExprNode::any(move |frame| {
             let (name, prepared, budget) = (function.name, prepared.as_ref(), frame.env.budget);
             let call = |values: &[Value]| function.call(&Args { name, values, prepared, budget });
             match &nodes[..] {
                 [only] => call(std::slice::from_ref(&*only.borrow(frame)?)),
                 [a, b] => call(&[a.eval(frame)?, b.eval(frame)?]),
                 [a, b, c] => call(&[a.eval(frame)?, b.eval(frame)?, c.eval(frame)?]),
-                all => call(&all.iter().map(|node| node.eval(frame)).collect::<Outcome<Vec<_>>>()?),
+                all => call(&all.iter().map(|node| node.eval(frame)).collect::<EvalResult<Vec<_>>>()?),
             }
         }))
     }
 }
 
 /// Refuses to make text of this size if no record could hold it.
-fn allow_bytes(bytes: usize) -> Outcome<()> {
+fn allow_bytes(bytes: usize) -> EvalResult<()> {
     if bytes > MAX_RECORD_BYTES { Err(too_large()) } else { Ok(()) }
 }
 
@@ -204,11 +204,11 @@ impl<'a> Args<'a> {
         EvalError::new(format!("`{}` needs {wanted}, not {}", self.name, self.values[at].type_name()))
     }
 
-    fn text(&self, at: usize) -> Outcome<&'a str> {
+    fn text(&self, at: usize) -> EvalResult<&'a str> {
         if let Value::Text(text) = &self.values[at] { Ok(text) } else { Err(self.wrong_type(at, "a string")) }
     }
 
-    fn bytes(&self, at: usize) -> Outcome<&'a [u8]> {
+    fn bytes(&self, at: usize) -> EvalResult<&'a [u8]> {
         match &self.values[at] {
             Value::Text(text) => Ok(text.as_bytes()),
             Value::Bytes(bytes) => Ok(bytes),
@@ -216,23 +216,23 @@ impl<'a> Args<'a> {
         }
     }
 
-    fn int(&self, at: usize) -> Outcome<i64> {
+    fn int(&self, at: usize) -> EvalResult<i64> {
         self.values[at].to_whole().ok_or_else(|| self.wrong_type(at, "a whole number"))
     }
 
-    fn double(&self, at: usize) -> Outcome<f64> {
+    fn double(&self, at: usize) -> EvalResult<f64> {
         self.values[at].to_double().ok_or_else(|| self.wrong_type(at, "a number"))
     }
 
-    fn list(&self, at: usize) -> Outcome<&'a List> {
+    fn list(&self, at: usize) -> EvalResult<&'a List> {
         if let Value::List(list) = &self.values[at] { Ok(list) } else { Err(self.wrong_type(at, "a list")) }
     }
 
-    fn map(&self, at: usize) -> Outcome<&'a Map> {
+    fn map(&self, at: usize) -> EvalResult<&'a Map> {
         if let Value::Map(map) = &self.values[at] { Ok(map) } else { Err(self.wrong_type(at, "a map")) }
     }
 
-    fn timestamp(&self, at: usize) -> Outcome<Timestamp> {
+    fn timestamp(&self, at: usize) -> EvalResult<Timestamp> {
         match &self.values[at] {
             Value::Timestamp(time) => Ok(*time),
             Value::Text(_) => Err(self.wrong_type(at, "a timestamp, such as timestamp(x) makes")),

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::{Args, Function, Outcome, Prepared, allow_bytes};
+use super::{Args, EvalResult, Function, Prepared, allow_bytes};
 use crate::expr::{Budget, EvalError, Pattern};
 use crate::record::Value;
 
@@ -37,7 +37,7 @@ thread_local! {
     static CACHE: RefCell<Cache> = RefCell::default();
 }
 
-fn search(args: &Args<'_>, run: fn(&Args<'_>, &Pattern, &str) -> Outcome) -> Outcome {
+fn search(args: &Args<'_>, run: fn(&Args<'_>, &Pattern, &str) -> EvalResult) -> EvalResult {
     let (text, pattern) = (args.text(0)?, args.text(1)?);
     match args.prepared {
         Some(Prepared::Pattern(pattern)) => run(args, pattern, text),
@@ -45,7 +45,7 @@ fn search(args: &Args<'_>, run: fn(&Args<'_>, &Pattern, &str) -> Outcome) -> Out
     }
 }
 
-fn cached(text: &str, budget: &Budget) -> Outcome<Rc<Pattern>> {
+fn cached(text: &str, budget: &Budget) -> EvalResult<Rc<Pattern>> {
     budget.spend(COMPILE_STEPS)?;
     let further_steps = |bytes: usize| bytes.saturating_sub(INCLUDED_BYTES) / COMPILED_BYTES_PER_STEP;
     CACHE.with_borrow_mut(|cache| {
@@ -67,11 +67,11 @@ fn cached(text: &str, budget: &Budget) -> Outcome<Rc<Pattern>> {
     })
 }
 
-fn matches(args: &Args<'_>, pattern: &Pattern, text: &str) -> Outcome {
+fn matches(args: &Args<'_>, pattern: &Pattern, text: &str) -> EvalResult {
     pattern.test(text, args.budget).map(Value::Bool)
 }
 
-fn capture(args: &Args<'_>, pattern: &Pattern, text: &str) -> Outcome {
+fn capture(args: &Args<'_>, pattern: &Pattern, text: &str) -> EvalResult {
     let Some(found) = pattern.first(text, args.budget)? else { return Ok(Value::Null) };
     let groups = || pattern.named_groups().map(|(number, name)| (name, found.get_group(number)));
     allow_bytes(groups().filter_map(|(_, group)| Some(group?.len())).sum())?;
@@ -79,7 +79,7 @@ fn capture(args: &Args<'_>, pattern: &Pattern, text: &str) -> Outcome {
     Ok(Value::Map(fields.collect()))
 }
 
-fn replace(args: &Args<'_>, pattern: &Pattern, text: &str) -> Outcome {
+fn replace(args: &Args<'_>, pattern: &Pattern, text: &str) -> EvalResult {
     let with = args.text(2)?;
     let references = with.matches('$').count();
     let (mut out, mut copied) = (String::new(), 0);

@@ -2,7 +2,7 @@
 
 use smol_str::StrExt;
 
-use super::{Args, Function, Outcome, allow_bytes};
+use super::{Args, EvalResult, Function, allow_bytes};
 use crate::record::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[
@@ -29,7 +29,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 /// Where in the receiver the code point is that the argument `at` counts to. The end is a valid place.
-fn byte_offset(args: &Args<'_>, at: usize) -> Outcome<usize> {
+fn byte_offset(args: &Args<'_>, at: usize) -> EvalResult<usize> {
     let (text, index) = (args.text(0)?, args.int(at)?);
     let mut offsets = text.char_indices().map(|(offset, _)| offset).chain([text.len()]);
     usize::try_from(index).ok().and_then(|index| offsets.nth(index)).ok_or_else(|| {
@@ -41,30 +41,30 @@ fn position(text: &str, byte_offset: Option<usize>) -> Value {
     Value::Int(byte_offset.map_or(-1, |offset| text[..offset].chars().count() as i64))
 }
 
-fn index_of(args: &Args<'_>) -> Outcome {
+fn index_of(args: &Args<'_>) -> EvalResult {
     let (text, wanted) = (args.text(0)?, args.text(1)?);
     let start = if args.has(2) { byte_offset(args, 2)? } else { 0 };
     Ok(position(text, text[start..].find(wanted).map(|offset| start + offset)))
 }
 
-fn last_index_of(args: &Args<'_>) -> Outcome {
+fn last_index_of(args: &Args<'_>) -> EvalResult {
     let (text, wanted) = (args.text(0)?, args.text(1)?);
     let last_start = if args.has(2) { byte_offset(args, 2)? } else { text.len() };
     Ok(position(text, text[..text.floor_char_boundary(last_start + wanted.len())].rfind(wanted)))
 }
 
-fn substring(args: &Args<'_>) -> Outcome {
+fn substring(args: &Args<'_>) -> EvalResult {
     let (text, start) = (args.text(0)?, byte_offset(args, 1)?);
     let end = if args.has(2) { byte_offset(args, 2)? } else { text.len() };
     text.get(start..end).map(Value::text).ok_or_else(|| args.error("the start is after the end"))
 }
 
 /// The optional count at `at`. A negative one is no limit.
-fn limit(args: &Args<'_>, at: usize) -> Outcome<usize> {
+fn limit(args: &Args<'_>, at: usize) -> EvalResult<usize> {
     Ok(if args.has(at) { args.int(at)?.try_into().unwrap_or(usize::MAX) } else { usize::MAX })
 }
 
-fn replace(args: &Args<'_>) -> Outcome {
+fn replace(args: &Args<'_>) -> EvalResult {
     let (text, old, new) = (args.text(0)?, args.text(1)?, args.text(2)?);
     let count = text.matches(old).take(limit(args, 3)?).count();
     args.budget.spend(count)?;
@@ -72,10 +72,10 @@ fn replace(args: &Args<'_>) -> Outcome {
     Ok(if count == 0 { args.values[0].clone() } else { Value::Text(text.replacen_smolstr(old, new, count)) })
 }
 
-fn split(args: &Args<'_>) -> Outcome {
+fn split(args: &Args<'_>) -> EvalResult {
     let (text, separator, limit) = (args.text(0)?, args.text(1)?, limit(args, 2)?);
     let item = |part: &str| args.budget.spend(2).map(|()| Value::text(part));
-    let parts: Outcome<_> = if separator.is_empty() {
+    let parts: EvalResult<_> = if separator.is_empty() {
         let characters = text.char_indices().take(limit).enumerate();
         characters
             .map(|(n, (at, c))| item(&text[at..if n + 1 == limit { text.len() } else { at + c.len_utf8() }]))
@@ -86,7 +86,7 @@ fn split(args: &Args<'_>) -> Outcome {
     parts.map(Value::List)
 }
 
-fn join(args: &Args<'_>) -> Outcome {
+fn join(args: &Args<'_>) -> EvalResult {
     let items = args.list(0)?;
     let separator = if args.has(1) { args.text(1)? } else { "" };
     allow_bytes(items.len().saturating_mul(separator.len()))?;
@@ -101,7 +101,7 @@ fn join(args: &Args<'_>) -> Outcome {
     Ok(Value::text(joined))
 }
 
-fn quote(args: &Args<'_>) -> Outcome {
+fn quote(args: &Args<'_>) -> EvalResult {
     let mut quoted = String::from('"');
     for character in args.text(0)?.chars() {
         match character {

@@ -7,7 +7,7 @@ use jiff::civil::DateTime;
 use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::TimeZone;
 
-use super::{Args, Function, Outcome, Prepared};
+use super::{Args, EvalResult, Function, Prepared};
 use crate::expr::EvalError;
 use crate::record::{TimeUnit, Timestamp, Value, Zone, excerpt, find_zone};
 
@@ -53,17 +53,17 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 /// A method that gives one part of a time, in UTC or in the zone that it is given.
-const fn part(name: &'static str, run: fn(&Args<'_>) -> Outcome) -> Function {
+const fn part(name: &'static str, run: fn(&Args<'_>) -> EvalResult) -> Function {
     Function::method(name, 1..=2, run).preparing(1, prepare_zone)
 }
 
-fn local(args: &Args<'_>, part: fn(DateTime) -> i16) -> Outcome {
+fn local(args: &Args<'_>, part: fn(DateTime) -> i16) -> EvalResult {
     let time = args.timestamp(0)?;
     let offset = zone_argument(args, 1)?.to_offset(instant(time));
     Ok(Value::Int(part(time.to_local(offset.seconds())).into()))
 }
 
-fn either(args: &Args<'_>, of_duration: fn(i64) -> i64, of_time: fn(DateTime) -> i16) -> Outcome {
+fn either(args: &Args<'_>, of_duration: fn(i64) -> i64, of_time: fn(DateTime) -> i16) -> EvalResult {
     match args.values {
         [Value::Duration(span)] => Ok(Value::Int(of_duration(span.nanos))),
         _ => local(args, of_time),
@@ -75,11 +75,11 @@ fn instant(time: Timestamp) -> jiff::Timestamp {
     jiff::Timestamp::from_second(time.seconds()).unwrap_or(jiff::Timestamp::MAX)
 }
 
-fn prepare_zone(name: &str) -> Outcome<Prepared> {
+fn prepare_zone(name: &str) -> EvalResult<Prepared> {
     find_zone(name).map(Prepared::Zone)
 }
 
-fn zone_argument<'a>(args: &Args<'a>, at: usize) -> Outcome<Cow<'a, TimeZone>> {
+fn zone_argument<'a>(args: &Args<'a>, at: usize) -> EvalResult<Cow<'a, TimeZone>> {
     match args.prepared {
         Some(Prepared::Zone(zone)) => Ok(Cow::Borrowed(zone)),
         _ if args.has(at) => find_zone(args.text(at)?).map(Cow::Owned),
@@ -87,7 +87,7 @@ fn zone_argument<'a>(args: &Args<'a>, at: usize) -> Outcome<Cow<'a, TimeZone>> {
     }
 }
 
-fn format_argument<'a>(args: &Args<'a>) -> Outcome<&'a str> {
+fn format_argument<'a>(args: &Args<'a>) -> EvalResult<&'a str> {
     let pattern = args.text(1)?;
     if pattern.len() > MAX_FORMAT_BYTES {
         return Err(args.error(format!("the format is longer than the limit of {} KiB", MAX_FORMAT_BYTES >> 10)));
@@ -99,14 +99,14 @@ fn invalid_format(cause: impl std::fmt::Display) -> EvalError {
     EvalError::new(format!("invalid time format: {cause}"))
 }
 
-fn format_sample(pattern: &str) -> Outcome<String> {
+fn format_sample(pattern: &str) -> EvalResult<String> {
     if !pattern.contains('%') {
         return Err(invalid_format("it has no field; write it as for strftime, such as %Y-%m-%d %H:%M:%S"));
     }
     format(Timestamp::from_nanos(SAMPLE_NANOS)?, pattern, &TimeZone::UTC).map_err(invalid_format)
 }
 
-fn format(time: Timestamp, pattern: &str, zone: &TimeZone) -> Outcome<String> {
+fn format(time: Timestamp, pattern: &str, zone: &TimeZone) -> EvalResult<String> {
     let fields = match jiff::Timestamp::from_nanosecond(time.nanos()) {
         Ok(instant) => return explained(jiff::fmt::strtime::format(pattern, &instant.to_zoned_datetime(zone.clone()))),
         // The last day of 9999, which tables often use for "never".
@@ -121,7 +121,7 @@ fn format(time: Timestamp, pattern: &str, zone: &TimeZone) -> Outcome<String> {
 }
 
 /// An offset or zone in the text wins over `home`. Of a local time that happens twice, the first is taken.
-fn parse(text: &str, pattern: &str, home: &TimeZone) -> Outcome<Timestamp> {
+fn parse(text: &str, pattern: &str, home: &TimeZone) -> EvalResult<Timestamp> {
     let (fields, written) = parse_fields(text, pattern)?;
     if let Some(instant) = fields.timestamp() {
         // `%s` has only the whole seconds, and the sign of `-0.5` is not among them.
@@ -139,12 +139,12 @@ fn parse(text: &str, pattern: &str, home: &TimeZone) -> Outcome<Timestamp> {
 }
 
 /// `jiff` takes one spelling for `%z` and none for `%Z`, so zones are read here, and it gets a space in their place.
-fn parse_fields<'a>(text: &'a str, pattern: &str) -> Outcome<(BrokenDownTime, Zone<'a>)> {
+fn parse_fields<'a>(text: &'a str, pattern: &str) -> EvalResult<(BrokenDownTime, Zone<'a>)> {
     let (mut zone, mut zoneless_text, mut zoneless_pattern) = (Zone::default(), Cow::from(text), Cow::from(pattern));
     while let Some(directive) = zone_directive(&zoneless_pattern) {
         let (before, after) = (&zoneless_pattern[..directive.start], &zoneless_pattern[directive.end..]);
         let (fields, start) = explained(BrokenDownTime::parse_prefix(before, &*zoneless_text))?;
-        // Both texts end alike.
+        // The two texts have the same tail, so the position is counted from their end.
         let at_zone = text.len().checked_sub(zoneless_text.len() - start).and_then(|at| text.get(at..));
         // With `%Z%z`, the first has read all of `GMT+0100`.
         let rest = at_zone.and_then(|at_zone| zone.take(at_zone).or(zone.is_fixed().then_some(at_zone)));
@@ -170,6 +170,6 @@ fn zone_directive(pattern: &str) -> Option<Range<usize>> {
     }
 }
 
-fn explained<T>(result: Result<T, jiff::Error>) -> Outcome<T> {
+fn explained<T>(result: Result<T, jiff::Error>) -> EvalResult<T> {
     result.map_err(|error| EvalError::new(error.to_string()))
 }

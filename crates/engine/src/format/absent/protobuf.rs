@@ -1,8 +1,8 @@
 //! Takes the place of `protobuf/` in a build without that feature. No schema can exist, so no method is ever called.
 
-use super::Fit;
+use super::Coercion;
 use super::schemas::left_out;
-use crate::record::{Decoded, Piece, Provenance, SchemaFile, SchemaKind, Value, ValueError};
+use crate::record::{Decoded, FieldSpan, Provenance, SchemaFile, SchemaKind, Value, ValueError};
 
 #[derive(Debug)]
 pub enum Schema {}
@@ -55,7 +55,7 @@ impl Schema {
         match *self {}
     }
 
-    pub fn pieces(&self, _: MessageId, _: &[u8]) -> Option<Vec<Piece>> {
+    pub fn field_spans(&self, _: MessageId, _: &[u8]) -> Option<Vec<FieldSpan>> {
         match *self {}
     }
 
@@ -63,7 +63,7 @@ impl Schema {
         match *self {}
     }
 
-    pub fn write(&self, _: MessageId, _: &Value, _: Fit, _: &mut Vec<u8>) -> Result<(), ValueError> {
+    pub fn write(&self, _: MessageId, _: &Value, _: Coercion, _: &mut Vec<u8>) -> Result<(), ValueError> {
         match *self {}
     }
 }

@@ -4,8 +4,8 @@ use smol_str::{SmolStr, ToSmolStr};
 
 use super::{Field, Schema, Type, Unit};
 use crate::format::decimal;
-use crate::format::wire::{Allowance, Cursor, Damage, Read, check_utf8, descend, utf8, widen};
-use crate::record::{Decoded, Duration, Piece, Slot, Timestamp, Value, ValueError};
+use crate::format::wire::{Cursor, ValueBudget, WireError, WireResult, check_utf8, descend, utf8, widen};
+use crate::record::{Decoded, Duration, FieldSlot, FieldSpan, Timestamp, Value, ValueError};
 
 /// A value takes far more memory than its bytes, so a larger record is checked before any of it is built.
 const MAX_UNCHECKED_BYTES: usize = 16 << 10;
@@ -44,27 +44,32 @@ impl Schema {
     }
 
     /// Decodes the value that `input` starts with.
-    pub(super) fn next_value(&self, kind: &Type, input: &mut Cursor<'_>) -> Read<Value> {
+    pub(super) fn next_value(&self, kind: &Type, input: &mut Cursor<'_>) -> WireResult<Value> {
         let mut reader = Reader::new(self, input.0);
         let value = reader.value(kind, 0)?;
         input.take((input.0.len() - reader.input.0.len()) as u64).map(|_| value)
     }
 
     /// The bytes of each of `fields`, which `input` starts with.
-    pub(super) fn next_fields<'b>(&self, fields: &[Field], input: &mut Cursor<'b>) -> Read<Vec<&'b [u8]>> {
+    pub(super) fn next_fields<'b>(&self, fields: &[Field], input: &mut Cursor<'b>) -> WireResult<Vec<&'b [u8]>> {
         self.split(fields, &[], input)
     }
 
-    /// The pieces of a record, or `None` if the schema is of another type.
-    pub fn pieces(&self, bytes: &[u8]) -> Option<Vec<Piece>> {
+    /// The span of each field of a record, or `None` if the schema is of another type.
+    pub fn field_spans(&self, bytes: &[u8]) -> Option<Vec<FieldSpan>> {
         let Type::Record(index) = self.root else { return None };
         let fields = &self.records[index].fields;
         let each = fields.iter().zip(self.next_fields(fields, &mut Cursor(bytes)).ok()?);
-        Some(each.map(|(field, own)| Piece { field: Some(field.name.clone()), length: own.len() }).collect())
+        Some(each.map(|(field, own)| FieldSpan { field: Some(field.name.clone()), length: own.len() }).collect())
     }
 
-    /// As [`Self::next_fields`], where those that are `cut` have no bytes.
-    pub(super) fn split<'b>(&self, fields: &[Field], cut: &[SmolStr], input: &mut Cursor<'b>) -> Read<Vec<&'b [u8]>> {
+    /// Like [`Self::next_fields`], for a record from which the bytes of the fields `cut` have been removed.
+    pub(super) fn split<'b>(
+        &self,
+        fields: &[Field],
+        cut: &[SmolStr],
+        input: &mut Cursor<'b>,
+    ) -> WireResult<Vec<&'b [u8]>> {
         let mut reader = Reader::new(self, input.0);
         let each = fields.iter().map(|field| {
             if !cut.contains(&field.name) {
@@ -79,11 +84,11 @@ impl Schema {
     fn reading<'a, T>(
         &'a self,
         bytes: &'a [u8],
-        read: impl FnOnce(&mut Reader<'a>) -> Read<T>,
+        read: impl FnOnce(&mut Reader<'a>) -> WireResult<T>,
     ) -> Result<T, ValueError> {
         let mut reader = Reader::new(self, bytes);
         let outcome =
-            read(&mut reader).and_then(|read| reader.input.0.is_empty().then_some(read).ok_or(Damage::Trailing));
+            read(&mut reader).and_then(|read| reader.input.0.is_empty().then_some(read).ok_or(WireError::Trailing));
         outcome.map_err(|damage| damage.describe("Avro", reader.damaged))
     }
 }
@@ -91,7 +96,7 @@ impl Schema {
 struct Reader<'a> {
     schema: &'a Schema,
     input: Cursor<'a>,
-    allowance: Allowance,
+    value_budget: ValueBudget,
     /// The innermost field that could not be read.
     damaged: Option<&'a str>,
 }
@@ -99,10 +104,10 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     #[inline]
     fn new(schema: &'a Schema, bytes: &'a [u8]) -> Self {
-        Self { schema, input: Cursor(bytes), allowance: Allowance::of(bytes), damaged: None }
+        Self { schema, input: Cursor(bytes), value_budget: ValueBudget::of(bytes), damaged: None }
     }
 
-    fn fill(&mut self, fields: &'a [Field], slots: &mut [Slot]) -> Read<()> {
+    fn fill(&mut self, fields: &'a [Field], slots: &mut [FieldSlot]) -> WireResult<()> {
         self.each_field(fields, |reader, field| match slots.iter_mut().find(|slot| slot.0 == field.name) {
             Some(slot) => reader.value(&field.kind, 1).map(|value| slot.1 = Some(value)),
             None => reader.skip(&field.kind, 1),
@@ -110,7 +115,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Decodes a value that is inside `level` lists and maps.
-    fn value(&mut self, kind: &'a Type, level: usize) -> Read<Value> {
+    fn value(&mut self, kind: &'a Type, level: usize) -> WireResult<Value> {
         Ok(match kind {
             Type::Null => Value::Null,
             Type::Boolean => Value::Bool(self.boolean()?),
@@ -150,7 +155,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Checks what [`Self::value`] would.
-    fn skip(&mut self, kind: &'a Type, level: usize) -> Read<()> {
+    fn skip(&mut self, kind: &'a Type, level: usize) -> WireResult<()> {
         match kind {
             Type::Null => Ok(()),
             Type::Boolean => self.boolean().map(drop),
@@ -177,50 +182,54 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    fn each_field(&mut self, fields: &'a [Field], mut read: impl FnMut(&mut Self, &'a Field) -> Read<()>) -> Read<()> {
-        self.allowance.spend(fields.len() as u64)?;
+    fn each_field(
+        &mut self,
+        fields: &'a [Field],
+        mut read: impl FnMut(&mut Self, &'a Field) -> WireResult<()>,
+    ) -> WireResult<()> {
+        self.value_budget.spend(fields.len() as u64)?;
         fields
             .iter()
             .try_for_each(|field| read(self, field).inspect_err(|_| _ = self.damaged.get_or_insert(&field.name)))
     }
 
-    fn each_item(&mut self, mut read: impl FnMut(&mut Self) -> Read<()>) -> Read<()> {
+    fn each_item(&mut self, mut read: impl FnMut(&mut Self) -> WireResult<()>) -> WireResult<()> {
         while let count @ 1.. = self.input.block_count()? {
-            self.allowance.spend(count)?;
+            self.value_budget.spend(count)?;
             (0..count).try_for_each(|_| read(self))?;
         }
         Ok(())
     }
 
     #[inline]
-    fn boolean(&mut self) -> Read<bool> {
+    fn boolean(&mut self) -> WireResult<bool> {
         match self.input.array()? {
             [byte @ (0 | 1)] => Ok(byte == 1),
-            _ => Err(Damage::Boolean),
+            _ => Err(WireError::Boolean),
         }
     }
 
     #[inline]
-    fn integer(&mut self, is_long: bool) -> Read<i64> {
+    fn integer(&mut self, is_long: bool) -> WireResult<i64> {
         let number = self.input.zigzag()?;
-        if is_long || i32::try_from(number).is_ok() { Ok(number) } else { Err(Damage::Integer) }
+        if is_long || i32::try_from(number).is_ok() { Ok(number) } else { Err(WireError::Integer) }
     }
 
     #[inline]
-    fn bytes(&mut self, size: Option<u32>) -> Read<&'a [u8]> {
+    fn bytes(&mut self, size: Option<u32>) -> WireResult<&'a [u8]> {
         let length = match size {
             Some(size) => size.into(),
-            None => self.input.zigzag()?.try_into().map_err(|_| Damage::Length)?,
+            None => self.input.zigzag()?.try_into().map_err(|_| WireError::Length)?,
         };
         self.input.take(length)
     }
 
-    fn digits(&mut self, size: Option<u32>) -> Read<&'a [u8]> {
-        Some(self.bytes(size)?).filter(|bytes| bytes.len() <= decimal::MAX_BYTES).ok_or(Damage::Length)
+    fn digits(&mut self, size: Option<u32>) -> WireResult<&'a [u8]> {
+        Some(self.bytes(size)?).filter(|bytes| bytes.len() <= decimal::MAX_BYTES).ok_or(WireError::Length)
     }
 
     /// A time that is out of range, such as the highest `long` for "never", stays a number.
-    fn time(&mut self, unit: Unit, convert: fn(i128) -> Result<Value, ValueError>) -> Read<Value> {
+    fn time(&mut self, unit: Unit, convert: fn(i128) -> Result<Value, ValueError>) -> WireResult<Value> {
         let count = self.integer(unit.is_long)?;
         Ok(convert(i128::from(count) * i128::from(unit.nanos)).unwrap_or(Value::Int(count)))
     }
@@ -229,14 +238,14 @@ impl<'a> Reader<'a> {
 impl Cursor<'_> {
     /// A union's branch or an enum's symbol.
     #[inline]
-    pub(super) fn one_of<'c, T>(&mut self, choices: &'c [T]) -> Read<&'c T> {
-        usize::try_from(self.zigzag()?).ok().and_then(|index| choices.get(index)).ok_or(Damage::Index)
+    pub(super) fn one_of<'c, T>(&mut self, choices: &'c [T]) -> WireResult<&'c T> {
+        usize::try_from(self.zigzag()?).ok().and_then(|index| choices.get(index)).ok_or(WireError::Index)
     }
 
     /// How many items the next block has; after the last, none. A negative count is followed by the block's size, which
     /// a validating reader has no use for.
     #[inline]
-    pub(super) fn block_count(&mut self) -> Read<u64> {
+    pub(super) fn block_count(&mut self) -> WireResult<u64> {
         let count = self.zigzag()?;
         if count < 0 {
             self.zigzag()?;

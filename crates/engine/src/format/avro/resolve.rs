@@ -7,17 +7,17 @@ use std::mem::discriminant;
 
 use super::write::Writer;
 use super::{Name, Record, Schema, Type};
-use crate::format::fit::{Fit, Fitted, Misfit};
-use crate::format::wire::{Cursor, Damage, put_zigzag};
+use crate::format::coercion::{Coercion, CoercionResult, SchemaMismatch};
+use crate::format::wire::{Cursor, WireError, put_zigzag};
 use crate::record::{MAX_RECORD_BYTES, ValueError, too_large};
 
 impl Schema {
     /// What this schema would have written for `bytes`, which `theirs` [accepts](Self::accepts).
     pub fn resolve(&self, theirs: &Self, bytes: &[u8]) -> Result<Vec<u8>, ValueError> {
         let mut out = Vec::new();
-        let writer = Writer::new(self, Fit::Evolved, &mut out);
+        let writer = Writer::new(self, Coercion::Evolved, &mut out);
         let mut resolver = Resolver { theirs, ours: self, input: Cursor(bytes), writer };
-        resolver.value(&theirs.root, &self.root).map_err(|misfit| misfit.describe("Avro"))?;
+        resolver.value(&theirs.root, &self.root).map_err(|mismatch| mismatch.describe("Avro"))?;
         Ok(out)
     }
 
@@ -60,10 +60,10 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn value(&mut self, from: &Type, to: &Type) -> Fitted<()> {
+    fn value(&mut self, from: &Type, to: &Type) -> CoercionResult<()> {
         // Defaults can make a record far larger than it was.
         if self.writer.out.len() > MAX_RECORD_BYTES {
-            return Err(Misfit::new(too_large()));
+            return Err(SchemaMismatch::new(too_large()));
         }
         match (from, to) {
             (Type::Union(branches), _) => {
@@ -94,7 +94,7 @@ impl Resolver<'_> {
         }
     }
 
-    fn record(&mut self, from: &Record, to: &Record) -> Fitted<()> {
+    fn record(&mut self, from: &Record, to: &Record) -> CoercionResult<()> {
         let written = self.theirs.next_fields(&from.fields, &mut self.input)?;
         let after = self.input;
         for field in &to.fields {
@@ -106,18 +106,18 @@ impl Resolver<'_> {
                 }
                 None => self.writer.absent(field, 0),
             };
-            resolved.map_err(|misfit| misfit.in_field(&field.name))?;
+            resolved.map_err(|mismatch| mismatch.in_field(&field.name))?;
         }
         self.input = after;
         Ok(())
     }
 
-    fn items(&mut self, resolve: impl Fn(&mut Self) -> Fitted<()>) -> Fitted<()> {
+    fn items(&mut self, resolve: impl Fn(&mut Self) -> CoercionResult<()>) -> CoercionResult<()> {
         let mut index = 0;
         while let count @ 1.. = self.input.block_count()? {
             put_zigzag(count as i64, self.writer.out);
             for _ in 0..count {
-                resolve(self).map_err(|misfit| misfit.in_item(index))?;
+                resolve(self).map_err(|mismatch| mismatch.in_item(index))?;
                 index += 1;
             }
         }
@@ -125,7 +125,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn scalar(&mut self, from: &Type, to: &Type) -> Fitted<()> {
+    fn scalar(&mut self, from: &Type, to: &Type) -> CoercionResult<()> {
         let value = self.theirs.next_value(from, &mut self.input)?;
         self.writer.value(to, &value, 0)
     }
@@ -154,10 +154,10 @@ impl Resolver<'_> {
     }
 
     #[cold]
-    fn mismatch(&self, from: &Type, to: &Type) -> Misfit {
+    fn mismatch(&self, from: &Type, to: &Type) -> SchemaMismatch {
         let is_named = matches!(from, Type::Record(_) | Type::Enum { .. });
         let advice = if is_named { "; if it was renamed, list that name in the type's `aliases`" } else { "" };
-        Misfit::new(format_args!("expected {}, not {}{advice}", self.ours.label(to), self.theirs.label(from)))
+        SchemaMismatch::new(format_args!("expected {}, not {}{advice}", self.ours.label(to), self.theirs.label(from)))
     }
 }
 
@@ -189,8 +189,8 @@ fn is_promotion(from: &Type, to: &Type) -> bool {
     matches!((from, to), (Int, Long | Float | Double) | (Long, Float | Double) | (Float, Double))
 }
 
-impl From<Damage> for Misfit {
-    fn from(damage: Damage) -> Self {
+impl From<WireError> for SchemaMismatch {
+    fn from(damage: WireError) -> Self {
         Self::new(damage.describe("Avro", None))
     }
 }

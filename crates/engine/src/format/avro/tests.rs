@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use crate::format::samples::{avro, check_damage, hex, read, written};
-use crate::format::{Codec, Decoder, Fit, Projection};
+use crate::format::{Codec, Coercion, Decoder, Projection};
 use crate::record::{Encoding, Value};
 
 const ORDER: &str = r#"{"type": "record", "name": "Order", "namespace": "shop", "fields": [
@@ -168,9 +168,9 @@ fn a_default_takes_the_first_branch_that_fits() {
     ] {
         let field = format!(r#"{{"name": "a", "type": {kind}, "default": {default}}}"#);
         let codec = avro(&format!(r#"{{"type": "record", "name": "R", "fields": [{field}]}}"#));
-        for fit in [Fit::Strict, Fit::Cells(crate::format::Notation::Usual)] {
+        for coercion in [Coercion::Strict, Coercion::Cells(crate::format::Notation::Usual)] {
             let mut out = Vec::new();
-            codec.payload().write(&Value::Map(Vec::new().into()), fit, &mut out).unwrap();
+            codec.payload().write(&Value::Map(Vec::new().into()), coercion, &mut out).unwrap();
             assert_eq!(out, hex(bytes), "{field}");
         }
     }

@@ -12,10 +12,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::local::Local;
-use super::{Access, Codec, Fit, Json, Schema, Schemas};
-use crate::record::{Body, Decoded, Encoding, Piece, SchemaKind, Value, ValueError};
-use read::{Located, Writer};
-use write::{Target, shares_ids};
+use super::{Access, Codec, Coercion, Json, Schema, Schemas};
+use crate::record::{Body, Decoded, Encoding, FieldSpan, SchemaKind, Value, ValueError};
+use read::{ReadStrategy, WriterSchema};
+use write::{OutputSchema, shares_ids};
 
 /// The zero byte and the id.
 const FRAMING_BYTES: usize = 5;
@@ -31,25 +31,25 @@ pub enum Origin {
     Local(Arc<Local>),
 }
 
-/// `avro` or `protobuf`.
+/// The codec for `avro` or `protobuf` in a topic.
 #[derive(Debug)]
 pub struct Framed {
     origin: Origin,
-    /// It ends in `@` and the registry's context, unless that is the default one. A record that has crossed a
-    /// repartition has nothing else to say which context its id is from.
+    /// The encoding's name. It ends in `@` and the registry's context, unless that is the default one. A record that
+    /// has crossed a repartition has nothing else to say which context its id is from.
     name: String,
     access: Access,
-    fit: Fit,
+    coercion: Coercion,
     subject: String,
     /// The schemas that the subject's records were written with, by id.
-    writers: BTreeMap<u32, Writer>,
-    /// Those of the records that may be written here, whatever their subject.
+    writers: BTreeMap<u32, WriterSchema>,
+    /// The schemas of the input records that may be written with this codec, from any subject.
     sources: BTreeMap<u32, Arc<Schema>>,
     /// The ids that the registry does not have, whatever their subject.
     unknown_ids: BTreeSet<u32>,
     /// Whether the id of a record that was read means the same where it is written.
     shares_ids: bool,
-    target: Target,
+    target: OutputSchema,
 }
 
 impl Framed {
@@ -73,9 +73,9 @@ impl Framed {
             sources: own.iter().chain(&others).map(|(_, known)| (known.id, known.schema.clone())).collect(),
             shares_ids: shares_ids(schemas, subject),
             access: schemas.access,
-            fit: schemas.fit,
-            writers: schemas.ids(subject).map(|(id, schema)| (id, Writer::new(schema, &origin))).collect(),
-            target: Target::new(&origin, schemas, subject),
+            coercion: schemas.coercion,
+            writers: schemas.ids(subject).map(|(id, schema)| (id, WriterSchema::new(schema, &origin))).collect(),
+            target: OutputSchema::new(&origin, schemas, subject),
             origin,
         }
     }
@@ -101,22 +101,22 @@ impl Encoding for Framed {
 
     fn to_value(&self, bytes: &[u8]) -> Result<Value, ValueError> {
         match self.locate(bytes)? {
-            Located::Direct(payload, bytes) => payload.read(bytes),
-            Located::Resolved(value) => Ok(value),
+            ReadStrategy::Direct(payload, bytes) => payload.read(bytes),
+            ReadStrategy::Resolved(value) => Ok(value),
         }
     }
 
-    fn pieces(&self, bytes: &[u8]) -> Option<Vec<Piece>> {
-        let Located::Direct(payload, bytes) = self.locate(bytes).ok()? else { return None };
-        payload.pieces(bytes)
+    fn field_spans(&self, bytes: &[u8]) -> Option<Vec<FieldSpan>> {
+        let ReadStrategy::Direct(payload, bytes) = self.locate(bytes).ok()? else { return None };
+        payload.field_spans(bytes)
     }
 }
 
 impl Codec for Framed {
     fn project(&self, bytes: &[u8], decoded: &mut Decoded, _: &mut Vec<u8>) -> Result<(), ValueError> {
         match self.locate(bytes)? {
-            Located::Direct(payload, bytes) => return payload.project(bytes, decoded),
-            Located::Resolved(value) => decoded.whole = Some(value),
+            ReadStrategy::Direct(payload, bytes) => return payload.project(bytes, decoded),
+            ReadStrategy::Resolved(value) => decoded.whole = Some(value),
         }
         Ok(())
     }

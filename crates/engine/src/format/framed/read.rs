@@ -11,9 +11,9 @@ use crate::record::{SchemaRequest, Value, ValueError};
 /// No registry has this many schemas, so bytes that claim such an id are more likely not framed at all.
 const MAX_LIKELY_ID: u32 = 1 << 24;
 
-/// What is known of a schema id.
+/// What is known about the schema that a record's id names: its writer schema, in Avro's terms.
 #[derive(Debug)]
-pub enum Writer {
+pub enum WriterSchema {
     /// The registry does not have it.
     Unknown,
     /// It reads as the local schema does.
@@ -21,7 +21,7 @@ pub enum Writer {
     Other(Arc<Schema>),
 }
 
-impl Writer {
+impl WriterSchema {
     pub fn new(schema: Option<&Arc<Schema>>, origin: &Origin) -> Self {
         let Some(schema) = schema else { return Self::Unknown };
         match (&**schema, origin) {
@@ -33,7 +33,8 @@ impl Writer {
     }
 }
 
-pub enum Located<'a> {
+/// How to read one record.
+pub enum ReadStrategy<'a> {
     /// These bytes are read with this schema.
     Direct(Payload<'a>, &'a [u8]),
     /// It was written with another schema than the local one, and has been brought into that one's shape.
@@ -42,63 +43,65 @@ pub enum Located<'a> {
 
 impl Framed {
     #[inline]
-    pub(super) fn locate<'a>(&'a self, bytes: &'a [u8]) -> Result<Located<'a>, ValueError> {
+    pub(super) fn locate<'a>(&'a self, bytes: &'a [u8]) -> Result<ReadStrategy<'a>, ValueError> {
         let kind = match &self.origin {
             Origin::Local(local) => return self.locate_local(local, bytes),
             Origin::Registry { kind, .. } => *kind,
         };
         let (id, rest) = unframe(bytes).ok_or_else(|| not_framed(bytes))?;
-        let Writer::Other(schema) = self.writer(id)? else { return Err(unknown(id)) };
+        let WriterSchema::Other(schema) = self.writer(id)? else { return Err(unknown(id)) };
         match &**schema {
             schema if kind.is_some_and(|kind| kind != schema.kind()) => Err(other_kind(id, schema)),
             Schema::Protobuf(schema) => {
                 let (message, rest) = schema.follow_indexes(rest).ok_or_else(|| no_message(id))?;
-                Ok(Located::Direct(Payload::Protobuf(schema, message), rest))
+                Ok(ReadStrategy::Direct(Payload::Protobuf(schema, message), rest))
             }
-            schema => Ok(Located::Direct(Payload::of(schema, None), rest)),
+            schema => Ok(ReadStrategy::Direct(Payload::of(schema, None), rest)),
         }
     }
 
-    fn locate_local<'a>(&'a self, local: &'a Local, bytes: &'a [u8]) -> Result<Located<'a>, ValueError> {
+    fn locate_local<'a>(&'a self, local: &'a Local, bytes: &'a [u8]) -> Result<ReadStrategy<'a>, ValueError> {
         let (payload, Some((id, rest))) = (local.payload(), unframe(bytes)) else {
-            return Ok(Located::Direct(local.payload(), bytes));
+            return Ok(ReadStrategy::Direct(local.payload(), bytes));
         };
         let ours = match payload {
             Payload::Avro(ours) => ours,
             // No message starts with a zero.
             Payload::Protobuf(file, message) => {
-                return Ok(Located::Direct(payload, self.after_indexes(file, message, id, rest)?));
+                return Ok(ReadStrategy::Direct(payload, self.after_indexes(file, message, id, rest)?));
             }
-            Payload::Json => return Ok(Located::Direct(payload, rest)),
+            Payload::Json => return Ok(ReadStrategy::Direct(payload, rest)),
         };
         // Avro with no framing may well start with a zero.
         let has_registry = self.has_registry();
         if (!has_registry || id >= MAX_LIKELY_ID) && ours.accepts(bytes) {
-            return Ok(Located::Direct(payload, bytes));
+            return Ok(ReadStrategy::Direct(payload, bytes));
         }
         if !has_registry {
             let hint = "if it has the Schema Registry's framing, set --schema-registry";
             return ours
                 .read(bytes)
-                .map(Located::Resolved)
+                .map(ReadStrategy::Resolved)
                 .map_err(|error| ValueError::new(format!("{error}; {hint}")));
         }
+
+        // Try the record as framed. If that fails, it may still be valid without framing.
         let framed = match self.writer(id)? {
-            Writer::Local if ours.accepts(rest) => return Ok(Located::Direct(payload, rest)),
-            Writer::Local => ours.read(rest),
-            Writer::Unknown => Err(unknown(id)),
-            Writer::Other(schema) => match &**schema {
+            WriterSchema::Local if ours.accepts(rest) => return Ok(ReadStrategy::Direct(payload, rest)),
+            WriterSchema::Local => ours.read(rest),
+            WriterSchema::Unknown => Err(unknown(id)),
+            WriterSchema::Other(schema) => match &**schema {
                 Schema::Avro(theirs) => match theirs.check(rest) {
                     Ok(()) => {
                         let resolved = ours.resolve(theirs, rest).map_err(|error| error.within(&unreadable(id)))?;
-                        return ours.read(&resolved).map(Located::Resolved);
+                        return ours.read(&resolved).map(ReadStrategy::Resolved);
                     }
                     Err(damage) => Err(damage),
                 },
                 other => Err(other_kind(id, other)),
             },
         };
-        if ours.accepts(bytes) { Ok(Located::Direct(payload, bytes)) } else { framed.map(Located::Resolved) }
+        if ours.accepts(bytes) { Ok(ReadStrategy::Direct(payload, bytes)) } else { framed.map(ReadStrategy::Resolved) }
     }
 
     /// What follows the indexes at the start of `bytes`, if they name `message`. Another type could well be read as it.
@@ -114,7 +117,7 @@ impl Framed {
             let found = file.follow_indexes(bytes).filter(|(found, _)| *found == message);
             return found.map(|(_, rest)| rest).ok_or_else(|| other_indexes(ours));
         }
-        let Writer::Other(schema) = self.writer(id)? else { return Err(unknown(id)) };
+        let WriterSchema::Other(schema) = self.writer(id)? else { return Err(unknown(id)) };
         let Schema::Protobuf(theirs) = &**schema else { return Err(other_kind(id, schema)) };
         let (found, rest) = theirs.follow_indexes(bytes).ok_or_else(|| no_message(id))?;
         match theirs.short_name(found) {
@@ -128,7 +131,7 @@ impl Framed {
     }
 
     #[inline]
-    fn writer(&self, id: u32) -> Result<&Writer, ValueError> {
+    fn writer(&self, id: u32) -> Result<&WriterSchema, ValueError> {
         self.writers.get(&id).ok_or_else(|| self.awaiting(id))
     }
 

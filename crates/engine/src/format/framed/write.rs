@@ -8,8 +8,9 @@ use crate::format::protobuf::{self, MessageId};
 use crate::format::{Access, Registered, Schema, Schemas};
 use crate::record::{Body, Encoding, Provenance, Raw, SchemaKind, SchemaRequest, ValueError};
 
+/// The schema that an output is written with, or the request that must be answered first.
 #[derive(Debug)]
-pub enum Target {
+pub enum OutputSchema {
     /// `framing` is empty where there is no registry to give an id.
     Ready {
         framing: Vec<u8>,
@@ -21,7 +22,7 @@ pub enum Target {
     Absent(SchemaRequest),
 }
 
-impl Target {
+impl OutputSchema {
     pub fn new(origin: &Origin, schemas: &Schemas, subject: &str) -> Self {
         let (kind, name) = match origin {
             Origin::Registry { kind, message } => (*kind, message),
@@ -73,8 +74,10 @@ pub fn shares_ids(schemas: &Schemas, subject: &str) -> bool {
 impl Framed {
     pub(super) fn write_body(&self, body: &Body<'_>, out: &mut Vec<u8>) -> Result<(), ValueError> {
         let (framing, schema, message) = match &self.target {
-            Target::Awaited(request) | Target::Absent(request) => return Err(ValueError::awaiting(request.clone())),
-            Target::Ready { framing, schema, message } => (framing, schema, *message),
+            OutputSchema::Awaited(request) | OutputSchema::Absent(request) => {
+                return Err(ValueError::awaiting(request.clone()));
+            }
+            OutputSchema::Ready { framing, schema, message } => (framing, schema, *message),
         };
         let value = body.to_value()?;
         let from = body.provenance();
@@ -94,10 +97,10 @@ impl Framed {
                 file.write_indexes(message, out);
                 match from.as_ref().filter(|from| own.is_some() && is_written(from)) {
                     Some(from) => file.rewrite(message, &value, from, out),
-                    None => file.write(message, &value, self.fit, out),
+                    None => file.write(message, &value, self.coercion, out),
                 }
             }
-            // Whatever a local schema has read has its field numbers.
+            // A record that was read with this same local schema has the right field numbers, whatever its id.
             (Payload::Protobuf(file, message), Some(from))
                 if is_written(from)
                     || matches!(self.origin, Origin::Local(_)) && from.raw.encoding.name() == self.name() =>
@@ -111,7 +114,7 @@ impl Framed {
             }
             (payload, _) => {
                 out.extend_from_slice(framing);
-                payload.write(&value, self.fit, out)
+                payload.write(&value, self.coercion, out)
             }
         }
     }
@@ -142,14 +145,14 @@ impl Framed {
     #[inline]
     pub(super) fn is_written(&self, name: &str, bytes: &[u8]) -> bool {
         match &self.target {
-            Target::Awaited(_) => false,
+            OutputSchema::Awaited(_) => false,
             _ if !self.shares_ids => false,
-            Target::Absent(_) => name == self.name(),
-            Target::Ready { framing, schema, .. } if framing.is_empty() => {
+            OutputSchema::Absent(_) => name == self.name(),
+            OutputSchema::Ready { framing, schema, .. } if framing.is_empty() => {
                 let reads_framing = schema.kind() == SchemaKind::Protobuf || self.access == Access::ReadOnly;
                 name == self.name() && !(reads_framing && bytes.starts_with(&[0]))
             }
-            Target::Ready { framing, schema, .. } => {
+            OutputSchema::Ready { framing, schema, .. } => {
                 let framing = if self.picks_message() { &framing[..FRAMING_BYTES] } else { framing };
                 name.starts_with(schema.kind().name())
                     && bytes.starts_with(framing)

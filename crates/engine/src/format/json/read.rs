@@ -4,7 +4,7 @@ use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, LinePosition, Peek
 use smol_str::SmolStr;
 
 use super::mask::Masked;
-use crate::record::{Decoded, MAX_RECORD_LEVELS, Number, Slot, Value, ValueError};
+use crate::record::{Decoded, FieldSlot, MAX_RECORD_LEVELS, Number, Value, ValueError};
 
 /// Decodes all of a JSON document.
 pub fn parse(json: &[u8]) -> Result<Value, ValueError> {
@@ -31,7 +31,7 @@ fn parse_masked(json: &[u8], masked: Option<&Masked<'_>>) -> Result<Value, Value
 
 /// Fills the slots of `decoded` if `json` is an object, and decodes all of it otherwise.
 pub(super) fn project(json: &[u8], decoded: &mut Decoded, scratch: &mut Vec<u8>) -> Result<(), ValueError> {
-    if super::scan::project(json, &mut decoded.slots, &mut decoded.foreseen).is_some() {
+    if super::scan::project(json, &mut decoded.slots, &mut decoded.predictions).is_some() {
         return Ok(());
     }
     if json.trim_ascii_start().first() != Some(&b'{') {
@@ -44,7 +44,7 @@ pub(super) fn project(json: &[u8], decoded: &mut Decoded, scratch: &mut Vec<u8>)
     outcome.or_else(|error| parse_again(json, describe(&error, json)).map(|whole| decoded.whole = Some(whole)))
 }
 
-fn fill(reader: &mut Jiter<'_>, slots: &mut [Slot]) -> Result<(), JiterError> {
+fn fill(reader: &mut Jiter<'_>, slots: &mut [FieldSlot]) -> Result<(), JiterError> {
     let mut field = reader.next_object()?;
     while let Some(name) = field {
         let slot = slots.iter_mut().find(|slot| slot.0 == name);

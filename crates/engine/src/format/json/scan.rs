@@ -1,31 +1,31 @@
-//! A quick reader of some fields of a JSON object. It gives up on whatever is wrong or rare, without saying why, and
-//! [`read`](super::read) then has the last word.
+//! The fast path for reading a few fields of a JSON object. It gives up on anything invalid or rare, without saying
+//! why, and [`read`](super::read) then parses the record again.
 //!
-//! It looks at eight bytes at a time, and expects the names that the record before had. Each function takes the place
-//! at which to begin, and gives the place after what it has passed.
+//! It looks at eight bytes at a time, and predicts that a record has the field names of the one before. Each function
+//! takes the position at which to start, and returns the position after what it has consumed.
 
 use super::read::parse;
-use crate::record::{Foreseen, MAX_RECORD_LEVELS, Number, Slot, Value};
+use crate::record::{FieldSlot, MAX_RECORD_LEVELS, Number, PredictedPrefix, Value};
 
 const MAX_NUMBER_BYTES: usize = 64;
-const MAX_FORESEEN_FIELDS: usize = 64;
+const MAX_PREDICTED_FIELDS: usize = 64;
 const ONES: u64 = u64::from_le_bytes([1; 8]);
 const HIGH_BITS: u64 = ONES * 0x80;
 const POWERS_OF_TEN: [u64; 8] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000];
 
 /// Fills the slots that the object has, if all of `json` is valid. It may fill some before it gives up.
-pub(super) fn project(json: &[u8], slots: &mut [Slot], foreseen: &mut Vec<Foreseen>) -> Option<()> {
+pub(super) fn project(json: &[u8], slots: &mut [FieldSlot], predictions: &mut Vec<PredictedPrefix>) -> Option<()> {
     let (mut at, mut field) = (0, 0);
     loop {
         let ahead = json.get(at..)?.first_chunk().map(|ahead| u128::from_le_bytes(*ahead));
         let slot;
-        (at, slot) = match (foreseen.get(field), ahead) {
+        (at, slot) = match (predictions.get(field), ahead) {
             (Some(next), Some(ahead)) if ahead & next.mask == next.bytes => (at + next.length, next.slot),
             _ if field > 0 && json.get(at..) == Some(b"}") => return Some(()),
             _ if field > 0 && json.get(space(json, at)) == Some(&b'}') => {
                 return (space(json, space(json, at) + 1) == json.len()).then_some(());
             }
-            _ => learn_name(json, at, field, slots, foreseen)?,
+            _ => learn_name(json, at, field, slots, predictions)?,
         };
         at = match slots.get_mut(slot) {
             Some((_, value)) => read(json, at, value)?,
@@ -35,30 +35,31 @@ pub(super) fn project(json: &[u8], slots: &mut [Slot], foreseen: &mut Vec<Forese
     }
 }
 
-/// Passes all from the end of one value to the start of the next, and gives the slot of its name too.
+/// The slow path, after a failed prediction. It parses from the end of one value to the start of the next, and
+/// remembers that text for the next record. Returns the position of the value, and its slot.
 #[inline(never)]
 fn learn_name(
     json: &[u8],
     from: usize,
     field: usize,
-    slots: &[Slot],
-    foreseen: &mut Vec<Foreseen>,
+    slots: &[FieldSlot],
+    predictions: &mut Vec<PredictedPrefix>,
 ) -> Option<(usize, usize)> {
     let start = expect(json, expect(json, from, if field == 0 { b'{' } else { b',' })?, b'"')?;
     let (end, true) = string(json, start)? else { return None };
     let at = space(json, expect(json, end, b':')?);
     let slot = slots.iter().position(|slot| slot.0.as_bytes() == &json[start..end - 1]).unwrap_or(usize::MAX);
-    if field <= foreseen.len() && field < MAX_FORESEEN_FIELDS {
+    if field <= predictions.len() && field < MAX_PREDICTED_FIELDS {
         let (length, mut bytes) = (at - from, [0; 16]);
         // With an empty mask, bytes that are not zero match nothing.
-        let mut next = Foreseen { bytes: 1, mask: 0, length, slot };
+        let mut next = PredictedPrefix { bytes: 1, mask: 0, length, slot };
         if let Some(lead) = bytes.get_mut(..length) {
             lead.copy_from_slice(&json[from..at]);
             (next.bytes, next.mask) = (u128::from_le_bytes(bytes), u128::MAX >> (128 - 8 * length));
         }
-        match foreseen.get_mut(field) {
+        match predictions.get_mut(field) {
             Some(old) => *old = next,
-            None => foreseen.push(next),
+            None => predictions.push(next),
         }
     }
     Some((at, slot))
@@ -188,7 +189,7 @@ fn number(json: &[u8], start: usize) -> Option<usize> {
 fn read(json: &[u8], start: usize, slot: &mut Option<Value>) -> Option<usize> {
     let Some((at, int)) = natural(json, start) else { return read_other(json, start, slot) };
     match slot {
-        // Apart, because a value that is made elsewhere and moved here costs as much again as all the rest.
+        // The integer is written in place. Building a `Value` and moving it here would double the cost of the field.
         None => *slot = Some(Value::Int(int)),
         Some(_) => return read_other(json, start, slot),
     }
@@ -262,9 +263,9 @@ mod tests {
     use super::*;
 
     /// Whether it took the document, which it must then have read as the full parser does.
-    fn takes(json: &[u8], foreseen: &mut Vec<Foreseen>) -> bool {
+    fn takes(json: &[u8], predictions: &mut Vec<PredictedPrefix>) -> bool {
         let mut slots = [("a".into(), None)];
-        let is_taken = project(json, &mut slots, foreseen).is_some();
+        let is_taken = project(json, &mut slots, predictions).is_some();
         if is_taken {
             let shown = String::from_utf8_lossy(json);
             let Ok(Value::Map(whole)) = parse(json) else { panic!("{shown} is no object") };
@@ -275,7 +276,7 @@ mod tests {
 
     #[test]
     fn ordinary_values_are_taken_at_any_alignment() {
-        let foreseen = &mut Vec::new();
+        let predictions = &mut Vec::new();
         let digits = "12345678901234567890123";
         let numbers =
             (1..digits.len()).flat_map(|length| ["", "-", "0."].map(|lead| format!("{lead}{}", &digits[..length])));
@@ -295,7 +296,7 @@ mod tests {
         let texts = (0..20).map(|length| format!("\"{}\"", "é !#".chars().cycle().take(length).collect::<String>()));
         for value in numbers.chain(texts).chain(others.map(String::from)) {
             for json in [format!(r#"{{"a":{value}}}"#), format!(" {{ \"b\" : {value} ,\r\n\t\"a\" : {value} }} ")] {
-                assert!(takes(json.as_bytes(), foreseen), "{json}");
+                assert!(takes(json.as_bytes(), predictions), "{json}");
             }
         }
     }
@@ -304,13 +305,13 @@ mod tests {
     fn no_change_of_one_byte_is_misread() {
         let json =
             br#"{"a":-120.5e+1, "f": 10,"b":["x\u00e9\\",{"c":0,"d":true}],"a":"0123456789","e":1234567890,"a":17}"#;
-        let foreseen = &mut Vec::new();
+        let predictions = &mut Vec::new();
         for at in 0..json.len() {
-            assert!(!takes(&json[..at], foreseen));
-            takes(&[&json[..at], &json[at + 1..]].concat(), foreseen);
+            assert!(!takes(&json[..at], predictions));
+            takes(&[&json[..at], &json[at + 1..]].concat(), predictions);
             for byte in 0..=u8::MAX {
-                assert!(takes(json, foreseen));
-                takes(&[&json[..at], &[byte], &json[at + 1..]].concat(), foreseen);
+                assert!(takes(json, predictions));
+                takes(&[&json[..at], &[byte], &json[at + 1..]].concat(), predictions);
             }
         }
     }

@@ -35,7 +35,9 @@ impl Schema {
                 full_name: declared.full_name().into(),
                 indexes: indexes.filter(|_| declared.parent_file() == file).collect(),
                 nested: declared.child_messages().map(|child| ids[child.full_name()]).collect(),
-                minds_missing: fields.iter().any(|field| matches!(field.label, Label::Required | Label::MapValue)),
+                checks_missing_fields: fields
+                    .iter()
+                    .any(|field| matches!(field.label, Label::Required | Label::MapValue)),
                 well_known: WellKnown::of(declared.full_name()),
                 fields,
                 by_number,

@@ -17,7 +17,7 @@ mod write;
 pub use imports::imports_of;
 use smol_str::SmolStr;
 
-use super::wire::{Cursor, Damage, Read, put_zigzag};
+use super::wire::{Cursor, WireError, WireResult, put_zigzag};
 use crate::record::Value;
 use well_known::WellKnown;
 
@@ -44,7 +44,7 @@ struct Message {
     /// Each field's number and its position in `fields`, sorted.
     by_number: Vec<(u32, usize)>,
     /// Whether a field is [`Label::Required`] or a [`Label::MapValue`].
-    minds_missing: bool,
+    checks_missing_fields: bool,
     well_known: Option<WellKnown>,
 }
 
@@ -147,7 +147,7 @@ impl Schema {
     pub fn follow_indexes<'a>(&self, bytes: &'a [u8]) -> Option<(MessageId, &'a [u8])> {
         let (mut choices, mut chosen) = (&self.outermost, None);
         let rest = each_index(bytes, |index| {
-            let id = *usize::try_from(index).ok().and_then(|index| choices.get(index)).ok_or(Damage::Index)?;
+            let id = *usize::try_from(index).ok().and_then(|index| choices.get(index)).ok_or(WireError::Index)?;
             (choices, chosen) = (&self.message(id).nested, Some(id));
             Ok(())
         });
@@ -164,10 +164,10 @@ impl Schema {
 }
 
 /// A count of zero is short for the one index 0.
-fn each_index(bytes: &[u8], mut visit: impl FnMut(i64) -> Read<()>) -> Read<&[u8]> {
+fn each_index(bytes: &[u8], mut visit: impl FnMut(i64) -> WireResult<()>) -> WireResult<&[u8]> {
     let mut input = Cursor(bytes);
     match input.zigzag()? {
-        ..0 => return Err(Damage::Length),
+        ..0 => return Err(WireError::Length),
         0 => visit(0)?,
         count => (0..count).try_for_each(|_| visit(input.zigzag()?))?,
     }

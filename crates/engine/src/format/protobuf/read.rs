@@ -2,9 +2,9 @@
 
 use smol_str::{SmolStr, ToSmolStr};
 
-use super::scan::{self, Checker, Entry, entries};
+use super::scan::{self, Validator, WireField, entries};
 use super::{Coding, Field, Kind, Label, Message, MessageId, Schema};
-use crate::format::wire::{Allowance, Cursor, unzigzag, utf8, widen};
+use crate::format::wire::{Cursor, ValueBudget, unzigzag, utf8, widen};
 use crate::record::{self, Decoded, Number, Value, ValueError};
 
 impl Schema {
@@ -28,19 +28,19 @@ impl Schema {
     }
 
     fn check(&self, id: MessageId, bytes: &[u8]) -> Result<(), ValueError> {
-        let mut checker = Checker { schema: self, allowance: Allowance::of(bytes), damaged: None };
-        checker.message(self.message(id), bytes, 0).map_err(|damage| damage.describe("Protobuf", checker.damaged))
+        let mut validator = Validator { schema: self, value_budget: ValueBudget::of(bytes), damaged: None };
+        validator.message(self.message(id), bytes, 0).map_err(|damage| damage.describe("Protobuf", validator.damaged))
     }
 
-    /// A message that is set more than once is merged, which is what reading its `pieces` as one does.
-    fn message_value(&self, id: MessageId, pieces: &[&[u8]]) -> Value {
+    /// Decodes a message from all its occurrences. Protobuf merges them, which is the same as reading them as one.
+    fn message_value(&self, id: MessageId, fragments: &[&[u8]]) -> Value {
         let message = self.message(id);
-        let fields = self.fields(message, pieces);
+        let fields = self.fields(message, fragments);
         message.well_known.and_then(|known| known.to_value(&fields)).unwrap_or_else(|| Value::Map(fields.into()))
     }
 
-    fn fields(&self, message: &Message, pieces: &[&[u8]]) -> Vec<record::Field> {
-        let all = pieces.iter().flat_map(|piece| entries(piece));
+    fn fields(&self, message: &Message, fragments: &[&[u8]]) -> Vec<record::Field> {
+        let all = fragments.iter().flat_map(|fragment| entries(fragment));
         let mut found: Vec<_> =
             all.clone().filter_map(|entry| Some((message.position(entry.number)?, entry))).collect();
         found.sort_by_key(|(position, _)| *position);
@@ -58,8 +58,8 @@ impl Schema {
     }
 
     /// One field of a message. Setting a member of a oneof clears what was set before.
-    fn search<'a>(&self, message: &Message, field: &Field, all: impl Iterator<Item = Entry<'a>> + Clone) -> Value {
-        let is_rival = |entry: &Entry<'_>| {
+    fn search<'a>(&self, message: &Message, field: &Field, all: impl Iterator<Item = WireField<'a>> + Clone) -> Value {
+        let is_rival = |entry: &WireField<'_>| {
             entry.number != field.number
                 && message.position(entry.number).is_some_and(|at| message.fields[at].oneof == field.oneof)
         };
@@ -68,7 +68,7 @@ impl Schema {
         self.field_value(field, since.filter(|entry| entry.number == field.number))
     }
 
-    fn field_value<'a>(&self, field: &Field, mut found: impl Iterator<Item = Entry<'a>>) -> Value {
+    fn field_value<'a>(&self, field: &Field, mut found: impl Iterator<Item = WireField<'a>>) -> Value {
         let Some(first) = found.next() else {
             return match (field.label, &field.kind) {
                 (Label::MapValue, Kind::Message(id)) => self.message_value(*id, &[]),
@@ -96,15 +96,15 @@ impl Schema {
             (_, Kind::Message(id) | Kind::Group(id)) => match found.next() {
                 None => self.message_value(*id, &[first.bytes]),
                 Some(second) => {
-                    let pieces = [first, second].into_iter().chain(found).map(|entry| entry.bytes);
-                    self.message_value(*id, &Vec::from_iter(pieces))
+                    let fragments = [first, second].into_iter().chain(found).map(|entry| entry.bytes);
+                    self.message_value(*id, &Vec::from_iter(fragments))
                 }
             },
             (_, kind) => self.item(kind, found.last().unwrap_or(first)),
         }
     }
 
-    fn item(&self, kind: &Kind, entry: Entry<'_>) -> Value {
+    fn item(&self, kind: &Kind, entry: WireField<'_>) -> Value {
         match kind {
             Kind::String => Value::text(utf8(entry.bytes).unwrap_or_default()),
             Kind::Bytes => Value::Bytes(entry.bytes.into()),

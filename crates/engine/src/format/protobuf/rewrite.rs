@@ -2,22 +2,22 @@
 
 use super::scan::spans;
 use super::{MessageId, Schema, each_index};
-use crate::format::Fit;
-use crate::record::{Piece, Provenance, Value, ValueError};
+use crate::format::Coercion;
+use crate::record::{FieldSpan, Provenance, Value, ValueError};
 
 impl Schema {
-    /// The pieces of the message `id`, or `None` if it stands for another value than the map of its fields.
-    pub fn pieces(&self, id: MessageId, bytes: &[u8]) -> Option<Vec<Piece>> {
+    /// The spans of the fields of the message `id`. `None` for a well-known type, which is not read as a map.
+    pub fn field_spans(&self, id: MessageId, bytes: &[u8]) -> Option<Vec<FieldSpan>> {
         let message = Some(self.message(id)).filter(|message| message.well_known.is_none())?;
-        let mut pieces = Vec::<Piece>::new();
+        let mut field_spans = Vec::<FieldSpan>::new();
         for (number, span) in spans(bytes) {
             let field = message.position(number).map(|at| &message.fields[at].name);
-            match pieces.last_mut() {
+            match field_spans.last_mut() {
                 Some(last) if last.field.as_ref() == field => last.length += span.len(),
-                _ => pieces.push(Piece { field: field.cloned(), length: span.len() }),
+                _ => field_spans.push(FieldSpan { field: field.cloned(), length: span.len() }),
             }
         }
-        Some(pieces)
+        Some(field_spans)
     }
 
     /// As [`Self::write`], for a `value` that was made from a record of the message `id`.
@@ -35,10 +35,10 @@ impl Schema {
             bare => Some(bare),
         };
         let Some(original) = original.filter(|_| message.well_known.is_none()) else {
-            return self.write(id, value, Fit::Strict, out);
+            return self.write(id, value, Coercion::Strict, out);
         };
         let mut anew = Vec::new();
-        self.write(id, value, Fit::Strict, &mut anew)?;
+        self.write(id, value, Coercion::Strict, &mut anew)?;
 
         // Of the members of a `oneof` the last counts, so an earlier one must not come back when that is removed.
         let is_edited = |number: u32| {

@@ -1,7 +1,7 @@
 //! The fields of a message as they lie on the wire, and the check that they fit its schema.
 
 use super::{Coding, Field, Kind, Label, Message, Schema};
-use crate::format::wire::{Allowance, Cursor, Damage, Read, check_utf8, descend};
+use crate::format::wire::{Cursor, ValueBudget, WireError, WireResult, check_utf8, descend};
 
 pub const VARINT: u8 = 0;
 pub const FIXED_64: u8 = 1;
@@ -12,12 +12,12 @@ pub const FIXED_32: u8 = 5;
 
 /// One occurrence of a field.
 #[derive(Clone, Copy)]
-pub struct Entry<'a> {
+pub struct WireField<'a> {
     pub number: u32,
     pub wire_type: u8,
-    /// Of a number.
+    /// The content, if it is a number.
     pub bits: u64,
-    /// Of anything else.
+    /// The content, if it is anything else.
     pub bytes: &'a [u8],
 }
 
@@ -34,7 +34,7 @@ impl Kind {
 }
 
 /// The entries of bytes that have been checked.
-pub fn entries(bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> + Clone {
+pub fn entries(bytes: &[u8]) -> impl Iterator<Item = WireField<'_>> + Clone {
     let mut input = Cursor(bytes);
     std::iter::from_fn(move || entry(&mut input).ok())
 }
@@ -50,21 +50,21 @@ pub fn spans(bytes: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
 
 /// Reads a number of this wire type.
 #[inline]
-pub fn bits(input: &mut Cursor<'_>, wire_type: u8) -> Read<u64> {
+pub fn bits(input: &mut Cursor<'_>, wire_type: u8) -> WireResult<u64> {
     match wire_type {
         VARINT => input.varint(),
         FIXED_64 => input.array().map(u64::from_le_bytes),
         FIXED_32 => input.array().map(|bytes| u32::from_le_bytes(bytes).into()),
-        _ => Err(Damage::WireType),
+        _ => Err(WireError::WireType),
     }
 }
 
 #[inline]
-fn entry<'a>(input: &mut Cursor<'a>) -> Read<Entry<'a>> {
+fn entry<'a>(input: &mut Cursor<'a>) -> WireResult<WireField<'a>> {
     let mut entry = flat_entry(input)?;
     match entry.wire_type {
         GROUP_START => entry.bytes = group(input, entry.number)?,
-        GROUP_END => return Err(Damage::Tag),
+        GROUP_END => return Err(WireError::Tag),
         _ => {}
     }
     Ok(entry)
@@ -72,20 +72,20 @@ fn entry<'a>(input: &mut Cursor<'a>) -> Read<Entry<'a>> {
 
 /// The start and the end of a group are entries of their own here.
 #[inline]
-fn flat_entry<'a>(input: &mut Cursor<'a>) -> Read<Entry<'a>> {
-    let tag = u32::try_from(input.varint()?).map_err(|_| Damage::Tag)?;
-    let entry = Entry { number: tag >> 3, wire_type: tag as u8 & 7, bits: 0, bytes: &[] };
+fn flat_entry<'a>(input: &mut Cursor<'a>) -> WireResult<WireField<'a>> {
+    let tag = u32::try_from(input.varint()?).map_err(|_| WireError::Tag)?;
+    let entry = WireField { number: tag >> 3, wire_type: tag as u8 & 7, bits: 0, bytes: &[] };
     match entry.wire_type {
-        _ if entry.number == 0 => Err(Damage::Tag),
-        VARINT | FIXED_64 | FIXED_32 => Ok(Entry { bits: bits(input, entry.wire_type)?, ..entry }),
-        DELIMITED => Ok(Entry { bytes: input.varint().and_then(|length| input.take(length))?, ..entry }),
+        _ if entry.number == 0 => Err(WireError::Tag),
+        VARINT | FIXED_64 | FIXED_32 => Ok(WireField { bits: bits(input, entry.wire_type)?, ..entry }),
+        DELIMITED => Ok(WireField { bytes: input.varint().and_then(|length| input.take(length))?, ..entry }),
         GROUP_START | GROUP_END => Ok(entry),
-        _ => Err(Damage::Tag),
+        _ => Err(WireError::Tag),
     }
 }
 
 #[cold]
-fn group<'a>(input: &mut Cursor<'a>, number: u32) -> Read<&'a [u8]> {
+fn group<'a>(input: &mut Cursor<'a>, number: u32) -> WireResult<&'a [u8]> {
     let (start, mut open) = (input.0, 0);
     loop {
         let inside = &start[..start.len() - input.0.len()];
@@ -93,25 +93,25 @@ fn group<'a>(input: &mut Cursor<'a>, number: u32) -> Read<&'a [u8]> {
         match entry.wire_type {
             GROUP_START => open = descend(open)?,
             GROUP_END if open > 0 => open -= 1,
-            GROUP_END => return if entry.number == number { Ok(inside) } else { Err(Damage::Tag) },
+            GROUP_END => return if entry.number == number { Ok(inside) } else { Err(WireError::Tag) },
             _ => {}
         }
     }
 }
 
 /// Validates without allocating. What it has accepted can be decoded without failing.
-pub struct Checker<'a> {
+pub struct Validator<'a> {
     pub schema: &'a Schema,
-    pub allowance: Allowance,
+    pub value_budget: ValueBudget,
     /// The innermost field that could not be read.
     pub damaged: Option<&'a str>,
 }
 
-impl<'a> Checker<'a> {
+impl<'a> Validator<'a> {
     /// Checks a message that is inside `level` lists and maps. Fields that the schema lacks are passed over.
-    pub(super) fn message(&mut self, message: &'a Message, bytes: &[u8], level: usize) -> Read<()> {
+    pub(super) fn message(&mut self, message: &'a Message, bytes: &[u8], level: usize) -> WireResult<()> {
         let (level, mut input) = (descend(level)?, Cursor(bytes));
-        self.allowance.spend(message.fields.len() as u64)?;
+        self.value_budget.spend(message.fields.len() as u64)?;
         while !input.0.is_empty() {
             let entry = entry(&mut input)?;
             if let Some(position) = message.position(entry.number) {
@@ -119,16 +119,16 @@ impl<'a> Checker<'a> {
                 self.field(field, entry, level).inspect_err(|_| _ = self.damaged.get_or_insert(&field.name))?;
             }
         }
-        if message.minds_missing { self.missing(message, bytes, level) } else { Ok(()) }
+        if message.checks_missing_fields { self.missing(message, bytes, level) } else { Ok(()) }
     }
 
-    fn missing(&mut self, message: &'a Message, bytes: &[u8], level: usize) -> Read<()> {
+    fn missing(&mut self, message: &'a Message, bytes: &[u8], level: usize) -> WireResult<()> {
         for field in &message.fields {
             let is_missing = || entries(bytes).all(|entry| entry.number != field.number);
             match (field.label, &field.kind) {
                 (Label::Required, _) if is_missing() => {
                     self.damaged = Some(&field.name);
-                    return Err(Damage::Required);
+                    return Err(WireError::Required);
                 }
                 // It is built as an empty message, which counts against the limits.
                 (Label::MapValue, Kind::Message(id)) if is_missing() => {
@@ -141,7 +141,7 @@ impl<'a> Checker<'a> {
     }
 
     #[inline]
-    fn field(&mut self, field: &'a Field, entry: Entry<'_>, level: usize) -> Read<()> {
+    fn field(&mut self, field: &'a Field, entry: WireField<'_>, level: usize) -> WireResult<()> {
         let (wire_type, is_list) = (field.kind.wire_type(), matches!(field.label, Label::Repeated { .. }));
         let level = if is_list { descend(level)? } else { level };
         match field.kind {
@@ -153,7 +153,7 @@ impl<'a> Checker<'a> {
                 }
                 Ok(())
             }
-            _ if entry.wire_type != wire_type => Err(Damage::WireType),
+            _ if entry.wire_type != wire_type => Err(WireError::WireType),
             Kind::String => check_utf8(entry.bytes),
             Kind::Message(id) | Kind::Group(id) => self.message(self.schema.message(id), entry.bytes, level),
             _ => Ok(()),

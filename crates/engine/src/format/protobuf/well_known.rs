@@ -1,7 +1,7 @@
 //! Messages that stand for a value of the expression language.
 
+use crate::format::coercion::{self, Coercion, CoercionResult, SchemaMismatch};
 use crate::format::decimal;
-use crate::format::fit::{self, Fit, Fitted, Misfit};
 use crate::record::{Duration, Field, Map, Number, Timestamp, Value};
 
 const NANOS_PER_SECOND: i128 = 1_000_000_000;
@@ -79,11 +79,11 @@ impl WellKnown {
     }
 
     /// The fields of the message that stands for `value`.
-    pub fn to_fields(self, value: &Value, fit: Fit) -> Fitted<Map> {
+    pub fn to_fields(self, value: &Value, coercion: Coercion) -> CoercionResult<Map> {
         let int = |number: i128| Value::Int(number as i64);
         let fields = match (self, value) {
             // It would be read back as zero.
-            (Self::Wrapper(_), Value::Null) => return Err(Misfit::expected("a value", value)),
+            (Self::Wrapper(_), Value::Null) => return Err(SchemaMismatch::expected("a value", value)),
             (Self::Wrapper(name), _) => vec![(name, value.clone())],
             (Self::Json, Value::Null) => vec![("null_value", Value::Int(0))],
             (Self::Json, Value::Bool(_)) => vec![("bool_value", value.clone())],
@@ -93,18 +93,18 @@ impl WellKnown {
             (Self::Json, _) => vec![("string_value", text_of(value)?)],
             (_, Value::Map(fields)) => return Ok(fields.clone()),
             (Self::Timestamp, _) => {
-                let nanos = fit::timestamp(value)?.nanos();
+                let nanos = coercion::timestamp(value)?.nanos();
                 vec![
                     ("seconds", int(nanos.div_euclid(NANOS_PER_SECOND))),
                     ("nanos", int(nanos.rem_euclid(NANOS_PER_SECOND))),
                 ]
             }
             (Self::Duration, _) => {
-                let nanos = i128::from(fit::duration(value)?.nanos);
+                let nanos = i128::from(coercion::duration(value)?.nanos);
                 vec![("seconds", int(nanos / NANOS_PER_SECOND)), ("nanos", int(nanos % NANOS_PER_SECOND))]
             }
             (Self::Date, _) => {
-                let date = fit::date(value)?.to_local(0);
+                let date = coercion::date(value)?.to_local(0);
                 vec![
                     ("year", int(date.year().into())),
                     ("month", int(date.month().into())),
@@ -112,7 +112,7 @@ impl WellKnown {
                 ]
             }
             (Self::TimeOfDay, _) => {
-                let nanos = i128::from(fit::time_of_day(value)?.nanos);
+                let nanos = i128::from(coercion::time_of_day(value)?.nanos);
                 let seconds = nanos / NANOS_PER_SECOND;
                 vec![
                     ("hours", int(seconds / 3600)),
@@ -122,19 +122,21 @@ impl WellKnown {
                 ]
             }
             (Self::BinaryDecimal, _) => {
-                let digits = fit.decimal(value)?;
+                let digits = coercion.decimal(value)?;
                 let scale = digits.scale();
-                let bytes = digits.write(scale, u32::MAX).map_err(Misfit::new)?;
+                let bytes = digits.write(scale, u32::MAX).map_err(SchemaMismatch::new)?;
                 vec![("value", Value::Bytes(bytes.into())), ("scale", int(scale.into()))]
             }
-            (Self::TextDecimal, _) => vec![("value", fit.decimal(value).and_then(|_| text_of(&*fit.number(value)?))?)],
+            (Self::TextDecimal, _) => {
+                vec![("value", coercion.decimal(value).and_then(|_| text_of(&*coercion.number(value)?))?)]
+            }
         };
         Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
     }
 }
 
-fn text_of(value: &Value) -> Fitted<Value> {
+fn text_of(value: &Value) -> CoercionResult<Value> {
     let mut text = Vec::new();
-    value.write_text(&mut text).map_err(Misfit::new)?;
+    value.write_text(&mut text).map_err(SchemaMismatch::new)?;
     Ok(Value::text(String::from_utf8_lossy(&text)))
 }

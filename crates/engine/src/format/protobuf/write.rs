@@ -2,52 +2,52 @@
 
 use super::scan::{DELIMITED, GROUP_END};
 use super::{Coding, Field, Kind, Label, Message, MessageId, Schema};
-use crate::format::fit::{self, Fit, Fitted, Misfit};
+use crate::format::coercion::{self, Coercion, CoercionResult, SchemaMismatch};
 use crate::format::json;
 use crate::format::wire::{put_varint, put_zigzag};
 use crate::record::{Map, Value, ValueError};
 
 impl Schema {
     /// Appends `value` as the message `id`. A field that is missing or null is not set.
-    pub fn write(&self, id: MessageId, value: &Value, fit: Fit, out: &mut Vec<u8>) -> Result<(), ValueError> {
-        Writer { schema: self, fit, out }.message(id, value).map_err(|misfit| misfit.describe("Protobuf"))
+    pub fn write(&self, id: MessageId, value: &Value, coercion: Coercion, out: &mut Vec<u8>) -> Result<(), ValueError> {
+        Writer { schema: self, coercion, out }.message(id, value).map_err(|mismatch| mismatch.describe("Protobuf"))
     }
 }
 
 struct Writer<'a> {
     schema: &'a Schema,
-    fit: Fit,
+    coercion: Coercion,
     out: &'a mut Vec<u8>,
 }
 
 impl Writer<'_> {
-    fn message(&mut self, id: MessageId, value: &Value) -> Fitted<()> {
+    fn message(&mut self, id: MessageId, value: &Value) -> CoercionResult<()> {
         let message = self.schema.message(id);
         match message.well_known {
-            Some(known) => self.fields(message, &known.to_fields(value, self.fit)?),
-            None => self.fields(message, fit::map(value)?),
+            Some(known) => self.fields(message, &known.to_fields(value, self.coercion)?),
+            None => self.fields(message, coercion::map(value)?),
         }
     }
 
-    fn fields(&mut self, message: &Message, map: &Map) -> Fitted<()> {
-        let renamed = self.fit.renamed(map, message.fields.iter().map(|field| field.name.as_str()));
+    fn fields(&mut self, message: &Message, map: &Map) -> CoercionResult<()> {
+        let renamed = self.coercion.renamed(map, message.fields.iter().map(|field| field.name.as_str()));
         let map = renamed.as_ref().unwrap_or(map);
         let (mut found, mut members) = (0, Vec::<&Field>::new());
         for field in message.by_number.iter().map(|(_, position)| &message.fields[*position]) {
-            let given = map.get(&field.name).or_else(|| map.get(&field.json_name)).map(fit::plain);
+            let given = map.get(&field.name).or_else(|| map.get(&field.json_name)).map(coercion::plain);
             found += usize::from(given.is_some());
             let written = match given.filter(|value| !self.is_unset(&field.kind, value)) {
-                None if field.label == Label::Required => Err(Misfit::new("it is required, and missing")),
+                None if field.label == Label::Required => Err(SchemaMismatch::new("it is required, and missing")),
                 None => Ok(()),
                 Some(_) if let Some(rival) = members.iter().find(|member| member.oneof == field.oneof) => {
-                    Err(Misfit::new(format_args!("`{}` is set too, and they are in one `oneof`", rival.name)))
+                    Err(SchemaMismatch::new(format_args!("`{}` is set too, and they are in one `oneof`", rival.name)))
                 }
                 Some(value) => {
                     members.extend(field.oneof.map(|_| field));
                     self.field(field, value)
                 }
             };
-            written.map_err(|misfit| misfit.in_field(&field.name))?;
+            written.map_err(|mismatch| mismatch.in_field(&field.name))?;
         }
         if found < map.fields().len() {
             let is_known = |name: &str| {
@@ -57,31 +57,31 @@ impl Writer<'_> {
                     .any(|field| field.name == name || field.json_name == name && map.get(&field.name).is_none())
             };
             if let Some((name, _)) = map.fields().iter().find(|(name, _)| !is_known(name)) {
-                return Err(Misfit::unknown_field(name, self.fit));
+                return Err(SchemaMismatch::unknown_field(name, self.coercion));
             }
         }
         Ok(())
     }
 
     fn is_unset(&self, kind: &Kind, value: &Value) -> bool {
-        if matches!(kind, Kind::String | Kind::Bytes) { value.is_null() } else { self.fit.is_null(value) }
+        if matches!(kind, Kind::String | Kind::Bytes) { value.is_null() } else { self.coercion.is_null(value) }
     }
 
-    fn field(&mut self, field: &Field, value: &Value) -> Fitted<()> {
+    fn field(&mut self, field: &Field, value: &Value) -> CoercionResult<()> {
         match (field.label, &field.kind) {
-            (Label::Map, Kind::Message(id)) => fit::map(value)?.fields().iter().try_for_each(|(name, value)| {
+            (Label::Map, Kind::Message(id)) => coercion::map(value)?.fields().iter().try_for_each(|(name, value)| {
                 self.tag(field.number, DELIMITED);
-                self.delimited(|writer| writer.entry(*id, name, value)).map_err(|misfit| misfit.in_field(name))
+                self.delimited(|writer| writer.entry(*id, name, value)).map_err(|mismatch| mismatch.in_field(name))
             }),
             (Label::Repeated { is_packed }, kind) => {
-                let mut items = fit::list(value)?.iter().enumerate();
+                let mut items = coercion::list(value)?.iter().enumerate();
                 if !is_packed || items.len() == 0 {
                     return items
-                        .try_for_each(|(at, item)| self.tagged(field, item).map_err(|misfit| misfit.in_item(at)));
+                        .try_for_each(|(at, item)| self.tagged(field, item).map_err(|mismatch| mismatch.in_item(at)));
                 }
                 self.tag(field.number, DELIMITED);
                 self.delimited(|writer| {
-                    items.try_for_each(|(at, item)| writer.item(kind, item).map_err(|misfit| misfit.in_item(at)))
+                    items.try_for_each(|(at, item)| writer.item(kind, item).map_err(|mismatch| mismatch.in_item(at)))
                 })
             }
             (Label::Implicit, kind) => {
@@ -99,16 +99,16 @@ impl Writer<'_> {
         }
     }
 
-    fn entry(&mut self, id: MessageId, name: &str, value: &Value) -> Fitted<()> {
+    fn entry(&mut self, id: MessageId, name: &str, value: &Value) -> CoercionResult<()> {
         let [key_field, value_field] = &self.schema.message(id).fields[..] else {
-            return Err(Misfit::new("the schema's map has no key and value"));
+            return Err(SchemaMismatch::new("the schema's map has no key and value"));
         };
         let parsed = if matches!(key_field.kind, Kind::String) { None } else { json::parse(name.as_bytes()).ok() };
         self.tagged(key_field, &parsed.unwrap_or_else(|| Value::text(name)))?;
         self.tagged(value_field, value)
     }
 
-    fn tagged(&mut self, field: &Field, value: &Value) -> Fitted<()> {
+    fn tagged(&mut self, field: &Field, value: &Value) -> CoercionResult<()> {
         self.tag(field.number, field.kind.wire_type());
         self.item(&field.kind, value)?;
         if let Kind::Group(_) = field.kind {
@@ -117,20 +117,20 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn item(&mut self, kind: &Kind, value: &Value) -> Fitted<()> {
-        let (value, fit) = (fit::plain(value), self.fit);
+    fn item(&mut self, kind: &Kind, value: &Value) -> CoercionResult<()> {
+        let (value, coercion) = (coercion::plain(value), self.coercion);
         match *kind {
-            Kind::Double => self.out.extend(fit.double(value)?.to_le_bytes()),
-            Kind::Float => self.out.extend(fit.float(value)?.to_le_bytes()),
-            Kind::Bool => self.out.push(fit.boolean(value)?.into()),
-            Kind::String => self.bytes(fit.text(value)?.as_bytes()),
-            Kind::Bytes => self.bytes(&fit.bytes(value)?),
+            Kind::Double => self.out.extend(coercion.double(value)?.to_le_bytes()),
+            Kind::Float => self.out.extend(coercion.float(value)?.to_le_bytes()),
+            Kind::Bool => self.out.push(coercion.boolean(value)?.into()),
+            Kind::String => self.bytes(coercion.text(value)?.as_bytes()),
+            Kind::Bytes => self.bytes(&coercion.bytes(value)?),
             Kind::Integer { coding, is_signed, is_long } => {
                 let bits = match (is_signed, is_long) {
-                    (true, true) => fit.integer::<i64>(value, "int64")? as u64,
-                    (true, false) => fit.integer::<i32>(value, "int32")? as u64,
-                    (false, true) => fit.integer::<u64>(value, "uint64")?,
-                    (false, false) => fit.integer::<u32>(value, "uint32")?.into(),
+                    (true, true) => coercion.integer::<i64>(value, "int64")? as u64,
+                    (true, false) => coercion.integer::<i32>(value, "int32")? as u64,
+                    (false, true) => coercion.integer::<u64>(value, "uint64")?,
+                    (false, false) => coercion.integer::<u32>(value, "uint32")?.into(),
                 };
                 match coding {
                     Coding::Varint => put_varint(bits, self.out),
@@ -138,13 +138,16 @@ impl Writer<'_> {
                     Coding::Fixed => self.out.extend(&bits.to_le_bytes()[..if is_long { 8 } else { 4 }]),
                 }
             }
-            Kind::Enum(_) if fit.is_number(value) => put_varint(fit.integer::<i32>(value, "an enum")? as u64, self.out),
+            Kind::Enum(_) if coercion.is_number(value) => {
+                put_varint(coercion.integer::<i32>(value, "an enum")? as u64, self.out)
+            }
             Kind::Enum(ref names) => {
-                let text = fit.text(value)?;
-                let position = fit.symbol(&text, names.iter().map(|(_, name)| name.as_str())).ok_or_else(|| {
-                    let names: Vec<_> = names.iter().map(|(_, name)| name.as_str()).collect();
-                    Misfit::new(format_args!("expected one of {}", names.join(", ")))
-                })?;
+                let text = coercion.text(value)?;
+                let position =
+                    coercion.symbol(&text, names.iter().map(|(_, name)| name.as_str())).ok_or_else(|| {
+                        let names: Vec<_> = names.iter().map(|(_, name)| name.as_str()).collect();
+                        SchemaMismatch::new(format_args!("expected one of {}", names.join(", ")))
+                    })?;
                 put_varint(names[position].0 as u64, self.out);
             }
             Kind::Message(id) => self.delimited(|writer| writer.message(id, value))?,
@@ -163,7 +166,7 @@ impl Writer<'_> {
     }
 
     /// Puts its length before whatever `write` appends.
-    fn delimited(&mut self, write: impl FnOnce(&mut Self) -> Fitted<()>) -> Fitted<()> {
+    fn delimited(&mut self, write: impl FnOnce(&mut Self) -> CoercionResult<()>) -> CoercionResult<()> {
         let start = self.out.len();
         write(self)?;
         let length = self.out.len() - start;

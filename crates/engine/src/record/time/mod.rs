@@ -122,7 +122,7 @@ impl Duration {
 
     /// The time since midnight at a time of day, such as `08:30`, `08:30:00.250` or `8:30 PM`.
     pub fn parse_time_of_day(text: &str) -> Option<Self> {
-        let (time, "") = text::clock(text.trim())? else { return None };
+        let (time, "") = text::time_of_day(text.trim())? else { return None };
         Self::from_nanos(time.duration_since(jiff::civil::Time::midnight()).as_nanos()).ok()
     }
 

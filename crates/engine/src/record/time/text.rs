@@ -108,8 +108,8 @@ fn date_and_time(text: &str) -> Option<(DateTime, &str)> {
         Some((fields.to_date().ok().filter(|_| is_whole)?, text.get(length..)?))
     })?;
     let of_day = match rest.strip_prefix(['T', 't']) {
-        Some(of_day) => Some(clock(of_day).or_else(|| run_together(of_day))?),
-        None => rest.strip_prefix([' ', ',']).and_then(|of_day| clock(of_day.trim_start())),
+        Some(of_day) => Some(time_of_day(of_day).or_else(|| compact_time_of_day(of_day))?),
+        None => rest.strip_prefix([' ', ',']).and_then(|of_day| time_of_day(of_day.trim_start())),
     };
     match of_day {
         Some((time, rest)) => Some((date.to_datetime(time), rest)),
@@ -120,7 +120,7 @@ fn date_and_time(text: &str) -> Option<(DateTime, &str)> {
 }
 
 /// The time of day that `text` starts with, such as `8:30`, `08:30:00,250` or `8:30 PM`, and what follows.
-pub(super) fn clock(text: &str) -> Option<(Time, &str)> {
+pub(super) fn time_of_day(text: &str) -> Option<(Time, &str)> {
     let (hour, rest) = text.split_once(':').filter(|(hour, _)| matches!(hour.len(), 1 | 2))?;
     let hour = digits(hour.as_bytes())? as i8;
     let (minute, second, (nanos, rest)) = match rest.as_bytes() {
@@ -137,8 +137,8 @@ pub(super) fn clock(text: &str) -> Option<(Time, &str)> {
     Some((time(hour, minute, second, nanos)?, rest))
 }
 
-/// The same for ISO 8601's `10`, `1015` and `101500`.
-fn run_together(text: &str) -> Option<(Time, &str)> {
+/// Like [`time_of_day`], for ISO 8601's `10`, `1015` and `101500`.
+fn compact_time_of_day(text: &str) -> Option<(Time, &str)> {
     let (run, rest) = text.as_bytes().split_at(text.bytes().take_while(u8::is_ascii_digit).count());
     let (hour, minute, second, (nanos, rest)) = match *run {
         [h0, h1] => (pair(h0, h1)?, 0, 0, (0, rest)),

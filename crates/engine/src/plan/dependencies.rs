@@ -1,4 +1,6 @@
-//! Who reads what: puts sources and flows into an order in which each follows all that feeds it.
+//! The dependencies between the sources and flows of a topology: their topological order, cycles, and unused parts.
+//!
+//! A flow depends on what it names in `from`, `lookup` and `join`. A source depends on the flows that write its topic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,12 +16,12 @@ use crate::definition::{
 use anabranch_types::{Name, Topic};
 
 #[derive(Clone, Copy)]
-pub enum Part<'a> {
+pub enum SourceOrFlow<'a> {
     Source(&'a Source),
     Flow(&'a Flow),
 }
 
-impl<'a> Part<'a> {
+impl<'a> SourceOrFlow<'a> {
     fn name(self) -> &'a Name {
         match self {
             Self::Source(source) => &source.name,
@@ -28,13 +30,15 @@ impl<'a> Part<'a> {
     }
 }
 
-/// Where the file says that one part feeds another, and through which topic if it is not by name.
-type Feed<'a> = (At, Option<&'a Topic>);
+/// An edge: the place in the file that creates the dependency, and the topic if the dependency is through one.
+type Dependency<'a> = (At, Option<&'a Topic>);
 
-/// As near to the file's order as can be, because branches run in this order.
-pub fn sort(definition: &Definition) -> Result<Vec<Part<'_>>> {
-    let graph = feeds(definition)?;
+/// Sorts the sources and flows so that each comes after everything that feeds it, or refuses a cycle.
+pub fn sort(definition: &Definition) -> Result<Vec<SourceOrFlow<'_>>> {
+    let graph = dependency_graph(definition)?;
     refuse_cycles(definition, &graph)?;
+
+    // Kahn's algorithm. Of the parts that are ready it takes the first in the file, because branches run in this order.
     let mut waiting: Vec<_> = graph.node_indices().map(|part| graph.edges_directed(part, Incoming).count()).collect();
     let mut ready: BTreeSet<_> = graph.externals(Incoming).collect();
     let mut order = Vec::new();
@@ -52,7 +56,7 @@ pub fn sort(definition: &Definition) -> Result<Vec<Part<'_>>> {
 
 /// The topics whose records can reach `flow`, also by way of other topics.
 pub fn topics_feeding(definition: &Definition, flow: Option<&Name>) -> Result<BTreeSet<Topic>> {
-    let graph = feeds(definition)?;
+    let graph = dependency_graph(definition)?;
     let start = graph.node_indices().find(|part| Some(graph[*part].name()) == flow);
     let feeders = start.into_iter().flat_map(|start| Dfs::new(Reversed(&graph), start).iter(Reversed(&graph)));
     let feeders: BTreeSet<_> = feeders.map(|part| graph[part].name()).collect();
@@ -60,7 +64,7 @@ pub fn topics_feeding(definition: &Definition, flow: Option<&Name>) -> Result<BT
     Ok(read.map(|(topic, _)| topic.clone()).collect())
 }
 
-/// Warns of sources that nothing reads, and of flows that leave no trace.
+/// Warns of sources that nothing reads, and of flows that have no output, state or `log` and that nothing reads.
 pub fn unused(definition: &Definition) -> Vec<Diagnostic> {
     let read: BTreeSet<_> = definition.flows.iter().flat_map(inputs_of).map(|name| &name.value).collect();
     let has_effect = |flow: &Flow| {
@@ -83,9 +87,11 @@ fn inputs_of(flow: &Flow) -> impl Iterator<Item = &Located<Name>> {
     }))
 }
 
-fn feeds(definition: &Definition) -> Result<DiGraph<Part<'_>, Feed<'_>>> {
+/// The dependency graph. Each edge points in the direction in which records flow.
+fn dependency_graph(definition: &Definition) -> Result<DiGraph<SourceOrFlow<'_>, Dependency<'_>>> {
     let mut graph = DiGraph::new();
-    let parts = definition.sources.iter().map(Part::Source).chain(definition.flows.iter().map(Part::Flow));
+    let parts =
+        definition.sources.iter().map(SourceOrFlow::Source).chain(definition.flows.iter().map(SourceOrFlow::Flow));
     let nodes: BTreeMap<&Name, NodeIndex> = parts.map(|part| (part.name(), graph.add_node(part))).collect();
     let readers = readers(definition)?;
     for flow in &definition.flows {
@@ -103,7 +109,7 @@ fn feeds(definition: &Definition) -> Result<DiGraph<Part<'_>, Feed<'_>>> {
     Ok(graph)
 }
 
-/// The source that reads each topic.
+/// The source that reads each topic. Refuses a topic with two readers, and a reader of the dead-letter topic.
 fn readers(definition: &Definition) -> Result<BTreeMap<&Topic, &Name>> {
     let mut readers = BTreeMap::new();
     for source in &definition.sources {
@@ -127,19 +133,22 @@ fn readers(definition: &Definition) -> Result<BTreeMap<&Topic, &Name>> {
     Ok(readers)
 }
 
-fn refuse_cycles(definition: &Definition, graph: &DiGraph<Part<'_>, Feed<'_>>) -> Result<()> {
+fn refuse_cycles(definition: &Definition, graph: &DiGraph<SourceOrFlow<'_>, Dependency<'_>>) -> Result<()> {
+    // An edge is on a cycle exactly if both its ends are in the same strongly connected component.
     let mut component = vec![0; graph.node_count()];
     for (number, parts) in kosaraju_scc(graph).iter().enumerate() {
         parts.iter().for_each(|part| component[part.index()] = number);
     }
     let in_cycles =
-        graph.edge_references().filter(|feed| component[feed.source().index()] == component[feed.target().index()]);
-    let Some(feed) = in_cycles.min_by_key(|feed| (feed.weight().1.is_none(), feed.weight().0)) else { return Ok(()) };
-    let (from, to) = (graph[feed.source()].name(), graph[feed.target()].name());
-    let message = match feed.weight().1 {
+        graph.edge_references().filter(|edge| component[edge.source().index()] == component[edge.target().index()]);
+
+    // Report an edge through a topic if there is one, and otherwise the first edge in the file.
+    let Some(edge) = in_cycles.min_by_key(|edge| (edge.weight().1.is_none(), edge.weight().0)) else { return Ok(()) };
+    let (from, to) = (graph[edge.source()].name(), graph[edge.target()].name());
+    let message = match edge.weight().1 {
         Some(topic) => format!("`{from}` writes to topic `{topic}`, which feeds it through `{to}`; that is a cycle"),
         None if from == to => format!("`{to}` reads itself; that is a cycle"),
         None => format!("`{to}` reads `{from}`, which is itself fed by `{to}`; that is a cycle"),
     };
-    Err(definition.diagnostic(&feed.weight().0, message))
+    Err(definition.diagnostic(&edge.weight().0, message))
 }

@@ -1,7 +1,7 @@
-//! Which values a schema's scalar types take, and how a refusal names its field.
+//! Coerces values to the scalar types of an Avro or Protobuf schema, and says which field does not fit.
 //!
-//! Each type also takes what JSON shows for it, such as RFC 3339 text for a timestamp and base64 for bytes, so a record
-//! that was printed can be written back.
+//! Each type also accepts the form that JSON shows for it, such as RFC 3339 text for a timestamp and base64 for bytes.
+//! So a record that was printed can be written back.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -15,15 +15,15 @@ use crate::record::{Duration, Field, Map, Timestamp, Value, ValueError, excerpt}
 
 /// Why a value does not fit, and where in it.
 #[derive(Debug)]
-pub struct Misfit {
+pub struct SchemaMismatch {
     /// Such as `.lines[2].price`.
     path: String,
     cause: String,
 }
 
-pub type Fitted<T> = Result<T, Misfit>;
+pub type CoercionResult<T> = Result<T, SchemaMismatch>;
 
-impl Misfit {
+impl SchemaMismatch {
     #[cold]
     pub fn new(cause: impl Display) -> Self {
         Self { path: String::new(), cause: cause.to_string() }
@@ -36,8 +36,8 @@ impl Misfit {
     }
 
     #[cold]
-    pub fn unknown_field(name: &str, fit: Fit) -> Self {
-        let advice = if fit.is_for_files() { "from the input" } else { "with a `drop` step" };
+    pub fn unknown_field(name: &str, coercion: Coercion) -> Self {
+        let advice = if coercion.is_for_files() { "from the input" } else { "with a `drop` step" };
         Self::new(format_args!("the schema has no such field; remove it {advice}")).in_field(name)
     }
 
@@ -65,20 +65,21 @@ impl Misfit {
     }
 }
 
-/// How much is forgiven.
+/// Which conversions are allowed when a value is written with a schema.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Fit {
+pub enum Coercion {
     #[default]
     Strict,
     /// For data files: numbers and booleans are also read from text.
     Loose(Notation),
-    /// For a table, whose cells are all text: the same, empty text is null, and names may be in another case.
+    /// For CSV and TSV, whose cells are all text. Like `Loose`, but empty text is null, and names may differ in case.
     Cells(Notation),
-    /// For a scalar of another version of the schema: text and bytes are one, and an unknown symbol is the default.
+    /// For a value written with another version of the schema. Text and bytes convert to each other, and an unknown
+    /// enum symbol becomes the default.
     Evolved,
 }
 
-impl Fit {
+impl Coercion {
     pub fn is_for_files(self) -> bool {
         matches!(self, Self::Loose(_) | Self::Cells(_))
     }
@@ -92,32 +93,33 @@ impl Fit {
     }
 
     /// The number that `value` spells in a file, or else itself.
-    pub fn number(self, value: &Value) -> Fitted<Cow<'_, Value>> {
+    pub fn number(self, value: &Value) -> CoercionResult<Cow<'_, Value>> {
         let (Self::Loose(notation) | Self::Cells(notation), Value::Text(text)) = (self, value) else {
             return Ok(Cow::Borrowed(value));
         };
-        let number = notation.read(text).map_err(|cause| Misfit::new(format_args!("{} {cause}", excerpt(text))))?;
+        let number =
+            notation.read(text).map_err(|cause| SchemaMismatch::new(format_args!("{} {cause}", excerpt(text))))?;
         Ok(number.map_or(Cow::Borrowed(value), Cow::Owned))
     }
 
-    /// Text from a file is no secret, and shows the cause.
+    /// The error for a value of the wrong type. It quotes text from a file, which cannot be a secret variable.
     #[cold]
-    fn expected(self, wanted: &str, found: &Value) -> Misfit {
+    fn expected(self, wanted: &str, found: &Value) -> SchemaMismatch {
         match found {
             Value::Text(text) if self.is_for_files() => {
-                Misfit::new(format_args!("expected {wanted}, not the text {}", excerpt(text)))
+                SchemaMismatch::new(format_args!("expected {wanted}, not the text {}", excerpt(text)))
             }
-            _ => Misfit::expected(wanted, found),
+            _ => SchemaMismatch::expected(wanted, found),
         }
     }
 
     /// A whole number in the range of `T`, which the schema calls `name`.
-    pub fn integer<T: TryFrom<i128>>(self, value: &Value, name: &str) -> Fitted<T> {
+    pub fn integer<T: TryFrom<i128>>(self, value: &Value, name: &str) -> CoercionResult<T> {
         if let (Self::Loose(Notation::Usual) | Self::Cells(Notation::Usual), Value::Text(text)) = (self, value)
             && text.contains('.')
             && has_two_readings(text)
         {
-            return Err(Misfit::new(format_args!(
+            return Err(SchemaMismatch::new(format_args!(
                 "the mark in {} could separate thousands; {CHOOSE_MARK}",
                 excerpt(text)
             )));
@@ -128,10 +130,10 @@ impl Fit {
             number => number.to_decimal().filter(|exact| exact.is_integer()).map(|exact| exact.normalize().mantissa()),
         };
         let fitted = whole.and_then(|whole| whole.try_into().ok());
-        fitted.ok_or_else(|| Misfit::new(format_args!("the number is not a whole one in the range of {name}")))
+        fitted.ok_or_else(|| SchemaMismatch::new(format_args!("the number is not a whole one in the range of {name}")))
     }
 
-    pub fn double(self, value: &Value) -> Fitted<f64> {
+    pub fn double(self, value: &Value) -> CoercionResult<f64> {
         let double = self.number(value)?.to_double().or_else(|| value.to_non_finite());
         // Such as the `inf` of pandas.
         let double = double.or_else(|| match value {
@@ -141,20 +143,20 @@ impl Fit {
         double.ok_or_else(|| self.expected("a number", value))
     }
 
-    pub fn float(self, value: &Value) -> Fitted<f32> {
+    pub fn float(self, value: &Value) -> CoercionResult<f32> {
         match self.double(value)? {
             double if double.is_finite() && (double as f32).is_infinite() => {
-                Err(Misfit::new("the number is out of the range of float"))
+                Err(SchemaMismatch::new("the number is out of the range of float"))
             }
             double => Ok(double as f32),
         }
     }
 
-    pub fn decimal(self, value: &Value) -> Fitted<Digits> {
+    pub fn decimal(self, value: &Value) -> CoercionResult<Digits> {
         Digits::of(&*self.number(value)?).ok_or_else(|| self.expected("a decimal", value))
     }
 
-    pub fn boolean(self, value: &Value) -> Fitted<bool> {
+    pub fn boolean(self, value: &Value) -> CoercionResult<bool> {
         let is_one_of = |words: [&str; 6], text: &str| words.iter().any(|word| word.eq_ignore_ascii_case(text.trim()));
         let flag = match value {
             Value::Bool(flag) => Some(*flag),
@@ -166,17 +168,17 @@ impl Fit {
         flag.ok_or_else(|| self.expected("a boolean", value))
     }
 
-    pub fn bytes(self, value: &Value) -> Fitted<Cow<'_, [u8]>> {
+    pub fn bytes(self, value: &Value) -> CoercionResult<Cow<'_, [u8]>> {
         match value {
             Value::Bytes(bytes) => Ok(Cow::Borrowed(bytes)),
             Value::Text(text) if self == Self::Evolved => Ok(Cow::Borrowed(text.as_bytes())),
             Value::Text(text) => (BASE64_STANDARD.decode(text.as_bytes()).map(Cow::Owned))
-                .map_err(|_| Misfit::new("text for bytes must be base64; for its UTF-8 use `bytes(x)`")),
-            _ => Err(Misfit::expected("bytes", value)),
+                .map_err(|_| SchemaMismatch::new("text for bytes must be base64; for its UTF-8 use `bytes(x)`")),
+            _ => Err(SchemaMismatch::expected("bytes", value)),
         }
     }
 
-    pub fn text(self, value: &Value) -> Fitted<Cow<'_, str>> {
+    pub fn text(self, value: &Value) -> CoercionResult<Cow<'_, str>> {
         match value {
             Value::Text(text) => Ok(Cow::Borrowed(text)),
             Value::Timestamp(time) => Ok(time.to_string().into()),
@@ -187,7 +189,7 @@ impl Fit {
             {
                 Ok(text.into())
             }
-            _ => Err(Misfit::expected("a string", value)),
+            _ => Err(SchemaMismatch::expected("a string", value)),
         }
     }
 
@@ -202,8 +204,8 @@ impl Fit {
         symbols.clone().position(|symbol| symbol == text).or_else(|| Some(self.is_for_files().then(loosely)??.0))
     }
 
-    /// A table's `row` under the `names` of a schema, if its header spells some otherwise, as `Order ID` does
-    /// `order_id`.
+    /// Renames the columns of a CSV `row` to the schema's `names` that they resemble, as `Order ID` does `order_id`.
+    /// `None` if no renaming is needed or allowed.
     #[inline]
     pub fn renamed<'a>(self, row: &Map, names: impl Iterator<Item = &'a str> + Clone) -> Option<Map> {
         if !self.is_for_cells() || names.clone().all(|name| row.get(name).is_some()) {
@@ -228,16 +230,16 @@ fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
     items.next().filter(|_| items.next().is_none())
 }
 
-pub fn timestamp(value: &Value) -> Fitted<Timestamp> {
+pub fn timestamp(value: &Value) -> CoercionResult<Timestamp> {
     match value {
         Value::Timestamp(time) => Ok(*time),
         Value::Text(text) => Timestamp::parse(text).map_err(|error| not_a_time(text, &error)),
-        _ => Err(Misfit::expected("a timestamp", value)),
+        _ => Err(SchemaMismatch::expected("a timestamp", value)),
     }
 }
 
 /// An instant on the day that `value` names. Text names the day that it shows, which its offset does not move.
-pub fn date(value: &Value) -> Fitted<Timestamp> {
+pub fn date(value: &Value) -> CoercionResult<Timestamp> {
     match value {
         Value::Text(text) => Timestamp::parse_day(text).map_err(|error| not_a_time(text, &error)),
         _ => timestamp(value),
@@ -246,34 +248,35 @@ pub fn date(value: &Value) -> Fitted<Timestamp> {
 
 /// The cause without the text, which may have come from a variable that is a secret.
 #[cold]
-fn not_a_time(text: &str, error: &ValueError) -> Misfit {
-    Misfit::new(error.to_string().replace(&excerpt(text.trim()), "the text"))
+fn not_a_time(text: &str, error: &ValueError) -> SchemaMismatch {
+    SchemaMismatch::new(error.to_string().replace(&excerpt(text.trim()), "the text"))
 }
 
 /// The time since midnight.
-pub fn time_of_day(value: &Value) -> Fitted<Duration> {
+pub fn time_of_day(value: &Value) -> CoercionResult<Duration> {
     match value {
-        Value::Text(text) if text.contains(':') => {
-            Duration::parse_time_of_day(text).ok_or_else(|| Misfit::new("the text is not a time of day such as 08:30"))
-        }
+        Value::Text(text) if text.contains(':') => Duration::parse_time_of_day(text)
+            .ok_or_else(|| SchemaMismatch::new("the text is not a time of day such as 08:30")),
         _ => duration(value),
     }
 }
 
-pub fn duration(value: &Value) -> Fitted<Duration> {
+pub fn duration(value: &Value) -> CoercionResult<Duration> {
     match value {
         Value::Duration(span) => Ok(*span),
-        Value::Text(text) => Duration::parse(text).map_err(|_| Misfit::new("the text is not a duration such as 90s")),
-        _ => Err(Misfit::expected("a duration", value)),
+        Value::Text(text) => {
+            Duration::parse(text).map_err(|_| SchemaMismatch::new("the text is not a duration such as 90s"))
+        }
+        _ => Err(SchemaMismatch::expected("a duration", value)),
     }
 }
 
-pub fn list(value: &Value) -> Fitted<&[Value]> {
-    if let Value::List(items) = value { Ok(items) } else { Err(Misfit::expected("a list", value)) }
+pub fn list(value: &Value) -> CoercionResult<&[Value]> {
+    if let Value::List(items) = value { Ok(items) } else { Err(SchemaMismatch::expected("a list", value)) }
 }
 
-pub fn map(value: &Value) -> Fitted<&Map> {
-    if let Value::Map(map) = value { Ok(map) } else { Err(Misfit::expected("a map", value)) }
+pub fn map(value: &Value) -> CoercionResult<&Map> {
+    if let Value::Map(map) = value { Ok(map) } else { Err(SchemaMismatch::expected("a map", value)) }
 }
 
 /// What an optional holds, or null. Any other value is itself.

@@ -1,7 +1,8 @@
-//! A record's value as it crosses a repartition or waits in a step's state, with the bytes that no step has changed.
+//! A record's value as it is stored in a state or a repartition topic.
 //!
-//! The stored form is the [`binary`] form of the value. A [`WireKey`] and the original bytes may come before it. Bytes
-//! that need no schema stand in for the value, and only its edited fields follow them.
+//! It keeps the original bytes of whatever no step has changed, so that the value can still be written out byte for
+//! byte. The stored form is the [`binary`] form of the value, which may follow a [`WireKey`] and the original bytes. If
+//! those bytes can be read without a schema, they replace the value, and only its edited fields are stored as well.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -11,9 +12,9 @@ use smol_str::SmolStr;
 
 use super::{Bytes, Codec, Decoder, Json, Projection, Text};
 use crate::record::binary::{self, ORIGINAL};
-use crate::record::{Body, Encoding, Field, Map, Original, Piece, Slot, Value, ValueError, WireKey};
+use crate::record::{Body, Encoding, Field, FieldSlot, FieldSpan, Map, OriginalRecord, Value, ValueError, WireKey};
 
-/// A value that a step holds, to emit it later.
+/// A value that a step retains in order to emit it later, with its original bytes and those of its key.
 #[derive(Clone, Debug, Default)]
 pub struct Kept {
     value: Value,
@@ -23,7 +24,7 @@ pub struct Kept {
 #[derive(Debug)]
 struct Wire {
     key: Option<Box<WireKey>>,
-    original: Option<Original>,
+    original: Option<OriginalRecord>,
 }
 
 impl From<Value> for Kept {
@@ -34,20 +35,20 @@ impl From<Value> for Kept {
 
 impl Kept {
     #[inline]
-    fn new(value: Value, key: Option<Box<WireKey>>, original: Option<Original>) -> Self {
+    fn new(value: Value, key: Option<Box<WireKey>>, original: Option<OriginalRecord>) -> Self {
         Self { value, wire: (key.is_some() || original.is_some()).then(|| Arc::new(Wire { key, original })) }
     }
 
-    /// Keeps `body`, and the key that it came with.
+    /// Copies `body`, and the key that it came with.
     pub fn of(body: &Body<'_>, key: Option<&WireKey>) -> Result<Self, ValueError> {
         let value = body.to_value()?;
         let original = Unchanged::of(body)?
-            .map(|kept| Original::new(value.clone(), kept.encoding, &kept.bytes, kept.pieces, kept.edited));
+            .map(|kept| OriginalRecord::new(value.clone(), kept.encoding, &kept.bytes, kept.field_spans, kept.edited));
         Ok(Self::new(value, key.cloned().map(Box::new), original))
     }
 
-    /// As [`Kept::of`], for the row of a table. A table may be large, and lookups read only its values, so this keeps
-    /// only the bytes that say more than the value and the key's text do.
+    /// Like [`Kept::of`], for the row of a table. Tables can be large, so this leaves out the original bytes wherever
+    /// the value and the key's text say as much.
     pub fn of_row(body: &Body<'_>, key: Option<&WireKey>) -> Result<Self, ValueError> {
         let key = key.filter(|key| !key.follows_from_text());
         match body.provenance() {
@@ -81,13 +82,13 @@ impl Kept {
     }
 
     #[inline]
-    fn original(&self) -> Option<&Original> {
+    fn original(&self) -> Option<&OriginalRecord> {
         self.wire.as_ref()?.original.as_ref()
     }
 
     /// Roughly what its key and original bytes take.
     pub fn wire_bytes(&self) -> usize {
-        self.wire_key().map_or(0, WireKey::memory_bytes) + self.original().map_or(0, Original::memory_bytes)
+        self.wire_key().map_or(0, WireKey::memory_bytes) + self.original().map_or(0, OriginalRecord::memory_bytes)
     }
 
     /// Roughly the memory that it holds beside itself.
@@ -105,7 +106,7 @@ impl Kept {
         }
     }
 
-    /// Takes one from the front of `input`.
+    /// Reads what [`Kept::write`] wrote from the front of `input`.
     #[inline]
     pub fn read(input: &mut &[u8]) -> Result<Self, ValueError> {
         let key = WireKey::read(input).ok_or_else(binary::damaged)?;
@@ -172,42 +173,43 @@ fn schemaless(name: &str) -> Option<&'static dyn Codec> {
 struct Unchanged<'a> {
     encoding: &'a str,
     bytes: Cow<'a, [u8]>,
-    pieces: Option<Vec<Piece>>,
+    field_spans: Option<Vec<FieldSpan>>,
     edited: Vec<SmolStr>,
 }
 
-/// For each piece, the position of its field in the value, and its length.
-type StoredPieces = Option<Vec<(Option<usize>, usize)>>;
+/// For each span, the position of its field in the value, and its length.
+type StoredSpans = Option<Vec<(Option<usize>, usize)>>;
 
 impl<'a> Unchanged<'a> {
     fn of(body: &Body<'a>) -> Result<Option<Self>, ValueError> {
         let Some(from) = body.provenance() else { return Ok(None) };
         let (encoding, bytes) = (from.raw.encoding.name(), from.raw.bytes);
-        let pieces = from.raw.encoding.pieces(bytes);
-        let (bytes, pieces) = match pieces {
-            _ if from.edited.is_empty() => (bytes.into(), pieces),
-            Some(mut pieces) => {
+        let field_spans = from.raw.encoding.field_spans(bytes);
+        let (bytes, field_spans) = match field_spans {
+            _ if from.edited.is_empty() => (bytes.into(), field_spans),
+            Some(mut field_spans) => {
                 let (framing, mut rest) =
-                    bytes.split_at(bytes.len() - pieces.iter().map(|piece| piece.length).sum::<usize>());
+                    bytes.split_at(bytes.len() - field_spans.iter().map(|span| span.length).sum::<usize>());
                 let mut left = framing.to_vec();
-                pieces.retain(|piece| {
-                    let is_kept = piece.field.as_ref().is_none_or(|field| !from.is_edited(field));
-                    let own = rest.split_off(..piece.length).unwrap_or_default();
+                field_spans.retain(|span| {
+                    let is_kept = span.field.as_ref().is_none_or(|field| !from.is_edited(field));
+                    let own = rest.split_off(..span.length).unwrap_or_default();
                     left.extend_from_slice(if is_kept { own } else { &[] });
                     is_kept
                 });
-                (left.into(), Some(pieces))
+                (left.into(), Some(field_spans))
             }
             None if encoding == Json.name() => {
-                // A null holds the place of each field that was set, whose value JSON might not give back.
+                // Each field that was set gets a null here, to keep its position. Its value is stored separately,
+                // because JSON would lose types such as timestamps.
                 let places = present(body, &from.edited)?.into_iter().map(|(name, _)| (name, Some(Value::Null)));
-                let (edits, mut json): (Vec<Slot>, _) = (places.collect(), Vec::new());
+                let (edits, mut json): (Vec<FieldSlot>, _) = (places.collect(), Vec::new());
                 Json.write(&Body::Patched { base: body, edits: &edits }, &mut json)?;
                 (json.into(), None)
             }
             None => return Ok(None),
         };
-        Ok(Some(Self { encoding, bytes, pieces, edited: from.edited }))
+        Ok(Some(Self { encoding, bytes, field_spans, edited: from.edited }))
     }
 
     fn write(&self, body: &Body<'_>, out: &mut Vec<u8>) -> Result<(), ValueError> {
@@ -218,16 +220,16 @@ impl<'a> Unchanged<'a> {
         };
         let (fields, mut last) = (fields_of(&value), 0);
         let mut position = |name: &SmolStr| {
-            // Pieces mostly come in the order of the fields.
+            // Spans mostly come in the order of the fields.
             last = (last..fields.len()).chain(0..last).find(|at| fields[*at].0 == *name)?;
             Some(last)
         };
-        let pieces: StoredPieces = (self.pieces.as_ref()).map(|pieces| {
-            pieces.iter().map(|piece| (piece.field.as_ref().and_then(&mut position), piece.length)).collect()
+        let field_spans: StoredSpans = (self.field_spans.as_ref()).map(|field_spans| {
+            field_spans.iter().map(|span| (span.field.as_ref().and_then(&mut position), span.length)).collect()
         });
         out.push(ORIGINAL);
         binary::write_bytes(&self.bytes, out);
-        binary::put(&(self.encoding, &self.edited, pieces), out);
+        binary::put(&(self.encoding, &self.edited, field_spans), out);
         binary::write(&value, out);
         Ok(())
     }
@@ -246,10 +248,10 @@ fn fields_of(value: &Value) -> &[Field] {
     if let Value::Map(map) = value { map.fields() } else { &[] }
 }
 
-fn read_original(input: &mut &[u8]) -> Option<Original> {
+fn read_original(input: &mut &[u8]) -> Option<OriginalRecord> {
     let bytes = binary::read_bytes(input)?;
-    let (encoding, edited, pieces): (&str, Vec<SmolStr>, StoredPieces);
-    ((encoding, edited, pieces), *input) = postcard::take_from_bytes(input).ok()?;
+    let (encoding, edited, field_spans): (&str, Vec<SmolStr>, StoredSpans);
+    ((encoding, edited, field_spans), *input) = postcard::take_from_bytes(input).ok()?;
     let mut value = binary::read(input).ok()?;
     if let Some(codec) = schemaless(encoding) {
         let (whole, edits) = (codec.to_value(bytes).ok()?, fields_of(&value));
@@ -258,12 +260,13 @@ fn read_original(input: &mut &[u8]) -> Option<Original> {
             _ => Value::Map(Map::from([fields_of(&whole), edits].concat())),
         };
     }
-    // The pieces must lie within the bytes.
-    pieces.iter().flatten().try_fold(bytes.len(), |left, (_, length)| left.checked_sub(*length))?;
+    // The spans must lie within the bytes.
+    field_spans.iter().flatten().try_fold(bytes.len(), |left, (_, length)| left.checked_sub(*length))?;
     let name = |at: usize| fields_of(&value).get(at).map(|field| field.0.clone());
-    let pieces = pieces
-        .map(|pieces| pieces.into_iter().map(|(at, length)| Piece { field: at.and_then(name), length }).collect());
-    Some(Original::new(value, encoding, bytes, pieces, edited))
+    let field_spans = field_spans.map(|field_spans| {
+        field_spans.into_iter().map(|(at, length)| FieldSpan { field: at.and_then(name), length }).collect()
+    });
+    Some(OriginalRecord::new(value, encoding, bytes, field_spans, edited))
 }
 
 /// With no key and no original bytes, this is the form that a [`Value`] has.
