@@ -1,131 +1,156 @@
-//! Computes the target: where every task should finally be.
+//! Computes the target assignment: where every task should finally run.
+//!
+//! The target is sticky, and even for each stage: first over processes, weighted by their workers, and then over each
+//! process's workers. The assignor prefers a process that has a task's state, but does not wait for state. That is the
+//! refiner's job.
 
-use super::balance::{Access, Stage, balance};
+use super::balance::{Eligibility, StageTasks, balance};
 use super::group::{Group, Process};
-use super::succession::Inheritance;
-use super::{Entry, Place, Seat, Target, TaskKey, standbys};
+use super::lifecycle::InheritedPlacements;
+use super::{Entry, Place, Seat, TargetAssignment, TaskKey, standbys};
 use anabranch_types::Layout;
 
 /// A topology whose tasks may be placed.
-pub struct Placing<'a> {
+pub struct AssignableTopology<'a> {
     pub entry: &'a mut Entry,
     pub layout: &'a Layout,
-    /// Some instance holds a layout of this name, if only an outdated one.
+    /// Some instance has a definition of this topology, even if only with an outdated layout.
     pub is_held: bool,
-    pub inheritance: Option<Inheritance>,
+    pub inherited: Option<InheritedPlacements>,
 }
 
-/// By stage and partition.
-type Seats = Vec<Vec<Option<Seat>>>;
+/// Each task's worker, by stage and partition. `None` for a task that needs one.
+type TaskOwners = Vec<Vec<Option<Seat>>>;
 
-/// Rewrites each entry's target. Unless `members_changed`, a task moves only for a reason of its own topology's.
-pub fn assign(placings: &mut Vec<Placing<'_>>, group: &Group<'_>, members_changed: bool) {
-    placings.retain_mut(|placing| {
-        let stays = placing.is_in_assignment(group);
-        placing.entry.target.take_if(|_| !stays);
+/// Rewrites each entry's target, and removes from `topologies` those that leave the assignment.
+///
+/// Unless `members_changed`, adding or removing one topology moves no task of another.
+pub fn assign(topologies: &mut Vec<AssignableTopology<'_>>, group: &Group<'_>, members_changed: bool) {
+    topologies.retain_mut(|topology| {
+        let stays = topology.is_in_assignment(group);
+        topology.entry.target.take_if(|_| !stays);
         stays
     });
-    let kept: Vec<_> = placings.iter().map(|placing| placing.kept_seats(group)).collect();
-    let over_processes = |(placing, kept): (&Placing<'_>, &Seats)| placing.over_processes(kept, group, members_changed);
-    let mut stages: Vec<_> = placings.iter().zip(&kept).flat_map(over_processes).collect();
+
+    // Start from the previous target, and balance each stage over the processes.
+    let kept: Vec<_> = topologies.iter().map(|topology| topology.kept_owners(group)).collect();
+    let over_processes = |(topology, kept): (&AssignableTopology<'_>, &TaskOwners)| {
+        topology.over_processes(kept, group, members_changed)
+    };
+    let mut stages: Vec<_> = topologies.iter().zip(&kept).flat_map(over_processes).collect();
     let weights: Vec<_> = group.processes.iter().map(|process| process.members.len()).collect();
     balance(&weights, &mut stages, members_changed);
 
+    // Then balance each process's tasks over its workers.
     let firsts =
-        placings.iter().flat_map(|placing| (0..placing.layout.stages.len()).map(|at| placing.entry.key(at, 0)));
+        topologies.iter().flat_map(|topology| (0..topology.layout.stages.len()).map(|at| topology.entry.key(at, 0)));
     let firsts: Vec<_> = firsts.collect();
-    let mut seats: Seats = kept.into_iter().flatten().collect();
+    let mut worker_ids: TaskOwners = kept.into_iter().flatten().collect();
     for position in 0..group.processes.len() {
-        over_members(group, position, &stages, &firsts, &mut seats, members_changed);
+        over_members(group, position, &stages, &firsts, &mut worker_ids, members_changed);
     }
 
-    let mut places = seats.into_iter().map(|stage| stage.into_iter().flatten().map(Place::at).collect());
+    // Regroup the stages by topology. Standbys come last, since they must avoid the process of their active task.
+    let mut places = worker_ids.into_iter().map(|stage| stage.into_iter().flatten().map(Place::at).collect());
     let mut targets: Vec<_> =
-        placings.iter().map(|placing| places.by_ref().take(placing.layout.stages.len()).collect()).collect();
-    standbys::place(placings, &mut targets, group);
+        topologies.iter().map(|topology| places.by_ref().take(topology.layout.stages.len()).collect()).collect();
+    standbys::place(topologies, &mut targets, group);
     if members_changed {
-        standbys::spread(placings, &mut targets, group);
+        standbys::spread(topologies, &mut targets, group);
     }
-    for (placing, mut target) in placings.iter_mut().zip(targets) {
-        placing.mark_pending(&mut target);
-        placing.entry.target = Some(target);
+    for (topology, mut target) in topologies.iter_mut().zip(targets) {
+        topology.mark_pending(&mut target);
+        topology.entry.target = Some(target);
     }
 }
 
-impl Placing<'_> {
-    /// Where the task was meant to be before this round.
-    pub fn earlier_place(&self, task: TaskKey) -> Option<&Place> {
-        let places = self.entry.target.as_ref().or(self.inheritance.as_ref())?;
+impl AssignableTopology<'_> {
+    /// The task's placement before this round: in the last target, or inherited from the previous layout.
+    pub fn earlier_placement(&self, task: TaskKey) -> Option<&Place> {
+        let places = self.entry.target.as_ref().or(self.inherited.as_ref())?;
         places.get(task.stage as usize)?.get(task.partition as usize)
     }
 
-    /// Whether the member at `seat` still has the claim that the last target gave it.
+    /// Whether the worker `worker_id` may keep a task that the last target gave it.
     pub fn keeps(&self, task: TaskKey, seat: Seat, group: &Group<'_>) -> bool {
         let Some((process, (_, member))) = group.process(seat.process).zip(group.member(seat)) else { return false };
-        // Without the definition, a member keeps what it has parked or was about to. One that restarted has no claim.
+        // A process without the definition keeps the tasks that it has parked, or is about to park, until its park
+        // timeout. A member that has restarted keeps only the tasks that it reports holding.
         process.knows(self.entry)
-            || !process.gave_up_on(self.entry) && (!member.newcomer || member.held.contains_key(&task))
+            || !process.park_timed_out(self.entry) && (!member.newcomer || member.held.contains_key(&task))
     }
 
-    /// A new layout goes where it should finally be, known or not. After that it moves only to those that know it.
+    /// Whether processes without the definition may be given tasks. A new layout is placed on all processes, which park
+    /// the tasks until the file arrives. After that, tasks move only to processes that know the layout, if any does.
     pub fn is_open_to_all(&self, group: &Group<'_>) -> bool {
         self.entry.target.is_none() || !group.processes.iter().any(|process| process.knows(self.entry))
     }
 
-    /// A task is pending from the round that aims it at another process, until the refiner lets it go there.
-    fn mark_pending(&self, target: &mut Target) {
+    /// Marks the tasks whose target has moved to another process. The refiner clears the mark once it lets the task go
+    /// there.
+    fn mark_pending(&self, target: &mut TargetAssignment) {
         for (stage, places) in target.iter_mut().enumerate() {
-            for (partition, place) in places.iter_mut().enumerate() {
-                let earlier = self.earlier_place(self.entry.key(stage, partition));
-                place.is_pending =
-                    earlier.is_some_and(|earlier| earlier.is_pending || earlier.active.process != place.active.process);
+            for (partition, placement) in places.iter_mut().enumerate() {
+                let earlier = self.earlier_placement(self.entry.key(stage, partition));
+                placement.is_pending = earlier
+                    .is_some_and(|earlier| earlier.is_pending || earlier.active.process != placement.active.process);
             }
         }
     }
 
-    /// A topology that nobody holds stays while its tasks are parked in time, since its file may come back.
+    /// Whether the topology keeps a target. A topology whose layout no process knows keeps it until the park timeout,
+    /// since the file may come back.
     fn is_in_assignment(&self, group: &Group<'_>) -> bool {
         let (entry, processes) = (&*self.entry, || group.processes.iter());
         if processes().any(|process| process.knows(entry)) {
             return true;
         }
-        let is_parked = || self.is_held || entry.places().any(|(task, place)| self.keeps(task, place.active, group));
-        entry.target.is_some() && processes().any(|process| process.report.is_none())
-            || (entry.target.is_some() || self.inheritance.is_some())
-                && !processes().any(|process| process.gave_up_on(entry))
+        let is_parked =
+            || self.is_held || entry.places().any(|(task, placement)| self.keeps(task, placement.active, group));
+        // A process whose reporting member missed this round may know the layout, so the target stays for now.
+        entry.target.is_some() && processes().any(|process| process.subscription.is_none())
+            || (entry.target.is_some() || self.inherited.is_some())
+                && !processes().any(|process| process.park_timed_out(entry))
                 && is_parked()
     }
 
-    /// The seats of the last target that still stand.
-    fn kept_seats(&self, group: &Group<'_>) -> Seats {
-        let kept = |task| Some(self.earlier_place(task)?.active).filter(|seat| self.keeps(task, *seat, group));
+    /// The workers of the last target that may keep their tasks.
+    fn kept_owners(&self, group: &Group<'_>) -> TaskOwners {
+        let kept = |task| Some(self.earlier_placement(task)?.active).filter(|seat| self.keeps(task, *seat, group));
         let stage =
             |(stage, count): (usize, &u32)| (0..*count as usize).map(|at| kept(self.entry.key(stage, at))).collect();
         self.entry.sizing.tasks.values().enumerate().map(stage).collect()
     }
 
-    fn over_processes(&self, kept: &Seats, group: &Group<'_>, members_changed: bool) -> Vec<Stage> {
+    /// Describes each stage for [`balance`], with one bin for each process.
+    fn over_processes(&self, kept: &TaskOwners, group: &Group<'_>, members_changed: bool) -> Vec<StageTasks> {
         let open_to_all = self.is_open_to_all(group);
-        let access = group.processes.iter().map(|process| {
+        let eligibility = group.processes.iter().map(|process| {
             let knows = process.knows(self.entry);
             // A process that knows the topology and has none of it has just received the file.
             let has_none = || !kept.iter().flatten().flatten().any(|seat| seat.process == process.id);
-            Access { open: knows || open_to_all, may_take: knows && (members_changed || has_none()), preferred: knows }
+            Eligibility {
+                open: knows || open_to_all,
+                may_take: knows && (members_changed || has_none()),
+                preferred: knows,
+            }
         });
-        let access: Vec<_> = access.collect();
-        let stage = |(stage, seats): (usize, &Vec<Option<Seat>>)| {
-            let tasks = || (0..seats.len()).map(|at| (at, self.entry.key(stage, at)));
+        let eligibility: Vec<_> = eligibility.collect();
+        let stage = |(stage, worker_ids): (usize, &Vec<Option<Seat>>)| {
+            let tasks = || (0..worker_ids.len()).map(|at| (at, self.entry.key(stage, at)));
             let holders = tasks().flat_map(|(at, task)| group.holders(task).iter().map(move |holding| (at, holding)));
             let mut holders: Vec<_> = holders.collect();
+            // Order the places that have a task's state from best to worst: the active copy, other copies by their lag,
+            // and then state that is only on disk.
             holders.sort_by_key(|(_, holding)| (!holding.hold.is_active(), holding.hold.lag().unwrap_or(u64::MAX)));
             let copies =
                 holders.into_iter().filter_map(|(at, holding)| Some((at, group.position_of(holding.seat.process)?)));
             let disks = group.processes.iter().enumerate().flat_map(|(bin, process)| {
                 tasks().filter(|(_, task)| process.stores(*task)).map(move |(at, _)| (at, bin))
             });
-            Stage {
-                owners: seats.iter().map(|seat| group.position_of(seat.as_ref()?.process)).collect(),
-                access: access.clone(),
+            StageTasks {
+                owners: worker_ids.iter().map(|seat| group.position_of(seat.as_ref()?.process)).collect(),
+                eligibility: eligibility.clone(),
                 stored: copies.chain(disks).collect(),
             }
         };
@@ -133,17 +158,18 @@ impl Placing<'_> {
     }
 }
 
-/// Seats the tasks that `stages` gave to the process at `position`. `firsts` has each stage's first task.
+/// Chooses a worker for each task that `stages` gave to the process at `position`. `firsts` has each stage's first
+/// task.
 fn over_members(
     group: &Group<'_>,
     position: usize,
-    stages: &[Stage],
+    stages: &[StageTasks],
     firsts: &[TaskKey],
-    seats: &mut Seats,
+    worker_ids: &mut TaskOwners,
     spread: bool,
 ) {
     let process: &Process<'_> = &group.processes[position];
-    let tasks_of = |stage: &Stage| -> Vec<usize> {
+    let tasks_of = |stage: &StageTasks| -> Vec<usize> {
         (0..stage.owners.len()).filter(|task| stage.owners[*task] == Some(position)).collect()
     };
     let tasks: Vec<_> = stages.iter().map(tasks_of).enumerate().filter(|(_, tasks)| !tasks.is_empty()).collect();
@@ -153,9 +179,9 @@ fn over_members(
             let holders = group.holders(TaskKey { partition: *task as u32, ..firsts[*stage] });
             Some((at, holders.iter().find_map(|holding| member_of(holding.seat))?))
         };
-        Stage {
-            owners: tasks.iter().map(|task| member_of(seats[*stage][*task]?)).collect(),
-            access: vec![Access { open: true, may_take: true, preferred: false }; process.members.len()],
+        StageTasks {
+            owners: tasks.iter().map(|task| member_of(worker_ids[*stage][*task]?)).collect(),
+            eligibility: vec![Eligibility { open: true, may_take: true, preferred: false }; process.members.len()],
             stored: tasks.iter().enumerate().filter_map(holder).collect(),
         }
     });
@@ -163,7 +189,7 @@ fn over_members(
     balance(&vec![1; process.members.len()], &mut within, spread);
     for ((stage, tasks), balanced) in tasks.iter().zip(within) {
         for (task, member) in tasks.iter().zip(balanced.owners) {
-            seats[*stage][*task] = member.map(|member| process.members[member].1.seat);
+            worker_ids[*stage][*task] = member.map(|member| process.members[member].1.seat);
         }
     }
 }

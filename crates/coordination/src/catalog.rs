@@ -1,4 +1,7 @@
-//! The application's durable record of its topologies and where their tasks belong.
+//! The catalog: the application's durable record of its topologies and where their tasks belong.
+//!
+//! It is stored as JSON records in a compacted topic, so a new leader goes on where the last one stopped. This module
+//! has the data and its encoding; the runtime reads and writes the topic.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,7 +14,7 @@ use anabranch_types::{Description, Layout, LayoutDiff, LayoutId, Name, ProcessId
 const VERSION: u8 = 1;
 const WHAT: &str = "a catalog record";
 
-/// The result of applying every [`Change`] in order.
+/// The result of applying every [`CatalogChange`] in order.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
     layouts: BTreeMap<LayoutId, Arc<Layout>>,
@@ -21,7 +24,7 @@ pub struct Catalog {
     roster: Roster,
 }
 
-/// The processes that the targets were made for.
+/// The processes that were in the group when the targets were last computed.
 pub type Roster = BTreeMap<ProcessId, Peer>;
 
 /// One worker of one process. Unlike a member id, it outlives a restart.
@@ -39,12 +42,13 @@ pub struct Peer {
     pub workers: BTreeSet<u16>,
 }
 
-/// One record of the catalog topic. Any instance may publish a layout or a description; only the leader writes the rest.
+/// One record of the catalog topic. Any instance may publish a layout or a description; only the leader writes the
+/// rest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     Layout(Arc<Layout>),
-    /// Of the revision that was last given to a layout.
+    /// The description of the revision that was last published for a layout.
     Description(Arc<Description>),
     Topology(Arc<Entry>),
     Roster(Roster),
@@ -53,7 +57,7 @@ pub enum Change {
     Forget(String),
 }
 
-/// JSON, so that `consume` can show the catalog.
+/// A record's value, with its format version. It is JSON, so that `consume` can show the catalog.
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
     version: u8,
@@ -125,21 +129,22 @@ impl Catalog {
         Some(SizedLayout { layout: self.layout(entry.layout)?, sizing: &entry.sizing })
     }
 
-    /// What `entry`'s next layout changes, if it has one and is not to be wiped anyway.
+    /// The effects of `entry`'s pending change of layout. `None` if there is no such change, or if it wipes all state
+    /// anyway.
     pub fn pending_diff(&self, entry: &Entry) -> Option<LayoutDiff> {
         let next = entry.next.as_ref().filter(|next| next.wipe.is_none())?;
         Some(self.running(entry)?.diff(SizedLayout { layout: self.layout(next.layout)?, sizing: &next.sizing }))
     }
 
     /// The task that keeps this partition of this step's state.
-    pub fn keeper_of(&self, topology: &Name, step: &Name, partition: u32) -> Option<TaskKey> {
+    pub fn task_with_state(&self, topology: &Name, step: &Name, partition: u32) -> Option<TaskKey> {
         let entry = self.entry(topology)?;
         let stage = self.layout(entry.layout)?.stages.values().position(|stage| stage.state.contains_key(step))?;
         Some(entry.key(stage, partition as usize))
     }
 
-    /// The changes that say that `entry`'s clearing has been done.
-    pub fn cleared(&self, entry: &Entry) -> Vec<Change> {
+    /// The changes that record that `entry`'s cleanup is done. After a purge they delete the entry and its layouts.
+    pub fn cleanup_done(&self, entry: &Entry) -> Vec<Change> {
         if entry.clearing.as_ref().and_then(|clearing| clearing.wipe) != Some(Wipe::Purge) {
             return vec![Change::Topology(Arc::new(Entry { clearing: None, ..entry.clone() }))];
         }

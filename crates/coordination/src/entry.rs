@@ -1,4 +1,6 @@
 //! What the leader has decided about one topology.
+//!
+//! These types are stored in the catalog as JSON, so the serialized names of their fields must not change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,61 +10,72 @@ use serde::{Deserialize, Serialize};
 use super::{ResetTo, Seat, TaskKey};
 use anabranch_types::{LayoutId, Name, Sizing, StateSignature, TaskId};
 
+/// A topology's record in the catalog. Only the leader changes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub name: Name,
-    /// Tells it from an earlier topology of the same name, which was purged.
+    /// Distinguishes this topology from an earlier one of the same name, which was purged.
+    #[serde(rename = "birth")]
     pub birth: u64,
     pub index: TopologyIndex,
     /// The layout that the state belongs to, and the only one whose tasks may run.
     pub layout: LayoutId,
     pub sizing: Arc<Sizing>,
     /// `None` once the topology has left the assignment.
-    pub target: Option<Target>,
-    /// Every layout that has been wanted or passed over.
+    pub target: Option<TargetAssignment>,
+    /// Every layout that the leader has chosen or passed over. An instance that starts with one of these is outdated,
+    /// and does not roll the topology back.
     pub seen: BTreeSet<LayoutId>,
-    /// Layouts that instances hold, and that would lose state which their files do not give up: by step, the reason.
+    /// Layouts that the leader refused because they would lose state without `on_state_loss: allow`. Each has the steps
+    /// concerned, with the reason.
     pub refused: BTreeMap<LayoutId, BTreeMap<Name, String>>,
-    /// Steps of an abandoned layout whose changelogs are kept, each with its signature and number of partitions.
+    /// Steps of an abandoned layout whose changelogs are kept in case the layout returns, each with its signature and
+    /// number of partitions.
+    #[serde(rename = "shelved")]
     pub shelved: BTreeMap<Name, (StateSignature, u32)>,
-    /// What follows once every task has been released.
+    /// The change that takes effect once every task has been released.
     pub next: Option<Next>,
     /// What must be deleted before any task is granted.
+    #[serde(rename = "clearing")]
     pub clearing: Option<Clearing>,
     /// Where a source with no progress begins, if not at its own `start`.
     pub start: Option<ResetTo>,
     pub controls: Controls,
-    /// The ids of the last few requests.
+    /// The ids of the last few requests, so that a request which is sent again acts only once.
     pub handled: Vec<u64>,
 }
 
-/// A topology's short name in the group's messages. It gets a new one whenever its tasks are made anew.
+/// A topology's short id in the group's messages. A topology gets a new index whenever its tasks are recreated, so an
+/// old task is never mistaken for a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TopologyIndex(pub u32);
 
 /// Where each task should finally be, by stage and then partition.
-pub type Target = Vec<Vec<Place>>;
+pub type TargetAssignment = Vec<Vec<Place>>;
 
+/// The workers that should have one task's active copy and its standbys.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Place {
     pub active: Seat,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub standbys: Vec<Seat>,
-    /// The task has yet to be handed to the process of `active`, so what that has on disk may be of any age.
+    /// The task has not yet been handed to the process of `active`, so any state on that process's disk may be old.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_pending: bool,
 }
 
+/// A change that needs new tasks: another layout, other partition counts, a reset or a purge.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Next {
     pub layout: LayoutId,
     pub sizing: Arc<Sizing>,
     pub wipe: Option<Wipe>,
-    /// Nobody asked for this layout, so the state of the steps that it lacks is kept.
+    /// The leader fell back to this layout and no user asked for it, so the state of the steps that it lacks is kept.
+    #[serde(rename = "shelves")]
     pub shelves: bool,
-    /// Its drain makes no headway, and the file does not give up what is unread.
+    /// The old layout's drain makes no progress, and the new file does not allow the unread records to be lost.
     pub is_stalled: bool,
-    /// It has something to drain, and the topology is paused.
+    /// The old layout has records to drain, and cannot while the topology is paused.
     pub awaits_resume: bool,
 }
 
@@ -74,16 +87,17 @@ pub enum Wipe {
     Purge,
 }
 
+/// The internal topics that must be deleted before a topology's new tasks may start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Clearing {
-    /// By step.
+    /// The steps whose changelogs are deleted.
     pub changelogs: BTreeSet<Name>,
     pub repartitions: BTreeSet<Name>,
-    /// With one, the progress goes too, and after a purge so does this entry.
+    /// If set, the topology's progress is deleted too. A purge also deletes the catalog entry.
     pub wipe: Option<Wipe>,
 }
 
-/// What an operator has asked of the running tasks. They act when a count changes.
+/// What an operator has asked of the running tasks. A task restarts or skips when it sees that count change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Controls {
     pub paused: bool,
@@ -111,7 +125,7 @@ impl Entry {
         }
     }
 
-    /// The layout that is to run.
+    /// The layout that should run: that of the pending change, or else the current one.
     pub fn wanted(&self) -> LayoutId {
         self.next.as_ref().map_or(self.layout, |next| next.layout)
     }
@@ -121,7 +135,7 @@ impl Entry {
         self.next.is_none() && self.clearing.is_none()
     }
 
-    /// Whether the leader has done all that it can without someone's help.
+    /// Whether the leader has nothing more to do until a user steps in.
     pub fn is_at_rest(&self) -> bool {
         let is_held_up = |next: &Next| next.wipe.is_none() && (next.is_stalled || next.awaits_resume);
         self.is_steady() || self.next.as_ref().is_some_and(is_held_up)
@@ -138,15 +152,15 @@ impl Entry {
         (key.partition < *count).then_some(id)
     }
 
-    /// Where one of its tasks should be, while it is in the assignment.
-    pub fn place(&self, task: TaskKey) -> Option<&Place> {
+    /// The target placement of one of the topology's tasks, while the topology is in the assignment.
+    pub fn placement(&self, task: TaskKey) -> Option<&Place> {
         self.target.as_ref()?.get(usize::from(task.stage))?.get(task.partition as usize)
     }
 
     /// Each task in the assignment, with where it should be.
     pub fn places(&self) -> impl Iterator<Item = (TaskKey, &Place)> {
         self.target.iter().flatten().enumerate().flat_map(move |(stage, places)| {
-            places.iter().enumerate().map(move |(partition, place)| (self.key(stage, partition), place))
+            places.iter().enumerate().map(move |(partition, placement)| (self.key(stage, partition), placement))
         })
     }
 }
@@ -156,8 +170,8 @@ impl Place {
         Self { active, standbys: Vec::new(), is_pending: false }
     }
 
-    /// The active copy's seat, and then the standbys'.
-    pub fn seats(&self) -> impl Iterator<Item = Seat> {
+    /// The worker of the active copy, and then those of the standbys.
+    pub fn worker_ids(&self) -> impl Iterator<Item = Seat> {
         std::iter::once(self.active).chain(self.standbys.iter().copied())
     }
 }

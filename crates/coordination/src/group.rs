@@ -1,51 +1,62 @@
-//! One round's reports, arranged by process and by task.
+//! One round's subscriptions, indexed by process and by task.
 
 use std::collections::BTreeMap;
 
 use super::{Entry, Hold, Peer, ProcessReport, Report, Roster, Seat, TaskKey, TopologyIndex};
 use anabranch_types::ProcessId;
 
-/// The processes in order of id, so that the order of the reports cannot matter.
+/// The members of one round. Processes are sorted by id, so that the order of the subscriptions cannot affect the
+/// result.
 pub struct Group<'a> {
     pub processes: Vec<Process<'a>>,
-    /// Of every report, also one that does not count for its seat. In order of task, then seat.
-    holdings: Vec<Holding>,
+    /// From every subscription, including a duplicate that does not count for its worker: that member may still have
+    /// the task open. Sorted by task, then worker.
+    holdings: Vec<TaskHolder>,
 }
 
+/// The members that belong to one instance.
 pub struct Process<'a> {
     pub id: ProcessId,
-    /// In order of worker, each with the place of its report.
+    /// In order of worker, each with the index of its subscription.
     pub members: Vec<(usize, &'a Report)>,
-    /// `None` if the member that speaks for the process missed this round.
-    pub report: Option<&'a ProcessReport>,
+    /// `None` if the process's reporting member missed this round.
+    pub subscription: Option<&'a ProcessReport>,
 }
 
-/// One member's hold on one task.
+/// A member that holds a task, and how.
 #[derive(Clone, Copy)]
-pub struct Holding {
+pub struct TaskHolder {
     pub task: TaskKey,
     pub seat: Seat,
-    /// The place of the member's report.
+    /// The index of the member's subscription.
     pub member: usize,
     pub hold: Hold,
 }
 
 impl<'a> Group<'a> {
-    /// Of two reports for one seat, as when a process restarts during a round, the one that holds more counts.
-    pub fn of(reports: &'a [Report]) -> Self {
-        let mut members: Vec<_> = reports.iter().enumerate().collect();
-        members.sort_by_key(|(_, report)| (report.seat, std::cmp::Reverse((report.held.len(), report.serial))));
-        let holdings = members.iter().flat_map(|&(member, report)| {
-            report.held.iter().map(move |(&task, &hold)| Holding { task, seat: report.seat, member, hold })
+    /// A worker can have two subscriptions, as when its process restarts during a round. The one that holds more tasks
+    /// counts.
+    pub fn of(subscriptions: &'a [Report]) -> Self {
+        let mut members: Vec<_> = subscriptions.iter().enumerate().collect();
+        members.sort_by_key(|(_, subscription)| {
+            (subscription.seat, std::cmp::Reverse((subscription.held.len(), subscription.serial)))
+        });
+        let holdings = members.iter().flat_map(|&(member, subscription)| {
+            subscription.held.iter().map(move |(&task, &hold)| TaskHolder {
+                task,
+                seat: subscription.seat,
+                member,
+                hold,
+            })
         });
         let mut holdings: Vec<_> = holdings.collect();
         holdings.sort_by_key(|holding| holding.task);
 
-        members.dedup_by_key(|(_, report)| report.seat);
+        members.dedup_by_key(|(_, subscription)| subscription.seat);
         let processes = members.chunk_by(|(_, a), (_, b)| a.seat.process == b.seat.process).map(|members| Process {
             id: members[0].1.seat.process,
             members: members.to_vec(),
-            report: members.iter().find_map(|(_, member)| member.process.as_ref()),
+            subscription: members.iter().find_map(|(_, member)| member.process.as_ref()),
         });
         Self { processes: processes.collect(), holdings }
     }
@@ -58,28 +69,28 @@ impl<'a> Group<'a> {
         self.position_of(id).map(|at| &self.processes[at])
     }
 
-    /// The report that counts for `seat`, and its place.
+    /// The subscription that counts for `worker_id`, and its index.
     pub fn member(&self, seat: Seat) -> Option<(usize, &'a Report)> {
         let process = self.process(seat.process)?;
         Some(process.members[process.position_of(seat.worker)?])
     }
 
-    pub fn reports(&self) -> impl Iterator<Item = &'a ProcessReport> {
-        self.processes.iter().filter_map(|process| process.report)
+    pub fn subscriptions(&self) -> impl Iterator<Item = &'a ProcessReport> {
+        self.processes.iter().filter_map(|process| process.subscription)
     }
 
-    pub fn holders(&self, task: TaskKey) -> &[Holding] {
+    pub fn holders(&self, task: TaskKey) -> &[TaskHolder] {
         let from = &self.holdings[self.holdings.partition_point(|holding| holding.task < task)..];
         &from[..from.iter().take_while(|holding| holding.task == task).count()]
     }
 
-    pub fn holders_of_any(&self, topology: TopologyIndex) -> &[Holding] {
+    pub fn holders_of_any(&self, topology: TopologyIndex) -> &[TaskHolder] {
         let from = &self.holdings[self.holdings.partition_point(|holding| holding.task.topology < topology)..];
         &from[..from.partition_point(|holding| holding.task.topology == topology)]
     }
 
-    /// Whether a process has just started and some of its workers are still on their way in.
-    pub fn is_gathering(&self) -> bool {
+    /// Whether a process has just started and some of its workers have not joined yet.
+    pub fn awaits_workers(&self) -> bool {
         self.processes.iter().any(|process| {
             let is_early =
                 |member: &Report| member.generation.is_none() && process.members.len() < member.workers.into();
@@ -87,12 +98,13 @@ impl<'a> Group<'a> {
         })
     }
 
-    /// A process that says nothing of itself keeps the name and address that it had in `earlier`.
+    /// The roster of this round. A process whose reporting member is absent keeps the name and address that it had in
+    /// `earlier`.
     pub fn roster(&self, earlier: &Roster) -> Roster {
         let peer = |process: &Process<'_>| {
-            let workers = process.seats().map(|seat| seat.worker).collect();
-            match process.report {
-                Some(report) => Peer { name: report.name.clone(), url: report.url.clone(), workers },
+            let workers = process.worker_ids().map(|seat| seat.worker).collect();
+            match process.subscription {
+                Some(subscription) => Peer { name: subscription.name.clone(), url: subscription.url.clone(), workers },
                 None => Peer { workers, ..earlier.get(&process.id).cloned().unwrap_or_default() },
             }
         };
@@ -101,24 +113,25 @@ impl<'a> Group<'a> {
 }
 
 impl Process<'_> {
+    /// Whether the process has a definition with the layout that `entry` runs.
     pub fn knows(&self, entry: &Entry) -> bool {
-        self.report.is_some_and(|report| report.known.contains(&entry.layout))
+        self.subscription.is_some_and(|subscription| subscription.known.contains(&entry.layout))
     }
 
-    /// Whether it has waited too long for the definition, and still lacks it.
-    pub fn gave_up_on(&self, entry: &Entry) -> bool {
-        self.report.is_some_and(|report| report.overdue.contains(&entry.index)) && !self.knows(entry)
+    /// Whether the process has had tasks of `entry` parked for the park timeout, and still lacks the definition.
+    pub fn park_timed_out(&self, entry: &Entry) -> bool {
+        self.subscription.is_some_and(|subscription| subscription.overdue.contains(&entry.index)) && !self.knows(entry)
     }
 
     pub fn stores(&self, task: TaskKey) -> bool {
-        self.report.is_some_and(|report| report.stored.contains(&task))
+        self.subscription.is_some_and(|subscription| subscription.stored.contains(&task))
     }
 
-    pub fn seats(&self) -> impl Iterator<Item = Seat> {
+    pub fn worker_ids(&self) -> impl Iterator<Item = Seat> {
         self.members.iter().map(|(_, member)| member.seat)
     }
 
     pub fn position_of(&self, worker: u16) -> Option<usize> {
-        self.seats().position(|seat| seat.worker == worker)
+        self.worker_ids().position(|seat| seat.worker == worker)
     }
 }

@@ -3,7 +3,7 @@
 //! There is no I/O, clock or randomness here, so equal inputs give equal results on whichever member leads. The
 //! runtime carries the messages and stores the catalog.
 //!
-//! One round is four steps: `succession` settles each topology's layout, the `assignor` computes where its tasks should
+//! One round has four steps: `lifecycle` settles each topology's layout, the `assignor` computes where its tasks should
 //! finally be, the `refiner` holds moves back until state is warm, and the `reconciler` grants what is safe now.
 
 mod assignor;
@@ -12,20 +12,20 @@ mod catalog;
 mod entry;
 mod group;
 mod leader;
+mod lifecycle;
 mod message;
 mod reconciler;
 mod refiner;
 mod size;
 mod standbys;
-mod succession;
 #[cfg(test)]
 mod tests;
 mod versioned;
 
 pub use anabranch_types::ResetTo;
 pub use catalog::{Catalog, Change, Peer, Roster, Seat};
-pub use entry::{Clearing, Controls, Entry, Next, Place, Target, TopologyIndex, Wipe};
-pub use leader::{Decision, Drain, Facts, Warming, lead, topics_to_size};
+pub use entry::{Clearing, Controls, Entry, Next, Place, TargetAssignment, TopologyIndex, Wipe};
+pub use leader::{Decision, DrainStatus, Facts, Warming, lead, topics_to_size};
 pub use message::MAX_STORED_TASKS;
 pub use message::{Action, Answered, Assignment, Hold, ProcessReport, Report, Request, Role, TaskKey};
 pub use size::{Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes, overflow};

@@ -1,7 +1,7 @@
 //! What members tell the leader, and what it answers.
 //!
-//! All of a group's messages share one record of about 1 MiB. So a known topology travels as its 8-byte layout id, once
-//! per process, and a task as three small numbers.
+//! Kafka stores all of a group's messages in one record of at most about 1 MiB. To fit, a known topology is sent as its
+//! 8-byte layout id, once per process, and a task as three small numbers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,10 +12,11 @@ use anabranch_types::{LayoutId, Name, Offset, ResetTo};
 
 const VERSION: u8 = 1;
 
-/// How many tasks a process may report as being on its disk. A disk keeps all that it ever had, and they are only hints.
+/// How many tasks a process may report as being on its disk. A disk keeps all that it ever had, and they are only
+/// hints.
 pub const MAX_STORED_TASKS: usize = 1024;
 
-/// A task, by its topology's place in the catalog and its stage's place in the layout.
+/// A task's compact id: its topology's index in the catalog, its stage's position in the layout, and its partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TaskKey {
     pub topology: TopologyIndex,
@@ -23,21 +24,21 @@ pub struct TaskKey {
     pub partition: u32,
 }
 
-/// A member's subscription.
+/// What a member sends to the leader when it joins a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub seat: Seat,
     /// How many workers the process has.
     pub workers: u16,
-    /// Differs from that of every other report from this seat, across restarts too.
+    /// Unique among this worker's subscriptions, across restarts too.
     pub serial: u64,
-    /// The last generation that the member joined. `None` in its first report.
+    /// The last generation that the member joined. `None` in its first subscription.
     pub generation: Option<i32>,
-    /// No report has been answered since the member started or lost its tasks.
+    /// No subscription has been answered since the member started or lost its tasks.
     pub newcomer: bool,
-    /// The tasks that it was granted, parked ones too, and those that it has not finished closing.
+    /// The tasks that the member was assigned, including parked ones, and those that it has not finished closing.
     pub held: BTreeMap<TaskKey, Hold>,
-    /// Carried by one member of each process.
+    /// Sent by one member of each process, the reporting member.
     pub process: Option<ProcessReport>,
 }
 
@@ -47,11 +48,11 @@ pub enum Hold {
     Running,
     /// Active, but parked or still restoring.
     Starting(Option<u64>),
-    /// Active and revoked, with an epoch still to end.
+    /// Active and revoked, but its last commit has not finished.
     Releasing,
     Standby(Option<u64>),
     Warmup(Option<u64>),
-    /// It tries again with back-off, and may never succeed.
+    /// A warm-up that has failed. It retries with back-off, and may never succeed.
     FailedWarmup,
 }
 
@@ -60,21 +61,24 @@ pub enum Hold {
 pub struct ProcessReport {
     pub name: String,
     pub url: Option<String>,
+    /// The layouts of the definitions that the instance has.
     pub known: BTreeSet<LayoutId>,
-    /// For a known layout, those that the running instance changed to it from. Sent until it is answered.
+    /// For a known layout, the layouts that it replaced through edits on the running instance. The leader uses this to
+    /// tell a revert from an outdated file. It is sent until it is answered.
     pub edits: BTreeMap<LayoutId, BTreeSet<LayoutId>>,
     /// Known layouts that do not run yet, and whose files say `on_state_loss: allow`.
     pub may_lose: BTreeSet<LayoutId>,
-    /// Replaced layouts that it can still run, in order to drain their repartition topics.
+    /// Replaced layouts that the instance can still run, in order to drain their repartition topics.
     pub retired: BTreeSet<LayoutId>,
     /// Topologies whose tasks have been parked here for the park timeout.
     pub overdue: BTreeSet<TopologyIndex>,
     /// Topologies with a task here that has stopped at something that can be skipped.
     pub can_skip: BTreeSet<TopologyIndex>,
-    /// Tasks that it does not hold, but whose state is on its disk.
+    /// Tasks that the instance does not hold, but whose state is on its disk.
     pub stored: BTreeSet<TaskKey>,
-    /// The standbys that it wants for each stateful task, and the layouts whose files ask for another number.
+    /// The default number of standbys for each stateful task.
     pub standbys: u32,
+    /// The layouts whose files ask for another number of standbys.
     pub standbys_of: BTreeMap<LayoutId, u32>,
     /// Sent until they are answered.
     pub requests: Vec<Request>,
@@ -83,15 +87,16 @@ pub struct ProcessReport {
 /// Something that only the leader can do to a topology.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
-    /// The catalog remembers it, so a request that is sent twice acts once.
+    /// The catalog remembers this id, so a request that is sent twice acts once.
     pub id: u64,
     pub topology: Name,
-    /// Of the entry that it is meant for. A purge forgets the ids, and must not act again on what comes after it.
-    /// A topology that never ran has no entry.
+    /// The incarnation of the entry that the request is for. A purge forgets the handled ids, so without this a
+    /// repeated request could act on a later topology of the same name. `None` for a topology that never ran.
     pub birth: Option<u64>,
     pub action: Action,
 }
 
+/// What a [`ControlRequest`] asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     Pause,
@@ -108,26 +113,28 @@ pub enum Action {
 /// The leader's answer to one member.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
-    /// The report that was acted on. With none, or another than its latest, a member rejoins.
+    /// The subscription that this assignment answers. A member rejoins if that is none, or is not its latest.
     pub answers: Option<Answered>,
     /// The catalog must be read up to here to make sense of `tasks`.
     pub catalog_end: Offset,
     pub tasks: BTreeMap<TaskKey, Role>,
-    /// Something waits for a task of this member, which must rejoin once it holds no more than `tasks` says.
+    /// Another member or a pending change waits for this member to release a task. The member must rejoin once it holds
+    /// no more than `tasks` says.
     pub rejoin: bool,
-    /// A copy that the leader waits for rejoins once it is this close.
+    /// A warm-up or a promoting standby rejoins once its lag is at most this.
     pub acceptable_lag: u64,
 }
 
-/// Enough of a report for a static member to tell, after a restart, whether its old assignment still fits it.
+/// Identifies a subscription. After a restart the group gives a static member its old assignment, and this summary lets
+/// the member tell whether that assignment still fits it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Answered {
     pub seat: Seat,
     pub workers: u16,
     pub serial: u64,
-    /// A digest of the layouts that it knew.
+    /// A digest of the layouts that the process knew.
     pub digest: u64,
-    /// A digest of the standbys that it asked for.
+    /// A digest of the numbers of standbys that the process asked for.
     pub standbys: u32,
 }
 
@@ -136,7 +143,8 @@ pub struct Answered {
 pub enum Role {
     Active,
     Standby,
-    /// A standby that takes over once it has caught up. Unlike a warm-up, it is no extra copy.
+    /// A standby that becomes active once it has caught up. Unlike a warm-up it is not an extra copy, so it does not
+    /// count against `max_warmups`.
     Heir,
     /// An extra copy, which replaces the owner or a standby once it has caught up.
     Warmup,
@@ -177,8 +185,8 @@ impl Report {
         Answered { seat: self.seat, workers: self.workers, serial: self.serial, digest, standbys }
     }
 
-    /// The group keeps the last report of a static member that misses a round. How far its copies were then says
-    /// nothing of now.
+    /// Forgets the lags in a subscription that was not made for this `generation`. The group reuses the last
+    /// subscription of a static member that misses a round, and old lags must not make a copy look caught up.
     pub fn discount_if_stale(&mut self, generation: i32) {
         if self.generation.is_some_and(|last| last + 1 != generation) {
             for hold in self.held.values_mut() {

@@ -1,130 +1,152 @@
 //! Holds a stateful task, or its standby, back from its target until the state there is warm.
+//!
+//! Meanwhile the task runs where its state already is, and the target follows the changelog as a warm-up. A copy is
+//! *warm* when its reported lag is within the acceptable lag. A copy that reports no lag is never taken for warm.
 
 use std::collections::BTreeSet;
 
-use super::assignor::Placing;
-use super::group::{Group, Holding};
-use super::reconciler::Wish;
+use super::assignor::AssignableTopology;
+use super::group::{Group, TaskHolder};
+use super::reconciler::DesiredPlacement;
 use super::{Entry, Hold, Place, Role, Seat, TaskKey, Warming};
 
-/// A copy that needs a warm-up slot. Actives go before standbys, and of each those under way go first.
+/// A copy that needs one of the `max_warmups` slots. The order of the fields is the priority: future active copies go
+/// before future standbys, and in each group warm-ups that are under way go first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Move {
+struct WarmupCandidate {
     is_of_standby: bool,
     is_new: bool,
-    /// The place of its task among the wishes.
-    wish: usize,
+    /// The index of its task among the desired placements.
+    task_index: usize,
     seat: Seat,
     has_failed: bool,
 }
 
-/// Where each task should be for now. When every task is at its target, that is the target.
-pub fn refine(placings: &mut [Placing<'_>], group: &Group<'_>, warming: Warming) -> Vec<Wish> {
-    let (mut wishes, mut moves) = (Vec::new(), Vec::new());
-    for Placing { entry, layout, .. } in placings {
+/// Decides where each task should be for now. Once all state is warm, the result equals the target.
+pub fn refine(topologies: &mut [AssignableTopology<'_>], group: &Group<'_>, warming: Warming) -> Vec<DesiredPlacement> {
+    let (mut desired_placements, mut candidates) = (Vec::new(), Vec::new());
+    for AssignableTopology { entry, layout, .. } in topologies {
         let is_stateful: Vec<_> = layout.stages.values().map(|stage| !stage.state.is_empty()).collect();
-        let first = wishes.len();
-        for (task, place) in entry.places() {
-            let case = Case { entry, task, place, holders: group.holders(task), group, warming };
+        let first = desired_placements.len();
+        for (task, placement) in entry.places() {
+            let refiner = TaskRefiner { entry, task, placement, holders: group.holders(task), group, warming };
+            // Run the task on an interim owner if its target is cold. A stateless task has nothing to wait for.
             let may_wait = warming.max_warmups > 0 && is_stateful[task.stage as usize];
-            let stand_in = may_wait.then(|| case.stand_in()).flatten();
-            let mut wish = Wish { task, active: stand_in.unwrap_or(place.active), copies: Vec::new() };
-            let standbys = place.standbys.iter().filter(|seat| seat.process != wish.active.process);
-            wish.copies.extend(standbys.map(|seat| (*seat, Role::Standby)));
-            match stand_in.map(|_| case.copy_beside(place.active)) {
+            let interim_owner = may_wait.then(|| refiner.interim_owner()).flatten();
+            let mut desired =
+                DesiredPlacement { task, active: interim_owner.unwrap_or(placement.active), copies: Vec::new() };
+            let standbys = placement.standbys.iter().filter(|seat| seat.process != desired.active.process);
+            desired.copies.extend(standbys.map(|seat| (*seat, Role::Standby)));
+            // The target must catch up meanwhile: with the standby that it already has, or else as a warm-up.
+            match interim_owner.map(|_| refiner.passive_copy_on(placement.active)) {
                 None => {}
-                Some(Some(Holding { seat, hold: Hold::Standby(_), .. })) => case.borrow(&mut wish, seat),
-                Some(_) => moves.push(case.move_to(place.active, wishes.len())),
+                Some(Some(TaskHolder { seat, hold: Hold::Standby(_), .. })) => {
+                    refiner.promote_standby(&mut desired, seat)
+                }
+                Some(_) => candidates.push(refiner.warmup_on(placement.active, desired_placements.len())),
             }
             if may_wait {
-                moves.extend(case.keep_standbys(&mut wish).into_iter().map(|seat| case.move_to(seat, wishes.len())));
+                candidates.extend(
+                    refiner
+                        .keep_standbys(&mut desired)
+                        .into_iter()
+                        .map(|seat| refiner.warmup_on(seat, desired_placements.len())),
+                );
             }
-            wishes.push(wish);
+            desired_placements.push(desired);
         }
-        for (place, wish) in entry.target.iter_mut().flatten().flatten().zip(&wishes[first..]) {
-            place.is_pending = wish.active != place.active;
+        // Remember which tasks were held back, so that later rounds do not trust old state on the target's disk.
+        for (placement, desired) in entry.target.iter_mut().flatten().flatten().zip(&desired_placements[first..]) {
+            placement.is_pending = desired.active != placement.active;
         }
     }
-    // One that has failed goes on trying, but holds up no other. The rest wait for a slot where they are.
-    moves.sort();
-    let (failed, sound): (Vec<_>, Vec<_>) = moves.into_iter().partition(|to| to.has_failed);
-    for Move { wish, seat, .. } in sound.into_iter().take(warming.max_warmups).chain(failed) {
-        wishes[wish].copies.push((seat, Role::Warmup));
+    // Hand out the warm-up slots. A failed warm-up keeps retrying without a slot, so it holds up no other. Candidates
+    // that get no slot wait for a later round.
+    candidates.sort();
+    let (failed, healthy): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|to| to.has_failed);
+    for WarmupCandidate { task_index, seat, .. } in healthy.into_iter().take(warming.max_warmups).chain(failed) {
+        desired_placements[task_index].copies.push((seat, Role::Warmup));
     }
-    wishes
+    desired_placements
 }
 
-/// One task, with its place in the target and those who hold it now.
-struct Case<'a> {
+/// Refines one task, from its target placement and the members that hold it now.
+struct TaskRefiner<'a> {
     entry: &'a Entry,
     task: TaskKey,
-    place: &'a Place,
-    holders: &'a [Holding],
+    placement: &'a Place,
+    holders: &'a [TaskHolder],
     group: &'a Group<'a>,
     warming: Warming,
 }
 
-impl Case<'_> {
+impl TaskRefiner<'_> {
     /// The member that should run the task while its target warms up, if there is one.
-    fn stand_in(&self) -> Option<Seat> {
-        let target = self.group.process(self.place.active.process)?;
+    fn interim_owner(&self) -> Option<Seat> {
+        let target = self.group.process(self.placement.active.process)?;
         let owner = self.counted().find(|holding| holding.hold.is_active() && holding.hold != Hold::Releasing);
-        let copy = self.copy_beside(self.place.active);
+        let copy = self.passive_copy_on(self.placement.active);
+        // The target has caught up, so the task can move.
         if copy.is_some_and(|copy| self.is_warm(&copy)) {
             return None;
         }
+        // An owner with warm state keeps the task. A move within its own process needs no warm-up.
         if let Some(owner) = owner.filter(|owner| self.is_warm(owner)) {
             return Some(owner.seat).filter(|seat| seat.process != target.id);
         }
-        // Without the definition it cannot warm up. It parks the task, as it would a new one.
+        // A target without the definition cannot warm up. It parks the task, as it would a new one.
         if !target.knows(self.entry) {
             return None;
         }
-        // A process that had been handed the task has just restarted, or is passing it between its members.
+        // The target was already handed the task, and has just restarted or is passing the task between its workers.
+        // Its state is recent, so it can start at once.
         let has_state = owner.map_or_else(|| target.stores(self.task), |owner| owner.seat.process == target.id);
-        if has_state && !self.place.is_pending {
+        if has_state && !self.placement.is_pending {
             return None;
         }
-        let is_kept = |copy: &Holding| self.place.standbys.iter().any(|seat| seat.process == copy.seat.process);
+        // No owner is warm, so use a warm copy elsewhere. Prefer one that the target drops, to keep the standbys.
+        let is_kept = |copy: &TaskHolder| self.placement.standbys.iter().any(|seat| seat.process == copy.seat.process);
         let copies = || self.counted().filter(|holding| !holding.hold.is_active());
         if let Some(warm) = copies().filter(|copy| self.is_warm(copy)).min_by_key(is_kept) {
             return Some(warm.seat);
         }
-        // A standby that does not say how far it is beats a target that is known to have nothing.
+        // The one case in which a copy of unknown lag runs a task: nobody has the task active, the target is known to
+        // have no state, and the copy stays as a standby afterwards.
         let is_orphan = self.holders.iter().all(|holding| !holding.hold.is_active());
-        let silent = copies().find(|copy| copy.hold.lag().is_none() && is_kept(copy));
-        silent.filter(|_| is_orphan && !has_state && copy.is_none()).map(|copy| copy.seat)
+        let unreported = copies().find(|copy| copy.hold.lag().is_none() && is_kept(copy));
+        unreported.filter(|_| is_orphan && !has_state && copy.is_none()).map(|copy| copy.seat)
     }
 
-    /// The holders that count for their seats and that have the definition.
-    fn counted(&self) -> impl Iterator<Item = Holding> {
+    /// The holders whose subscriptions count for their workers, and whose processes have the definition.
+    fn counted(&self) -> impl Iterator<Item = TaskHolder> {
         self.holders.iter().copied().filter(|holding| {
             self.group.member(holding.seat).is_some_and(|(member, _)| member == holding.member)
                 && self.group.process(holding.seat.process).is_some_and(|process| process.knows(self.entry))
         })
     }
 
-    /// The passive copy in the process of `seat`.
-    fn copy_beside(&self, seat: Seat) -> Option<Holding> {
+    /// The standby or warm-up in the same process as `worker_id`.
+    fn passive_copy_on(&self, seat: Seat) -> Option<TaskHolder> {
         self.counted().find(|holding| !holding.hold.is_active() && holding.seat.process == seat.process)
     }
 
-    fn move_to(&self, seat: Seat, wish: usize) -> Move {
-        let copy = self.copy_beside(seat);
-        Move {
-            is_of_standby: seat != self.place.active,
+    fn warmup_on(&self, seat: Seat, task_index: usize) -> WarmupCandidate {
+        let copy = self.passive_copy_on(seat);
+        WarmupCandidate {
+            is_of_standby: seat != self.placement.active,
             is_new: copy.is_none(),
-            wish,
+            task_index,
             seat: copy.map_or(seat, |copy| copy.seat),
             has_failed: copy.is_some_and(|copy| copy.hold == Hold::FailedWarmup),
         }
     }
 
-    /// Keeps a holder that the target drops in the place of each standby that is cold. Returns the seats of those.
-    fn keep_standbys(&self, wish: &mut Wish) -> Vec<Seat> {
-        let is_warmup = |holding: &Holding| matches!(holding.hold, Hold::Warmup(_) | Hold::FailedWarmup);
-        let is_dropped = |holding: &Holding| {
-            self.place.seats().chain([wish.active]).all(|seat| seat.process != holding.seat.process)
+    /// Replaces each cold standby in `desired` with a holder that the target drops, so that the task keeps a usable
+    /// standby meanwhile. Returns the workers of the cold standbys, which need warm-ups.
+    fn keep_standbys(&self, desired: &mut DesiredPlacement) -> Vec<Seat> {
+        let is_warmup = |holding: &TaskHolder| matches!(holding.hold, Hold::Warmup(_) | Hold::FailedWarmup);
+        let is_dropped = |holding: &TaskHolder| {
+            self.placement.worker_ids().chain([desired.active]).all(|seat| seat.process != holding.seat.process)
         };
         let mut dropped: Vec<_> = self.counted().filter(|holding| is_dropped(holding) && !is_warmup(holding)).collect();
         dropped.sort_by_key(|holding| (holding.hold.is_active(), holding.hold.lag().unwrap_or(u64::MAX)));
@@ -135,21 +157,22 @@ impl Case<'_> {
             let mut there = self.holders.iter().filter(|holding| holding.seat.process == seat.process);
             there.all(|holding| is_warmup(holding) && !self.is_warm(holding))
         };
-        let cold = wish.copies.iter_mut().filter(|(seat, role)| *role == Role::Standby && is_cold(*seat));
+        let cold = desired.copies.iter_mut().filter(|(seat, role)| *role == Role::Standby && is_cold(*seat));
         dropped.into_iter().zip(cold).map(|(holding, (seat, _))| std::mem::replace(seat, holding.seat)).collect()
     }
 
-    fn is_warm(&self, holding: &Holding) -> bool {
+    fn is_warm(&self, holding: &TaskHolder) -> bool {
         holding.hold.lag().is_some_and(|lag| lag <= self.warming.acceptable_lag)
     }
 
-    /// Lets the target's own standby do the warming. It stands for one of the target's standbys meanwhile.
-    fn borrow(&self, wish: &mut Wish, seat: Seat) {
-        if wish.copies.len() >= self.place.standbys.len().max(1) {
-            let has_copy = |at: &usize| self.holders.iter().any(|holding| holding.seat == wish.copies[*at].0);
-            let spare = (0..wish.copies.len()).min_by_key(has_copy);
-            spare.map(|spare| wish.copies.remove(spare));
+    /// Has the standby on `worker_id` catch up to become active. Meanwhile it counts as one of the task's standbys, and
+    /// displaces another if there would be too many.
+    fn promote_standby(&self, desired: &mut DesiredPlacement, seat: Seat) {
+        if desired.copies.len() >= self.placement.standbys.len().max(1) {
+            let has_copy = |at: &usize| self.holders.iter().any(|holding| holding.seat == desired.copies[*at].0);
+            let spare = (0..desired.copies.len()).min_by_key(has_copy);
+            spare.map(|spare| desired.copies.remove(spare));
         }
-        wish.copies.push((seat, Role::Heir));
+        desired.copies.push((seat, Role::Heir));
     }
 }

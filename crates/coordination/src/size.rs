@@ -1,4 +1,4 @@
-//! How large the group's messages can get. All members' reports and assignments share one record on the broker.
+//! Estimates the size of the group's messages. All subscriptions and assignments share one record on the broker.
 
 use super::{Catalog, MAX_STORED_TASKS};
 
@@ -9,7 +9,7 @@ pub(super) const BROKERS_BYTES_PER_MEMBER: usize = 250;
 /// The broker takes 1 MiB. The rest is for the topology that is being added, and for an instance that joins.
 pub const MAX_GROUP_BYTES: usize = 950_000;
 
-/// Its id as known, and again with its number of standbys.
+/// A layout's id in `known`, and again with its count in `standbys_of`.
 const BYTES_PER_KNOWN_LAYOUT: usize = 17;
 const BYTES_PER_TASK_KEY: usize = 5;
 /// Once as held, with a lag in the millions, and once as assigned.
@@ -36,7 +36,8 @@ impl std::iter::Sum for Growth {
     }
 }
 
-/// An estimate from above, after `growth`, for a group whose tasks have `standbys` unless their targets have more.
+/// An upper estimate of the group's record after `growth`. Each task counts with `standbys` standbys, or with those of
+/// its target if it has more.
 pub fn group_bytes(catalog: &Catalog, standbys: u32, growth: Growth) -> usize {
     // The roster is empty until the first rebalance.
     let instances = catalog.roster().len().max(1);
@@ -44,15 +45,15 @@ pub fn group_bytes(catalog: &Catalog, standbys: u32, growth: Growth) -> usize {
     let topologies = growth.topologies + catalog.entries().filter(|entry| entry.target.is_some()).count();
     let least = (1 + standbys as usize).min(instances);
     let (mut tasks, mut copies) = (growth.tasks, growth.copies);
-    for (_, place) in catalog.entries().flat_map(|entry| entry.places()) {
+    for (_, placement) in catalog.entries().flat_map(|entry| entry.places()) {
         tasks += 1;
-        copies += place.seats().count().max(least);
+        copies += placement.worker_ids().count().max(least);
     }
     let per_instance = topologies * BYTES_PER_KNOWN_LAYOUT + tasks.min(MAX_STORED_TASKS) * BYTES_PER_TASK_KEY;
     instances * per_instance + copies * BYTES_PER_COPY + members * BYTES_PER_MEMBER
 }
 
-/// What is wrong, if the messages of a round take `message_bytes` and do not fit.
+/// An error message, if the messages of a round take `message_bytes` and do not fit in the group's record.
 pub fn overflow(message_bytes: usize, members: usize) -> Option<String> {
     let bytes = message_bytes + members * BROKERS_BYTES_PER_MEMBER;
     (bytes > MAX_RECORD_BYTES).then(|| {

@@ -2,73 +2,82 @@
 
 use std::collections::BTreeMap;
 
-use super::assignor::Placing;
+use super::assignor::AssignableTopology;
 use super::balance::Ratio;
 use super::group::{Group, Process};
-use super::{Place, Seat, Target, TaskKey};
+use super::{Place, Seat, TargetAssignment, TaskKey};
 
-/// How many standbys each seat has.
+/// How many standbys each worker has.
 #[derive(Default)]
 struct Loads(BTreeMap<Seat, usize>);
 
-/// `targets` has one per placing, with the actives alone. Too few processes simply means fewer standbys.
-pub fn place(placings: &[Placing<'_>], targets: &mut [Target], group: &Group<'_>) {
+/// Adds standbys to `targets`, which has one target for each topology, with only the active copies. With too few
+/// processes, tasks get fewer standbys.
+pub fn place(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssignment], group: &Group<'_>) {
     let mut loads = Loads::default();
     let mut short = Vec::new();
-    for (placing, target) in placings.iter().zip(targets) {
-        let wanted = wanted_for(placing, group).min(group.processes.len() - 1);
-        let stages = target.iter_mut().zip(placing.layout.stages.values()).enumerate();
+
+    // First keep the standbys of the last target, so that their load is known before any new one is placed.
+    for (topology, target) in topologies.iter().zip(targets) {
+        let wanted = wanted_for(topology, group).min(group.processes.len() - 1);
+        let stages = target.iter_mut().zip(topology.layout.stages.values()).enumerate();
         for (stage, (places, _)) in stages.filter(|(_, (_, stage))| wanted > 0 && !stage.state.is_empty()) {
-            for (partition, place) in places.iter_mut().enumerate() {
-                let task = placing.entry.key(stage, partition);
-                // The last owner has the state too. It comes last, as it is no second copy while it runs the task.
-                let earlier = placing.earlier_place(task).into_iter();
-                for seat in earlier.flat_map(|place| place.standbys.iter().copied().chain([place.active])) {
-                    if place.standbys.len() < wanted && is_free(place, seat) && placing.keeps(task, seat, group) {
-                        loads.add(place, seat);
+            for (partition, placement) in places.iter_mut().enumerate() {
+                let task = topology.entry.key(stage, partition);
+                // The previous owner has the state too. It comes last, because it is no second copy while it still runs
+                // the task.
+                let earlier = topology.earlier_placement(task).into_iter();
+                for seat in earlier.flat_map(|placement| placement.standbys.iter().copied().chain([placement.active])) {
+                    if placement.standbys.len() < wanted
+                        && is_free(placement, seat)
+                        && topology.keeps(task, seat, group)
+                    {
+                        loads.add(placement, seat);
                     }
                 }
-                if place.standbys.len() < wanted {
-                    short.push((placing, task, place, wanted));
+                if placement.standbys.len() < wanted {
+                    short.push((topology, task, placement, wanted));
                 }
             }
         }
     }
-    for (placing, task, place, wanted) in short {
-        let open_to_all = placing.is_open_to_all(group);
-        while place.standbys.len() < wanted {
-            let open = group.processes.iter().filter(|process| open_to_all || process.knows(placing.entry));
-            let free = open.filter(|process| place.seats().all(|seat| seat.process != process.id));
+
+    // Then place the standbys that are still missing.
+    for (topology, task, placement, wanted) in short {
+        let open_to_all = topology.is_open_to_all(group);
+        while placement.standbys.len() < wanted {
+            let open = group.processes.iter().filter(|process| open_to_all || process.knows(topology.entry));
+            let free = open.filter(|process| placement.worker_ids().all(|seat| seat.process != process.id));
             let Some(seat) = loads.best(free, task, group) else { break };
-            loads.add(place, seat);
+            loads.add(placement, seat);
         }
     }
 }
 
 /// Moves standbys from processes above the mean load to those below it, so that none moves twice.
-pub fn spread(placings: &[Placing<'_>], targets: &mut [Target], group: &Group<'_>) {
+pub fn spread(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssignment], group: &Group<'_>) {
     let (mut loads, mut counts) = (Loads::default(), vec![0; group.processes.len()]);
-    for seat in targets.iter().flatten().flatten().flat_map(|place| &place.standbys) {
+    for seat in targets.iter().flatten().flatten().flat_map(|placement| &placement.standbys) {
         *loads.0.entry(*seat).or_default() += 1;
         group.position_of(seat.process).into_iter().for_each(|at| counts[at] += 1);
     }
     let workers = |at: usize| group.processes[at].members.len();
     let mean = Ratio(counts.iter().sum(), (0..counts.len()).map(workers).sum());
-    for (placing, target) in placings.iter().zip(targets) {
-        for place in target.iter_mut().flatten() {
-            for seat in place.standbys.clone() {
+    for (topology, target) in topologies.iter().zip(targets) {
+        for placement in target.iter_mut().flatten() {
+            for seat in placement.standbys.clone() {
                 let load = |at: usize, more: usize| Ratio(counts[at] + more, workers(at));
                 let Some(from) = group.position_of(seat.process).filter(|at| load(*at, 0) > mean) else { continue };
                 let takers = group.processes.iter().enumerate().filter(|(at, process)| {
                     load(*at, 0) < mean
                         && load(*at, 1) < load(from, 0)
-                        && place.seats().all(|seat| seat.process != process.id)
-                        && process.knows(placing.entry)
+                        && placement.worker_ids().all(|seat| seat.process != process.id)
+                        && process.knows(topology.entry)
                 });
                 let Some((to, process)) = takers.min_by_key(|(at, _)| load(*at, 1)) else { continue };
-                let Some(taker) = process.seats().min_by_key(|seat| loads.of(*seat)) else { continue };
-                place.standbys.retain(|other| *other != seat);
-                loads.add(place, taker);
+                let Some(taker) = process.worker_ids().min_by_key(|seat| loads.of(*seat)) else { continue };
+                placement.standbys.retain(|other| *other != seat);
+                loads.add(placement, taker);
                 counts[from] -= 1;
                 counts[to] += 1;
             }
@@ -76,21 +85,24 @@ pub fn spread(placings: &[Placing<'_>], targets: &mut [Target], group: &Group<'_
     }
 }
 
-/// The most that any instance with the definition asks for.
-fn wanted_for(placing: &Placing<'_>, group: &Group<'_>) -> usize {
-    let layout = &placing.entry.layout;
-    let knowing = group.reports().filter(|report| report.known.contains(layout));
-    knowing.map(|report| *report.standbys_of.get(layout).unwrap_or(&report.standbys)).max().unwrap_or(0) as usize
+/// The highest number of standbys that any instance with the definition asks for.
+fn wanted_for(topology: &AssignableTopology<'_>, group: &Group<'_>) -> usize {
+    let layout = &topology.entry.layout;
+    let knowing = group.subscriptions().filter(|subscription| subscription.known.contains(layout));
+    knowing
+        .map(|subscription| *subscription.standbys_of.get(layout).unwrap_or(&subscription.standbys))
+        .max()
+        .unwrap_or(0) as usize
 }
 
-fn is_free(place: &Place, seat: Seat) -> bool {
-    place.seats().all(|taken| taken.process != seat.process)
+fn is_free(placement: &Place, seat: Seat) -> bool {
+    placement.worker_ids().all(|taken| taken.process != seat.process)
 }
 
 impl Loads {
-    fn add(&mut self, place: &mut Place, seat: Seat) {
-        place.standbys.push(seat);
-        place.standbys.sort();
+    fn add(&mut self, placement: &mut Place, seat: Seat) {
+        placement.standbys.push(seat);
+        placement.standbys.sort();
         *self.0.entry(seat).or_default() += 1;
     }
 
@@ -98,11 +110,12 @@ impl Loads {
         self.0.get(&seat).copied().unwrap_or(0)
     }
 
-    /// A member that holds the task, or else the least loaded one of a process with the state, or of any.
+    /// Chooses a worker among the `free` processes: one that holds the task already, or else the least loaded worker of
+    /// a process that has the state on disk, or else of the least loaded process.
     fn best<'a>(&self, free: impl Iterator<Item = &'a Process<'a>>, task: TaskKey, group: &Group<'_>) -> Option<Seat> {
         let holders = group.holders(task);
         let choice = |process: &Process<'_>| {
-            let holder = process.seats().find(|seat| holders.iter().any(|holding| holding.seat == *seat));
+            let holder = process.worker_ids().find(|seat| holders.iter().any(|holding| holding.seat == *seat));
             let all =
                 self.0.range(Seat { process: process.id, worker: 0 }..=Seat { process: process.id, worker: u16::MAX });
             let per_mille = all.map(|(_, load)| load * 1000).sum::<usize>() / process.members.len();
@@ -110,6 +123,6 @@ impl Loads {
         };
         let ((.., holder), process) =
             free.map(|process| (choice(process), process)).min_by_key(|(choice, _)| *choice)?;
-        holder.or_else(|| process.seats().min_by_key(|seat| self.of(*seat)))
+        holder.or_else(|| process.worker_ids().min_by_key(|seat| self.of(*seat)))
     }
 }

@@ -1,7 +1,7 @@
-//! The writers with which an instance appends records that it is sent.
+//! The pool of writers with which an instance appends the records that clients send it.
 //!
-//! They are few and named after the process, so the broker keeps few ids, and whoever comes after the process can end
-//! a transaction that it left open.
+//! The writers are few and named after the process. So the broker keeps few transactional ids, and the next start of
+//! the process, or the leader, can end a transaction that a crash left open.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +19,7 @@ const WRITERS: u32 = 4;
 /// Enough for the largest request. Readers wait this long only if no instance outlives or follows one that dies.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A fixed pool of transactional writers.
 pub struct Appenders {
     log: Arc<dyn Log>,
     /// One permit for each in `idle`.
@@ -32,9 +33,9 @@ struct Appender {
 }
 
 impl Appenders {
-    pub fn new(node: &Node) -> Self {
-        let idle = Self::writer_ids(&node.config, node.config.process).map(|id| Appender { id, writer: None });
-        Self { log: node.log.clone(), permits: Semaphore::new(WRITERS as usize), idle: Mutex::new(idle.collect()) }
+    pub fn new(context: &Node) -> Self {
+        let idle = Self::writer_ids(&context.config, context.config.process).map(|id| Appender { id, writer: None });
+        Self { log: context.log.clone(), permits: Semaphore::new(WRITERS as usize), idle: Mutex::new(idle.collect()) }
     }
 
     /// The names of the writers that `process` uses.
@@ -42,7 +43,8 @@ impl Appenders {
         (0..WRITERS).map(move |number| format!("{}-{process}-append-{number}", config.app))
     }
 
-    /// Ends whatever this process left open when it last ran. This only saves time, so it may fail.
+    /// Ends the transactions that this process left open when it last ran. They would time out anyway, so errors are
+    /// ignored.
     pub async fn end_earlier_transactions(&self) {
         let _all = self.permits.acquire_many(WRITERS).await;
         let ids = Vec::from_iter(self.idle.lock().iter().filter(|one| one.writer.is_none()).map(|one| one.id.clone()));
@@ -56,7 +58,8 @@ impl Appenders {
             let _permit = self.permits.acquire().await;
             let mut appender = self.idle.lock().pop().expect("there is a writer for each permit");
             let mut outcome = appender.commit(&*self.log, &batches).await;
-            // A leader that took this process for gone has ended its writers. Nothing was committed.
+            // A leader that believed this process dead has fenced its writers. Nothing was committed, so a retry is
+            // safe.
             if outcome.as_ref().is_err_and(|error| error.recovery == Recovery::Fenced) {
                 outcome = appender.commit(&*self.log, &batches).await;
             }

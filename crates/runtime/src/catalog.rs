@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use super::Config;
-use super::tail::{Table, Tail};
+use super::partition_view::{PartitionView, Table};
 use anabranch_coordination::{Catalog, Change, FormatError};
 use anabranch_log::clock::WallClock;
 use anabranch_log::{Fence, Log, LogError, Membership, Recovery, Result, TopicKind, TopicSpec, Writer};
 use anabranch_types::batch::{Batch, BatchWriter, Compression, WireHeaders};
 use anabranch_types::{Partition, ProcessId, Topic, TopicInfo};
 
+/// The catalog topic, as this instance reads and writes it.
 pub struct CatalogTopic {
-    pub tail: Tail<Catalog>,
+    pub view: PartitionView<Catalog>,
     log: Arc<dyn Log>,
     config: Arc<Config>,
     clock: WallClock,
@@ -38,30 +39,32 @@ impl CatalogTopic {
     /// Ends whatever this process left open when it last ran, and reads the catalog.
     pub async fn open(log: &Arc<dyn Log>, config: &Arc<Config>, clock: WallClock, info: &TopicInfo) -> Result<Self> {
         let catalog = Self {
-            tail: Tail::new(log, Partition::new(&config.topics().catalog(), 0)),
+            view: PartitionView::new(log, Partition::new(&config.topics().catalog(), 0)),
             log: log.clone(),
             config: config.clone(),
             clock,
             max_batch_bytes: info.max_batch_bytes,
             writer: Arc::new(Some(new_writer(&**log, config).await?).into()),
         };
-        catalog.tail.catch_up().await?;
+        catalog.view.catch_up().await?;
         Ok(catalog)
     }
 
-    /// Commits `changes`, and `also` with them. Given a membership, it does so only if that is current.
+    /// Commits `changes` and the batches in `also` in one transaction, and reads the catalog back. With `leader`, the
+    /// commit is fenced: it fails unless that membership is of the group's current generation.
     pub async fn commit(
         &self,
         changes: &[Change],
         also: Vec<(Partition, Batch)>,
         leader: Option<&Membership>,
     ) -> Result<()> {
-        let partition = self.tail.partition();
+        let partition = self.view.partition();
         let mut batches = also;
         batches.extend(self.encode(changes)?.into_iter().map(|batch| (partition.clone(), batch)));
         let fence = leader.map(|membership| Fence { membership: membership.clone(), anchor: partition.clone() });
 
-        // It runs to its end even if the caller gives up: left open, it would keep the next leader from reading.
+        // The transaction is spawned so that it finishes even if the caller gives up. Left open, it would keep the next
+        // leader from reading the catalog.
         let (mut idle, log, config) = (self.writer.clone().lock_owned().await, self.log.clone(), self.config.clone());
         let transaction = tokio::spawn(async move {
             let mut writer = match idle.take() {
@@ -73,7 +76,8 @@ impl CatalogTopic {
                 Err(error) => Err(error),
             };
             match committed {
-                // The membership may be fine. The caller tries again, and finds out.
+                // Only the writer may have been fenced, and not the member. A new writer settles the transaction, and
+                // the caller's retry shows whether the membership still holds.
                 Err(error) if matches!(error.recovery, Recovery::Fenced | Recovery::Unknown) => {
                     *idle = new_writer(&*log, &config).await.ok();
                     Err(LogError { recovery: Recovery::Retry, ..error })
@@ -85,7 +89,7 @@ impl CatalogTopic {
             }
         });
         transaction.await.map_err(|error| LogError::new(Recovery::Retry, error.to_string()))??;
-        self.tail.catch_up().await
+        self.view.catch_up().await
     }
 
     fn encode(&self, changes: &[Change]) -> Result<Vec<Batch>> {

@@ -3,22 +3,22 @@
 use std::collections::BTreeSet;
 
 use super::Node;
-use super::directory::start_position;
+use super::metadata::start_position;
 use anabranch_coordination::ResetTo;
 use anabranch_engine::definition::Start;
 use anabranch_log::{Position, Recovery, Result};
 use anabranch_types::{Input, InternalTopics, Layout, Name, Offset, Partition, Topic, TopicId};
 
 impl Node {
-    /// Names each part of that input, for a reset of `topology` with the position `to`. Records before the position
-    /// are left out on purpose, and so are not missed.
+    /// Describes each piece of input that a reset of `topology` to the position `to` could not read again. Records
+    /// before that position are left out on purpose, and so are not listed.
     pub async fn expired_input(&self, topology: &Name, to: Option<ResetTo>) -> Result<Vec<String>> {
         let layout = self.catalog(|catalog| catalog.layout(catalog.entry(topology)?.layout).cloned());
         let plan = self.board.lock().plan(topology).cloned();
         let read = self.progress.inputs_of(topology).await?;
         let mut expired = Vec::new();
         for topic in layout.iter().flat_map(|layout| inputs_of_state(layout)) {
-            // Without the file, nothing is known to be left out.
+            // Without the file the source's `start` is unknown, so assume that all of the topic is needed.
             let source = plan.as_ref().and_then(|plan| plan.source_of(topic));
             let start = source.map_or(Start::Earliest, |source| source.start);
             let partitions: Vec<_> = read.iter().filter(|partition| partition.topic == *topic).cloned().collect();
@@ -27,7 +27,7 @@ impl Node {
         Ok(expired)
     }
 
-    /// The same for the `partitions` of one topic in which the topology has progress.
+    /// Like [`Self::expired_input`], for the `partitions` of one topic in which the topology has progress.
     async fn expired_in(
         &self,
         topology: &Name,
@@ -40,13 +40,14 @@ impl Node {
             partitions.iter().map(|at| Partition::new(&InternalTopics::first_read(topic), at.index)).collect();
         let (progress, firsts) =
             tokio::try_join!(self.progress.read(topology, partitions), self.progress.read(topology, &marks))?;
-        let info = match self.directory.describe(vec![topic.clone()]).await {
+        let info = match self.metadata.describe(vec![topic.clone()]).await {
             Err(error) if error.recovery == Recovery::MissingTopic => None,
             infos => infos?.pop(),
         };
         let mut expired = Vec::new();
         for ((partition, progress), first) in partitions.iter().zip(progress).zip(firsts) {
             let first = first.map_or(Offset(0), |first| first.next);
+            // A partition from which nothing was read has added nothing to the state.
             let Some(progress) = progress.filter(|progress| progress.next > first) else { continue };
             let is_table = progress.table.is_some();
             let position = to.filter(|_| !is_table).map_or(start_position(start), Into::into);
@@ -68,8 +69,8 @@ impl Node {
                 continue;
             }
             // A reset to a time misses nothing if the partition still has a record from before that time.
-            let from = self.directory.offset(partition, position).await?;
-            let earliest = self.directory.offset(partition, Position::Earliest).await?;
+            let from = self.metadata.offset(partition, position).await?;
+            let earliest = self.metadata.offset(partition, Position::Earliest).await?;
             if earliest > first && from <= earliest {
                 let last = earliest.min(progress.next).0 - 1;
                 expired.push(format!("{partition} has lost offsets {first} to {last}"));
@@ -81,7 +82,7 @@ impl Node {
 
 /// The topics from outside whose records can reach a stateful step.
 fn inputs_of_state(layout: &Layout) -> BTreeSet<&Topic> {
-    // Records are repartitioned only for such a step.
+    // A stage that feeds a repartition counts too, since records are repartitioned only for a stateful step.
     let stages = layout.stages.values().filter(|stage| !stage.state.is_empty() || !stage.feeds.is_empty());
     stages.flat_map(|stage| &stage.inputs).filter_map(Input::topic).collect()
 }

@@ -22,39 +22,41 @@ use anabranch_types::batch::Chunk;
 use anabranch_types::{Offset, Partition, TopicInfo};
 
 const FETCH_BYTES: usize = 1 << 20;
-/// How often a table's topics are checked for growth, and the table for being in use. So a copy outlives a rebalance.
+/// How often a table's topics are checked for growth, and the table for being in use. The delay lets an unused copy
+/// outlive a rebalance.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 
 const READING: &str = "read a global table";
 
-pub async fn keep(node: &Node) {
+/// Follows each global table that a task starts to use. Runs until the instance stops.
+pub async fn keep(context: &Node) {
     let (mut followed, mut followers) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
-        let new = node.globals.all().into_iter().filter(|table| followed.insert(table.spec.digest));
-        followers.extend(new.map(|table| follow(node, table)));
+        let new = context.globals.all().into_iter().filter(|table| followed.insert(table.spec.digest));
+        followers.extend(new.map(|table| follow(context, table)));
         tokio::select! {
             biased;
             Some(digest) = followers.next() => drop(followed.remove(&digest)),
-            () = node.globals.added() => {}
+            () = context.globals.added() => {}
         }
     }
 }
 
-/// Returns the table's digest once nobody uses it.
-async fn follow(node: &Node, table: Arc<GlobalTable>) -> u64 {
+/// Keeps `table` up to date. Returns its digest once no task uses it.
+async fn follow(context: &Node, table: Arc<GlobalTable>) -> u64 {
     let unused = async {
         sleep(CHECK_EVERY).await;
-        while !node.globals.release(&table) {
+        while !context.globals.release(&table) {
             sleep(CHECK_EVERY).await;
         }
     };
     let read_anew = async {
-        let (effort, mut backoff) = (Mutex::new(node.journal.effort(READING)), Backoff::default());
+        let (retries, mut backoff) = (Mutex::new(context.journal.track_retries(READING)), Backoff::default());
         loop {
-            let outcome = read(node, &table, &|| effort.lock().succeed()).await;
+            let outcome = read(context, &table, &|| retries.lock().succeed()).await;
             table.clear();
             if let Err(error) = outcome {
-                effort.lock().fail(error);
+                retries.lock().fail(error);
                 backoff.wait().await;
             }
         }
@@ -67,23 +69,23 @@ async fn follow(node: &Node, table: Arc<GlobalTable>) -> u64 {
 }
 
 /// Reads every partition from the table's `start`. Returns when the topics have grown or were made again.
-async fn read(node: &Node, table: &GlobalTable, on_found: &(dyn Fn() + Sync)) -> Result<()> {
+async fn read(context: &Node, table: &GlobalTable, on_found: &(dyn Fn() + Sync)) -> Result<()> {
     let topics = &table.spec.topics;
-    let infos = node.directory.describe(topics.clone()).await?;
+    let infos = context.metadata.describe(topics.clone()).await?;
     let partitions: Vec<_> = (topics.iter().zip(&infos))
         .flat_map(|(topic, info)| (0..info.partitions).map(move |index| Partition::new(topic, index)))
         .collect();
-    let offsets = |at| node.directory.offsets(partitions.clone(), at);
+    let offsets = |at| context.metadata.offsets(partitions.clone(), at);
     let start = if let Start::Time(time) = table.spec.start { Position::Time(time) } else { Position::Earliest };
     let (starts, ends) = tokio::try_join!(offsets(start), offsets(Position::End))?;
     on_found();
     let loading = AtomicUsize::new(partitions.len());
     let readers = partitions.iter().zip(starts.into_iter().zip(ends));
-    let readers = readers.map(|(partition, range)| read_partition(node, table, partition, range, &loading));
+    let readers = readers.map(|(partition, range)| read_partition(context, table, partition, range, &loading));
     let shape = |infos: &[TopicInfo]| infos.iter().map(|info| (info.id, info.partitions)).collect::<Vec<_>>();
     let changed = async {
         sleep(CHECK_EVERY).await;
-        while !node.directory.describe(topics.clone()).await.is_ok_and(|now| shape(&now) != shape(&infos)) {
+        while !context.metadata.describe(topics.clone()).await.is_ok_and(|now| shape(&now) != shape(&infos)) {
             sleep(CHECK_EVERY).await;
         }
     };
@@ -96,35 +98,37 @@ async fn read(node: &Node, table: &GlobalTable, on_found: &(dyn Fn() + Sync)) ->
 
 /// `loading` counts the partitions that have not reached their `end`.
 async fn read_partition(
-    node: &Node,
+    context: &Node,
     table: &GlobalTable,
     partition: &Partition,
     (mut from, end): (Offset, Offset),
     loading: &AtomicUsize,
 ) -> Result<Infallible> {
-    let mut schemas = Schemas::new(node.config.registry_access());
-    let (mut is_loaded, mut effort, mut backoff) = (false, node.journal.effort(READING), None::<Backoff>);
+    let mut schemas = Schemas::new(context.config.registry_access());
+    let (mut is_loaded, mut retries, mut backoff) = (false, context.journal.track_retries(READING), None::<Backoff>);
     loop {
+        // The last partition to reach its end marks the whole table as loaded.
         if from >= end && !std::mem::replace(&mut is_loaded, true) && loading.fetch_sub(1, Ordering::SeqCst) == 1 {
             table.set_loaded();
         }
+        // A retry must not wait for new records, or it would not show that the log is back.
         let wait = backoff.is_none();
-        let fetched = node.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: FETCH_BYTES, wait });
+        let fetched = context.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: FETCH_BYTES, wait });
         let applied = match fetched.await {
-            Ok(chunk) => apply(node, table, partition, &chunk, &mut schemas).await.map(|()| chunk.next),
+            Ok(chunk) => apply(context, table, partition, &chunk, &mut schemas).await.map(|()| chunk.next),
             Err(error) => Err(error),
         };
         match applied {
             Ok(next) => {
                 (from, backoff) = (next, None);
-                effort.succeed();
-                // A log that answers at once would let a long topic keep the thread.
+                retries.succeed();
+                // If the log answers at once, a long topic would otherwise keep this thread busy.
                 tokio::task::yield_now().await;
             }
-            // What is gone may have held deletes, so the copy must be made anew.
+            // The records that were trimmed may have included deletes, so the copy must be rebuilt.
             Err(error) if error.recovery == Recovery::OutOfRange => return Err(error),
             Err(error) => {
-                effort.fail(error);
+                retries.fail(error);
                 backoff.get_or_insert_with(Backoff::default).wait().await;
             }
         }
@@ -133,21 +137,21 @@ async fn read_partition(
 
 /// Applies `chunk`, after asking the registry for the schemas that it needs.
 async fn apply(
-    node: &Node,
+    context: &Node,
     table: &GlobalTable,
     partition: &Partition,
     chunk: &Chunk,
     schemas: &mut Schemas,
 ) -> Result<()> {
     let refused = |cause: String| LogError::new(Recovery::Refused, cause);
-    schemas.expire(node.clock.now());
-    while let Err(error) = table.apply(partition, chunk, schemas, node.clock.now()) {
-        let (Some(request), Some(registry)) = (error.awaited(), &node.config.schema_registry) else {
+    schemas.expire(context.clock.now());
+    while let Err(error) = table.apply(partition, chunk, schemas, context.clock.now()) {
+        let (Some(request), Some(registry)) = (error.awaited(), &context.config.schema_registry) else {
             return Err(refused(error.to_string()));
         };
         schemas.learn(request.clone(), registry.ask(request).await.map_err(|error| refused(error.to_string()))?);
     }
     schemas.trim();
-    schemas.expire(node.clock.now());
+    schemas.expire(context.clock.now());
     Ok(())
 }

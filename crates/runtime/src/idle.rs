@@ -9,7 +9,7 @@ use super::{Node, TopologyState, sources};
 use anabranch_coordination::{Catalog, Entry};
 use anabranch_types::{Layout, Name, Partition};
 
-const LOOK_EVERY: Duration = Duration::from_millis(20);
+const POLL_EVERY: Duration = Duration::from_millis(20);
 
 /// How a wait for idleness ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub struct Idleness {
     pub stuck: Vec<String>,
 }
 
-/// Whether no other instance could run the wanted layout of `name`, so that the one here will be turned to.
+/// Whether this is the only instance, so that the leader will soon fall back to its layout of `name`.
 fn is_alone(catalog: &Catalog, name: &str) -> bool {
     catalog.roster().len() == 1 && catalog.entry(&Name::new(name)).is_some_and(|entry| entry.refused.is_empty())
 }
@@ -28,9 +28,9 @@ impl Node {
     pub async fn idle(&self) -> Idleness {
         let mut last = None;
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
-            let seen = self.look().await;
-            // One topology may feed another, so nothing is sure until two looks agree.
+            tokio::time::sleep(POLL_EVERY).await;
+            let seen = self.check_idle().await;
+            // One topology may feed another, so the result counts only when two checks in a row agree.
             match seen {
                 Some((_, stuck)) if seen == last => return Idleness { stuck },
                 _ => last = seen,
@@ -38,16 +38,18 @@ impl Node {
         }
     }
 
-    /// None while anything is under way. Otherwise where the input ends, and the topologies that are stuck.
-    async fn look(&self) -> Option<(Vec<Unread>, Vec<String>)> {
-        if self.board.lock().is_quiet() {
+    /// Returns `None` while any work is under way. Otherwise returns where each topology's input ends, and the
+    /// topologies that are stuck.
+    async fn check_idle(&self) -> Option<(Vec<Unread>, Vec<String>)> {
+        if self.board.lock().are_tasks_idle() {
             sources::check_all(self).await;
         }
         let (status, mut plans) = {
             let board = self.board.lock();
             let plans = board.plans().map(|(plan, entry)| (plan.clone(), entry.cloned()));
-            (board.is_calm() && board.is_quiet()).then(|| (board.status(), plans.collect::<Vec<_>>()))?
+            (board.is_group_stable() && board.are_tasks_idle()).then(|| (board.status(), plans.collect::<Vec<_>>()))?
         };
+        // A topology that cannot go on is reported as stuck, and its input is not waited for.
         let mut stuck = Vec::new();
         for topology in &status.topologies {
             match topology.state {
@@ -56,8 +58,9 @@ impl Node {
                 TopologyState::Outdated if self.catalog(|catalog| is_alone(catalog, &topology.name)) => return None,
                 TopologyState::Waiting if topology.tasks.iter().any(|task| task.waiting.is_some()) => {}
                 TopologyState::Waiting => {
+                    // If all its topics exist by now, the topology is about to start.
                     let (plan, _) = plans.iter().find(|(plan, _)| plan.name().as_str() == topology.name)?;
-                    self.directory.describe(plan.layout().topics().cloned().collect()).await.err()?;
+                    self.metadata.describe(plan.layout().topics().cloned().collect()).await.err()?;
                 }
                 TopologyState::Failed | TopologyState::Paused | TopologyState::Outdated | TopologyState::Unknown => {}
             }

@@ -1,40 +1,41 @@
 //! One instance's part in the cluster: its workers, their membership of the group, and what they share.
 //!
-//! Each worker is one member of the group. A future on the I/O runtime keeps its membership, the worker's own future
-//! runs its tasks, and the two agree only through the [`Board`]. Output, state and progress commit together behind the
-//! group's fence, and a worker that cannot be sure of its tasks drops all that is uncommitted.
+//! Each worker is one member of the group. A future on the I/O runtime keeps up the membership, the worker's own future
+//! runs the tasks, and the two communicate through the [`Board`]. Output, state and progress commit in one transaction,
+//! which the group's generation fences. A worker that cannot be sure that it still owns its tasks drops everything
+//! uncommitted.
 //!
-//! Nothing here starts a thread, reads the machine's clock or draws a random number, so the same code runs in a seeded
-//! simulation.
+//! Outside the Schema Registry client, nothing here starts a thread, reads the machine's clock or draws a random
+//! number, so the same code runs in a seeded simulation.
 
-mod advances;
 mod appenders;
+mod background;
 mod backoff;
-mod batched;
 mod board;
 mod catalog;
 mod commit_times;
-mod company;
-mod directory;
+mod committed_offsets;
 mod drain;
+mod event_log;
 mod expired;
 mod globals;
 mod idle;
-mod journal;
 mod lag;
-mod leading;
+mod latency;
+mod leader;
 mod membership;
+mod metadata;
+mod partition_view;
 mod placement;
 pub mod progress;
-mod pulse;
 mod query;
 pub mod registry;
+mod request_batcher;
 mod sources;
+mod state_cleaner;
 mod status;
-mod sweep;
-mod tail;
 mod unread;
-mod upkeep;
+mod watchdog;
 mod worker;
 
 use std::sync::Arc;
@@ -46,7 +47,7 @@ use tokio::task::JoinSet;
 pub use appenders::Appenders;
 pub use board::{Amendment, Arrival, Board};
 pub use commit_times::COMMIT_BUCKETS_SECONDS;
-pub use journal::{Event, EventKind, Events, Journal};
+pub use event_log::{Event, EventKind, Events, Journal};
 pub use query::{Location, QueryError};
 pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
@@ -60,20 +61,21 @@ use anabranch_log::{Log, Result};
 use anabranch_types::{InternalTopics, Name, ProcessId};
 use board::SharedBoard;
 use catalog::CatalogTopic;
-use directory::Directory;
+use metadata::TopicMetadata;
 use progress::ProgressTopic;
-use pulse::Pulse;
+use watchdog::WorkerWatchdog;
 use worker::Worker;
 
+/// The settings of one instance.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub app: Name,
     pub process: ProcessId,
-    /// Differs from one start of the process to the next.
+    /// Differs from one start of the process to the next. Subscription serials and request ids count up from it.
     pub boot: u64,
     pub name: String,
     pub url: Option<String>,
-    /// Makes the members static.
+    /// If set, the workers are static members of the group, as with Kafka's `group.instance.id`.
     pub instance_id: Option<String>,
     pub workers: u16,
     pub session_timeout: Duration,
@@ -98,36 +100,38 @@ impl Config {
         if self.schema_registry.is_some() { Access::Full } else { Access::None }
     }
 
-    /// The name of the writer that the worker in `seat` uses.
+    /// The transactional id of a worker's writer.
     pub fn writer_id(&self, seat: Seat) -> String {
         format!("{}-{}-{}", self.app, seat.process, seat.worker)
     }
 }
 
-/// What the parts of a running instance share. Whoever needs both locks takes the board's before the catalog's.
+/// What the parts of a running instance share.
+///
+/// To avoid a deadlock, code that needs both locks must take the board's before the catalog's.
 pub struct Node {
     pub config: Arc<Config>,
     pub log: Arc<dyn Log>,
     pub store: Store,
     pub journal: Arc<Journal>,
     pub board: SharedBoard,
-    pub directory: Directory,
+    pub metadata: TopicMetadata,
     pub globals: Globals,
     pub taps: anabranch_engine::operator::Taps,
     pub commit_times: parking_lot::Mutex<commit_times::CommitTimes>,
     /// By worker.
-    errands: Vec<query::Errands>,
+    query_queues: Vec<query::QueryQueue>,
     clock: WallClock,
     catalog: CatalogTopic,
     pub progress: ProgressTopic,
-    drains: drain::Drains,
-    advances: advances::Advances,
-    company: company::Company,
+    drains: drain::DrainTracker,
+    committed_offsets: committed_offsets::CommittedOffsets,
+    latency_sensitive: latency::LatencySensitiveTopologies,
     /// By worker.
-    pulses: Vec<Pulse>,
+    watchdogs: Vec<WorkerWatchdog>,
 }
 
-/// Owns a node's background work. Dropping it stops all of that at once, as a crash would.
+/// Owns an instance's background work. Dropping it stops all of that at once, as a crash would.
 pub struct Runtime {
     pub node: Arc<Node>,
     services: JoinSet<()>,
@@ -138,36 +142,37 @@ impl Runtime {
     /// Reads the catalog. Nothing runs until [`Self::join`], so the first definitions can be given in between.
     pub async fn open(config: Config, log: Arc<dyn Log>, store: Store, clock: WallClock) -> Result<Self> {
         let (config, mut services) = (Arc::new(config), JoinSet::new());
-        let directory = Directory::start(&log, &mut services);
+        let metadata = TopicMetadata::start(&log, &mut services);
         let topics = config.topics();
         let specs = vec![CatalogTopic::spec(topics.catalog()), ProgressTopic::spec(topics.progress())];
-        let infos = directory.ensure(specs).await?;
+        let infos = metadata.ensure(specs).await?;
         let journal = Arc::new(Journal::new(clock));
         let node = Node {
             catalog: CatalogTopic::open(&log, &config, clock, &infos[0]).await?,
             progress: ProgressTopic::new(&log, &topics.progress(), &infos[1]),
             board: SharedBoard::new(&config, &journal),
             globals: Globals::default(),
-            drains: drain::Drains::default(),
+            drains: drain::DrainTracker::default(),
             taps: Default::default(),
             commit_times: Default::default(),
-            errands: (0..config.workers).map(|_| Default::default()).collect(),
-            advances: advances::Advances::default(),
-            company: company::Company::default(),
-            pulses: (0..config.workers).map(|_| Pulse::new(&store, config.session_timeout)).collect(),
+            query_queues: (0..config.workers).map(|_| Default::default()).collect(),
+            committed_offsets: committed_offsets::CommittedOffsets::default(),
+            latency_sensitive: latency::LatencySensitiveTopologies::default(),
+            watchdogs: (0..config.workers).map(|_| WorkerWatchdog::new(&store, config.session_timeout)).collect(),
             config,
             log,
             store,
             journal,
-            directory,
+            metadata,
             clock,
         };
         Ok(Self { node: Arc::new(node), services, members: JoinSet::new() })
     }
 
-    /// Joins the group. The caller runs each worker that this returns, and a worker keeps its thread busy.
+    /// Joins the group, and returns one future for each worker. The caller must run them, and should expect each to
+    /// keep its thread busy.
     pub fn join(&mut self) -> Vec<BoxFuture<'static, ()>> {
-        upkeep::start(&self.node, &mut self.services);
+        background::start(&self.node, &mut self.services);
         let numbers = 0..self.node.config.workers;
         for worker in numbers.clone() {
             self.members.spawn(membership::keep(self.node.clone(), worker));
@@ -178,25 +183,28 @@ impl Runtime {
     /// Commits what has been done, closes the tasks and leaves the group. Returns false if the log did not answer in
     /// time, in which case the next owners do that work again.
     pub async fn stop(mut self) -> bool {
-        let (board, patience) = (&self.node.board, self.node.config.session_timeout);
+        let (board, session_timeout) = (&self.node.board, self.node.config.session_timeout);
+        // Close the tasks before leaving, since only a member of the group can commit.
         board.update(Board::wind_down);
-        let closed = tokio::time::timeout(patience, board.until(|board| board.is_vacant().then_some(()))).await;
+        let closed =
+            tokio::time::timeout(session_timeout, board.until(|board| board.has_no_open_tasks().then_some(()))).await;
         board.update(Board::leave);
-        let farewell = futures_util::future::join(self.members.join_all(), self.node.advances.publish(&self.node));
-        let left = tokio::time::timeout(patience, farewell).await;
+        let leaving =
+            futures_util::future::join(self.members.join_all(), self.node.committed_offsets.publish(&self.node));
+        let left = tokio::time::timeout(session_timeout, leaving).await;
         self.services.shutdown().await;
         closed.is_ok() && left.is_ok()
     }
 }
 
 impl Node {
-    /// Applies changes that arrived together.
+    /// Applies changes of definitions that arrived together, so that they can share one rebalance.
     pub fn amend(&self, amendments: Vec<Amendment>) {
-        self.board.update(|board| board.amend(amendments, &self.catalog.tail.table()));
+        self.board.update(|board| board.amend(amendments, &self.catalog.view.table()));
     }
 
-    fn pulse(&self, worker: u16) -> &Pulse {
-        &self.pulses[usize::from(worker)]
+    fn watchdog(&self, worker: u16) -> &WorkerWatchdog {
+        &self.watchdogs[usize::from(worker)]
     }
 
     /// Makes the workers drop their tasks and end, with nothing more committed.
@@ -206,15 +214,16 @@ impl Node {
 
     /// The catalog as far as this instance has read it, which is at least to its last rebalance.
     pub fn catalog<T>(&self, read: impl FnOnce(&Catalog) -> T) -> T {
-        read(&self.catalog.tail.table())
+        read(&self.catalog.view.table())
     }
 
     /// Reads what other instances have added to the catalog since the last rebalance.
     pub async fn refresh_catalog(&self) -> Result<()> {
-        self.catalog.tail.catch_up().await
+        self.catalog.view.catch_up().await
     }
 
-    /// Asks the leader, and waits until its answer is in effect here. Returns false if it declined.
+    /// Sends a request to the leader, and waits until the result is in effect here. Returns false if the leader
+    /// declined.
     pub async fn request(&self, topology: &Name, action: Action) -> bool {
         let birth = self.catalog(|catalog| catalog.entry(topology).map(|entry| entry.birth));
         if birth.is_none() && action != Action::Purge {
@@ -222,6 +231,7 @@ impl Node {
         }
         let request = self.board.update(|board| board.request(topology, birth, action));
         let granted = self.board.until(|board| board.verdict_on(&request)).await;
+        // A topology that never ran has no entry to record the request in, so look for the purge's effect.
         if birth.is_none() {
             return self.catalog(|catalog| !catalog.describes(topology));
         }

@@ -1,4 +1,7 @@
-//! Reads the keys of the tables that are looked up in place, for as long as a task uses their [`PlacementCheck`].
+//! Checks that the keys of a table's topic are in the partitions where lookups expect them.
+//!
+//! This is for tables that are looked up without a repartition. Every partition is read for as long as a task uses the
+//! table's [`PlacementCheck`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,13 +24,13 @@ const UNUSED_AFTER: Duration = Duration::from_secs(10);
 /// How often to look whether a misplaced record has been skipped.
 const SKIP_POLL: Duration = Duration::from_secs(1);
 
-pub async fn keep(node: &Node) {
-    let (checks, mut followed, mut followers) = (node.globals.placement(), Vec::new(), FuturesUnordered::new());
+pub async fn keep(context: &Node) {
+    let (checks, mut followed, mut followers) = (context.globals.placement(), Vec::new(), FuturesUnordered::new());
     loop {
         for check in checks.all() {
             if !followed.contains(&check.of) {
                 followed.push(check.of.clone());
-                followers.push(follow(node, check));
+                followers.push(follow(context, check));
             }
         }
         tokio::select! {
@@ -39,14 +42,14 @@ pub async fn keep(node: &Node) {
 }
 
 /// Returns once no task uses the check.
-async fn follow(node: &Node, check: Arc<PlacementCheck>) -> PlacedTopic {
+async fn follow(context: &Node, check: Arc<PlacementCheck>) -> PlacedTopic {
     let unused = async {
         sleep(UNUSED_AFTER).await;
-        while !node.globals.placement().release(&check) {
+        while !context.globals.placement().release(&check) {
             sleep(UNUSED_AFTER).await;
         }
     };
-    let partitions = (0..check.of.partitions).map(|index| follow_partition(node, &check, index));
+    let partitions = (0..check.of.partitions).map(|index| follow_partition(context, &check, index));
     tokio::select! {
         biased;
         () = unused => {}
@@ -55,24 +58,25 @@ async fn follow(node: &Node, check: Arc<PlacementCheck>) -> PlacedTopic {
     check.of.clone()
 }
 
-async fn follow_partition(node: &Node, check: &PlacementCheck, index: u32) {
+async fn follow_partition(context: &Node, check: &PlacementCheck, index: u32) {
     let (partition, mut backoff) = (Partition::new(&check.of.topic, index), Backoff::default());
     // The partition's own task meets the same errors, and reports them.
-    while let Err(error) = read(node, check, &partition).await {
+    while let Err(error) = read(context, check, &partition).await {
         tracing::debug!(target: "anabranch::runtime::placement", "cannot check the keys of {partition}: {error}");
         backoff.wait().await;
     }
 }
 
-async fn read(node: &Node, check: &PlacementCheck, partition: &Partition) -> Result<()> {
+/// Checks the keys of one partition, from where its own task has got to. Returns only with an error.
+async fn read(context: &Node, check: &PlacementCheck, partition: &Partition) -> Result<()> {
     let start = match check.of.start {
         Start::Earliest => Position::Earliest,
         Start::Latest => Position::End,
         Start::Time(time) => Position::Time(time),
     };
-    let offset = |at| node.directory.offset(partition, at);
+    let offset = |at| context.metadata.offset(partition, at);
     let (committed, earliest, end) =
-        tokio::try_join!(committed(node, check, partition), offset(Position::Earliest), offset(Position::End))?;
+        tokio::try_join!(committed(context, check, partition), offset(Position::Earliest), offset(Position::End))?;
     let mut from = match committed {
         Some(committed) => committed.max(earliest),
         None => offset(start).await?,
@@ -82,22 +86,23 @@ async fn read(node: &Node, check: &PlacementCheck, partition: &Partition) -> Res
             check.set_passed(partition.index, true);
         }
         let fetch = Fetch { partition: partition.clone(), from, max_bytes: FETCH_BYTES, wait: true };
-        let chunk = node.log.fetch(fetch).await?;
+        let chunk = context.log.fetch(fetch).await?;
         from = chunk.next;
         if let Some(misplaced) = check.first_misplaced(partition.index, &chunk) {
+            // The check fails until the partition's own task has committed past the record, as it does after a skip.
             check.set_passed(partition.index, false);
-            while self::committed(node, check, partition).await? <= Some(misplaced) {
+            while self::committed(context, check, partition).await? <= Some(misplaced) {
                 sleep(SKIP_POLL).await;
             }
             from = misplaced.next();
         }
-        // A log that answers at once would let a long topic keep the thread.
+        // If the log answers at once, a long topic would otherwise keep this thread busy.
         tokio::task::yield_now().await;
     }
 }
 
 /// The partition's own task has checked the keys before this offset.
-async fn committed(node: &Node, check: &PlacementCheck, partition: &Partition) -> Result<Option<Offset>> {
-    let progress = node.progress.read(&check.of.topology, std::slice::from_ref(partition)).await?.pop().flatten();
+async fn committed(context: &Node, check: &PlacementCheck, partition: &Partition) -> Result<Option<Offset>> {
+    let progress = context.progress.read(&check.of.topology, std::slice::from_ref(partition)).await?.pop().flatten();
     Ok(progress.filter(|progress| progress.table == check.of.table).map(|progress| progress.next))
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::tail::{Table, Tail};
+use super::partition_view::{PartitionView, Table};
 use anabranch_coordination::{FormatError, decode_versioned, encode_versioned};
 use anabranch_log::{Log, LogError, Recovery, Result, TopicKind, TopicSpec};
 use anabranch_types::batch::{Batch, BatchWriter, Compression, WireHeaders};
@@ -15,15 +15,17 @@ use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress,
 
 const VERSION: u8 = 2;
 
-/// An open transaction holds up every handover through its partition, and each partition adds to a commit's cost.
+/// A trade-off: an open transaction blocks every reader of its partition, but each further partition adds to a commit's
+/// cost.
 const PARTITIONS: u32 = 4;
 
+/// Reads and encodes the progress records. All the records of one topology are in one partition.
 pub struct ProgressTopic {
-    tails: Vec<Tail<Records>>,
+    views: Vec<PartitionView<Records>>,
     max_batch_bytes: usize,
 }
 
-/// Still encoded, because most are replaced before anyone here asks for them.
+/// The latest value of each key. Values stay encoded, because most are replaced before anyone here asks for them.
 #[derive(Default)]
 struct Records(BTreeMap<Vec<u8>, Vec<u8>>);
 
@@ -44,34 +46,34 @@ impl ProgressTopic {
     }
 
     pub fn new(log: &Arc<dyn Log>, topic: &Topic, info: &TopicInfo) -> Self {
-        let tails = (0..PARTITIONS).map(|index| Tail::new(log, Partition::new(topic, index))).collect();
-        Self { tails, max_batch_bytes: info.max_batch_bytes }
+        let views = (0..PARTITIONS).map(|index| PartitionView::new(log, Partition::new(topic, index))).collect();
+        Self { views, max_batch_bytes: info.max_batch_bytes }
     }
 
-    /// A partition that is sure to exist.
+    /// A partition that is sure to exist, for a commit's fence to name.
     pub fn anchor(&self) -> &Partition {
-        self.tails[0].partition()
+        self.views[0].partition()
     }
 
     /// What `topology` has committed for each of `inputs`, as of now.
     pub async fn read(&self, topology: &Name, inputs: &[Partition]) -> Result<Vec<Option<Progress>>> {
-        self.tails[place_of(topology)].catch_up().await?;
+        self.views[partition_of(topology)].catch_up().await?;
         self.last_read(topology, inputs)
     }
 
-    /// The same as of the last time that the topic was read.
+    /// Like [`Self::read`], but from the copy in memory, which may be out of date.
     pub fn last_read(&self, topology: &Name, inputs: &[Partition]) -> Result<Vec<Option<Progress>>> {
-        let tail = &self.tails[place_of(topology)];
-        let records = tail.table();
+        let view = &self.views[partition_of(topology)];
+        let records = view.table();
         let read = |input| records.0.get(key_of(topology, input).as_bytes()).map(|bytes| decode(bytes)).transpose();
-        inputs.iter().map(|input| read(input).map_err(|error| tail.unreadable(error))).collect()
+        inputs.iter().map(|input| read(input).map_err(|error| view.unreadable(error))).collect()
     }
 
     /// Every partition that `topology` has progress in, as of now.
     pub async fn inputs_of(&self, topology: &Name) -> Result<Vec<Partition>> {
-        let (tail, prefix) = (&self.tails[place_of(topology)], format!("{topology}/").into_bytes());
-        tail.catch_up().await?;
-        let records = tail.table();
+        let (view, prefix) = (&self.views[partition_of(topology)], format!("{topology}/").into_bytes());
+        view.catch_up().await?;
+        let records = view.table();
         let keys = records.0.range(prefix.clone()..).map_while(|(key, _)| key.strip_prefix(&prefix[..]));
         let parse = |key| {
             let (topic, index) = str::from_utf8(key).ok()?.rsplit_once('/')?;
@@ -80,30 +82,34 @@ impl ProgressTopic {
         Ok(keys.filter_map(parse).collect())
     }
 
-    /// Reads what is new, so that the next handover has little left to read.
+    /// Reads the new records, so that a task which moves here later has little left to read.
     pub async fn follow(&self) -> Result<()> {
-        futures_util::future::try_join_all(self.tails.iter().map(Tail::catch_up)).await.map(drop)
+        futures_util::future::try_join_all(self.views.iter().map(PartitionView::catch_up)).await.map(drop)
     }
 
-    /// The batches that commit these records. One without progress is a deletion.
+    /// Encodes `records` as batches for a transaction. A record without progress is a deletion.
     pub fn batches<'a>(
         &self,
         records: impl Iterator<Item = (&'a Name, &'a Partition, Option<&'a Progress>)>,
         now: Millis,
     ) -> Result<Vec<(Partition, Batch)>> {
         let writer = |_| BatchWriter::new(Compression::None, self.max_batch_bytes);
-        let mut writers: Vec<_> = self.tails.iter().map(writer).collect();
+        let mut writers: Vec<_> = self.views.iter().map(writer).collect();
         for (topology, input, progress) in records {
             let (key, value) = (key_of(topology, input), progress.map(encode));
-            let pushed =
-                writers[place_of(topology)].push(now, Some(key.as_bytes()), value.as_deref(), WireHeaders::default());
+            let pushed = writers[partition_of(topology)].push(
+                now,
+                Some(key.as_bytes()),
+                value.as_deref(),
+                WireHeaders::default(),
+            );
             pushed.map_err(|error| {
                 LogError::new(Recovery::Refused, format!("cannot record the progress of {key}: {error}"))
             })?;
         }
         let finished =
-            self.tails.iter().zip(writers).flat_map(|(tail, mut writer)| {
-                writer.finish().into_iter().map(|batch| (tail.partition().clone(), batch))
+            self.views.iter().zip(writers).flat_map(|(view, mut writer)| {
+                writer.finish().into_iter().map(|batch| (view.partition().clone(), batch))
             });
         Ok(finished.collect())
     }
@@ -118,6 +124,7 @@ pub fn decode(bytes: &[u8]) -> std::result::Result<Progress, FormatError> {
     if bytes.first() != Some(&1) {
         return decode_versioned(WHAT, VERSION, bytes);
     }
+    // Version 1 had only these fields.
     let (topic_id, next, watermark, upstream, steps, loaded, table) = decode_versioned(WHAT, 1, bytes)?;
     Ok(Progress { topic_id, next, watermark, upstream, steps, loaded, table, ..Progress::default() })
 }
@@ -129,7 +136,7 @@ pub fn first_read(input: &Partition, start: Offset) -> Option<(Partition, Progre
     (start > Offset(0)).then(|| (mark, Progress { next: start, ..Progress::default() }))
 }
 
-fn place_of(topology: &Name) -> usize {
+fn partition_of(topology: &Name) -> usize {
     partition_for(topology.as_str().as_bytes(), PARTITIONS) as usize
 }
 

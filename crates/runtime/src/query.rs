@@ -1,4 +1,7 @@
-//! Finds the tasks that keep a step's state, and has their workers read it between two slices of work.
+//! Interactive queries: finds the tasks that keep a step's state, and has their workers read it between two slices of
+//! work.
+//!
+//! This module reads only the copies on this instance. Asking other instances is up to the caller.
 
 use std::collections::VecDeque;
 
@@ -16,19 +19,20 @@ use anabranch_types::partition_for;
 use anabranch_types::{Layout, Name, ProcessId, Sizing, StateSignature, Topic};
 
 const MAX_WAITING: usize = 1024;
-/// A worker that takes longer is stuck, and another copy may do.
-const PATIENCE: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_millis(10);
+/// How long a query waits. A worker that takes longer may be stuck, and the caller can try another copy.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_EVERY: Duration = Duration::from_millis(10);
 
 /// One partition of a step's state.
 pub struct Location {
     task: TaskKey,
     step: Name,
     pub partition: u32,
-    /// Where the catalog means its task to run.
+    /// The process that the target assignment has for the task.
     pub target: Option<ProcessId>,
 }
 
+/// Why a query has no result.
 pub enum QueryError {
     Unknown(String),
     /// This instance has no copy that may answer.
@@ -36,10 +40,11 @@ pub enum QueryError {
     Unreadable(String),
 }
 
-/// A page, and whether it is from a copy that only follows.
+/// A page, and whether it is from a copy that is not running as the active one and so may be stale.
 pub type Answer = Result<(Page, bool), QueryError>;
 
-pub struct Errand {
+/// A query of one task's state, which the task's worker answers.
+pub struct QueryRequest {
     pub task: TaskKey,
     pub step: Name,
     pub selection: Selection,
@@ -49,20 +54,20 @@ pub struct Errand {
 
 /// The queries that wait for one worker.
 #[derive(Default)]
-pub struct Errands {
-    waiting: Mutex<VecDeque<Errand>>,
-    bell: Notify,
+pub struct QueryQueue {
+    waiting: Mutex<VecDeque<QueryRequest>>,
+    wakeup: Notify,
 }
 
-impl Errands {
-    /// Cancel-safe.
+impl QueryQueue {
+    /// Waits until a query may be in the queue. Cancel-safe.
     pub async fn arrived(&self) {
         if self.waiting.lock().is_empty() {
-            self.bell.notified().await;
+            self.wakeup.notified().await;
         }
     }
 
-    pub fn take(&self) -> Option<Errand> {
+    pub fn take(&self) -> Option<QueryRequest> {
         self.waiting.lock().pop_front()
     }
 }
@@ -76,27 +81,29 @@ impl Node {
             let (entry, running) = found.ok_or_else(absent)?;
             let (stage, stage_name, step, signature) = find_state(running.layout, id)?;
             let tasks = running.sizing.tasks_of(stage_name);
-            let spread = spread_of(signature, tasks, running.sizing);
+            let spread = hash_partitions_of(signature, tasks, running.sizing);
+            // If the key's partition can be computed, only that partition is asked. Otherwise all are.
             let home =
                 key.filter(|key| group_of(key).is_none()).zip(spread).map(|(key, n)| partition_for(key.as_bytes(), n));
             let location = |partition: u32| {
                 let task = entry.key(stage, partition as usize);
-                let target = entry.place(task).map(|place| place.active.process);
+                let target = entry.placement(task).map(|placement| placement.active.process);
                 Location { task, step: step.clone(), partition, target }
             };
             Ok(home.map_or(0..tasks, |home| home..home + 1).map(location).collect())
         })
     }
 
-    /// Reads the table `id`, if it is one that every instance holds whole. A copy that no task uses is loaded for this.
+    /// Reads the table `id`, if every instance holds it whole. A global table that no task uses is loaded for the
+    /// query.
     pub async fn read_whole(&self, plan: &Plan, id: &str, selection: &Selection) -> Option<Result<Page, QueryError>> {
         let table = match plan.shared(&Name::new(id))? {
             Shared::File(table, _) => return Some(Ok(block_in_place(|| table.pick(selection)))),
             Shared::Global { index, .. } => self.globals.get(&plan.globals()[*index]),
         };
-        let loaded = timeout(PATIENCE, async {
+        let loaded = timeout(QUERY_TIMEOUT, async {
             while !table.is_loaded() {
-                tokio::time::sleep(LOOK_EVERY).await;
+                tokio::time::sleep(POLL_EVERY).await;
             }
         });
         let loading = |_| QueryError::Elsewhere(format!("the table `{id}` is still being loaded"));
@@ -107,14 +114,14 @@ impl Node {
     pub async fn read(&self, location: &Location, selection: Selection, allows_stale: bool) -> Answer {
         let elsewhere = |reason: &str| QueryError::Elsewhere(reason.to_owned());
         let worker = self.board.lock().worker_with(location.task);
-        let errands = &self.errands[worker.ok_or_else(|| elsewhere("its task is not open on any instance"))?];
+        let queue = &self.query_queues[worker.ok_or_else(|| elsewhere("its task is not open on any instance"))?];
         let (reply, answer) = oneshot::channel();
         {
-            let mut waiting = errands.waiting.lock();
+            let mut waiting = queue.waiting.lock();
             if waiting.len() >= MAX_WAITING {
                 return Err(elsewhere("too many queries wait for its worker"));
             }
-            waiting.push_back(Errand {
+            waiting.push_back(QueryRequest {
                 task: location.task,
                 step: location.step.clone(),
                 selection,
@@ -122,8 +129,8 @@ impl Node {
                 reply,
             });
         }
-        errands.bell.notify_one();
-        let answer = timeout(PATIENCE, answer).await.ok().and_then(Result::ok);
+        queue.wakeup.notify_one();
+        let answer = timeout(QUERY_TIMEOUT, answer).await.ok().and_then(Result::ok);
         answer.unwrap_or_else(|| Err(elsewhere("its worker does not answer")))
     }
 }
@@ -146,8 +153,9 @@ fn find_state<'a>(layout: &'a Layout, id: &str) -> Result<(usize, &'a Name, &'a 
     })
 }
 
-/// Over how many partitions the keys are spread by their text, if that is how they are placed.
-fn spread_of(signature: &StateSignature, tasks: u32, sizing: &Sizing) -> Option<u32> {
+/// The number of partitions over which the state's keys are hashed. `None` if a key's text does not determine its
+/// partition.
+fn hash_partitions_of(signature: &StateSignature, tasks: u32, sizing: &Sizing) -> Option<u32> {
     let is_as_read = signature.keyed_by == "key" || signature.keyed_by.starts_with("key of ");
     match signature.partitioned_by.split_once(' ')? {
         ("repartition", id) if !id.contains(' ') => Some(tasks),

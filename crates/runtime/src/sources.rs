@@ -5,27 +5,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Node;
-use super::directory::spec_of;
+use super::metadata::spec_of;
 use anabranch_coordination::{Action, Entry};
 use anabranch_engine::plan::Plan;
 use anabranch_log::{Result, TopicSpec};
 use anabranch_types::{Input, SizedLayout, Topic};
 
-const LOOK_FOR_MISSING_EVERY: Duration = Duration::from_millis(250);
+const POLL_MISSING_EVERY: Duration = Duration::from_millis(250);
 
-/// Looks for the topics that keep a topology from being placed.
-pub async fn await_topics(node: &Node) {
+/// Polls for the missing topics that keep a topology from being placed.
+pub async fn await_topics(context: &Node) {
     loop {
-        let unplaced =
-            node.board.until(|board| Some(board.unplaced().cloned().collect::<Vec<_>>()).filter(|all| !all.is_empty()));
+        let unplaced = context
+            .board
+            .until(|board| Some(board.unplaced().cloned().collect::<Vec<_>>()).filter(|all| !all.is_empty()));
         let plans = unplaced.await;
-        if let Ok(mut counts) = count_partitions(node, &plans).await {
+        if let Ok(mut counts) = count_partitions(context, &plans).await {
             for plan in &plans {
                 let own = own_inputs(plan, &counts);
-                let made = node.directory.ensure(own.clone()).await.unwrap_or_default();
+                let made = context.metadata.ensure(own.clone()).await.unwrap_or_default();
                 counts.extend(own.into_iter().zip(made).map(|(spec, info)| (spec.topic, info.partitions)));
             }
-            node.board.update(|board| {
+            context.board.update(|board| {
                 for plan in &plans {
                     board.found_missing(
                         plan,
@@ -35,13 +36,13 @@ pub async fn await_topics(node: &Node) {
             });
         }
         let is_new = |plan: &Arc<Plan>| plans.iter().all(|old| old.layout_id() != plan.layout_id());
-        let newcomer = node.board.until(|board| board.unplaced().any(is_new).then_some(()));
-        let _ = tokio::time::timeout(LOOK_FOR_MISSING_EVERY, newcomer).await;
+        let newcomer = context.board.until(|board| board.unplaced().any(is_new).then_some(()));
+        let _ = tokio::time::timeout(POLL_MISSING_EVERY, newcomer).await;
     }
 }
 
-/// The missing topics that one flow of `plan` writes and another reads, if no other is missing. Nothing else would
-/// create them.
+/// The missing topics that one flow of `plan` writes and another reads. The tasks that would create them cannot start
+/// until they exist, so they are created here. Returns none if a topic from outside is missing too.
 fn own_inputs(plan: &Plan, counts: &BTreeMap<Topic, u32>) -> Vec<TopicSpec> {
     let (layout, mut counts, mut specs) = (plan.layout(), counts.clone(), Vec::new());
     // A source comes after those that feed it, so each is sized by what is known by then.
@@ -62,40 +63,41 @@ fn own_inputs(plan: &Plan, counts: &BTreeMap<Topic, u32>) -> Vec<TopicSpec> {
     specs
 }
 
-/// Counts the partitions of the running topologies' sources again.
-pub async fn check_all(node: &Node) {
+/// Checks whether the source topics of the running topologies have gained partitions.
+pub async fn check_all(context: &Node) {
     let is_running = |plan: &Plan, entry: &Entry| entry.is_steady() && entry.layout == plan.layout_id();
     let (plans, entries): (Vec<_>, Vec<_>) = {
-        let board = node.board.lock();
+        let board = context.board.lock();
         let placed = board.plans().filter_map(|(plan, entry)| Some((plan.clone(), entry?.clone())));
         placed.filter(|(plan, entry)| is_running(plan, entry)).unzip()
     };
-    if let Ok(counts) = count_partitions(node, &plans).await {
-        plans.iter().zip(&entries).for_each(|(plan, entry)| check_growth(node, plan, entry, &counts));
+    if let Ok(counts) = count_partitions(context, &plans).await {
+        plans.iter().zip(&entries).for_each(|(plan, entry)| check_growth(context, plan, entry, &counts));
     }
 }
 
-/// A source with new partitions gets new tasks, unless state is placed by the old ones.
-fn check_growth(node: &Node, plan: &Plan, entry: &Entry, counts: &BTreeMap<Topic, u32>) {
+/// Asks the leader for new tasks if a source has new partitions. If that would move keys away from their state, it
+/// stops the topology instead.
+fn check_growth(context: &Node, plan: &Plan, entry: &Entry, counts: &BTreeMap<Topic, u32>) {
     let has_grown = |(topic, count): &(&Topic, &u32)| counts.get(*topic).is_some_and(|now| now > count);
     let Some((topic, count)) = entry.sizing.topics.iter().find(has_grown) else { return };
     let old = SizedLayout { layout: plan.layout(), sizing: &entry.sizing };
     let Ok(sizing) = old.size_next(old.layout, |topic| counts.get(topic).copied()) else { return };
     match old.diff(SizedLayout { sizing: &sizing, ..old }).lost.into_keys().next() {
-        None => drop(node.board.update(|board| board.request(&entry.name, Some(entry.birth), Action::Resize))),
+        None => drop(context.board.update(|board| board.request(&entry.name, Some(entry.birth), Action::Resize))),
         Some(step) => {
             let fault = format!(
                 "topic `{topic}` has grown from {count} to {} partitions, which moves keys away from the state of \
                  `{step}`; run `anabranch reset {}` to build that state anew",
                 counts[topic], entry.name
             );
-            node.board.update(|board| board.found_fault(plan, Some(fault.into())));
+            context.board.update(|board| board.found_fault(plan, Some(fault.into())));
         }
     }
 }
 
-/// Of the topics that `plans` read and that exist.
-async fn count_partitions(node: &Node, plans: &[Arc<Plan>]) -> Result<BTreeMap<Topic, u32>> {
+/// The partition counts of the existing topics that `plans` read.
+async fn count_partitions(context: &Node, plans: &[Arc<Plan>]) -> Result<BTreeMap<Topic, u32>> {
     let topics: BTreeSet<_> = plans.iter().flat_map(|plan| plan.layout().topics()).cloned().collect();
-    node.directory.count_partitions(topics).await
+    context.metadata.count_partitions(topics).await
 }

@@ -1,4 +1,4 @@
-//! What an instance says of itself.
+//! The status that an instance reports through the API and the library.
 
 use std::collections::BTreeMap;
 use std::fmt;

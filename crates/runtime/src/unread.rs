@@ -1,4 +1,4 @@
-//! What a topology has yet to commit of some partitions, as the log shows it to any instance.
+//! Measures what a topology has yet to process and commit. It asks only the log, so any instance can do it.
 
 use std::collections::BTreeMap;
 
@@ -12,18 +12,18 @@ pub struct Unread {
     ends: Vec<Offset>,
     /// For each partition with records left, the first offset that is not committed.
     firsts: Vec<Offset>,
-    /// By step: records that were read, and wait there for their turn.
+    /// By step: records that were read, and are still buffered for event-time order.
     waiting: BTreeMap<Name, u64>,
 }
 
 impl Unread {
     /// A topic that does not exist yet holds nothing.
-    pub async fn of(node: &Node, topology: &Name, partitions: &[Partition]) -> Result<Self> {
-        // Progress first: what was committed with it is then within the ends.
-        let progress = node.progress.read(topology, partitions).await?;
+    pub async fn of(context: &Node, topology: &Name, partitions: &[Partition]) -> Result<Self> {
+        // Read the progress first, so that the ends include every record that was committed with it.
+        let progress = context.progress.read(topology, partitions).await?;
         let mut unread = Self { ends: Vec::new(), firsts: Vec::new(), waiting: BTreeMap::new() };
         unread.add_waiting(&progress);
-        let ends = node.log.offsets(partitions, Position::End).await?;
+        let ends = context.log.offsets(partitions, Position::End).await?;
         for ((partition, progress), end) in partitions.iter().zip(progress).zip(ends) {
             let end = match end {
                 Err(error) if error.recovery == Recovery::MissingTopic => continue,
@@ -31,10 +31,10 @@ impl Unread {
             };
             let from = match progress {
                 Some(progress) => progress.next,
-                None => node.directory.offset(partition, Position::Earliest).await?,
+                None => context.metadata.offset(partition, Position::Earliest).await?,
             };
             unread.ends.push(end);
-            unread.firsts.extend(has_records(node, partition, from, end).await?.then_some(from));
+            unread.firsts.extend(has_records(context, partition, from, end).await?.then_some(from));
         }
         Ok(unread)
     }
@@ -45,7 +45,7 @@ impl Unread {
         }
     }
 
-    /// Leaves out the records that wait for any step but those for which `counts` is true.
+    /// Keeps the buffered records only of the steps for which `counts` is true.
     pub fn waiting_for(mut self, counts: impl Fn(&Name) -> bool) -> Self {
         self.waiting.retain(|step, _| counts(step));
         self
@@ -56,10 +56,11 @@ impl Unread {
     }
 }
 
-/// Transaction markers and aborted records take up offsets too. A transaction that is still open counts as records.
-async fn has_records(node: &Node, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
+/// Whether `from..end` holds a record. Comparing offsets would not do, since transaction markers and aborted records
+/// take up offsets too. A transaction that is still open counts as records.
+async fn has_records(context: &Node, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
     while from < end {
-        let chunk = node.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
+        let chunk = context.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
         if chunk.next == from || chunk.records().next().is_some() {
             return Ok(true);
         }

@@ -1,4 +1,8 @@
 //! What becomes of a topology's state and repartition topics when its layout changes.
+//!
+//! State survives an edit if its step keeps its id, its [`StateSignature`] and its number of partitions. A repartition
+//! topic survives if it keeps its writers and its number of partitions, and its reader loses no state. This module only
+//! compares layouts; the leader acts on the result.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,23 +15,24 @@ pub struct SizedLayout<'a> {
     pub sizing: &'a Sizing,
 }
 
-/// The way from one sized layout to another.
+/// The effects of changing from one sized layout to another.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LayoutDiff {
     /// The stateful steps whose state cannot be carried over, each with the reason.
     pub lost: BTreeMap<Name, String>,
     /// The repartition topics that must be read to their end, and then deleted.
     pub dropped: BTreeSet<Name>,
-    /// The steps that must first take the records that wait in their state for their turn: those that are lost, and
-    /// those that move, whose records would otherwise miss another step or pass it twice.
+    /// The steps that must first process the records which they buffer for event-time order. These are the steps whose
+    /// state is lost, and the steps that move, whose buffered records would otherwise skip another step or pass it
+    /// twice.
     pub drained_steps: BTreeSet<Name>,
-    /// The stages whose tasks must run until that is done, and until the dropped topics are empty.
+    /// The stages whose tasks must keep running until `drained_steps` and the `dropped` topics are empty.
     pub draining_stages: BTreeSet<Name>,
 }
 
 impl Layout {
     /// The stage that keeps the state of `step`, and that state's signature.
-    pub fn keeper_of(&self, step: &Name) -> Option<(&Name, &StateSignature)> {
+    pub fn stage_with_state(&self, step: &Name) -> Option<(&Name, &StateSignature)> {
         self.stages.iter().find_map(|(name, stage)| Some((name, stage.state.get(step)?)))
     }
 
@@ -46,10 +51,11 @@ impl Layout {
         self.stages.values().flat_map(StageLayout::repartitions)
     }
 
-    /// Whether the state of a step with the signature `old` is that of one with the signature `new`, in `next`.
+    /// Whether state that was built under the signature `old` is valid under the signature `new` of the layout `next`.
     ///
-    /// It is if they differ only in that a topic whose keys were checked is now repartitioned: each key that got into
-    /// the state was in its murmur2 partition, where a repartition into as many partitions sends it too.
+    /// Equal signatures qualify. So do signatures that differ only in that a topic whose keys were checked is now
+    /// repartitioned: each key that got into the state was in its murmur2 partition, and a repartition into as many
+    /// partitions sends the key there too.
     fn carries_over(&self, old: &StateSignature, new: &StateSignature, next: &Layout) -> bool {
         let checked: Vec<_> =
             self.topics().filter(|topic| self.checks_keys(topic) && next.topics().any(|kept| kept == *topic)).collect();
@@ -71,7 +77,8 @@ impl Layout {
                 && is_alike(&old.partitioned_by, &new.partitioned_by)
     }
 
-    /// Whether its source stops at a misplaced key: it meets another input, or a step keeps state by its events' keys.
+    /// Whether the source of `topic` fails on a key that is in the wrong partition. The source checks that if its stage
+    /// has another input, or has a step that keeps state by the topic's keys.
     fn checks_keys(&self, topic: &Topic) -> bool {
         let (input, placed) = (Input::Topic(topic.clone()), format!("topic {topic}"));
         let checks = |state: &StateSignature| {
@@ -81,9 +88,10 @@ impl Layout {
         stages.any(|stage| stage.inputs.len() > 1 || stage.state.values().any(checks))
     }
 
-    /// The repartition topics that the stage of `step` reads, and the steps of earlier stages that `other` has too.
-    fn place_of<'a>(&'a self, step: &Name, other: &Layout) -> Option<[BTreeSet<&'a Name>; 2]> {
-        let own: BTreeSet<_> = self.stages[self.keeper_of(step)?.0].repartitions().collect();
+    /// Where `step` is in the topology: the repartition topics that its stage reads, and the stateful steps of upstream
+    /// stages that the layout `other` has too.
+    fn position_of<'a>(&'a self, step: &Name, other: &Layout) -> Option<[BTreeSet<&'a Name>; 2]> {
+        let own: BTreeSet<_> = self.stages[self.stage_with_state(step)?.0].repartitions().collect();
         let (mut to_visit, mut earlier) = (Vec::from_iter(own.iter().copied()), BTreeSet::new());
         while let Some(id) = to_visit.pop() {
             for stage in self.writers_of(id).filter(|stage| earlier.insert(*stage)) {
@@ -91,7 +99,7 @@ impl Layout {
             }
         }
         let steps = earlier.into_iter().flat_map(|stage| self.stages[stage].state.keys());
-        Some([own, steps.filter(|step| other.keeper_of(step).is_some()).collect()])
+        Some([own, steps.filter(|step| other.stage_with_state(step).is_some()).collect()])
     }
 
     fn writers_of<'a>(&'a self, id: &'a Name) -> impl Iterator<Item = &'a Name> {
@@ -117,24 +125,29 @@ impl StageLayout {
 }
 
 impl SizedLayout<'_> {
-    /// Sizes `next`. A stage that only repartitions feed keeps the task count that its state already has.
+    /// Computes the partition counts of `next`. A stage that reads only repartition topics keeps the task count that
+    /// its state already has, since another count would lose that state.
     pub fn size_next(self, next: &Layout, partitions_of: impl Fn(&Topic) -> Option<u32>) -> Result<Sizing, Topic> {
         let mut sizing = next.size(partitions_of)?;
         for (name, stage) in next.stages.iter().filter(|(_, stage)| stage.repartitions().count() == stage.inputs.len())
         {
-            let keeper = |(step, signature)| {
-                self.layout.keeper_of(step).filter(|(_, old)| self.layout.carries_over(old, signature, next))
+            let old_stage_of = |(step, signature)| {
+                self.layout.stage_with_state(step).filter(|(_, old)| self.layout.carries_over(old, signature, next))
             };
-            if let Some((old, _)) = stage.state.iter().find_map(keeper) {
+            if let Some((old, _)) = stage.state.iter().find_map(old_stage_of) {
                 sizing.tasks.insert(name.clone(), self.sizing.tasks_of(old));
             }
         }
         Ok(sizing)
     }
 
+    /// What changing from this layout to `next` loses, drops and must drain.
     pub fn diff(self, next: SizedLayout<'_>) -> LayoutDiff {
         let lost: BTreeMap<_, _> =
             self.layout.steps().filter_map(|step| Some((step.clone(), self.loss(step, next)?))).collect();
+
+        // A repartition topic is kept only if its unread records still suit their reader: the same partitions, the same
+        // writers, and no state lost in the reading stage.
         let is_kept = |id: &Name| match (self.layout.reader_of(id), next.layout.reader_of(id)) {
             (Some(old), Some(new)) => {
                 self.sizing.tasks_of(old) == next.sizing.tasks_of(new)
@@ -144,8 +157,11 @@ impl SizedLayout<'_> {
             _ => false,
         };
         let dropped: BTreeSet<_> = self.layout.repartitions().filter(|id| !is_kept(id)).cloned().collect();
+
+        // The old tasks keep running wherever records would otherwise be stranded: in a dropped topic, or in the buffer
+        // of a step that is lost or moves.
         let has_moved =
-            |step: &Name| self.layout.place_of(step, next.layout) != next.layout.place_of(step, self.layout);
+            |step: &Name| self.layout.position_of(step, next.layout) != next.layout.position_of(step, self.layout);
         let drained_steps: BTreeSet<_> =
             self.layout.steps().filter(|step| lost.contains_key(*step) || has_moved(step)).cloned().collect();
         let drains = |stage: &StageLayout| {
@@ -157,9 +173,10 @@ impl SizedLayout<'_> {
         LayoutDiff { lost, dropped, drained_steps, draining_stages }
     }
 
+    /// Why `next` cannot keep the state of `step`, in words for the user. `None` if it can.
     fn loss(self, step: &Name, next: SizedLayout<'_>) -> Option<String> {
-        let (old_stage, old) = self.layout.keeper_of(step)?;
-        let Some((new_stage, new)) = next.layout.keeper_of(step) else { return Some("the step is gone".into()) };
+        let (old_stage, old) = self.layout.stage_with_state(step)?;
+        let Some((new_stage, new)) = next.layout.stage_with_state(step) else { return Some("the step is gone".into()) };
         let tasks = [self.sizing.tasks_of(old_stage), next.sizing.tasks_of(new_stage)].map(|count| count.to_string());
         let windows = [&old.window, &new.window].map(|window| as_written(window));
         let new = if self.layout.carries_over(old, new, next.layout) { old } else { new };
@@ -186,7 +203,7 @@ fn words(text: &str) -> Vec<[&str; 2]> {
     pairs
 }
 
-/// A signature's window, which is frozen in milliseconds, much as a file has it.
+/// Formats a signature's window for a message. A signature has milliseconds, where a file has units such as `5m`.
 fn as_written(window: &str) -> String {
     const UNITS: [(u64, &str); 4] = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];
     let shortened = |word: &str| {

@@ -53,7 +53,7 @@ macro_rules! number_id {
     };
 }
 
-/// Hex in JSON, whose readers would round a large number, and exactly 8 bytes elsewhere.
+/// Serializes an id as hex in JSON, whose readers would round a large number, and as exactly 8 bytes elsewhere.
 mod hex_or_bytes {
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -119,7 +119,7 @@ impl Topic {
     }
 }
 
-/// Tells a topic from an earlier one of the same name.
+/// The log's id for a topic, which distinguishes the topic from a deleted one of the same name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TopicId(pub [u8; 16]);
 

@@ -57,7 +57,8 @@ impl Input {
 }
 
 impl Layout {
-    /// Instances compare these, so the fields of a layout and their order are frozen.
+    /// The layout's digest. Instances of different releases compare digests, so the fields of a layout and their order
+    /// must never change.
     pub fn id(&self) -> LayoutId {
         LayoutId(digest_of(self))
     }

@@ -1,7 +1,8 @@
-//! The words that every other layer shares: ids, layouts, progress and record batches.
+//! The types that every other crate shares: ids, layouts, progress and record batches.
 //!
-//! Nothing here does I/O or reads a clock. What can be serialized is stored or exchanged, and postcard goes by
-//! position: to add, remove or reorder a field is to change a format.
+//! Nothing here reads a clock or uses the network, and only [`encoding::read_to_string`] reads a file. Whatever can be
+//! serialized is stored or exchanged, and postcard encodes fields by position: adding, removing or reordering a field
+//! changes a format.
 
 pub mod batch;
 mod description;

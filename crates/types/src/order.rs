@@ -7,9 +7,9 @@ use super::{Millis, Offset};
 /// A record's place in event-time order. A partition's watermark never goes back, so its own records keep their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct OrderKey {
-    /// The watermark of its source partition when it was read.
+    /// The watermark of the record's source partition when the record was read.
     pub watermark: Millis,
-    /// The rank of its topic's name among the topics that the topology reads.
+    /// The rank of the record's topic, by name, among the topics that the topology reads.
     pub topic: u32,
     pub partition: u32,
     pub offset: Offset,
@@ -19,17 +19,18 @@ impl OrderKey {
     pub const FIRST: Self = Self::first_at(Millis::MIN);
     pub const LAST: Self = Self::last_at(Millis::MAX);
 
-    /// The `topic` of what a step emits by itself, such as a window's result. It follows the events of its time.
+    /// The `topic` of records that a step emits by itself, such as a window's result. They sort after the input records
+    /// with the same watermark.
     pub const RESULTS: u32 = u32::MAX - 1;
     /// The `topic` of the changes of computed rows, which must stay in the order in which their task made them.
     pub const CHANGES: u32 = u32::MAX - 2;
 
-    /// No record with this watermark comes before it.
+    /// A lower bound for the keys of all records with this watermark.
     pub const fn first_at(watermark: Millis) -> Self {
         Self { watermark, topic: 0, partition: 0, offset: Offset(i64::MIN) }
     }
 
-    /// Every record with this watermark comes before it.
+    /// An upper bound for the keys of all records with this watermark.
     pub const fn last_at(watermark: Millis) -> Self {
         Self { watermark, topic: u32::MAX, partition: u32::MAX, offset: Offset(i64::MAX) }
     }

@@ -1,30 +1,31 @@
-//! How far a topology has read one partition, and what time it had reached there.
+//! How far a topology has read one partition, and the watermarks that it had reached there.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Millis, Name, Offset, OrderKey, Timestamps, TopicId, Watermark};
 
-/// Committed with the output and state that it led to.
+/// A checkpoint of one input partition. It plays the part of a consumer's committed offset, and is committed in the
+/// same transaction as the output and state that the input produced.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     /// The topic that `next` is an offset of.
     pub topic_id: TopicId,
     /// The first offset that has not been processed.
     pub next: Offset,
-    /// Of a source: the highest event time read, if any.
+    /// For a source: the partition's watermark, once it has one.
     pub watermark: Option<Millis>,
-    /// Of a repartition topic: the last watermark that each upstream task sent, by port and then by task.
+    /// For a repartition topic: the last watermark that each upstream task sent, by port and then by task.
     pub upstream: Vec<Vec<Watermark>>,
-    /// Of a task's first input: the watermarks of its steps, which idleness may have moved past their inputs'.
+    /// For a task's first input: the watermarks of the task's steps, which can be ahead of the inputs' after idleness.
     pub steps: Vec<(Name, Millis)>,
-    /// Of a repartition topic: the upstream tasks that have loaded their inputs, each with its port, in order.
+    /// For a repartition topic: the upstream tasks that have loaded their inputs, each with its port, in order.
     pub loaded: Vec<(u8, u32)>,
-    /// Of a table's topic: a digest of the state that its rows went into.
+    /// For a table's topic: a digest of the state that the rows went into.
     pub table: Option<u64>,
-    /// By the id of a repartition topic on the way to a step that depends on order: the lowest key that the task's
-    /// steps still hold back from it.
+    /// For each repartition topic that leads to a step which depends on order: the lowest key that the task's steps
+    /// still buffer, and so have not written to that topic.
     pub held: Vec<(Name, OrderKey)>,
-    /// By step: how many records that the task has read still wait for their turn.
+    /// For each step: how many records the task has read that are still buffered for event-time order.
     pub waiting: Vec<(Name, u64)>,
     pub timestamps: Timestamps,
 }

@@ -165,8 +165,8 @@ impl InternalTopics {
         Topic::new(format!("first:{topic}"))
     }
 
-    /// Kafka takes `.` and `_` for the same, so a topology with `_` in its name also states that name's length.
-    /// That keeps `a_b` + `c` apart from `a` + `b_c`.
+    /// Kafka treats `.` and `_` in topic names as the same, so a topology with `_` in its name also states that name's
+    /// length. That keeps `a_b` + `c` apart from `a` + `b_c`.
     fn of_step(&self, topology: &Name, id: &Name, role: &str) -> Topic {
         let plain = format!("{}.{topology}.{id}.{role}", self.app);
         match topology.as_str() {

@@ -1,14 +1,14 @@
-//! Event time as a step sees it, and how the watermarks of several inputs become one.
+//! Watermarks, and how those of several inputs merge into one.
 
 use serde::{Deserialize, Serialize};
 
 use super::Millis;
 
-/// How far event time has come in a partition, a task or a step.
+/// How far event time has advanced in a partition, a task or a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Watermark {
     pub time: Millis,
-    /// An idle watermark holds no other back, except to `pending`.
+    /// An idle input does not hold the merged watermark back, except to `pending`.
     pub idle: bool,
     /// No result that an idle step has yet to emit is earlier than this.
     pub pending: Millis,
@@ -17,12 +17,12 @@ pub struct Watermark {
 impl Watermark {
     /// Before the first record.
     pub const START: Self = Self::new(Millis::MIN, false);
-    /// Of something that will never give a record, and so makes no difference to a merge.
+    /// The watermark of an input that will never have a record, and so makes no difference to a merge.
     pub const ABSENT: Self = Self::new(Millis::MIN, true);
     /// After the last record of an input that has an end, as a test's does.
     pub const END: Self = Self::new(Millis::MAX, false);
 
-    /// With no result pending.
+    /// A watermark with no result pending.
     pub const fn new(time: Millis, idle: bool) -> Self {
         Self { time, idle, pending: Millis::MAX }
     }
@@ -38,17 +38,17 @@ impl Watermark {
         Self { time, idle: self.idle && other.idle, pending: self.pending.min(other.pending) }
     }
 
-    /// What a step may go by once all its watermarks are merged: no time that would make a pending result late.
+    /// Caps a merged watermark at `pending`, so that a result which an idle upstream step has yet to emit is not late.
     pub fn limited(self) -> Self {
         Self { time: self.time.min(self.pending), ..self }
     }
 
-    /// The time to which it holds other watermarks back, if it does.
+    /// The time beyond which a merge with this watermark cannot advance, if there is one.
     pub fn holds_to(self) -> Option<Millis> {
         if self.idle { Some(self.pending).filter(|time| *time != Millis::MAX) } else { Some(self.time) }
     }
 
-    /// Follows `other`, but never back in time.
+    /// Takes the value of `other`, except that the time never goes back.
     pub fn follow(&mut self, other: Self) {
         *self = Self { time: self.time.max(other.time), ..other };
     }

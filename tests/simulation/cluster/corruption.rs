@@ -17,7 +17,7 @@ fn changelog(task: &str) -> Partition {
 
 impl World {
     fn corrupted(&self) -> Vec<&str> {
-        self.story.iter().filter_map(|line| line.split_once(" is corrupted")?.0.rsplit(' ').next()).collect()
+        self.trace.iter().filter_map(|line| line.split_once(" is corrupted")?.0.rsplit(' ').next()).collect()
     }
 
     /// The state of [`TASK`] on a host that is not running.
@@ -97,7 +97,7 @@ fn f3_state_that_is_ahead_of_its_changelog_is_rebuilt() {
         world.start_all(&["a"]).await;
         world.assert_exact("t").await;
         assert_eq!(world.corrupted(), [TASK]);
-        assert!(world.has_told("its state is at offset 1000"));
+        assert!(world.has_logged("its state is at offset 1000"));
     });
 }
 
@@ -116,7 +116,7 @@ fn f3_an_unreadable_value_restarts_only_its_own_task() {
         let generation = world.generation();
         world.assert_exact("t").await;
         assert_eq!((world.corrupted(), world.generation()), (vec![TASK], generation));
-        assert!(!world.has_told("failed"));
+        assert!(!world.has_logged("failed"));
         let (reads, restored) = (world.reads("a"), |task| world.copy("a", task).restored);
         assert_eq!((reads["t/in/0"], reads["t/in/1"], restored("t/count/1")), (5, 5, 0));
         assert_eq!(restored(TASK), offset.0 as u64);
@@ -168,7 +168,7 @@ fn f3_a_disk_that_missed_a_reset_is_rebuilt() {
         world.feed("t", 10).await;
         world.settle().await;
         assert_eq!((world.corrupted(), world.flaw("t", 1).await), (vec![&*task], None));
-        assert!(world.has_told("its state is from an earlier topic"));
+        assert!(world.has_logged("its state is from an earlier topic"));
     });
 }
 
@@ -184,7 +184,7 @@ fn f3_state_that_has_not_followed_for_longer_than_tombstones_are_kept_is_rebuilt
             world.pass_hours(hours).await;
             world.link("b").mend();
             world.assert_exact("t").await;
-            assert_eq!((world.corrupted().len(), world.has_told("has not followed")), (rebuilt, rebuilt > 0));
+            assert_eq!((world.corrupted().len(), world.has_logged("has not followed")), (rebuilt, rebuilt > 0));
             assert_eq!(world.states("b", "t"), [TaskState::Running; 2]);
         });
     }

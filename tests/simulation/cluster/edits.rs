@@ -203,7 +203,7 @@ fn e9_the_leader_too_refuses_a_layout_that_would_lose_state() {
         assert_eq!(world.latest("t-sums").await["all"], 30);
 
         world.give("b", &[&PLAIN.file()]);
-        world.until("the switch", |world| world.has_told("deleted the state of `sum` in `t`")).await;
+        world.until("the switch", |world| world.has_logged("deleted the state of `sum` in `t`")).await;
     });
 }
 
@@ -348,7 +348,7 @@ fn a_failed_task_stops_at_its_record_until_that_is_skipped() {
         world.append("t-in", vec![(0, "{".into())]).await;
         world.feed("t", 20).await;
         world.settle().await;
-        assert!(world.has_told("task t/in/0 failed: topic `t-in` partition 0 offset 10"));
+        assert!(world.has_logged("task t/in/0 failed: topic `t-in` partition 0 offset 10"));
         assert_eq!(world.copied("t").await, 30);
 
         assert!(world.ask("a", "t", Action::Restart).await);

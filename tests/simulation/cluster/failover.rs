@@ -39,7 +39,7 @@ impl World {
     async fn write(&self, topic: &str, index: u32, mut records: BatchWriter) {
         let partition = Partition::new(&Topic::new(topic), index);
         let batches = Vec::from_iter(records.finish().into_iter().map(|batch| (partition.clone(), batch)));
-        let mut writer = self.log.writer("feeder", PATIENCE).await.unwrap();
+        let mut writer = self.log.writer("feeder", STEP_TIMEOUT).await.unwrap();
         writer.append(&batches).await.unwrap();
         writer.commit(None).await.unwrap();
     }
@@ -192,7 +192,7 @@ fn a5_a_standby_is_promoted_in_place_as_soon_as_the_session_ends() {
         assert_eq!((active.role, active.state), (TaskRole::Active, TaskState::Running));
         assert_eq!(active.restored, standby.restored, "it was opened again");
         world.assert_exact("t").await;
-        assert!(!world.has_told("corrupted"));
+        assert!(!world.has_logged("corrupted"));
     });
 }
 
@@ -358,11 +358,11 @@ fn the_leader_tells_when_the_groups_messages_outgrow_their_record() {
     simulate(1, async |world| {
         world.run_on(&["a"]).await;
         let (group, client_id) = ("app".into(), "large".into());
-        let config = MemberConfig { group, client_id, instance_id: None, session_timeout: PATIENCE };
+        let config = MemberConfig { group, client_id, instance_id: None, session_timeout: STEP_TIMEOUT };
         let mut member = world.log.clone().member(config);
         member.join(vec![u8::MAX; 1 << 20].into()).await.unwrap();
         world.until("the trouble", |world| !world.status("a").troubles.is_empty()).await;
-        assert!(world.has_told("cannot fit the group's messages in 1 MiB: those of 2 members take about"));
+        assert!(world.has_logged("cannot fit the group's messages in 1 MiB: those of 2 members take about"));
         member.leave().await.unwrap();
         world.until("its end", |world| world.status("a").troubles.is_empty()).await;
     });
@@ -374,7 +374,7 @@ fn the_leader_ends_the_open_transaction_of_a_process_that_has_gone() {
         world.run_on(&["a", "b"]).await;
         let config = world.node("b").config.clone();
         world.crash("b");
-        let mut left_open = world.log.writer(&config.writer_id(config.seat(0)), PATIENCE).await.unwrap();
+        let mut left_open = world.log.writer(&config.writer_id(config.seat(0)), STEP_TIMEOUT).await.unwrap();
         let mut batch = BatchWriter::new(Compression::None, 1 << 20);
         batch.push(world.clock.now(), None, Some(br#"{"n": 1}"#), WireHeaders::default()).unwrap();
         left_open.append(&[(Partition::new(&Topic::new("t-copy"), 1), batch.finish().remove(0))]).await.unwrap();
@@ -386,7 +386,7 @@ fn the_leader_ends_the_open_transaction_of_a_process_that_has_gone() {
 }
 
 #[test]
-fn a7_a_silent_standby_runs_an_orphan_and_is_demoted_with_its_store_open() {
+fn a7_a_standby_of_unknown_lag_runs_an_orphan_and_is_demoted_with_its_store_open() {
     simulate(1, async |world| {
         world.settings.standbys = 1;
         world.run_on(&["a"]).await;

@@ -25,20 +25,20 @@ fn f1_a_fenced_worker_drops_its_tasks_and_rejoins() {
     for millis in 0..10 {
         simulate(millis, async |world| {
             assert_eq!(stall_beyond_the_session(world, Duration::from_millis(millis)).await, None);
-            assert!(world.has_told("b: worker 0 dropped its 2 tasks and rejoins"));
+            assert!(world.has_logged("b: worker 0 dropped its 2 tasks and rejoins"));
             assert_eq!(world.states("b", "t"), [TaskState::Running; 2]);
         });
     }
 }
 
 #[test]
-fn a1_a_member_whose_report_the_leader_cannot_read_gives_up_its_tasks_and_says_why() {
+fn a1_a_member_whose_subscription_the_leader_cannot_read_gives_up_its_tasks_and_says_why() {
     simulate(1, async |world| {
         world.run_on(&["a", "b"]).await;
         world.link("b").is_newer.store(true, std::sync::atomic::Ordering::Relaxed);
         world.node("b").board.update(anabranch_runtime::Board::call_round);
         world.until("the takeover", |world| world.states("a", "t") == [TaskState::Running; 4]).await;
-        assert!(world.has_told("dropped its 2 tasks") && world.has_told("if it runs an older release, upgrade it"));
+        assert!(world.has_logged("dropped its 2 tasks") && world.has_logged("if it runs an older release, upgrade it"));
         world.feed("t", 20).await;
         world.link("b").is_newer.store(false, std::sync::atomic::Ordering::Relaxed);
         world.until("its return", |world| world.states("b", "t") == [TaskState::Running; 2]).await;
@@ -68,7 +68,7 @@ fn f1_a_fence_refused_during_a_rebalance_is_no_migration() {
             world.tick().await;
         }
         world.assert_exact("t").await;
-        assert!(world.network.0.lock().refused_fences > 0 && !world.has_told("dropped its"));
+        assert!(world.network.0.lock().refused_fences > 0 && !world.has_logged("dropped its"));
     });
 }
 
@@ -87,7 +87,7 @@ fn f1_a_static_member_that_missed_a_round_drops_its_tasks() {
         world.link("b").joins[0].open();
         world.assert_exact("t").await;
         assert!(
-            world.has_told("b: worker 0 dropped its 2 tasks and rejoins, with nothing lost: it missed a rebalance")
+            world.has_logged("b: worker 0 dropped its 2 tasks and rejoins, with nothing lost: it missed a rebalance")
         );
     });
 }
@@ -134,7 +134,7 @@ fn f4_an_output_that_is_deleted_stops_only_its_own_tasks_which_make_it_again() {
         world.log.delete_topics(&[(Topic::new("u-copy"), id)]).await.unwrap();
         world.feed("u", 20).await;
         world.assert_exact("t").await;
-        assert!(world.has_told("task u/in/0 failed") && !world.has_told("task t/"));
+        assert!(world.has_logged("task u/in/0 failed") && !world.has_logged("task t/"));
         world.until("a retry", |world| world.state("a", "u") == Some(TopologyState::Running)).await;
         world.settle().await;
         assert_eq!(world.copied("u").await, 20);
@@ -193,7 +193,7 @@ fn f5_a_commit_with_an_unknown_or_failed_outcome_takes_effect_once() {
                 world.assert_exact("t").await;
                 assert!(world.link("b").commit_faults.lock().is_empty());
             }
-            assert_eq!(world.has_told("dropped its"), !matches!(fault, CommitFault::Failed));
+            assert_eq!(world.has_logged("dropped its"), !matches!(fault, CommitFault::Failed));
         });
     }
 }
@@ -240,7 +240,7 @@ fn f6_a_topic_that_was_made_anew_is_reported() {
         let id = world.node("a").directory.describe(vec![Topic::new("t-in")]).await.unwrap()[0].id;
         world.log.delete_topics(&[(Topic::new("t-in"), id)]).await.unwrap();
         world.feed("t", 100).await;
-        world.until("the report", |world| world.has_told("topic `t-in` was deleted and made again")).await;
+        world.until("the report", |world| world.has_logged("topic `t-in` was deleted and made again")).await;
         world.settle().await;
         assert_eq!((world.state("a", "t"), world.copied("t").await), (Some(TopologyState::Failed), 20));
     });
@@ -254,7 +254,7 @@ fn f6_input_that_expired_unread_is_reported_until_it_is_skipped() {
         world.feed("t", 20).await;
         world.log.trim(&[(Partition::new(&Topic::new("t-in"), 0), Offset(15))]).await.unwrap();
         world.start_all(&["a"]).await;
-        assert!(world.has_told("now starts at offset 15, and the records from offset 10 were deleted unread"));
+        assert!(world.has_logged("now starts at offset 15, and the records from offset 10 were deleted unread"));
         assert_eq!(world.copied("t").await, 30);
         assert!(world.ask("a", "t", Action::Skip).await);
         world.settle().await;

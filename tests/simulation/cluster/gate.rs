@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 
-/// While it is closed, it has whatever is waiting to go on.
+/// While it is closed, it holds the wakers of the futures that wait for it.
 #[derive(Default)]
 pub struct Gate(Mutex<Option<Vec<Waker>>>);
 

@@ -1,7 +1,7 @@
 //! Real workers and members on one thread, with a paused clock, a log in memory, and faults between the two.
 //!
 //! A seed decides everything, so a failure can be replayed. The safety rules are checked after every tick of every
-//! scenario, and a failing one prints what each instance told.
+//! scenario, and a failing one prints each instance's events.
 
 mod corruption;
 mod edits;
@@ -36,7 +36,7 @@ const TICK: Duration = Duration::from_millis(25);
 const SESSION_TIMEOUT: Duration = Duration::from_secs(2);
 const PARK_TIMEOUT: Duration = Duration::from_secs(5);
 /// No scenario needs anything like this long for one step.
-const PATIENCE: Duration = Duration::from_secs(60);
+const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct World {
     seed: u64,
@@ -51,7 +51,7 @@ struct World {
     produced: BTreeMap<String, u64>,
     /// For each topic, the time and the first number of each write.
     writes: BTreeMap<String, Vec<(Millis, u64)>>,
-    story: Vec<String>,
+    trace: Vec<String>,
     began: Instant,
     boots: u64,
 }
@@ -96,7 +96,7 @@ fn simulate<T>(seed: u64, scenario: impl AsyncFnOnce(&mut World) -> T) -> T {
             session_timeout: SESSION_TIMEOUT,
             produced: BTreeMap::new(),
             writes: BTreeMap::new(),
-            story: Vec::new(),
+            trace: Vec::new(),
             began,
             boots: 0,
         };
@@ -105,8 +105,8 @@ fn simulate<T>(seed: u64, scenario: impl AsyncFnOnce(&mut World) -> T) -> T {
 }
 
 impl World {
-    fn tell(&mut self, line: impl std::fmt::Display) {
-        self.story.push(format!("{:>8.3} {line}", self.began.elapsed().as_secs_f64()));
+    fn record(&mut self, line: impl std::fmt::Display) {
+        self.trace.push(format!("{:>8.3} {line}", self.began.elapsed().as_secs_f64()));
     }
 
     fn host(&mut self, name: &'static str) -> &mut Host {
@@ -128,7 +128,7 @@ impl World {
     }
 
     async fn start(&mut self, name: &'static str) {
-        self.tell(format_args!("start {name}"));
+        self.record(format_args!("start {name}"));
         self.boots += 1;
         let Settings { workers, standbys, max_warmups, is_static } = self.settings;
         let config = Config {
@@ -168,20 +168,20 @@ impl World {
 
     fn crash(&mut self, name: &'static str) {
         self.listen();
-        self.tell(format_args!("crash {name}"));
+        self.record(format_args!("crash {name}"));
         self.host(name).running = None;
     }
 
     async fn stop(&mut self, name: &'static str) {
         self.listen();
-        self.tell(format_args!("stop {name}"));
+        self.record(format_args!("stop {name}"));
         let process = self.host(name).running.take().unwrap();
         process.runtime.stop().await;
     }
 
     /// The host comes back as a new process.
     fn lose_disk(&mut self, name: &'static str) {
-        self.tell(format_args!("{name} loses its disk"));
+        self.record(format_args!("{name} loses its disk"));
         let host = self.host(name);
         (host.store, host.process) = (Store::in_memory(), ProcessId(host.process.0 + 100));
     }
@@ -189,7 +189,7 @@ impl World {
     /// Saves these files on a host, all at once.
     fn give(&mut self, name: &'static str, files: &[&Topology]) {
         for file in files {
-            self.tell(format_args!("give {name} {file:?}, layout {}", file.plan().layout_id()));
+            self.record(format_args!("give {name} {file:?}, layout {}", file.plan().layout_id()));
             self.host(name).files.insert(file.plan().name().clone(), Topology::clone(file));
         }
         if let Some(process) = &self.host(name).running {
@@ -205,7 +205,7 @@ impl World {
     }
 
     fn take(&mut self, name: &'static str, topology: &str) {
-        self.tell(format_args!("take {topology} from {name}"));
+        self.record(format_args!("take {topology} from {name}"));
         let host = self.host(name);
         host.files.remove(topology);
         host.running
@@ -226,7 +226,7 @@ impl World {
         topology: &str,
         action: Action,
     ) -> tokio::sync::oneshot::Receiver<bool> {
-        self.tell(format_args!("ask {name} to {action:?} {topology}"));
+        self.record(format_args!("ask {name} to {action:?} {topology}"));
         let ((reply, answer), topology) = (tokio::sync::oneshot::channel(), Name::new(topology));
         let process = self.host(name).running.as_mut().unwrap();
         let node = process.runtime.node.clone();
@@ -250,7 +250,7 @@ impl World {
     }
 
     async fn until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) {
-        let end = Instant::now() + PATIENCE;
+        let end = Instant::now() + STEP_TIMEOUT;
         while !condition(self) {
             assert!(Instant::now() < end, "gave up waiting for {what}");
             self.tick().await;
@@ -263,16 +263,16 @@ impl World {
             let generation = world.generation();
             let is_idle = |node: &Arc<Node>| {
                 let board = node.board.lock();
-                board.is_calm() && board.is_quiet() && board.status().generation == generation
+                board.is_group_stable() && board.are_tasks_idle() && board.status().generation == generation
             };
             world.running().iter().all(|name| is_idle(world.node(name)))
         };
-        let mut calm_ticks = 0;
-        let end = Instant::now() + PATIENCE;
-        while calm_ticks < 6 {
+        let mut idle_ticks = 0;
+        let end = Instant::now() + STEP_TIMEOUT;
+        while idle_ticks < 6 {
             assert!(Instant::now() < end, "the group does not settle");
             self.tick().await;
-            calm_ticks = if is_settled(self) { calm_ticks + 1 } else { 0 };
+            idle_ticks = if is_settled(self) { idle_ticks + 1 } else { 0 };
         }
     }
 
@@ -286,7 +286,7 @@ impl World {
                 ended.unwrap();
             }
         }
-        heard.into_iter().for_each(|line| self.tell(line));
+        heard.into_iter().for_each(|line| self.record(line));
     }
 
     /// Members of one generation can all commit, so among them a task has one owner and a topology one layout.
@@ -294,12 +294,12 @@ impl World {
         let (mut owned, mut layouts) = (BTreeSet::new(), BTreeMap::new());
         for name in self.running() {
             let mut here = BTreeSet::new();
-            for (generation, grant, is_active) in self.node(name).board.lock().open_tasks() {
-                assert!(here.insert((grant.id.clone(), grant.layout)), "{name} holds {} twice", grant.id);
+            for (generation, assigned, is_active) in self.node(name).board.lock().open_tasks() {
+                assert!(here.insert((assigned.id.clone(), assigned.layout)), "{name} holds {} twice", assigned.id);
                 if is_active {
-                    assert!(owned.insert((generation, grant.id.clone())), "{} has two owners", grant.id);
-                    let layout = layouts.entry((generation, grant.id.topology.clone())).or_insert(grant.layout);
-                    assert_eq!(*layout, grant.layout, "`{}` runs two layouts", grant.id.topology);
+                    assert!(owned.insert((generation, assigned.id.clone())), "{} has two owners", assigned.id);
+                    let layout = layouts.entry((generation, assigned.id.topology.clone())).or_insert(assigned.layout);
+                    assert_eq!(*layout, assigned.layout, "`{}` runs two layouts", assigned.id.topology);
                 }
             }
         }
@@ -327,15 +327,15 @@ impl World {
         self.tasks(name, topology).into_iter().map(|(_, state)| state).collect()
     }
 
-    fn has_told(&self, text: &str) -> bool {
-        self.story.iter().any(|line| line.contains(text))
+    fn has_logged(&self, text: &str) -> bool {
+        self.trace.iter().any(|line| line.contains(text))
     }
 }
 
 impl Drop for World {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!("{}", self.story.join("\n"));
+            println!("{}", self.trace.join("\n"));
             for name in self.running() {
                 let status = self.status(name);
                 println!("{name}: generation {}, troubles {:?}", status.generation, status.troubles);

@@ -83,7 +83,7 @@ impl World {
         self.start(host).await;
     }
 
-    /// A tombstone moves a source's clock and nothing else. A table's clock is waited out.
+    /// A tombstone moves a source's watermark and nothing else. A table's watermark is waited out.
     async fn close_windows(&mut self, topology: &Topology, inputs: &Inputs) {
         let (plan, end) = (topology.plan(), InputRecord { time: Some(END), ..InputRecord::default() });
         let (tables, sources): (Vec<_>, Vec<_>) = plan.sources().iter().partition(|source| source.is_table);

@@ -13,13 +13,13 @@ async fn pair(world: &mut World) -> Topology {
 }
 
 #[test]
-fn p1_a_report_names_each_layout_that_the_instance_knows() {
+fn p1_a_subscription_names_each_layout_that_the_instance_knows() {
     simulate(1, async |world| {
         let (t, u) = (pair(world).await, pipeline("u").file());
         world.give("a", &[&t, &u]);
         world.settle().await;
-        let report = world.node("a").board.lock().report(0, BTreeSet::new);
-        assert_eq!(report.process.unwrap().known, [t.plan().layout_id(), u.plan().layout_id()].into());
+        let subscription = world.node("a").board.lock().subscription(0, BTreeSet::new);
+        assert_eq!(subscription.process.unwrap().known, [t.plan().layout_id(), u.plan().layout_id()].into());
     });
 }
 
@@ -60,7 +60,7 @@ fn p4_a_definition_starts_its_parked_tasks_without_a_rebalance() {
         world.pass(PARK_TIMEOUT * 2).await;
         assert_eq!(world.states("b", "t"), [Running; 2]);
         assert_eq!((world.generation(), world.status("b").rebalances_requested), (generation, 0));
-        assert!(world.has_told("b: unparked 2 tasks of `t` without a rebalance"));
+        assert!(world.has_logged("b: unparked 2 tasks of `t` without a rebalance"));
         world.assert_exact("t").await;
     });
 }

@@ -86,7 +86,7 @@ impl World {
     }
 
     pub async fn append_batches(&self, batches: &[(Partition, Batch)]) {
-        let mut writer = self.log.writer("feeder", super::PATIENCE).await.unwrap();
+        let mut writer = self.log.writer("feeder", super::STEP_TIMEOUT).await.unwrap();
         writer.append(batches).await.unwrap();
         writer.commit(None).await.unwrap();
     }

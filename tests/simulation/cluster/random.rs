@@ -35,14 +35,14 @@ fn random_schedules_converge_with_exact_output() {
 }
 
 #[test]
-fn a_seed_replays_the_same_story() {
-    let story = || {
+fn a_seed_replays_the_same_trace() {
+    let trace = || {
         simulate(7, async |world| {
             run(world).await;
-            world.story.clone()
+            world.trace.clone()
         })
     };
-    assert_eq!(story(), story());
+    assert_eq!(trace(), trace());
 }
 
 async fn run(world: &mut World) {
@@ -94,11 +94,11 @@ impl Schedule {
             11 => world.crash(host),
             12 => world.stop(host).await,
             13..=15 if world.link(host).is_cut() => {
-                world.tell(format_args!("mend {host}"));
+                world.record(format_args!("mend {host}"));
                 world.link(host).mend();
             }
             13 | 14 => {
-                world.tell(format_args!("cut {host}"));
+                world.record(format_args!("cut {host}"));
                 world.link(host).cut();
             }
             15 | 16 => {
@@ -124,7 +124,7 @@ impl Schedule {
             }
             21 => {
                 let worker = random.usize(0..2);
-                world.tell(format_args!("worker {worker} of {host} is stuck"));
+                world.record(format_args!("worker {worker} of {host} is stuck"));
                 world.link(host).workers[worker].close();
                 sleep(Duration::from_secs(*random.choice(&[1, 1, 1, 36]).unwrap())).await;
                 for _ in 0..random.u8(0..20) {

@@ -10,7 +10,7 @@ const SEEDS: u64 = 60;
 const EVENTS: u64 = 14;
 const MAX_TICKS: usize = 300;
 
-struct Run {
+struct RandomRun {
     seed: u64,
     random: fastrand::Rng,
     cluster: Cluster,
@@ -22,8 +22,8 @@ struct Run {
 fn random_groups_keep_the_refiners_invariants_and_converge() {
     for seed in 0..SEEDS {
         let random = fastrand::Rng::with_seed(seed);
-        let mut run = Run { seed, random, cluster: cluster(&[2, 1]), layouts: Vec::new(), standbys: 0 };
-        run.cluster.facts.warming = Warming { max_warmups: 2, acceptable_lag: ACCEPTABLE_LAG };
+        let mut run = RandomRun { seed, random, cluster: cluster(&[2, 1]), layouts: Vec::new(), standbys: 0 };
+        run.cluster.inputs.warming = Warming { max_warmups: 2, acceptable_lag: ACCEPTABLE_LAG };
         for event in 0..EVENTS {
             run.disturb(event);
             if run.random.u8(0..3) == 0 {
@@ -39,9 +39,11 @@ fn random_groups_keep_the_refiners_invariants_and_converge() {
     }
 }
 
-impl Run {
+impl RandomRun {
     fn processes(&self) -> Vec<u64> {
-        BTreeSet::from_iter(self.cluster.reports.iter().map(|report| report.seat.process.0)).into_iter().collect()
+        BTreeSet::from_iter(self.cluster.subscriptions.iter().map(|subscription| subscription.seat.process.0))
+            .into_iter()
+            .collect()
     }
 
     fn disturb(&mut self, event: u64) {
@@ -52,20 +54,26 @@ impl Run {
             0 | 1 => cluster.start(10 + event, random.u16(1..4)),
             2 if processes.len() > 1 => cluster.stop(process),
             2 | 3 => {
-                let members = cluster.reports.iter().filter(|report| report.seat.process.0 == process);
+                let members =
+                    cluster.subscriptions.iter().filter(|subscription| subscription.seat.process.0 == process);
                 let has_disk = random.bool();
-                let stored = members.flat_map(|report| report.held.keys().copied()).filter(|_| has_disk).collect();
+                let stored =
+                    members.flat_map(|subscription| subscription.held.keys().copied()).filter(|_| has_disk).collect();
                 cluster.stop(process);
                 cluster.start(process, random.u16(1..4));
                 cluster.process(process).stored = stored;
             }
             4 => self.standbys = random.u32(0..3),
-            5 => cluster.facts.warming.max_warmups = random.usize(0..4),
-            6 => cluster.reports.iter_mut().filter(|_| random.bool()).for_each(|report| report.discount_if_stale(9)),
+            5 => cluster.inputs.warming.max_warmups = random.usize(0..4),
+            6 => cluster
+                .subscriptions
+                .iter_mut()
+                .filter(|_| random.bool())
+                .for_each(|subscription| subscription.discount_if_stale(9)),
             7 => {
                 let mut entry = cluster.entry(random.choice(&self.layouts).unwrap().topology.as_str()).clone();
-                for place in entry.target.iter_mut().flatten().flatten() {
-                    *place = Place::at(random.choice(&cluster.reports).unwrap().seat);
+                for placement in entry.target.iter_mut().flatten().flatten() {
+                    *placement = Place::at(random.choice(&cluster.subscriptions).unwrap().seat);
                 }
                 cluster.catalog.apply(Change::Topology(Arc::new(entry)));
             }
@@ -74,7 +82,7 @@ impl Run {
                 if event % 3 == 2 {
                     layout.stages.values_mut().for_each(|stage| stage.state.clear());
                 }
-                cluster.facts.partitions.insert(Topic::new(layout.topology.as_str()), random.u32(1..7));
+                cluster.inputs.partitions.insert(Topic::new(layout.topology.as_str()), random.u32(1..7));
                 self.layouts.push(layout);
             }
         }
@@ -85,17 +93,22 @@ impl Run {
 
     /// One checked round. Members are then slow to restore and to let go. Returns whether one of them will rejoin.
     fn round(&mut self) -> bool {
-        let (before, mut shuffled) = (self.cluster.reports.clone(), self.cluster.clone());
+        let (before, mut shuffled) = (self.cluster.subscriptions.clone(), self.cluster.clone());
         let earlier = self.cluster.catalog.clone();
-        self.random.shuffle(&mut shuffled.reports);
+        self.random.shuffle(&mut shuffled.subscriptions);
         let again = self.cluster.round();
         shuffled.round();
-        assert_eq!(by_seat(&self.cluster), by_seat(&shuffled), "seed {}: the order of reports matters", self.seed);
+        assert_eq!(
+            by_seat(&self.cluster),
+            by_seat(&shuffled),
+            "seed {}: the order of subscriptions matters",
+            self.seed
+        );
         self.check(&before, &earlier);
 
         let mut released = Vec::new();
-        for (old, report) in before.iter().zip(&mut self.cluster.reports) {
-            for (task, hold) in &mut report.held {
+        for (old, subscription) in before.iter().zip(&mut self.cluster.subscriptions) {
+            for (task, hold) in &mut subscription.held {
                 match (old.held.get(task), *hold) {
                     (None, Hold::Running) => *hold = Hold::Starting(None),
                     (Some(Hold::Starting(lag)), Hold::Running) => *hold = Hold::Starting(*lag),
@@ -103,16 +116,20 @@ impl Run {
                 }
             }
             for (task, hold) in &old.held {
-                if hold.is_active() && !report.held.get(task).is_some_and(|now| now.is_active()) && self.random.bool() {
-                    report.held.insert(*task, Hold::Releasing);
+                if hold.is_active()
+                    && !subscription.held.get(task).is_some_and(|now| now.is_active())
+                    && self.random.bool()
+                {
+                    subscription.held.insert(*task, Hold::Releasing);
                 }
-                released.push((report.seat.process.0, *task));
+                released.push((subscription.seat.process.0, *task));
             }
         }
         released.into_iter().for_each(|(process, task)| self.cluster.process(process).stored.extend([task]));
         for process in self.processes() {
-            let members = self.cluster.reports.iter().filter(|report| report.seat.process.0 == process);
-            let held: BTreeSet<_> = members.flat_map(|report| report.held.keys().copied()).collect();
+            let members =
+                self.cluster.subscriptions.iter().filter(|subscription| subscription.seat.process.0 == process);
+            let held: BTreeSet<_> = members.flat_map(|subscription| subscription.held.keys().copied()).collect();
             self.cluster.process(process).stored.retain(|task| !held.contains(task));
         }
         again
@@ -121,8 +138,8 @@ impl Run {
     /// Returns whether a copy that the leader waits for has caught up.
     fn make_progress(&mut self) -> bool {
         let mut has_warmed_up = false;
-        for (report, assignment) in self.cluster.reports.iter_mut().zip(&self.cluster.assignments) {
-            for (task, hold) in report.held.iter_mut().filter(|_| self.random.bool()) {
+        for (subscription, assignment) in self.cluster.subscriptions.iter_mut().zip(&self.cluster.assignments) {
+            for (task, hold) in subscription.held.iter_mut().filter(|_| self.random.bool()) {
                 match hold {
                     Hold::Starting(WARM) => *hold = Hold::Running,
                     Hold::Starting(lag) | Hold::Standby(lag) | Hold::Warmup(lag) => *lag = lag.and(WARM).or(BEHIND),
@@ -147,9 +164,9 @@ impl Run {
             }
         }
         let (mut target, copies) = (BTreeSet::new(), (self.standbys as usize).min(self.processes().len() - 1));
-        for (task, place, is_stateful) in self.places() {
-            assert_eq!(place.standbys.len(), if is_stateful { copies } else { 0 }, "seed {}", self.seed);
-            target.extend(place.seats().map(|seat| (task, seat, seat == place.active)));
+        for (task, placement, is_stateful) in self.places() {
+            assert_eq!(placement.standbys.len(), if is_stateful { copies } else { 0 }, "seed {}", self.seed);
+            target.extend(placement.worker_ids().map(|seat| (task, seat, seat == placement.active)));
         }
         let granted = grants(&self.cluster).map(|(task, seat, role)| (task, seat, role == Role::Active));
         assert_eq!(BTreeSet::from_iter(granted), target, "seed {}: it came to rest short of the target", self.seed);
@@ -158,38 +175,52 @@ impl Run {
     fn places(&self) -> impl Iterator<Item = (TaskKey, &Place, bool)> {
         self.layouts.iter().flat_map(|layout| {
             let is_stateful = layout.stages.values().any(|stage| !stage.state.is_empty());
-            self.cluster.entry(layout.topology.as_str()).places().map(move |(task, place)| (task, place, is_stateful))
+            self.cluster
+                .entry(layout.topology.as_str())
+                .places()
+                .map(move |(task, placement)| (task, placement, is_stateful))
         })
     }
 
     fn check(&self, before: &[Report], earlier: &Catalog) {
-        let (budget, all) = (self.cluster.facts.warming.max_warmups, Vec::from_iter(grants(&self.cluster)));
+        let (budget, all) = (self.cluster.inputs.warming.max_warmups, Vec::from_iter(grants(&self.cluster)));
         let warmups = all.iter().filter(|(.., role)| *role == Role::Warmup).count();
         assert!(warmups <= budget, "seed {}: over the budget", self.seed);
         // A warm-up has its slot while it waits for a sibling to let go.
         let is_anything_releasing =
-            before.iter().flat_map(|report| report.held.values()).any(|hold| *hold == Hold::Releasing);
+            before.iter().flat_map(|subscription| subscription.held.values()).any(|hold| *hold == Hold::Releasing);
 
-        for (task, place, is_stateful) in self.places() {
-            let holds =
-                Vec::from_iter(before.iter().filter_map(|report| Some((report.seat, *report.held.get(&task)?))));
+        for (task, placement, is_stateful) in self.places() {
+            let holds = Vec::from_iter(
+                before.iter().filter_map(|subscription| Some((subscription.seat, *subscription.held.get(&task)?))),
+            );
             let granted =
                 Vec::from_iter(all.iter().filter(|grant| grant.0 == task).map(|&(_, seat, role)| (seat, role)));
             let require = |is_true: bool, rule: &str| {
-                assert!(is_true, "seed {}: {rule}: {place:?}, held {holds:?}, granted {granted:?}", self.seed);
+                assert!(is_true, "seed {}: {rule}: {placement:?}, held {holds:?}, granted {granted:?}", self.seed);
             };
             let (at_target, has_held) = (
-                |seat: Seat| seat.process == place.active.process,
+                |seat: Seat| seat.process == placement.active.process,
                 |seat: Seat| holds.iter().any(|held| held.0 == seat),
             );
             for &(seat, role) in &granted {
-                require(is_stateful || (seat, role) == (place.active, Role::Active), "a stateless task is left alone");
+                require(
+                    is_stateful || (seat, role) == (placement.active, Role::Active),
+                    "a stateless task is left alone",
+                );
                 match role {
-                    Role::Active => require(seat == place.active || has_held(seat), "held back only where state is"),
-                    Role::Standby => require(place.standbys.contains(&seat) || has_held(seat), "nothing is invented"),
+                    Role::Active => {
+                        require(seat == placement.active || has_held(seat), "held back only where state is")
+                    }
+                    Role::Standby => {
+                        require(placement.standbys.contains(&seat) || has_held(seat), "nothing is invented")
+                    }
                     Role::Heir => require(at_target(seat), "only the target inherits"),
                     Role::Warmup => {
-                        require(place.seats().any(|to| to.process == seat.process), "only the target warms up");
+                        require(
+                            placement.worker_ids().any(|to| to.process == seat.process),
+                            "only the target warms up",
+                        );
                     }
                 }
             }
@@ -223,10 +254,15 @@ fn is_warm(hold: &Hold) -> bool {
 }
 
 fn grants(cluster: &Cluster) -> impl Iterator<Item = (TaskKey, Seat, Role)> {
-    let members = cluster.reports.iter().zip(&cluster.assignments);
-    members.flat_map(|(report, assignment)| assignment.tasks.iter().map(|(task, role)| (*task, report.seat, *role)))
+    let members = cluster.subscriptions.iter().zip(&cluster.assignments);
+    members.flat_map(|(subscription, assignment)| {
+        assignment.tasks.iter().map(|(task, role)| (*task, subscription.seat, *role))
+    })
 }
 
 fn by_seat(cluster: &Cluster) -> (BTreeMap<Seat, &Assignment>, &Catalog) {
-    (cluster.reports.iter().map(|report| report.seat).zip(&cluster.assignments).collect(), &cluster.catalog)
+    (
+        cluster.subscriptions.iter().map(|subscription| subscription.seat).zip(&cluster.assignments).collect(),
+        &cluster.catalog,
+    )
 }

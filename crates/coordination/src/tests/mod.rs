@@ -5,7 +5,7 @@ mod placement;
 mod script;
 mod size;
 mod standbys;
-mod warming;
+mod warmups;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use anabranch_types::{Input, Layout, Name, ProcessId, StageLayout, StateSignatur
 #[derive(Clone, Default)]
 struct Cluster {
     catalog: Catalog,
-    reports: Vec<Report>,
-    facts: Facts,
+    subscriptions: Vec<Report>,
+    inputs: Facts,
     /// Of the last round.
     assignments: Vec<Assignment>,
 }
@@ -42,7 +42,7 @@ fn cluster(workers: &[u16]) -> Cluster {
 
 impl Cluster {
     fn start(&mut self, process: u64, workers: u16) {
-        self.reports.extend((0..workers).map(|worker| Report {
+        self.subscriptions.extend((0..workers).map(|worker| Report {
             seat: Seat { process: ProcessId(process), worker },
             workers,
             serial: 1,
@@ -54,16 +54,16 @@ impl Cluster {
     }
 
     fn stop(&mut self, process: u64) {
-        self.reports.retain(|report| report.seat.process.0 != process);
+        self.subscriptions.retain(|subscription| subscription.seat.process.0 != process);
     }
 
     fn process(&mut self, process: u64) -> &mut ProcessReport {
-        let mut members = self.reports.iter_mut().filter(|report| report.seat.process.0 == process);
-        members.find_map(|report| report.process.as_mut()).unwrap()
+        let mut members = self.subscriptions.iter_mut().filter(|subscription| subscription.seat.process.0 == process);
+        members.find_map(|subscription| subscription.process.as_mut()).unwrap()
     }
 
     fn add(&mut self, processes: &[u64], name: &str, partitions: u32) {
-        self.facts.partitions.insert(Topic::new(name), partitions);
+        self.inputs.partitions.insert(Topic::new(name), partitions);
         self.give(processes, &layout(name));
     }
 
@@ -93,26 +93,27 @@ impl Cluster {
 
     /// One rebalance, which must be safe. Returns whether another must follow.
     fn round(&mut self) -> bool {
-        let Decision { changes, assignments } = lead(&self.catalog, &self.reports, &self.facts);
+        let Decision { changes, assignments } = lead(&self.catalog, &self.subscriptions, &self.inputs);
         self.assert_safe(&assignments);
         for change in changes {
             self.catalog.apply(Change::decode(change.key().as_bytes(), change.encode().as_deref()).unwrap());
         }
         let mut again = false;
-        for (report, assignment) in self.reports.iter_mut().zip(&assignments) {
-            again |= assignment.rejoin || assignment.answers != Some(report.answered());
-            report.newcomer &= assignment.answers.is_none();
+        for (subscription, assignment) in self.subscriptions.iter_mut().zip(&assignments) {
+            again |= assignment.rejoin || assignment.answers != Some(subscription.answered());
+            subscription.newcomer &= assignment.answers.is_none();
             let hold = |(task, role): (&TaskKey, &Role)| {
-                let lag = report.held.get(task).and_then(|hold| if hold.is_active() { Some(0) } else { hold.lag() });
+                let lag =
+                    subscription.held.get(task).and_then(|hold| if hold.is_active() { Some(0) } else { hold.lag() });
                 match role {
                     Role::Active => (*task, Hold::Running),
                     Role::Standby | Role::Heir => (*task, Hold::Standby(lag)),
                     Role::Warmup => (*task, Hold::Warmup(lag)),
                 }
             };
-            report.held = assignment.tasks.iter().map(hold).collect();
-            (report.serial, report.generation) = (report.serial + 1, Some(1));
-            if let Some(process) = report.process.as_mut().filter(|_| assignment.answers.is_some()) {
+            subscription.held = assignment.tasks.iter().map(hold).collect();
+            (subscription.serial, subscription.generation) = (subscription.serial + 1, Some(1));
+            if let Some(process) = subscription.process.as_mut().filter(|_| assignment.answers.is_some()) {
                 (process.overdue, process.edits, process.requests) = Default::default();
             }
         }
@@ -122,8 +123,8 @@ impl Cluster {
 
     fn assert_safe(&self, assignments: &[Assignment]) {
         let mut holders: BTreeMap<TaskKey, Vec<(usize, bool)>> = BTreeMap::new();
-        for (member, (report, assignment)) in self.reports.iter().zip(assignments).enumerate() {
-            let held = report.held.iter().map(|(task, hold)| (task, hold.is_active()));
+        for (member, (subscription, assignment)) in self.subscriptions.iter().zip(assignments).enumerate() {
+            let held = subscription.held.iter().map(|(task, hold)| (task, hold.is_active()));
             let granted = assignment.tasks.iter().map(|(task, role)| (task, *role == Role::Active));
             held.chain(granted)
                 .for_each(|(task, is_active)| holders.entry(*task).or_default().push((member, is_active)));
@@ -132,7 +133,10 @@ impl Cluster {
             for (task, role) in &assignment.tasks {
                 for (other, is_active) in holders[task].iter().filter(|(other, _)| *other != member) {
                     assert!(!(*is_active && *role == Role::Active), "{task:?} has two owners");
-                    assert_ne!(self.reports[member].seat.process, self.reports[*other].seat.process, "{task:?} twice");
+                    assert_ne!(
+                        self.subscriptions[member].seat.process, self.subscriptions[*other].seat.process,
+                        "{task:?} twice"
+                    );
                 }
             }
         }
@@ -146,7 +150,7 @@ impl Cluster {
     fn catch_up(&mut self) {
         for _ in 0..100 {
             self.settle();
-            for hold in self.reports.iter_mut().flat_map(|report| report.held.values_mut()) {
+            for hold in self.subscriptions.iter_mut().flat_map(|subscription| subscription.held.values_mut()) {
                 if let Hold::Standby(lag) | Hold::Warmup(lag) = hold {
                     *lag = Some(0);
                 }
@@ -160,15 +164,15 @@ impl Cluster {
     }
 
     fn owners(&self) -> BTreeMap<TaskKey, Seat> {
-        let active = |report: &Report| {
-            report
+        let active = |subscription: &Report| {
+            subscription
                 .held
                 .iter()
                 .filter(|(_, hold)| hold.is_active())
-                .map(|(task, _)| (*task, report.seat))
+                .map(|(task, _)| (*task, subscription.seat))
                 .collect::<Vec<_>>()
         };
-        self.reports.iter().flat_map(active).collect()
+        self.subscriptions.iter().flat_map(active).collect()
     }
 
     /// The process that holds each partition of `name`.

@@ -17,7 +17,7 @@ fn p2_a_placement_survives_a_missed_sync() {
     let mut cluster = cluster(&[1, 1]);
     cluster.add(&[1], "t", 4);
     cluster.settle();
-    cluster.reports[1].held.clear();
+    cluster.subscriptions[1].held.clear();
     cluster.settle();
     assert_eq!(cluster.count("t", 2), 2);
 }
@@ -26,9 +26,9 @@ fn p2_a_placement_survives_a_missed_sync() {
 fn a_topology_whose_topic_is_missing_is_not_placed_or_recorded() {
     let mut cluster = cluster(&[1]);
     cluster.add(&[1], "t", 4);
-    cluster.facts.partitions.clear();
+    cluster.inputs.partitions.clear();
     cluster.settle();
-    assert_eq!(topics_to_size(&cluster.catalog, &cluster.reports), [Topic::new("t")].into());
+    assert_eq!(topics_to_size(&cluster.catalog, &cluster.subscriptions), [Topic::new("t")].into());
     assert!(cluster.catalog.entry(&Name::new("t")).is_none());
 }
 
@@ -94,11 +94,11 @@ fn a1_a_task_is_granted_only_after_its_release_is_reported() {
     let mut cluster = cluster(&[1]);
     cluster.add(&[1], "t", 2);
     cluster.settle();
-    let both = cluster.reports[0].held.clone();
+    let both = cluster.subscriptions[0].held.clone();
     cluster.start(2, 1);
     cluster.add(&[2], "t", 2);
     for _ in 0..3 {
-        cluster.reports[0].held = both.clone();
+        cluster.subscriptions[0].held = both.clone();
         assert!(cluster.round(), "the holder is told to rejoin");
         assert_eq!((cluster.count("t", 1), cluster.count("t", 2)), (1, 0));
     }
@@ -107,13 +107,16 @@ fn a1_a_task_is_granted_only_after_its_release_is_reported() {
 }
 
 #[test]
-fn a2_two_members_in_one_seat_never_share_a_task() {
+fn a2_two_members_with_one_worker_id_never_share_a_task() {
     let mut cluster = cluster(&[2]);
     cluster.add(&[1], "t", 4);
     cluster.settle();
     cluster.start(1, 2);
     cluster.settle();
-    assert_eq!(cluster.reports.iter().map(|report| report.held.len()).collect::<Vec<_>>(), [2, 2, 0, 0]);
+    assert_eq!(
+        cluster.subscriptions.iter().map(|subscription| subscription.held.len()).collect::<Vec<_>>(),
+        [2, 2, 0, 0]
+    );
 }
 
 #[test]
@@ -121,7 +124,7 @@ fn a4_shares_follow_the_workers() {
     let mut cluster = cluster(&[1, 3]);
     cluster.add(&[1, 2], "t", 8);
     cluster.settle();
-    assert!(cluster.reports.iter().all(|report| report.held.len() == 2));
+    assert!(cluster.subscriptions.iter().all(|subscription| subscription.held.len() == 2));
 }
 
 #[test]
@@ -134,7 +137,7 @@ fn a4_small_topologies_spread_to_a_new_process_and_the_old_ones_swap_nothing() {
     cluster.start(3, 1);
     names.iter().for_each(|name| cluster.add(&[3], name, 1));
     cluster.settle();
-    assert!(cluster.reports.iter().all(|report| report.held.len() == 4));
+    assert!(cluster.subscriptions.iter().all(|subscription| subscription.held.len() == 4));
     assert!(cluster.owners().iter().all(|(task, seat)| before[task] == *seat || seat.process.0 == 3));
 }
 
@@ -151,7 +154,7 @@ fn a4_tasks_return_to_the_disk_that_has_their_state() {
     let mut cluster = cluster(&[1, 1]);
     cluster.add(&[1, 2], "t", 6);
     cluster.settle();
-    let (before, stored) = (cluster.owners(), cluster.reports[0].held.keys().copied().collect());
+    let (before, stored) = (cluster.owners(), cluster.subscriptions[0].held.keys().copied().collect());
     cluster.stop(1);
     cluster.settle();
     cluster.start(1, 1);
@@ -166,7 +169,7 @@ fn a_process_is_given_nothing_while_its_workers_are_still_joining() {
     let mut cluster = Cluster::default();
     cluster.start(1, 2);
     cluster.add(&[1], "t", 4);
-    cluster.reports.pop();
+    cluster.subscriptions.pop();
     assert!(cluster.round());
     assert!(cluster.owners().is_empty());
     assert!(!cluster.round(), "a worker that never comes holds nothing up");
@@ -174,24 +177,25 @@ fn a_process_is_given_nothing_while_its_workers_are_still_joining() {
 }
 
 #[test]
-fn a4_random_groups_stay_even_and_ignore_the_order_of_reports() {
+fn a4_random_groups_stay_even_and_ignore_the_order_of_subscriptions() {
     for seed in 0..150 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (mut cluster, mut topologies) = (cluster(&[2]), Vec::new());
         for step in 2..14 {
-            let processes: BTreeSet<_> = cluster.reports.iter().map(|report| report.seat.process.0).collect();
+            let processes: BTreeSet<_> =
+                cluster.subscriptions.iter().map(|subscription| subscription.seat.process.0).collect();
             match random.u8(0..4) {
                 0 if processes.len() > 1 => cluster.stop(*random.choice(&processes).unwrap()),
                 1 => cluster.start(step, random.u16(1..5)),
                 _ => topologies.push((format!("t{step}"), random.u32(1..13))),
             }
             let weights: BTreeMap<_, _> =
-                cluster.reports.iter().map(|r| (r.seat.process.0, r.workers as usize)).collect();
+                cluster.subscriptions.iter().map(|r| (r.seat.process.0, r.workers as usize)).collect();
             for (name, partitions) in &topologies {
                 cluster.add(&weights.keys().copied().collect::<Vec<_>>(), name, *partitions);
             }
             let mut shuffled = cluster.clone();
-            random.shuffle(&mut shuffled.reports);
+            random.shuffle(&mut shuffled.subscriptions);
             cluster.settle();
             shuffled.settle();
             assert_eq!((cluster.owners(), &cluster.catalog), (shuffled.owners(), &shuffled.catalog), "seed {seed}");
@@ -199,7 +203,7 @@ fn a4_random_groups_stay_even_and_ignore_the_order_of_reports() {
             for ((name, tasks), (process, weight)) in
                 topologies.iter().flat_map(|t| weights.iter().map(move |w| (t, w)))
             {
-                let (share, all) = (*tasks as usize * weight, cluster.reports.len());
+                let (share, all) = (*tasks as usize * weight, cluster.subscriptions.len());
                 let count = cluster.count(name, *process);
                 assert!((share / all..=share.div_ceil(all)).contains(&count), "seed {seed}: {name} is uneven");
                 assert_eq!(cluster.processes_of(name).len(), *tasks as usize, "seed {seed}");
@@ -216,8 +220,8 @@ fn messages_round_trip_and_newer_ones_are_refused_by_name() {
     let mut cluster = cluster(&[1]);
     cluster.add(&[1], "t", 3);
     cluster.settle();
-    let mut bytes = cluster.reports[0].encode();
-    assert_eq!(Report::decode(&bytes).unwrap(), cluster.reports[0]);
+    let mut bytes = cluster.subscriptions[0].encode();
+    assert_eq!(Report::decode(&bytes).unwrap(), cluster.subscriptions[0]);
     bytes[0] = 9;
     assert!(Report::decode(&bytes).unwrap_err().to_string().starts_with("a member's report has format version 9"));
     let newer = Change::decode(b"roster", Some(br#"{"version": 9, "record": {"other": 1}}"#)).unwrap_err();

@@ -14,7 +14,7 @@ fn seat(text: &str) -> Seat {
 /// Four processes of two workers, and a topology `t` of one task. `target` names its owner and then its standbys.
 pub fn given(target: &str, holds: &[(&str, Hold)]) -> Cluster {
     let mut cluster = cluster(&[2; 4]);
-    cluster.facts.warming = Warming { max_warmups: 2, acceptable_lag: ACCEPTABLE_LAG };
+    cluster.inputs.warming = Warming { max_warmups: 2, acceptable_lag: ACCEPTABLE_LAG };
     cluster.and("t", target, holds)
 }
 
@@ -22,7 +22,7 @@ impl Cluster {
     /// Adds another topology of one task.
     pub(super) fn and(mut self, name: &str, target: &str, holds: &[(&str, Hold)]) -> Self {
         self.add(&[1, 2, 3, 4], name, 1);
-        lead(&self.catalog, &self.reports, &self.facts).changes.into_iter().for_each(|change| match change {
+        lead(&self.catalog, &self.subscriptions, &self.inputs).changes.into_iter().for_each(|change| match change {
             Change::Topology(entry) if entry.name.as_str() == name => self.catalog.apply(Change::Topology(entry)),
             _ => {}
         });
@@ -32,10 +32,10 @@ impl Cluster {
     }
 
     pub(super) fn aim(&mut self, name: &str, target: &str) {
-        let mut seats = target.split(' ').map(seat);
-        let place = Place { active: seats.next().unwrap(), standbys: seats.collect(), is_pending: false };
-        self.process(1).standbys_of.insert(layout(name).id(), place.standbys.len() as u32);
-        let entry = Entry { target: Some(vec![vec![place]]), ..self.entry(name).clone() };
+        let mut worker_ids = target.split(' ').map(seat);
+        let placement = Place { active: worker_ids.next().unwrap(), standbys: worker_ids.collect(), is_pending: false };
+        self.process(1).standbys_of.insert(layout(name).id(), placement.standbys.len() as u32);
+        let entry = Entry { target: Some(vec![vec![placement]]), ..self.entry(name).clone() };
         self.catalog.apply(Change::Topology(Arc::new(entry)));
     }
 
@@ -44,7 +44,7 @@ impl Cluster {
     }
 
     pub(super) fn member(&mut self, member: &str) -> &mut Report {
-        self.reports.iter_mut().find(|report| report.seat == seat(member)).unwrap()
+        self.subscriptions.iter_mut().find(|subscription| subscription.seat == seat(member)).unwrap()
     }
 
     pub(super) fn hold(&mut self, member: &str, name: &str, hold: Hold) {
@@ -59,14 +59,19 @@ impl Cluster {
 
     /// What the last round granted of `name`.
     pub(super) fn roles(&self, name: &str) -> String {
-        let role = |(report, assignment): (&Report, &Assignment)| {
-            let role = format!("{:?}", assignment.tasks.get(&self.task(name))?).to_lowercase();
-            Some(match report.seat {
+        let role = |(subscription, assignment): (&Report, &Assignment)| {
+            let role = match assignment.tasks.get(&self.task(name))? {
+                Role::Active => "active",
+                Role::Standby => "standby",
+                Role::Heir => "promoting",
+                Role::Warmup => "warmup",
+            };
+            Some(match subscription.seat {
                 Seat { process, worker: 0 } => format!("{} {role}", process.0),
                 Seat { process, worker } => format!("{}.{worker} {role}", process.0),
             })
         };
-        self.reports.iter().zip(&self.assignments).filter_map(role).collect::<Vec<_>>().join(", ")
+        self.subscriptions.iter().zip(&self.assignments).filter_map(role).collect::<Vec<_>>().join(", ")
     }
 
     /// One round, and what it granted of `t`.

@@ -19,17 +19,17 @@ fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
         };
     }
     assert!(!cluster.round());
-    assert!(cluster.reports.iter().all(|report| (99..=101).contains(&report.held.len())));
+    assert!(cluster.subscriptions.iter().all(|subscription| (99..=101).contains(&subscription.held.len())));
 
     // At its worst every copy is far behind, and every disk has had other tasks before.
     let stored = Vec::from_iter(cluster.owners().into_keys().rev().take(MAX_STORED_TASKS));
     processes.iter().for_each(|process| cluster.process(*process).stored.extend(&stored));
     let mut bytes = 0;
-    for (report, assignment) in cluster.reports.iter_mut().zip(&cluster.assignments) {
-        report.held.values_mut().for_each(|hold| *hold = Hold::Standby(Some(100_000_000)));
-        report.serial = u64::MAX;
-        let assignment = Assignment { answers: Some(report.answered()), ..assignment.clone() };
-        bytes += report.encode().len() + assignment.encode().len() + BROKERS_BYTES_PER_MEMBER;
+    for (subscription, assignment) in cluster.subscriptions.iter_mut().zip(&cluster.assignments) {
+        subscription.held.values_mut().for_each(|hold| *hold = Hold::Standby(Some(100_000_000)));
+        subscription.serial = u64::MAX;
+        let assignment = Assignment { answers: Some(subscription.answered()), ..assignment.clone() };
+        bytes += subscription.encode().len() + assignment.encode().len() + BROKERS_BYTES_PER_MEMBER;
     }
     let estimate = group_bytes(&cluster.catalog, 0, Growth::default());
     assert!(bytes <= estimate && estimate <= bytes + bytes / 5, "{bytes} bytes, and {estimate} estimated");

@@ -7,7 +7,7 @@ use super::*;
 /// Processes of one worker, which all know `t`.
 fn with_standbys(processes: u64, partitions: u32, standbys: u32) -> Cluster {
     let mut cluster = cluster(&vec![1; processes as usize]);
-    cluster.facts.warming = Warming { max_warmups: 2, acceptable_lag: 0 };
+    cluster.inputs.warming = Warming { max_warmups: 2, acceptable_lag: 0 };
     cluster.process(1).standbys = standbys;
     cluster.add(&Vec::from_iter(1..=processes), "t", partitions);
     cluster.settle();
@@ -16,7 +16,10 @@ fn with_standbys(processes: u64, partitions: u32, standbys: u32) -> Cluster {
 
 impl Cluster {
     fn standbys(&self) -> Vec<(TaskKey, u64)> {
-        let held = self.reports.iter().flat_map(|report| report.held.iter().map(|held| (held, report.seat.process.0)));
+        let held = self
+            .subscriptions
+            .iter()
+            .flat_map(|subscription| subscription.held.iter().map(|held| (held, subscription.seat.process.0)));
         held.filter(|((_, hold), _)| matches!(hold, Standby(_))).map(|((task, _), process)| (*task, process)).collect()
     }
 }
@@ -47,8 +50,8 @@ fn a2_nothing_is_granted_while_a_sibling_holds_the_task() {
 fn a3_a_process_that_comes_back_during_a_round_gets_the_same_tasks() {
     let mut cluster = with_standbys(3, 6, 1);
     let (owners, standbys) = (cluster.owners(), cluster.standbys());
-    let stored = cluster.reports[1].held.keys().copied().collect();
-    cluster.reports.iter_mut().flat_map(|report| report.held.values_mut()).for_each(|hold| {
+    let stored = cluster.subscriptions[1].held.keys().copied().collect();
+    cluster.subscriptions.iter_mut().flat_map(|subscription| subscription.held.values_mut()).for_each(|hold| {
         *hold = if hold.is_active() { Running } else { Standby(Some(0)) };
     });
     cluster.stop(2);
@@ -56,7 +59,7 @@ fn a3_a_process_that_comes_back_during_a_round_gets_the_same_tasks() {
     cluster.add(&[2], "t", 6);
     cluster.process(2).stored = stored;
     assert_eq!(cluster.settle(), 1);
-    cluster.reports.sort_by_key(|report| report.seat);
+    cluster.subscriptions.sort_by_key(|subscription| subscription.seat);
     assert_eq!((cluster.owners(), cluster.standbys()), (owners, standbys));
 }
 
@@ -67,7 +70,7 @@ fn a3_a_task_that_was_dropped_from_a_copied_assignment_is_granted_later() {
 }
 
 #[test]
-fn a3_a_copied_task_whose_seat_has_gone_stays_with_the_process_that_took_it() {
+fn a3_a_copied_task_whose_worker_has_gone_stays_with_the_process_that_took_it() {
     let mut cluster = given("2", &[("4", Starting(None))]);
     cluster.stop(2);
     assert_eq!(cluster.next(), "4 active");
@@ -92,7 +95,7 @@ fn a4_an_owner_outranks_state_on_disk() {
 #[test]
 fn a4_standbys_are_even_and_take_over_from_an_owner_that_has_gone() {
     let mut cluster = with_standbys(3, 6, 1);
-    assert!(cluster.reports.iter().all(|report| report.held.len() == 4));
+    assert!(cluster.subscriptions.iter().all(|subscription| subscription.held.len() == 4));
     let (owners, standbys) = (cluster.owners(), cluster.standbys());
     cluster.stop(1);
     assert_eq!(cluster.settle(), 1);
@@ -108,7 +111,7 @@ fn a4_a_task_keeps_its_standby_while_it_moves() {
     cluster.start(3, 1);
     cluster.add(&[3], "t", 6);
     cluster.settle();
-    assert_eq!((cluster.standbys(), cluster.reports[2].held.len()), (standbys, 2));
+    assert_eq!((cluster.standbys(), cluster.subscriptions[2].held.len()), (standbys, 2));
 }
 
 #[test]
@@ -132,7 +135,7 @@ fn a4_standbys_spread_to_new_processes() {
 #[test]
 fn a5_a_standby_stays_until_its_successor_is_warm_and_gives_way_to_the_move_of_an_active() {
     let mut cluster = given("1 3", &[("1", Running), ("2", Standby(WARM))]).and("u", "4", &[("1", Running)]);
-    cluster.facts.warming.max_warmups = 1;
+    cluster.inputs.warming.max_warmups = 1;
     assert_eq!(cluster.next(), "1 active, 2 standby");
     cluster.hold("4", "u", Warmup(WARM));
     assert_eq!(cluster.next(), "1 active, 2 standby, 3 warmup");

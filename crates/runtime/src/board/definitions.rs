@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Board, Grant, of_topology};
-use crate::journal::tasks;
+use super::{AssignedTask, Board, of_topology};
+use crate::event_log::tasks;
 use crate::{EventKind, TaskState};
 use anabranch_coordination::{Catalog, Change, Entry, Role};
 use anabranch_engine::plan::Plan;
 use anabranch_types::{LayoutId, Name, Topic};
 
+/// A change to the set of definitions that an instance has.
 pub enum Amendment {
     /// Adds a topology, or replaces the definition of that name.
     Define(Arc<Plan>),
@@ -27,13 +28,13 @@ pub enum Arrival {
     Rebalanced { generation: i32 },
 }
 
-pub(super) struct Known {
+pub(super) struct KnownTopology {
     pub plan: Arc<Plan>,
     /// The catalog has its layout, so it may be reported.
     pub is_published: bool,
     /// The catalog has its revision's description.
     pub is_described: bool,
-    /// A report that named its layout has been answered.
+    /// A subscription that named its layout has been answered.
     pub is_answered: bool,
     /// The layouts that it replaced since the leader last heard of this topology.
     pub edited_from: BTreeSet<LayoutId>,
@@ -74,9 +75,9 @@ impl Board {
                 let is_held_back =
                     self.entries.get(&name).is_some_and(|entry| entry.next.is_some() || !entry.refused.is_empty());
                 let now_allows = plan.allows_state_loss() && !old.plan.allows_state_loss();
-                self.desk_mut(self.speaker()).must_rejoin |=
+                self.member_mut(self.reporting_member()).must_rejoin |=
                     old.plan.standbys() != plan.standbys() || is_held_back && now_allows;
-                self.known.insert(name, Known { plan, is_described, ..old });
+                self.known.insert(name, KnownTopology { plan, is_described, ..old });
                 return;
             }
             Some(old) => {
@@ -91,7 +92,8 @@ impl Board {
                 // A file that was removed and then put back in another form is an edit too.
                 let last = self.retired.get(&name).and_then(|plans| plans.last());
                 edited_from.extend(
-                    last.filter(|_| self.desk(self.speaker()).generation.is_some()).map(|plan| plan.layout_id()),
+                    last.filter(|_| self.member(self.reporting_member()).generation.is_some())
+                        .map(|plan| plan.layout_id()),
                 );
             }
         }
@@ -99,7 +101,7 @@ impl Board {
         let (is_answered, arrival, missing, fault) = (false, None, None, None);
         self.known.insert(
             name,
-            Known { plan, is_published, is_described, is_answered, edited_from, arrival, missing, fault },
+            KnownTopology { plan, is_published, is_described, is_answered, edited_from, arrival, missing, fault },
         );
     }
 
@@ -111,7 +113,7 @@ impl Board {
 
     /// Draws the conclusions from a change of definitions or assignments.
     pub(super) fn review(&mut self) {
-        if self.desk(self.speaker()).is_stable() {
+        if self.member(self.reporting_member()).is_stable() {
             self.note_unparked();
             let (known, entries) = (&self.known, &self.entries);
             self.retired.retain(|name, plans| {
@@ -122,7 +124,7 @@ impl Board {
             });
         }
         self.note_parked();
-        self.ring();
+        self.notify_workers();
     }
 
     fn note_unparked(&mut self) {
@@ -138,8 +140,8 @@ impl Board {
 
     fn note_parked(&mut self) {
         let mut parked = BTreeMap::new();
-        for (task, grant) in self.grants().filter(|(_, grant)| self.plan_for(grant).is_none()) {
-            parked.entry(task.topology).or_insert((grant.id.topology.clone(), 0)).1 += 1;
+        for (task, assigned) in self.assigned_tasks().filter(|(_, assigned)| self.plan_for(assigned).is_none()) {
+            parked.entry(task.topology).or_insert((assigned.id.topology.clone(), 0)).1 += 1;
         }
         self.parked_since.retain(|topology, _| parked.contains_key(topology));
         // The members of one process get their assignments a moment apart, and one line should tell of them all.
@@ -162,10 +164,10 @@ impl Board {
     }
 
     /// The definition to run a granted task with. Without one, the task is parked.
-    pub(super) fn plan_for(&self, grant: &Grant) -> Option<&Arc<Plan>> {
-        let name = &grant.id.topology;
-        let retired = self.retired.get(name).filter(|_| grant.drains.is_some()).into_iter().flatten();
-        self.plan(name).into_iter().chain(retired).find(|plan| plan.layout_id() == grant.layout)
+    pub(super) fn plan_for(&self, assigned: &AssignedTask) -> Option<&Arc<Plan>> {
+        let name = &assigned.id.topology;
+        let retired = self.retired.get(name).filter(|_| assigned.drains.is_some()).into_iter().flatten();
+        self.plan(name).into_iter().chain(retired).find(|plan| plan.layout_id() == assigned.layout)
     }
 
     pub fn plan(&self, name: &Name) -> Option<&Arc<Plan>> {
@@ -210,7 +212,7 @@ impl Board {
 
     /// The definitions that the leader has heard of and has not taken up, which a missing topic would explain.
     pub(crate) fn unplaced(&self) -> impl Iterator<Item = &Arc<Plan>> {
-        let is_taken_up = |name, known: &Known| {
+        let is_taken_up = |name, known: &KnownTopology| {
             let is_seen = |entry: &Arc<Entry>| entry.seen.contains(&known.plan.layout_id());
             self.entries.get(name).is_some_and(is_seen)
         };
@@ -234,13 +236,13 @@ impl Board {
     /// Stops every task of `plan`, or lets them go on.
     pub(crate) fn found_fault(&mut self, plan: &Plan, fault: Option<Arc<str>>) {
         let name = plan.name();
-        let is_news = |known: &&mut Known| known.plan.layout_id() == plan.layout_id() && known.fault != fault;
+        let is_news = |known: &&mut KnownTopology| known.plan.layout_id() == plan.layout_id() && known.fault != fault;
         if let Some(known) = self.known.get_mut(name).filter(is_news) {
             if let Some(fault) = &fault {
                 self.journal.tell(EventKind::Failed, Some(name), format!("`{name}` has stopped: {fault}"));
             }
             known.fault = fault;
-            self.ring();
+            self.notify_workers();
         }
     }
 
@@ -262,13 +264,13 @@ impl Board {
     /// Whether each task of `name` here is parked, or has taken up the present revision and controls.
     pub fn has_obeyed(&self, name: &Name) -> bool {
         let Some(entry) = self.entries.get(name) else { return true };
-        self.desks.iter().all(|desk| {
-            of_topology(&desk.assigned, entry.index).all(|(task, grant)| {
-                match (self.plan_for(grant), desk.live.get(task)) {
+        self.members.iter().all(|member| {
+            of_topology(&member.assigned, entry.index).all(|(task, assigned)| {
+                match (self.plan_for(assigned), member.live.get(task)) {
                     (Some(plan), Some(live)) => {
                         let view = &live.view;
-                        let is_current = view.revision == Some(plan.revision()) && view.controls == grant.controls;
-                        grant.role != Role::Active || is_current && view.status.state != TaskState::Created
+                        let is_current = view.revision == Some(plan.revision()) && view.controls == assigned.controls;
+                        assigned.role != Role::Active || is_current && view.status.state != TaskState::Created
                     }
                     (plan, live) => plan.is_none() && live.is_none(),
                 }
@@ -278,14 +280,16 @@ impl Board {
 
     /// Whether a worker may have the state of `step` open: it has a task of `topology` whose layout may keep that.
     pub(crate) fn has_open(&self, topology: &Name, step: &Name) -> bool {
-        let lacks_step =
-            self.plan(topology).filter(|plan| plan.layout().keeper_of(step).is_none()).map(|plan| plan.layout_id());
-        let mut open = self.desks.iter().flat_map(|desk| desk.live.values()).map(|live| &live.grant);
-        open.any(|grant| grant.id.topology == *topology && Some(grant.layout) != lacks_step)
+        let lacks_step = self
+            .plan(topology)
+            .filter(|plan| plan.layout().stage_with_state(step).is_none())
+            .map(|plan| plan.layout_id());
+        let mut open = self.members.iter().flat_map(|member| member.live.values()).map(|live| &live.assigned);
+        open.any(|assigned| assigned.id.topology == *topology && Some(assigned.layout) != lacks_step)
     }
 
     /// Whether no worker has a task of `name` open.
     pub fn has_closed(&self, name: &Name) -> bool {
-        self.desks.iter().flat_map(|desk| desk.live.values()).all(|live| live.grant.id.topology != *name)
+        self.members.iter().flat_map(|member| member.live.values()).all(|live| live.assigned.id.topology != *name)
     }
 }

@@ -1,12 +1,13 @@
 //! Lag: the end of each input, less the progress that is committed in it.
 //!
-//! There are two witnesses. A running task tells of its commits and fetches at once, but does not fetch while it is
-//! full or stopped. A measurement in the log sees everything, every few seconds. Offsets only grow, so the higher counts.
+//! There are two sources of offsets. A running task reports its commits and fetches at once, but does not fetch while
+//! it is full or stopped. A measurement in the log sees everything, every few seconds. Offsets only grow, so the higher
+//! counts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Board, Grant};
+use super::{AssignedTask, Board};
 use crate::{TaskState, TaskStatus};
 use anabranch_coordination::{Role, TaskKey};
 use anabranch_engine::plan::Plan;
@@ -14,64 +15,64 @@ use anabranch_types::{Name, Offset, Partition};
 
 /// The part of an input that is not committed.
 #[derive(Clone)]
-pub struct Span {
+pub struct OffsetRange {
     pub partition: Partition,
     pub committed: Offset,
     pub end: Offset,
     /// The topic was deleted and made again, so the offsets that its task knows are void.
-    pub is_made_anew: bool,
+    pub is_recreated: bool,
     /// The records that the task has committed as read, and that wait for their turn. Only a measurement tells it.
     pub waiting: u64,
 }
 
 /// Whose lag it is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reader {
+pub enum LagOwner {
     Task(TaskKey),
     /// A topology that has no tasks, because a topic that it reads is missing.
     Unplaced(Name),
 }
 
 /// A reader whose lag is to be measured.
-pub struct Watched {
-    pub reader: Reader,
+pub struct LagSubject {
+    pub reader: LagOwner,
     pub topology: Name,
     /// Of a task.
-    pub grant: Option<Arc<Grant>>,
+    pub assigned: Option<Arc<AssignedTask>>,
     /// A parked task has none.
     pub plan: Option<Arc<Plan>>,
     pub is_running: bool,
 }
 
-impl Span {
+impl OffsetRange {
     fn lag(&self) -> u64 {
         self.committed.distance_to(self.end)
     }
 }
 
 impl Board {
-    pub(crate) fn watched(&self) -> Vec<Watched> {
-        let mut watched = Vec::new();
-        for desk in &self.desks {
-            for (task, grant) in desk.assigned.iter().filter(|(_, grant)| grant.role == Role::Active) {
-                watched.push(Watched {
-                    reader: Reader::Task(*task),
-                    topology: grant.id.topology.clone(),
-                    grant: Some(grant.clone()),
-                    plan: self.plan_for(grant).cloned(),
-                    is_running: desk.live.get(task).is_some_and(|live| live.view.status.state == TaskState::Running),
+    pub(crate) fn lag_subjects(&self) -> Vec<LagSubject> {
+        let mut subjects = Vec::new();
+        for member in &self.members {
+            for (task, assigned) in member.assigned.iter().filter(|(_, assigned)| assigned.role == Role::Active) {
+                subjects.push(LagSubject {
+                    reader: LagOwner::Task(*task),
+                    topology: assigned.id.topology.clone(),
+                    assigned: Some(assigned.clone()),
+                    plan: self.plan_for(assigned).cloned(),
+                    is_running: member.live.get(task).is_some_and(|live| live.view.status.state == TaskState::Running),
                 });
             }
         }
         for (name, known) in self.known.iter().filter(|(name, _)| self.answers_for(name)) {
-            let (reader, plan) = (Reader::Unplaced(name.clone()), Some(known.plan.clone()));
-            watched.push(Watched { reader, topology: name.clone(), grant: None, plan, is_running: false });
+            let (reader, plan) = (LagOwner::Unplaced(name.clone()), Some(known.plan.clone()));
+            subjects.push(LagSubject { reader, topology: name.clone(), assigned: None, plan, is_running: false });
         }
-        watched
+        subjects
     }
 
-    pub(crate) fn measured(&mut self, spans: BTreeMap<Reader, Vec<Span>>) {
-        self.measured = spans;
+    pub(crate) fn measured(&mut self, ranges: BTreeMap<LagOwner, Vec<OffsetRange>>) {
+        self.measured = ranges;
     }
 
     /// Whether this instance tells the lag of `name`, which has no tasks to tell it. Lags are summed over instances,
@@ -83,37 +84,44 @@ impl Board {
 
     /// The lag of a topology that none of its tasks accounts for.
     pub(super) fn unplaced_lag(&self, name: &Name) -> u64 {
-        let spans = self.measured.get(&Reader::Unplaced(name.clone())).filter(|_| self.answers_for(name));
-        spans.into_iter().flatten().map(Span::lag).sum()
+        let ranges = self.measured.get(&LagOwner::Unplaced(name.clone())).filter(|_| self.answers_for(name));
+        ranges.into_iter().flatten().map(OffsetRange::lag).sum()
     }
 
     /// Fills in the lag of an active task, which has itself `seen` these spans.
-    pub(super) fn add_lag(&self, status: &mut TaskStatus, task: TaskKey, grant: &Grant, seen: &[Span]) {
-        let mut spans = seen.to_vec();
-        for measured in self.measured.get(&Reader::Task(task)).into_iter().flatten() {
-            match spans.iter_mut().find(|span| span.partition == measured.partition) {
-                Some(span) if measured.is_made_anew => span.clone_from(measured),
-                Some(span) => {
-                    (span.committed, span.end) = (span.committed.max(measured.committed), span.end.max(measured.end))
+    pub(super) fn add_lag(
+        &self,
+        status: &mut TaskStatus,
+        task: TaskKey,
+        assigned: &AssignedTask,
+        seen: &[OffsetRange],
+    ) {
+        let mut ranges = seen.to_vec();
+        for measured in self.measured.get(&LagOwner::Task(task)).into_iter().flatten() {
+            match ranges.iter_mut().find(|range| range.partition == measured.partition) {
+                Some(range) if measured.is_recreated => range.clone_from(measured),
+                Some(range) => {
+                    (range.committed, range.end) =
+                        (range.committed.max(measured.committed), range.end.max(measured.end))
                 }
-                None => spans.push(measured.clone()),
+                None => ranges.push(measured.clone()),
             }
         }
         // Each input's progress has the task's whole count. A task that is open knows sooner when they have gone.
-        let waiting = self.measured.get(&Reader::Task(task)).into_iter().flatten().map(|span| span.waiting).max();
+        let waiting = self.measured.get(&LagOwner::Task(task)).into_iter().flatten().map(|range| range.waiting).max();
         let still_waiting = (!seen.is_empty()).then(|| status.steps.values().map(|step| step.waiting).sum());
         status.lag += waiting.unwrap_or(0).min(still_waiting.unwrap_or(u64::MAX));
-        let plan = self.plan_for(grant);
-        for span in &spans {
-            status.lag += span.lag();
+        let plan = self.plan_for(assigned);
+        for range in &ranges {
+            status.lag += range.lag();
             let source = match plan {
-                Some(plan) => plan.source_of(&span.partition.topic).map(|source| &source.name),
+                Some(plan) => plan.source_of(&range.partition.topic).map(|source| &source.name),
                 // A stage is named after its first source, so the file is not needed if it has only one.
-                None => Some(&grant.id.stage)
-                    .filter(|_| spans.len() == 1 && grant.sizing.topics.contains_key(&span.partition.topic)),
+                None => Some(&assigned.id.stage)
+                    .filter(|_| ranges.len() == 1 && assigned.sizing.topics.contains_key(&range.partition.topic)),
             };
             if let Some(source) = source {
-                *status.lags.entry(source.to_string()).or_default() += span.lag();
+                *status.lags.entry(source.to_string()).or_default() += range.lag();
             }
         }
     }

@@ -1,21 +1,23 @@
-//! What an instance knows, what it was granted and what its workers hold, and the rules that connect the three.
+//! The definitions that an instance has, the tasks that it was assigned and those that its workers have open, and the
+//! rules that connect the three.
 //!
 //! The board does no I/O. Its rules look at how things stand and never at what just happened, so the order in which a
 //! definition, an assignment and a closing task arrive cannot matter.
 //!
-//! Each worker has a [`Desk`]. The leader's answer puts a [`Grant`] there for each task. A grant whose definition is
-//! here becomes an [`Order`], and any other is parked. An ordered task is [`Live`] until its worker releases it, and no
-//! other worker here is ordered to open it meanwhile. One member, the *speaker*, reports for the whole process.
+//! Each worker has a [`MemberState`]. The leader's answer puts an [`AssignedTask`] there for each task. An assigned
+//! task whose definition is here becomes a [`DesiredTask`], and any other is parked. A desired task is an [`OpenTask`]
+//! until its worker releases it, and no other worker here is told to open it meanwhile. One member, the *reporting
+//! member*, reports for the whole process.
 
 mod definitions;
+mod desired_tasks;
 mod input_lag;
 mod lag;
-mod orders;
+mod ownership_epoch;
 mod rejoin;
-mod report;
 mod rounds;
 mod stuck;
-mod tenure;
+mod subscription;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,39 +28,39 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use definitions::{Amendment, Arrival};
-pub use input_lag::{Reader, Span, Watched};
-pub use orders::{Grant, Halt, Order, TaskView};
+pub use desired_tasks::{AssignedTask, DesiredTask, Halt, TaskView};
+pub use input_lag::{LagOwner, LagSubject, OffsetRange};
+pub use ownership_epoch::OwnershipEpoch;
 pub use rejoin::Rejoin;
-pub use tenure::Tenure;
 
 use super::{Config, EventKind, Journal};
 use anabranch_coordination::{Entry, Request, TaskKey, TopologyIndex};
 use anabranch_engine::plan::Plan;
 use anabranch_log::Membership;
 use anabranch_types::{LayoutId, Name};
-use definitions::Known;
-use orders::Live;
-use report::Sent;
+use definitions::KnownTopology;
+use desired_tasks::OpenTask;
+use subscription::Sent;
 
 pub struct Board {
     config: Arc<Config>,
     journal: Arc<Journal>,
-    known: BTreeMap<Name, Known>,
+    known: BTreeMap<Name, KnownTopology>,
     /// Definitions that were replaced or removed, while the cluster may still need them to drain with.
     retired: BTreeMap<Name, Vec<Arc<Plan>>>,
-    /// The catalog as of the speaker's last assignment.
+    /// The catalog as of the reporting member's last assignment.
     entries: BTreeMap<Name, Arc<Entry>>,
     /// How many copies of each layout's tasks that catalog means this process to have.
     expected: BTreeMap<LayoutId, usize>,
     parked_since: BTreeMap<TopologyIndex, Instant>,
     /// The inputs as the log last showed them.
-    measured: BTreeMap<Reader, Vec<Span>>,
+    measured: BTreeMap<LagOwner, Vec<OffsetRange>>,
     /// Not answered yet.
     requests: Vec<Request>,
-    desks: Vec<Desk>,
-    /// Tells each worker that its orders may have changed.
-    bells: Arc<[Notify]>,
-    /// The source of report serials and request ids.
+    members: Vec<MemberState>,
+    /// Tells each worker that its desired tasks may have changed.
+    worker_signals: Arc<[Notify]>,
+    /// The source of subscription serials and request ids.
     counter: u64,
     rebalances_requested: u64,
     life: Life,
@@ -75,19 +77,19 @@ enum Life {
 
 /// One worker, and its member of the group.
 #[derive(Default)]
-struct Desk {
-    tenure: Tenure,
+struct MemberState {
+    ownership_epoch: OwnershipEpoch,
     /// Of the last join. It fences commits from then on, since every task here was reported as held.
     membership: Option<Membership>,
-    /// Of the last join, in any tenure.
+    /// The generation of the last join, in any ownership epoch.
     generation: Option<i32>,
     /// Counts its joins and its syncs.
     group_replies: u64,
     /// The generation of the last assignment.
     synced: i32,
-    /// The report that has not been answered. With none, the member is between rebalances.
+    /// The subscription that has not been answered. With none, the member is between rebalances.
     sent: Option<Sent>,
-    /// In this tenure.
+    /// A subscription has been answered in this ownership epoch.
     has_been_answered: bool,
     /// It led the last round that it joined.
     has_led: bool,
@@ -97,21 +99,21 @@ struct Desk {
     /// These three are from the last assignment.
     rejoin_once_released: bool,
     acceptable_lag: u64,
-    assigned: BTreeMap<TaskKey, Arc<Grant>>,
+    assigned: BTreeMap<TaskKey, Arc<AssignedTask>>,
     /// What the worker has open, which it alone changes.
-    live: BTreeMap<TaskKey, Live>,
+    live: BTreeMap<TaskKey, OpenTask>,
 }
 
 /// The board behind its lock, with a way to wait for it to change.
 pub struct SharedBoard {
     board: Mutex<Board>,
     changed: Notify,
-    bells: Arc<[Notify]>,
+    worker_signals: Arc<[Notify]>,
 }
 
 impl SharedBoard {
     pub(super) fn new(config: &Arc<Config>, journal: &Arc<Journal>) -> Self {
-        let bells: Arc<[Notify]> = (0..config.workers).map(|_| Notify::new()).collect();
+        let worker_signals: Arc<[Notify]> = (0..config.workers).map(|_| Notify::new()).collect();
         let board = Board {
             config: config.clone(),
             journal: journal.clone(),
@@ -122,14 +124,14 @@ impl SharedBoard {
             parked_since: BTreeMap::new(),
             measured: BTreeMap::new(),
             requests: Vec::new(),
-            desks: (0..config.workers).map(|_| Desk::default()).collect(),
-            bells: bells.clone(),
+            members: (0..config.workers).map(|_| MemberState::default()).collect(),
+            worker_signals: worker_signals.clone(),
             counter: config.boot,
             rebalances_requested: 0,
             life: Life::Working,
             ousted: None,
         };
-        Self { board: Mutex::new(board), changed: Notify::new(), bells }
+        Self { board: Mutex::new(board), changed: Notify::new(), worker_signals }
     }
 
     /// For reading, and for changes that nobody waits for.
@@ -154,9 +156,9 @@ impl SharedBoard {
         }
     }
 
-    /// Waits until `worker` should look at its orders again. Cancel-safe.
-    pub(super) async fn bell(&self, worker: u16) {
-        self.bells[usize::from(worker)].notified().await;
+    /// Waits until `worker` should look at its desired tasks again. Cancel-safe.
+    pub(super) async fn worker_notified(&self, worker: u16) {
+        self.worker_signals[usize::from(worker)].notified().await;
     }
 }
 
@@ -164,22 +166,22 @@ impl Board {
     /// Tells the workers to commit and close every task.
     pub(super) fn wind_down(&mut self) {
         self.life = self.life.max(Life::WindingDown);
-        self.ring();
+        self.notify_workers();
     }
 
-    pub(super) fn is_vacant(&self) -> bool {
-        self.desks.iter().all(|desk| desk.live.is_empty())
+    pub(super) fn has_no_open_tasks(&self) -> bool {
+        self.members.iter().all(|member| member.live.is_empty())
     }
 
     /// Tells the members to leave, and the workers to drop what they could not close.
     pub(super) fn leave(&mut self) {
         self.life = Life::Leaving;
-        (0..self.config.workers).for_each(|worker| self.desk_mut(worker).end_tenure());
-        self.ring();
+        (0..self.config.workers).for_each(|worker| self.member_mut(worker).end_ownership_epoch());
+        self.notify_workers();
     }
 
     /// Stops for good, since another process has taken this one's place in the group.
-    pub(super) fn give_way(&mut self) {
+    pub(super) fn stop_as_replaced(&mut self) {
         let message = format!(
             "another process has joined as instance `{}`, so this one stops; give each its own `--instance-id`",
             self.config.instance_id.as_deref().unwrap_or_default()
@@ -198,16 +200,16 @@ impl Board {
         self.life == Life::Leaving
     }
 
-    fn ring(&self) {
-        self.bells.iter().for_each(Notify::notify_one);
+    fn notify_workers(&self) {
+        self.worker_signals.iter().for_each(Notify::notify_one);
     }
 
-    fn desk(&self, worker: u16) -> &Desk {
-        &self.desks[usize::from(worker)]
+    fn member(&self, worker: u16) -> &MemberState {
+        &self.members[usize::from(worker)]
     }
 
-    fn desk_mut(&mut self, worker: u16) -> &mut Desk {
-        &mut self.desks[usize::from(worker)]
+    fn member_mut(&mut self, worker: u16) -> &mut MemberState {
+        &mut self.members[usize::from(worker)]
     }
 
     fn next_id(&mut self) -> u64 {
@@ -215,8 +217,8 @@ impl Board {
         self.counter
     }
 
-    fn grants(&self) -> impl Iterator<Item = (TaskKey, &Grant)> {
-        self.desks.iter().flat_map(|desk| &desk.assigned).map(|(task, grant)| (*task, &**grant))
+    fn assigned_tasks(&self) -> impl Iterator<Item = (TaskKey, &AssignedTask)> {
+        self.members.iter().flat_map(|member| &member.assigned).map(|(task, assigned)| (*task, &**assigned))
     }
 
     /// The topologies whose tasks have been parked for the park timeout.

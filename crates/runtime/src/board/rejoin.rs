@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::{Board, Desk, Life};
+use super::{Board, Life, MemberState};
 use anabranch_coordination::{Action, Request, Role};
 use anabranch_types::Name;
 
@@ -12,45 +12,42 @@ pub enum Rejoin {
     /// To finish what a rebalance began.
     Now,
     /// To ask for something new, at this time.
-    Request(Instant),
+    At(Instant),
     Never,
 }
 
 impl Board {
     pub(crate) fn rejoin(&self, worker: u16) -> Rejoin {
-        let desk = self.desk(worker);
+        let member = self.member(worker);
         if self.life > Life::Working {
             return Rejoin::Never;
         }
-        let has_released = desk.rejoin_once_released && !desk.is_releasing();
-        if desk.must_rejoin || has_released || desk.has_warmed_up() || desk.wastes_a_slot() {
+        let has_released = member.rejoin_once_released && !member.is_releasing();
+        if member.must_rejoin || has_released || member.has_warmed_up() || member.wastes_a_slot() {
             return Rejoin::Now;
         }
-        if worker != self.speaker() {
+        if worker != self.reporting_member() {
             return Rejoin::Never;
         }
         let mut unheard = self.known.values().filter(|known| known.is_published && !known.is_answered);
         if !self.requests.is_empty() || unheard.any(|known| !self.expected.contains_key(&known.plan.layout_id())) {
-            return Rejoin::Request(Instant::now());
+            return Rejoin::At(Instant::now());
         }
-        self.parked_since
-            .values()
-            .min()
-            .map_or(Rejoin::Never, |since| Rejoin::Request(*since + self.config.park_timeout))
+        self.parked_since.values().min().map_or(Rejoin::Never, |since| Rejoin::At(*since + self.config.park_timeout))
     }
 
     /// The other members here join too, rather than hear of it with their next heartbeat.
     pub(crate) fn request_rebalance(&mut self) {
         self.rebalances_requested += 1;
-        self.desks.iter_mut().filter(|desk| desk.is_stable()).for_each(|desk| desk.must_rejoin = true);
+        self.members.iter_mut().filter(|member| member.is_stable()).for_each(|member| member.must_rejoin = true);
     }
 
     /// Starts a round, so that the leader looks again at something that it waits for.
-    pub fn call_round(&mut self) {
-        self.desk_mut(self.speaker()).must_rejoin = true;
+    pub fn start_round(&mut self) {
+        self.member_mut(self.reporting_member()).must_rejoin = true;
     }
 
-    /// Queues a request for the leader. Each report carries it until one is answered.
+    /// Queues a request for the leader. Each subscription carries it until one is answered.
     pub(crate) fn request(&mut self, topology: &Name, birth: Option<u64>, action: Action) -> Request {
         let request = Request { id: self.next_id(), topology: topology.clone(), birth, action };
         self.requests.push(request.clone());
@@ -65,27 +62,28 @@ impl Board {
     }
 
     /// Whether the members are between rebalances, and none has a reason to rejoin soon.
-    pub fn is_calm(&self) -> bool {
+    pub fn is_group_stable(&self) -> bool {
         let is_content = |(worker, _)| match self.rejoin(worker) {
             Rejoin::Now => false,
-            Rejoin::Request(at) => at > Instant::now(),
-            Rejoin::Never => !self.desk(worker).rejoin_once_released,
+            Rejoin::At(at) => at > Instant::now(),
+            Rejoin::Never => !self.member(worker).rejoin_once_released,
         };
         self.is_between_rebalances() && self.unpublished().next().is_none() && self.working().all(is_content)
     }
 }
 
-impl Desk {
+impl MemberState {
     /// Whether the worker still has a task, or a role, that it has been told to give up.
     fn is_releasing(&self) -> bool {
         self.live.iter().any(|(task, live)| match self.assigned.get(task) {
-            Some(grant) => live.is_active && grant.role != Role::Active,
+            Some(assigned) => live.is_active && assigned.role != Role::Active,
             None => true,
         })
     }
 
     fn has_warmed_up(&self) -> bool {
-        let mut awaited = self.assigned.iter().filter(|(_, grant)| matches!(grant.role, Role::Warmup | Role::Heir));
+        let mut awaited =
+            self.assigned.iter().filter(|(_, assigned)| matches!(assigned.role, Role::Warmup | Role::Heir));
         awaited.any(|(task, _)| {
             self.live.get(task).and_then(|live| live.least_lag.get()).is_some_and(|lag| lag <= self.acceptable_lag)
         })
@@ -93,7 +91,7 @@ impl Desk {
 
     /// Whether a warm-up has failed, and the leader still keeps a slot for it.
     fn wastes_a_slot(&self) -> bool {
-        let mut warmups = self.assigned.iter().filter(|(_, grant)| grant.role == Role::Warmup);
+        let mut warmups = self.assigned.iter().filter(|(_, assigned)| assigned.role == Role::Warmup);
         warmups.any(|(task, _)| {
             self.live.get(task).is_some_and(|live| live.view.status.error.is_some() && !live.was_reported_failed)
         })

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Arrival, Board, Desk, Grant};
+use super::{Arrival, AssignedTask, Board, MemberState};
 use crate::EventKind;
-use crate::journal::tasks;
+use crate::event_log::tasks;
 use anabranch_coordination::{Answered, Assignment, Catalog, Peer, Role, TaskKey};
 use anabranch_log::Membership;
 use anabranch_types::LayoutId;
 
-impl Desk {
+impl MemberState {
     pub(super) fn is_stable(&self) -> bool {
         self.sent.is_none() && self.has_been_answered
     }
@@ -21,56 +21,57 @@ impl Desk {
 impl Board {
     /// A process joins with all that it starts with, so that the leader places it all at once.
     pub(crate) fn may_join(&self, worker: u16) -> bool {
-        self.desk(worker).generation.is_some() || self.known.values().all(|known| known.is_published)
+        self.member(worker).generation.is_some() || self.known.values().all(|known| known.is_published)
     }
 
     pub(crate) fn joined(&mut self, worker: u16, membership: Membership, leads: bool) {
         // The group keeps a static member that misses a round, and the leader may then give its tasks away.
         let missed_a_round =
-            self.desk(worker).membership.as_ref().is_some_and(|last| last.generation + 1 < membership.generation);
+            self.member(worker).membership.as_ref().is_some_and(|last| last.generation + 1 < membership.generation);
         if missed_a_round && self.config.instance_id.is_some() {
-            self.lose(worker, self.tenure(worker), "it missed a rebalance");
+            self.lose_tasks(worker, self.ownership_epoch(worker), "it missed a rebalance");
         }
-        let desk = self.desk_mut(worker);
-        (desk.generation, desk.has_led) = (Some(membership.generation), leads);
-        desk.membership = Some(membership);
-        desk.group_replies += 1;
+        let member = self.member_mut(worker);
+        (member.generation, member.has_led) = (Some(membership.generation), leads);
+        member.membership = Some(membership);
+        member.group_replies += 1;
     }
 
     /// Rises with each join and each sync. The generation need not: a coordinator that restarts during a round gives
     /// the same number again.
     pub(crate) fn group_replies(&self, worker: u16) -> u64 {
-        self.desk(worker).group_replies
+        self.member(worker).group_replies
     }
 
     /// Ends a round. `catalog` has been read as far as the assignment asks.
     pub(crate) fn synced(&mut self, worker: u16, assignment: Assignment, catalog: &Catalog) {
-        self.desk_mut(worker).group_replies += 1;
-        let Some(sent) = self.desk_mut(worker).sent.take() else { return };
-        if sent.tenure != self.desk(worker).tenure {
+        self.member_mut(worker).group_replies += 1;
+        let Some(sent) = self.member_mut(worker).sent.take() else { return };
+        if sent.ownership_epoch != self.member(worker).ownership_epoch {
             return;
         }
         // A static member that restarts is given its old assignment, whatever it has just reported.
         let fits = |old: Answered| {
             let is_listed = |peer: &Peer| peer.url == self.config.url;
-            (old.seat, old.workers, old.standbys) == (sent.report.seat, sent.report.workers, sent.report.standbys)
+            let new = sent.subscription;
+            (old.seat, old.workers, old.standbys) == (new.seat, new.workers, new.standbys)
                 && catalog.roster().get(&old.seat.process).is_some_and(is_listed)
                 // The leader may have been this process, and have had a change to see through.
                 && catalog.entries().all(|entry| entry.is_steady())
         };
-        let is_answered = assignment.answers == Some(sent.report);
+        let is_answered = assignment.answers == Some(sent.subscription);
         let kept = assignment.answers.filter(|old| sent.is_first && fits(*old));
-        let mut assigned = grants(&assignment, catalog);
+        let mut assigned = assigned_tasks(&assignment, catalog);
         let granted = assigned.len();
-        let siblings = || (0..).zip(&self.desks).filter(|(number, _)| *number != worker);
+        let siblings = || (0..).zip(&self.members).filter(|(number, _)| *number != worker);
         assigned.retain(|task, _| siblings().all(|(_, sibling)| !sibling.assigned.contains_key(task)));
 
-        let desk = self.desk_mut(worker);
-        desk.must_rejoin |= !is_answered && kept.is_none() || assigned.len() < granted;
-        desk.has_been_answered |= is_answered || kept.is_some();
-        (desk.assigned, desk.synced) = (assigned, desk.generation.unwrap_or(0));
-        (desk.rejoin_once_released, desk.acceptable_lag) = (assignment.rejoin, assignment.acceptable_lag);
-        if sent.speaks {
+        let member = self.member_mut(worker);
+        member.must_rejoin |= !is_answered && kept.is_none() || assigned.len() < granted;
+        member.has_been_answered |= is_answered || kept.is_some();
+        (member.assigned, member.synced) = (assigned, member.generation.unwrap_or(0));
+        (member.rejoin_once_released, member.acceptable_lag) = (assignment.rejoin, assignment.acceptable_lag);
+        if sent.reports_process {
             self.take_in(catalog);
             if is_answered {
                 self.requests.retain(|request| !sent.requests.contains(request));
@@ -80,12 +81,12 @@ impl Board {
                     .filter(|(at, _)| sent.overdue.contains(at))
                     .for_each(|(_, since)| *since = Instant::now());
             }
-            if is_answered || kept.is_some_and(|old| old.digest == sent.report.digest) {
+            if is_answered || kept.is_some_and(|old| old.digest == sent.subscription.digest) {
                 self.note_answered(&sent.layouts);
             }
         }
         if self.is_between_rebalances() {
-            let (generation, count) = (self.generation(), self.grants().count());
+            let (generation, count) = (self.generation(), self.assigned_tasks().count());
             let instances = catalog.roster().len();
             let message =
                 format!("rebalanced: generation {generation}, instances: {instances}, here: {}", tasks(count));
@@ -99,8 +100,8 @@ impl Board {
         let earlier = std::mem::take(&mut self.entries);
         self.expected.clear();
         for entry in catalog.entries() {
-            let seats = entry.places().flat_map(|(_, place)| place.seats());
-            let count = seats.filter(|seat| seat.process == self.config.process).count();
+            let worker_ids = entry.places().flat_map(|(_, placement)| placement.worker_ids());
+            let count = worker_ids.filter(|seat| seat.process == self.config.process).count();
             if count > 0 && entry.next.is_none() {
                 self.expected.insert(entry.layout, count);
             }
@@ -129,22 +130,23 @@ impl Board {
     }
 
     pub(super) fn generation(&self) -> i32 {
-        self.desks.iter().map(|desk| desk.synced).max().unwrap_or(0)
+        self.members.iter().map(|member| member.synced).max().unwrap_or(0)
     }
 
     pub(crate) fn leads(&self) -> bool {
-        self.desks.iter().any(|desk| desk.has_led)
+        self.members.iter().any(|member| member.has_led)
     }
 
     /// Whether every member has its assignment of the same generation.
     pub(crate) fn is_between_rebalances(&self) -> bool {
-        let speaker = self.desk(self.speaker());
-        speaker.is_stable() && self.working().all(|(_, desk)| desk.is_stable() && desk.synced == speaker.synced)
+        let reporting_member = self.member(self.reporting_member());
+        reporting_member.is_stable()
+            && self.working().all(|(_, member)| member.is_stable() && member.synced == reporting_member.synced)
     }
 }
 
 /// A task that the catalog no longer has is from a round that another has overtaken, and is left out.
-fn grants(assignment: &Assignment, catalog: &Catalog) -> BTreeMap<TaskKey, Arc<Grant>> {
-    let grant = |(&task, &role): (&TaskKey, &Role)| Some((task, Arc::new(Grant::of(task, role, catalog)?)));
-    assignment.tasks.iter().filter_map(grant).collect()
+fn assigned_tasks(assignment: &Assignment, catalog: &Catalog) -> BTreeMap<TaskKey, Arc<AssignedTask>> {
+    let assigned = |(&task, &role): (&TaskKey, &Role)| Some((task, Arc::new(AssignedTask::of(task, role, catalog)?)));
+    assignment.tasks.iter().filter_map(assigned).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Board, Desk, Grant, Life};
+use super::{AssignedTask, Board, Life, MemberState};
 use crate::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 use anabranch_coordination::{Entry, Role, TaskKey};
 use anabranch_types::{Name, TaskId};
@@ -17,10 +17,10 @@ impl Board {
         let mut tasks: BTreeMap<&Name, BTreeMap<&TaskId, TaskStatus>> = BTreeMap::new();
         let removed = self.entries.iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);
         tasks.extend(self.known.keys().chain(self.retired.keys()).chain(removed).map(|name| (name, BTreeMap::new())));
-        for (worker, desk) in (0..).zip(&self.desks) {
-            for (task, grant) in &desk.assigned {
-                let status = TaskStatus { worker, ..self.task_status(desk, *task, grant) };
-                tasks.entry(&grant.id.topology).or_default().insert(&grant.id, status);
+        for (worker, member) in (0..).zip(&self.members) {
+            for (task, assigned) in &member.assigned {
+                let status = TaskStatus { worker, ..self.task_status(member, *task, assigned) };
+                tasks.entry(&assigned.id.topology).or_default().insert(&assigned.id, status);
             }
         }
         let topology =
@@ -43,51 +43,56 @@ impl Board {
 
     /// Whether every worker is a member of the group. A rebalance does not interrupt that.
     pub fn is_ready(&self) -> bool {
-        self.life == Life::Working && self.desks.iter().all(|desk| desk.has_been_answered)
+        self.life == Life::Working && self.members.iter().all(|member| member.has_been_answered)
     }
 
     /// Whether each active task here has nothing left to do, or cannot do it.
-    pub fn is_quiet(&self) -> bool {
-        let mut live =
-            self.desks.iter().flat_map(|desk| desk.assigned.iter().map(|(task, grant)| (grant, desk.live.get(task))));
-        live.all(|(grant, live)| match live {
-            _ if grant.role != Role::Active => true,
+    pub fn are_tasks_idle(&self) -> bool {
+        let mut live = self
+            .members
+            .iter()
+            .flat_map(|member| member.assigned.iter().map(|(task, assigned)| (assigned, member.live.get(task))));
+        live.all(|(assigned, live)| match live {
+            _ if assigned.role != Role::Active => true,
             Some(live) => live.view.is_settled,
-            None => self.plan_for(grant).is_none(),
+            None => self.plan_for(assigned).is_none(),
         })
     }
 
-    /// Each task that a worker has open and could commit for: with the generation it would name, and whether it is active.
-    pub fn open_tasks(&self) -> Vec<(i32, std::sync::Arc<Grant>, bool)> {
-        let members = self.desks.iter().filter_map(|desk| Some((desk, desk.membership.as_ref()?.generation)));
-        let open = members.flat_map(|(desk, generation)| {
-            let current = desk.live.values().filter(|live| live.tenure == desk.tenure);
-            current.map(move |live| (generation, live.grant.clone(), live.is_active))
+    /// Each task that a worker has open and could commit for: with the generation it would name, and whether it is
+    /// active.
+    pub fn open_tasks(&self) -> Vec<(i32, std::sync::Arc<AssignedTask>, bool)> {
+        let members = self.members.iter().filter_map(|member| Some((member, member.membership.as_ref()?.generation)));
+        let open = members.flat_map(|(member, generation)| {
+            let current = member.live.values().filter(|live| live.ownership_epoch == member.ownership_epoch);
+            current.map(move |live| (generation, live.assigned.clone(), live.is_active))
         });
         open.collect()
     }
 
     /// Each task that the workers were granted, with the worker that has it.
     pub fn granted(&self) -> Vec<(String, u16, Role)> {
-        let grants = (0..).zip(&self.desks).flat_map(|(at, desk)| desk.assigned.values().map(move |grant| (at, grant)));
-        grants.map(|(worker, grant)| (grant.id.to_string(), worker, grant.role)).collect()
+        let assigned_tasks = (0..)
+            .zip(&self.members)
+            .flat_map(|(at, member)| member.assigned.values().map(move |assigned| (at, assigned)));
+        assigned_tasks.map(|(worker, assigned)| (assigned.id.to_string(), worker, assigned.role)).collect()
     }
 
-    fn task_status(&self, desk: &Desk, task: TaskKey, grant: &Grant) -> TaskStatus {
-        let role = match grant.role {
+    fn task_status(&self, member: &MemberState, task: TaskKey, assigned: &AssignedTask) -> TaskStatus {
+        let role = match assigned.role {
             Role::Active => TaskRole::Active,
             Role::Standby | Role::Heir => TaskRole::Standby,
             Role::Warmup => TaskRole::Warmup,
         };
-        let seen = match desk.live.get(&task) {
+        let seen = match member.live.get(&task) {
             Some(live) => live.view.status.clone(),
-            None if self.plan_for(grant).is_some() => TaskStatus::default(),
+            None if self.plan_for(assigned).is_some() => TaskStatus::default(),
             None => TaskStatus { state: TaskState::Parked, ..TaskStatus::default() },
         };
-        let mut status = TaskStatus { id: grant.id.to_string(), role, ..seen };
+        let mut status = TaskStatus { id: assigned.id.to_string(), role, ..seen };
         if role == TaskRole::Active {
-            let spans = desk.live.get(&task).map_or(&[][..], |live| &live.view.spans);
-            self.add_lag(&mut status, task, grant, spans);
+            let ranges = member.live.get(&task).map_or(&[][..], |live| &live.view.ranges);
+            self.add_lag(&mut status, task, assigned, ranges);
         }
         status
     }

@@ -1,4 +1,4 @@
-//! The calls that answer each kind of request.
+//! The Schema Registry's REST calls for each kind of [`SchemaRequest`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -115,7 +115,8 @@ async fn compile(text: SchemaText) -> Result<Arc<Schema>> {
     parsed.map(Arc::new).map_err(|cause| format!("it cannot be used: {cause}"))
 }
 
-/// Each import goes under a subject of its own name, as Confluent's serializers do it. Gives the id and its context.
+/// Registers a schema, and returns its id and context. Each import goes under a subject of its own name, as with
+/// Confluent's serializers.
 async fn register(http: &Http, subject: &str, text: &SchemaText) -> Result<(u32, Option<String>)> {
     let (mut versions, mut id) = (BTreeMap::<&str, Reference>::new(), None);
     for (at, file) in text.files.iter().enumerate() {
@@ -123,7 +124,7 @@ async fn register(http: &Http, subject: &str, text: &SchemaText) -> Result<(u32,
         let references: Vec<_> = file.references.iter().filter_map(|name| versions.get(name.as_str())).collect();
         let body =
             json!({"schema": file.text, "schemaType": text.kind.name().to_uppercase(), "references": references});
-        // It is looked up first, so that credentials that may only read are enough for a schema that is there.
+        // Look the schema up first, so that read-only credentials are enough if it is already registered.
         let mut stored: Option<Stored> = http.call(&["subjects", subject], &[], Some(&body)).await?;
         if stored.is_none() {
             http.call::<serde_json::Value>(&["subjects", subject, "versions"], &[], Some(&body)).await?;

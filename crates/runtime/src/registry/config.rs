@@ -1,4 +1,4 @@
-//! Where a registry is, and how to get in.
+//! The address and credentials of a Schema Registry.
 
 use std::fmt;
 use std::path::PathBuf;

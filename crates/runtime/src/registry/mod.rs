@@ -1,8 +1,8 @@
 //! A client of a Confluent-compatible Schema Registry.
 //!
-//! Only the registry's own word that it has no such schema is an answer. Anything else that goes wrong is an error
-//! that may pass, which callers wait out and never hold against a record. Callers that ask the same at once share one
-//! request, and what an id stands for is kept for good. No message shows a credential.
+//! Only the registry's own "not found" counts as a missing schema. Any other failure may be temporary, so callers wait
+//! it out and never blame a record for it. Concurrent callers with the same question share one request, and a schema
+//! that was fetched by id is cached for good. No message shows a credential.
 
 mod api;
 mod config;

@@ -4,17 +4,17 @@
 
 use std::time::Duration;
 
-use super::intake::TURN_BYTES;
+use super::fetch_limiter::PERMIT_BYTES;
 use crate::Config;
 
-/// Larger epochs of output save nothing more.
+/// An epoch with more output than this is no cheaper per record.
 const MAX_TASK_EPOCH_BYTES: usize = 4 << 20;
-/// A commit that is slow with less than this is not slow for its size.
+/// A slow commit with less than this is slow for another reason than its size.
 const MIN_PACED_EPOCH_BYTES: usize = 128 << 10;
 
-/// How much a task does at once.
+/// How much one task may accumulate before it must commit.
 #[derive(Clone, Copy)]
-pub struct Stride {
+pub struct CommitLimits {
     /// The output of an epoch, and the input that is kept for it.
     pub epoch_bytes: usize,
     /// The state that an epoch changes, as it is cached.
@@ -27,9 +27,10 @@ pub struct Stride {
     pub joins_commits: bool,
 }
 
-impl Stride {
-    /// Beside a live topology, which has to wait for each of these.
-    pub const SHORT: Self = Self {
+impl CommitLimits {
+    /// The limits while a latency-sensitive topology shares the instance, since it may have to wait for each of these
+    /// amounts.
+    pub const LOW_LATENCY: Self = Self {
         epoch_bytes: 256 << 10,
         changed_bytes: 1 << 20,
         due_bytes: 256 << 10,
@@ -38,24 +39,25 @@ impl Stride {
     };
 }
 
+/// One worker's memory limits, in bytes.
 #[derive(Clone, Copy)]
-pub struct Budget {
+pub struct MemoryBudget {
     /// For each fetch.
     pub fetch_bytes: usize,
     /// For all chunks that are fetched and not yet read.
     pub input_bytes: usize,
     /// For the open epochs of all the worker's tasks. As much again may be in flight.
     pub epoch_bytes: usize,
-    /// What `epoch_bytes` is while the log keeps up.
+    /// The value of `epoch_bytes` while commits are fast.
     max_epoch_bytes: usize,
-    /// For each state. Those that need less leave it higher for the others.
+    /// The cache limit of each state. States that need less leave a higher limit for the others.
     pub cache_bytes: usize,
     state_bytes: usize,
     /// What all state took when `cache_bytes` was set.
     shared_at_bytes: usize,
 }
 
-impl Budget {
+impl MemoryBudget {
     pub fn of(config: &Config) -> Self {
         Self::with(config.memory_bytes / usize::from(config.workers))
     }
@@ -63,7 +65,7 @@ impl Budget {
     fn with(bytes: usize) -> Self {
         let eighth = bytes / 8;
         Self {
-            fetch_bytes: eighth.min(TURN_BYTES),
+            fetch_bytes: eighth.min(PERMIT_BYTES),
             input_bytes: eighth,
             epoch_bytes: eighth,
             max_epoch_bytes: eighth,
@@ -73,11 +75,14 @@ impl Budget {
         }
     }
 
-    pub fn stride(&self, has_live_neighbour: bool) -> Stride {
+    pub fn limits(&self, has_sensitive_neighbour: bool) -> CommitLimits {
         let epoch_bytes = self.epoch_bytes.min(MAX_TASK_EPOCH_BYTES);
-        match has_live_neighbour {
-            true => Stride { epoch_bytes: epoch_bytes.min(Stride::SHORT.epoch_bytes), ..Stride::SHORT },
-            false => Stride {
+        match has_sensitive_neighbour {
+            true => CommitLimits {
+                epoch_bytes: epoch_bytes.min(CommitLimits::LOW_LATENCY.epoch_bytes),
+                ..CommitLimits::LOW_LATENCY
+            },
+            false => CommitLimits {
                 epoch_bytes,
                 changed_bytes: usize::MAX,
                 due_bytes: self.epoch_bytes,
@@ -87,7 +92,8 @@ impl Budget {
         }
     }
 
-    /// Keeps epochs to what the log takes in a quarter of a transaction's `timeout`, as under a quota or on a slow link.
+    /// Adapts the epoch size so that a commit takes at most a quarter of the transaction `timeout`. Under a quota or on
+    /// a slow link, a full epoch could otherwise time out on every attempt.
     pub fn note_commit(&mut self, bytes: usize, took: Duration, timeout: Duration) {
         let aim = timeout / 4;
         if took <= aim / 2 {
@@ -98,13 +104,15 @@ impl Budget {
         }
     }
 
-    /// Whether the state, which takes `used_bytes` in all, has outgrown its share or shrunk well below it.
+    /// Whether to recompute `cache_bytes`: all state together, at `used_bytes`, has outgrown its share or shrunk well
+    /// below it.
     pub fn needs_sharing(&self, used_bytes: usize) -> bool {
         let has_outgrown = used_bytes > self.state_bytes.max(self.shared_at_bytes) + self.state_bytes / 16;
         has_outgrown || (self.cache_bytes < self.state_bytes && used_bytes < self.state_bytes / 4 * 3)
     }
 
-    /// Sets `cache_bytes` as high as leaves room for the states that take less. `used` has what each takes.
+    /// Sets `cache_bytes` by max-min fairness: small states keep what they use, and the large ones split the rest
+    /// evenly. `used` has each state's size.
     pub fn share(&mut self, mut used: Vec<usize>) {
         used.sort_unstable();
         let (mut left, count) = (self.state_bytes, used.len());
@@ -116,7 +124,8 @@ impl Budget {
         self.cache_bytes = level.unwrap_or(self.state_bytes);
     }
 
-    /// Notes what is left once the states have evicted what they can.
+    /// Notes what the states still take after evicting what they can, so that memory which cannot be freed does not
+    /// cause sharing again and again.
     pub fn shared(&mut self, used_bytes: usize) {
         self.shared_at_bytes = used_bytes;
     }
@@ -128,7 +137,7 @@ mod tests {
 
     #[test]
     fn epochs_shrink_to_what_a_slow_log_takes_and_grow_back() {
-        let mut budget = Budget::with(256 << 20);
+        let mut budget = MemoryBudget::with(256 << 20);
         let mut commit = |bytes, seconds| {
             budget.note_commit(bytes, Duration::from_secs(seconds), Duration::from_secs(8));
             budget.epoch_bytes >> 20
@@ -139,7 +148,7 @@ mod tests {
 
     #[test]
     fn busy_states_share_what_idle_ones_leave() {
-        let mut budget = Budget::with(1600);
+        let mut budget = MemoryBudget::with(1600);
         assert!(!budget.needs_sharing(1000) && budget.needs_sharing(1100));
         budget.share([vec![1; 100], vec![700, 100, 600]].concat());
         budget.shared(1000);

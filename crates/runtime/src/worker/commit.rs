@@ -1,4 +1,8 @@
-//! Commits one epoch at a time, on the I/O runtime, while the worker goes on with the next.
+//! Commits one epoch at a time, on the I/O runtime, while the worker processes the next.
+//!
+//! An epoch's output, changelog records and progress go in one transaction, which the log refuses unless the worker is
+//! a member of the group's current generation. `TransactionRunner::commit` has the one match that decides what follows
+//! each kind of error.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +10,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 
 use crate::backoff::Backoff;
-use crate::board::Tenure;
+use crate::board::OwnershipEpoch;
 use crate::{Board, Node};
 use anabranch_coordination::TaskKey;
 use anabranch_engine::task::Sealed;
@@ -16,68 +20,71 @@ use anabranch_types::{Name, Offset, Partition};
 const COMMITTING: &str = "commit";
 
 /// One task's share of an epoch.
-pub struct Part {
+pub struct SealedTask {
     pub task: TaskKey,
     pub topology: Name,
     pub sealed: Sealed,
 }
 
-/// How an epoch ended. A part that is in neither list was lost with the worker's tenure.
+/// How a commit ended. A task that is neither `committed` nor `refused` was lost when the worker's ownership epoch
+/// ended.
 #[derive(Default)]
-pub struct Ended {
-    pub tenure: Tenure,
-    pub committed: Vec<Part>,
+pub struct CommitOutcome {
+    pub ownership_epoch: OwnershipEpoch,
+    pub committed: Vec<SealedTask>,
     pub ends: Vec<(Partition, Offset)>,
     pub refused: Vec<(TaskKey, LogError)>,
     /// How many bytes the last attempt wrote, and how long it took.
     pub pace: Option<(usize, Duration)>,
 }
 
+/// The worker's side of committing. It has at most one commit in flight.
 pub struct Committer {
-    /// Here between epochs, and in the flight during one.
-    idle: Option<Transactions>,
-    flight: JoinSet<(Transactions, Ended)>,
+    /// The runner is here between commits, and in `in_flight` during one.
+    idle: Option<TransactionRunner>,
+    in_flight: JoinSet<(TransactionRunner, CommitOutcome)>,
 }
 
-struct Transactions {
-    node: Arc<Node>,
+/// Owns the worker's transactional writer, and retries a commit until it has an outcome.
+struct TransactionRunner {
+    runtime: Arc<Node>,
     worker: u16,
     writer: Option<Box<dyn Writer>>,
-    /// Of the last epoch, if there was one.
-    tenure: Option<Tenure>,
+    /// The ownership epoch of the last commit, if there was one.
+    ownership_epoch: Option<OwnershipEpoch>,
 }
 
 impl Committer {
     /// Opens the writer at once, which ends whatever this worker left open when it last ran.
-    pub fn start(node: Arc<Node>, worker: u16) -> Self {
-        let (mut transactions, mut flight) =
-            (Transactions { node, worker, writer: None, tenure: None }, JoinSet::new());
-        flight.spawn(async move {
-            // The first commit tries again, and reports.
-            let _ = transactions.writer().await;
-            (transactions, Ended::default())
+    pub fn start(runtime: Arc<Node>, worker: u16) -> Self {
+        let (mut runner, mut in_flight) =
+            (TransactionRunner { runtime, worker, writer: None, ownership_epoch: None }, JoinSet::new());
+        in_flight.spawn(async move {
+            // If this fails, the first commit tries again and reports the error.
+            let _ = runner.writer().await;
+            (runner, CommitOutcome::default())
         });
-        Self { idle: None, flight }
+        Self { idle: None, in_flight }
     }
 
     pub fn is_idle(&self) -> bool {
         self.idle.is_some()
     }
 
-    /// Only when idle.
-    pub fn commit(&mut self, tenure: Tenure, parts: Vec<Part>) {
-        let mut transactions = self.idle.take().expect("epochs are sealed only while none is in flight");
-        self.flight.spawn(async move {
-            let ended = transactions.commit(tenure, parts).await;
-            (transactions, ended)
+    /// Starts a commit. The committer must be idle.
+    pub fn commit(&mut self, ownership_epoch: OwnershipEpoch, parts: Vec<SealedTask>) {
+        let mut runner = self.idle.take().expect("epochs are sealed only while none is in flight");
+        self.in_flight.spawn(async move {
+            let ended = runner.commit(ownership_epoch, parts).await;
+            (runner, ended)
         });
     }
 
-    /// Cancel-safe.
-    pub async fn ended(&mut self) -> Ended {
-        match self.flight.join_next().await {
-            Some(Ok((transactions, ended))) => {
-                self.idle = Some(transactions);
+    /// Waits for the commit in flight to end, and for ever if there is none. Cancel-safe.
+    pub async fn ended(&mut self) -> CommitOutcome {
+        match self.in_flight.join_next().await {
+            Some(Ok((runner, ended))) => {
+                self.idle = Some(runner);
                 ended
             }
             Some(Err(error)) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
@@ -86,51 +93,54 @@ impl Committer {
     }
 }
 
-impl Transactions {
-    async fn commit(&mut self, tenure: Tenure, mut parts: Vec<Part>) -> Ended {
-        // While the worker was out of the group, or had yet to join, the leader may have ended its writer.
-        if self.tenure.replace(tenure) != Some(tenure) {
+impl TransactionRunner {
+    async fn commit(&mut self, ownership_epoch: OwnershipEpoch, mut parts: Vec<SealedTask>) -> CommitOutcome {
+        // While the worker was out of the group, or had yet to join, the leader may have fenced its writer.
+        if self.ownership_epoch.replace(ownership_epoch) != Some(ownership_epoch) {
             self.writer = None;
         }
-        let mut ended = Ended { tenure, ..Ended::default() };
+        let mut ended = CommitOutcome { ownership_epoch, ..CommitOutcome::default() };
         let (mut backoff, mut refused_at) = (Backoff::default(), None);
-        let journal = self.node.journal.clone();
-        let mut effort = journal.effort(COMMITTING);
-        while !parts.is_empty() && self.await_membership(tenure, refused_at).await {
+        let journal = self.runtime.journal.clone();
+        let mut retries = journal.track_retries(COMMITTING);
+        while !parts.is_empty() && self.await_membership(ownership_epoch, refused_at).await {
             let began = tokio::time::Instant::now();
-            let outcome = self.attempt(tenure, &parts).await;
+            let outcome = self.attempt(ownership_epoch, &parts).await;
             let bytes = parts.iter().flat_map(|part| &part.sealed.writes).map(|(_, batch)| batch.len_bytes()).sum();
             ended.pace = Some((bytes, began.elapsed()));
             let (error, fenced_at) = match outcome {
                 Ok(ends) => {
-                    effort.succeed();
-                    self.node.commit_times.lock().note(began.elapsed());
+                    retries.succeed();
+                    self.runtime.commit_times.lock().note(began.elapsed());
                     if let Some(writer) = &mut self.writer {
                         writer.await_readiness().await;
                     }
-                    return Ended { committed: parts, ends, ..ended };
+                    return CommitOutcome { committed: parts, ends, ..ended };
                 }
                 Err(failed) => failed,
             };
             let is_to_blame =
-                |part: &Part| part.sealed.writes.iter().any(|(to, _)| Some(&to.topic) == error.topic.as_ref());
+                |part: &SealedTask| part.sealed.writes.iter().any(|(to, _)| Some(&to.topic) == error.topic.as_ref());
             match error.recovery {
-                // Every task here was reported as held in the round that is ending, so none has another owner.
+                // A rebalance is under way. The member reported all these tasks as held, so none has another owner, and
+                // the same epoch can be sent again once the group has replied.
                 Recovery::Rejoin => refused_at = fenced_at,
                 Recovery::Fenced | Recovery::Replaced | Recovery::Unknown => {
-                    // A new writer settles the last transaction, and the tasks then read back what became of it.
+                    // The tasks may have another owner, or the commit may have happened, so sending it again is not
+                    // safe. A new writer settles the transaction, and the reopened tasks read back what became of it.
                     self.writer = None;
                     let _ = self.writer().await;
-                    self.node.board.update(|board| board.lose(self.worker, tenure, error));
+                    self.runtime.board.update(|board| board.lose_tasks(self.worker, ownership_epoch, error));
                     break;
                 }
+                // The error names a topic. Only the tasks that wrote to it fail, and the others are sent again.
                 _ if parts.iter().any(is_to_blame) => {
                     ended
                         .refused
                         .extend(parts.extract_if(.., |part| is_to_blame(part)).map(|part| (part.task, error.clone())));
                 }
                 Recovery::Retry => {
-                    effort.fail(error);
+                    retries.fail(error);
                     backoff.wait().await;
                 }
                 Recovery::Refused | Recovery::MissingTopic | Recovery::OutOfRange => {
@@ -141,49 +151,53 @@ impl Transactions {
         ended
     }
 
-    /// Waits until the group has replied again since a fence was refused. Returns false if the tenure has ended.
-    async fn await_membership(&mut self, tenure: Tenure, refused_at: Option<u64>) -> bool {
+    /// After a refused fence, waits for the next join or sync, since the same membership would be refused again.
+    /// Returns false if the ownership epoch has ended.
+    async fn await_membership(&mut self, ownership_epoch: OwnershipEpoch, refused_at: Option<u64>) -> bool {
         let worker = self.worker;
-        let decide = |board: &Board| match board.membership(worker, tenure) {
+        let decide = |board: &Board| match board.membership(worker, ownership_epoch) {
             Some(_) => (Some(board.group_replies(worker)) != refused_at).then_some(true),
             None => Some(false),
         };
-        self.node.board.until(decide).await
+        self.runtime.board.until(decide).await
     }
 
-    /// An error comes with [`Board::group_replies`] as of the fence, if it got that far.
+    /// Runs one transaction. If it fails at the commit itself, the error comes with the value that
+    /// [`Board::group_replies`] had when the fence was made.
     async fn attempt(
         &mut self,
-        tenure: Tenure,
-        parts: &[Part],
+        ownership_epoch: OwnershipEpoch,
+        parts: &[SealedTask],
     ) -> std::result::Result<Vec<(Partition, Offset)>, (LogError, Option<u64>)> {
-        let (node, worker) = (self.node.clone(), self.worker);
+        let (runtime, worker) = (self.runtime.clone(), self.worker);
         let early = |error| (error, None);
         let progress = parts.iter().flat_map(|part| {
             part.sealed.progress.iter().map(|(input, progress)| (&part.topology, input, Some(progress)))
         });
-        let mut batches = node.progress.batches(progress, node.clock.now()).map_err(early)?;
+        let mut batches = runtime.progress.batches(progress, runtime.clock.now()).map_err(early)?;
         batches.extend(parts.iter().flat_map(|part| &part.sealed.writes).cloned());
         let writer = self.writer().await.map_err(early)?;
         writer.append(&batches).await.map_err(early)?;
 
-        // Taken as late as possible, since any rebalance meanwhile would have it refused.
+        // Read the membership as late as possible, since a rebalance after this point makes the log refuse the fence.
         let (membership, replies) = {
-            let board = node.board.lock();
-            (board.membership(worker, tenure).cloned(), board.group_replies(worker))
+            let board = runtime.board.lock();
+            (board.membership(worker, ownership_epoch).cloned(), board.group_replies(worker))
         };
         let Some(membership) = membership else {
             return Err(early(LogError::new(Recovery::Fenced, "the worker has lost its tasks")));
         };
-        let fence = Fence { membership, anchor: node.progress.anchor().clone() };
+        let fence = Fence { membership, anchor: runtime.progress.anchor().clone() };
         writer.commit(Some(&fence)).await.map_err(|error| (error, Some(replies)))
     }
 
     async fn writer(&mut self) -> Result<&mut Box<dyn Writer>> {
-        let config = &self.node.config;
+        let config = &self.runtime.config;
         let writer = match self.writer.take() {
             Some(writer) => writer,
-            None => self.node.log.writer(&config.writer_id(config.seat(self.worker)), config.session_timeout).await?,
+            None => {
+                self.runtime.log.writer(&config.writer_id(config.seat(self.worker)), config.session_timeout).await?
+            }
         };
         Ok(self.writer.insert(writer))
     }

@@ -1,31 +1,32 @@
-//! What a slot may use of its worker, for the length of one call.
+//! What a task handle may use of its worker, for the length of one call.
 
 use std::sync::Arc;
 
-use super::budget::Stride;
-use super::intake::Intake;
-use super::jobs::{Done, Job, Jobs};
+use super::budget::CommitLimits;
+use super::fetch_limiter::FetchLimiter;
+use super::jobs::{Job, JobResult, Jobs};
 use crate::{EventKind, Node};
 use anabranch_coordination::TaskKey;
 use anabranch_engine::state::Store;
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Millis, TaskId};
 
-pub struct Context<'a> {
-    pub node: &'a Arc<Node>,
-    /// Taken back from a worker that is stuck.
+/// Borrowed from the worker for one call on one task.
+pub struct WorkerContext<'a> {
+    pub runtime: &'a Arc<Node>,
+    /// The worker's own handle to the store, which the watchdog revokes if the worker gets stuck.
     pub store: &'a Store,
     pub jobs: &'a mut Jobs,
-    pub intake: &'a Intake,
+    pub limiter: &'a FetchLimiter,
     pub task: TaskKey,
     pub now: Millis,
     pub fetch_bytes: usize,
     pub cache_bytes: usize,
-    pub stride: Stride,
+    pub limits: CommitLimits,
 }
 
-impl Context<'_> {
-    pub fn start(&mut self, job: impl Future<Output = Done> + Send + 'static) -> Job {
+impl WorkerContext<'_> {
+    pub fn start(&mut self, job: impl Future<Output = JobResult> + Send + 'static) -> Job {
         self.jobs.start(self.task, job)
     }
 
@@ -35,8 +36,8 @@ impl Context<'_> {
         chunk.next < chunk.end && chunk.size_bytes() >= self.fetch_bytes / 4
     }
 
-    pub fn tell_corrupted(&self, id: &TaskId, cause: &str) {
+    pub fn emit_corrupted(&self, id: &TaskId, cause: &str) {
         let message = format!("task {id} is corrupted, and is rebuilt from its changelog: {cause}");
-        self.node.journal.tell(EventKind::Corrupted, Some(&id.topology), message);
+        self.runtime.journal.tell(EventKind::Corrupted, Some(&id.topology), message);
     }
 }

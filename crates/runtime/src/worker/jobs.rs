@@ -1,4 +1,5 @@
-//! The requests that a worker has under way for its tasks.
+//! The asynchronous requests that a worker has in flight for its tasks. Tasks do no I/O themselves, apart from their
+//! store.
 
 use std::collections::BTreeMap;
 
@@ -6,9 +7,9 @@ use futures_util::future::{AbortHandle, Abortable, BoxFuture};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::task::JoinSet;
 
-use super::intake::Turn;
-use super::opening::Bearings;
-use super::vigil::Sighting;
+use super::changelog_poller::EndOffsetSample;
+use super::fetch_limiter::FetchPermit;
+use super::opening::StartOffsets;
 use crate::registry::RegistryError;
 use anabranch_coordination::TaskKey;
 use anabranch_engine::format::Answer;
@@ -20,38 +21,39 @@ use anabranch_types::{Topic, TopicInfo};
 pub type Topics = BTreeMap<Topic, TopicInfo>;
 
 /// The result of a job.
-pub enum Done {
-    Described(Result<Topics>),
+pub enum JobResult {
+    TopicsDescribed(Result<Topics>),
     /// A topic that a record picked, or None if it does not exist.
-    Probed(Topic, Result<Option<TopicInfo>>),
-    Located(Result<Bearings>),
-    /// From the changelog at this position in the task's list.
-    Followed(usize, Result<Chunk>, Turn),
-    /// From the input at this position.
-    Fetched(usize, Result<Chunk>, Turn),
-    Sighted(Vec<Sighting>),
-    /// Of the partitions that the task merges, if the log gave it.
-    Observed(Option<Snapshot>),
-    /// By the Schema Registry.
-    Answered(std::result::Result<Answer, RegistryError>),
+    TopicProbed(Topic, Result<Option<TopicInfo>>),
+    StartOffsetsFound(Result<StartOffsets>),
+    /// A chunk of the changelog at this position in the task's list.
+    ChangelogFetched(usize, Result<Chunk>, FetchPermit),
+    /// A chunk of the input at this position in the task's list.
+    InputFetched(usize, Result<Chunk>, FetchPermit),
+    EndOffsetsSampled(Vec<EndOffsetSample>),
+    /// A snapshot of the partitions that the task merges, unless the log could not give one.
+    SnapshotTaken(Option<Snapshot>),
+    /// The Schema Registry's reply.
+    SchemaAnswered(std::result::Result<Answer, RegistryError>),
 }
 
-/// Polled on the worker's own thread, so that a fetched chunk reaches its task without another hop.
+/// A worker's jobs. They are polled on the worker's own thread, so that a fetched chunk reaches its task without a
+/// switch of threads.
 #[derive(Default)]
-pub struct Jobs(FuturesUnordered<Abortable<BoxFuture<'static, (TaskKey, Done)>>>);
+pub struct Jobs(FuturesUnordered<Abortable<BoxFuture<'static, (TaskKey, JobResult)>>>);
 
-/// Dropping it cancels the job, whose result is then never seen.
+/// A handle to a job. Dropping it cancels the job, whose result is then never seen.
 pub struct Job(AbortHandle);
 
 impl Jobs {
-    pub fn start(&mut self, task: TaskKey, job: impl Future<Output = Done> + Send + 'static) -> Job {
+    pub fn start(&mut self, task: TaskKey, job: impl Future<Output = JobResult> + Send + 'static) -> Job {
         let (handle, registration) = AbortHandle::new_pair();
         self.0.push(Abortable::new(Box::pin(async move { (task, job.await) }), registration));
         Job(handle)
     }
 
     /// Cancel-safe.
-    pub async fn next(&mut self) -> (TaskKey, Done) {
+    pub async fn next(&mut self) -> (TaskKey, JobResult) {
         loop {
             match self.0.next().await {
                 Some(Ok(done)) => return done,
@@ -62,9 +64,9 @@ impl Jobs {
     }
 }
 
-/// Runs `work` on the I/O runtime, for as long as this is kept. What takes a lock that workers share must run there, or
-/// one that gets stuck would stop the others.
-pub async fn apart<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+/// Runs `work` on the I/O runtime, until it ends or this future is dropped. Work that holds a lock which workers share
+/// must run there, or a worker that gets stuck with the lock would stop the others.
+pub async fn on_io_runtime<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
     match JoinSet::from_iter([work]).join_next().await {
         Some(Ok(done)) => done,
         Some(Err(error)) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),

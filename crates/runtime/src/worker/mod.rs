@@ -1,25 +1,28 @@
 //! A worker: one thread's loop over the tasks that it owns.
 //!
-//! Each task that has work gets a bounded slice in turn. What the tasks have done is sealed into an epoch as soon as
-//! the last one has ended, except that a task with a backlog lets its share grow first. A task is released only when
-//! every epoch that holds it has ended, and nothing uncommitted outlives a lost tenure.
+//! Each task that has work gets a bounded slice in turn. What a task has done since its last commit is its open
+//! *epoch*. To *seal* the epoch is to hand it over for committing, which happens as soon as the previous commit has
+//! ended, except that a task with a backlog lets its epoch grow first.
+//!
+//! A task is released only when every commit that includes it has ended. When the worker's ownership epoch ends,
+//! everything uncommitted is dropped.
 
-mod agenda;
-mod backlog;
 mod budget;
+mod changelog_poller;
 mod commit;
 mod context;
-mod errands;
-mod intake;
+mod fetch_limiter;
 mod jobs;
 mod opening;
+mod pacer;
+mod queries;
 mod restore;
-mod run;
+mod running;
+mod scheduler;
 mod schemas;
-mod slot;
 mod snapshots;
+mod task_handle;
 mod view;
-mod vigil;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
@@ -28,157 +31,171 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::Node;
-use super::board::Tenure;
-use agenda::Agenda;
+use super::board::OwnershipEpoch;
 use anabranch_coordination::TaskKey;
 use anabranch_engine::state::Store;
 use anabranch_engine::task::Failure;
-use budget::Budget;
-use commit::{Committer, Ended};
-use context::Context;
-use intake::Intake;
-use jobs::{Done, Jobs};
-use slot::{Phase, Slot};
+use budget::MemoryBudget;
+use commit::{CommitOutcome, Committer};
+use context::WorkerContext;
+use fetch_limiter::FetchLimiter;
+use jobs::{JobResult, Jobs};
+use scheduler::TaskScheduler;
+use task_handle::{Phase, TaskHandle};
 
-/// How many woken tasks work before the worker looks up again.
+/// How many woken tasks get a slice before the worker checks its other events again.
 const TURNS_AT_ONCE: usize = 32;
 
+/// One thread's tasks, and the means to fetch and commit for them.
 pub struct Worker {
-    node: Arc<Node>,
+    runtime: Arc<Node>,
     number: u16,
-    tenure: Tenure,
+    ownership_epoch: OwnershipEpoch,
     store: Store,
-    slots: BTreeMap<TaskKey, Slot>,
-    agenda: Agenda,
+    handles: BTreeMap<TaskKey, TaskHandle>,
+    scheduler: TaskScheduler,
     jobs: Jobs,
-    intake: Intake,
+    limiter: FetchLimiter,
     committer: Committer,
-    budget: Budget,
-    /// Tasks whose status has to be shown anew.
+    budget: MemoryBudget,
+    /// Tasks whose status on the board is out of date.
     stale: BTreeSet<TaskKey>,
-    /// Tasks that are closed, which the board has yet to hear.
+    /// Tasks that have closed, and that the board still counts as open.
     released: Vec<TaskKey>,
-    has_final_orders: bool,
+    is_winding_down: bool,
 }
 
 impl Worker {
-    pub fn new(node: Arc<Node>, number: u16) -> Self {
-        let budget = Budget::of(&node.config);
+    pub fn new(runtime: Arc<Node>, number: u16) -> Self {
+        let budget = MemoryBudget::of(&runtime.config);
         Self {
-            committer: Committer::start(node.clone(), number),
+            committer: Committer::start(runtime.clone(), number),
             budget,
-            intake: Intake::new(budget.input_bytes),
-            store: node.pulse(number).store(),
-            node,
+            limiter: FetchLimiter::new(budget.input_bytes),
+            store: runtime.watchdog(number).store(),
+            runtime,
             number,
-            tenure: Tenure::default(),
-            slots: BTreeMap::new(),
-            agenda: Agenda::default(),
+            ownership_epoch: OwnershipEpoch::default(),
+            handles: BTreeMap::new(),
+            scheduler: TaskScheduler::default(),
             jobs: Jobs::default(),
             stale: BTreeSet::new(),
             released: Vec::new(),
-            has_final_orders: false,
+            is_winding_down: false,
         }
     }
 
-    /// Ends when the instance has wound down.
+    /// Runs the worker's event loop, until the instance has wound down.
     pub async fn run(mut self) {
         let mut timer = pin!(tokio::time::sleep_until(Instant::now()));
-        while !(self.has_final_orders && self.slots.is_empty()) {
-            let wake_at = self.agenda.next_timer();
+        while !(self.is_winding_down && self.handles.is_empty()) {
+            let wake_at = self.scheduler.next_timer();
             if let Some(at) = wake_at.filter(|at| *at != timer.deadline()) {
                 timer.as_mut().reset(at);
             }
             let is_busy = self.may_work() || self.may_seal();
+            // The branches are in order of priority. Revocations, the watchdog and finished I/O come before more
+            // processing, so that a backlog cannot delay them.
             tokio::select! {
                 biased;
-                () = self.node.board.bell(self.number) => self.follow_orders(),
-                () = self.node.pulse(self.number).answer() => {}
+                () = self.runtime.board.worker_notified(self.number) => self.reconcile_tasks(),
+                () = self.runtime.watchdog(self.number).answer() => {}
                 ended = self.committer.ended() => self.end_epoch(ended),
                 (task, done) = self.jobs.next() => {
-                    // A slice of a restore is as much work as any other, and many could follow one another.
-                    let is_slice = matches!(done, Done::Followed(..));
-                    self.with_slot(task, |slot, cx| slot.handle(done, cx));
+                    // Applying a changelog chunk counts as a slice of work. Running tasks get a turn after each, or a
+                    // long restore would starve them.
+                    let is_slice = matches!(done, JobResult::ChangelogFetched(..));
+                    self.with_task(task, |handle, cx| handle.on_job_result(done, cx));
                     if is_slice {
                         self.take_turns().await;
                     }
                 }
                 () = &mut timer, if wake_at.is_some() => {
-                    self.agenda.expired(Instant::now()).into_iter().for_each(|task| self.with_slot(task, |_, _| {}));
+                    self.scheduler.expired(Instant::now()).into_iter().for_each(|task| self.with_task(task, |_, _| {}));
                 }
                 () = std::future::ready(()), if is_busy => self.take_turns().await,
-                () = self.node.errands[usize::from(self.number)].arrived() => tokio::task::coop::consume_budget().await,
+                () = self.runtime.query_queues[usize::from(self.number)].arrived() => {
+                    tokio::task::coop::consume_budget().await;
+                }
             }
             self.share_memory();
-            self.run_errands();
-            self.report();
+            self.answer_queries();
+            self.publish_views();
         }
     }
 
+    /// Divides the state budget among the tasks' caches again, if their sizes call for it.
     fn share_memory(&mut self) {
-        if self.budget.needs_sharing(self.agenda.state_bytes()) {
-            self.budget.share(self.slots.values().flat_map(Slot::state_bytes).collect());
-            for (task, slot) in &mut self.slots {
-                slot.set_cache_bytes(self.budget.cache_bytes);
-                self.agenda.note_state_bytes(*task, slot.state_bytes().sum());
+        if self.budget.needs_sharing(self.scheduler.state_bytes()) {
+            self.budget.share(self.handles.values().flat_map(TaskHandle::state_bytes).collect());
+            for (task, handle) in &mut self.handles {
+                handle.set_cache_bytes(self.budget.cache_bytes);
+                self.scheduler.note_state_bytes(*task, handle.state_bytes().sum());
             }
-            self.budget.shared(self.agenda.state_bytes());
+            self.budget.shared(self.scheduler.state_bytes());
         }
     }
 
     async fn take_turns(&mut self) {
         self.work();
         self.seal();
-        self.report();
-        // The runtime stops answering a future that never yields.
+        self.publish_views();
+        // Tokio's cooperative budget makes I/O return `Pending` to a future that never yields.
         tokio::task::yield_now().await;
     }
 
-    fn follow_orders(&mut self) {
-        // Before the orders, so that a handle that works never meets the tasks of a tenure that was cut short.
-        self.store = self.node.pulse(self.number).store();
-        let mut orders = self.node.board.update(|board| board.orders(self.number));
-        self.has_final_orders = orders.are_final;
-        if std::mem::replace(&mut self.tenure, orders.tenure) != orders.tenure {
-            // The board has let go of them already. Dropped as they are, they write nothing more to the disk.
-            self.slots.clear();
-            (self.agenda, self.stale) = Default::default();
+    /// Opens, updates and closes tasks to match what the board now wants of this worker.
+    fn reconcile_tasks(&mut self) {
+        // The store handle is taken before the desired tasks. If the watchdog evicts the worker in between, the handle
+        // is the revoked one, so tasks of the ended ownership epoch never get a handle that can write.
+        self.store = self.runtime.watchdog(self.number).store();
+        let mut desired_tasks = self.runtime.board.update(|board| board.desired_tasks(self.number));
+        self.is_winding_down = desired_tasks.are_final;
+        if std::mem::replace(&mut self.ownership_epoch, desired_tasks.ownership_epoch) != desired_tasks.ownership_epoch
+        {
+            // The worker has lost its tasks, and they may have new owners. Dropped without closing, they write nothing
+            // more to the disk.
+            self.handles.clear();
+            (self.scheduler, self.stale) = Default::default();
         }
-        let held: Vec<_> = self.slots.keys().map(|task| (*task, orders.tasks.remove(task))).collect();
-        let new: Vec<_> = orders.tasks.keys().copied().collect();
-        self.slots.extend(orders.tasks.into_iter().map(|(task, order)| (task, Slot::new(order))));
+        let held: Vec<_> = self.handles.keys().map(|task| (*task, desired_tasks.tasks.remove(task))).collect();
+        let new: Vec<_> = desired_tasks.tasks.keys().copied().collect();
+        self.handles.extend(desired_tasks.tasks.into_iter().map(|(task, desired)| (task, TaskHandle::new(desired))));
 
-        for (task, order) in held {
-            if order.as_ref().is_none_or(|order| self.slots.get(&task).is_some_and(|slot| slot.order != *order)) {
-                self.with_slot(task, |slot, cx| slot.obey(order, cx));
+        for (task, desired) in held {
+            if desired
+                .as_ref()
+                .is_none_or(|desired| self.handles.get(&task).is_some_and(|handle| handle.desired != *desired))
+            {
+                self.with_task(task, |handle, cx| handle.set_desired(desired, cx));
             }
         }
-        new.into_iter().for_each(|task| self.with_slot(task, |_, _| {}));
+        new.into_iter().for_each(|task| self.with_task(task, |_, _| {}));
     }
 
     fn is_full(&self) -> bool {
-        self.agenda.unsealed_bytes() >= self.budget.epoch_bytes
+        self.scheduler.unsealed_bytes() >= self.budget.epoch_bytes
     }
 
     fn may_work(&self) -> bool {
-        self.agenda.has_work() && !self.is_full()
+        self.scheduler.has_work() && !self.is_full()
     }
 
     fn may_seal(&self) -> bool {
-        self.committer.is_idle() && (self.agenda.has_due() || self.is_full())
+        self.committer.is_idle() && (self.scheduler.has_due() || self.is_full())
     }
 
     fn work(&mut self) {
         if self.may_work() {
-            for task in self.agenda.take_turns(TURNS_AT_ONCE) {
+            for task in self.scheduler.take_turns(TURNS_AT_ONCE) {
                 // One slice can fill the epoch. The tasks that are passed over are queued again.
                 let may_work = !self.is_full();
-                self.with_slot(task, |slot, cx| {
+                self.with_task(task, |handle, cx| {
                     if may_work {
-                        slot.work(cx.now);
+                        handle.work(cx.now);
                     }
                 });
-                self.run_errands();
+                self.answer_queries();
             }
         }
     }
@@ -188,70 +205,86 @@ impl Worker {
             return;
         }
         let mut parts = Vec::new();
-        for task in self.agenda.to_seal(self.is_full()) {
-            self.with_slot(task, |slot, cx| parts.extend(slot.seal(cx)));
+        for task in self.scheduler.to_seal(self.is_full()) {
+            self.with_task(task, |handle, cx| parts.extend(handle.seal(cx)));
         }
         if !parts.is_empty() {
-            self.committer.commit(self.tenure, parts);
+            self.committer.commit(self.ownership_epoch, parts);
         }
     }
 
-    fn end_epoch(&mut self, Ended { tenure, committed, ends, refused, pace }: Ended) {
+    fn end_epoch(&mut self, CommitOutcome { ownership_epoch, committed, ends, refused, pace }: CommitOutcome) {
         if let Some((bytes, took)) = pace {
-            self.budget.note_commit(bytes, took, self.node.config.session_timeout);
+            self.budget.note_commit(bytes, took, self.runtime.config.session_timeout);
         }
-        // The tasks of another tenure are gone, and those here now may have the same keys.
-        if tenure != self.tenure || tenure != self.node.board.lock().tenure(self.number) {
+        // The tasks of an earlier ownership epoch are gone, and the tasks here now may have the same keys.
+        if ownership_epoch != self.ownership_epoch
+            || ownership_epoch != self.runtime.board.lock().ownership_epoch(self.number)
+        {
             return;
         }
         for part in committed {
-            self.with_slot(part.task, |slot, cx| slot.committed(part, &ends, cx));
+            self.with_task(part.task, |handle, cx| handle.committed(part, &ends, cx));
         }
         for (task, error) in refused {
-            self.with_slot(task, |slot, cx| {
-                slot.is_in_flight = false;
-                slot.fail(Failure::new(error), cx);
+            self.with_task(task, |handle, cx| {
+                handle.is_in_flight = false;
+                handle.fail(Failure::new(error), cx);
             });
         }
     }
 
-    /// Changes one slot, and then sees to whatever it needs.
-    fn with_slot(&mut self, task: TaskKey, change: impl FnOnce(&mut Slot, &mut Context<'_>)) {
-        let Some(slot) = self.slots.get_mut(&task) else { return };
-        let Budget { fetch_bytes, cache_bytes, .. } = self.budget;
-        let stride = self.budget.stride(self.node.company.has_live_beside(&slot.order.grant.id.topology));
-        let (node, store, jobs, intake) = (&self.node, &self.store, &mut self.jobs, &self.intake);
-        let mut cx =
-            Context { node, store, jobs, intake, task, now: node.clock.now(), fetch_bytes, cache_bytes, stride };
-        change(slot, &mut cx);
-        let needs = slot.drive(&mut cx);
-        // A task in the middle of its work is shown when it seals.
-        if !(needs.work && needs.unsealed_bytes > 0 && matches!(slot.phase, Phase::Running(_))) {
+    /// Applies `change` to one task, then drives the task and records its needs. Going through here keeps the scheduler
+    /// up to date.
+    fn with_task(&mut self, task: TaskKey, change: impl FnOnce(&mut TaskHandle, &mut WorkerContext<'_>)) {
+        let Some(handle) = self.handles.get_mut(&task) else { return };
+        let MemoryBudget { fetch_bytes, cache_bytes, .. } = self.budget;
+        let limits =
+            self.budget.limits(self.runtime.latency_sensitive.has_other_than(&handle.desired.assigned.id.topology));
+        let (runtime, store, jobs, limiter) = (&self.runtime, &self.store, &mut self.jobs, &self.limiter);
+        let mut cx = WorkerContext {
+            runtime,
+            store,
+            jobs,
+            limiter,
+            task,
+            now: runtime.clock.now(),
+            fetch_bytes,
+            cache_bytes,
+            limits,
+        };
+        change(handle, &mut cx);
+        let needs = handle.drive(&mut cx);
+        // A task in the middle of its work is published when it seals, and not after every slice.
+        if !(needs.work && needs.unsealed_bytes > 0 && matches!(handle.phase, Phase::Running(_))) {
             self.stale.insert(task);
         }
-        self.agenda.set(task, needs);
-        self.agenda.note_state_bytes(task, slot.state_bytes().sum());
+        self.scheduler.set(task, needs);
+        self.scheduler.note_state_bytes(task, handle.state_bytes().sum());
         if needs.release {
-            self.slots.remove(&task).into_iter().for_each(Slot::close);
-            self.agenda.remove(task);
+            self.handles.remove(&task).into_iter().for_each(TaskHandle::close);
+            self.scheduler.remove(task);
             self.released.push(task);
         }
     }
 
-    fn report(&mut self) {
+    /// Publishes the changed task views and the released tasks on the board.
+    fn publish_views(&mut self) {
         if self.stale.is_empty() {
             return;
         }
-        let acceptable_lag = self.node.config.warming.acceptable_lag;
-        let view = |task| Some((task, self.slots.get(&task)?.view(acceptable_lag)));
+        let acceptable_lag = self.runtime.config.warming.acceptable_lag;
+        let view = |task| Some((task, self.handles.get(&task)?.view(acceptable_lag)));
         let views: Vec<_> = std::mem::take(&mut self.stale).into_iter().filter_map(view).collect();
-        let mut board = self.node.board.lock();
+        let mut board = self.runtime.board.lock();
+        // `observe` comes first in the `||`, so that it runs for every view.
         let is_news = views.into_iter().fold(false, |any, (task, view)| board.observe(self.number, task, view) || any);
         drop(board);
         if !self.released.is_empty() {
-            self.node.board.update(|board| board.release(self.number, &std::mem::take(&mut self.released)));
+            self.runtime.board.update(|board| board.release(self.number, &std::mem::take(&mut self.released)));
         } else if is_news {
-            self.node.board.update(|_| {});
+            // An empty update wakes those who wait for the board to change.
+            self.runtime.board.update(|_| {});
         }
     }
 }

@@ -1,12 +1,14 @@
-//! What a task must find out from the log: its topics, where it stands in them, and their records.
+//! The requests that a task makes of the log: for its topics, its start offsets and its records.
+//!
+//! Each is retried for as long as the log is unreachable, so a task sees only errors that are its own.
 
 use std::sync::Arc;
 
 use super::jobs::Topics;
 use crate::Node;
 use crate::backoff::Backoff;
-use crate::board::Order;
-use crate::directory::{spec_of, start_position};
+use crate::board::DesiredTask;
+use crate::metadata::{spec_of, start_position};
 use anabranch_coordination::ResetTo;
 use anabranch_engine::task::{InputKind, Resume, TaskInput};
 use anabranch_log::{Fetch, LogError, Position, Recovery, Result, TopicKind, TopicSpec};
@@ -15,20 +17,21 @@ use anabranch_types::{Input, Millis, Offset, Partition, Progress, Topic, TopicIn
 
 const READING: &str = "read from the log";
 
-/// Where a task stands, as of a moment when no other worker could commit for it any more.
-pub struct Bearings {
+/// Where a task restores and resumes from. For an active task, this is read when no other worker can commit for it any
+/// more.
+pub struct StartOffsets {
     /// Where each changelog starts and ends.
     pub changelogs: Vec<(Offset, Offset)>,
-    /// A time before they were asked for.
+    /// A wall-clock time from just before the changelog offsets were requested.
     pub time: Millis,
     /// One per input, for an active task.
     pub resumes: Option<Vec<Resume>>,
 }
 
 /// The topics of a task: those that must exist, and those that are created if need be.
-pub fn topics_of(node: &Node, order: &Order) -> (Vec<Topic>, Vec<TopicSpec>) {
-    let (id, sizing, names) = (&order.grant.id, &order.grant.sizing, node.config.topics());
-    let (layout, tasks) = (order.plan.layout(), sizing.tasks_of(&id.stage));
+pub fn topics_of(runtime: &Node, desired: &DesiredTask) -> (Vec<Topic>, Vec<TopicSpec>) {
+    let (id, sizing, names) = (&desired.assigned.id, &desired.assigned.sizing, runtime.config.topics());
+    let (layout, tasks) = (desired.plan.layout(), sizing.tasks_of(&id.stage));
     let Some(stage) = layout.stages.get(&id.stage) else { return Default::default() };
     let changelog = |step| TopicSpec::new(names.changelog(&id.topology, step), tasks, TopicKind::Changelog);
     let repartition = |step| {
@@ -38,59 +41,62 @@ pub fn topics_of(node: &Node, order: &Order) -> (Vec<Topic>, Vec<TopicSpec>) {
             TopicKind::Repartition,
         )
     };
-    let outputs = order.plan.outputs(&id.stage).map(|output| spec_of(output, tasks));
+    let outputs = desired.plan.outputs(&id.stage).map(|output| spec_of(output, tasks));
     let internal = stage.state.keys().map(changelog).chain(stage.repartitions().chain(&stage.feeds).map(repartition));
     let sources = stage.inputs.iter().filter_map(Input::topic).cloned();
     (sources.collect(), internal.chain(outputs).collect())
 }
 
-pub async fn describe(node: Arc<Node>, sources: Vec<Topic>, made: Vec<TopicSpec>) -> Result<Topics> {
+/// Describes the `sources`, and creates those of the `made` topics that are missing.
+pub async fn describe(runtime: Arc<Node>, sources: Vec<Topic>, made: Vec<TopicSpec>) -> Result<Topics> {
     let names: Vec<_> = sources.iter().chain(made.iter().map(|spec| &spec.topic)).cloned().collect();
-    let ask =
-        || async { tokio::try_join!(node.directory.describe(sources.clone()), node.directory.ensure(made.clone())) };
-    let (found, ensured) = patiently(&node, ask).await?;
+    let ask = || async {
+        tokio::try_join!(runtime.metadata.describe(sources.clone()), runtime.metadata.ensure(made.clone()))
+    };
+    let (found, ensured) = with_retries(&runtime, ask).await?;
     Ok(names.into_iter().zip(found.into_iter().chain(ensured)).collect())
 }
 
 /// Describes a topic that need not exist.
-pub async fn probe(node: Arc<Node>, topic: Topic) -> Result<Option<TopicInfo>> {
-    match patiently(&node, || node.directory.describe(vec![topic.clone()])).await {
+pub async fn probe(runtime: Arc<Node>, topic: Topic) -> Result<Option<TopicInfo>> {
+    match with_retries(&runtime, || runtime.metadata.describe(vec![topic.clone()])).await {
         Err(error) if error.recovery == Recovery::MissingTopic => Ok(None),
         described => described.map(|mut infos| infos.pop()),
     }
 }
 
-/// With `inputs`, the task is to be active. With `skips_gaps`, it passes over input that has expired unread.
+/// Finds a task's start offsets. `inputs` is given only for an active task. With `skips_gaps`, the task passes over
+/// input that has expired unread.
 pub async fn locate(
-    node: Arc<Node>,
-    order: Order,
+    runtime: Arc<Node>,
+    desired: DesiredTask,
     changelogs: Vec<Partition>,
     inputs: Option<Vec<TaskInput>>,
     skips_gaps: bool,
-) -> Result<Bearings> {
+) -> Result<StartOffsets> {
     let ask = || async {
         let resumes = match &inputs {
-            Some(inputs) => Some(resumes(&node, &order, inputs, skips_gaps).await?),
+            Some(inputs) => Some(resumes(&runtime, &desired, inputs, skips_gaps).await?),
             None => None,
         };
-        // Markers reach partitions one by one, so each changelog is read to its own end.
-        let time = node.clock.now();
-        let offsets = |at| node.directory.offsets(changelogs.clone(), at);
+        // A commit's markers reach the partitions one by one, so each changelog is read to its own high watermark.
+        let time = runtime.clock.now();
+        let offsets = |at| runtime.metadata.offsets(changelogs.clone(), at);
         let (starts, ends) = tokio::try_join!(offsets(Position::Earliest), offsets(Position::End))?;
-        Ok(Bearings { changelogs: starts.into_iter().zip(ends).collect(), time, resumes })
+        Ok(StartOffsets { changelogs: starts.into_iter().zip(ends).collect(), time, resumes })
     };
-    patiently(&node, ask).await
+    with_retries(&runtime, ask).await
 }
 
-async fn resumes(node: &Node, order: &Order, inputs: &[TaskInput], skips_gaps: bool) -> Result<Vec<Resume>> {
+async fn resumes(runtime: &Node, desired: &DesiredTask, inputs: &[TaskInput], skips_gaps: bool) -> Result<Vec<Resume>> {
     let partitions: Vec<_> = inputs.iter().map(|input| input.partition.clone()).collect();
-    let committed = node.progress.read(&order.grant.id.topology, &partitions).await?;
+    let committed = runtime.progress.read(&desired.assigned.id.topology, &partitions).await?;
     let mut resumes = Vec::new();
     for (input, progress) in inputs.iter().zip(committed) {
-        let offset = |at| node.directory.offset(&input.partition, at);
+        let offset = |at| runtime.metadata.offset(&input.partition, at);
         resumes.push(match (progress.filter(|progress| input.goes_on_from(progress)), input.kind) {
             (None, InputKind::Generator) => Resume::Fresh(Offset(0)),
-            (None, _) => Resume::Fresh(offset(start_of(input, order.grant.start)).await?),
+            (None, _) => Resume::Fresh(offset(start_of(input, desired.assigned.start)).await?),
             (Some(progress), InputKind::Topic | InputKind::Repartition) if skips_gaps => {
                 Resume::Committed(Progress { next: progress.next.max(offset(Position::Earliest).await?), ..progress })
             }
@@ -100,25 +106,28 @@ async fn resumes(node: &Node, order: &Order, inputs: &[TaskInput], skips_gaps: b
     Ok(resumes)
 }
 
+/// Where an input with no progress begins. A reset's position applies to event sources, and not to tables or
+/// repartition topics.
 fn start_of(input: &TaskInput, reset: Option<ResetTo>) -> Position {
     let reset = reset.filter(|_| input.kind == InputKind::Topic && input.table.is_none());
     reset.map_or(start_position(input.start), Into::into)
 }
 
-pub async fn fetch(node: Arc<Node>, request: Fetch) -> Result<Chunk> {
+pub async fn fetch(runtime: Arc<Node>, request: Fetch) -> Result<Chunk> {
     // A retry that waited for records would not show that the log is back.
     let mut wait = request.wait;
-    patiently(&node, || node.log.fetch(Fetch { wait: std::mem::take(&mut wait), ..request.clone() })).await
+    with_retries(&runtime, || runtime.log.fetch(Fetch { wait: std::mem::take(&mut wait), ..request.clone() })).await
 }
 
-/// Like [`fetch`], with a message for the user if the offset is gone. Only input that expired stays out of range.
-pub async fn fetch_input(node: Arc<Node>, request: Fetch) -> Result<Chunk> {
+/// Like [`fetch`], with a message for the user if the offset is out of range. The error stays `OutOfRange` only for
+/// input that has expired, since only that can be skipped.
+pub async fn fetch_input(runtime: Arc<Node>, request: Fetch) -> Result<Chunk> {
     let (partition, from) = (request.partition.clone(), request.from);
-    let error = match fetch(node.clone(), request).await {
+    let error = match fetch(runtime.clone(), request).await {
         Err(error) if error.recovery == Recovery::OutOfRange => error,
         fetched => return fetched,
     };
-    let message = match node.directory.offset(&partition, Position::Earliest).await? {
+    let message = match runtime.metadata.offset(&partition, Position::Earliest).await? {
         start if start > from => format!(
             "{partition} now starts at offset {start}, and the records from offset {from} were deleted unread; \
              `anabranch skip` goes on without them"
@@ -131,14 +140,14 @@ pub async fn fetch_input(node: Arc<Node>, request: Fetch) -> Result<Chunk> {
     Err(LogError { message, ..error })
 }
 
-/// A log that is away is the instance's trouble, not the task's.
-async fn patiently<T, F: Future<Output = Result<T>>>(node: &Node, mut attempt: impl FnMut() -> F) -> Result<T> {
-    let (mut effort, mut backoff) = (node.journal.effort(READING), Backoff::default());
+/// Retries while the log is unreachable. That is reported as a trouble of the instance, and does not fail the task.
+async fn with_retries<T, F: Future<Output = Result<T>>>(runtime: &Node, mut attempt: impl FnMut() -> F) -> Result<T> {
+    let (mut retries, mut backoff) = (runtime.journal.track_retries(READING), Backoff::default());
     loop {
         match attempt().await {
-            Err(error) if error.recovery == Recovery::Retry => effort.fail(error),
+            Err(error) if error.recovery == Recovery::Retry => retries.fail(error),
             outcome => {
-                effort.succeed();
+                retries.succeed();
                 return outcome;
             }
         }

@@ -1,26 +1,28 @@
-//! A task that follows its changelogs: for good as a standby or warm-up, or until it can start as the active copy.
+//! Restores a task's state from its changelogs: continuously for a standby or warm-up, and for an active copy until it
+//! can start.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::context::Context;
-use super::intake::Turn;
-use super::jobs::{self, Done, Job, Topics};
-use super::opening::{self, Bearings};
-use crate::board::Order;
+use super::context::WorkerContext;
+use super::fetch_limiter::FetchPermit;
+use super::jobs::{self, Job, JobResult, Topics};
+use super::opening::{self, StartOffsets};
+use crate::board::DesiredTask;
 use anabranch_coordination::Role;
 use anabranch_engine::task::{Failure, Resume, Task};
 use anabranch_log::{Fetch, Recovery, Result, TOMBSTONE_RETENTION};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Offset, Partition};
 
-const LOOK_AT_GLOBALS_EVERY: Duration = Duration::from_millis(100);
+const POLL_GLOBALS_EVERY: Duration = Duration::from_millis(100);
 
-pub struct Restore {
+/// A task that reads its changelogs and processes no input.
+pub struct RestoringTask {
     pub task: Task,
     pub topics: Topics,
-    /// Empty until the task has been located.
+    /// Empty until the start offsets have been found.
     changelogs: Vec<Changelog>,
     is_located: bool,
     locating: Option<Job>,
@@ -30,33 +32,41 @@ pub struct Restore {
     pub awaits_globals: bool,
 }
 
+/// How far one changelog has been restored.
 struct Changelog {
     partition: Partition,
     next: Offset,
     /// What an active copy must reach before it starts.
     goal: Offset,
-    /// As last heard.
+    /// The changelog's end offset, as last seen.
     end: Offset,
     /// The next chunk is likely to be large.
     has_backlog: bool,
     job: Option<Job>,
 }
 
-impl Restore {
+impl RestoringTask {
     pub fn new(task: Task, topics: Topics) -> Self {
         let (changelogs, is_located, locating, resumes, restored, awaits_globals) = Default::default();
         Self { task, topics, changelogs, is_located, locating, resumes, restored, awaits_globals }
     }
 
     /// Starts the requests that are missing. Returns where to resume, once an active copy has all its state.
-    pub fn drive(&mut self, order: &Order, skips_gaps: bool, cx: &mut Context<'_>) -> Option<Vec<Resume>> {
+    pub fn drive(
+        &mut self,
+        desired: &DesiredTask,
+        skips_gaps: bool,
+        cx: &mut WorkerContext<'_>,
+    ) -> Option<Vec<Resume>> {
         self.awaits_globals = self.task.awaits_globals();
-        let is_active = order.grant.role == Role::Active;
+        let is_active = desired.assigned.role == Role::Active;
+        // A standby that is promoted looks the offsets up again: it needs the input progress, and the changelog ends as
+        // of the old owner's last commit.
         if self.locating.is_none() && (!self.is_located || is_active && self.resumes.is_none()) {
             let changelogs = self.task.changelogs().into_iter().map(|(partition, _)| partition).collect();
             let inputs = is_active.then(|| self.task.inputs());
-            let located = opening::locate(cx.node.clone(), order.clone(), changelogs, inputs, skips_gaps);
-            self.locating = Some(cx.start(async { Done::Located(jobs::apart(located).await) }));
+            let located = opening::locate(cx.runtime.clone(), desired.clone(), changelogs, inputs, skips_gaps);
+            self.locating = Some(cx.start(async { JobResult::StartOffsetsFound(jobs::on_io_runtime(located).await) }));
         }
         if self.resumes.is_some() && self.changelogs.iter().all(|changelog| changelog.next >= changelog.goal) {
             return self.resumes.take();
@@ -64,36 +74,37 @@ impl Restore {
         for (at, changelog) in self.changelogs.iter_mut().enumerate().filter(|(_, changelog)| changelog.job.is_none()) {
             let (partition, from) = (changelog.partition.clone(), changelog.next);
             let chunk =
-                opening::fetch(cx.node.clone(), Fetch { partition, from, max_bytes: cx.fetch_bytes, wait: true });
-            let intake = changelog.has_backlog.then(|| cx.intake.clone());
+                opening::fetch(cx.runtime.clone(), Fetch { partition, from, max_bytes: cx.fetch_bytes, wait: true });
+            let limiter = changelog.has_backlog.then(|| cx.limiter.clone());
             changelog.job = Some(cx.start(async move {
-                let (chunk, turn) = match intake {
-                    Some(intake) => intake.in_turn(chunk).await,
-                    None => (chunk.await, Turn::default()),
+                let (chunk, permit) = match limiter {
+                    Some(limiter) => limiter.with_permit(chunk).await,
+                    None => (chunk.await, FetchPermit::default()),
                 };
-                Done::Followed(at, chunk, turn)
+                JobResult::ChangelogFetched(at, chunk, permit)
             }));
         }
         None
     }
 
-    /// Nothing tells it when a global table has been loaded.
+    /// When to poll the task again. Nothing notifies it when a global table has been loaded.
     pub fn wake_at(&self) -> Option<Instant> {
-        self.awaits_globals.then(|| Instant::now() + LOOK_AT_GLOBALS_EVERY)
+        self.awaits_globals.then(|| Instant::now() + POLL_GLOBALS_EVERY)
     }
 
-    /// Forgets where it would have started, since another worker may now move the task on.
+    /// Forgets the input offsets on demotion, since another worker may now commit for the task.
     pub fn stand_by(&mut self) {
         (self.locating, self.resumes) = (None, None);
     }
 
-    /// Local state that the changelog cannot continue is wiped, and only that.
-    pub fn located(&mut self, bearings: Bearings, cx: &Context<'_>) -> std::result::Result<(), Failure> {
-        (self.locating, self.resumes) = (None, bearings.resumes);
+    /// Takes in the start offsets. The first time, it also wipes each state that cannot be continued from its
+    /// changelog, and only those.
+    pub fn located(&mut self, offsets: StartOffsets, cx: &WorkerContext<'_>) -> std::result::Result<(), Failure> {
+        (self.locating, self.resumes) = (None, offsets.resumes);
         let has_progress = self.resumes.iter().flatten().any(|resume| matches!(resume, Resume::Committed(_)));
         let is_first = !std::mem::replace(&mut self.is_located, true);
         for (at, ((partition, local), (start, end))) in
-            self.task.changelogs().into_iter().zip(bearings.changelogs).enumerate()
+            self.task.changelogs().into_iter().zip(offsets.changelogs).enumerate()
         {
             if !is_first {
                 let changelog = &mut self.changelogs[at];
@@ -106,7 +117,8 @@ impl Restore {
                 }
                 Some(local) if local < end => self.staleness(at, &partition, cx),
                 Some(_) => None,
-                // A reset makes the topic anew on purpose, and leaves nothing to rebuild.
+                // State from an earlier topic is no fault after a reset, which recreates the topic on purpose and
+                // leaves nothing to rebuild.
                 None => (self.task.state(at).was_foreign() && (start < end || has_progress))
                     .then(|| format!("its state is from an earlier topic called `{}`", partition.topic)),
             };
@@ -114,13 +126,19 @@ impl Restore {
             if let Some(fault) = fault {
                 self.wipe(at, &fault, cx)?;
             }
-            self.task.sight_end(at, end, bearings.time)?;
+            self.task.sight_end(at, end, offsets.time)?;
             self.changelogs.push(Changelog { partition, next, goal: end, end, has_backlog: next < end, job: None });
         }
         Ok(())
     }
 
-    pub fn followed(&mut self, at: usize, chunk: Result<Chunk>, cx: &Context<'_>) -> std::result::Result<(), Failure> {
+    /// Applies a chunk of the changelog at position `at`, or wipes that state if it cannot be continued.
+    pub fn on_chunk(
+        &mut self,
+        at: usize,
+        chunk: Result<Chunk>,
+        cx: &WorkerContext<'_>,
+    ) -> std::result::Result<(), Failure> {
         self.changelogs[at].job = None;
         let Changelog { partition, next, .. } = &self.changelogs[at];
         let fault = match chunk {
@@ -136,13 +154,13 @@ impl Restore {
             }
             Err(error) => return Err(Failure::new(error)),
         };
-        // Looking again finds out what is left of the changelog.
+        // Look the offsets up again, to find out what is left of the changelog.
         (self.is_located, self.locating, self.resumes) = (false, None, None);
         self.changelogs.clear();
         self.wipe(at, &fault, cx)
     }
 
-    fn apply(&mut self, at: usize, chunk: Chunk, cx: &Context<'_>) -> std::result::Result<(), Failure> {
+    fn apply(&mut self, at: usize, chunk: Chunk, cx: &WorkerContext<'_>) -> std::result::Result<(), Failure> {
         let changelog = &mut self.changelogs[at];
         changelog.has_backlog = cx.is_cut_short(&chunk);
         self.restored += changelog.next.distance_to(chunk.next);
@@ -150,20 +168,21 @@ impl Restore {
         self.task.restore(at, chunk)
     }
 
-    /// Why reading on could miss a delete, if it could.
-    fn staleness(&self, at: usize, partition: &Partition, cx: &Context<'_>) -> Option<String> {
+    /// The reason to wipe a state that last followed its changelog longer ago than tombstones are kept. Compaction may
+    /// have removed deletes that the state never saw.
+    fn staleness(&self, at: usize, partition: &Partition, cx: &WorkerContext<'_>) -> Option<String> {
         let age = cx.now.saturating_sub(self.task.state(at).followed_at()?);
         (age >= TOMBSTONE_RETENTION).then(|| {
             format!("its state has not followed {partition} for {} hours, and may have missed deletes", age / 3_600_000)
         })
     }
 
-    fn wipe(&mut self, at: usize, fault: &str, cx: &Context<'_>) -> std::result::Result<(), Failure> {
-        cx.tell_corrupted(self.task.id(), fault);
+    fn wipe(&mut self, at: usize, fault: &str, cx: &WorkerContext<'_>) -> std::result::Result<(), Failure> {
+        cx.emit_corrupted(self.task.id(), fault);
         self.task.wipe(at)
     }
 
-    /// The changelog offsets that it lacks, once it knows.
+    /// How many changelog offsets the task lacks, once that is known.
     pub fn lag(&self) -> Option<u64> {
         self.is_located.then(|| self.changelogs.iter().map(|changelog| changelog.next.distance_to(changelog.end)).sum())
     }

@@ -1,7 +1,7 @@
 //! Fetches what a running task awaits from the Schema Registry, for as long as that takes.
 
-use super::context::Context;
-use super::jobs::{Done, Job};
+use super::context::WorkerContext;
+use super::jobs::{Job, JobResult};
 use crate::EventKind;
 use crate::backoff::Backoff;
 use crate::registry::RegistryError;
@@ -9,6 +9,7 @@ use anabranch_engine::format::Answer;
 use anabranch_engine::record::SchemaRequest;
 use anabranch_engine::task::Task;
 
+/// One task's request to the Schema Registry, with its retries.
 #[derive(Default)]
 pub struct SchemaFetch {
     /// The attempt under way, and what it asks.
@@ -20,17 +21,17 @@ pub struct SchemaFetch {
 
 impl SchemaFetch {
     /// Starts an attempt if `task` needs one, and drops one that an edit has made needless.
-    pub fn drive(&mut self, task: &Task, cx: &mut Context<'_>) {
+    pub fn drive(&mut self, task: &Task, cx: &mut WorkerContext<'_>) {
         if self.attempt.as_ref().map(|(request, _)| request) != task.awaited() {
             *self = Self::default();
             self.start(task, cx);
         }
     }
 
-    pub fn ended(&mut self, outcome: Result<Answer, RegistryError>, task: &mut Task, cx: &mut Context<'_>) {
+    pub fn ended(&mut self, outcome: Result<Answer, RegistryError>, task: &mut Task, cx: &mut WorkerContext<'_>) {
         let Some((request, _)) = self.attempt.take() else { return };
         let id = task.id();
-        let tell = |kind, message| cx.node.journal.tell(kind, Some(&id.topology), message);
+        let tell = |kind, message| cx.runtime.journal.tell(kind, Some(&id.topology), message);
         match outcome {
             Ok(answer) => {
                 if std::mem::take(self).trouble.is_some() {
@@ -54,9 +55,9 @@ impl SchemaFetch {
         self.trouble.as_ref()
     }
 
-    fn start(&mut self, task: &Task, cx: &mut Context<'_>) {
+    fn start(&mut self, task: &Task, cx: &mut WorkerContext<'_>) {
         let Some(request) = task.awaited().cloned() else { return };
-        let (registry, asked) = (cx.node.config.schema_registry.clone(), request.clone());
+        let (registry, asked) = (cx.runtime.config.schema_registry.clone(), request.clone());
         let pause = self.trouble.is_some().then(|| self.backoff.next());
         let attempt = async move {
             if let Some(pause) = pause {
@@ -64,6 +65,6 @@ impl SchemaFetch {
             }
             registry.ok_or_else(RegistryError::unset)?.ask(&asked).await
         };
-        self.attempt = Some((request, cx.start(async { Done::Answered(attempt.await) })));
+        self.attempt = Some((request, cx.start(async { JobResult::SchemaAnswered(attempt.await) })));
     }
 }

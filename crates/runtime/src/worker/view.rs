@@ -1,18 +1,18 @@
-//! A slot as the rest of the instance sees it.
+//! Builds the view of a task that the rest of the instance sees.
 
-use super::slot::{Phase, Slot};
+use super::task_handle::{Phase, TaskHandle};
 use crate::board::{Halt, TaskView};
 use crate::{StepStatus, TaskState, TaskStatus};
 use anabranch_coordination::Role;
 use anabranch_engine::task::{Failure, TaskReport};
 
-impl Slot {
+impl TaskHandle {
     /// `acceptable_lag` is how far a copy may be behind and still count as keeping up.
     pub fn view(&self, acceptable_lag: u64) -> TaskView {
-        let (grant, mut revision) = (&self.order.grant, self.order.plan.revision());
-        let mut view = TaskView { controls: grant.controls, can_skip: self.has_gap, ..TaskView::default() };
+        let (assigned, mut revision) = (&self.desired.assigned, self.desired.plan.revision());
+        let mut view = TaskView { controls: assigned.controls, can_skip: self.has_gap, ..TaskView::default() };
         match &self.phase {
-            Phase::Resting(_) | Phase::Describing { .. } => {}
+            Phase::Closed(_) | Phase::Describing { .. } => {}
             Phase::Restoring(restore) => {
                 view.status = status_of(TaskReport { counters: restore.task.report().counters, ..Default::default() });
                 (view.status.restore_lag, view.status.restored) = (restore.lag(), restore.restored);
@@ -20,25 +20,25 @@ impl Slot {
                 view.status.state = match restore.lag() {
                     None => TaskState::Created,
                     Some(_) if restore.awaits_globals => TaskState::Restoring,
-                    Some(lag) if grant.role != Role::Active && lag <= acceptable_lag => TaskState::Running,
+                    Some(lag) if assigned.role != Role::Active && lag <= acceptable_lag => TaskState::Running,
                     Some(_) => TaskState::Restoring,
                 };
             }
             Phase::Running(run) => {
-                revision = run.order.plan.revision();
+                revision = run.desired.plan.revision();
                 view.status = TaskStatus { restored: self.restored, ..status_of(run.task.report()) };
                 view.status.error = run.task.failure().map(ToString::to_string);
                 view.status.failed_at = run.task.failure().and_then(point_of);
-                view.spans = run.spans();
+                view.ranges = run.ranges();
                 view.has_started = true;
                 view.can_skip |= run.task.can_skip();
                 view.status.waiting = run.schemas.trouble().cloned();
                 let has_stopped =
-                    view.status.error.is_some() || view.status.waiting.is_some() || self.order.halt.is_some();
+                    view.status.error.is_some() || view.status.waiting.is_some() || self.desired.halt.is_some();
                 view.is_settled =
                     run.task.is_blocked_or_settled() || has_stopped && !self.is_in_flight && !run.task.has_unsealed();
-                match &self.order.halt {
-                    // It counts as paused once all that it did is committed.
+                match &self.desired.halt {
+                    // The task counts as paused only once all its work is committed.
                     Some(Halt::Paused) if view.is_settled => view.status.state = TaskState::Paused,
                     Some(Halt::Paused) => view.controls.paused = false,
                     Some(Halt::Fault(fault)) => view.status.error = Some(fault.to_string()),
@@ -46,8 +46,8 @@ impl Slot {
                 }
             }
         }
-        view.is_passive = grant.role != Role::Active && !view.has_started && !self.is_in_flight;
-        view.is_settled |= self.error.is_some() && matches!(self.phase, Phase::Resting(_));
+        view.is_passive = assigned.role != Role::Active && !view.has_started && !self.is_in_flight;
+        view.is_settled |= self.error.is_some() && matches!(self.phase, Phase::Closed(_));
         view.status.error = view.status.error.take().or_else(|| self.error.clone());
         if view.status.error.is_some() {
             view.status.state = TaskState::Failed;

@@ -5,8 +5,8 @@ use super::{Batch, BatchError, WireRecord, until_error};
 use crate::{Offset, TopicId};
 
 const CACHE_LINE_BYTES: usize = 64;
-/// More would push what came first out of the nearest cache.
-const MAX_WARM_BYTES: usize = 32 << 10;
+/// Prefetching more would push the first records out of the CPU's L1 cache.
+const MAX_PREFETCH_BYTES: usize = 32 << 10;
 
 /// The committed records of one partition in `from..next`.
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub struct Chunk {
     pub topic_id: TopicId,
     /// The offset that was asked for. The first batch may start earlier.
     pub from: Offset,
-    /// Where to read on. It passes over markers, aborted records and gaps left by compaction.
+    /// The offset to read from next. It is past any markers, aborted records and gaps left by compaction.
     pub next: Offset,
     /// The partition's high watermark, which an open transaction may keep `next` from reaching.
     pub end: Offset,
@@ -42,13 +42,13 @@ pub struct ChunkCursor {
 }
 
 impl ChunkCursor {
-    /// Brings about so many `records` into the processor's cache, as far as their batch goes. Going from one record to
-    /// the next would wait for memory at each, whereas these reads overlap.
+    /// Loads roughly the next `records` records of the current batch into the CPU cache. Decoding would otherwise stall
+    /// on memory at each record, whereas the CPU can overlap these reads.
     pub fn warm(self, chunk: &Chunk, records: usize) {
         let Some(batch) = chunk.batches.get(self.batch) else { return };
         let rest = batch.body.get(self.within.position()..).unwrap_or_default();
         let bytes = batch.body.len() / batch.header.record_count.max(1) as usize * records;
-        let lines = rest[..rest.len().min(bytes).min(MAX_WARM_BYTES)].iter().step_by(CACHE_LINE_BYTES);
+        let lines = rest[..rest.len().min(bytes).min(MAX_PREFETCH_BYTES)].iter().step_by(CACHE_LINE_BYTES);
         std::hint::black_box(lines.fold(0, |all, byte| all ^ byte));
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 
 use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
 
-use super::Flaw;
+use super::BatchErrorKind;
 
 /// Java's snappy stream opens with this magic, then its version and the oldest version that can read it.
 const XERIAL_HEADER: &[u8; 16] = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01";
@@ -28,7 +28,7 @@ impl Compression {
         [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd].into_iter().find(|codec| *codec as u16 == id)
     }
 
-    /// `None` leaves the records as they are, which is also a sound answer if a codec fails.
+    /// Returns `None` to leave the records uncompressed, which is also safe if a codec fails.
     pub(super) fn compress(self, plain: &[u8]) -> Option<Vec<u8>> {
         match self {
             Self::None => None,
@@ -48,7 +48,7 @@ impl Compression {
         }
     }
 
-    pub(super) fn decompress(self, packed: &[u8], max_bytes: usize) -> Result<Vec<u8>, Flaw> {
+    pub(super) fn decompress(self, packed: &[u8], max_bytes: usize) -> Result<Vec<u8>, BatchErrorKind> {
         let plain = match self {
             Self::None => read_within(packed, max_bytes),
             Self::Gzip => read_within(flate2::bufread::MultiGzDecoder::new(packed), max_bytes),
@@ -56,7 +56,9 @@ impl Compression {
             Self::Lz4 => read_within(FrameDecoder::new(packed), max_bytes),
             Self::Zstd => zstd::Decoder::with_buffer(packed).and_then(|decoder| read_within(decoder, max_bytes)),
         };
-        plain.map_err(|cause| Flaw::Undecodable(self, cause.to_string().into()))?.ok_or(Flaw::Oversized(max_bytes))
+        plain
+            .map_err(|cause| BatchErrorKind::Undecodable(self, cause.to_string().into()))?
+            .ok_or(BatchErrorKind::Oversized(max_bytes))
     }
 }
 

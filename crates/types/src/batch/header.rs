@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 use crc_fast::{CrcAlgorithm, Digest};
 
-use super::{BatchError, Compression, Flaw};
+use super::{BatchError, BatchErrorKind, Compression};
 use crate::{Millis, Offset};
 
 pub const HEADER_BYTES: usize = 61;
@@ -21,9 +21,9 @@ const LOG_APPEND_TIME: u16 = 1 << 3;
 const TRANSACTIONAL: u16 = 1 << 4;
 const CONTROL: u16 = 1 << 5;
 
-/// What a batch says about itself.
+/// The fields of a batch's header, as Kafka defines them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Header {
+pub struct BatchHeader {
     pub base_offset: Offset,
     /// The epoch of the leader that appended it, or -1.
     pub leader_epoch: i32,
@@ -31,7 +31,7 @@ pub struct Header {
     /// The broker's time, in `max_timestamp`, replaces every record's own.
     pub log_append_time: bool,
     pub transactional: bool,
-    /// It holds a marker, and no data.
+    /// The batch holds a transaction marker, and no data.
     pub control: bool,
     /// Stays as it was written when compaction removes records.
     pub last_offset_delta: i32,
@@ -43,7 +43,8 @@ pub struct Header {
     pub record_count: u32,
 }
 
-/// Who sends a batch. It is set at each sending, because a batch can outlive a producer's epoch.
+/// The header fields that identify a batch's producer. They are filled in each time the batch is sent, because a batch
+/// can outlive a producer epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
     pub producer_id: i64,
@@ -52,7 +53,7 @@ pub struct Stamp {
     pub transactional: bool,
 }
 
-impl Header {
+impl BatchHeader {
     /// The header of `record_count` uncompressed records that have not been sent.
     pub(super) fn unsent(record_count: u32, base_timestamp: Millis, max_timestamp: Millis) -> Self {
         Self {
@@ -77,38 +78,39 @@ impl Header {
         Offset(self.base_offset.0.saturating_add(i64::from(self.last_offset_delta) + 1))
     }
 
-    pub(super) fn stamped(self, stamp: Stamp) -> Self {
-        let Stamp { producer_id, producer_epoch, base_sequence, transactional } = stamp;
+    pub(super) fn with_producer(self, producer: Stamp) -> Self {
+        let Stamp { producer_id, producer_epoch, base_sequence, transactional } = producer;
         Self { producer_id, producer_epoch, base_sequence, transactional, ..self }
     }
 
-    /// Checks the batch at the start of `bytes`, and gives its header and the size of its body. `None` if it is cut off.
+    /// Checks the batch at the start of `bytes`, and gives its header and the size of its body. `None` if it is cut
+    /// off.
     pub(super) fn decode(bytes: &[u8]) -> Result<Option<(Self, usize)>, BatchError> {
         let Some(&magic) = bytes.get(MAGIC_AT) else { return Ok(None) };
         let mut fields = bytes;
         let base_offset = Offset(fields.get_i64());
         let error = |flaw| BatchError { offset: base_offset, flaw };
         match magic {
-            ..MAGIC => return Err(error(Flaw::OldFormat(magic))),
+            ..MAGIC => return Err(error(BatchErrorKind::OldFormat(magic))),
             MAGIC => {}
-            _ => return Err(error(Flaw::NewFormat(magic))),
+            _ => return Err(error(BatchErrorKind::NewFormat(magic))),
         }
         let size = usize::try_from(fields.get_i32()).unwrap_or(0) + LENGTH_END;
         if size < HEADER_BYTES {
-            return Err(error(Flaw::Damaged("it is shorter than a header")));
+            return Err(error(BatchErrorKind::Damaged("it is shorter than a header")));
         }
         let Some(covered) = bytes.get(CHECKSUM_END..size) else { return Ok(None) };
         let leader_epoch = fields.get_i32();
         fields.advance(size_of_val(&MAGIC));
         if fields.get_u32() != crc_fast::crc32_iscsi(covered) {
-            return Err(error(Flaw::Damaged("its checksum does not match")));
+            return Err(error(BatchErrorKind::Damaged("its checksum does not match")));
         }
         let attributes = fields.get_u16();
         let header = Self {
             base_offset,
             leader_epoch,
             compression: Compression::from_id(attributes & CODEC_MASK)
-                .ok_or_else(|| error(Flaw::Damaged("it names an unknown compression codec")))?,
+                .ok_or_else(|| error(BatchErrorKind::Damaged("it names an unknown compression codec")))?,
             log_append_time: attributes & LOG_APPEND_TIME != 0,
             transactional: attributes & TRANSACTIONAL != 0,
             control: attributes & CONTROL != 0,
@@ -121,12 +123,12 @@ impl Header {
             record_count: fields.get_u32(),
         };
         if base_offset.0 < 0 || i64::from(header.record_count) > i64::from(header.last_offset_delta) + 1 {
-            return Err(error(Flaw::Damaged("its offsets do not fit its records")));
+            return Err(error(BatchErrorKind::Damaged("its offsets do not fit its records")));
         }
         Ok(Some((header, size - HEADER_BYTES)))
     }
 
-    /// The checksum is taken afresh: at tens of gigabytes a second, that is cheaper than combining two.
+    /// Computes the checksum anew each time: at tens of gigabytes a second, that is cheaper than combining two.
     pub(super) fn encode(&self, body: &[u8]) -> [u8; HEADER_BYTES] {
         let flag = |set: bool, bit: u16| if set { bit } else { 0 };
         let mut bytes = [0; HEADER_BYTES];

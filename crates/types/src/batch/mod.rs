@@ -1,8 +1,8 @@
 //! Record batches in Kafka's format (magic 2), which both logs store.
 //!
-//! Reading borrows every record from its batch, and writing copies each record once. No input, however damaged, causes a
-//! panic, or takes more memory than twice the bound that the caller gives and a codec's window (zstd's may be 128 MiB).
-//! Any `i64` is a valid timestamp, in any order.
+//! Reading borrows every record from its batch, and writing copies each record once. No input, however damaged, causes
+//! a panic, or takes more memory than twice the bound that the caller gives and a codec's window (zstd's may be 128
+//! MiB). Any `i64` is a valid timestamp, in any order.
 
 mod chunk;
 mod compression;
@@ -17,7 +17,7 @@ use bytes::{Buf, Bytes};
 
 pub use chunk::{Chunk, ChunkCursor};
 pub use compression::Compression;
-pub use header::{HEADER_BYTES, Header, Stamp};
+pub use header::{BatchHeader, HEADER_BYTES, Stamp};
 pub use records::{HeadersBuf, WireHeaders, WireRecord};
 pub use writer::BatchWriter;
 
@@ -27,7 +27,7 @@ use records::RecordCursor;
 /// One whole record batch with a valid checksum. Clones share its bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
-    header: Header,
+    header: BatchHeader,
     /// The records, compressed as the header says.
     body: Bytes,
 }
@@ -44,12 +44,12 @@ pub enum Marker {
 #[error("the record batch at offset {offset} {flaw}")]
 pub struct BatchError {
     pub offset: Offset,
-    pub flaw: Flaw,
+    pub flaw: BatchErrorKind,
 }
 
 /// What is wrong with a batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Flaw {
+pub enum BatchErrorKind {
     #[error("is in message format v{0}, from before Kafka 0.11; only v2 can be read")]
     OldFormat(u8),
     #[error("is in message format v{0}, which is newer than this release; only v2 can be read")]
@@ -62,7 +62,8 @@ pub enum Flaw {
     Oversized(usize),
 }
 
-/// The batches in a fetch response. It ends quietly at one that is cut off, and after the first error.
+/// Splits a fetch response into batches. A broker may cut the last batch off, so that is no error. The iterator also
+/// ends after the first error.
 pub fn split(mut bytes: Bytes) -> impl Iterator<Item = Result<Batch, BatchError>> {
     std::iter::from_fn(move || {
         let batch = Batch::take(&mut bytes).transpose();
@@ -76,12 +77,12 @@ pub fn split(mut bytes: Bytes) -> impl Iterator<Item = Result<Batch, BatchError>
 impl Batch {
     /// Takes the first batch off `bytes`, if all of it is there.
     fn take(bytes: &mut Bytes) -> Result<Option<Self>, BatchError> {
-        let Some((header, body_bytes)) = Header::decode(bytes)? else { return Ok(None) };
+        let Some((header, body_bytes)) = BatchHeader::decode(bytes)? else { return Ok(None) };
         bytes.advance(HEADER_BYTES);
         Ok(Some(Self { header, body: bytes.split_to(body_bytes) }))
     }
 
-    pub fn header(&self) -> &Header {
+    pub fn header(&self) -> &BatchHeader {
         &self.header
     }
 
@@ -102,7 +103,7 @@ impl Batch {
 
     /// The same batch as a log stores it, starting at `base_offset`.
     pub fn at(&self, base_offset: Offset) -> Self {
-        Self { header: Header { base_offset, ..self.header }, body: self.body.clone() }
+        Self { header: BatchHeader { base_offset, ..self.header }, body: self.body.clone() }
     }
 
     /// The encoded header and the records, to be written one after the other. The records are not copied.
@@ -110,9 +111,9 @@ impl Batch {
         (self.header.encode(&self.body), self.body.clone())
     }
 
-    /// Like [`Self::encoded`], as one producer sends it this time.
-    pub fn stamped(&self, stamp: Stamp) -> ([u8; HEADER_BYTES], Bytes) {
-        (self.header.stamped(stamp).encode(&self.body), self.body.clone())
+    /// Like [`Self::encoded`], with the producer's id, epoch and sequence number in the header.
+    pub fn stamped(&self, producer: Stamp) -> ([u8; HEADER_BYTES], Bytes) {
+        (self.header.with_producer(producer).encode(&self.body), self.body.clone())
     }
 
     /// The same batch uncompressed, unless its records then take more than `max_bytes`.
@@ -126,7 +127,7 @@ impl Batch {
             0 => Vec::new(),
             _ => codec.decompress(&self.body, max_bytes).map_err(|flaw| self.error(flaw))?,
         };
-        Ok(Self { header: Header { compression: Compression::None, ..self.header }, body: body.into() })
+        Ok(Self { header: BatchHeader { compression: Compression::None, ..self.header }, body: body.into() })
     }
 
     /// The transaction marker in a control batch. Other batches have none, nor has one that compaction emptied.
@@ -140,13 +141,13 @@ impl Batch {
             Some([_, _, 0, 0, ..]) => Ok(Some(Marker::Abort)),
             Some([_, _, 0, 1, ..]) => Ok(Some(Marker::Commit)),
             Some([_, _, _, _, ..]) => Ok(None),
-            _ => Err(self.error(Flaw::Damaged("its control record has no type"))),
+            _ => Err(self.error(BatchErrorKind::Damaged("its control record has no type"))),
         }
     }
 
     /// An uncompressed batch without the records that `keep` refuses. The others keep their offsets.
     pub fn retain(&self, mut keep: impl FnMut(&WireRecord<'_>) -> bool) -> Result<Self, BatchError> {
-        let mut header = Header { record_count: 0, max_timestamp: i64::MIN, ..self.header };
+        let mut header = BatchHeader { record_count: 0, max_timestamp: i64::MIN, ..self.header };
         let mut body = Vec::new();
         let mut cursor = RecordCursor::default();
         loop {
@@ -162,12 +163,13 @@ impl Batch {
     }
 
     #[cold]
-    fn error(&self, flaw: Flaw) -> BatchError {
+    fn error(&self, flaw: BatchErrorKind) -> BatchError {
         BatchError { offset: self.header.base_offset, flaw }
     }
 }
 
-/// A cursor repeats its error, which would keep a careless loop going for ever.
+/// Ends an iteration after its first error. A cursor repeats its error, which would keep a careless loop going for
+/// ever.
 fn until_error<T, E>(mut next: impl FnMut() -> Option<Result<T, E>>) -> impl Iterator<Item = Result<T, E>> {
     let mut failed = false;
     std::iter::from_fn(move || if failed { None } else { next().inspect(|item| failed = item.is_err()) })

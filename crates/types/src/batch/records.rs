@@ -1,6 +1,6 @@
 //! The records inside a batch, and their headers.
 
-use super::{Batch, BatchError, Compression, Flaw, Header, varint};
+use super::{Batch, BatchError, BatchErrorKind, BatchHeader, Compression, varint};
 use crate::{Millis, Offset};
 
 /// A record, borrowed from its batch.
@@ -86,7 +86,7 @@ impl RecordCursor {
 
     #[inline(always)]
     pub fn next<'a>(&mut self, batch: &'a Batch) -> Option<Result<WireRecord<'a>, BatchError>> {
-        let damaged = |why| Some(Err(batch.error(Flaw::Damaged(why))));
+        let damaged = |why| Some(Err(batch.error(BatchErrorKind::Damaged(why))));
         if batch.header.compression != Compression::None {
             return damaged("it was read while still compressed");
         }
@@ -104,7 +104,7 @@ impl RecordCursor {
 }
 
 #[inline(always)]
-fn take_record<'a>(input: &mut &'a [u8], batch: &Header) -> Option<WireRecord<'a>> {
+fn take_record<'a>(input: &mut &'a [u8], batch: &BatchHeader) -> Option<WireRecord<'a>> {
     let (_unused_attributes, mut fields) = varint::take_bytes(input)??.split_first()?;
     let own_timestamp = batch.base_timestamp.wrapping_add(varint::take(&mut fields)?);
     let offset_delta =

@@ -164,20 +164,23 @@ fn each_codec_is_used_and_stops_at_the_bound() {
         assert!(packed.len_bytes() < plain.len_bytes() / 10, "{codec}");
         assert!(packed.clone().decompress(plain.body.len()) == Ok(plain.clone()), "{codec}");
         let bound = plain.body.len() - 1;
-        assert_eq!(packed.decompress(bound).unwrap_err().flaw, Flaw::Oversized(bound), "{codec}");
+        assert_eq!(packed.decompress(bound).unwrap_err().flaw, BatchErrorKind::Oversized(bound), "{codec}");
     }
 }
 
 #[test]
 fn a_size_that_is_only_claimed_is_not_allocated() {
     let four_gib = [0xff, 0xff, 0xff, 0xff, 0x0f, 0];
-    assert_eq!(Compression::Snappy.decompress(&four_gib, BOUND_BYTES), Err(Flaw::Oversized(BOUND_BYTES)));
+    assert_eq!(Compression::Snappy.decompress(&four_gib, BOUND_BYTES), Err(BatchErrorKind::Oversized(BOUND_BYTES)));
     let window_of_a_tib = [0x28, 0xb5, 0x2f, 0xfd, 0, 30 << 3, 1, 0, 0];
-    assert!(matches!(Compression::Zstd.decompress(&window_of_a_tib, BOUND_BYTES), Err(Flaw::Undecodable(..))));
+    assert!(matches!(
+        Compression::Zstd.decompress(&window_of_a_tib, BOUND_BYTES),
+        Err(BatchErrorKind::Undecodable(..))
+    ));
 
     let mut batch = one_batch(Compression::None, &[Owned::valued("a")]);
     (batch.header.record_count, batch.header.last_offset_delta) = (i32::MAX as u32, i32::MAX);
-    assert_eq!(decode(encode(&[batch])).unwrap_err().flaw, Flaw::Damaged("one of its records is malformed"));
+    assert_eq!(decode(encode(&[batch])).unwrap_err().flaw, BatchErrorKind::Damaged("one of its records is malformed"));
 }
 
 #[test]

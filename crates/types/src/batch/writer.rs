@@ -1,6 +1,6 @@
-//! Builds the batches of one partition.
+//! Builds the record batches of one partition.
 
-use super::{Batch, Compression, HEADER_BYTES, Header, WireHeaders, varint};
+use super::{Batch, BatchHeader, Compression, HEADER_BYTES, WireHeaders, varint};
 use crate::Millis;
 
 /// A batch is cut here even if its topic allows more, because a reader must take a batch whole.
@@ -16,20 +16,22 @@ pub struct TooLarge {
 
 /// The batches of one partition in one epoch.
 ///
-/// Sizes are counted before compression, which happens in `finish`, so whether a record fits never depends on its content.
+/// Sizes are counted before compression, which happens in `finish`, so whether a record fits never depends on its
+/// content.
 #[derive(Debug)]
 pub struct BatchWriter {
     compression: Compression,
     max_batch_bytes: usize,
-    full: Vec<Draft>,
+    full: Vec<PendingBatch>,
     full_bytes: usize,
-    open: Draft,
+    open: PendingBatch,
     /// The size of the last batch. The next one starts with that much room, so that it seldom has to move.
     expected_bytes: usize,
 }
 
+/// A batch that is still uncompressed and has no header.
 #[derive(Debug, Default)]
-struct Draft {
+struct PendingBatch {
     body: Vec<u8>,
     count: u32,
     base_timestamp: Millis,
@@ -44,7 +46,7 @@ impl BatchWriter {
             max_batch_bytes,
             full: Vec::new(),
             full_bytes: 0,
-            open: Draft::default(),
+            open: PendingBatch::default(),
             expected_bytes: 0,
         }
     }
@@ -65,13 +67,14 @@ impl BatchWriter {
         let mut timestamp_delta = timestamp.wrapping_sub(self.open.base_timestamp);
         let mut length = record_length(timestamp_delta, self.open.count, content);
         let room = self.max_batch_bytes.min(TARGET_BATCH_BYTES);
+        // A record that opens a batch is its base, so both of its deltas are 0 and its length must be computed again.
         if self.open.count == 0 || self.open.size_bytes() + framed(length) > room {
             timestamp_delta = 0;
             length = record_length(0, 0, content);
             self.begin_batch(timestamp, framed(length))?;
         }
 
-        let Draft { body, count, max_timestamp, .. } = &mut self.open;
+        let PendingBatch { body, count, max_timestamp, .. } = &mut self.open;
         body.reserve(framed(length));
         varint::put(body, length as i64);
         body.push(0); // The record's attributes, of which none is defined.
@@ -114,20 +117,20 @@ impl BatchWriter {
     pub fn finish(&mut self) -> Vec<Batch> {
         self.close_batch();
         self.full_bytes = 0;
-        self.full.drain(..).map(|draft| draft.finish(self.compression)).collect()
+        self.full.drain(..).map(|pending| pending.finish(self.compression)).collect()
     }
 }
 
-impl Draft {
+impl PendingBatch {
     fn size_bytes(&self) -> usize {
         if self.count == 0 { 0 } else { HEADER_BYTES + self.body.len() }
     }
 
     fn finish(self, compression: Compression) -> Batch {
-        let header = Header::unsent(self.count, self.base_timestamp, self.max_timestamp);
+        let header = BatchHeader::unsent(self.count, self.base_timestamp, self.max_timestamp);
         // A batch that compression would enlarge stays as it is, and so within its topic's limit.
         match compression.compress(&self.body).filter(|packed| packed.len() < self.body.len()) {
-            Some(packed) => Batch { header: Header { compression, ..header }, body: packed.into() },
+            Some(packed) => Batch { header: BatchHeader { compression, ..header }, body: packed.into() },
             None => Batch { header, body: self.body.into() },
         }
     }
@@ -139,6 +142,7 @@ fn record_length(timestamp_delta: Millis, offset_delta: u32, content_bytes: usiz
     1 + varint::size(timestamp_delta) + varint::size(offset_delta.into()) + content_bytes
 }
 
+/// The size of a record together with its length field.
 #[inline]
 fn framed(length: usize) -> usize {
     varint::size(length as i64) + length

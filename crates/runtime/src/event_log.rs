@@ -1,4 +1,6 @@
-//! The story of an instance: one plain line for each thing that happens to its topologies.
+//! The instance's event log: one plain line for each thing that happens to its topologies.
+//!
+//! Events go to `tracing` and to listeners, and the latest are kept in memory. Nothing is stored.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -93,23 +95,25 @@ impl Events {
     }
 }
 
-/// Logs events and passes them to listeners. It also knows what is wrong just now, and says so only once.
+/// Logs events and passes them to listeners. It also tracks the instance's current *troubles*: activities that fail and
+/// are being retried. Each trouble is logged once when it begins, and once when it ends.
 pub struct Journal {
     clock: WallClock,
     listeners: broadcast::Sender<Event>,
     recent: Mutex<VecDeque<Event>>,
-    /// By the activity that is held up.
+    /// By the activity that is failing.
     troubles: Mutex<BTreeMap<&'static str, Trouble>>,
 }
 
 struct Trouble {
     message: String,
-    /// How many [`Effort`]s it holds up.
-    efforts: usize,
+    /// How many [`RetryTracker`]s are failing at this activity.
+    failing_loops: usize,
 }
 
-/// One of several tries at the same activity. Their trouble ends when the last has succeeded or been given up.
-pub struct Effort<'a> {
+/// Reports the failures of one retry loop. Several loops may retry the same activity, and their trouble ends when the
+/// last has succeeded or been dropped.
+pub struct RetryTracker<'a> {
     journal: &'a Journal,
     activity: &'static str,
     has_failed: bool,
@@ -136,6 +140,7 @@ impl Journal {
             _ => tracing::info!(target: "anabranch::runtime::journal", "{message}"),
         }
         let event = Event { time: self.clock.now(), kind, topology: topology.map(Name::to_string), message };
+        // The lock is held through the send, so that `recent_and_listen` neither misses nor repeats an event.
         let mut recent = self.recent.lock();
         if recent.len() == REMEMBERED_EVENTS {
             recent.pop_front();
@@ -149,40 +154,41 @@ impl Journal {
         Events(self.listeners.subscribe())
     }
 
-    /// The latest events, and those that follow them.
+    /// The latest events, and a listener for those that follow them.
     pub fn recall(&self) -> (Vec<Event>, Events) {
         let recent = self.recent.lock();
         (recent.iter().cloned().collect(), self.listen())
     }
 
-    /// `activity` completes "cannot ...".
+    /// Reports that an activity is failing, until [`Self::recovered`] is called. `activity` completes "cannot ...".
     pub fn trouble(&self, activity: &'static str, cause: impl std::fmt::Display) {
-        self.hold_up(activity, &cause, 0);
+        self.record_trouble(activity, &cause, 0);
     }
 
-    fn hold_up(&self, activity: &'static str, cause: &dyn std::fmt::Display, more_efforts: usize) {
+    fn record_trouble(&self, activity: &'static str, cause: &dyn std::fmt::Display, more_loops: usize) {
         let message = format!("cannot {activity}: {cause}");
         let mut troubles = self.troubles.lock();
-        let known = troubles.get(activity).map(|known| known.efforts);
-        troubles.insert(activity, Trouble { message: message.clone(), efforts: known.unwrap_or(0) + more_efforts });
+        let known = troubles.get(activity).map(|known| known.failing_loops);
+        troubles.insert(activity, Trouble { message: message.clone(), failing_loops: known.unwrap_or(0) + more_loops });
         drop(troubles);
         if known.is_none() {
             self.tell(EventKind::Trouble, None, format!("{message}; trying again"));
         }
     }
 
-    /// For an activity that several may attempt at once, or that may be dropped midway.
-    pub fn effort(&self, activity: &'static str) -> Effort<'_> {
-        Effort { journal: self, activity, has_failed: false }
+    /// Use this in place of [`Self::trouble`] if several loops may attempt the activity at once, or a loop may be
+    /// cancelled.
+    pub fn track_retries(&self, activity: &'static str) -> RetryTracker<'_> {
+        RetryTracker { journal: self, activity, has_failed: false }
     }
 
     pub fn recovered(&self, activity: &'static str) {
         if self.troubles.lock().remove(activity).is_some() {
-            self.tell_recovered(activity);
+            self.emit_recovered(activity);
         }
     }
 
-    fn tell_recovered(&self, activity: &str) {
+    fn emit_recovered(&self, activity: &str) {
         self.tell(EventKind::Recovered, None, format!("able to {activity} again"));
     }
 
@@ -191,31 +197,31 @@ impl Journal {
     }
 }
 
-impl Effort<'_> {
+impl RetryTracker<'_> {
     pub fn fail(&mut self, cause: impl std::fmt::Display) {
         let is_first = !std::mem::replace(&mut self.has_failed, true);
-        self.journal.hold_up(self.activity, &cause, is_first.into());
+        self.journal.record_trouble(self.activity, &cause, is_first.into());
     }
 
     pub fn succeed(&mut self) {
         if self.withdraw() {
-            self.journal.tell_recovered(self.activity);
+            self.journal.emit_recovered(self.activity);
         }
     }
 
-    /// Returns whether that ended the trouble.
+    /// Stops counting this loop as failing. Returns whether that ended the trouble.
     fn withdraw(&mut self) -> bool {
         if !std::mem::take(&mut self.has_failed) {
             return false;
         }
         let mut troubles = self.journal.troubles.lock();
         let Some(trouble) = troubles.get_mut(self.activity) else { return false };
-        trouble.efforts = trouble.efforts.saturating_sub(1);
-        trouble.efforts == 0 && troubles.remove(self.activity).is_some()
+        trouble.failing_loops = trouble.failing_loops.saturating_sub(1);
+        trouble.failing_loops == 0 && troubles.remove(self.activity).is_some()
     }
 }
 
-impl Drop for Effort<'_> {
+impl Drop for RetryTracker<'_> {
     fn drop(&mut self) {
         self.withdraw();
     }
@@ -239,9 +245,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_trouble_ends_with_the_last_effort_even_if_that_is_given_up() {
+    async fn a_trouble_ends_with_the_last_retry_loop_even_if_that_is_given_up() {
         let journal = Journal::new(WallClock::System);
-        let [mut first, mut second] = [(); 2].map(|()| journal.effort("read"));
+        let [mut first, mut second] = [(); 2].map(|()| journal.track_retries("read"));
         first.fail("away");
         first.fail("away");
         second.fail("still away");

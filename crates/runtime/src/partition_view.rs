@@ -1,4 +1,4 @@
-//! A copy in memory of one partition of a compacted topic.
+//! An in-memory view of one partition of a compacted topic. The catalog and the progress are read this way.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,33 +11,33 @@ use anabranch_types::{Offset, Partition, TopicId};
 
 const FETCH_BYTES: usize = 1 << 20;
 
-/// What the records of a compacted partition add up to.
+/// The data that results from applying a compacted partition's records in order.
 pub trait Table: Default + Send {
     fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> std::result::Result<(), FormatError>;
 }
 
-/// Reads on only when asked to.
-pub struct Tail<T> {
+/// A [`Table`] built from one partition. It does not follow the partition by itself, and reads only when asked to.
+pub struct PartitionView<T> {
     log: Arc<dyn Log>,
     partition: Partition,
-    copy: Mutex<Read<T>>,
+    state: Mutex<ViewState<T>>,
     /// Counts the calls of `catch_up`.
     asked: AtomicU64,
-    /// Held by the one caller that reads. It holds the count of calls that have been served.
+    /// Locked by the one caller that is reading. The value is the number of calls that have been served.
     served: tokio::sync::Mutex<u64>,
 }
 
 #[derive(Default)]
-struct Read<T> {
+struct ViewState<T> {
     table: T,
     next: Offset,
     topic_id: Option<TopicId>,
 }
 
-impl<T: Table> Tail<T> {
+impl<T: Table> PartitionView<T> {
     pub fn new(log: &Arc<dyn Log>, partition: Partition) -> Self {
-        let (copy, asked, served) = Default::default();
-        Self { log: log.clone(), partition, copy, asked, served }
+        let (state, asked, served) = Default::default();
+        Self { log: log.clone(), partition, state, asked, served }
     }
 
     pub fn partition(&self) -> &Partition {
@@ -46,18 +46,20 @@ impl<T: Table> Tail<T> {
 
     /// The copy as far as it has been read.
     pub fn table(&self) -> MappedMutexGuard<'_, T> {
-        MutexGuard::map(self.copy.lock(), |copy| &mut copy.table)
+        MutexGuard::map(self.state.lock(), |state| &mut state.table)
     }
 
     /// The offset after the last record that was read.
     pub fn next(&self) -> Offset {
-        self.copy.lock().next
+        self.state.lock().next
     }
 
     /// Reads every commit that was decided before this call, waiting for open transactions to end.
     pub async fn catch_up(&self) -> Result<()> {
         let call = self.asked.fetch_add(1, Ordering::SeqCst) + 1;
         let mut served = self.served.lock().await;
+        // Concurrent callers share one read. A read serves only the calls made before it asked for the end offset, so a
+        // later caller still sees every commit that was decided before its call.
         if *served < call {
             let waiting = self.asked.load(Ordering::SeqCst);
             let end = self.offset(Position::End).await?;
@@ -79,9 +81,10 @@ impl<T: Table> Tail<T> {
         self.read_to(end).await
     }
 
+    /// Empties the view, to read the partition again from its start.
     async fn start_anew(&self) -> Result<()> {
         let next = self.offset(Position::Earliest).await?;
-        let old = std::mem::replace(&mut *self.copy.lock(), Read { next, ..Read::default() });
+        let old = std::mem::replace(&mut *self.state.lock(), ViewState { next, ..ViewState::default() });
         if old.topic_id.is_some() && next <= old.next {
             tracing::error!(target: "anabranch::runtime::tail",
                 "{} has lost records that were read, or was made anew; reading what is left",
@@ -109,20 +112,21 @@ impl<T: Table> Tail<T> {
                     }
                     continue;
                 }
-                Ok(chunk) if self.copy.lock().topic_id.is_some_and(|id| id != chunk.topic_id) => {
+                Ok(chunk) if self.state.lock().topic_id.is_some_and(|id| id != chunk.topic_id) => {
                     self.start_anew().await?;
                     continue;
                 }
                 fetched => fetched?,
             };
-            let mut copy = self.copy.lock();
+            let mut state = self.state.lock();
             for record in chunk.records() {
                 let record = record.map_err(|error| self.unreadable(error))?;
-                copy.table
+                state
+                    .table
                     .apply(record.key.unwrap_or_default(), record.value)
                     .map_err(|error| self.unreadable(error))?;
             }
-            (copy.next, copy.topic_id) = (chunk.next, Some(chunk.topic_id));
+            (state.next, state.topic_id) = (chunk.next, Some(chunk.topic_id));
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Merges questions that are asked at about the same time into one request.
+//! Merges concurrent calls into one request to the log.
 
 use std::collections::BTreeMap;
 
@@ -12,12 +12,13 @@ const MAX_CALLERS: usize = 2_000;
 
 type Call<Q, A> = (Vec<Q>, oneshot::Sender<Result<Vec<A>>>);
 
-/// Has one request under way at a time. Every caller is served by a request that began after it asked.
-pub struct Batched<Q, A> {
+/// Keeps at most one request in flight. Every caller is served by a request that began after its call, so no answer is
+/// older than the question.
+pub struct RequestBatcher<Q, A> {
     calls: mpsc::UnboundedSender<Call<Q, A>>,
 }
 
-impl<Q: Clone + Send + 'static, A: Clone + Send + 'static> Batched<Q, A> {
+impl<Q: Clone + Send + 'static, A: Clone + Send + 'static> RequestBatcher<Q, A> {
     /// `request` gets one question for each distinct `subject`, and answers each in order.
     pub fn start<S, F>(
         services: &mut JoinSet<()>,

@@ -1,4 +1,5 @@
-//! Facts about topics, asked for in batches so that a thousand tasks opening at once make a few requests.
+//! Describes and creates topics, and looks up offsets. Calls are batched, so that a thousand tasks that open at once
+//! make only a few requests. Nothing is cached.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,39 +7,40 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use super::batched::Batched;
+use super::request_batcher::RequestBatcher;
 use anabranch_engine::definition::Start;
 use anabranch_engine::plan::Output;
 use anabranch_log::{Log, Position, Recovery, Result, TopicKind, TopicSpec};
 use anabranch_types::{Offset, Partition, Retention, Topic, TopicInfo};
 
-pub struct Directory {
+/// The instance's shared client for topic metadata and offsets.
+pub struct TopicMetadata {
     log: Arc<dyn Log>,
-    described: Batched<Topic, TopicInfo>,
-    ensured: Batched<TopicSpec, TopicInfo>,
-    starts: Batched<Partition, Offset>,
-    ends: Batched<Partition, Offset>,
-    latest: Batched<Partition, Offset>,
-    /// The retentions that files ask for in vain, and that have been warned about.
+    described: RequestBatcher<Topic, TopicInfo>,
+    ensured: RequestBatcher<TopicSpec, TopicInfo>,
+    starts: RequestBatcher<Partition, Offset>,
+    ends: RequestBatcher<Partition, Offset>,
+    latest: RequestBatcher<Partition, Offset>,
+    /// The retentions that files ask for and that could not be set, kept so that each is warned about once.
     unmet: Mutex<BTreeSet<(Topic, Retention)>>,
 }
 
-impl Directory {
+impl TopicMetadata {
     pub fn start(log: &Arc<dyn Log>, services: &mut JoinSet<()>) -> Self {
         let shared = log.clone();
-        let described = Batched::start(services, Topic::clone, move |topics| {
+        let described = RequestBatcher::start(services, Topic::clone, move |topics| {
             let log = shared.clone();
             async move { log.describe_topics(&topics).await }
         });
         let shared = log.clone();
         let topic_of = |spec: &TopicSpec| spec.topic.clone();
-        let ensured = Batched::start(services, topic_of, move |specs| {
+        let ensured = RequestBatcher::start(services, topic_of, move |specs| {
             let log = shared.clone();
             async move { log.ensure_topics(&specs).await }
         });
         let [starts, ends, latest] = [Position::Earliest, Position::End, Position::Latest].map(|at| {
             let shared = log.clone();
-            Batched::start(services, Partition::clone, move |partitions| {
+            RequestBatcher::start(services, Partition::clone, move |partitions| {
                 let log = shared.clone();
                 async move { log.offsets(&partitions, at).await }
             })
@@ -50,13 +52,15 @@ impl Directory {
         self.described.ask(topics).await
     }
 
-    /// Of those that can be described. Unlike [`Self::describe`], it does not fail for one that is missing.
+    /// The partition counts of those `topics` that can be described. Unlike [`Self::describe`], this does not fail for
+    /// a missing topic.
     pub async fn count_partitions(&self, topics: BTreeSet<Topic>) -> Result<BTreeMap<Topic, u32>> {
         let topics = Vec::from_iter(topics);
         let infos = self.log.describe_topics(&topics).await?;
         Ok(topics.into_iter().zip(infos).filter_map(|(topic, info)| Some((topic, info.ok()?.partitions))).collect())
     }
 
+    /// Creates the topics that are missing, and lengthens retentions that are shorter than their spec's.
     pub async fn ensure(&self, specs: Vec<TopicSpec>) -> Result<Vec<TopicInfo>> {
         let mut infos = self.ensured.ask(specs.clone()).await?;
         for (spec, info) in specs.iter().zip(&mut infos) {

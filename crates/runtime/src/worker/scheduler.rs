@@ -1,4 +1,6 @@
-//! Which of a worker's tasks need something, kept so that an idle task costs nothing.
+//! Schedules a worker's tasks: which get a slice of work, which are sealed, and when to wake them.
+//!
+//! Tasks are indexed by what they need, so an idle task costs nothing.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -6,26 +8,31 @@ use tokio::time::Instant;
 
 use anabranch_coordination::TaskKey;
 
-/// What a slot needs from its worker next.
+/// What a task needs from its worker next.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Needs {
+pub struct TaskNeeds {
+    /// The task has records or timers to process now.
     pub work: bool,
+    /// The task's open epoch is due to be committed.
     pub seal: bool,
-    /// It would rather be sealed with another task now than alone soon.
-    pub seal_along: bool,
+    /// The task is nearly due, and should join another task's commit rather than need its own soon.
+    pub join_commit: bool,
+    /// The task is closing and has nothing left to commit.
     pub release: bool,
-    /// When to be asked again, if nothing else happens.
+    /// When to drive the task again, if nothing else happens.
     pub wake_at: Option<Instant>,
     pub unsealed_bytes: usize,
 }
 
+/// The needs of all of a worker's tasks.
 #[derive(Default)]
-pub struct Agenda {
-    needs: BTreeMap<TaskKey, Needs>,
+pub struct TaskScheduler {
+    needs: BTreeMap<TaskKey, TaskNeeds>,
     /// Tasks that have just got work. They go first, so that a quiet topology never queues behind a backlog.
     woken: VecDeque<TaskKey>,
     /// Tasks that still had work after their last slice.
     busy: VecDeque<TaskKey>,
+    /// The tasks in `woken` and `busy`.
     queued: BTreeSet<TaskKey>,
     due: BTreeSet<TaskKey>,
     nearly_due: BTreeSet<TaskKey>,
@@ -36,8 +43,8 @@ pub struct Agenda {
     state_bytes: usize,
 }
 
-impl Agenda {
-    pub fn set(&mut self, task: TaskKey, needs: Needs) {
+impl TaskScheduler {
+    pub fn set(&mut self, task: TaskKey, needs: TaskNeeds) {
         let old = self.needs.insert(task, needs).unwrap_or_default();
         self.unsealed_bytes = self.unsealed_bytes - old.unsealed_bytes + needs.unsealed_bytes;
         if old.wake_at != needs.wake_at {
@@ -47,7 +54,7 @@ impl Agenda {
         if needs.work && self.queued.insert(task) {
             if old.work { &mut self.busy } else { &mut self.woken }.push_back(task);
         }
-        for (tasks, belongs) in [(&mut self.due, needs.seal), (&mut self.nearly_due, needs.seal_along)] {
+        for (tasks, belongs) in [(&mut self.due, needs.seal), (&mut self.nearly_due, needs.join_commit)] {
             if belongs {
                 tasks.insert(task);
             } else {
@@ -57,7 +64,7 @@ impl Agenda {
     }
 
     pub fn remove(&mut self, task: TaskKey) {
-        self.set(task, Needs::default());
+        self.set(task, TaskNeeds::default());
         self.needs.remove(&task);
         self.note_state_bytes(task, 0);
     }
@@ -75,7 +82,7 @@ impl Agenda {
         !self.queued.is_empty()
     }
 
-    /// The tasks that get a slice now: those that were woken, and one that is busy.
+    /// The tasks that get a slice now: up to `most` that have just woken, and one with a backlog.
     pub fn take_turns(&mut self, most: usize) -> Vec<TaskKey> {
         let woken = self.woken.len().min(most);
         let mut turns: Vec<_> = self.woken.drain(..woken).chain(self.busy.pop_front()).collect();
@@ -87,14 +94,15 @@ impl Agenda {
         !self.due.is_empty()
     }
 
-    /// The tasks to seal: those that asked for it or soon would and, if the worker `is_full`, those that take much room.
+    /// The tasks to seal: those that are due or nearly due and, if the worker's epoch `is_full`, those with at least
+    /// half the average of unsealed bytes.
     pub fn to_seal(&self, is_full: bool) -> Vec<TaskKey> {
         if !is_full {
             return self.due.union(&self.nearly_due).copied().collect();
         }
         let open = || self.needs.iter().filter(|(_, needs)| needs.unsealed_bytes > 0);
         let much = self.unsealed_bytes / open().count().max(1) / 2;
-        let goes = |needs: &Needs| needs.seal || needs.seal_along || needs.unsealed_bytes >= much;
+        let goes = |needs: &TaskNeeds| needs.seal || needs.join_commit || needs.unsealed_bytes >= much;
         open().filter(|(_, needs)| goes(needs)).map(|(task, _)| *task).collect()
     }
 
@@ -120,13 +128,13 @@ mod tests {
     fn a_task_that_is_nearly_due_joins_a_commit_and_never_causes_one() {
         let [due, nearly, young] =
             [0, 1, 2].map(|partition| TaskKey { topology: TopologyIndex(1), stage: 0, partition });
-        let (mut agenda, open) = (Agenda::default(), Needs { unsealed_bytes: 1, ..Needs::default() });
-        agenda.set(young, open);
-        agenda.set(nearly, Needs { seal_along: true, ..open });
-        assert!(!agenda.has_due());
-        agenda.set(due, Needs { seal: true, ..open });
-        assert_eq!(agenda.to_seal(false), [due, nearly]);
-        agenda.remove(nearly);
-        assert_eq!(agenda.to_seal(false), [due]);
+        let (mut scheduler, open) = (TaskScheduler::default(), TaskNeeds { unsealed_bytes: 1, ..TaskNeeds::default() });
+        scheduler.set(young, open);
+        scheduler.set(nearly, TaskNeeds { join_commit: true, ..open });
+        assert!(!scheduler.has_due());
+        scheduler.set(due, TaskNeeds { seal: true, ..open });
+        assert_eq!(scheduler.to_seal(false), [due, nearly]);
+        scheduler.remove(nearly);
+        assert_eq!(scheduler.to_seal(false), [due]);
     }
 }

@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Board, Desk, Tenure};
+use super::{Board, MemberState, OwnershipEpoch};
 use anabranch_coordination::{
     Answered, Entry, Hold, MAX_STORED_TASKS, ProcessReport, Report, Request, Role, TaskKey, TopologyIndex,
 };
 use anabranch_types::LayoutId;
 
-/// A report that is under way.
+/// A subscription that has been sent and not yet answered.
 pub(super) struct Sent {
-    pub report: Answered,
-    pub tenure: Tenure,
+    pub subscription: Answered,
+    pub ownership_epoch: OwnershipEpoch,
     pub is_first: bool,
     /// It carried what the whole process has in common.
-    pub speaks: bool,
+    pub reports_process: bool,
     pub layouts: BTreeSet<LayoutId>,
     pub overdue: BTreeSet<TopologyIndex>,
     pub requests: Vec<Request>,
@@ -25,26 +25,36 @@ pub(super) struct Sent {
 
 impl Board {
     /// Begins a round. `stored` gives the tasks whose state is on disk.
-    pub fn report(&mut self, worker: u16, stored: impl FnOnce() -> BTreeSet<TaskKey>) -> Report {
-        // A round has gone by without the speaker, and the leader would take the process for one that knows nothing.
-        let stands_in = self.desk(worker).generation.is_some() && self.desk(self.speaker()).generation.is_none();
-        let speaks = worker == self.speaker() || stands_in;
-        let process = speaks.then(|| self.process_report(stored()));
+    pub fn subscription(&mut self, worker: u16, stored: impl FnOnce() -> BTreeSet<TaskKey>) -> Report {
+        // If a round has gone by without the reporting member, this member reports in its place. Otherwise the leader
+        // would take the process for one that knows no topology.
+        let stands_in =
+            self.member(worker).generation.is_some() && self.member(self.reporting_member()).generation.is_none();
+        let reports_process = worker == self.reporting_member() || stands_in;
+        let process = reports_process.then(|| self.process_subscription(stored()));
         let (seat, workers, serial) = (self.config.seat(worker), self.config.workers, self.next_id());
-        let desk = self.desk_mut(worker);
-        let (generation, newcomer) = (desk.generation, !desk.has_been_answered);
-        let report = Report { seat, workers, serial, generation, newcomer, held: desk.holdings(), process };
-        let ProcessReport { known: layouts, overdue, requests, .. } = report.process.clone().unwrap_or_default();
-        let (tenure, is_first) = (desk.tenure, generation.is_none());
-        desk.sent = Some(Sent { report: report.answered(), tenure, is_first, speaks, layouts, overdue, requests });
-        desk.must_rejoin = false;
-        report
+        let member = self.member_mut(worker);
+        let (generation, newcomer) = (member.generation, !member.has_been_answered);
+        let subscription = Report { seat, workers, serial, generation, newcomer, held: member.holdings(), process };
+        let ProcessReport { known: layouts, overdue, requests, .. } = subscription.process.clone().unwrap_or_default();
+        let (ownership_epoch, is_first) = (member.ownership_epoch, generation.is_none());
+        member.sent = Some(Sent {
+            subscription: subscription.answered(),
+            ownership_epoch,
+            is_first,
+            reports_process,
+            layouts,
+            overdue,
+            requests,
+        });
+        member.must_rejoin = false;
+        subscription
     }
 
-    fn process_report(&self, mut stored: BTreeSet<TaskKey>) -> ProcessReport {
-        stored.retain(|task| self.desks.iter().all(|desk| !desk.assigned.contains_key(task)));
-        let live = self.desks.iter().flat_map(|desk| &desk.live);
-        let mut report = ProcessReport {
+    fn process_subscription(&self, mut stored: BTreeSet<TaskKey>) -> ProcessReport {
+        stored.retain(|task| self.members.iter().all(|member| !member.assigned.contains_key(task)));
+        let live = self.members.iter().flat_map(|member| &member.live);
+        let mut subscription = ProcessReport {
             can_skip: live.filter(|(_, live)| live.view.can_skip).map(|(task, _)| task.topology).collect(),
             name: self.config.name.clone(),
             url: self.config.url.clone(),
@@ -57,29 +67,29 @@ impl Board {
         };
         for (name, known) in self.known.iter().filter(|(_, known)| known.is_published) {
             let layout = known.plan.layout_id();
-            report.known.insert(layout);
-            report.edits.extend((!known.edited_from.is_empty()).then(|| (layout, known.edited_from.clone())));
-            report.standbys_of.extend(known.plan.standbys().map(|count| (layout, count)));
+            subscription.known.insert(layout);
+            subscription.edits.extend((!known.edited_from.is_empty()).then(|| (layout, known.edited_from.clone())));
+            subscription.standbys_of.extend(known.plan.standbys().map(|count| (layout, count)));
             let is_pending = |entry: &Arc<Entry>| entry.layout != layout || entry.next.is_some();
             if known.plan.allows_state_loss() && self.entries.get(name).is_none_or(is_pending) {
-                report.may_lose.insert(layout);
+                subscription.may_lose.insert(layout);
             }
         }
-        report
+        subscription
     }
 }
 
-impl Desk {
+impl MemberState {
     fn holdings(&mut self) -> BTreeMap<TaskKey, Hold> {
         let mut held = BTreeMap::new();
-        for (task, grant) in &self.assigned {
+        for (task, assigned) in &self.assigned {
             let live = self.live.get_mut(task);
             let has_started = live.as_ref().is_some_and(|live| live.view.has_started);
             let lag = live.as_ref().and_then(|live| live.least_lag.get());
             let has_failed =
-                grant.role == Role::Warmup && live.as_ref().is_some_and(|live| live.view.status.error.is_some());
+                assigned.role == Role::Warmup && live.as_ref().is_some_and(|live| live.view.status.error.is_some());
             live.into_iter().for_each(|live| live.was_reported_failed = has_failed);
-            let hold = match grant.role {
+            let hold = match assigned.role {
                 Role::Active if has_started => Hold::Running,
                 Role::Active => Hold::Starting(lag),
                 Role::Standby | Role::Heir => Hold::Standby(lag),
@@ -89,7 +99,7 @@ impl Desk {
             };
             held.insert(*task, hold);
         }
-        for (task, live) in self.live.iter().filter(|(_, live)| live.tenure == self.tenure) {
+        for (task, live) in self.live.iter().filter(|(_, live)| live.ownership_epoch == self.ownership_epoch) {
             let hold = held.entry(*task).or_insert(Hold::Standby(None));
             if live.is_active && !hold.is_active() {
                 *hold = Hold::Releasing;

@@ -1,0 +1,76 @@
+//! Starts the instance's background loops, and holds those that are too small for a module of their own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::backoff::Backoff;
+use super::{Node, drain, globals, lag, sources, state_cleaner};
+
+const TIDY_EVERY: Duration = Duration::from_secs(5);
+
+const PUBLISHING: &str = "write to the catalog";
+
+pub fn start(context: &Arc<Node>, services: &mut JoinSet<()>) {
+    let context = context.clone();
+    services.spawn(async move {
+        tokio::join!(
+            publish(&context),
+            sources::await_topics(&context),
+            drain::watch(&context),
+            tidy(&context),
+            follow_progress(&context),
+            lag::watch(&context),
+            state_cleaner::run(&context),
+            globals::keep(&context),
+            super::placement::keep(&context)
+        );
+    });
+}
+
+/// Puts each new definition in the catalog, so that a leader without the file can place its tasks.
+async fn publish(context: &Node) {
+    let mut backoff = Backoff::default();
+    loop {
+        let unpublished = context.board.until(|board| {
+            let found: Vec<_> = board.unpublished().map(|(plan, changes)| (plan.clone(), changes)).collect();
+            (!found.is_empty()).then_some(found)
+        });
+        let (plans, changes): (Vec<_>, Vec<_>) = unpublished.await.into_iter().unzip();
+        match context.catalog.commit(&changes.concat(), Vec::new(), None).await {
+            Ok(()) => {
+                context.board.update(|board| board.published(&plans));
+                context.journal.recovered(PUBLISHING);
+                backoff = Backoff::default();
+            }
+            Err(error) => {
+                context.journal.trouble(PUBLISHING, error);
+                backoff.wait().await;
+                // Another instance may have published the same, or the file may be gone.
+                if context.board.lock().unpublished().next().is_none() {
+                    context.journal.recovered(PUBLISHING);
+                }
+            }
+        }
+    }
+}
+
+/// At intervals, checks the sources for new partitions and publishes the committed offsets.
+async fn tidy(context: &Node) {
+    context.board.until(|board| board.is_ready().then_some(())).await;
+    loop {
+        sources::check_all(context).await;
+        sleep(TIDY_EVERY).await;
+        context.committed_offsets.publish(context).await;
+    }
+}
+
+async fn follow_progress(context: &Node) {
+    loop {
+        sleep(TIDY_EVERY).await;
+        // Whoever needs the progress meets the same error, and reports it.
+        let _ = context.progress.follow().await;
+    }
+}

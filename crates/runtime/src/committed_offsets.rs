@@ -1,0 +1,71 @@
+//! Trims repartition topics up to the committed offsets, and mirrors those offsets to consumer groups for lag tools.
+//!
+//! Both are best effort and happen after the commit. Recovery relies on neither.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+
+use super::Node;
+use anabranch_engine::task::InputKind;
+use anabranch_log::{Recovery, Result};
+use anabranch_types::{Name, Offset, Partition, Progress, TopicId};
+
+/// The progress that this instance has committed since it last published any.
+#[derive(Default)]
+pub struct CommittedOffsets(Mutex<BTreeMap<Name, BTreeMap<Partition, CommittedOffset>>>);
+
+struct CommittedOffset {
+    topic_id: TopicId,
+    next: Offset,
+    kind: InputKind,
+}
+
+impl CommittedOffsets {
+    pub fn note(&self, topology: &Name, input: Partition, kind: InputKind, progress: &Progress) {
+        if kind != InputKind::Generator {
+            let committed = CommittedOffset { topic_id: progress.topic_id, next: progress.next, kind };
+            self.0.lock().entry(topology.clone()).or_default().insert(input, committed);
+        }
+    }
+
+    /// Trims and mirrors up to the offsets noted since the last call.
+    pub async fn publish(&self, context: &Node) {
+        let committed_offsets = std::mem::take(&mut *self.0.lock());
+        let read =
+            committed_offsets.values().flatten().filter(|(_, committed)| committed.kind == InputKind::Repartition);
+        let trimmed = trim(context, read.collect()).await;
+        let mirrors = committed_offsets.iter().map(|(topology, inputs)| async move {
+            let offsets: Vec<_> = inputs.iter().map(|(input, committed)| (input.clone(), committed.next)).collect();
+            context.log.mirror_offsets(&format!("{}.{topology}", context.config.app), &offsets).await
+        });
+        let mirrored = join_all(mirrors).await;
+        if let Some(error) = mirrored.into_iter().chain([trimmed]).find_map(Result::err) {
+            tracing::debug!(target: "anabranch::runtime::advances", "cannot tidy up: {error}");
+            if error.recovery == Recovery::Retry {
+                // Put the offsets back for the next call, unless newer ones have been committed meanwhile.
+                let mut newer = self.0.lock();
+                for (topology, mut inputs) in committed_offsets {
+                    inputs.extend(newer.remove(&topology).unwrap_or_default());
+                    newer.insert(topology, inputs);
+                }
+            }
+        }
+    }
+}
+
+/// Deletes the records that have been read. It skips a topic whose id has changed: an edit or a reset has recreated
+/// that topic, and its records are unread.
+async fn trim(context: &Node, read: Vec<(&Partition, &CommittedOffset)>) -> Result<()> {
+    if read.is_empty() {
+        return Ok(());
+    }
+    let mut topics: Vec<_> = read.iter().map(|(input, _)| input.topic.clone()).collect();
+    topics.dedup();
+    let infos = context.log.describe_topics(&topics).await?;
+    let ids: BTreeMap<_, _> =
+        topics.iter().zip(infos).filter_map(|(topic, info)| Some((topic, info.ok()?.id))).collect();
+    let same = read.into_iter().filter(|(input, committed)| ids.get(&input.topic) == Some(&committed.topic_id));
+    context.log.trim(&same.map(|(input, committed)| (input.clone(), committed.next)).collect::<Vec<_>>()).await
+}

@@ -1,0 +1,193 @@
+//! The I/O around the leader's pure function: gathering its inputs, committing its decision and deleting topics.
+//!
+//! Every write to the catalog is fenced by the group's generation, so a former leader cannot change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::catalog::CatalogTopic;
+use super::progress::first_read;
+use super::{Appenders, EventKind, Node};
+use anabranch_coordination::{Change, Decision, Entry, Facts, Report, ResetTo, Seat, Wipe};
+use anabranch_log::{MemberId, Membership, Recovery, Result};
+use anabranch_types::{Partition, Progress, Topic, TopicId};
+
+/// One round may decide several times. If nobody holds the old tasks, a change of layout can then be chosen, switched
+/// to and cleaned up after in a single round.
+const MAX_PASSES: usize = 3;
+
+const DELETING: &str = "delete internal topics";
+pub const FITTING: &str = "fit the group's messages in 1 MiB";
+
+/// Leads one round. Returns each member's assignment, after committing the catalog changes that the assignments depend
+/// on.
+pub async fn lead(
+    context: &Node,
+    membership: &Membership,
+    encoded_subscriptions: Vec<(MemberId, Bytes)>,
+) -> Result<Vec<(MemberId, Bytes)>> {
+    let (count, reported_bytes) = (encoded_subscriptions.len(), total_bytes(&encoded_subscriptions));
+    let (members, subscriptions) = read(membership, encoded_subscriptions);
+    // This comes first, because an open transaction of the last leader would block reading the catalog.
+    end_transactions_of_departed(context, &subscriptions).await;
+    context.catalog.view.catch_up().await?;
+    let mut assignments = Vec::new();
+    for _ in 0..MAX_PASSES {
+        let inputs = gather_inputs(context, &subscriptions).await?;
+        let decision = context.catalog(|catalog| anabranch_coordination::lead(catalog, &subscriptions, &inputs));
+        let Decision { changes, assignments: decided } = decision;
+        assignments = decided;
+        if !apply_changes(context, membership, changes).await? {
+            break;
+        }
+    }
+
+    // Members must read the catalog this far before they can interpret their assignments.
+    let catalog_end = context.catalog.view.next();
+    let encoded = assignments
+        .into_iter()
+        .map(|assignment| anabranch_coordination::Assignment { catalog_end, ..assignment }.encode());
+    let messages: Vec<_> = members.into_iter().zip(encoded.map(Bytes::from)).collect();
+    match anabranch_coordination::overflow(reported_bytes + total_bytes(&messages), count) {
+        Some(cause) => context.journal.trouble(FITTING, cause),
+        None => context.journal.recovered(FITTING),
+    }
+    Ok(messages)
+}
+
+fn total_bytes(messages: &[(MemberId, Bytes)]) -> usize {
+    messages.iter().map(|(_, bytes)| bytes.len()).sum()
+}
+
+/// Decodes the subscriptions. A member whose subscription cannot be decoded is left out, and gets no assignment.
+fn read(membership: &Membership, encoded_subscriptions: Vec<(MemberId, Bytes)>) -> (Vec<MemberId>, Vec<Report>) {
+    let read = |(member, bytes): (MemberId, Bytes)| {
+        let read = Report::decode(&bytes).inspect_err(
+            |error| tracing::error!(target: "anabranch::runtime::leading", "member {}: {error}", member.0),
+        );
+        let mut subscription = read.ok()?;
+        subscription.discount_if_stale(membership.generation);
+        Some((member, subscription))
+    };
+    encoded_subscriptions.into_iter().filter_map(read).unzip()
+}
+
+/// Fences the writers of processes that have left the group. An open transaction of theirs would keep the new owners
+/// from reading progress until it timed out.
+async fn end_transactions_of_departed(context: &Node, subscriptions: &[Report]) {
+    let present: BTreeSet<_> = subscriptions.iter().map(|subscription| subscription.seat.process).collect();
+    let mut writers = Vec::new();
+    for (&process, peer) in context.catalog.view.table().roster().iter().filter(|(id, _)| !present.contains(id)) {
+        writers.push(CatalogTopic::writer_id(&context.config, process));
+        writers.extend(Appenders::writer_ids(&context.config, process));
+        writers.extend(peer.workers.iter().map(|&worker| context.config.writer_id(Seat { process, worker })));
+    }
+    let session_timeout = context.config.session_timeout;
+    // The transactions would time out anyway, so errors are ignored.
+    let _ = tokio::time::timeout(
+        session_timeout / 4,
+        join_all(writers.iter().map(|id| context.log.writer(id, session_timeout))),
+    )
+    .await;
+}
+
+async fn gather_inputs(context: &Node, subscriptions: &[Report]) -> Result<Facts> {
+    let topics = context.catalog(|catalog| anabranch_coordination::topics_to_size(catalog, subscriptions));
+    let partitions =
+        if topics.is_empty() { BTreeMap::new() } else { context.metadata.count_partitions(topics).await? };
+    Ok(Facts { partitions, drains: context.drains.examine(context).await, warming: context.config.warming })
+}
+
+/// Commits `changes`, and does the cleanup that the catalog then asks for. Returns whether to decide again.
+///
+/// The log cannot fence the deletion of a topic. So the topics' ids are read first, a fenced commit then proves that
+/// this member was still the leader after that, and only topics with those ids are deleted. A stalled former leader
+/// therefore cannot delete a topic that its successor has recreated.
+async fn apply_changes(context: &Node, membership: &Membership, mut changes: Vec<Change>) -> Result<bool> {
+    let entry_of = |change: &Change| if let Change::Topology(entry) = change { Some(entry.clone()) } else { None };
+    let changed: Vec<_> = changes.iter().filter_map(entry_of).collect();
+    // An entry whose cleanup failed in an earlier round is written again, so that the retry has a fenced commit too.
+    let is_left_over =
+        |entry: &&Arc<Entry>| entry.clearing.is_some() && changed.iter().all(|new| new.name != entry.name);
+    let left_over: Vec<_> = context.catalog(|catalog| catalog.entries().filter(is_left_over).cloned().collect());
+    changes.extend(left_over.iter().cloned().map(Change::Topology));
+    if changes.is_empty() {
+        return Ok(false);
+    }
+    let clearing: Vec<_> = changed.iter().chain(&left_over).filter(|entry| entry.clearing.is_some()).collect();
+    let to_delete = join_all(clearing.iter().map(|entry| topics_to_delete(context, entry))).await;
+    context.catalog.commit(&changes, Vec::new(), Some(membership)).await?;
+
+    let mut has_moved_on = changed.iter().any(|entry| entry.next.is_some());
+    for (entry, topics) in clearing.into_iter().zip(to_delete) {
+        match async { clean_up(context, membership, entry, &topics?).await }.await {
+            Ok(()) => has_moved_on = true,
+            Err(error) if error.recovery == Recovery::Rejoin => return Err(error),
+            // Only this topology waits, and a later round tries again.
+            Err(error) => context.journal.trouble(DELETING, format!("of `{}`: {error}", entry.name)),
+        }
+    }
+    Ok(has_moved_on)
+}
+
+/// The existing topics that `entry`'s cleanup deletes, with their present ids.
+async fn topics_to_delete(context: &Node, entry: &Entry) -> Result<Vec<(Topic, TopicId)>> {
+    let (names, mut topics) = (context.config.topics(), Vec::new());
+    if let Some(clearing) = &entry.clearing {
+        topics.extend(clearing.changelogs.iter().map(|step| names.changelog(&entry.name, step)));
+        topics.extend(clearing.repartitions.iter().map(|id| names.repartition(&entry.name, id)));
+    }
+    let infos = context.log.describe_topics(&topics).await?;
+    let existing = topics.into_iter().zip(infos).filter_map(|(topic, info)| match info {
+        Err(error) if error.recovery == Recovery::MissingTopic => None,
+        info => Some(info.map(|info| (topic, info.id))),
+    });
+    existing.collect()
+}
+
+/// Deletes `topics` and the progress that is no longer valid, and records that the cleanup is done.
+async fn clean_up(context: &Node, membership: &Membership, entry: &Entry, topics: &[(Topic, TopicId)]) -> Result<()> {
+    context.log.delete_topics(topics).await?;
+    let (names, clearing) = (context.config.topics(), entry.clearing.clone().unwrap_or_default());
+    let dropped: Vec<_> = clearing.repartitions.iter().map(|id| names.repartition(&entry.name, id)).collect();
+    let mut obsolete = context.progress.inputs_of(&entry.name).await?;
+    obsolete.retain(|input| clearing.wipe.is_some() || dropped.contains(&input.topic));
+    let mut progress: BTreeMap<_, _> = obsolete.into_iter().map(|input| (input, None)).collect();
+    if let Some(Wipe::Reset(Some(to))) = clearing.wipe {
+        progress.extend(sources_at(context, entry, to).await?.into_iter().map(|(input, start)| (input, Some(start))));
+    }
+    // The progress changes in the same transaction that ends the cleanup, so no new task can see the old progress.
+    let records = progress.iter().map(|(input, progress)| (&entry.name, input, progress.as_ref()));
+    let batches = context.progress.batches(records, context.clock.now())?;
+    context.catalog.commit(&context.catalog(|catalog| catalog.cleanup_done(entry)), batches, Some(membership)).await?;
+    context.journal.recovered(DELETING);
+    if !clearing.changelogs.is_empty() {
+        let steps: Vec<_> = clearing.changelogs.iter().map(|step| format!("`{step}`")).collect();
+        let message = format!("deleted the state of {} in `{}`", steps.join(", "), entry.name);
+        context.journal.tell(EventKind::Edited, Some(&entry.name), message);
+    }
+    Ok(())
+}
+
+/// The progress records that put every source at a reset's position. Recording the position now makes "latest" mean the
+/// time of the reset, and not the time when a parked or removed task next opens. A new layout that arrives before then
+/// also goes on from there.
+async fn sources_at(context: &Node, entry: &Entry, to: ResetTo) -> Result<Vec<(Partition, Progress)>> {
+    let mut starts = Vec::new();
+    for topic in entry.sizing.topics.keys() {
+        let info = match context.metadata.describe(vec![topic.clone()]).await {
+            Err(error) if error.recovery == Recovery::MissingTopic => continue,
+            infos => infos?.remove(0),
+        };
+        let partitions: Vec<_> = (0..info.partitions).map(|index| Partition::new(topic, index)).collect();
+        let offsets = context.metadata.offsets(partitions.clone(), to.into()).await?;
+        for (partition, next) in partitions.into_iter().zip(offsets) {
+            starts.extend(first_read(&partition, next));
+            starts.push((partition, Progress { topic_id: info.id, next, ..Progress::default() }));
+        }
+    }
+    Ok(starts)
+}

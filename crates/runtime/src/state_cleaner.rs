@@ -1,0 +1,54 @@
+//! Deletes local state that is no longer needed: of steps that an edit dropped, of purged topologies, and of tasks that
+//! moved away long ago.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::{Board, Node};
+use anabranch_coordination::{Entry, TaskKey};
+use anabranch_engine::state::StateId;
+use anabranch_log::TOMBSTONE_RETENTION;
+use anabranch_types::Millis;
+
+const CLEAN_EVERY: Duration = Duration::from_secs(5);
+
+pub async fn run(context: &Node) {
+    loop {
+        sleep(CLEAN_EVERY).await;
+        for id in context.store.holdings() {
+            // While the board is locked no worker can be given a task, so none opens this state meanwhile.
+            let forget =
+                |board: &Board| is_obsolete(context, board, &id).then(|| context.store.try_forget(&id)).flatten();
+            let Some(files) = forget(&context.board.lock()) else { continue };
+            if let Err(error) = files.delete() {
+                tracing::warn!(target: "anabranch::runtime::sweep",
+                    "cannot delete the old state of step `{}` of `{}`: {error}", id.1, id.0
+                );
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+fn is_obsolete(context: &Node, board: &Board, id @ (topology, step, partition): &StateId) -> bool {
+    let owner = context
+        .catalog(|catalog| catalog.entry(topology).cloned().zip(catalog.task_with_state(topology, step, *partition)));
+    match owner.filter(|(entry, task)| entry.task_id(*task).is_some()) {
+        Some((entry, task)) => is_long_gone(context, board, &entry, task, id),
+        None => !board.has_open(topology, step),
+    }
+}
+
+/// Whether `task` belongs to other processes, and its state here is older than the changelog's tombstones. Such state
+/// may have missed deletes, so it would be rebuilt anyway.
+fn is_long_gone(context: &Node, board: &Board, entry: &Entry, task: TaskKey, id: &StateId) -> bool {
+    let is_stale = |time: Millis| context.clock.now().saturating_sub(time) >= TOMBSTONE_RETENTION;
+    // Until this process has joined, the target was computed without it, and the task may yet come back.
+    board.is_ready()
+        && entry
+            .placement(task)
+            .is_some_and(|placement| placement.worker_ids().all(|seat| seat.process != context.config.process))
+        && context.store.followed_at(id).is_none_or(is_stale)
+        && !board.may_use_state_of(&entry.name, task)
+}
