@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::copies::Copies;
+use super::definition_store::DefinitionStore;
 use super::definitions::Definitions;
 use super::folder::Folder;
-use super::home::Home;
 use super::network::Network;
-use super::{Core, Error, ErrorKind, Instance, Result, Running, Threads, checked};
+use super::state_dir::StateDir;
+use super::{Core, Error, ErrorKind, Instance, Result, Running, Threads, parse_name};
 use crate::client::Location;
 use crate::http::Token;
 use anabranch_coordination::Warming;
@@ -98,8 +98,8 @@ impl InstanceBuilder {
         Self { variables, ..self }
     }
 
-    /// Lets the files in the watched folder use these functions and processors. The instance also needs them to load the
-    /// definitions that it saved before a restart, however those were added.
+    /// Lets the files in the watched folder use these functions and processors. The instance also needs them to load
+    /// the definitions that it saved before a restart, however those were added.
     pub fn extensions(self, extensions: Extensions) -> Self {
         Self { extensions, ..self }
     }
@@ -166,7 +166,7 @@ impl InstanceBuilder {
         self.check()?;
         let mut io = tokio::runtime::Builder::new_multi_thread();
         let io = io.worker_threads(IO_THREADS).thread_name("io").enable_all().build();
-        // Dropped as it is, a runtime would block the caller's.
+        // `Threads` shuts the runtime down in the background. A plain drop, on an error below, would block the caller.
         let mut threads = Threads { io: Some(io.map_err(|error| Error::io("start a thread", error))?), node: None };
         let handle = threads.io.as_ref().map(|io| io.handle().clone()).ok_or_else(Error::stopped)?;
         let core = handle.spawn(self.launch()).await.map_err(|_| Error::stopped())??;
@@ -188,29 +188,30 @@ impl InstanceBuilder {
         } else if self.memory_bytes < MIN_MEMORY_BYTES {
             format!("the memory budget must be at least {} MiB", MIN_MEMORY_BYTES >> 20)
         } else {
-            return checked(&self.app).map(drop);
+            return parse_name(&self.app).map(drop);
         };
         Err(Error::new(ErrorKind::Invalid, message))
     }
 
     async fn launch(self) -> Result<Arc<Core>> {
-        let app = checked(&self.app)?;
+        let app = parse_name(&self.app)?;
+        // Bind the port first, because its address is part of what the instance tells the group.
         let (peers, port) = (self.network.peers()?, self.network.bind().await?);
         let data_dir = match (&self.data_dir, &self.location) {
             (Some(data_dir), _) | (None, Some(Location::Embedded(data_dir))) => data_dir.clone(),
             _ => PathBuf::from(DEFAULT_DATA_DIR),
         };
         let log = self.location.unwrap_or_else(|| Location::Embedded(data_dir.clone())).connect().await?;
-        let home = Home::claim(&data_dir, &app, self.folder.as_deref(), self.instance_id.as_deref())?;
+        let state_dir = StateDir::claim(&data_dir, &app, self.folder.as_deref(), self.instance_id.as_deref())?;
         let store_bytes = self.memory_bytes / 4;
-        let store = Store::open(&home.store_dir(), store_bytes)
+        let store = Store::open(&state_dir.store_dir(), store_bytes)
             .map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let config = Config {
             app,
-            process: home.process,
+            process: state_dir.process,
             boot: fastrand::u64(..),
-            name: home.name.clone(),
+            name: state_dir.name.clone(),
             url: port.as_ref().map(|port| port.url()),
             instance_id: self.instance_id,
             workers: self.workers.unwrap_or(cores.min(MAX_DEFAULT_WORKERS) as u16),
@@ -224,24 +225,25 @@ impl InstanceBuilder {
         let mut runtime = Runtime::open(config, log, store, WallClock::System).await?;
         let (node, mut services) = (runtime.node.clone(), JoinSet::new());
         let definitions = Definitions::new(
-            Copies::at(home.definitions_dir()),
+            DefinitionStore::at(state_dir.definitions_dir()),
             &self.variables,
             &self.extensions,
             self.folder.is_some(),
         );
-        let (folder, follower) = self.folder.map(|path| Folder::open(path, self.variables, self.extensions)).unzip();
+        let (folder, loader) = self.folder.map(|path| Folder::open(path, self.variables, self.extensions)).unzip();
         let io = tokio::runtime::Handle::current();
         let core = Arc::new(Core { node, io, definitions, folder, peers, running: tokio::sync::Mutex::default() });
         let serving = port.map(|port| port.serve(Instance { core: core.clone(), _threads: None }));
-        if let Some(mut follower) = follower {
-            follower.load(&core).await;
-            services.spawn(follower.follow(core.clone()));
+        // Load the folder before the workers join, so that their first subscription already names its topologies.
+        if let Some(mut loader) = loader {
+            loader.load(&core).await;
+            services.spawn(loader.follow(core.clone()));
         }
         let workers = start_workers(&mut runtime).inspect_err(|_| Node::abandon(&core.node))?;
         if let Some(serving) = serving {
             services.spawn(serving);
         }
-        *core.running.lock().await = Some(Running { runtime, workers, services, home });
+        *core.running.lock().await = Some(Running { runtime, workers, services, state_dir });
         Ok(core)
     }
 }

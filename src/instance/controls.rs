@@ -1,6 +1,6 @@
-//! What an operator can ask of a topology. Each request goes to the leader, holds on every instance, and lasts.
+//! What an operator can ask of a topology. Each request goes to the group's leader, and applies on every instance.
 
-use super::{Error, ErrorKind, Instance, Result, checked};
+use super::{Error, ErrorKind, Instance, Result, parse_name};
 use anabranch_coordination::{Action, ResetTo};
 use anabranch_runtime::EventKind;
 use anabranch_types::Name;
@@ -35,7 +35,7 @@ impl Instance {
     ///
     /// It is refused if input that the state was built from has expired, and would be needed to build it again.
     pub async fn reset(&self, name: &str, to: Option<ResetTo>) -> Result<()> {
-        let topology = checked(name)?;
+        let topology = parse_name(name)?;
         self.call(|core| async move {
             core.node.refresh_catalog().await?;
             let expired = core.node.expired_input(&topology, to).await?;
@@ -56,7 +56,7 @@ impl Instance {
     }
 
     async fn request(&self, name: &str, action: Action) -> Result<()> {
-        let name = checked(name)?;
+        let name = parse_name(name)?;
         self.call(|core| async move {
             core.node.refresh_catalog().await?;
             let (has_run, is_described) =
@@ -69,7 +69,7 @@ impl Instance {
             }
             match (core.node.request(&name, action).await, action) {
                 (true, _) => {
-                    core.node.journal.tell(EventKind::Steered, Some(&name), format!("{} `{name}`", deed(action)));
+                    core.node.journal.tell(EventKind::Steered, Some(&name), format!("{} `{name}`", past_tense(action)));
                     Ok(())
                 }
                 (false, Action::Purge) => {
@@ -100,7 +100,7 @@ fn refusal_to_reset(name: &Name, mut expired: Vec<String>) -> Error {
     Error::new(ErrorKind::Refused, message)
 }
 
-fn deed(action: Action) -> &'static str {
+fn past_tense(action: Action) -> &'static str {
     match action {
         Action::Pause => "paused",
         Action::Resume => "resumed",

@@ -1,13 +1,15 @@
-//! Which definition each name has on this instance, and whose it is: a file's or a call's.
+//! The definition that each topology name has on this instance, and its origin: a file or a library call.
+//!
+//! Every change of a definition goes through here. It is checked, handed to the runtime, and saved.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use super::copies::Copies;
-use super::review::{PATIENCE, admit};
-use super::room::Room;
+use super::capacity::GroupCapacity;
+use super::definition_store::DefinitionStore;
+use super::review::{LOG_TIMEOUT, admit};
 use super::{Error, ErrorKind, Result};
 use anabranch_engine::definition::{Document, Variables};
 use anabranch_engine::plan::{Extensions, Topology};
@@ -16,39 +18,42 @@ use anabranch_types::Name;
 
 /// The topology files of a folder.
 #[derive(Default)]
-pub struct Files {
-    pub compiled: BTreeMap<PathBuf, std::result::Result<Topology, Invalid>>,
+pub struct FolderFiles {
+    pub compiled: BTreeMap<PathBuf, std::result::Result<Topology, InvalidFile>>,
     /// Those that wait for a writer, and so may not have been compiled yet.
     pub awaited: BTreeSet<PathBuf>,
 }
 
 /// A file that does not compile.
-pub struct Invalid {
+pub struct InvalidFile {
     pub error: String,
     /// The topology that it is meant to define, if that can be told.
     pub name: Option<Name>,
 }
 
+/// The definitions that this instance holds, and the files that it has rejected.
 pub struct Definitions {
     /// Held throughout a change, so that each is checked against the outcome of the one before.
-    turn: tokio::sync::Mutex<()>,
-    book: Mutex<Book>,
-    copies: Copies,
+    change_lock: tokio::sync::Mutex<()>,
+    table: Mutex<DefinitionTable>,
+    definition_store: DefinitionStore,
 }
 
 #[derive(Default)]
-struct Book {
-    held: BTreeMap<Name, Held>,
-    /// What the instance held when it last ran, until a file or a call takes the name up.
-    saved: BTreeMap<Name, Held>,
+struct DefinitionTable {
+    held: BTreeMap<Name, HeldDefinition>,
+    /// What the instance held when it last ran. An entry stays until a file or a call defines or removes its name.
+    saved: BTreeMap<Name, HeldDefinition>,
+    /// The error for each file that is rejected.
     rejected: BTreeMap<PathBuf, String>,
 }
 
+/// A definition that this instance holds.
 #[derive(Clone)]
-pub struct Held {
+pub struct HeldDefinition {
     pub topology: Topology,
     pub origin: Origin,
-    /// The definition whose layout the cluster ran when this one came.
+    /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout.
     earlier: Option<Topology>,
 }
 
@@ -58,40 +63,49 @@ pub enum Origin {
     Call,
 }
 
-/// The files that have one `name`.
+/// The files that define the same topology name.
 #[derive(Default)]
-struct Claims<'a> {
+struct NameClaims<'a> {
     valid: Vec<(&'a PathBuf, &'a Topology)>,
-    /// They count too, or a mistake in the present file would let a stale one run.
+    /// Invalid files count too, or a mistake in the current file would let a stale duplicate run.
     invalid: Vec<&'a PathBuf>,
 }
 
 impl Definitions {
-    pub fn new(copies: Copies, variables: &Variables, extensions: &Extensions, has_folder: bool) -> Self {
+    pub fn new(
+        definition_store: DefinitionStore,
+        variables: &Variables,
+        extensions: &Extensions,
+        has_folder: bool,
+    ) -> Self {
         let compile = |document: Document| {
             let compiled = Topology::compile_with(document, variables, extensions);
             compiled.inspect_err(|mistake| tracing::warn!("ignoring the saved copy of {mistake}")).ok()
         };
-        let saved = copies.load().into_iter().filter_map(|copy| {
+        let saved = definition_store.load().into_iter().filter_map(|copy| {
             let (topology, earlier) = (compile(copy.document)?, copy.earlier.and_then(compile));
             let origin = copy.file.filter(|_| has_folder).map_or(Origin::Call, Origin::File);
-            Some((topology.plan().name().clone(), Held { topology, origin, earlier }))
+            Some((topology.plan().name().clone(), HeldDefinition { topology, origin, earlier }))
         });
-        Self { turn: Default::default(), book: Mutex::new(Book { saved: saved.collect(), ..Book::default() }), copies }
+        Self {
+            change_lock: Default::default(),
+            table: Mutex::new(DefinitionTable { saved: saved.collect(), ..DefinitionTable::default() }),
+            definition_store,
+        }
     }
 
-    pub fn get(&self, name: &Name) -> Option<Held> {
-        self.book.lock().held.get(name).cloned()
+    pub fn get(&self, name: &Name) -> Option<HeldDefinition> {
+        self.table.lock().held.get(name).cloned()
     }
 
     pub fn all(&self) -> Vec<Topology> {
-        self.book.lock().held.values().map(|held| held.topology.clone()).collect()
+        self.table.lock().held.values().map(|held| held.topology.clone()).collect()
     }
 
     /// The topology that `file` defines.
     pub fn name_in(&self, file: &Path) -> Option<Name> {
         let origin = Origin::File(file.to_owned());
-        self.book.lock().held.iter().find(|(_, held)| held.origin == origin).map(|(name, _)| name.clone())
+        self.table.lock().held.iter().find(|(_, held)| held.origin == origin).map(|(name, _)| name.clone())
     }
 
     pub fn rejected(&self) -> Vec<Rejected> {
@@ -100,30 +114,30 @@ impl Definitions {
             (rejected.file, rejected.error) = (file.display().to_string(), error.clone());
             rejected
         };
-        self.book.lock().rejected.iter().map(rejected).collect()
+        self.table.lock().rejected.iter().map(rejected).collect()
     }
 
     pub fn rejection_of(&self, file: &Path) -> Option<String> {
-        self.book.lock().rejected.get(file).cloned()
+        self.table.lock().rejected.get(file).cloned()
     }
 
     pub async fn add(&self, node: &Node, topology: Topology) -> Result<()> {
-        let (_turn, name) = (self.turn.lock().await, topology.plan().name().clone());
+        let (_guard, name) = (self.change_lock.lock().await, topology.plan().name().clone());
         if let Some(held) = self.get(&name) {
             return Err(Error::new(ErrorKind::Conflict, held.origin.has_taken(&name)));
         }
-        self.take_call(node, name, topology).await
+        self.apply_call(node, name, topology).await
     }
 
     /// Returns the definition that was replaced.
     pub async fn replace(&self, node: &Node, topology: Topology) -> Result<Topology> {
-        let (_turn, name) = (self.turn.lock().await, topology.plan().name().clone());
+        let (_guard, name) = (self.change_lock.lock().await, topology.plan().name().clone());
         let old = self.added_by_call(&name)?;
-        self.take_call(node, name, topology).await.map(|()| old)
+        self.apply_call(node, name, topology).await.map(|()| old)
     }
 
     pub async fn remove(&self, node: &Node, name: &Name) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.change_lock.lock().await;
         self.added_by_call(name)?;
         self.apply(node, [(name.clone(), None)].into());
         Ok(())
@@ -131,54 +145,56 @@ impl Definitions {
 
     fn added_by_call(&self, name: &Name) -> Result<Topology> {
         match self.get(name).ok_or_else(|| Error::not_found(name))? {
-            Held { origin: Origin::Call, topology, .. } => Ok(topology),
-            Held { origin, .. } => {
+            HeldDefinition { origin: Origin::Call, topology, .. } => Ok(topology),
+            HeldDefinition { origin, .. } => {
                 Err(Error::new(ErrorKind::Conflict, format!("{}; change that file", origin.has_taken(name))))
             }
         }
     }
 
-    async fn take_call(&self, node: &Node, name: Name, topology: Topology) -> Result<()> {
-        let mut room = self.room_for(node, &[&topology]).await;
-        admit(node, &mut room, self.last(&name).as_ref().map(|last| &last.topology), &topology).await?;
+    async fn apply_call(&self, node: &Node, name: Name, topology: Topology) -> Result<()> {
+        let mut capacity = self.capacity_for(node, &[&topology]).await;
+        admit(node, &mut capacity, self.last(&name).as_ref().map(|last| &last.topology), &topology).await?;
         self.apply(node, [(name, Some((topology, Origin::Call)))].into());
         Ok(())
     }
 
-    /// The room that the group has for `candidates`, beside all that this instance holds or held when it last ran.
-    pub async fn room_for(&self, node: &Node, candidates: &[&Topology]) -> Room {
+    /// The group's capacity for `candidates`, given all that this instance holds or held when it last ran.
+    pub async fn capacity_for(&self, node: &Node, candidates: &[&Topology]) -> GroupCapacity {
         let held = || {
-            let book = self.book.lock();
-            let saved_files = book.saved.values().filter(|saved| saved.origin != Origin::Call);
-            saved_files.chain(book.held.values()).map(|held| held.topology.clone()).collect()
+            let table = self.table.lock();
+            let saved_files = table.saved.values().filter(|saved| saved.origin != Origin::Call);
+            saved_files.chain(table.held.values()).map(|held| held.topology.clone()).collect()
         };
-        Room::survey(node, held, candidates).await
+        GroupCapacity::measure(node, held, candidates).await
     }
 
-    fn last(&self, name: &Name) -> Option<Held> {
-        let book = self.book.lock();
-        book.held.get(name).or_else(|| book.saved.get(name)).cloned()
+    fn last(&self, name: &Name) -> Option<HeldDefinition> {
+        let table = self.table.lock();
+        table.held.get(name).or_else(|| table.saved.get(name)).cloned()
     }
 
-    /// Makes the instance hold what `files` define, all in one change. With none, the folder could not be read.
+    /// Makes the instance hold what `files` define, all in one change. `None` means that the folder could not be read.
     ///
-    /// A file that is rejected takes nothing away: what it defined before runs on.
-    pub async fn take_folder(&self, node: &Node, files: Option<&Files>) {
-        let _turn = self.turn.lock().await;
+    /// A rejected file removes nothing: the topology that it defined before keeps running.
+    pub async fn apply_folder(&self, node: &Node, files: Option<&FolderFiles>) {
+        let _guard = self.change_lock.lock().await;
+        // The file that defined each name until now.
         let owners: BTreeMap<Name, (Topology, PathBuf)> = {
-            let book = self.book.lock();
-            let of_file = |(name, held): (&Name, &Held)| match &held.origin {
+            let table = self.table.lock();
+            let of_file = |(name, held): (&Name, &HeldDefinition)| match &held.origin {
                 Origin::File(file) => Some((name.clone(), (held.topology.clone(), file.clone()))),
                 Origin::Call => None,
             };
-            book.saved.iter().chain(&book.held).filter_map(of_file).collect()
+            table.saved.iter().chain(&table.held).filter_map(of_file).collect()
         };
+        // Group the folder's files by the name that they define.
         let mut rejected = BTreeMap::new();
-        let mut claims: BTreeMap<&Name, Claims<'_>> = BTreeMap::new();
+        let mut claims: BTreeMap<&Name, NameClaims<'_>> = BTreeMap::new();
         for (file, compiled) in files.into_iter().flat_map(|files| &files.compiled) {
             match compiled {
                 Ok(topology) => claims.entry(topology.plan().name()).or_default().valid.push((file, topology)),
-                Err(Invalid { error, name }) => {
+                Err(InvalidFile { error, name }) => {
                     rejected.insert(file.clone(), error.clone());
                     name.iter().for_each(|name| claims.entry(name).or_default().invalid.push(file));
                 }
@@ -187,11 +203,13 @@ impl Definitions {
         claims.retain(|_, claims| !claims.valid.is_empty());
         let is_awaited = |file: &PathBuf| files.is_some_and(|files| files.awaited.contains(file));
         let candidates: Vec<_> = claims.values().flat_map(|claims| &claims.valid).map(|(_, it)| *it).collect();
-        let mut room = self.room_for(node, &candidates).await;
+        let mut capacity = self.capacity_for(node, &candidates).await;
 
+        // Choose the holder of each name, and reject the other files that claim it. In order of precedence, the holder
+        // is a library call, the previous file, the only file, or the file that the application last ran.
         let (mut changes, mut has_refreshed) = (BTreeMap::new(), false);
         for (&name, claims) in &claims {
-            // A file keeps its name for as long as it has not given it up.
+            // The previous file keeps the name if it still defines it, is rejected, or is still being written.
             let last = self.last(name);
             let own = owners.get(name).map(|(_, file)| file).filter(|own| {
                 rejected.contains_key(*own) || is_awaited(own) || claims.valid.iter().any(|(file, _)| file == own)
@@ -202,8 +220,8 @@ impl Definitions {
                 _ if claims.files().count() == 1 => Some(Origin::File(claims.valid[0].0.clone())),
                 _ => {
                     if !std::mem::replace(&mut has_refreshed, true) {
-                        // With the log away, what was last known has to do.
-                        let _ = tokio::time::timeout(PATIENCE, node.refresh_catalog()).await;
+                        // If the log is unreachable, the cached catalog has to do.
+                        let _ = tokio::time::timeout(LOG_TIMEOUT, node.refresh_catalog()).await;
                     }
                     claims.running(node, name).map(|file| Origin::File(file.clone()))
                 }
@@ -211,7 +229,8 @@ impl Definitions {
             for &(file, topology) in &claims.valid {
                 let admitted = match &holder {
                     Some(holder @ Origin::File(own)) if own == file => {
-                        let admitted = admit(node, &mut room, last.as_ref().map(|last| &last.topology), topology).await;
+                        let admitted =
+                            admit(node, &mut capacity, last.as_ref().map(|last| &last.topology), topology).await;
                         admitted.map(|()| holder.clone()).map_err(|error| error.to_string())
                     }
                     Some(holder) => Err(holder.has_taken(name)),
@@ -223,6 +242,7 @@ impl Definitions {
                 }
             }
         }
+        // A name with no accepted file keeps its definition, unless its file has certainly gone or given the name up.
         for (name, (topology, file)) in owners {
             let stays =
                 files.is_none() || rejected.contains_key(&file) || is_awaited(&file) || claims.contains_key(&name);
@@ -235,21 +255,21 @@ impl Definitions {
     }
 
     fn note_rejections(&self, node: &Node, rejected: BTreeMap<PathBuf, String>) {
-        let mut book = self.book.lock();
+        let mut table = self.table.lock();
         for error in
-            rejected.iter().filter(|(file, error)| book.rejected.get(*file) != Some(error)).map(|(_, error)| error)
+            rejected.iter().filter(|(file, error)| table.rejected.get(*file) != Some(error)).map(|(_, error)| error)
         {
             node.journal.tell(EventKind::Rejected, None, format!("rejected {error}"));
         }
-        book.rejected = rejected;
+        table.rejected = rejected;
     }
 
-    /// Gives each name its definition, or takes it away.
+    /// Sets or removes the definition of each name, tells the runtime, and updates the saved copies.
     fn apply(&self, node: &Node, changes: BTreeMap<Name, Option<(Topology, Origin)>>) {
         let (mut amendments, mut changed) = (Vec::new(), Vec::new());
-        let mut book = self.book.lock();
+        let mut table = self.table.lock();
         for (name, change) in changes {
-            let (held, saved) = (book.held.remove(&name), book.saved.remove(&name));
+            let (held, saved) = (table.held.remove(&name), table.saved.remove(&name));
             let Some((topology, origin)) = change else {
                 amendments.push(Amendment::Remove(name.clone()));
                 changed.push((name, None));
@@ -263,6 +283,8 @@ impl Definitions {
             let is_same = last
                 .as_ref()
                 .is_some_and(|last| last.origin == origin && last.topology.document() == topology.document());
+            // Keep the older definition whose layout the cluster still runs, if there is one. After a restart the
+            // runtime does not know that definition, so it is passed on as retired.
             let running = node.catalog(|catalog| catalog.entry(&name).map(|entry| entry.layout));
             let is_still_run = |old: &Topology| {
                 Some(old.plan().layout_id()) == running && running != Some(topology.plan().layout_id())
@@ -270,26 +292,31 @@ impl Definitions {
             let earlier =
                 last.into_iter().flat_map(|last| [Some(last.topology), last.earlier]).flatten().find(is_still_run);
             amendments.extend(earlier.iter().filter(|_| is_first).map(|old| Amendment::Retire(old.plan().clone())));
-            let held = Held { topology, origin, earlier };
+            let held = HeldDefinition { topology, origin, earlier };
             changed.extend((!is_same).then(|| (name.clone(), Some(held.clone()))));
-            book.held.insert(name, held);
+            table.held.insert(name, held);
         }
-        drop(book);
+        drop(table);
         if !amendments.is_empty() {
             node.amend(amendments);
         }
         for (name, held) in changed {
-            let Some(Held { topology, origin, earlier }) = held else {
-                self.copies.delete(&name);
+            let Some(HeldDefinition { topology, origin, earlier }) = held else {
+                self.definition_store.delete(&name);
                 continue;
             };
             let file = if let Origin::File(file) = origin { Some(file) } else { None };
-            self.copies.save(&name, file, topology.document().clone(), earlier.map(|old| old.document().clone()));
+            self.definition_store.save(
+                &name,
+                file,
+                topology.document().clone(),
+                earlier.map(|old| old.document().clone()),
+            );
         }
     }
 }
 
-impl<'a> Claims<'a> {
+impl<'a> NameClaims<'a> {
     fn files(&self) -> impl Iterator<Item = &'a PathBuf> {
         self.valid.iter().map(|(file, _)| *file).chain(self.invalid.iter().copied())
     }

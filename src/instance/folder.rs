@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::definitions::{Files, Invalid};
+use super::definitions::{FolderFiles, InvalidFile};
 use super::{Core, Error, Result};
 use crate::watch::{Snapshot, WatchError, Watcher};
 use anabranch_engine::definition::reference::{self, Content};
@@ -15,11 +15,12 @@ use anabranch_engine::definition::{Definition, Document, Outline, Variables};
 use anabranch_engine::plan::{Extensions, Read, Topology, read_files};
 use anabranch_runtime::EventKind;
 
-/// What a file was refused for can pass, as when a topology is purged.
+/// How often refused files are checked again. The reason for a refusal can go away, as when a topology is purged.
 const RECONSIDER_EVERY: Duration = Duration::from_secs(2);
 
 const READING: &str = "read the watched folder";
 
+/// The watched folder, as the instance's calls use it.
 pub struct Folder {
     pub path: PathBuf,
     pub variables: Variables,
@@ -31,13 +32,14 @@ pub struct Folder {
     pub saving: tokio::sync::Mutex<()>,
 }
 
-pub struct Follower {
+/// The task that compiles each snapshot of the folder, and applies it to the instance's definitions.
+pub struct FolderLoader {
     watcher: Watcher,
     variables: Variables,
     extensions: Extensions,
     rescans: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
     contents: BTreeMap<PathBuf, Content>,
-    files: Files,
+    files: FolderFiles,
     /// By topology file: the paths that it asked for when it was compiled.
     references: BTreeMap<PathBuf, Vec<PathBuf>>,
     /// By topology file. It is known for all that are invalid, and for the others if there is an override to check.
@@ -49,23 +51,23 @@ pub struct Follower {
 }
 
 impl Folder {
-    pub fn open(path: PathBuf, variables: Variables, extensions: Extensions) -> (Self, Follower) {
+    pub fn open(path: PathBuf, variables: Variables, extensions: Extensions) -> (Self, FolderLoader) {
         let (sender, rescans) = mpsc::unbounded_channel();
         let (overrides, (tell_waiting, is_waiting)) = (variables.clone(), watch::channel(false));
-        let follower = Follower {
+        let loader = FolderLoader {
             watcher: Watcher::start(&path, Arc::new(move |bytes, read| ask_for_references(bytes, &overrides, read))),
             variables: variables.clone(),
             extensions: extensions.clone(),
             rescans,
             contents: BTreeMap::new(),
-            files: Files::default(),
+            files: FolderFiles::default(),
             references: BTreeMap::new(),
             outlines: BTreeMap::new(),
             unused: BTreeSet::new(),
             is_waiting: tell_waiting,
             is_readable: false,
         };
-        (Self { path, variables, extensions, rescans: sender, is_waiting, saving: Default::default() }, follower)
+        (Self { path, variables, extensions, rescans: sender, is_waiting, saving: Default::default() }, loader)
     }
 
     /// Compiles `text` as if it were `file`, with the files beside it as they are now.
@@ -87,7 +89,7 @@ impl Folder {
     }
 }
 
-impl Follower {
+impl FolderLoader {
     pub async fn load(&mut self, core: &Core) {
         let first = self.watcher.next().await;
         self.take(core, first).await;
@@ -101,7 +103,7 @@ impl Follower {
                     .iter()
                     .any(|(file, compiled)| compiled.is_ok() && core.definitions.rejection_of(file).is_some())
             };
-            let may_change_its_mind = self.is_readable && has_refusals();
+            let should_recheck = self.is_readable && has_refusals();
             tokio::select! {
                 snapshot = self.watcher.next() => self.take(&core, snapshot).await,
                 Some(done) = self.rescans.recv() => {
@@ -110,8 +112,8 @@ impl Follower {
                     // The caller may have gone.
                     let _ = done.send(());
                 }
-                () = tokio::time::sleep(RECONSIDER_EVERY), if may_change_its_mind => {
-                    core.definitions.take_folder(&core.node, Some(&self.files)).await;
+                () = tokio::time::sleep(RECONSIDER_EVERY), if should_recheck => {
+                    core.definitions.apply_folder(&core.node, Some(&self.files)).await;
                 }
             }
         }
@@ -132,11 +134,11 @@ impl Follower {
             }
             Err(error) => core.node.journal.trouble(READING, error),
         }
-        core.definitions.take_folder(&core.node, self.is_readable.then_some(&self.files)).await;
+        core.definitions.apply_folder(&core.node, self.is_readable.then_some(&self.files)).await;
         self.is_waiting.send_replace(self.is_readable && !self.files.awaited.is_empty());
     }
 
-    /// It is only a warning, since the file that declares the variable may be still to come.
+    /// An unused override is only a warning, since the file that declares the variable may be still to come.
     fn warn_of_unused_overrides(&mut self) {
         if !self.files.awaited.is_empty() {
             return;
@@ -175,7 +177,7 @@ impl Follower {
             {
                 self.outlines.insert(file.clone(), Outline::of(&document, &self.variables));
             }
-            let invalid = |error| Invalid { error, name: self.outlines.get(file).and_then(|it| it.name.clone()) };
+            let invalid = |error| InvalidFile { error, name: self.outlines.get(file).and_then(|it| it.name.clone()) };
             self.files.compiled.insert(file.clone(), compiled.map_err(invalid));
         }
         self.files.awaited = snapshot.awaited;
@@ -197,9 +199,10 @@ fn compile(
     })?)
 }
 
+/// Calls `read` for each file that the topology in `bytes` refers to. None if the topology does not parse.
 fn ask_for_references(bytes: &[u8], variables: &Variables, read: Read<'_>) -> Option<()> {
     let definition = Definition::parse(&Document::from_bytes("", bytes).ok()?, variables).ok()?;
-    // What is wrong with them shows when it is compiled.
+    // Errors in those files are reported when the topology is compiled.
     let _ = read_files(&definition, read);
     Some(())
 }

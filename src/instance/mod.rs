@@ -1,21 +1,21 @@
 //! A running instance, as a program sees it.
 //!
-//! A file, a request and a call all become the same kind of change, and pass the same checks. A call returns once its
-//! effect is complete on this instance. The instance has threads of its own, so a busy caller never holds up its
-//! heartbeats, and a call that is dropped half-way still takes effect whole.
+//! A file in the watched folder, an HTTP request and a library call all become the same kind of change, and pass the
+//! same checks. A call returns once its effect is complete on this instance. The instance has threads of its own, so a
+//! busy caller never delays its heartbeats, and a call that is dropped half-way still takes full effect.
 
 mod builder;
+mod capacity;
 mod controls;
-mod copies;
+mod definition_store;
 mod definitions;
 mod folder;
-mod home;
 pub(crate) mod network;
 pub(crate) mod peers;
 pub(crate) mod query;
 mod review;
-mod room;
 mod saving;
+mod state_dir;
 #[cfg(test)]
 mod tests;
 
@@ -58,10 +58,12 @@ type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone)]
 pub struct Instance {
     core: Arc<Core>,
-    /// The handles that the instance gives to its own parts have none, or it would never be dropped.
+    /// Stops the instance when the last handle is dropped. The handles that the instance gives to its own parts have
+    /// `None`, or there would never be a last one.
     _threads: Option<Arc<Threads>>,
 }
 
+/// What all handles to an instance share.
 struct Core {
     node: Arc<Node>,
     io: tokio::runtime::Handle,
@@ -72,15 +74,16 @@ struct Core {
     running: tokio::sync::Mutex<Option<Running>>,
 }
 
+/// The parts of an instance that a shutdown stops and releases.
 struct Running {
     runtime: Runtime,
     workers: Vec<std::thread::JoinHandle<()>>,
     /// Follow the folder, and serve HTTP.
     services: tokio::task::JoinSet<()>,
-    home: home::Home,
+    state_dir: state_dir::StateDir,
 }
 
-/// The I/O runtime.
+/// Owns the I/O runtime. Dropping it stops the instance without committing.
 struct Threads {
     io: Option<tokio::runtime::Runtime>,
     node: Option<Arc<Node>>,
@@ -127,7 +130,7 @@ impl Instance {
         self.call(|core| async move {
             let name = topology.plan().name().clone();
             core.definitions.add(&core.node, topology).await?;
-            core.arrival(&name).await
+            core.until_started(&name).await
         })
         .await
     }
@@ -145,10 +148,10 @@ impl Instance {
     /// Removes a topology that [`add_named_topology`](Self::add_named_topology) added, and returns when its tasks here
     /// have committed and closed. Its progress and state stay, so adding it again resumes.
     pub async fn remove_named_topology(&self, name: &str) -> Result<()> {
-        let name = checked(name)?;
+        let name = parse_name(name)?;
         self.call(|core| async move {
             core.definitions.remove(&core.node, &name).await?;
-            core.departure(&name).await;
+            core.until_removed(&name).await;
             Ok(())
         })
         .await
@@ -158,8 +161,9 @@ impl Instance {
     pub async fn plan(&self, topology: Topology) -> Result<EditPlan> {
         self.call(|core| async move {
             let held = core.definitions.get(topology.plan().name());
-            let room = core.definitions.room_for(&core.node, &[&topology]).await;
-            let mut plan = review::review(&core.node, &room, held.as_ref().map(|held| &held.topology), &topology).await;
+            let capacity = core.definitions.capacity_for(&core.node, &[&topology]).await;
+            let mut plan =
+                review::review(&core.node, &capacity, held.as_ref().map(|held| &held.topology), &topology).await;
             plan.warnings.extend(core.overwrite_warning(topology.plan().name()));
             Ok(plan)
         })
@@ -187,7 +191,7 @@ impl Instance {
     /// What this instance is doing now.
     pub fn status(&self) -> Status {
         let mut status = self.core.node.board.lock().status();
-        status.troubles.extend(self.core.node.log.obstacle());
+        status.troubles.extend(self.core.node.log.stall_reason());
         status.rejected = self.core.definitions.rejected();
         status
     }
@@ -282,7 +286,8 @@ impl Instance {
 }
 
 impl Core {
-    async fn arrival(&self, name: &Name) -> Result<Added> {
+    /// Waits until the topology `name` has started here, and says whether that took a rebalance.
+    async fn until_started(&self, name: &Name) -> Result<Added> {
         match self.node.board.until(|board| board.arrival_of(name)).await {
             Some(Arrival::Unparked { tasks }) => Ok(Added::Unparked { tasks }),
             Some(Arrival::Rebalanced { generation }) => Ok(Added::Rebalanced { generation }),
@@ -294,7 +299,7 @@ impl Core {
     async fn outcome(&self, old: Option<&Topology>, new: &Topology) -> Result<Outcome> {
         let (name, new) = (new.plan().name(), new.plan());
         match old.map(Topology::plan).filter(|old| old.layout_id() == new.layout_id()) {
-            None => self.arrival(name).await.map(Outcome::Added),
+            None => self.until_started(name).await.map(Outcome::Added),
             Some(old) if old.revision() == new.revision() => Ok(Outcome::Unchanged),
             Some(_) => {
                 self.node.board.until(|board| board.has_obeyed(name).then_some(())).await;
@@ -304,13 +309,14 @@ impl Core {
     }
 
     /// Waits until the tasks of a removed topology have closed, or it has been added again.
-    async fn departure(&self, name: &Name) {
+    async fn until_removed(&self, name: &Name) {
         self.node.board.until(|board| (board.has_closed(name) || board.plan(name).is_some()).then_some(())).await;
     }
 
     async fn stop(&self) -> Result<()> {
         let mut running = self.running.lock().await;
-        let Some(Running { runtime, workers, mut services, home }) = running.take() else { return Ok(()) };
+        let Some(Running { runtime, workers, mut services, state_dir }) = running.take() else { return Ok(()) };
+        // Stop the folder's loader and the HTTP server first, so that they bring no more changes.
         services.shutdown().await;
         if !runtime.stop().await {
             return Err(Error::new(
@@ -319,14 +325,14 @@ impl Core {
             ));
         }
         let store = self.node.store.clone();
-        // One that is stuck may never end, and can no longer write.
+        // Do not join a stuck worker. It may never end, and its lease to write to the store has been revoked.
         let is_working = |(number, _): &(u16, _)| !self.node.board.lock().is_stuck(*number);
         let workers: Vec<_> = (0..).zip(workers).filter(is_working).map(|(_, worker)| worker).collect();
         let ended = tokio::task::spawn_blocking(move || {
             workers.into_iter().for_each(|worker| drop(worker.join()));
-            // Another instance in this process may take the directory next, while handles to this one are still about.
+            // Release the directory now: another instance in this process may need it while handles to this one exist.
             store.close();
-            drop(home);
+            drop(state_dir);
         });
         ended.await.map_err(|_| Error::stopped())
     }
@@ -349,6 +355,6 @@ fn ousted(board: &Board) -> Option<Error> {
     board.ousted().map(|why| Error::new(ErrorKind::Stopped, why))
 }
 
-fn checked(name: &str) -> Result<Name> {
+fn parse_name(name: &str) -> Result<Name> {
     Name::parse(name).map_err(|message| Error::new(ErrorKind::Invalid, message))
 }

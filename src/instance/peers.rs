@@ -10,7 +10,7 @@ use crate::http::{ApiError, Cluster, Code, Credentials, Member, Remote};
 use anabranch_runtime::Status;
 use anabranch_types::ProcessId;
 
-/// For what a healthy instance answers at once. A stalled one must not hold up the view of the others.
+/// The timeout for requests that a healthy instance answers at once. A stalled one must not delay the others' answers.
 pub const PROMPTLY: Duration = Duration::from_secs(2);
 
 /// Keeps the connections to the other instances.
@@ -20,6 +20,7 @@ pub struct Peers {
     clients: [OnceLock<Remote>; 2],
 }
 
+/// Another instance, and the client with which to call it.
 pub struct Peer {
     pub process: ProcessId,
     pub name: String,
@@ -46,24 +47,25 @@ impl Peer {
     pub fn all(instance: &Instance) -> Vec<Self> {
         let roster = instance.node().catalog(|catalog| catalog.roster().clone());
         let peer = |(process, anabranch_coordination::Peer { name, url, .. })| {
-            let deaf = || Code::Unreachable.because(format!("instance `{name}` does not listen on any port"));
-            let remote = url.as_deref().ok_or_else(deaf).and_then(|url| instance.core.peers.remote(url, process));
+            let not_listening = || Code::Unreachable.because(format!("instance `{name}` does not listen on any port"));
+            let remote =
+                url.as_deref().ok_or_else(not_listening).and_then(|url| instance.core.peers.remote(url, process));
             Self { process, name, url, remote }
         };
         roster.into_iter().filter(|(process, _)| *process != instance.node().config.process).map(peer).collect()
     }
 
-    /// Sends a request, and waits for at most `patience`.
+    /// Sends a request, and waits for at most `timeout`.
     pub async fn call<T: serde::de::DeserializeOwned>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         (method, path): (&str, &[&str]),
         query: &[(&str, String)],
         body: &[u8],
     ) -> Result<T, ApiError> {
         let remote = self.remote.as_ref().map_err(Clone::clone)?;
-        let answer = tokio::time::timeout(patience, remote.call(method, path, query, body.to_vec())).await;
-        answer.unwrap_or_else(|_| Err(remote.unreachable(format_args!("no answer in {} s", patience.as_secs()))))
+        let answer = tokio::time::timeout(timeout, remote.call(method, path, query, body.to_vec())).await;
+        answer.unwrap_or_else(|_| Err(remote.unreachable(format_args!("no answer in {} s", timeout.as_secs()))))
     }
 
     async fn member(self, query: &[(&str, String)]) -> Member {
@@ -78,7 +80,7 @@ impl Peer {
     }
 }
 
-/// `own` beside the status that each other instance gives for `query`.
+/// This instance's status, `own`, together with the status that each other instance gives for `query`.
 pub async fn cluster(instance: &Instance, own: Status, query: &[(&str, String)]) -> Cluster {
     let mut instances = join_all(Peer::all(instance).into_iter().map(|peer| peer.member(query))).await;
     instances.push(Member { status: own, reachable: true, error: None });

@@ -1,39 +1,40 @@
-//! Checks a definition against what the cluster has stored under its name.
+//! Checks a definition against what the catalog has under its name, and predicts what the edit would do.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::room::Room;
+use super::capacity::GroupCapacity;
 use super::{Error, ErrorKind, Result};
 use anabranch_engine::plan::{Baseline, EditPlan, Plan, Topology};
 use anabranch_runtime::Node;
 use anabranch_types::{SizedLayout, Sizing, Topic};
 
-/// With the log away, what was last known has to do: an edit may be what brings it back.
-pub const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a check waits for the log. After that the cached catalog has to do, as an edit may be what ends the outage.
+pub const LOG_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Refuses `new` if it would lose state that it may not, or finds no `room`. `last` is what this instance had under
-/// that name.
-pub async fn admit(node: &Node, room: &mut Room, last: Option<&Topology>, new: &Topology) -> Result<()> {
+/// Refuses `new` if it would lose state without allowing that, or if the group has no capacity for it. `last` is what
+/// this instance had under the same name.
+pub async fn admit(node: &Node, capacity: &mut GroupCapacity, last: Option<&Topology>, new: &Topology) -> Result<()> {
     if last.is_some_and(|last| last.plan().revision() == new.plan().revision()) {
         return Ok(());
     }
-    let plan = review(node, room, last, new).await;
+    let plan = review(node, capacity, last, new).await;
     if let Some(refusal) = plan.refusal {
         return Err(Error::new(ErrorKind::Refused, refusal));
     }
     plan.warnings.iter().for_each(|warning| tracing::warn!("`{}`: {warning}", new.name()));
-    room.take(node, new.plan());
+    capacity.reserve(node, new.plan());
     Ok(())
 }
 
-pub async fn review(node: &Node, room: &Room, last: Option<&Topology>, new: &Topology) -> EditPlan {
+/// What replacing `last` by `new` would do. It changes nothing.
+pub async fn review(node: &Node, capacity: &GroupCapacity, last: Option<&Topology>, new: &Topology) -> EditPlan {
     let (plan, name) = (new.plan(), new.plan().name());
     let mut counts = BTreeMap::new();
     if node.catalog(|catalog| catalog.entry(name).is_some()) {
-        let _ = timeout(PATIENCE, node.refresh_catalog()).await;
+        let _ = timeout(LOG_TIMEOUT, node.refresh_catalog()).await;
         if node.catalog(|catalog| catalog.entry(name).is_some_and(|entry| entry.layout != plan.layout_id())) {
             counts = partition_counts(node, [&**plan]).await;
         }
@@ -47,6 +48,8 @@ pub async fn review(node: &Node, room: &Room, last: Option<&Topology>, new: &Top
         let Some((entry, old)) = entry.and_then(|entry| Some((entry, catalog.running(entry)?))) else {
             return EditPlan::of(None, plan);
         };
+        // A layout that the application has moved on from, on an instance that did not have the topology, is a stale
+        // file and not an edit.
         if entry.wanted() != plan.layout_id()
             && entry.seen.contains(&plan.layout_id())
             && entry.target.is_some()
@@ -54,7 +57,7 @@ pub async fn review(node: &Node, room: &Room, last: Option<&Topology>, new: &Top
         {
             return EditPlan::outdated(plan);
         }
-        // What the way to the wanted layout loses has been allowed already.
+        // If the application is already changing to this layout, the state that the change loses was allowed then.
         let wanted = entry.next.as_ref().filter(|next| next.layout == plan.layout_id());
         let old = wanted.map_or(old, |next| SizedLayout { layout: plan.layout(), sizing: &next.sizing });
         let sizing = size(old, plan, &counts);
@@ -63,18 +66,18 @@ pub async fn review(node: &Node, room: &Room, last: Option<&Topology>, new: &Top
     });
     let is_same_layout = last.is_some_and(|last| last.plan().layout_id() == plan.layout_id());
     if !is_same_layout && edit.refusal.is_none() {
-        edit.refusal = room.refusal(node, plan);
+        edit.refusal = capacity.refusal(node, plan);
     }
     edit.rebalances = !is_same_layout && !is_parked;
     edit.changes_nothing = last.is_some_and(|last| last.plan().revision() == plan.revision());
     edit
 }
 
-/// Of the topics that `plans` read, and that exist.
+/// The partition counts of the existing topics that `plans` read. Empty if the log does not answer in time.
 pub async fn partition_counts<'a>(node: &Node, plans: impl IntoIterator<Item = &'a Plan>) -> BTreeMap<Topic, u32> {
     let topics: BTreeSet<_> = plans.into_iter().flat_map(|plan| plan.layout().topics().cloned()).collect();
     let topics = Vec::from_iter(topics);
-    let infos = timeout(PATIENCE, node.log.describe_topics(&topics)).await.ok().and_then(|infos| infos.ok());
+    let infos = timeout(LOG_TIMEOUT, node.log.describe_topics(&topics)).await.ok().and_then(|infos| infos.ok());
     let counts = topics.into_iter().zip(infos.unwrap_or_default());
     counts.filter_map(|(topic, info)| Some((topic, info.ok()?.partitions))).collect()
 }

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::definitions::Origin;
 use super::folder::Folder;
-use super::home::replace_file;
 use super::review::admit;
-use super::{Core, Error, ErrorKind, Instance, Outcome, Result, checked};
+use super::state_dir::replace_file;
+use super::{Core, Error, ErrorKind, Instance, Outcome, Result, parse_name};
 use anabranch_engine::definition::reference;
 use anabranch_engine::definition::{Document, Outline};
 use anabranch_engine::plan::Topology;
@@ -15,7 +15,7 @@ use anabranch_types::Name;
 impl Instance {
     /// Compiles `text`, YAML or JSON, as the file that defines `name` in the watched folder. Nothing is saved.
     pub async fn check_file(&self, name: &str, text: impl Into<Vec<u8>>) -> Result<Topology> {
-        let (name, text) = (checked(name)?, text.into());
+        let (name, text) = (parse_name(name)?, text.into());
         self.call(|core| async move {
             let (folder, file) = core.file_for(&name)?;
             tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))
@@ -26,14 +26,14 @@ impl Instance {
     /// Checks `text` and saves it into the watched folder, so that it outlives a restart. It replaces the file that
     /// defines `name`, or makes `NAME.yaml`.
     pub async fn save_file(&self, name: &str, text: impl Into<Vec<u8>>) -> Result<(Topology, Outcome)> {
-        let (name, text) = (checked(name)?, text.into());
+        let (name, text) = (parse_name(name)?, text.into());
         self.call(|core| async move {
             let saving = core.folder()?.saving.lock().await;
             let (folder, file) = core.file_for(&name)?;
             let topology = tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))?;
             let old = core.definitions.get(&name).map(|held| held.topology);
-            let mut room = core.definitions.room_for(&core.node, &[&topology]).await;
-            admit(&core.node, &mut room, old.as_ref(), &topology).await?;
+            let mut capacity = core.definitions.capacity_for(&core.node, &[&topology]).await;
+            admit(&core.node, &mut capacity, old.as_ref(), &topology).await?;
             let path = folder.path.join(&file);
             let saved = tokio::task::block_in_place(|| {
                 std::fs::create_dir_all(&folder.path).and_then(|()| replace_file(&path, &text, true))
@@ -51,7 +51,7 @@ impl Instance {
 
     /// Deletes the file that defines `name`, and returns when its tasks here have committed and closed.
     pub async fn delete_file(&self, name: &str) -> Result<()> {
-        let name = checked(name)?;
+        let name = parse_name(name)?;
         self.call(|core| async move {
             let saving = core.folder()?.saving.lock().await;
             core.definitions.get(&name).ok_or_else(|| Error::not_found(&name))?;
@@ -69,7 +69,7 @@ impl Instance {
                     format!("deleted {}, but {} defines `{name}` too, and now runs", path.display(), other.display());
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
-            core.departure(&name).await;
+            core.until_removed(&name).await;
             Ok(())
         })
         .await

@@ -1,4 +1,4 @@
-//! The system's file events, boiled down to when to scan and which files were renamed into place.
+//! Receives the system's file events, and reduces them to when to scan and which files were renamed into place.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -11,17 +11,17 @@ use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, Recurs
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
-use super::scan::{Identity, is_wanted};
+use super::scan::{FileIdentity, is_wanted};
 use super::writers::OpenFiles;
 
 /// A scan follows the last of a burst of renames by this much, so that the burst makes one snapshot.
 const RENAME_DELAY: Duration = Duration::from_millis(3);
-/// A scan follows any event by at most this much. Waiting is what keeps a storm of events from being one of scans.
+/// A scan follows any event by at most this much. The delay lets one scan serve a whole burst of events.
 const EVENT_DELAY: Duration = Duration::from_millis(40);
 
 /// What the events since the last scan say. Paths have their folder's links resolved.
 #[derive(Default)]
-pub struct Hints {
+pub struct EventHints {
     /// Files and folders that were renamed into place, and not written since.
     pub renamed: BTreeSet<PathBuf>,
     /// Files that were created or written, and not replaced since.
@@ -30,25 +30,26 @@ pub struct Hints {
     pub lost_watch: bool,
 }
 
-impl Hints {
+impl EventHints {
     pub fn is_renamed(&self, file: &Path) -> bool {
         !self.renamed.is_empty() && file.ancestors().any(|path| self.renamed.contains(path))
     }
 }
 
-/// Everything that wakes the follower's thread.
+/// Collects file events and scan requests, and wakes the scan loop's thread when a scan is due.
 #[derive(Default)]
-pub struct Inbox {
-    mail: Mutex<Mail>,
+pub struct EventQueue {
+    pending: Mutex<PendingEvents>,
     arrived: Condvar,
     /// The names of the files that topologies refer to.
     referenced: Mutex<BTreeSet<OsString>>,
     open: Mutex<OpenFiles>,
 }
 
+/// What has arrived since the last scan began.
 #[derive(Default)]
-pub struct Mail {
-    pub hints: Hints,
+pub struct PendingEvents {
+    pub hints: EventHints,
     /// Callers who wait for a scan.
     pub requests: Vec<oneshot::Sender<()>>,
     first_event: Option<Instant>,
@@ -56,37 +57,37 @@ pub struct Mail {
     is_closed: bool,
 }
 
-impl Inbox {
+impl EventQueue {
     pub fn request_scan(&self) -> oneshot::Receiver<()> {
         let (request, answer) = oneshot::channel();
-        self.mail.lock().requests.push(request);
+        self.pending.lock().requests.push(request);
         self.arrived.notify_one();
         answer
     }
 
     pub fn close(&self) {
-        self.mail.lock().is_closed = true;
+        self.pending.lock().is_closed = true;
         self.arrived.notify_one();
     }
 
-    /// Waits until `deadline`, or until something calls for an earlier scan. None once the inbox is closed.
-    pub fn wait(&self, deadline: Instant) -> Option<Mail> {
-        let mut mail = self.mail.lock();
-        while !mail.is_closed {
-            let after_event = mail.first_event.map(|at| at + EVENT_DELAY);
-            let after_rename = mail.last_rename.map(|at| at + RENAME_DELAY);
+    /// Waits until `deadline`, or until something calls for an earlier scan. None once the queue is closed.
+    pub fn wait(&self, deadline: Instant) -> Option<PendingEvents> {
+        let mut pending = self.pending.lock();
+        while !pending.is_closed {
+            let after_event = pending.first_event.map(|at| at + EVENT_DELAY);
+            let after_rename = pending.last_rename.map(|at| at + RENAME_DELAY);
             let due = after_event.into_iter().chain(after_rename).fold(deadline, Instant::min);
-            if !mail.requests.is_empty() || due <= Instant::now() {
-                return Some(std::mem::take(&mut mail));
+            if !pending.requests.is_empty() || due <= Instant::now() {
+                return Some(std::mem::take(&mut pending));
             }
-            self.arrived.wait_until(&mut mail, due);
+            self.arrived.wait_until(&mut pending, due);
         }
         None
     }
 
-    /// The files that have been written since the mail was last taken.
+    /// The files that have been written since [`Self::wait`] last returned.
     pub fn written(&self) -> BTreeSet<PathBuf> {
-        self.mail.lock().hints.written.clone()
+        self.pending.lock().hints.written.clone()
     }
 
     /// The files that have been written, and that their writers have not closed.
@@ -105,28 +106,28 @@ impl Inbox {
 
     fn deliver(&self, event: notify::Result<Event>) {
         let now = Instant::now();
-        let mut mail = self.mail.lock();
+        let mut pending = self.pending.lock();
         match event {
             Ok(event) if !event.need_rescan() => {
                 self.open.lock().note(&event);
-                if !mail.note(event, now, &self.referenced.lock()) {
+                if !pending.note(event, now, &self.referenced.lock()) {
                     return;
                 }
             }
             // Events were lost, so a rename may have been followed by a write, and a file may have been closed.
             _ => {
                 self.keep_open_in(|_| false);
-                mail.hints.renamed.clear();
-                mail.hints.lost_watch = true;
+                pending.hints.renamed.clear();
+                pending.hints.lost_watch = true;
             }
         }
-        mail.first_event.get_or_insert(now);
+        pending.first_event.get_or_insert(now);
         self.arrived.notify_one();
     }
 }
 
-impl Mail {
-    /// Whether the event calls for a scan.
+impl PendingEvents {
+    /// Records `event` in the hints. Returns whether it calls for a scan.
     fn note(&mut self, mut event: Event, now: Instant, referenced: &BTreeSet<OsString>) -> bool {
         let Some(path) = event.paths.pop() else { return true };
         let matters = is_wanted(&path) || path.file_name().is_some_and(|name| referenced.contains(name));
@@ -134,7 +135,7 @@ impl Mail {
             EventKind::Access(AccessKind::Close(AccessMode::Write)) => return matters,
             EventKind::Access(_) => return false,
             EventKind::Modify(ModifyKind::Data(_)) if !matters => return false,
-            // It repeats the two halves, which have come already.
+            // This event repeats the `From` and `To` events of a rename, which have already come.
             EventKind::Modify(ModifyKind::Name(RenameMode::Both)) => return false,
             EventKind::Modify(ModifyKind::Name(RenameMode::To | RenameMode::Any)) => {
                 self.hints.written.remove(&path);
@@ -155,20 +156,21 @@ impl Mail {
     }
 }
 
-/// Watches each folder that the scan lists, and no other: a recursive watch would enter dot folders, and link loops.
+/// The system's watches: one for each folder that the scan lists. A recursive watch would also enter dot folders and
+/// loops of links.
 #[derive(Default)]
-pub struct Events {
+pub struct FolderWatches {
     /// None where the system gives no events.
     system: Option<RecommendedWatcher>,
-    folders: BTreeMap<PathBuf, Identity>,
+    folders: BTreeMap<PathBuf, FileIdentity>,
     has_warned: bool,
 }
 
-impl Events {
-    pub fn connect(inbox: Arc<Inbox>) -> Self {
+impl FolderWatches {
+    pub fn connect(queue: Arc<EventQueue>) -> Self {
         let config = Config::default().with_event_kinds(EventKindMask::ALL);
         let mut events = Self::default();
-        match RecommendedWatcher::new(move |event| inbox.deliver(event), config) {
+        match RecommendedWatcher::new(move |event| queue.deliver(event), config) {
             Ok(system) => events.system = Some(system),
             Err(error) => events.warn(&error),
         }
@@ -176,13 +178,13 @@ impl Events {
     }
 
     /// Whether `folder` has a watch that a call of [`Self::watch`] with `folders` would keep.
-    pub fn keeps(&self, folder: &Path, folders: &BTreeMap<PathBuf, Identity>) -> bool {
+    pub fn keeps(&self, folder: &Path, folders: &BTreeMap<PathBuf, FileIdentity>) -> bool {
         self.folders.get(folder).is_some_and(|watched| folders.get(folder) == Some(watched))
     }
 
-    /// Watches exactly `folders`, all of them anew with `renew`. Returns whether any watch is new: what happened
-    /// between the scan and that watch fired no event.
-    pub fn watch(&mut self, folders: BTreeMap<PathBuf, Identity>, renew: bool) -> bool {
+    /// Watches exactly `folders`; with `renew`, existing watches are set up again. Returns whether any watch is new.
+    /// The caller must then scan again, because changes between its last scan and the new watch fired no event.
+    pub fn watch(&mut self, folders: BTreeMap<PathBuf, FileIdentity>, renew: bool) -> bool {
         let Some(system) = &mut self.system else { return false };
         let old = std::mem::replace(&mut self.folders, folders);
         let is_kept = |path: &PathBuf| !renew && old.get(path) == self.folders.get(path);

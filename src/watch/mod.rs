@@ -1,15 +1,19 @@
-//! A folder as a stream of stable snapshots.
+//! Watches a folder, and yields a snapshot of its files after each change.
 //!
-//! A snapshot never holds a half-written file, as far as that can be known: a file renamed into place counts at once,
-//! while one written in place, or removed, counts after 300 ms without a change. Where the system tells that a
-//! writer still has a file open, that time starts when it closes it. What cannot be read is never taken for deleted.
-//! The truth always comes from scanning; the system's events only say when to scan sooner, so a change that fires none
-//! is just noticed later. A topology and the files that it refers to, changed together, come in one snapshot.
+//! A snapshot never holds a half-written file, as far as that can be known. A file that is renamed into place counts at
+//! once. A file that is written in place, or removed, counts after a quiet period of 300 ms. If the system shows that a
+//! writer still has the file open, that period starts when the writer closes it.
+//!
+//! A file that cannot be read never counts as deleted. A topology and the files that it refers to come in one snapshot
+//! if they were changed together.
+//!
+//! The content always comes from scanning. The system's file events only trigger an earlier scan, so a change that
+//! fires no event is just noticed later. Compiling the files is the caller's job.
 
+mod debounce;
 mod events;
-mod follower;
 mod scan;
-mod settle;
+mod scan_loop;
 #[cfg(test)]
 #[cfg(unix)]
 mod tests;
@@ -23,11 +27,11 @@ use std::time::Duration;
 use anabranch_engine::definition::reference::{Content, References};
 use tokio::sync::watch;
 
-use events::{Events, Inbox};
-use follower::Follower;
+use events::{EventQueue, FolderWatches};
+use scan_loop::ScanLoop;
 
 /// How long a file that is written in place, or removed, must stay as it is.
-const QUIET: Duration = Duration::from_millis(300);
+const QUIET_PERIOD: Duration = Duration::from_millis(300);
 
 /// The `.yaml` and `.yml` files of a folder and its subfolders, and those that they refer to. Links are followed
 /// and dot entries skipped.
@@ -52,39 +56,45 @@ pub enum WatchError {
     Unreadable { folder: PathBuf, cause: String },
 }
 
-type Outcome = Result<Snapshot, WatchError>;
+type WatchResult = Result<Snapshot, WatchError>;
 
 /// Follows one folder, on a thread of its own, until it is dropped.
 pub struct Watcher {
-    inbox: Arc<Inbox>,
-    /// Holds only the latest, so a slow reader skips to the present. Until the first scan, an error that nobody sees
-    /// unless the thread did not start.
-    outcomes: watch::Receiver<Outcome>,
+    queue: Arc<EventQueue>,
+    /// Holds only the latest result, so a slow reader skips the ones between. Its initial value is an error, which is
+    /// seen only if the thread did not start.
+    outcomes: watch::Receiver<WatchResult>,
     has_answered: bool,
 }
 
 impl Watcher {
     /// Starts to follow `folder`, which need not exist yet.
     pub fn start(folder: &Path, references: References) -> Self {
-        Self::start_with(folder, references, QUIET, Events::connect)
+        Self::start_with(folder, references, QUIET_PERIOD, FolderWatches::connect)
     }
 
-    fn start_with(folder: &Path, references: References, quiet: Duration, connect: fn(Arc<Inbox>) -> Events) -> Self {
-        let inbox = Arc::new(Inbox::default());
+    fn start_with(
+        folder: &Path,
+        references: References,
+        quiet: Duration,
+        connect: fn(Arc<EventQueue>) -> FolderWatches,
+    ) -> Self {
+        let queue = Arc::new(EventQueue::default());
         let cause = "no thread could be started to watch it".to_owned();
         let (sender, outcomes) = watch::channel(Err(WatchError::Unreadable { folder: folder.to_owned(), cause }));
-        let (follower, shared) = (Follower::new(folder, references, quiet), inbox.clone());
-        let run = move || follower.run(&shared, connect(shared.clone()), &sender);
+        let (scan_loop, shared) = (ScanLoop::new(folder, references, quiet), queue.clone());
+        let run = move || scan_loop.run(&shared, connect(shared.clone()), &sender);
         if let Err(error) = std::thread::Builder::new().name("watch".to_owned()).spawn(run) {
             tracing::error!("cannot start a thread to watch `{}`: {error}", folder.display());
         }
-        Self { inbox, outcomes, has_answered: false }
+        Self { queue, outcomes, has_answered: false }
     }
 
-    /// First the folder as it is, then each stable change. Cancel-safe.
+    /// Returns first the folder as it is, and then each stable change. Cancel-safe.
     ///
-    /// An outage gives one error, and its end a snapshot even if nothing changed meanwhile.
-    pub async fn next(&mut self) -> Outcome {
+    /// While the folder cannot be read there is one error. When it can be read again there is a snapshot, even if
+    /// nothing has changed.
+    pub async fn next(&mut self) -> WatchResult {
         if self.outcomes.changed().await.is_err() && self.has_answered {
             std::future::pending::<()>().await;
         }
@@ -95,15 +105,15 @@ impl Watcher {
     ///
     /// Removals count at once. A file that is not known to have been renamed into place is waited for, but only for
     /// one quiet period.
-    pub async fn scan_now(&mut self) -> Outcome {
+    pub async fn scan_now(&mut self) -> WatchResult {
         if self.outcomes.has_changed().is_ok() {
-            // With no answer the thread has ended, and its last word stands.
-            let _ = self.inbox.request_scan().await;
+            // No answer means that the thread has ended. Its last result is returned then.
+            let _ = self.queue.request_scan().await;
         }
         self.latest()
     }
 
-    fn latest(&mut self) -> Outcome {
+    fn latest(&mut self) -> WatchResult {
         self.has_answered = true;
         self.outcomes.borrow_and_update().clone()
     }
@@ -111,6 +121,6 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.inbox.close();
+        self.queue.close();
     }
 }

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::events::Hints;
-use super::settle::{Listing, Sighting};
+use super::debounce::{Listing, ScannedFile};
+use super::events::EventHints;
 use super::{Content, WatchError};
 use anabranch_engine::definition::reference::{self, References, read};
 
@@ -16,9 +16,10 @@ use anabranch_engine::definition::reference::{self, References, read};
 const FILE_LIMIT_BYTES: u64 = 4 << 20;
 /// A tree with more entries than this is surely not the folder that was meant.
 const ENTRY_LIMIT: usize = 200_000;
-/// The coarsest file times in use. Until a stamp is this old, a second write could hide behind it.
-const STAMP_RESOLUTION: Duration = Duration::from_secs(2);
-/// Some file systems change content without its stamp, so each file is read this often whatever its stamp says.
+/// The coarsest resolution of file times in use. Until a fingerprint is this old, a second write could leave it the
+/// same.
+const FILE_TIME_RESOLUTION: Duration = Duration::from_secs(2);
+/// Some file systems change a file's content but not its fingerprint, so each file is read at least this often.
 const REREAD_AFTER: Duration = Duration::from_secs(30);
 
 /// Whether a file belongs in a snapshot.
@@ -28,13 +29,13 @@ pub fn is_wanted(path: &Path) -> bool {
 
 /// Tells a file or folder from another that took its path.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Identity {
+pub struct FileIdentity {
     created: Option<SystemTime>,
     #[cfg(unix)]
     inode: (u64, u64),
 }
 
-impl Identity {
+impl FileIdentity {
     fn of(metadata: &Metadata) -> Self {
         #[cfg(unix)]
         use std::os::unix::fs::MetadataExt;
@@ -46,10 +47,10 @@ impl Identity {
     }
 }
 
-/// What changes when a file is written.
+/// The metadata that changes when a file is written.
 #[derive(Clone, Copy, PartialEq)]
-struct Stamp {
-    identity: Identity,
+struct FileFingerprint {
+    identity: FileIdentity,
     len: u64,
     modified: Option<SystemTime>,
     /// Unlike the time of modification, no program can set this back.
@@ -57,12 +58,12 @@ struct Stamp {
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl FileFingerprint {
     fn of(metadata: &Metadata) -> Self {
         #[cfg(unix)]
         use std::os::unix::fs::MetadataExt;
         Self {
-            identity: Identity::of(metadata),
+            identity: FileIdentity::of(metadata),
             len: metadata.len(),
             modified: metadata.modified().ok(),
             #[cfg(unix)]
@@ -73,9 +74,9 @@ impl Stamp {
 
 /// What is remembered of a file between scans.
 #[derive(Clone)]
-struct Known {
-    file: Sighting,
-    stamp: Option<Stamp>,
+struct KnownFile {
+    file: ScannedFile,
+    fingerprint: Option<FileFingerprint>,
     changed_at: Instant,
     read_at: Instant,
 }
@@ -85,26 +86,27 @@ struct Known {
 pub struct Scan {
     pub listing: Listing,
     /// The folders that were listed, with every link resolved.
-    pub folders: BTreeMap<PathBuf, Identity>,
+    pub folders: BTreeMap<PathBuf, FileIdentity>,
     /// How many entries they have, wanted or not.
     pub entries: usize,
 }
 
+/// Scans one folder, and remembers its files from one scan to the next.
 pub struct Scanner {
     root: PathBuf,
     references: References,
-    known: BTreeMap<PathBuf, Known>,
+    known: BTreeMap<PathBuf, KnownFile>,
     versions: u64,
 }
 
 /// A scan under way.
 struct Walk<'a> {
     now: Instant,
-    hints: &'a Hints,
+    hints: &'a EventHints,
     real_root: PathBuf,
     /// Relative paths. Links go to the back, so that a folder with two ways to it is listed under its own name.
     waiting: VecDeque<PathBuf>,
-    found: BTreeMap<PathBuf, Known>,
+    found: BTreeMap<PathBuf, KnownFile>,
     scan: Scan,
 }
 
@@ -113,7 +115,7 @@ impl Scanner {
         Self { root: root.to_owned(), references, known: BTreeMap::new(), versions: 0 }
     }
 
-    pub fn scan(&mut self, now: Instant, hints: &Hints) -> Result<Scan, WatchError> {
+    pub fn scan(&mut self, now: Instant, hints: &EventHints) -> Result<Scan, WatchError> {
         let real_root = fs::canonicalize(&self.root).map_err(|error| self.outage(&error))?;
         let (waiting, found) = (VecDeque::new(), BTreeMap::new());
         let mut walk = Walk { now, hints, real_root, waiting, found, scan: Scan::default() };
@@ -152,7 +154,7 @@ impl Scanner {
             }
             entries.push(entry?);
         }
-        walk.scan.folders.insert(real.clone(), Identity::of(&fs::metadata(&real)?));
+        walk.scan.folders.insert(real.clone(), FileIdentity::of(&fs::metadata(&real)?));
         entries.sort_by_cached_key(fs::DirEntry::file_name);
         for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
             self.visit(walk, folder.join(entry.file_name()), entry);
@@ -183,14 +185,15 @@ impl Scanner {
         }
     }
 
-    /// Adds the files that topologies refer to. One of them may refer to more, so a change in any is followed anew.
+    /// Adds the files that topologies refer to. Such a file may refer to further files, so a topology's references are
+    /// computed again when any of them changes.
     fn visit_referenced(&mut self, walk: &mut Walk<'_>) {
         for path in Vec::from_iter(walk.found.keys().cloned()) {
             let mut refers_to = self.known.get(&path).map(|known| known.file.refers_to.clone()).unwrap_or_default();
             refers_to.iter().for_each(|path| drop(self.referenced(walk, path)));
-            let version = |files: &BTreeMap<PathBuf, Known>, path| files.get(path).map(|known| known.file.version);
+            let version = |files: &BTreeMap<PathBuf, KnownFile>, path| files.get(path).map(|known| known.file.version);
             if refers_to.iter().chain([&path]).any(|path| version(&self.known, path) != version(&walk.found, path)) {
-                // While the file is broken, what runs still needs those that it last referred to.
+                // If the topology file does not parse, keep its old references: the running version still needs them.
                 refers_to = self.references_of(walk, &path).unwrap_or(refers_to);
             }
             walk.found.entry(path).and_modify(|known| known.file.refers_to = refers_to);
@@ -220,7 +223,7 @@ impl Scanner {
         Some(walk.found[path].file.content.clone())
     }
 
-    /// The file at `location`, unless it has just vanished.
+    /// Reads the file at `location`, unless the last scan's content can be reused. None if the file has just vanished.
     fn examine(
         &mut self,
         walk: &Walk<'_>,
@@ -228,13 +231,15 @@ impl Scanner {
         location: &Path,
         metadata: io::Result<Metadata>,
         is_referenced: bool,
-    ) -> Option<Known> {
-        let stamp = metadata.as_ref().ok().map(Stamp::of);
+    ) -> Option<KnownFile> {
+        let fingerprint = metadata.as_ref().ok().map(FileFingerprint::of);
         let is_renamed = walk.hints.is_renamed(location);
         let is_written = walk.hints.written.contains(location);
-        if let Some(known) = self.known.get(path).filter(|known| known.stamp == stamp && known.file.content.is_ok()) {
-            let is_stamp_reliable = known.read_at >= known.changed_at + STAMP_RESOLUTION;
-            if is_stamp_reliable && !is_renamed && !is_written && walk.now < known.read_at + REREAD_AFTER {
+        if let Some(known) =
+            self.known.get(path).filter(|known| known.fingerprint == fingerprint && known.file.content.is_ok())
+        {
+            let is_fingerprint_reliable = known.read_at >= known.changed_at + FILE_TIME_RESOLUTION;
+            if is_fingerprint_reliable && !is_renamed && !is_written && walk.now < known.read_at + REREAD_AFTER {
                 return Some(known.clone());
             }
         }
@@ -252,9 +257,9 @@ impl Scanner {
         // A link is pointed elsewhere in one step, as when Kubernetes updates a mounted folder.
         let is_repointed =
             self.known.get(path).is_some_and(|known| known.file.target.is_some() && known.file.target != target);
-        let is_whole = content.is_ok() && !is_written && (is_renamed || is_repointed);
-        let mut known = self.remember(walk.now, path, content, stamp, is_written);
-        (known.file.is_whole, known.file.is_referenced) = (is_whole, is_referenced);
+        let is_atomic = content.is_ok() && !is_written && (is_renamed || is_repointed);
+        let mut known = self.remember(walk.now, path, content, fingerprint, is_written);
+        (known.file.is_atomic, known.file.is_referenced) = (is_atomic, is_referenced);
         known.file.target = target;
         Some(known)
     }
@@ -265,23 +270,23 @@ impl Scanner {
         now: Instant,
         path: &Path,
         content: Content,
-        stamp: Option<Stamp>,
+        fingerprint: Option<FileFingerprint>,
         is_written: bool,
-    ) -> Known {
+    ) -> KnownFile {
         match self.known.get(path) {
-            Some(known) if !is_written && known.stamp == stamp && known.file.content == content => {
-                Known { read_at: now, ..known.clone() }
+            Some(known) if !is_written && known.fingerprint == fingerprint && known.file.content == content => {
+                KnownFile { read_at: now, ..known.clone() }
             }
             _ => {
                 self.versions += 1;
-                let file = Sighting::new(content, self.versions, false);
-                Known { file, stamp, changed_at: now, read_at: now }
+                let file = ScannedFile::new(content, self.versions, false);
+                KnownFile { file, fingerprint, changed_at: now, read_at: now }
             }
         }
     }
 
     /// The known files inside `folder`.
-    fn below<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Known)> {
+    fn below<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a KnownFile)> {
         let from_folder = self.known.range(folder.to_owned()..).skip_while(move |(path, _)| *path == folder);
         from_folder.take_while(move |(path, _)| path.starts_with(folder))
     }

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use tempfile::TempDir;
 
-use super::events::Hints;
+use super::debounce::Debouncer;
+use super::events::EventHints;
 use super::scan::Scanner;
-use super::settle::Settler;
 use super::*;
 use anabranch_engine::definition::{Definition, Document, Variables};
 
@@ -17,13 +17,13 @@ const NOTHING: [&str; 0] = [];
 /// A quiet period that no test outlasts, so that what arrives cannot have waited for it.
 const NEVER: Duration = Duration::from_secs(3600);
 
-/// A folder `root` inside a temporary one, with a scanner and a settler on a made-up clock.
+/// A folder `root` inside a temporary one, with a scanner and a debouncer on a made-up clock.
 struct Folder {
     _outer: TempDir,
     root: PathBuf,
     scanner: Scanner,
-    settler: Settler,
-    hints: Hints,
+    debouncer: Debouncer,
+    hints: EventHints,
     now: Instant,
 }
 
@@ -31,8 +31,8 @@ impl Folder {
     fn missing() -> Self {
         let outer = TempDir::new().unwrap();
         let root = outer.path().canonicalize().unwrap().join("root");
-        let (scanner, settler) = (Scanner::new(&root, std::sync::Arc::new(references)), Settler::new(QUIET));
-        Self { _outer: outer, root, scanner, settler, hints: Hints::default(), now: Instant::now() }
+        let (scanner, debouncer) = (Scanner::new(&root, std::sync::Arc::new(references)), Debouncer::new(QUIET_PERIOD));
+        Self { _outer: outer, root, scanner, debouncer, hints: EventHints::default(), now: Instant::now() }
     }
 
     fn with(files: &[(&str, &str)]) -> Self {
@@ -73,9 +73,9 @@ impl Folder {
         fs::rename(self.path(".linking"), self.path(path)).unwrap();
     }
 
-    fn scan(&mut self) -> Option<Outcome> {
+    fn scan(&mut self) -> Option<WatchResult> {
         let scan = self.scanner.scan(self.now, &std::mem::take(&mut self.hints));
-        self.settler.observe(self.now, scan.as_ref().map(|scan| &scan.listing).map_err(Clone::clone), false)
+        self.debouncer.observe(self.now, scan.as_ref().map(|scan| &scan.listing).map_err(Clone::clone), false)
     }
 
     /// What is published while `millis` pass, with a scan every 10.
@@ -89,7 +89,7 @@ impl Folder {
     }
 }
 
-fn describe(outcome: Outcome) -> String {
+fn describe(outcome: WatchResult) -> String {
     let file = |(path, content): (PathBuf, Content)| match content {
         Ok(bytes) => format!("{}={}", path.display(), String::from_utf8_lossy(&bytes)),
         Err(why) => format!("{}!{}", path.display(), why.split(':').next().unwrap()),
@@ -274,7 +274,7 @@ async fn next(watcher: &mut Watcher) -> String {
 #[tokio::test]
 async fn events_let_a_rename_skip_the_quiet_that_a_write_must_wait_for() {
     let mut folder = Folder::with(&[("a.yaml", "old"), ("sub/b.yaml", "old")]);
-    let mut watcher = Watcher::start_with(&folder.root, std::sync::Arc::new(references), NEVER, Events::connect);
+    let mut watcher = Watcher::start_with(&folder.root, std::sync::Arc::new(references), NEVER, FolderWatches::connect);
     assert_eq!(next(&mut watcher).await, "a.yaml=old, sub/b.yaml=old");
     folder.write("a.yaml", "half");
     folder.write("c.yaml", "half");
@@ -286,21 +286,22 @@ async fn events_let_a_rename_skip_the_quiet_that_a_write_must_wait_for() {
 #[test]
 fn reading_the_folder_fires_no_event() {
     let mut folder = Folder::with(&[("a.yaml", "a")]);
-    let inbox = Arc::new(Inbox::default());
-    let mut events = Events::connect(inbox.clone());
+    let queue = Arc::new(EventQueue::default());
+    let mut events = FolderWatches::connect(queue.clone());
     assert!(events.watch(folder.scanner.scan(folder.now, &folder.hints).unwrap().folders, false));
     folder.pass(100);
     // Events come in order, so any that the scans fired would arrive before this one.
     folder.write("../marker", "");
     folder.rename("../marker", "marker");
-    let hints = inbox.wait(Instant::now() + Duration::from_secs(60)).unwrap().hints;
+    let hints = queue.wait(Instant::now() + Duration::from_secs(60)).unwrap().hints;
     assert_eq!((hints.renamed.len(), hints.written.len()), (1, 0));
 }
 
 #[tokio::test]
 async fn without_events_scanning_alone_follows_the_folder() {
     let folder = Folder::missing();
-    let mut watcher = Watcher::start_with(&folder.root, std::sync::Arc::new(references), QUIET, |_| Events::default());
+    let mut watcher =
+        Watcher::start_with(&folder.root, std::sync::Arc::new(references), QUIET_PERIOD, |_| FolderWatches::default());
     assert_eq!(next(&mut watcher).await, "missing");
     folder.write("../made/a.yaml", "1");
     fs::rename(folder.path("../made"), &folder.root).unwrap();
@@ -309,9 +310,9 @@ async fn without_events_scanning_alone_follows_the_folder() {
 
 #[tokio::test]
 async fn a_scan_on_request_has_the_callers_own_change_with_or_without_events() {
-    for connect in [Events::connect, |_| Events::default()] {
+    for connect in [FolderWatches::connect, |_| FolderWatches::default()] {
         let mut folder = Folder::with(&[("a.yaml", "old")]);
-        let mut watcher = Watcher::start_with(&folder.root, std::sync::Arc::new(references), QUIET, connect);
+        let mut watcher = Watcher::start_with(&folder.root, std::sync::Arc::new(references), QUIET_PERIOD, connect);
         assert_eq!(next(&mut watcher).await, "a.yaml=old");
         folder.save("b.yaml", "new");
         assert_eq!(describe(watcher.scan_now().await), "a.yaml=old, b.yaml=new");
@@ -322,7 +323,7 @@ async fn a_scan_on_request_has_the_callers_own_change_with_or_without_events() {
 #[tokio::test]
 async fn a_scan_on_request_does_not_wait_for_a_removal() {
     let folder = Folder::with(&[("a.yaml", "old")]);
-    let mut watcher = Watcher::start_with(&folder.root, std::sync::Arc::new(references), NEVER, Events::connect);
+    let mut watcher = Watcher::start_with(&folder.root, std::sync::Arc::new(references), NEVER, FolderWatches::connect);
     assert_eq!(next(&mut watcher).await, "a.yaml=old");
     fs::remove_file(folder.path("a.yaml")).unwrap();
     assert_eq!(describe(watcher.scan_now().await), "");

@@ -1,7 +1,7 @@
-//! Which files a program still has open for writing. Only Linux tells, in two ways that each have a gap.
+//! Finds the files that a program still has open for writing. Only Linux shows this, in two ways that each have a gap.
 //!
-//! File events come for a writer of any user or container, but only once the file's folder is watched. `/proc` lists
-//! a file however long ago it was opened, but only for the processes that this one may inspect.
+//! File events come for a writer of any user or container, but only once the file's folder is watched. `/proc` lists a
+//! file however long ago it was opened, but only for the processes that this one may inspect.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use notify::event::{AccessKind, AccessMode, ModifyKind, RenameMode};
 use notify::{Event, EventKind};
 
-/// The open files, as the events tell of them.
+/// The files that are open, according to the file events.
 #[derive(Default)]
 pub struct OpenFiles {
     by_path: BTreeMap<PathBuf, Opened>,

@@ -10,7 +10,7 @@ pub enum WallClock {
     /// The machine's clock.
     #[default]
     System,
-    /// Follows tokio's clock, and read `start` at `origin`.
+    /// Follows tokio's clock. At the instant `origin`, the time was `start`.
     Simulated { origin: tokio::time::Instant, start: Millis },
 }
 

@@ -9,7 +9,7 @@ pub struct LogError {
     pub recovery: Recovery,
     /// The topic at fault, when there is one. It tells a worker which of its tasks a refused write belongs to.
     pub topic: Option<Topic>,
-    /// Names the place and the cause. It never holds a secret.
+    /// Says where the error happened and why. It never holds a secret.
     pub message: String,
 }
 
@@ -22,7 +22,8 @@ pub enum Recovery {
     Rejoin,
     /// The member was removed from its group, or the writer was replaced or timed out.
     Fenced,
-    /// A later member has taken this one's instance id. Joining again would only take it back, so it must stop.
+    /// A later member has joined with this member's instance id. This member must stop, or the two would fence each
+    /// other in turn.
     Replaced,
     /// A commit may or may not have happened. Open a new writer, then read back.
     Unknown,
@@ -30,8 +31,8 @@ pub enum Recovery {
     MissingTopic,
     /// The offset is before the partition's start or past its end.
     OutOfRange,
-    /// It will fail until someone changes something: a denied access, a batch that is too large, a bad setting,
-    /// damaged data or a format from a newer release.
+    /// The request will fail until someone changes something: a denied access, a batch that is too large, a bad
+    /// setting, damaged data or a format from a newer release.
     Refused,
 }
 

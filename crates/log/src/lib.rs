@@ -1,8 +1,10 @@
-//! What anabranch needs from a log: topics, reads, fenced transactions and a group.
+//! What anabranch needs from a log: topics, reads, fenced transactions and a consumer group.
 //!
-//! Nothing above this crate knows which log it has. A log retries what is merely in motion (a leader that moved, a
-//! coordinator that is loading) for a bounded time, and sorts the rest by [`Recovery`]. Every future here may be
-//! dropped half-way.
+//! The [`Log`] trait has two implementations, [`kafka`] and [`embedded`], which pass the same contract tests. No code
+//! above this crate knows which one it is using.
+//!
+//! A log retries transient errors (a leader that moved, a coordinator that is loading) for a bounded time. It returns
+//! every other error with a [`Recovery`], which tells the caller what to do. Every future here may be dropped half-way.
 
 pub mod clock;
 #[cfg(test)]
@@ -38,16 +40,16 @@ pub trait Log: Send + Sync {
     /// One answer per topic, in order. A topic that does not exist gives `Recovery::MissingTopic`.
     async fn describe_topics(&self, topics: &[Topic]) -> Result<Vec<Result<TopicInfo>>>;
 
-    /// Creates those that are missing and describes all, one answer per spec. They can be used once this returns.
+    /// Creates the topics that are missing and describes all, one answer per spec. They can be used once this returns.
     async fn ensure_topics(&self, specs: &[TopicSpec]) -> Result<Vec<Result<TopicInfo>>>;
 
-    /// Sets how long a user's topic keeps records, those that it has too. An internal topic is refused.
+    /// Sets how long a user's topic keeps records, including those already written. An internal topic is refused.
     async fn set_retention(&self, topic: &Topic, retention: Retention) -> Result<()>;
 
-    /// Deletes those that still exist with these ids. A topic that was made anew under the name is left alone.
+    /// Deletes the topics that still have these ids. A topic that was recreated under the same name is left alone.
     async fn delete_topics(&self, topics: &[(Topic, TopicId)]) -> Result<()>;
 
-    /// One answer per partition, in order.
+    /// Finds the offset of the position `at` in each partition: one answer per partition, in order.
     async fn offsets(&self, partitions: &[Partition], at: Position) -> Result<Vec<Result<Offset>>>;
 
     /// Reads committed records, at least one batch if there is any. Thousands of calls may wait at once, several on
@@ -60,12 +62,12 @@ pub trait Log: Send + Sync {
     /// Publishes offsets under `group` for lag tools. Nothing reads them back.
     async fn mirror_offsets(&self, group: &str, offsets: &[(Partition, Offset)]) -> Result<()>;
 
-    /// Opens the writer named `id`. Any earlier one of that name is fenced, and its last transaction has ended, one
-    /// way or the other, when this returns. A transaction still open after `timeout` may be aborted.
+    /// Opens the writer with the transactional id `id`. When this returns, any earlier writer with that id is fenced,
+    /// and its last transaction has committed or aborted. A transaction still open after `timeout` may be aborted.
     async fn writer(&self, id: &str, timeout: Duration) -> Result<Box<dyn Writer>>;
 
-    /// What has been keeping writes waiting, if the log knows.
-    fn obstacle(&self) -> Option<String> {
+    /// Why writes are stalled, if they are and the log knows the reason.
+    fn stall_reason(&self) -> Option<String> {
         None
     }
 
@@ -87,27 +89,28 @@ pub trait Writer: Send {
     /// Discards the open transaction, if there is one.
     async fn abort(&mut self) -> Result<()>;
 
-    /// Waits, briefly, until the next transaction would not be held up by the last. What is gathered after this is
-    /// fresher than what waits inside `append`. Cancel-safe.
+    /// Waits, briefly, until the last transaction would no longer delay the next. Records that arrive during this wait
+    /// can still join the next transaction, which they could not if the wait happened inside `append`. Cancel-safe.
     async fn await_readiness(&mut self) {}
 }
 
 /// One member of a group, by the rules of Kafka's classic protocol.
 ///
-/// After [`Recovery::Fenced`] the member has forgotten its id, and its next join is a new member's. It never changes
-/// its id without giving that error first.
+/// After [`Recovery::Fenced`] the member has forgotten its id, and next joins as a new member. It never changes its id
+/// without returning that error first.
 ///
-/// A new member with the instance id of a present one takes its place, and the other hears [`Recovery::Replaced`]. If
-/// the group is between rebalances, none begins: the newcomer joins the current generation as a follower, and `sync`
-/// gives it the other's assignment. A static member that misses a round may be kept, with its last subscription.
+/// A *static* member has an instance id. A new member with the same instance id takes its place, and the old member
+/// gets [`Recovery::Replaced`]. If no rebalance is under way, none begins: the new member joins the current generation
+/// as a follower, and `sync` returns the old member's assignment. A static member that misses a rebalance may stay in
+/// the group, with its last subscription.
 #[async_trait]
 pub trait Member: Send {
     /// Starts a rebalance, or joins the one under way, and waits until every member has joined or been removed. The
     /// caller sends different bytes each time.
     async fn join(&mut self, subscription: Bytes) -> Result<Joined>;
 
-    /// Waits for this member's assignment. The leader passes everyone's, and the others pass none. A round that was
-    /// overtaken gives [`Recovery::Rejoin`].
+    /// Waits for this member's assignment. The leader passes everyone's assignments, and the others pass none. If a
+    /// newer rebalance has begun meanwhile, the error is [`Recovery::Rejoin`].
     async fn sync(&mut self, assignments: Vec<(MemberId, Bytes)>) -> Result<Bytes>;
 
     /// Keeps the membership alive for as long as it is polled, and returns when a rebalance has begun. The leader also
@@ -124,7 +127,7 @@ pub struct TopicSpec {
     pub topic: Topic,
     pub partitions: u32,
     pub kind: TopicKind,
-    /// Of a user's topic. Without it, the embedded log keeps records for ever, and Kafka takes the broker's default.
+    /// Only for a user's topic. With `None`, the embedded log keeps records for ever, and Kafka uses its default.
     pub retention: Option<Retention>,
 }
 
@@ -134,8 +137,10 @@ impl TopicSpec {
     }
 }
 
-/// What a topic holds, which decides its clean-up. An internal topic that exists with other settings, such that it
-/// could lose records, or with another partition count, is `Recovery::Refused`. A user's topic is taken as it is.
+/// What a topic holds, which decides its clean-up policy.
+///
+/// An existing internal topic is refused if its settings could lose records, or if its partition count differs. An
+/// existing user's topic is used as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TopicKind {
     /// A user's events.
@@ -144,7 +149,7 @@ pub enum TopicKind {
     Rows,
     /// Internal and compacted.
     Changelog,
-    /// Internal, compacted, and read whole by each new owner, so compacted early: the catalog and progress.
+    /// The catalog and progress topics. Each new owner reads them whole, so they are compacted early.
     Control,
     /// Internal, and kept until trimmed.
     Repartition,
@@ -183,7 +188,7 @@ pub struct Membership {
     pub generation: i32,
 }
 
-/// The end of a rebalance's first phase.
+/// The result of a join, which is the first phase of a rebalance.
 #[derive(Clone, Debug)]
 pub struct Joined {
     pub membership: Membership,
@@ -191,10 +196,10 @@ pub struct Joined {
     pub subscriptions: Option<Vec<(MemberId, Bytes)>>,
 }
 
-/// What a transaction must show to commit.
+/// The membership that a commit is checked against. It keeps a worker that has lost its tasks from committing them.
 #[derive(Clone, Debug)]
 pub struct Fence {
     pub membership: Membership,
-    /// A partition that exists. Kafka checks the membership only when an offset is committed for one.
+    /// Any partition that exists. Kafka checks the membership only as part of committing an offset for a partition.
     pub anchor: Partition,
 }

@@ -1,4 +1,4 @@
-//! What TLS needs wherever it is spoken: with the brokers, the Schema Registry, and on both ends of the API.
+//! TLS set-up shared by the Kafka client, the Schema Registry client, and both ends of the HTTP API.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,13 +9,15 @@ use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore};
 
-/// It is passed to each configuration, so the process's default stays the embedding program's to choose.
+/// The cryptography for TLS. Each configuration is given it explicitly, so that a program which embeds anabranch can
+/// still choose the default provider of its process.
 #[expect(deprecated, reason = "it lacks post-quantum key exchange, but SCRAM needs ring anyway and the other is large")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Trusts `authorities` and the system's. Finding those takes time, so it is left out unless TLS `is_used`.
+/// A client configuration that trusts `authorities` and the system's authorities. Loading the system's takes time, so
+/// that is skipped unless TLS `is_used`.
 pub fn client(
     authorities: impl IntoIterator<Item = CertificateDer<'static>>,
     is_used: bool,
@@ -29,7 +31,7 @@ pub fn client(
     Ok(builder.map_err(|error| error.to_string())?.with_root_certificates(roots))
 }
 
-/// Those in a PEM file, which must have one.
+/// The certificates in a PEM file. It is an error if the file has none.
 pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let found = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let found = found.and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) });

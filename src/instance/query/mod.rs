@@ -1,4 +1,5 @@
-//! Queries of committed state. Each partition is asked wherever it is open, and the answers are merged.
+//! Interactive queries of committed state. Each partition is read on the instance that has it open, and the answers are
+//! merged.
 
 mod rows;
 
@@ -15,12 +16,12 @@ use super::{Error, ErrorKind, Instance};
 use crate::http::{ApiError, Code};
 use anabranch_engine::operator::rows::Selection;
 use anabranch_runtime::{Location, QueryError};
-use rows::{MAX_LIMIT, Merge};
+use rows::{MAX_LIMIT, PageMerger};
 
 const PARTITIONS_AT_ONCE: usize = 8;
-/// A task is briefly nowhere while it changes hands.
+/// How long a partition is retried. While a task moves between instances, it is briefly open on none.
 const HANDOVER_TIME: Duration = Duration::from_secs(2);
-/// For so long, a search that has found nothing goes on by itself.
+/// For this long, a query whose page is empty but has a cursor goes on to the next page by itself.
 const SEARCH_TIME: Duration = Duration::from_secs(1);
 const RETRY_EVERY: Duration = Duration::from_millis(50);
 
@@ -63,6 +64,7 @@ impl Instance {
 
 async fn gather(instance: &Instance, name: &str, id: &str, query: &Query) -> Result<Rows, Error> {
     let first = query.selection(0)?;
+    // A `global` or `file` table is not partitioned: any instance with the definition can answer alone.
     let whole = match instance.topology(name) {
         Some(topology) => {
             let part = read_whole(instance, name, id, &first).await?;
@@ -75,8 +77,9 @@ async fn gather(instance: &Instance, name: &str, id: &str, query: &Query) -> Res
         None => None,
     };
     if let Some(part) = whole {
-        return Ok(Merge::default().with(0, part, first.limit).finish());
+        return Ok(PageMerger::default().with(0, part, first.limit).finish());
     }
+    // Other state is partitioned, so each page needs an answer from every partition concerned.
     let (mut query, deadline) = (query.clone(), Instant::now() + SEARCH_TIME);
     loop {
         let page = gather_once(instance, name, id, &query, first.limit).await?;
@@ -94,7 +97,8 @@ async fn read_whole(instance: &Instance, name: &str, id: &str, selection: &Selec
     Ok(page.map(|page| Part { page, stale: false }))
 }
 
-/// Only a definition tells of such tables, so an instance without it asks the others.
+/// Asks the other instances for a `global` or `file` table. Only the definition shows that such a table exists, and
+/// this instance lacks the definition.
 async fn ask_for_whole(instance: &Instance, name: &str, id: &str, selection: &Selection) -> Option<Part> {
     let (peers, path) = (Peer::all(instance), ["v1", "topologies", name, "state", id, "0"]);
     let query = [
@@ -113,13 +117,14 @@ async fn gather_once(instance: &Instance, name: &str, id: &str, query: &Query, l
         let part = ask(instance, (name, id), &location, query.selection(location.partition)?, query.stale).await?;
         Ok::<_, Error>((location.partition, part))
     });
-    let merged = asked.buffer_unordered(PARTITIONS_AT_ONCE).try_fold(Merge::default(), |merge, (partition, part)| {
-        std::future::ready(Ok(merge.with(partition, part, limit)))
-    });
-    merged.await.map(Merge::finish)
+    let merged =
+        asked.buffer_unordered(PARTITIONS_AT_ONCE).try_fold(PageMerger::default(), |merge, (partition, part)| {
+            std::future::ready(Ok(merge.with(partition, part, limit)))
+        });
+    merged.await.map(PageMerger::finish)
 }
 
-/// Tries this instance, then the one that the catalog means to have the task, then all the others.
+/// Reads one partition. Tries this instance, then the one to which the catalog assigns the task, then all the others.
 async fn ask(
     instance: &Instance,
     (name, id): (&str, &str),
@@ -157,7 +162,7 @@ async fn ask(
     }
 }
 
-/// Answers another instance, and never passes its question on.
+/// Answers another instance's query for one partition. It never forwards the query.
 pub async fn answer(
     instance: &Instance,
     name: &str,

@@ -89,6 +89,8 @@ impl Query {
                 let Some((CURSOR_VERSION, mut place, first)): Option<(u8, Vec<u8>, u32)> = decoded else {
                     return Err(invalid("`cursor` is not one that this release gave"));
                 };
+                // Rows are ordered by key and then partition. The earlier partitions have already returned the cursor's
+                // key, so they start just after it.
                 place.extend((partition < first).then_some(0));
                 place
             }
@@ -99,17 +101,18 @@ impl Query {
 }
 
 /// A stored key and its partition, which order the rows of a whole state.
-type Position = (Vec<u8>, u32);
+type RowPosition = (Vec<u8>, u32);
 
+/// Merges the partitions' pages into one page, in order.
 #[derive(Default)]
-pub struct Merge {
-    rows: Vec<(Position, Row)>,
+pub struct PageMerger {
+    rows: Vec<(RowPosition, Row)>,
     /// Every row before this is in `rows`.
-    next: Option<Position>,
+    next: Option<RowPosition>,
     stale: bool,
 }
 
-impl Merge {
+impl PageMerger {
     pub fn finish(self) -> Rows {
         let cursor =
             self.next.and_then(|(place, partition)| postcard::to_stdvec(&(CURSOR_VERSION, place, partition)).ok());
@@ -119,11 +122,13 @@ impl Merge {
 
     pub fn with(mut self, partition: u32, Part { page, stale }: Part, limit: usize) -> Self {
         self.stale |= stale;
+        // The merged page must end where the first partition's page ends, since that partition's next rows are unknown.
         self.next = self.next.into_iter().chain(page.next.map(|place| (place, partition))).min();
         let rows = page.rows.into_iter().map(|row| ((row.place, partition), Row { key: row.key, value: row.value }));
         self.rows.extend(rows);
         self.rows.retain(|(position, _)| self.next.as_ref().is_none_or(|next| position < next));
         self.rows.sort_by(|a, b| a.0.cmp(&b.0));
+        // Cut the page to the limits on rows and bytes. The first row that is cut becomes the cursor.
         let mut bytes = 0;
         let fitting = self.rows.iter().take(limit).take_while(|(_, row)| {
             let had_room = bytes < MAX_PAGE_BYTES;

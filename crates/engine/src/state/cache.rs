@@ -1,4 +1,6 @@
-//! Decoded values by key, evicted by second chance.
+//! The cache of decoded values, with second-chance (CLOCK) eviction.
+//!
+//! It also holds the values that the open epoch has changed, and never evicts those.
 
 use std::hash::BuildHasher;
 
@@ -9,18 +11,18 @@ use super::{Blob, Stored};
 use crate::record::same_name;
 
 /// What an entry costs beside its key and value: itself, its place in the table, and the allocator's rounding.
-const ENTRY_OVERHEAD_BYTES: usize = size_of::<Entry>() + 40;
+const ENTRY_OVERHEAD_BYTES: usize = size_of::<CacheEntry>() + 40;
 /// How many keys are warmed at once.
 pub const WARM_KEYS: usize = 64;
 const MAX_WARM_KEY_BYTES: usize = 64;
 const WARM_DEPTH: u8 = 3;
 
-/// A key's place in the cache. It is valid until the next trim or, if its value was changed, until it is released or
-/// the epoch ends.
+/// A handle to a cached key, which saves looking the key up again. It is valid until the next trim. If its value was
+/// changed, it is valid until it is released or the epoch ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(u32);
 
-pub struct Entry {
+pub struct CacheEntry {
     pub key: Blob,
     /// None when the key is known to have no value.
     pub value: Option<Box<dyn Stored>>,
@@ -28,30 +30,32 @@ pub struct Entry {
     pub changed: bool,
     /// Whether the key had a value before the open epoch.
     pub existed: bool,
-    /// It came and went in the open epoch, and nobody holds its slot.
-    pub is_spent: bool,
-    /// The number of the listing that has this key.
-    pub listed_for: u32,
+    /// The key was created and deleted within the open epoch, and its slot was released, so the entry can be dropped.
+    pub is_discardable: bool,
+    /// The generation of the state's dirty keys that this key was last added to.
+    pub dirty_generation: u32,
     pub size_bytes: u32,
+    /// Used since the clock hand last passed, which gives the entry its second chance.
     used: bool,
 }
 
-impl Entry {
-    /// Whether a change of it goes to the changelog. That of a key that came and went does not.
+impl CacheEntry {
+    /// Whether a change of this entry goes to the changelog. A key that was created and deleted in one epoch does not.
     pub fn is_logged(&self) -> bool {
         self.existed || self.value.is_some()
     }
 }
 
-/// The table is never iterated, so its random seed shows nowhere.
+/// A hash table over a slab of entries. The table is never iterated, so its random seed cannot affect any result.
 #[derive(Default)]
 pub struct Cache {
-    /// With each key's hash, so that growing reads no entry: that would stop the worker for tens of milliseconds.
+    /// Holds each key's hash too, so that growing the table reads no entry. That would stop the worker for tens of
+    /// milliseconds.
     table: HashTable<(Slot, u32)>,
     hasher: RandomState,
-    entries: Vec<Option<Entry>>,
+    entries: Vec<Option<CacheEntry>>,
     free: Vec<Slot>,
-    hand: usize,
+    clock_hand: usize,
     size_bytes: usize,
 }
 
@@ -72,11 +76,12 @@ impl Cache {
         self.hasher.hash_one(key) as u32
     }
 
-    /// Brings the entries of some keys into the processor's cache.
+    /// Prefetches the entries of some keys into the processor's cache.
     ///
-    /// One lookup is a chain of waits for memory. In short loops over several keys, those waits overlap.
+    /// One lookup is a chain of cache misses. Doing each stage for several keys in a short loop lets the misses
+    /// overlap.
     pub fn warm<'k>(&self, prefix: &[u8], keys: impl Iterator<Item = &'k [u8]>) {
-        // All are written before any is read, since reading what has just been written in pieces is slow.
+        // Assemble all keys before hashing any, because the processor is slow to read bytes just written in pieces.
         let (mut stored, mut lengths, mut count) = ([[0; MAX_WARM_KEY_BYTES]; WARM_KEYS], [0; WARM_KEYS], 0);
         for key in keys.filter(|key| prefix.len() + key.len() <= MAX_WARM_KEY_BYTES).take(WARM_KEYS) {
             lengths[count] = prefix.len() + key.len();
@@ -98,13 +103,13 @@ impl Cache {
     }
 
     #[inline]
-    pub fn entry(&self, slot: Slot) -> &Entry {
+    pub fn entry(&self, slot: Slot) -> &CacheEntry {
         self.entries[slot.0 as usize].as_ref().expect("a slot is not kept past its eviction")
     }
 
     /// Also counts as a use.
     #[inline]
-    pub fn entry_mut(&mut self, slot: Slot) -> &mut Entry {
+    pub fn entry_mut(&mut self, slot: Slot) -> &mut CacheEntry {
         let entry = self.entries[slot.0 as usize].as_mut().expect("a slot is not kept past its eviction");
         entry.used = true;
         entry
@@ -117,13 +122,13 @@ impl Cache {
             Slot(self.entries.len() as u32 - 1)
         });
         let existed = value.is_some();
-        let entry = Entry {
+        let entry = CacheEntry {
             key: key.into(),
             value,
             changed: false,
             existed,
-            is_spent: false,
-            listed_for: 0,
+            is_discardable: false,
+            dirty_generation: 0,
             size_bytes: 0,
             used: true,
         };
@@ -153,14 +158,15 @@ impl Cache {
 
     /// Evicts unchanged entries until `limit_bytes` is met, or none is left.
     pub fn trim(&mut self, limit_bytes: usize) {
+        // Two turns of the clock hand are enough: the first clears every `used` flag.
         for _ in 0..2 * self.entries.len() {
             if self.size_bytes <= limit_bytes {
                 break;
             }
-            self.hand = (self.hand + 1) % self.entries.len();
-            match &mut self.entries[self.hand] {
+            self.clock_hand = (self.clock_hand + 1) % self.entries.len();
+            match &mut self.entries[self.clock_hand] {
                 Some(entry) if entry.used => entry.used = false,
-                Some(entry) if !entry.changed => self.remove(Slot(self.hand as u32)),
+                Some(entry) if !entry.changed => self.remove(Slot(self.clock_hand as u32)),
                 _ => {}
             }
         }
@@ -170,7 +176,7 @@ impl Cache {
     }
 }
 
-/// The table places by the lowest bits, and tells neighbours apart by the highest.
+/// Widens a hash to 64 bits. The table picks a bucket by the lowest bits, and compares entries by the highest.
 #[inline]
 fn spread(hash: u32) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)

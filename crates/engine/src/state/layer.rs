@@ -1,4 +1,4 @@
-//! Encoded changes that lie above the disk, and the order of their keys.
+//! The in-memory layers of encoded changes between the cache and the disk, and a sorted index of their keys.
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
@@ -9,10 +9,11 @@ use super::Blob;
 
 /// A place in a table that may be half empty, and what sorting it for a write takes.
 const CHANGE_OVERHEAD_BYTES: usize = 96;
-const LISTING_BYTES: usize = 32;
+const DIRTY_KEY_OVERHEAD_BYTES: usize = 32;
 
+/// The latest change of one key in a layer.
 pub enum Change {
-    /// It `is_new` if nothing beneath its layer has the key.
+    /// `is_new` says that no lower layer has the key, so a later delete needs no tombstone.
     Put {
         value: Blob,
         is_new: bool,
@@ -30,7 +31,7 @@ impl Change {
     }
 }
 
-/// Only the disk sees the order of its keys, and it sorts them.
+/// A set of changes, like an LSM tree's memtable but unordered: the changes are sorted only when they are written.
 #[derive(Default)]
 pub struct Layer {
     changes: HashMap<Blob, Change>,
@@ -55,7 +56,8 @@ impl Layer {
         self.changes.reserve(changes);
     }
 
-    /// Lays `change` over what is here. A key that came and went leaves nothing. Returns whether the key is new here.
+    /// Applies `change` on top of this layer. Deleting a key that `is_new` leaves no trace. Returns whether the layer
+    /// had no change of the key before.
     pub fn apply(&mut self, key: Blob, mut change: Change) -> bool {
         let key_bytes = CHANGE_OVERHEAD_BYTES + key.len();
         let size = |change: &Change| key_bytes + change.value().map_or(0, |value| value.len());
@@ -82,29 +84,29 @@ impl Layer {
     }
 
     /// Moves all its changes onto the layer beneath.
-    pub fn sink_into(&mut self, beneath: &mut Self) {
+    pub fn drain_into(&mut self, beneath: &mut Self) {
         for (key, change) in std::mem::take(self).changes {
             beneath.apply(key, change);
         }
     }
 }
 
-/// Keys that are sorted only when a scan needs them.
+/// The keys whose values may differ from the disk's. They are sorted only when a range scan needs them.
 #[derive(Default)]
-pub struct Listing {
+pub struct DirtyKeys {
     sorted: BTreeSet<Blob>,
     unsorted: Vec<Blob>,
     size_bytes: usize,
 }
 
-impl Listing {
+impl DirtyKeys {
     pub fn size_bytes(&self) -> usize {
         self.size_bytes
     }
 
     #[inline]
     pub fn add(&mut self, key: Blob) {
-        self.size_bytes += LISTING_BYTES + key.len();
+        self.size_bytes += DIRTY_KEY_OVERHEAD_BYTES + key.len();
         self.unsorted.push(key);
     }
 
@@ -118,16 +120,16 @@ impl Listing {
         }
     }
 
-    /// Of those that were there at the last sort.
+    /// The keys in `from..to`, among those that were there at the last [`Self::sort`].
     pub fn range(&self, from: &Blob, to: &Blob) -> impl Iterator<Item = &Blob> + Clone {
         self.sorted.range::<Blob, _>(from..to)
     }
 }
 
-impl FromIterator<Blob> for Listing {
+impl FromIterator<Blob> for DirtyKeys {
     fn from_iter<I: IntoIterator<Item = Blob>>(keys: I) -> Self {
-        let mut listing = Self::default();
-        keys.into_iter().for_each(|key| listing.add(key));
-        listing
+        let mut dirty_keys = Self::default();
+        keys.into_iter().for_each(|key| dirty_keys.add(key));
+        dirty_keys
     }
 }

@@ -1,15 +1,22 @@
 //! Keyed state: one ordered map for each stateful step and partition.
 //!
-//! A read sees the open epoch, then the sealed one, then what is committed. Only committed changes reach the disk, in
-//! one batch with their changelog offset, so whatever survives a crash is the state at some point of its changelog.
-//! The disk is only a copy: anything doubtful about it is wiped, and rebuilt by the caller.
+//! A [`State`] has layers, and a read takes the first that knows the key:
+//!
+//! - the cache of decoded values, which also holds the changes of the open epoch;
+//! - the sealed epoch, whose commit is under way;
+//! - committed changes that are not yet on disk;
+//! - the disk, which is a log-structured merge tree (LSM tree).
+//!
+//! Only committed changes reach the disk, in one batch with their changelog offset, so whatever survives a crash is the
+//! state at some offset of its changelog. The disk is only a copy of the changelog: a copy that is in doubt is wiped,
+//! and the caller restores it. Reading and writing the changelog is the caller's job.
 
 mod cache;
 mod disk;
 mod keyed;
 mod layer;
-mod loan;
-mod shelf;
+mod lease;
+mod persistent;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -37,7 +44,8 @@ pub trait Stored: Any + Send {
     /// Roughly how much memory the value takes.
     fn size_bytes(&self) -> usize;
 
-    /// Reads a little of each part that is `depth` pointers away, and gives any number that depends on what it read.
+    /// Prefetches the value: reads a little of each part that is `depth` pointers away. Returns any number that depends
+    /// on what was read, so that the compiler cannot remove the reads.
     fn touch(&self, _depth: u8) -> usize {
         0
     }

@@ -1,4 +1,4 @@
-//! An instance's committed state, with one shelf for each step and partition.
+//! The store: the committed local state of one instance, with one LSM tree for each step and partition.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,21 +7,21 @@ use std::sync::Arc;
 use parking_lot::MutexGuard;
 
 use super::StateError;
-use super::disk::{Disk, Files, Remains};
-use super::loan::{Loan, Recalled};
+use super::disk::{Disk, Files, ObsoleteFiles};
+use super::lease::{RevokedLeases, WriteLease};
 use anabranch_types::{Millis, Name};
 
 /// A topology, one of its steps, and a partition.
 pub type StateId = (Name, Name, u32);
 
-/// The local state of one instance. Clones share it.
+/// A handle to the local state of one instance. Clones share both the state and the write lease.
 #[derive(Clone)]
-pub struct Store(pub(super) Arc<Shared>, Arc<Loan>);
+pub struct Store(pub(super) Arc<Shared>, Arc<WriteLease>);
 
 pub(super) struct Shared {
     pub dir: PathBuf,
     pub disk: Disk,
-    pub recalled: Recalled,
+    pub revoked: RevokedLeases,
 }
 
 impl Store {
@@ -37,21 +37,22 @@ impl Store {
     }
 
     fn on(dir: &Path, disk: Disk) -> Self {
-        Self(Arc::new(Shared { dir: dir.into(), disk, recalled: Recalled::default() }), Arc::default())
+        Self(Arc::new(Shared { dir: dir.into(), disk, revoked: RevokedLeases::default() }), Arc::default())
     }
 
-    /// A handle that can be recalled apart from this one.
+    /// A handle to the same state, with a write lease that can be revoked separately.
     pub fn lend(&self) -> Self {
         Self(self.0.clone(), Arc::default())
     }
 
-    /// Nothing is written through this handle or its clones once anyone has opened a state after this call.
+    /// Revokes the lease of this handle and its clones. A write already under way may finish, but opening a state waits
+    /// for that.
     pub fn recall(&self) {
-        self.0.recalled.add(&self.1);
+        self.0.revoked.add(&self.1);
     }
 
     pub(super) fn permit(&self) -> Result<MutexGuard<'_, ()>, StateError> {
-        self.1.permit().ok_or_else(|| self.refusal("write", "this worker's tasks were taken from it"))
+        self.1.permit().ok_or_else(|| self.disk_error("write", "this worker's tasks were taken from it"))
     }
 
     /// Lets go of the directory. Every later use of it fails.
@@ -61,25 +62,26 @@ impl Store {
 
     /// The space that all its states take on disk.
     pub fn disk_bytes(&self) -> u64 {
-        self.0.disk.stacks().iter().map(|stack| stack.size_bytes()).sum()
+        self.0.disk.trees().iter().map(|tree| tree.size_bytes()).sum()
     }
 
     /// The states of which the disk holds a copy, in order.
     pub fn holdings(&self) -> Vec<StateId> {
-        self.0.disk.stacks().iter().map(|stack| stack.id.clone()).collect()
+        self.0.disk.trees().iter().map(|tree| tree.id.clone()).collect()
     }
 
-    /// When the copy on disk last lacked nothing of its changelog. None if there is no copy.
+    /// When the copy on disk was last known to be caught up with its changelog. None if there is no copy.
     pub fn followed_at(&self, id: &StateId) -> Option<Millis> {
-        self.0.disk.stack(id).checkpoint().map(|checkpoint| checkpoint.followed_at)
+        self.0.disk.tree(id).checkpoint().map(|checkpoint| checkpoint.followed_at)
     }
 
-    /// Forgets a state that nobody has open, and gives its files to delete. It never waits, and so may do nothing.
-    pub fn try_forget(&self, id: &StateId) -> Option<Remains> {
-        self.0.disk.stack(id).try_clear()
+    /// Forgets a state that nobody has open, and returns its files for the caller to delete. Returns `None` rather than
+    /// wait for the state's lock.
+    pub fn try_forget(&self, id: &StateId) -> Option<ObsoleteFiles> {
+        self.0.disk.tree(id).try_clear()
     }
 
-    pub(super) fn refusal(&self, action: &'static str, cause: impl ToString) -> StateError {
+    pub(super) fn disk_error(&self, action: &'static str, cause: impl ToString) -> StateError {
         StateError::Disk { action, dir: self.0.dir.clone(), cause: cause.to_string() }
     }
 }

@@ -121,7 +121,7 @@ fn follows_the_model(store: &Store, seed: u64) {
 }
 
 #[test]
-fn the_disk_and_its_twin_follow_a_plain_map() {
+fn the_stores_on_disk_and_in_memory_follow_a_plain_map() {
     let dir = tempfile::tempdir().unwrap();
     for store in [Store::in_memory(), Store::open(dir.path(), 8 << 20).unwrap()] {
         (0..8).for_each(|seed| follows_the_model(&store, seed));
@@ -312,7 +312,7 @@ fn f3_a_state_is_dated_by_the_last_end_that_it_reached() {
 }
 
 #[test]
-fn a_handle_that_was_recalled_never_writes_again() {
+fn a_handle_whose_lease_was_revoked_never_writes_again() {
     let store = Store::in_memory();
     let lent = store.lend();
     let mut stuck = open(&lent, "totals");

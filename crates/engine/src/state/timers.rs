@@ -6,7 +6,7 @@ use anabranch_types::Millis;
 /// The first byte of a timer's key. The time and the owner's key follow.
 const TIMERS: u8 = 254;
 
-/// A time as bytes that sort as times do.
+/// Encodes a time so that the bytes sort in the order of the times, negative ones included.
 pub fn ordered(time: Millis) -> [u8; 8] {
     (time ^ Millis::MIN).to_be_bytes()
 }
@@ -17,10 +17,10 @@ pub fn unordered(bytes: &[u8]) -> Option<(Millis, &[u8])> {
     Some((Millis::from_be_bytes(*time) ^ Millis::MIN, rest))
 }
 
-/// A view of one state's timers. It remembers only where the earliest may be, so a new one is always correct.
+/// A view of one state's timers. It caches only a lower bound on the earliest timer, so a new view is always correct.
 #[derive(Clone, Default)]
 pub struct Timers {
-    /// No timer sorts before this. None until the first look.
+    /// No timer's key sorts before this. None until the first call of `due`.
     floor: Option<Blob>,
 }
 
@@ -47,6 +47,7 @@ impl Timers {
         }
         let end = [TIMERS + 1];
         let timers = state.keys(floor, &end, limit)?;
+        // The next scan starts here, and so skips the tombstones of the timers that have already fired.
         *floor = timers.first().cloned().unwrap_or_else(|| end[..].into());
         let parsed = timers.iter().filter_map(|timer| unordered(&timer[1..]));
         Ok(parsed.take_while(|(time, _)| *time <= until).map(|(time, key)| (time, key.into())).collect())

@@ -1,4 +1,7 @@
-//! The database as async code sees it: work is handed to its threads, or run in place in a simulation.
+//! Async access to the SQLite database.
+//!
+//! SQLite's calls block, so they run on one writing thread and a few reading threads. In a simulation they run on the
+//! caller's thread instead, which keeps the simulation deterministic.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -8,11 +11,11 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-use super::fault::Outcome;
+use super::db_error::DbResult;
 use super::schema;
-use super::suspension::InUse;
-use super::transaction::{self, Durability, Obstacle, SideFiles, Tx, WriteConnection};
-use super::wake::{self, Subject, Waiters, Watch};
+use super::suspension::SuspendGuard;
+use super::transaction::{self, Durability, SideFiles, StallReason, Tx, WriteConnection};
+use super::wake::{self, Waiters, Watch, WatchKey};
 use crate::clock::WallClock;
 use crate::{LogError, Recovery, Result};
 use anabranch_types::Millis;
@@ -23,12 +26,12 @@ const READ_THREADS: std::ops::RangeInclusive<usize> = 2..=4;
 type ReadJob = Box<dyn FnOnce(&Connection) + Send>;
 type WriteJob = Box<dyn FnOnce(&mut WriteConnection) + Send>;
 
-/// Its threads end when it is dropped.
+/// An open database. Its threads end when it is dropped.
 pub struct Database {
     path: PathBuf,
     clock: WallClock,
     waiters: Arc<Waiters>,
-    obstacle: Obstacle,
+    stall_reason: StallReason,
     runner: Runner,
 }
 
@@ -42,12 +45,12 @@ enum Runner {
 }
 
 impl Database {
-    pub fn open(path: &Path) -> Outcome<Self> {
+    pub fn open(path: &Path) -> DbResult<Self> {
         let clock = WallClock::System;
         let waiters = Waiters::new(fastrand::i64(..));
-        let _in_use = InUse::begin();
+        let _suspend_guard = SuspendGuard::begin();
         let files = SideFiles::of(path)?;
-        let obstacle = files.obstacle();
+        let stall_reason = files.stall_reason();
         let mut writer = WriteConnection::new(schema::open(path)?, clock, waiters.clone(), Some(files))?;
         let (writes, jobs) = mpsc::channel::<WriteJob>();
         spawn("log-write", move || {
@@ -71,17 +74,17 @@ impl Database {
         let (connection, polled) = (schema::connect(path)?, Arc::downgrade(&waiters));
         let seen = wake::latest_change(&connection)?;
         spawn("log-poll", move || wake::poll(&connection, &polled, seen))?;
-        Ok(Self { path: path.to_owned(), clock, waiters, obstacle, runner: Runner::Threads { reads, writes } })
+        Ok(Self { path: path.to_owned(), clock, waiters, stall_reason, runner: Runner::Threads { reads, writes } })
     }
 
-    pub fn in_memory(clock: WallClock) -> Outcome<Self> {
+    pub fn in_memory(clock: WallClock) -> DbResult<Self> {
         let waiters = Waiters::new(0);
         let writer = WriteConnection::new(schema::open_in_memory()?, clock, waiters.clone(), None)?;
         Ok(Self {
             path: ":memory:".into(),
             clock,
             waiters,
-            obstacle: Obstacle::default(),
+            stall_reason: StallReason::default(),
             runner: Runner::InPlace(Box::new(Mutex::new(writer))),
         })
     }
@@ -90,19 +93,19 @@ impl Database {
         self.clock.now()
     }
 
-    /// Who has the write lock, while this process has been waiting long for it.
-    pub fn obstacle(&self) -> Option<String> {
-        self.obstacle.lock().clone()
+    /// Describes the holder of the write lock, if this process has been waiting long for the lock.
+    pub fn stall_reason(&self) -> Option<String> {
+        self.stall_reason.lock().clone()
     }
 
-    pub fn watch(&self, subject: Subject) -> Watch {
-        self.waiters.watch(subject)
+    pub fn watch(&self, key: WatchKey) -> Watch {
+        self.waiters.watch(key)
     }
 
     /// Runs `work` on a snapshot. It never waits for a write.
     pub async fn read<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
+        work: impl FnOnce(&Connection) -> DbResult<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         let job = move |connection: &Connection| {
@@ -117,11 +120,11 @@ impl Database {
         self.receive(answer, Recovery::Refused).await
     }
 
-    /// Like [`Self::write_once`], for work that does no harm if it is repeated. Its outcome is thus never unknown.
+    /// Like [`Self::write_once`], for idempotent work. An unknown outcome is reported as one that can be retried.
     pub async fn write<T: Send + 'static>(
         &self,
         durability: Durability,
-        work: impl FnOnce(&mut Tx) -> Outcome<T> + Send + 'static,
+        work: impl FnOnce(&mut Tx) -> DbResult<T> + Send + 'static,
     ) -> Result<T> {
         self.write_once(durability, work).await.map_err(|error| match error.recovery {
             Recovery::Unknown => LogError { recovery: Recovery::Retry, ..error },
@@ -133,7 +136,7 @@ impl Database {
     pub async fn write_once<T: Send + 'static>(
         &self,
         durability: Durability,
-        work: impl FnOnce(&mut Tx) -> Outcome<T> + Send + 'static,
+        work: impl FnOnce(&mut Tx) -> DbResult<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         let asked_at = Instant::now();
@@ -145,10 +148,10 @@ impl Database {
         self.receive(answer, Recovery::Unknown).await
     }
 
-    async fn receive<T>(&self, answer: oneshot::Receiver<Outcome<T>>, if_lost: Recovery) -> Result<T> {
+    async fn receive<T>(&self, answer: oneshot::Receiver<DbResult<T>>, if_lost: Recovery) -> Result<T> {
         let lost =
             |_| LogError::new(if_lost, format!("the embedded log `{}`: its thread has died", self.path.display()));
-        answer.await.map_err(lost)?.map_err(|fault| fault.at(&self.path))
+        answer.await.map_err(lost)?.map_err(|db_error| db_error.at(&self.path))
     }
 }
 

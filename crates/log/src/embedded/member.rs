@@ -1,4 +1,6 @@
-//! One member's side of its group. It is alive only while one of its calls is polled.
+//! One member of a group in the embedded log.
+//!
+//! There is no heartbeat thread: the member's session is renewed only while one of its calls is being polled.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -10,17 +12,17 @@ use rusqlite::Connection;
 use tokio::time::{Instant, timeout_at};
 
 use super::database::Database;
-use super::fault::Outcome;
-use super::group::{Group, overtaken};
+use super::db_error::DbResult;
+use super::group::{Group, stale_generation};
 use super::sql::Sql;
 use super::transaction::{Durability, Tx};
-use super::wake::Subject;
+use super::wake::WatchKey;
 use crate::{Joined, LogError, Member, MemberConfig, MemberId, Membership, Recovery, Result};
 
 const SESSION_TIMEOUTS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
-const BEATS_PER_SESSION: u32 = 4;
-/// Well within the grace that a session has once the log can be written again.
-const BEAT_RETRY: Duration = Duration::from_millis(100);
+const HEARTBEATS_PER_SESSION: u32 = 4;
+/// Well within the grace that a session has left once the log can be written again.
+const HEARTBEAT_RETRY: Duration = Duration::from_millis(100);
 
 pub struct EmbeddedMember {
     db: Arc<Database>,
@@ -29,13 +31,13 @@ pub struct EmbeddedMember {
     id: Option<MemberId>,
     /// The generation that the last join gave, under this id.
     generation: Option<i32>,
-    /// Kept here, so that a caller that keeps dropping `heartbeat` causes no more writes and no fewer.
-    next_beat: Instant,
+    /// Kept across calls, so that dropping and restarting `heartbeat` does not change how often the member writes.
+    next_heartbeat: Instant,
 }
 
 impl EmbeddedMember {
     pub fn new(db: Arc<Database>, config: MemberConfig) -> Self {
-        Self { db, config, id: None, generation: None, next_beat: Instant::now() }
+        Self { db, config, id: None, generation: None, next_heartbeat: Instant::now() }
     }
 
     fn membership(&self) -> Result<Membership> {
@@ -57,11 +59,11 @@ impl EmbeddedMember {
         outcome
     }
 
-    /// Changes the group, which also counts as a heartbeat. It is not synced: power loss ends every member anyway, and a
-    /// commit that relies on a generation syncs it.
+    /// Changes the group, which also counts as a heartbeat. The write is not synced: a power loss ends every member
+    /// anyway, and a commit that relies on a generation syncs all earlier writes with its own.
     async fn update<T: Send + 'static>(
         &mut self,
-        change: impl FnOnce(&Tx, &mut Group) -> Outcome<T> + Send + 'static,
+        change: impl FnOnce(&Tx, &mut Group) -> DbResult<T> + Send + 'static,
     ) -> Result<T> {
         let (name, id) = (self.config.group.clone(), self.id.clone());
         let work = move |tx: &mut Tx| {
@@ -72,25 +74,28 @@ impl EmbeddedMember {
         };
         let (value, group) = self.db.write(Durability::Unsynced, work).await?;
         let needed_in = group.next_write_in().map_or(Duration::MAX, |wait| Duration::from_millis(wait.max(1) as u64));
-        self.next_beat = Instant::now() + needed_in.min(self.config.session_timeout / BEATS_PER_SESSION);
+        self.next_heartbeat = Instant::now() + needed_in.min(self.config.session_timeout / HEARTBEATS_PER_SESSION);
         Ok(value)
     }
 
-    /// Keeps the session alive until `look` finds what it is after.
+    /// Sends heartbeats until `look`, which runs after each change of the group, returns a value.
     async fn wait_for<T: Send + 'static>(
         &mut self,
         id: &MemberId,
-        look: impl FnOnce(&Connection, &Group) -> Outcome<Option<T>> + Clone + Send + 'static,
+        look: impl FnOnce(&Connection, &Group) -> DbResult<Option<T>> + Clone + Send + 'static,
     ) -> Result<T> {
-        let watch = self.db.watch(Subject::group(&self.config.group));
+        let watch = self.db.watch(WatchKey::group(&self.config.group));
         loop {
-            if Instant::now() >= self.next_beat {
+            if Instant::now() >= self.next_heartbeat {
                 match self.update(|_, _| Ok(())).await {
                     // Nobody is expired while the log cannot be written, so there is nothing for the caller to do.
-                    Err(error) if error.recovery == Recovery::Retry => self.next_beat = Instant::now() + BEAT_RETRY,
+                    Err(error) if error.recovery == Recovery::Retry => {
+                        self.next_heartbeat = Instant::now() + HEARTBEAT_RETRY
+                    }
                     outcome => outcome?,
                 }
             }
+            // Subscribe before reading, or a change between the read and the wait would wake nobody.
             let changed = watch.changed();
             let (config, id, look) = (self.config.clone(), id.clone(), look.clone());
             let work = move |db: &Connection| {
@@ -102,7 +107,7 @@ impl EmbeddedMember {
             if let Some(value) = self.forget_if_fenced(found)? {
                 return Ok(value);
             }
-            timeout_at(self.next_beat, changed).await.ok();
+            timeout_at(self.next_heartbeat, changed).await.ok();
         }
     }
 
@@ -126,6 +131,8 @@ impl Member for EmbeddedMember {
         }
         let id = self.own_id().await?;
         let (config, member, is_new) = (self.config.clone(), id.clone(), self.generation.is_none());
+        // First enter the round and store the subscription. A refusal is returned inside `Ok`, so that the transaction
+        // still commits the advanced timeouts.
         let enter = move |tx: &Tx, group: &mut Group| {
             if !is_new && let Err(error) = group.find(&config, &member) {
                 return Ok(Err(error));
@@ -148,11 +155,12 @@ impl Member for EmbeddedMember {
         let entered = self.update(enter).await?;
         let membership = self.forget_if_fenced(entered)?;
 
+        // Then wait until the generation has formed.
         let formed = move |db: &Connection, group: &Group| {
             if group.generation < membership.generation {
                 return Ok(None);
             }
-            // One that takes a static leader's place finds the work done.
+            // A member that replaces a static leader has nothing to assign: the assignments are already stored.
             let leads = group.is_led_by(&membership.member) && !group.assigned;
             let subscriptions = leads.then(|| subscriptions(db, &membership)).transpose()?;
             Ok(Some(Joined { membership, subscriptions }))
@@ -166,25 +174,25 @@ impl Member for EmbeddedMember {
         let membership = self.membership()?;
         let (id, own, config) = (membership.member.clone(), membership.clone(), self.config.clone());
         let answer = move |tx: &Tx, group: &mut Group| {
-            let verdict = group.find(&config, &own.member).and_then(|()| group.check(&own));
-            let verdict = verdict.and_then(|()| if group.preparing { Err(overtaken(&own)) } else { Ok(()) });
-            if verdict.is_ok() {
+            let outcome = group.find(&config, &own.member).and_then(|()| group.check(&own));
+            let outcome = outcome.and_then(|()| if group.preparing { Err(stale_generation(&own)) } else { Ok(()) });
+            if outcome.is_ok() {
                 if group.is_led_by(&own.member) && !group.assigned {
                     store_assignments(tx, &own, &assignments)?;
                 }
                 group.sync(&own.member);
             }
-            Ok(verdict)
+            Ok(outcome)
         };
-        let verdict = self.update(answer).await?;
-        self.forget_if_fenced(verdict)?;
+        let outcome = self.update(answer).await?;
+        self.forget_if_fenced(outcome)?;
 
         // A member that was waiting when the leader synced gets its assignment, even if the next round has begun since.
         let assigned = move |db: &Connection, group: &Group| {
             group.check(&membership)?;
             match group {
                 Group { assigned: true, .. } => assignment(db, &membership).map(Some),
-                Group { preparing: true, .. } => Err(overtaken(&membership).into()),
+                Group { preparing: true, .. } => Err(stale_generation(&membership).into()),
                 _ => Ok(None),
             }
         };
@@ -210,7 +218,7 @@ impl Member for EmbeddedMember {
     }
 }
 
-fn subscriptions(db: &Connection, of: &Membership) -> Outcome<Vec<(MemberId, Bytes)>> {
+fn subscriptions(db: &Connection, of: &Membership) -> DbResult<Vec<(MemberId, Bytes)>> {
     Ok(db.all(
         "SELECT member, subscription FROM group_messages WHERE group_name = ? AND generation = ? ORDER BY member",
         (&of.group, of.generation),
@@ -218,7 +226,7 @@ fn subscriptions(db: &Connection, of: &Membership) -> Outcome<Vec<(MemberId, Byt
     )?)
 }
 
-fn store_assignments(tx: &Tx, leader: &Membership, assignments: &[(MemberId, Bytes)]) -> Outcome<()> {
+fn store_assignments(tx: &Tx, leader: &Membership, assignments: &[(MemberId, Bytes)]) -> DbResult<()> {
     for (member, assignment) in assignments {
         tx.run(
             "UPDATE group_messages SET assignment = ? WHERE group_name = ? AND generation = ? AND member = ?",
@@ -228,7 +236,7 @@ fn store_assignments(tx: &Tx, leader: &Membership, assignments: &[(MemberId, Byt
     Ok(())
 }
 
-fn assignment(db: &Connection, of: &Membership) -> Outcome<Bytes> {
+fn assignment(db: &Connection, of: &Membership) -> DbResult<Bytes> {
     let assignment = db.first(
         "SELECT assignment FROM group_messages WHERE group_name = ? AND generation = ? AND member = ?",
         (&of.group, of.generation, &of.member.0),

@@ -1,18 +1,18 @@
 //! The log that needs no broker: one SQLite database, shared by the processes of one machine.
 //!
 //! A commit is one SQLite transaction, which checks the writer's epoch and the group's generation and survives power
-//! loss. Only committed records are ever in a partition, so offsets have no gaps but those that compaction leaves.
-//! Reads never wait for a write, and go on when the disk is full.
+//! loss. A partition holds only committed records, so the only gaps in its offsets are those that compaction leaves.
+//! Reads never wait for a write, and still work when the disk is full.
 //!
-//! SQLite has one write lock. No transaction here holds it for long, but a process that is suspended while it has the
-//! lock stops all writing until it resumes or ends. No member is expired for such a time.
+//! SQLite has one write lock. No transaction here holds the lock for long, but a process that is suspended while it
+//! holds the lock stops all writing until it resumes or ends. No member's session expires because of such a stall.
 
 mod batches;
+mod cleaner;
 mod compaction;
 mod database;
-mod fault;
+mod db_error;
 mod group;
-mod janitor;
 mod member;
 mod partition;
 mod policy;
@@ -37,11 +37,11 @@ use super::{Fetch, Log, Member, MemberConfig, Position, Result, TopicSpec, Write
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Offset, Partition, Retention, Topic, TopicId, TopicInfo};
 use database::Database;
-use fault::{Fault, Outcome};
+use db_error::{DbError, DbResult};
 use member::EmbeddedMember;
 pub use suspension::between_transactions;
 use transaction::Durability;
-use wake::Subject;
+use wake::WatchKey;
 use writer::EmbeddedWriter;
 
 const FILE_NAME: &str = "log.sqlite";
@@ -49,7 +49,7 @@ const FILE_NAME: &str = "log.sqlite";
 /// An open embedded log. It cleans up in the background until it is dropped.
 pub struct Embedded {
     db: Arc<Database>,
-    janitor: AbortHandle,
+    cleaner: AbortHandle,
 }
 
 impl Embedded {
@@ -58,8 +58,8 @@ impl Embedded {
     /// Call it inside a tokio runtime. It blocks while it opens the file; all later work is on the log's own threads.
     pub fn open(data_dir: &Path) -> Result<Arc<Self>> {
         let path = data_dir.join(FILE_NAME);
-        let db = create_dir(data_dir).map_err(Fault::from).and_then(|()| Database::open(&path));
-        db.map(Self::start).map_err(|fault| fault.at(&path))
+        let db = create_dir(data_dir).map_err(DbError::from).and_then(|()| Database::open(&path));
+        db.map(Self::start).map_err(|db_error| db_error.at(&path))
     }
 
     /// The same log in memory and without threads, so that it is deterministic on tokio's paused clock.
@@ -69,13 +69,13 @@ impl Embedded {
 
     fn start(db: Database) -> Arc<Self> {
         let db = Arc::new(db);
-        Arc::new(Self { janitor: tokio::spawn(janitor::run(db.clone())).abort_handle(), db })
+        Arc::new(Self { cleaner: tokio::spawn(cleaner::run(db.clone())).abort_handle(), db })
     }
 }
 
 impl Drop for Embedded {
     fn drop(&mut self) {
-        self.janitor.abort();
+        self.cleaner.abort();
     }
 }
 
@@ -91,7 +91,7 @@ impl Log for Embedded {
     }
 
     async fn ensure_topics(&self, specs: &[TopicSpec]) -> Result<Vec<Result<TopicInfo>>> {
-        // Most calls find them all, and need neither the write lock nor room on the disk.
+        // Most calls find that every topic exists, and so need neither the write lock nor room on the disk.
         let specs: Arc<[TopicSpec]> = specs.into();
         let wanted = specs.clone();
         let found = self.db.read(move |db| answer_each(&wanted, |spec| topics::existing(db, spec))).await?;
@@ -121,8 +121,9 @@ impl Log for Embedded {
     }
 
     async fn fetch(&self, request: Fetch) -> Result<Chunk> {
-        let watch = self.db.watch(Subject::partition(&request.partition));
+        let watch = self.db.watch(WatchKey::partition(&request.partition));
         loop {
+            // Subscribe before reading, or a commit between the read and the wait would wake nobody.
             let changed = watch.changed();
             let attempt = request.clone();
             let chunk = self.db.read(move |db| partition::fetch(db, &attempt)).await?;
@@ -150,8 +151,8 @@ impl Log for Embedded {
         Ok(Box::new(EmbeddedWriter::open(self.db.clone(), id, timeout).await?))
     }
 
-    fn obstacle(&self) -> Option<String> {
-        self.db.obstacle()
+    fn stall_reason(&self) -> Option<String> {
+        self.db.stall_reason()
     }
 
     fn member(self: Arc<Self>, config: MemberConfig) -> Box<dyn Member> {
@@ -159,12 +160,12 @@ impl Log for Embedded {
     }
 }
 
-/// One answer per item. A fault in one item's request is its answer, and a fault of the database fails them all.
-fn answer_each<I, T>(items: &[I], mut answer: impl FnMut(&I) -> Outcome<T>) -> Outcome<Vec<Result<T>>> {
+/// One answer per item. An error in one item's request becomes that item's answer; a database error fails the call.
+fn answer_each<I, T>(items: &[I], mut answer: impl FnMut(&I) -> DbResult<T>) -> DbResult<Vec<Result<T>>> {
     let sort = |item| match answer(item) {
         Ok(value) => Ok(Ok(value)),
-        Err(Fault::Request(error)) => Ok(Err(error)),
-        Err(fault) => Err(fault),
+        Err(DbError::Request(error)) => Ok(Err(error)),
+        Err(db_error) => Err(db_error),
     };
     items.iter().map(sort).collect()
 }

@@ -3,7 +3,7 @@
 use rusqlite::{Connection, Row};
 
 use super::batches;
-use super::fault::Outcome;
+use super::db_error::DbResult;
 use super::policy::{Policy, earlier};
 use super::sql::Sql;
 use super::transaction::Tx;
@@ -30,7 +30,7 @@ pub struct PartitionRow {
 }
 
 impl PartitionRow {
-    pub fn named(db: &Connection, partition: &Partition) -> Outcome<Self> {
+    pub fn named(db: &Connection, partition: &Partition) -> DbResult<Self> {
         let Partition { topic, index } = partition;
         let row =
             db.first("SELECT * FROM partitions WHERE topic = ? AND number = ?", (topic.as_str(), index), Self::read)?;
@@ -39,7 +39,7 @@ impl PartitionRow {
         })
     }
 
-    pub fn with_id(db: &Connection, id: i64) -> Outcome<Option<Self>> {
+    pub fn with_id(db: &Connection, id: i64) -> DbResult<Option<Self>> {
         Ok(db.first("SELECT * FROM partitions WHERE id = ?", [id], Self::read)?)
     }
 
@@ -61,13 +61,14 @@ impl PartitionRow {
         })
     }
 
-    pub fn save(&self, tx: &Tx) -> Outcome<()> {
+    /// Stores the fields that writing and cleaning change.
+    pub fn save(&self, tx: &Tx) -> DbResult<()> {
         tx.run(
             "UPDATE partitions SET start_offset = ?, end_offset = ?, clean_offset = ?, clean_bytes = ?, dirty_bytes = ?,
              leased_until = ? WHERE id = ?",
             (self.start.0, self.end.0, self.clean_offset.0, self.clean_bytes, self.dirty_bytes, self.leased_until, self.id),
         )?;
-        // Apart, because setting it rewrites a page of its index even when the value is the same.
+        // A separate statement, because setting `due_at` rewrites a page of its index even if the value is the same.
         tx.run("UPDATE partitions SET due_at = ?1 WHERE id = ?2 AND due_at IS NOT ?1", (self.due_at, self.id))?;
         Ok(())
     }
@@ -82,7 +83,7 @@ impl PartitionRow {
         }
     }
 
-    /// When a batch is too old to keep. That counts from the write, so that a replay of old events is not lost at once.
+    /// When a batch expires. Retention counts from the write, so that replayed old events are not deleted at once.
     pub fn expiry_of(&self, written_at: Millis) -> Option<Millis> {
         self.retention.map(|age| written_at.saturating_add(age))
     }
@@ -93,8 +94,8 @@ impl PartitionRow {
     }
 }
 
-/// Never waits.
-pub fn fetch(db: &Connection, request: &Fetch) -> Outcome<Chunk> {
+/// Reads from `request.from` on, at least one batch if there is any. It never waits, whatever `request.wait` says.
+pub fn fetch(db: &Connection, request: &Fetch) -> DbResult<Chunk> {
     let row = PartitionRow::named(db, &request.partition)?;
     if !(row.start..=row.end).contains(&request.from) {
         return Err(row.out_of_range(&request.partition, request.from).into());
@@ -122,7 +123,7 @@ pub fn fetch(db: &Connection, request: &Fetch) -> Outcome<Chunk> {
     Ok(chunk)
 }
 
-pub fn offset(db: &Connection, partition: &Partition, at: Position) -> Outcome<Offset> {
+pub fn offset(db: &Connection, partition: &Partition, at: Position) -> DbResult<Offset> {
     let row = PartitionRow::named(db, partition)?;
     let time = match at {
         Position::Earliest => return Ok(row.start),
@@ -145,8 +146,8 @@ pub fn offset(db: &Connection, partition: &Partition, at: Position) -> Outcome<O
     Ok(found.unwrap_or(row.end))
 }
 
-/// Moves the start, and leaves the batches to the janitor.
-pub fn trim(tx: &Tx, partition: &Partition, before: Offset) -> Outcome<()> {
+/// Moves the partition's start offset. The cleaner deletes the batches later.
+pub fn trim(tx: &Tx, partition: &Partition, before: Offset) -> DbResult<()> {
     let mut row = PartitionRow::named(tx, partition)?;
     if before > row.end {
         return Err(row.out_of_range(partition, before).into());

@@ -9,9 +9,10 @@ pub const SECOND: Millis = 1000;
 pub const HOUR: Millis = 3600 * SECOND;
 pub const DAY: Millis = 24 * HOUR;
 
-/// Counted from the compaction that removed the key's older records: a reader that saw one has this long to get here.
+/// Counts from the compaction that removed the key's older records. A reader that saw one of those records has this
+/// long to reach the tombstone.
 pub const TOMBSTONE_RETENTION: Millis = crate::TOMBSTONE_RETENTION;
-/// A partition that is written too little to earn a compaction gets one after this long.
+/// A partition with too few dirty bytes to be worth compacting is compacted after this long all the same.
 const MAX_COMPACTION_DELAY: Millis = DAY;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +23,7 @@ pub enum Policy {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Compaction {
-    /// Younger records replace nothing, so a reader that keeps up sees every record.
+    /// Records younger than this replace nothing, so a reader that keeps up sees every record.
     pub lag: Millis,
     min_dirty_bytes: i64,
 }
@@ -45,8 +46,8 @@ impl Policy {
 impl Compaction {
     /// When to compact. Waiting until half is dirty keeps the cost in proportion to what was written.
     pub fn due_at(self, now: Millis, clean_bytes: i64, dirty_bytes: i64) -> Option<Millis> {
-        let earned = dirty_bytes >= clean_bytes.max(self.min_dirty_bytes);
-        (dirty_bytes > 0).then_some(now + if earned { self.lag } else { MAX_COMPACTION_DELAY })
+        let is_worthwhile = dirty_bytes >= clean_bytes.max(self.min_dirty_bytes);
+        (dirty_bytes > 0).then_some(now + if is_worthwhile { self.lag } else { MAX_COMPACTION_DELAY })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use rusqlite::{Connection, OptionalExtension, Params, Result, Row};
 
+/// Runs statements through the connection's cache of prepared statements.
 pub trait Sql {
     /// Returns how many rows changed.
     fn run(&self, sql: &str, params: impl Params) -> Result<usize>;

@@ -1,7 +1,8 @@
-//! A process that is suspended while it has SQLite's one write lock stops all others.
+//! Keeps a suspended process (Ctrl-Z) from blocking the others.
 //!
-//! So a process can hold off its own suspension until it has no transaction open. For a stop that cannot be caught,
-//! the others say which process they are waiting for.
+//! A process that is suspended while it holds SQLite's one write lock stops all writers. So a process can delay its own
+//! suspension until it has no transaction open. `SIGSTOP` cannot be delayed; for that case, the other processes report
+//! which process they are waiting for.
 
 use std::path::Path;
 
@@ -11,14 +12,15 @@ use parking_lot::{RwLock, RwLockReadGuard};
 #[cfg(target_os = "linux")]
 const WRITE_LOCK_BYTE: u64 = 120;
 
-/// One for the whole process, as a signal is.
+/// Transactions share this lock, and a suspension takes it exclusively. It is global because a signal stops the whole
+/// process.
 static IN_USE: RwLock<()> = RwLock::new(());
 
-/// Held throughout a transaction. Reads take it too, since one that never ends lets the write-ahead log grow without
-/// bound. A thread must not take a second.
-pub struct InUse(RwLockReadGuard<'static, ()>);
+/// Delays a suspension while it is held, which is throughout each transaction. Reads hold one too, because a read that
+/// never ends lets the write-ahead log grow without bound. A thread must not hold two at once.
+pub struct SuspendGuard(RwLockReadGuard<'static, ()>);
 
-impl InUse {
+impl SuspendGuard {
     pub fn begin() -> Self {
         Self(IN_USE.read())
     }
@@ -28,7 +30,7 @@ impl InUse {
         IN_USE.is_locked_exclusive()
     }
 
-    /// Lets that happen. Call it only between transactions.
+    /// Lets the waiting suspension happen. Call it only between transactions.
     pub fn pause(&mut self) {
         RwLockReadGuard::bump(&mut self.0);
     }
@@ -59,7 +61,8 @@ pub fn describe_holder(index: &Path) -> String {
     }
 }
 
-/// The file itself is never opened here, since closing it would release this process's own locks on it.
+/// The id of the process that holds the write lock. This never opens the file, because closing it again would release
+/// this process's own locks on it.
 #[cfg(target_os = "linux")]
 fn holder(index: &Path) -> Option<u32> {
     use std::os::unix::fs::MetadataExt;

@@ -2,11 +2,11 @@
 
 use rusqlite::Connection;
 
-use super::fault::Outcome;
+use super::db_error::DbResult;
 use super::policy::{Policy, kind_name};
 use super::sql::Sql;
 use super::transaction::Tx;
-use super::wake::Subject;
+use super::wake::WatchKey;
 use crate::{LogError, Recovery, TopicKind, TopicSpec};
 use anabranch_types::{Partition, RecordRules, Retention, Topic, TopicId, TopicInfo};
 
@@ -14,11 +14,11 @@ use anabranch_types::{Partition, RecordRules, Retention, Topic, TopicId, TopicIn
 pub const MAX_BATCH_BYTES: usize = 17 << 20;
 const MAX_PARTITIONS: u32 = 10_000;
 
-pub fn list(db: &Connection) -> Outcome<Vec<Topic>> {
+pub fn list(db: &Connection) -> DbResult<Vec<Topic>> {
     Ok(db.all("SELECT name FROM topics ORDER BY name", [], |row| row.get::<_, String>(0).map(Topic::new))?)
 }
 
-pub fn describe(db: &Connection, topic: &Topic) -> Outcome<TopicInfo> {
+pub fn describe(db: &Connection, topic: &Topic) -> DbResult<TopicInfo> {
     Ok(find(db, topic)?.ok_or_else(|| missing(topic))?.0)
 }
 
@@ -46,7 +46,7 @@ fn find(db: &Connection, topic: &Topic) -> rusqlite::Result<Option<(TopicInfo, T
 }
 
 /// The topic, if it exists. One that cannot serve as `spec` is refused.
-pub fn existing(db: &Connection, spec: &TopicSpec) -> Outcome<Option<TopicInfo>> {
+pub fn existing(db: &Connection, spec: &TopicSpec) -> DbResult<Option<TopicInfo>> {
     let Some((info, kind)) = find(db, &spec.topic)? else { return Ok(None) };
     let keeps_records = match spec.kind {
         TopicKind::Events | TopicKind::Rows => return Ok(Some(info)),
@@ -63,8 +63,9 @@ pub fn existing(db: &Connection, spec: &TopicSpec) -> Outcome<Option<TopicInfo>>
     Ok(Some(info))
 }
 
-/// Refuses before it writes anything, so that the transaction can go on with other topics.
-pub fn ensure(tx: &Tx, spec: &TopicSpec) -> Outcome<TopicInfo> {
+/// Creates the topic if it is missing. A refusal comes before any write, so the transaction can go on with other
+/// topics.
+pub fn ensure(tx: &Tx, spec: &TopicSpec) -> DbResult<TopicInfo> {
     if let Some(info) = existing(tx, spec)? {
         return Ok(info);
     }
@@ -74,10 +75,10 @@ pub fn ensure(tx: &Tx, spec: &TopicSpec) -> Outcome<TopicInfo> {
         return refuse(spec, format!("a topic has 1 to {MAX_PARTITIONS} partitions, not {}", spec.partitions));
     }
     let folded = name.replace('.', "_");
-    if let Some(twin) =
+    if let Some(existing_name) =
         tx.first("SELECT name FROM topics WHERE folded_name = ?", [&folded], |row| row.get::<_, String>(0))?
     {
-        return refuse(spec, format!("it collides with `{twin}`, because `.` and `_` count as the same"));
+        return refuse(spec, format!("it collides with `{existing_name}`, because `.` and `_` count as the same"));
     }
 
     tx.run("INSERT INTO topics (name, folded_name, partitions) VALUES (?, ?, ?)", (name, folded, spec.partitions))?;
@@ -92,8 +93,8 @@ pub fn ensure(tx: &Tx, spec: &TopicSpec) -> Outcome<TopicInfo> {
     describe(tx, &spec.topic)
 }
 
-/// Makes the partitions due, so that the janitor finds what is now too old.
-pub fn set_retention(tx: &Tx, topic: &Topic, retention: Retention) -> Outcome<()> {
+/// Sets the retention and makes the partitions due, so that the cleaner finds the batches that have now expired.
+pub fn set_retention(tx: &Tx, topic: &Topic, retention: Retention) -> DbResult<()> {
     let (_, kind) = find(tx, topic)?.ok_or_else(|| missing(topic))?;
     if !matches!(kind, TopicKind::Events | TopicKind::Rows) {
         return Err(LogError::internal_retention(topic).into());
@@ -103,19 +104,19 @@ pub fn set_retention(tx: &Tx, topic: &Topic, retention: Retention) -> Outcome<()
     Ok(())
 }
 
-/// Frees the name at once, and leaves the batches to the janitor.
-pub fn delete(tx: &mut Tx, topic: &Topic, id: TopicId) -> Outcome<()> {
+/// Frees the topic's name at once. The cleaner deletes the batches later.
+pub fn delete(tx: &mut Tx, topic: &Topic, id: TopicId) -> DbResult<()> {
     let Some((info, _)) = find(tx, topic)?.filter(|(info, _)| info.id == id) else { return Ok(()) };
     tx.run("DELETE FROM topics WHERE name = ?", [topic.as_str()])?;
     tx.run(
         "UPDATE partitions SET topic = NULL, start_offset = end_offset, due_at = ? WHERE topic = ?",
         (tx.now, topic.as_str()),
     )?;
-    (0..info.partitions).for_each(|index| tx.announce(Subject::partition(&Partition::new(topic, index))));
+    (0..info.partitions).for_each(|index| tx.announce(WatchKey::partition(&Partition::new(topic, index))));
     Ok(())
 }
 
-fn refuse<T>(spec: &TopicSpec, why: String) -> Outcome<T> {
+fn refuse<T>(spec: &TopicSpec, why: String) -> DbResult<T> {
     Err(LogError::new(Recovery::Refused, format!("cannot use topic `{}`: {why}", spec.topic))
         .in_topic(&spec.topic)
         .into())

@@ -10,29 +10,30 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 
-use super::fault::{Fault, Outcome, is_busy};
+use super::db_error::{DbError, DbResult, is_busy};
 use super::sql::Sql;
-use super::suspension::{InUse, describe_holder};
-use super::wake::{Subject, Waiters};
+use super::suspension::{SuspendGuard, describe_holder};
+use super::wake::{Waiters, WatchKey};
 use crate::clock::WallClock;
 use anabranch_types::Millis;
 
 /// How long a write may wait for the lock, its time in this process's queue included.
-const LOCK_PATIENCE: Duration = Duration::from_secs(15);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(15);
 /// A waiter tries again after a fiftieth of the time that it has waited, within these bounds.
 const MIN_LOCK_POLL: Duration = Duration::from_micros(200);
 const MAX_LOCK_POLL: Duration = Duration::from_millis(2);
-/// Longer than `MAX_LOCK_POLL`, and bounded because the waiter may be suspended.
+/// How long a process lets waiting processes go first. It is longer than `MAX_LOCK_POLL`, so that they get a turn, and
+/// bounded because a waiter may be suspended.
 const MAX_GIVE_WAY: Duration = Duration::from_millis(3);
-/// No ordinary transaction takes this long, so a waiter then looks who has the lock, and again as often.
-const LOOK_FOR_HOLDER: Duration = Duration::from_secs(2);
+/// No ordinary transaction takes this long, so a waiter reports who holds the lock at this interval.
+const REPORT_HOLDER_EVERY: Duration = Duration::from_secs(2);
 
 const CHECKPOINT_PAGES: u32 = 2048;
 /// The write-ahead log is cut back to this whenever it starts over.
 const KEPT_WAL_BYTES: u64 = 32 << 20;
-/// Readers that keep overlapping never let the write-ahead log start over. Past this size, the writer waits them out.
+/// Overlapping readers can keep the write-ahead log from ever starting over. Past this size, the writer waits for them.
 const MAX_WAL_BYTES: u64 = 2 * KEPT_WAL_BYTES;
-const READER_PATIENCE: Duration = Duration::from_millis(100);
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_millis(100);
 const WAL_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What a write survives. Every write survives the end of its process.
@@ -47,15 +48,15 @@ pub enum Durability {
 /// An open write transaction.
 pub struct Tx<'a> {
     connection: &'a Connection,
-    /// Read once the lock was taken.
+    /// The time at which the write lock was taken.
     pub now: Millis,
-    changed: Vec<Subject>,
+    changed: Vec<WatchKey>,
 }
 
 impl Tx<'_> {
-    /// Wakes the subject's waiters, in every process, if this commits.
-    pub fn announce(&mut self, subject: Subject) {
-        self.changed.push(subject);
+    /// Wakes everyone who watches `key`, in every process, if this transaction commits.
+    pub fn announce(&mut self, key: WatchKey) {
+        self.changed.push(key);
     }
 }
 
@@ -68,17 +69,17 @@ impl Deref for Tx<'_> {
 }
 
 /// Runs `work` on one snapshot.
-pub fn read<T>(connection: &Connection, work: impl FnOnce(&Connection) -> Outcome<T>) -> Outcome<T> {
-    let _in_use = InUse::begin();
+pub fn read<T>(connection: &Connection, work: impl FnOnce(&Connection) -> DbResult<T>) -> DbResult<T> {
+    let _suspend_guard = SuspendGuard::begin();
     connection.run("BEGIN", [])?;
-    let _end = RollBack(connection);
+    let _end = RollbackGuard(connection);
     work(connection)
 }
 
-/// Ends the transaction, unless a commit or an error has.
-struct RollBack<'a>(&'a Connection);
+/// Rolls the transaction back when dropped, unless a commit or an error has already ended it.
+struct RollbackGuard<'a>(&'a Connection);
 
-impl Drop for RollBack<'_> {
+impl Drop for RollbackGuard<'_> {
     fn drop(&mut self) {
         if !self.0.is_autocommit()
             && let Err(error) = self.0.run("ROLLBACK", [])
@@ -98,8 +99,8 @@ pub struct WriteConnection {
     files: Option<SideFiles>,
 }
 
-/// Says who has the write lock, from when this process has waited long for it until it gets it.
-pub type Obstacle = Arc<Mutex<Option<String>>>;
+/// Describes the holder of the write lock. It is set after a long wait, and cleared when this process gets the lock.
+pub type StallReason = Arc<Mutex<Option<String>>>;
 
 /// The files beside the database.
 pub struct SideFiles {
@@ -110,7 +111,7 @@ pub struct SideFiles {
     index: PathBuf,
     wal: PathBuf,
     wal_checked_at: Instant,
-    obstacle: Obstacle,
+    stall_reason: StallReason,
 }
 
 impl SideFiles {
@@ -122,41 +123,45 @@ impl SideFiles {
         };
         let waiting = File::options().read(true).append(true).create(true).open(beside("-waiting"))?;
         let (database, index, wal) = (database.to_owned(), beside("-shm"), beside("-wal"));
-        Ok(Self { waiting, database, index, wal, wal_checked_at: Instant::now(), obstacle: Obstacle::default() })
+        Ok(Self { waiting, database, index, wal, wal_checked_at: Instant::now(), stall_reason: StallReason::default() })
     }
 
-    pub fn obstacle(&self) -> Obstacle {
-        self.obstacle.clone()
+    pub fn stall_reason(&self) -> StallReason {
+        self.stall_reason.clone()
     }
 
+    /// Begins a write transaction, taking turns with other processes.
+    ///
     /// SQLite's lock has no queue, so a busy process would take it again before any waiter noticed that it was free.
-    /// This is only a courtesy, and so a file system that cannot lock is no error.
-    fn lock_in_turn(&self, connection: &Connection, asked_at: Instant) -> Outcome<InUse> {
-        let (mut in_use, started) = (InUse::begin(), Instant::now());
+    /// The `waiting` file only adds fairness, so it is no error if the file system cannot lock it.
+    fn lock_in_turn(&self, connection: &Connection, asked_at: Instant) -> DbResult<SuspendGuard> {
+        let (mut suspend_guard, started) = (SuspendGuard::begin(), Instant::now());
+        // Let the waiting processes go first. Their shared locks make this exclusive lock fail.
         while matches!(self.waiting.try_lock(), Err(std::fs::TryLockError::WouldBlock))
             && started.elapsed() < MAX_GIVE_WAY
         {
             sleep(MIN_LOCK_POLL);
         }
         self.waiting.unlock().ok();
+        // Then poll for SQLite's lock, and show the others that this process is waiting.
         let (mut queued, mut looked_at) = (false, started);
         let outcome = loop {
             match connection.run("BEGIN IMMEDIATE", []) {
-                Ok(_) => break Ok(in_use),
+                Ok(_) => break Ok(suspend_guard),
                 Err(error) if !is_busy(&error) => break Err(error.into()),
-                Err(_) if asked_at.elapsed() >= LOCK_PATIENCE => {
-                    break Err(Fault::Locked(describe_holder(&self.index)));
+                Err(_) if asked_at.elapsed() >= LOCK_TIMEOUT => {
+                    break Err(DbError::Locked(describe_holder(&self.index)));
                 }
                 Err(_) => {}
             }
             // Waiting for another process must not hold off Ctrl-Z, and a suspended process must not keep its turn.
-            if in_use.should_pause() {
+            if suspend_guard.should_pause() {
                 self.waiting.unlock().ok();
                 queued = false;
-                in_use.pause();
+                suspend_guard.pause();
             }
             queued = queued || self.waiting.try_lock_shared().is_ok();
-            if looked_at.elapsed() >= LOOK_FOR_HOLDER {
+            if looked_at.elapsed() >= REPORT_HOLDER_EVERY {
                 self.report_holder();
                 looked_at = Instant::now();
             }
@@ -165,7 +170,7 @@ impl SideFiles {
         if queued {
             self.waiting.unlock().ok();
         }
-        if outcome.is_ok() && self.obstacle.lock().take().is_some() {
+        if outcome.is_ok() && self.stall_reason.lock().take().is_some() {
             tracing::info!(target: "anabranch::log::embedded::transaction", "able to write to the embedded log again");
         }
         outcome
@@ -174,7 +179,7 @@ impl SideFiles {
     fn report_holder(&self) {
         let (database, holder) = (self.database.display(), describe_holder(&self.index));
         let message = format!("waiting to write to the embedded log `{database}`: {holder}");
-        if self.obstacle.lock().replace(message.clone()).is_none_or(|known| known != message) {
+        if self.stall_reason.lock().replace(message.clone()).is_none_or(|known| known != message) {
             tracing::warn!(target: "anabranch::log::embedded::transaction", "{message}");
         }
     }
@@ -186,7 +191,7 @@ impl WriteConnection {
         clock: WallClock,
         waiters: Arc<Waiters>,
         files: Option<SideFiles>,
-    ) -> Outcome<Self> {
+    ) -> DbResult<Self> {
         connection.busy_timeout(Duration::ZERO)?;
         connection.pragma_update(None, "wal_autocheckpoint", CHECKPOINT_PAGES)?;
         connection.pragma_update(None, "journal_size_limit", KEPT_WAL_BYTES as i64)?;
@@ -202,21 +207,23 @@ impl WriteConnection {
         &mut self,
         durability: Durability,
         asked_at: Instant,
-        work: impl FnOnce(&mut Tx) -> Outcome<T>,
-    ) -> Outcome<T> {
-        let _in_use = self.begin(durability, asked_at)?;
-        let _end = RollBack(&self.connection);
+        work: impl FnOnce(&mut Tx) -> DbResult<T>,
+    ) -> DbResult<T> {
+        let _suspend_guard = self.begin(durability, asked_at)?;
+        let _end = RollbackGuard(&self.connection);
         let mut tx = Tx { connection: &self.connection, now: self.clock.now(), changed: Vec::new() };
         let value = work(&mut tx)?;
+        // Other processes learn of the changes through the transaction itself. Local waiters are woken after the
+        // commit, so that they find the changes when they read.
         if !tx.changed.is_empty() {
             self.waiters.publish(&tx, &tx.changed)?;
         }
-        tx.run("COMMIT", []).map_err(Fault::of_commit)?;
+        tx.run("COMMIT", []).map_err(DbError::of_commit)?;
         self.waiters.wake(tx.changed);
         Ok(value)
     }
 
-    fn begin(&mut self, durability: Durability, asked_at: Instant) -> Outcome<Option<InUse>> {
+    fn begin(&mut self, durability: Durability, asked_at: Instant) -> DbResult<Option<SuspendGuard>> {
         let Some(files) = &self.files else { return Ok(self.connection.run("BEGIN IMMEDIATE", []).map(|_| None)?) };
         if self.durability != Some(durability) {
             self.connection.execute_batch(match durability {
@@ -236,8 +243,8 @@ impl WriteConnection {
         };
         let mut outcome = Ok(());
         if std::fs::metadata(&files.wal).is_ok_and(|wal| wal.len() > MAX_WAL_BYTES) {
-            let _in_use = InUse::begin();
-            self.connection.busy_timeout(READER_PATIENCE)?;
+            let _suspend_guard = SuspendGuard::begin();
+            self.connection.busy_timeout(CHECKPOINT_TIMEOUT)?;
             outcome = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
             self.connection.busy_timeout(Duration::ZERO)?;
         }

@@ -1,7 +1,10 @@
-//! Fenced transactions.
+//! The embedded log's transactional writer.
 //!
-//! A transaction's batches wait in memory and are written by its commit. Those of a large one are *staged* instead:
-//! their bodies are written in short transactions of their own, and the commit only gives them offsets.
+//! Opening a writer gives its name a new epoch, which fences the earlier writer of that name.
+//!
+//! A transaction's batches are buffered in memory, and written by its commit. A large transaction *stages* them
+//! instead: it writes their bodies in short SQLite transactions beforehand, and the commit only gives them offsets.
+//! That keeps the write lock from being held for long.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -11,47 +14,49 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::batches::{Body, Step};
+use super::batches::{BatchBody, WorkBudget};
 use super::database::Database;
-use super::fault::Outcome;
+use super::db_error::DbResult;
 use super::group::Group;
 use super::partition::PartitionRow;
 use super::policy::{DAY, HOUR};
 use super::sql::Sql;
 use super::topics::MAX_BATCH_BYTES;
 use super::transaction::{Durability, Tx};
-use super::wake::Subject;
+use super::wake::WatchKey;
 use crate::{Fence, LogError, Recovery, Result, Writer};
 use anabranch_types::batch::Batch;
 use anabranch_types::{Millis, Offset, Partition};
 
-/// An open transaction blocks no reader here, so it is given up late, and only to free what it staged.
+/// An open transaction blocks no reader in this log, so it times out late, and only to free the bodies that it staged.
 const MIN_STAGING_IDLE: Millis = HOUR;
 /// A writer that is not used for this long is forgotten, and so fenced.
 const MAX_WRITER_IDLE: Millis = 7 * DAY;
 
 pub struct EmbeddedWriter {
     db: Arc<Database>,
-    identity: Identity,
+    identity: WriterIdentity,
     staging_idle: Millis,
-    open: Open,
+    open: OpenTransaction,
     /// Stays set after a call that was dropped or whose outcome is unknown, since `open` cannot be trusted then.
     in_doubt: bool,
 }
 
 /// A writer and its open transaction, as the database knows them.
 #[derive(Clone, Debug)]
-struct Identity {
+struct WriterIdentity {
     name: Arc<str>,
     epoch: i64,
+    /// Numbers the writer's transactions.
     serial: i64,
 }
 
+/// The batches of the open transaction, in order: first the staged ones, then those still in memory.
 #[derive(Default)]
-struct Open {
-    staged: Vec<(Partition, Body)>,
-    held: Vec<(Partition, Batch)>,
-    held_size: Step,
+struct OpenTransaction {
+    staged: Vec<(Partition, BatchBody)>,
+    buffered: Vec<(Partition, Batch)>,
+    buffer_budget: WorkBudget,
 }
 
 impl EmbeddedWriter {
@@ -69,31 +74,32 @@ impl EmbeddedWriter {
         let staging_idle = timeout.as_millis().clamp(MIN_STAGING_IDLE as u128, MAX_WRITER_IDLE as u128) as Millis;
         Ok(Self {
             db,
-            identity: Identity { name, epoch, serial: 0 },
+            identity: WriterIdentity { name, epoch, serial: 0 },
             staging_idle,
-            open: Open::default(),
+            open: OpenTransaction::default(),
             in_doubt: false,
         })
     }
 
-    async fn hold(&mut self, batches: &[(Partition, Batch)]) -> Result<()> {
+    async fn buffer(&mut self, batches: &[(Partition, Batch)]) -> Result<()> {
         for (partition, batch) in batches {
-            while !self.open.held_size.admits(batch.len_bytes() as i64) {
+            while !self.open.buffer_budget.admits(batch.len_bytes() as i64) {
                 self.stage().await?;
             }
-            self.open.held.push((partition.clone(), batch.clone()));
+            self.open.buffered.push((partition.clone(), batch.clone()));
         }
         Ok(())
     }
 
+    /// Writes the bodies of the buffered batches. Readers cannot see them until the commit gives them offsets.
     async fn stage(&mut self) -> Result<()> {
-        let (identity, idle, held) = (self.identity.clone(), self.staging_idle, mem::take(&mut self.open.held));
-        self.open.held_size = Step::default();
+        let (identity, idle, buffered) = (self.identity.clone(), self.staging_idle, mem::take(&mut self.open.buffered));
+        self.open.buffer_budget = WorkBudget::default();
         let work = move |tx: &mut Tx| {
             identity.check(tx)?;
-            let Identity { epoch, serial, .. } = identity;
+            let WriterIdentity { epoch, serial, .. } = identity;
             tx.run("UPDATE writers SET staging = ?, expires_at = ? WHERE epoch = ?", (serial, tx.now + idle, epoch))?;
-            let bodies = Targets::default().store(tx, held)?;
+            let bodies = TargetPartitions::default().store(tx, buffered)?;
             for (_, body) in &bodies {
                 tx.run("INSERT INTO staged VALUES (?, ?, ?, ?)", (epoch, serial, body.id, body.bytes))?;
             }
@@ -111,14 +117,14 @@ impl EmbeddedWriter {
         Ok(())
     }
 
-    /// Ends the open transaction without committing it. Nothing of it is visible, so this cannot fail: what it staged
-    /// and cannot be freed now is left to the janitor.
+    /// Ends the open transaction without committing it. None of it is visible, so this cannot fail: staged bodies that
+    /// cannot be freed now are left to the cleaner.
     async fn discard(&mut self, has_staged: bool) {
-        self.open = Open::default();
+        self.open = OpenTransaction::default();
         self.identity.serial += 1;
         if has_staged {
             let identity = self.identity.clone();
-            let released = self.db.write(Durability::Unsynced, move |tx| identity.rest(tx)).await;
+            let released = self.db.write(Durability::Unsynced, move |tx| identity.mark_not_staging(tx)).await;
             while released.is_ok() && matches!(self.db.write(Durability::Unsynced, sweep).await, Ok(true)) {}
         }
     }
@@ -128,7 +134,7 @@ impl EmbeddedWriter {
 impl Writer for EmbeddedWriter {
     async fn append(&mut self, batches: &[(Partition, Batch)]) -> Result<()> {
         self.begin_call()?;
-        let outcome = self.hold(batches).await;
+        let outcome = self.buffer(batches).await;
         if outcome.is_err() {
             self.discard(!self.open.staged.is_empty()).await;
         }
@@ -158,7 +164,14 @@ impl Writer for EmbeddedWriter {
     }
 }
 
-fn commit(tx: &mut Tx, identity: &Identity, fence: Option<Fence>, open: Open) -> Outcome<Vec<(Partition, Offset)>> {
+fn commit(
+    tx: &mut Tx,
+    identity: &WriterIdentity,
+    fence: Option<Fence>,
+    open: OpenTransaction,
+) -> DbResult<Vec<(Partition, Offset)>> {
+    // The epoch and the generation are checked in the same SQLite transaction as the writes, so no new writer and no
+    // rebalance can come in between.
     identity.check(tx)?;
     if let Some(Fence { membership, anchor }) = fence {
         Group::load(tx, &membership.group)?.check(&membership)?;
@@ -167,30 +180,31 @@ fn commit(tx: &mut Tx, identity: &Identity, fence: Option<Fence>, open: Open) ->
     if !open.staged.is_empty() {
         tx.run("DELETE FROM staged WHERE epoch = ? AND serial = ?", (identity.epoch, identity.serial))?;
     }
-    identity.rest(tx)?;
+    identity.mark_not_staging(tx)?;
 
-    let mut targets = Targets::default();
-    let stored = targets.store(tx, open.held)?;
+    let mut targets = TargetPartitions::default();
+    let stored = targets.store(tx, open.buffered)?;
     for (partition, body) in open.staged.into_iter().chain(stored) {
         body.append_to(tx, targets.row(tx, &partition)?)?;
     }
     let mut ends = Vec::with_capacity(targets.0.len());
     for (partition, row) in targets.0 {
         row.save(tx)?;
-        tx.announce(Subject::partition(&partition));
+        tx.announce(WatchKey::partition(&partition));
         ends.push((partition, row.end));
     }
     Ok(ends)
 }
 
-impl Identity {
-    fn check(&self, tx: &Tx) -> Outcome<()> {
+impl WriterIdentity {
+    /// Fails if this writer is fenced. Opening a newer writer of the same name replaces the row with this epoch.
+    fn check(&self, tx: &Tx) -> DbResult<()> {
         let fenced = || LogError::new(Recovery::Fenced, format!("writer `{}` was replaced or timed out", self.name));
         Ok(tx.first("SELECT 1 FROM writers WHERE epoch = ?", [self.epoch], |_| Ok(()))?.ok_or_else(fenced)?)
     }
 
-    /// Records that the writer is in use and stages nothing. Most commits find that so, and are spared a page.
-    fn rest(&self, tx: &Tx) -> Outcome<()> {
+    /// Records that the writer is in use and stages nothing. The row usually says so already, and then is not written.
+    fn mark_not_staging(&self, tx: &Tx) -> DbResult<()> {
         tx.run(
             "UPDATE writers SET staging = NULL, expires_at = ?1
              WHERE epoch = ?2 AND (staging IS NOT NULL OR expires_at < ?1 - ?3)",
@@ -202,30 +216,30 @@ impl Identity {
 
 /// The partitions that one SQLite transaction writes to, each read once.
 #[derive(Default)]
-struct Targets(BTreeMap<Partition, PartitionRow>);
+struct TargetPartitions(BTreeMap<Partition, PartitionRow>);
 
-impl Targets {
-    fn row(&mut self, tx: &Tx, partition: &Partition) -> Outcome<&mut PartitionRow> {
+impl TargetPartitions {
+    fn row(&mut self, tx: &Tx, partition: &Partition) -> DbResult<&mut PartitionRow> {
         Ok(match self.0.entry(partition.clone()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => unknown.insert(PartitionRow::named(tx, partition)?),
         })
     }
 
-    fn store(&mut self, tx: &Tx, batches: Vec<(Partition, Batch)>) -> Outcome<Vec<(Partition, Body)>> {
+    fn store(&mut self, tx: &Tx, batches: Vec<(Partition, Batch)>) -> DbResult<Vec<(Partition, BatchBody)>> {
         let mut bodies = Vec::with_capacity(batches.len());
         for (partition, batch) in batches {
             check_batch(&batch, self.row(tx, &partition)?).map_err(|why| {
                 LogError::new(Recovery::Refused, format!("cannot write to {partition}: {why}"))
                     .in_topic(&partition.topic)
             })?;
-            bodies.push((partition, Body::store(tx, &batch)?));
+            bodies.push((partition, BatchBody::store(tx, &batch)?));
         }
         Ok(bodies)
     }
 }
 
-/// Refuses what Kafka would, and what could not be read back.
+/// Refuses a batch that Kafka would refuse, or that could not be read back.
 fn check_batch(batch: &Batch, target: &PartitionRow) -> std::result::Result<(), String> {
     if batch.len_bytes() > MAX_BATCH_BYTES {
         return Err(format!("a batch takes {} bytes, and the limit is {MAX_BATCH_BYTES}", batch.len_bytes()));
@@ -238,27 +252,28 @@ fn check_batch(batch: &Batch, target: &PartitionRow) -> std::result::Result<(), 
 }
 
 /// Whether [`sweep`] would find anything.
-pub fn needs_sweep(db: &rusqlite::Connection, now: Millis) -> Outcome<bool> {
+pub fn needs_sweep(db: &rusqlite::Connection, now: Millis) -> DbResult<bool> {
     let expired = db.first("SELECT 1 FROM writers WHERE expires_at <= ?", [now], |_| Ok(()))?;
     Ok(expired.is_some() || !abandoned(db)?.is_empty())
 }
 
-/// Forgets idle writers, and frees one step of the bodies that will never be committed. Returns whether more may be left.
-pub fn sweep(tx: &mut Tx) -> Outcome<bool> {
+/// Forgets idle writers, and frees one budget of staged bodies that will never be committed. Returns whether more may
+/// be left.
+pub fn sweep(tx: &mut Tx) -> DbResult<bool> {
     tx.run("DELETE FROM writers WHERE expires_at <= ?", [tx.now])?;
-    let mut step = Step::default();
-    for (epoch, serial, body, _) in abandoned(tx)?.into_iter().take_while(|(.., bytes)| step.admits(*bytes)) {
+    let mut budget = WorkBudget::default();
+    for (epoch, serial, body, _) in abandoned(tx)?.into_iter().take_while(|(.., bytes)| budget.admits(*bytes)) {
         tx.run("DELETE FROM staged WHERE epoch = ? AND serial = ? AND body = ?", (epoch, serial, body))?;
-        Body::delete(tx, body)?;
+        BatchBody::delete(tx, body)?;
     }
-    Ok(step.is_full())
+    Ok(budget.is_full())
 }
 
 fn abandoned(db: &rusqlite::Connection) -> rusqlite::Result<Vec<(i64, i64, i64, i64)>> {
     db.all(
         "SELECT epoch, serial, body, bytes FROM staged
          WHERE NOT EXISTS (SELECT 1 FROM writers WHERE writers.epoch = staged.epoch AND staging = serial) LIMIT ?",
-        [Step::MAX_BATCHES as i64],
+        [WorkBudget::MAX_BATCHES as i64],
         |row| row.try_into(),
     )
 }

@@ -1,4 +1,6 @@
-//! What the client knows of its cluster, and which broker it asks. Lookups that are wanted at once share one request.
+//! Cluster metadata: the brokers, the leader of each partition, and which broker to ask for them.
+//!
+//! Leaders are cached until a request to one fails. Concurrent lookups share one metadata request.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,119 +18,120 @@ use tokio::time::Instant;
 
 use super::codes::{refused, retry};
 use super::config::Settings;
+use super::inferred_rules::InferredRules;
 use super::net::{Address, Api, Dialer, Pool, address, text};
-use super::patience::Patience;
-use super::policy::Retentions;
-use super::refusals::Refusals;
+use super::policy::RetentionWarnings;
+use super::retry_budget::RetryBudget;
 use super::route::{Leader, Route, Routes};
 use crate::{LogError, Recovery, Result};
 use anabranch_types::{Partition, Topic};
 
-/// Asking one broker keeps answers from going back in time. If they stay wrong this long, it may be cut off.
-const LOYALTY: Duration = Duration::from_secs(10);
-/// At least one of two is not the broker that was cut off.
-const WITNESSES: usize = 2;
+/// Metadata comes from one broker, so that an answer is never older than the one before. But that broker may be cut off
+/// from its cluster, so errors lead to a random choice of broker once it has been asked for this long.
+const MIN_ROTATION_INTERVAL: Duration = Duration::from_secs(10);
+/// How many brokers must answer a cross-check. If one broker is cut off, at least one of two is not.
+const CROSS_CHECK_BROKERS: usize = 2;
 
 /// What every part of the client shares.
 pub struct Cluster {
     pub settings: Settings,
     pub dialer: Arc<Dialer>,
-    pub directory: Arc<Directory>,
-    pub retentions: Retentions,
-    pub refusals: Refusals,
-    lookups: mpsc::UnboundedSender<Lookup>,
+    pub metadata_client: Arc<MetadataClient>,
+    pub retention_warnings: RetentionWarnings,
+    pub inferred_rules: InferredRules,
+    lookups: mpsc::UnboundedSender<MetadataLookup>,
     _task: JoinSet<()>,
 }
 
-/// The brokers, and the answers that they have given.
-pub struct Directory {
+/// Sends metadata requests, and caches their answers.
+pub struct MetadataClient {
     /// For requests that a broker answers at once.
     pub pool: Pool,
     bootstrap: Vec<Address>,
-    known: Mutex<Known>,
+    known: Mutex<MetadataCache>,
     is_redpanda: AtomicBool,
 }
 
-struct Known {
+struct MetadataCache {
     brokers: BTreeMap<i32, Address>,
     controller: Option<Address>,
-    /// The broker that answered last, and since when it has been the one to ask.
-    informant: Address,
-    informant_since: Instant,
+    /// The broker that is asked first, and since when.
+    metadata_broker: Address,
+    metadata_broker_since: Instant,
     routes: HashMap<Topic, Arc<Route>>,
 }
 
-struct Lookup {
+struct MetadataLookup {
     topics: Vec<Topic>,
     reply: oneshot::Sender<Result<Arc<Routes>>>,
 }
 
 impl Cluster {
-    /// Makes one attempt at each bootstrap broker, so that a wrong address or password is told at once.
+    /// Makes one attempt at each bootstrap broker, so that a wrong address or password is reported at once.
     pub async fn connect(mut settings: Settings) -> Result<Self> {
         let login = settings.login.take();
         let dialer = Arc::new(Dialer::new(&settings, login)?);
         let bootstrap: Vec<_> = settings.bootstrap.iter().map(Address::new).collect();
-        let known = Known {
+        let known = MetadataCache {
             brokers: BTreeMap::new(),
             controller: None,
-            informant: bootstrap.first().cloned().ok_or_else(|| refused("no broker is named"))?,
-            informant_since: Instant::now(),
+            metadata_broker: bootstrap.first().cloned().ok_or_else(|| refused("no broker is named"))?,
+            metadata_broker_since: Instant::now(),
             routes: HashMap::new(),
         };
         let (pool, known) = (Pool::new(&dialer), Mutex::new(known));
-        let directory = Arc::new(Directory { pool, bootstrap, known, is_redpanda: AtomicBool::new(false) });
-        directory.metadata(Some(Vec::new())).await?;
+        let metadata_client = Arc::new(MetadataClient { pool, bootstrap, known, is_redpanda: AtomicBool::new(false) });
+        metadata_client.metadata(Some(Vec::new())).await?;
         let (lookups, queue) = mpsc::unbounded_channel();
         let mut task = JoinSet::new();
-        task.spawn(directory.clone().serve(queue));
+        task.spawn(metadata_client.clone().serve(queue));
         Ok(Self {
             settings,
             dialer,
-            directory,
-            retentions: Retentions::default(),
-            refusals: Refusals::default(),
+            metadata_client,
+            retention_warnings: RetentionWarnings::default(),
+            inferred_rules: InferredRules::default(),
             lookups,
             _task: task,
         })
     }
 
-    pub fn patience(&self) -> Patience {
-        Patience::new(self.settings.api_timeout)
+    pub fn retry_budget(&self) -> RetryBudget {
+        RetryBudget::new(self.settings.api_timeout)
     }
 
     /// Asks the cluster now. The answer has an entry for each of `topics`, and maybe more.
     pub async fn look_up(&self, topics: Vec<Topic>) -> Result<Arc<Routes>> {
         let (reply, replied) = oneshot::channel();
-        let _ = self.lookups.send(Lookup { topics, reply });
+        let _ = self.lookups.send(MetadataLookup { topics, reply });
         replied.await.unwrap_or_else(|_| Err(retry("the Kafka client is shutting down")))
     }
 
-    /// One answer per partition, in order, from memory where it can be.
+    /// The leader of each partition, in order. Only those that are not cached are looked up.
     pub async fn leaders(&self, partitions: &[&Partition]) -> Result<Vec<Result<Leader>>> {
-        let remembered: Vec<_> = {
-            let known = self.directory.known.lock();
+        let cached: Vec<_> = {
+            let known = self.metadata_client.known.lock();
             partitions.iter().map(|partition| known.leader(partition)).collect()
         };
-        let unknown = partitions.iter().zip(&remembered).filter(|(_, leader)| leader.is_none());
+        let unknown = partitions.iter().zip(&cached).filter(|(_, leader)| leader.is_none());
         let unknown: Vec<_> = unknown.map(|(partition, _)| partition.topic.clone()).collect();
         let routes = if unknown.is_empty() { Arc::default() } else { self.look_up(unknown).await? };
-        let answer = |(partition, remembered): (&&Partition, Option<Leader>)| match remembered {
+        let answer = |(partition, cached): (&&Partition, Option<Leader>)| match cached {
             Some(leader) => Ok(leader),
             None => routes[&partition.topic].clone()?.leader(partition),
         };
-        Ok(partitions.iter().zip(remembered).map(answer).collect())
+        Ok(partitions.iter().zip(cached).map(answer).collect())
     }
 
     pub async fn leader(&self, partition: &Partition) -> Result<Leader> {
-        let remembered = self.directory.known.lock().leader(partition);
-        match remembered {
+        let cached = self.metadata_client.known.lock().leader(partition);
+        match cached {
             Some(leader) => Ok(leader),
             None => self.look_up_leader(partition).await,
         }
     }
 
-    /// Like [`Self::leader`], but never from memory.
+    /// Like [`Self::leader`], but bypasses the cache.
     pub async fn look_up_leader(&self, partition: &Partition) -> Result<Leader> {
         self.look_up(vec![partition.topic.clone()]).await?[&partition.topic].clone()?.leader(partition)
     }
@@ -138,37 +141,39 @@ impl Cluster {
     /// A broker that is cut off from its cluster goes on answering clients as the leader that it was. A write to it
     /// fails, but a read succeeds, with an end that lacks every commit since.
     pub async fn cross_check(&self, partitions: &[&Partition]) -> Result<()> {
-        let directory = &self.directory;
-        let witnesses = fastrand::choose_multiple(directory.known.lock().brokers.values().cloned(), WITNESSES + 1);
-        if witnesses.len() < WITNESSES {
+        let metadata_client = &self.metadata_client;
+        let sources =
+            fastrand::choose_multiple(metadata_client.known.lock().brokers.values().cloned(), CROSS_CHECK_BROKERS + 1);
+        if sources.len() < CROSS_CHECK_BROKERS {
             return Ok(());
         }
         self.leaders(partitions).await?;
         let topics: BTreeSet<_> = partitions.iter().map(|partition| &partition.topic).collect();
         let request = MetadataRequest::default().with_topics(Some(topics.iter().map(named).collect()));
         let request = &request.with_allow_auto_topic_creation(false);
-        let ask = |witness: Address| async move {
-            let response = directory.pool.get(&witness).await.ok()?.send(request).await.ok()?;
-            Some((witness, response))
+        // One more broker is asked than must answer, so that a single dead broker does not delay the check.
+        let ask = |source: Address| async move {
+            let response = metadata_client.pool.get(&source).await.ok()?.send(request).await.ok()?;
+            Some((source, response))
         };
-        let answers = witnesses.into_iter().map(ask).collect::<FuturesUnordered<_>>().filter_map(std::future::ready);
-        for (witness, response) in answers.take(WITNESSES).collect::<Vec<_>>().await {
-            directory.known.lock().catch_up_with(witness, &response);
+        let answers = sources.into_iter().map(ask).collect::<FuturesUnordered<_>>().filter_map(std::future::ready);
+        for (source, response) in answers.take(CROSS_CHECK_BROKERS).collect::<Vec<_>>().await {
+            metadata_client.known.lock().catch_up_with(source, &response);
         }
         Ok(())
     }
 
-    /// Forgets the route that `leader` came from, unless a newer one has taken its place.
-    pub fn doubt(&self, topic: &Topic, leader: &Leader) {
-        let mut known = self.directory.known.lock();
+    /// Drops the cached route that `leader` came from, unless a newer route has already replaced it.
+    pub fn invalidate_route(&self, topic: &Topic, leader: &Leader) {
+        let mut known = self.metadata_client.known.lock();
         if known.routes.get(topic).is_some_and(|route| Arc::ptr_eq(route, &leader.route)) {
             known.routes.remove(topic);
-            known.doubt_informant();
+            known.rotate_metadata_broker();
         }
     }
 }
 
-impl Directory {
+impl MetadataClient {
     /// Sends a request that any broker can answer, trying each once.
     pub async fn ask_any<R: Api>(&self, request: &R) -> Result<R::Response> {
         let mut tried = BTreeSet::new();
@@ -177,17 +182,17 @@ impl Directory {
             match async { self.pool.get(&address).await?.send(request).await }.await {
                 Ok(response) => {
                     let mut known = self.known.lock();
-                    if known.informant != address {
-                        (known.informant, known.informant_since) = (address, Instant::now());
+                    if known.metadata_broker != address {
+                        (known.metadata_broker, known.metadata_broker_since) = (address, Instant::now());
                     }
                     return Ok(response);
                 }
-                // A refusal says more than an absence.
+                // A broker's refusal, such as a wrong password, is more useful to report than an unreachable broker.
                 Err(error) if failure.is_none() || error.recovery != Recovery::Retry => failure = Some(error),
                 Err(_) => {}
             }
         }
-        Err(failure.expect("there is always an informant to try"))
+        Err(failure.expect("there is always a broker to try"))
     }
 
     /// Describes the given topics, or all, and learns the brokers.
@@ -205,7 +210,7 @@ impl Directory {
         Ok(response)
     }
 
-    /// Redpanda tells of itself in the cluster's id.
+    /// Whether the cluster is Redpanda, as its cluster id shows.
     pub fn is_redpanda(&self) -> bool {
         self.is_redpanda.load(Ordering::Relaxed)
     }
@@ -213,19 +218,20 @@ impl Directory {
     /// The broker that takes changes to topics. Under KRaft any does, and the metadata names one at random.
     pub fn controller(&self) -> Address {
         let known = self.known.lock();
-        known.controller.clone().unwrap_or_else(|| known.informant.clone())
+        known.controller.clone().unwrap_or_else(|| known.metadata_broker.clone())
     }
 
-    pub fn doubt_informant(&self) {
-        self.known.lock().doubt_informant();
+    pub fn rotate_metadata_broker(&self) {
+        self.known.lock().rotate_metadata_broker();
     }
 
     fn candidates(&self) -> Vec<Address> {
         let known = self.known.lock();
-        [&known.informant].into_iter().chain(known.brokers.values()).chain(&self.bootstrap).cloned().collect()
+        [&known.metadata_broker].into_iter().chain(known.brokers.values()).chain(&self.bootstrap).cloned().collect()
     }
 
-    async fn serve(self: Arc<Self>, mut queue: mpsc::UnboundedReceiver<Lookup>) {
+    /// Answers all the lookups that have queued up with one metadata request, again and again.
+    async fn serve(self: Arc<Self>, mut queue: mpsc::UnboundedReceiver<MetadataLookup>) {
         let mut lookups = Vec::new();
         while queue.recv_many(&mut lookups, usize::MAX).await > 0 {
             let wanted = lookups.iter().filter(|lookup| !lookup.reply.is_closed());
@@ -254,13 +260,14 @@ impl Directory {
     }
 }
 
-impl Known {
+impl MetadataCache {
     fn leader(&self, partition: &Partition) -> Option<Leader> {
         self.routes.get(&partition.topic)?.leader(partition).ok()
     }
 
-    /// Takes each route in `response` that has a later leader, and from then on asks the broker that knew of it.
-    fn catch_up_with(&mut self, witness: Address, response: &MetadataResponse) {
+    /// Adopts each route in `response` that has a higher leader epoch. The broker that knew better is asked from then
+    /// on.
+    fn catch_up_with(&mut self, source: Address, response: &MetadataResponse) {
         let brokers = brokers_in(response);
         for answer in &response.topics {
             let topic = Topic::new(answer.name.as_ref().map_or("", |name| name.as_str()));
@@ -270,16 +277,17 @@ impl Known {
                 && route.id == known.id
             {
                 *known = route;
-                (self.informant, self.informant_since) = (witness.clone(), Instant::now());
+                (self.metadata_broker, self.metadata_broker_since) = (source.clone(), Instant::now());
             }
         }
     }
 
-    fn doubt_informant(&mut self) {
-        if self.informant_since.elapsed() > LOYALTY
+    /// Picks a broker at random for later requests, unless the current one was picked only recently.
+    fn rotate_metadata_broker(&mut self) {
+        if self.metadata_broker_since.elapsed() > MIN_ROTATION_INTERVAL
             && let Some(other) = fastrand::choice(self.brokers.values())
         {
-            (self.informant, self.informant_since) = (other.clone(), Instant::now());
+            (self.metadata_broker, self.metadata_broker_since) = (other.clone(), Instant::now());
         }
     }
 }
@@ -300,7 +308,7 @@ mod tests {
 
     use super::*;
 
-    /// What a broker says that takes `leader` for the leader of the topic `t`.
+    /// The answer of a broker which believes that `leader` leads the topic `t`.
     fn view(leader: i32, epoch: i32) -> MetadataResponse {
         let broker =
             |id: i32| MetadataResponseBroker::default().with_node_id(id.into()).with_host(text("b")).with_port(id);
@@ -314,11 +322,11 @@ mod tests {
         let (topic, brokers) = (Topic::new("t"), BTreeMap::from([1, 2].map(|id| (id, address("b", id)))));
         let routes =
             [(topic.clone(), Route::of(&topic, view(1, 4).topics.first(), &brokers).unwrap())].into_iter().collect();
-        let (informant, informant_since) = (address("b", 1), Instant::now());
-        let mut known = Known { brokers, controller: None, informant, informant_since, routes };
+        let (metadata_broker, metadata_broker_since) = (address("b", 1), Instant::now());
+        let mut known = MetadataCache { brokers, controller: None, metadata_broker, metadata_broker_since, routes };
         known.catch_up_with(address("b", 2), &view(2, 5));
         known.catch_up_with(address("b", 1), &view(1, 4));
         let leader = known.leader(&Partition::new(&topic, 0)).unwrap();
-        assert_eq!((leader.address, leader.epoch, known.informant), (address("b", 2), 5, address("b", 2)));
+        assert_eq!((leader.address, leader.epoch, known.metadata_broker), (address("b", 2), 5, address("b", 2)));
     }
 }

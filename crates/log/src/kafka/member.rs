@@ -19,22 +19,22 @@ use tokio::time::{Instant, sleep_until};
 
 use super::cluster::Cluster;
 use super::codes::refused;
-use super::coordinator::{Coordinator, Key};
-use super::net::{Api, Pool, Terms, decode, millis, text};
+use super::coordinator::{Coordinator, CoordinatorKey};
+use super::net::{Api, Pool, RequestOptions, decode, millis, text};
 use crate::{Joined, LogError, Member, MemberConfig, MemberId, Membership, Recovery, Result};
 
 const PROTOCOL_TYPE: &str = "consumer";
 const PROTOCOL_NAME: &str = "anabranch";
 const ENVELOPE_VERSION: i16 = 0;
 /// A member hears of a rebalance only by a heartbeat, so this is most of the time that one takes.
-const BEAT_INTERVAL: Duration = Duration::from_millis(100);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the leader may take between joining and syncing, if the session is no longer. It makes topics there.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(120);
 const NOT_ON_REDPANDA: &str =
     "topologies cannot run on Redpanda, which takes no heartbeat or commit while a group rebalances; use Apache Kafka";
-/// Before a static member takes its id back. If another process does have it, one of this one's other members hears so
-/// meanwhile, and this process stops without fencing that one.
-const RETAKE_PAUSE: Duration = Duration::from_secs(1);
+/// How long a fenced static member waits before it joins again. If another process really has the instance id, another
+/// member of this process learns that meanwhile, and this process stops without fencing the other.
+const REJOIN_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct KafkaMember {
     config: MemberConfig,
@@ -44,48 +44,52 @@ pub struct KafkaMember {
     id: Option<MemberId>,
     /// The generation that the last join gave, under this id.
     generation: Option<i32>,
-    claim: Claim,
-    /// It leads a round, and has yet to send the assignments.
+    fencing: FencingHistory,
+    /// This member is the leader of a rebalance, and has yet to send the assignments.
     is_assigning: bool,
     /// A join or a sync was dropped, and the broker serves nothing else on that connection until the round ends.
     blocked: bool,
-    /// These two are kept here, so that a caller that keeps dropping `heartbeat` sends no more and misses no answer.
-    next_beat: Instant,
-    beat: Option<BoxFuture<'static, (Coordinator, Result<HeartbeatResponse>)>>,
+    /// The next heartbeat's time and the heartbeat in flight are kept across calls, so that dropping and restarting
+    /// `heartbeat` sends no extra requests and misses no answer.
+    next_heartbeat: Instant,
+    pending_heartbeat: Option<BoxFuture<'static, (Coordinator, Result<HeartbeatResponse>)>>,
 }
 
-/// How sure a static member can be that only another process would get its id fenced.
+/// What a static member needs to decide whether a `FENCED_INSTANCE_ID` error really means another process.
 ///
-/// A coordinator that restarts during a rebalance knows only the id before this one. And a join with no id that was
-/// given up may be served after the one that followed it, and so take the member's place.
+/// A member can get that error with no rival in two ways. A coordinator that restarts during a rebalance knows only the
+/// member's previous id. And a join without a member id that got no reply may be served after its own retry, and so
+/// replace the member.
 #[derive(Default)]
-struct Claim {
-    /// Of the first sync under the present id, by which the coordinator has stored it.
+struct FencingHistory {
+    /// The time of the first sync under the current member id. By then, the coordinator has stored that id.
     synced_at: Option<Instant>,
+    /// A join without a member id got no reply, and may still be served.
     has_stray_join: bool,
-    /// When it was fenced and let that pass, unless it has synced since.
-    excused_at: Option<Instant>,
+    /// When the member was fenced and allowed to join again, unless it has synced since.
+    rejoin_allowed_at: Option<Instant>,
 }
 
-impl Claim {
-    /// Whether to take this fencing for the member's own doing, and to join again.
-    fn excuse(&mut self, session_timeout: Duration) -> bool {
-        let is_excused = match self.synced_at {
-            None => self.excused_at.is_none(),
+impl FencingHistory {
+    /// Whether the member may have caused this fencing itself, and so should join again. A second fencing with no sync
+    /// in between is never put down to that.
+    fn allow_rejoin(&mut self, session_timeout: Duration) -> bool {
+        let is_allowed = match self.synced_at {
+            None => self.rejoin_allowed_at.is_none(),
             Some(at) => self.has_stray_join && at.elapsed() < session_timeout,
         };
-        if is_excused {
-            *self = Self { excused_at: Some(Instant::now()), ..Self::default() };
+        if is_allowed {
+            *self = Self { rejoin_allowed_at: Some(Instant::now()), ..Self::default() };
         }
-        is_excused
+        is_allowed
     }
 }
 
 impl KafkaMember {
     pub fn new(cluster: &Arc<Cluster>, config: MemberConfig) -> Self {
         let pool = Arc::new(Pool::new(&cluster.dialer).with_client_id(&config.client_id));
-        let coordinator = Coordinator::new(cluster, &pool, Key::Group(config.group.clone()));
-        let (claim, next_beat) = (Claim::default(), Instant::now());
+        let coordinator = Coordinator::new(cluster, &pool, CoordinatorKey::Group(config.group.clone()));
+        let (fencing, next_heartbeat) = (FencingHistory::default(), Instant::now());
         Self {
             config,
             cluster: cluster.clone(),
@@ -94,10 +98,10 @@ impl KafkaMember {
             coordinator,
             id: None,
             generation: None,
-            claim,
+            fencing,
             blocked: false,
-            next_beat,
-            beat: None,
+            next_heartbeat,
+            pending_heartbeat: None,
         }
     }
 
@@ -117,26 +121,27 @@ impl KafkaMember {
         }
     }
 
-    /// Sends a request that the broker may hold. Sending it again is harmless, so one that is held for longer than a
-    /// session is taken for lost.
+    /// Sends a request that the broker may hold. Sending it again is harmless, so a request that is held for longer
+    /// than a session counts as lost.
     async fn call<R: Api>(&mut self, request: &R, code: fn(&R::Response) -> i16) -> Result<R::Response> {
-        self.beat = None;
+        self.pending_heartbeat = None;
         self.unblock();
         self.blocked = true;
-        let terms = Terms { wait: self.config.session_timeout, ..Terms::default() };
-        let response = self.coordinator.call(terms, request, |response| (code(response), None)).await;
+        let options = RequestOptions { wait: self.config.session_timeout, ..RequestOptions::default() };
+        let response = self.coordinator.call(options, request, |response| (code(response), None)).await;
         self.blocked = false;
         response
     }
 
-    fn judge(&mut self, action: &str, code: i16) -> Result<()> {
-        let Err(mut error) = self.coordinator.judge(action, (code, None)) else { return Ok(()) };
-        if error.recovery == Recovery::Replaced && self.claim.excuse(self.config.session_timeout) {
+    /// Turns an error code into an error, and forgets the member id if the member was fenced.
+    fn check_status(&mut self, action: &str, code: i16) -> Result<()> {
+        let Err(mut error) = self.coordinator.check_status(action, (code, None)) else { return Ok(()) };
+        if error.recovery == Recovery::Replaced && self.fencing.allow_rejoin(self.config.session_timeout) {
             let message = format!("{} knows this instance under another member id", self.coordinator.key);
             error = LogError::new(Recovery::Fenced, message);
         }
         if error.recovery == Recovery::Fenced {
-            (self.id, self.generation, self.claim.synced_at) = (None, None, None);
+            (self.id, self.generation, self.fencing.synced_at) = (None, None, None);
         }
         Err(error)
     }
@@ -145,8 +150,8 @@ impl KafkaMember {
 #[async_trait]
 impl Member for KafkaMember {
     async fn join(&mut self, subscription: Bytes) -> Result<Joined> {
-        if let Some(at) = self.claim.excused_at {
-            sleep_until(at + RETAKE_PAUSE).await;
+        if let Some(at) = self.fencing.rejoin_allowed_at {
+            sleep_until(at + REJOIN_PAUSE).await;
         }
         let protocol = JoinGroupRequestProtocol::default().with_name(text(PROTOCOL_NAME));
         let mut request = JoinGroupRequest::default()
@@ -156,11 +161,12 @@ impl Member for KafkaMember {
             .with_rebalance_timeout_ms(millis(self.config.session_timeout.max(REBALANCE_TIMEOUT)))
             .with_protocol_type(text(PROTOCOL_TYPE))
             .with_protocols(vec![protocol.with_metadata(envelope(&subscription))]);
+        // The coordinator may answer a first join with only a member id, and expect the join again with that id.
         let response = loop {
             request.member_id = text(self.id.as_ref().map_or("", |id| &id.0));
             let unanswered = self.coordinator.unanswered;
             let response = self.call(&request, |response| response.error_code).await;
-            self.claim.has_stray_join |= self.id.is_none() && self.coordinator.unanswered > unanswered;
+            self.fencing.has_stray_join |= self.id.is_none() && self.coordinator.unanswered > unanswered;
             let response = response?;
             match ResponseError::try_from_code(response.error_code) {
                 Some(ResponseError::MemberIdRequired) if self.id.is_none() => {
@@ -169,10 +175,11 @@ impl Member for KafkaMember {
                 _ => break response,
             }
         };
-        self.judge("join", response.error_code)?;
+        self.check_status("join", response.error_code)?;
         let member = self.id.insert(MemberId(response.member_id.to_string())).clone();
         self.generation = Some(response.generation_id);
-        // One that takes a static leader's place finds the work done. Before version 9 it is named no leader at all.
+        // A member that replaces a static leader has nothing to assign. Before version 9 of the request, such a member
+        // is not told that it leads.
         let subscriptions = (response.leader == response.member_id && !response.skip_assignment).then(|| {
             let members = response.members.into_iter();
             let mut all: Vec<_> = members.map(|m| (MemberId(m.member_id.to_string()), user_data(m.metadata))).collect();
@@ -199,9 +206,9 @@ impl Member for KafkaMember {
             .with_protocol_name(Some(text(PROTOCOL_NAME)))
             .with_assignments(assignments.into_iter().map(assignment).collect());
         let response = self.call(&request, |response| response.error_code).await?;
-        self.judge("get an assignment from", response.error_code)?;
-        self.claim.synced_at.get_or_insert_with(Instant::now);
-        self.claim.excused_at = None;
+        self.check_status("get an assignment from", response.error_code)?;
+        self.fencing.synced_at.get_or_insert_with(Instant::now);
+        self.fencing.rejoin_allowed_at = None;
         Ok(user_data(response.assignment))
     }
 
@@ -213,22 +220,23 @@ impl Member for KafkaMember {
             .with_member_id(text(&id.0))
             .with_group_instance_id(self.instance_id());
         // A lost reply must leave time for another heartbeat.
-        let terms = Terms { limit: Some(self.config.session_timeout / 3), ..Terms::default() };
-        let is_redpanda = self.cluster.directory.is_redpanda();
+        let options = RequestOptions { limit: Some(self.config.session_timeout / 3), ..RequestOptions::default() };
+        let is_redpanda = self.cluster.metadata_client.is_redpanda();
         self.unblock();
         loop {
-            sleep_until(self.next_beat).await;
-            let beat = self.beat.get_or_insert_with(|| {
+            sleep_until(self.next_heartbeat).await;
+            let pending_heartbeat = self.pending_heartbeat.get_or_insert_with(|| {
                 let (mut coordinator, request) = (self.coordinator.clone(), request.clone());
                 Box::pin(async move {
-                    let response = coordinator.call(terms, &request, |response| (response.error_code, None)).await;
+                    let response = coordinator.call(options, &request, |response| (response.error_code, None)).await;
                     (coordinator, response)
                 })
             });
-            let (coordinator, response) = beat.await;
-            (self.coordinator, self.beat, self.next_beat) = (coordinator, None, Instant::now() + BEAT_INTERVAL);
-            match self.judge("stay in", response?.error_code) {
-                // Redpanda says so until the leader has synced, so the same would happen in every round.
+            let (coordinator, response) = pending_heartbeat.await;
+            (self.coordinator, self.pending_heartbeat, self.next_heartbeat) =
+                (coordinator, None, Instant::now() + HEARTBEAT_INTERVAL);
+            match self.check_status("stay in", response?.error_code) {
+                // Redpanda reports a rebalance until the leader has synced, so every round would be interrupted.
                 Err(error) if error.recovery == Recovery::Rejoin && self.is_assigning && is_redpanda => {
                     return Err(refused(format!("cannot lead {}: {NOT_ON_REDPANDA}", self.coordinator.key)));
                 }
@@ -244,15 +252,16 @@ impl Member for KafkaMember {
             .with_group_id(text(&self.config.group))
             .with_members(vec![MemberIdentity::default().with_member_id(text(&id.0))]);
         let response = self.call(&request, |response| response.error_code).await?;
-        match self.judge("leave", response.error_code) {
+        match self.check_status("leave", response.error_code) {
             Err(error) if error.recovery != Recovery::Fenced => return Err(error),
-            _ => (self.id, self.generation, self.claim) = (None, None, Claim::default()),
+            _ => (self.id, self.generation, self.fencing) = (None, None, FencingHistory::default()),
         }
         Ok(())
     }
 }
 
-/// A consumer's subscription to no topic, or its assignment of no partition. In version 0 they are the same bytes.
+/// Wraps `user_data` as a consumer's subscription to no topic, or its assignment of no partition. In version 0 those
+/// are the same bytes.
 fn envelope(user_data: &[u8]) -> Bytes {
     let mut bytes = BytesMut::new();
     bytes.put_i16(ENVELOPE_VERSION);
@@ -262,7 +271,8 @@ fn envelope(user_data: &[u8]) -> Bytes {
     bytes.freeze()
 }
 
-/// Empty for a member that the leader left out. Later versions only add fields at the end.
+/// Unwraps an [`envelope`], of any version: later ones only add fields at the end. The result is empty for a member
+/// that the leader left out.
 fn user_data(mut envelope: Bytes) -> Bytes {
     let opened = envelope.try_get_i16().ok().and_then(|_| decode::<ConsumerProtocolSubscription>(envelope, 0));
     opened.and_then(|opened| opened.user_data).unwrap_or_default()

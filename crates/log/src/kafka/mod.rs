@@ -1,24 +1,26 @@
-//! The log on Apache Kafka, through a thin client of its own.
+//! The log on Apache Kafka, through a thin client of our own.
 //!
-//! A transaction commits only after every record is acknowledged and the group has then passed the fence. No request
-//! of one transaction can take effect in the next. A read gives only committed records, as slices of the broker's
-//! reply. Nothing is buffered here: while the brokers are away, calls give [`Recovery::Retry`](super::Recovery) after
-//! `default.api.timeout.ms`, and memory does not grow. No message holds a secret.
+//! A transaction commits only after every record is acknowledged and the group coordinator has then accepted the
+//! writer's membership. No request of one transaction can take effect in the next. A read returns only committed
+//! records, as slices of the broker's reply.
+//!
+//! Nothing is buffered here, so memory does not grow while the brokers are unreachable: calls return
+//! [`Recovery::Retry`](super::Recovery) after `default.api.timeout.ms`. No error message holds a secret.
 
 mod cluster;
 mod codes;
 mod config;
 mod coordinator;
 mod fetch;
+mod inferred_rules;
 mod leaders;
 mod member;
 mod naming;
 mod net;
 mod offsets;
-mod patience;
 mod policy;
 mod produce;
-mod refusals;
+mod retry_budget;
 mod route;
 #[cfg(test)]
 mod tests;
@@ -50,7 +52,7 @@ pub struct Kafka {
     /// For making and deleting topics, which can hold a connection for seconds.
     admin: Pool,
     /// For trimming and mirroring, which wait for replicas.
-    upkeep: Arc<Pool>,
+    maintenance: Arc<Pool>,
 }
 
 impl Kafka {
@@ -59,8 +61,8 @@ impl Kafka {
         let settings = Settings::of(config.clone()).map_err(codes::refused)?;
         settings.warnings.iter().for_each(|warning| tracing::warn!(target: "anabranch::log::kafka", "{warning}"));
         let cluster = Arc::new(Cluster::connect(settings).await?);
-        let (admin, upkeep) = (Pool::new(&cluster.dialer), Arc::new(Pool::new(&cluster.dialer)));
-        Ok(Arc::new(Self { fetcher: Fetcher::new(&cluster), cluster, admin, upkeep }))
+        let (admin, maintenance) = (Pool::new(&cluster.dialer), Arc::new(Pool::new(&cluster.dialer)));
+        Ok(Arc::new(Self { fetcher: Fetcher::new(&cluster), cluster, admin, maintenance }))
     }
 }
 

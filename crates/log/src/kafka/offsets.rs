@@ -10,10 +10,10 @@ use kafka_protocol::messages::{DeleteRecordsRequest, ListOffsetsRequest, OffsetC
 
 use super::Kafka;
 use super::codes::refused;
-use super::coordinator::{Coordinator, Key, first_error};
-use super::leaders::{Answer, Answers, Asked, Errand};
+use super::coordinator::{Coordinator, CoordinatorKey, first_error};
+use super::leaders::{LeaderRequest, PartitionResponse, PartitionResponses, RequestedPartition};
 use super::naming::{by_topic, partition_named};
-use super::net::{Connection, Terms, millis, text};
+use super::net::{Connection, RequestOptions, millis, text};
 use crate::{Fetch, Position, Result};
 use anabranch_types::{Millis, Offset, Partition};
 
@@ -31,7 +31,8 @@ pub async fn find(kafka: &Kafka, partitions: &[Partition], at: Position) -> Resu
     let found = match at {
         Position::Earliest => list(kafka, &distinct, EARLIEST, UNCOMMITTED).await?,
         Position::End | Position::Latest => {
-            kafka.cluster.patience().keep_trying(|| kafka.cluster.cross_check(&distinct)).await?;
+            // A deposed leader would report an end that lacks the latest commits.
+            kafka.cluster.retry_budget().keep_trying(|| kafka.cluster.cross_check(&distinct)).await?;
             list(kafka, &distinct, LATEST, if at == Position::End { UNCOMMITTED } else { COMMITTED }).await?
         }
         Position::Time(time) => find_time(kafka, &distinct, time).await?,
@@ -55,8 +56,8 @@ async fn find_time(kafka: &Kafka, partitions: &[&Partition], time: Millis) -> Re
     Ok(found)
 }
 
-/// The broker's answer may be an aborted record, or a marker, which bears the time of its commit. So it is only where
-/// the search begins.
+/// Finds the first committed record at or after `time`. The broker's `hint` may be an aborted record, or a transaction
+/// marker, which carries the time of its commit. So the hint is only where the search begins.
 async fn scan(kafka: &Kafka, partition: &Partition, hint: Offset, end: Offset, time: Millis) -> Result<Offset> {
     let mut from = if hint.0 < 0 { end } else { hint };
     while from < end {
@@ -77,22 +78,23 @@ async fn scan(kafka: &Kafka, partition: &Partition, hint: Offset, end: Offset, t
 }
 
 async fn list(kafka: &Kafka, partitions: &[&Partition], timestamp: i64, isolation: i8) -> Result<Vec<Result<Offset>>> {
-    let ask = |connection: Connection, asked: Vec<Asked>| {
-        let wanted = by_topic(asked.into_iter().map(|Asked { place, leader_epoch }| {
+    let ask = |connection: Connection, asked: Vec<RequestedPartition>| {
+        let wanted = by_topic(asked.into_iter().map(|RequestedPartition { position, leader_epoch }| {
             let wanted = ListOffsetsPartition::default()
-                .with_partition_index(partitions[place].index as i32)
+                .with_partition_index(partitions[position].index as i32)
                 .with_current_leader_epoch(leader_epoch)
                 .with_timestamp(timestamp);
-            (partitions[place].topic.as_str(), wanted)
+            (partitions[position].topic.as_str(), wanted)
         }));
         let topic = |(name, wanted)| ListOffsetsTopic::default().with_name(text(name)).with_partitions(wanted);
         let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_isolation_level(isolation);
         let reply = connection.send(&request.with_topics(wanted.into_iter().map(topic).collect()));
         async move {
-            let mut answers = Answers::default();
+            let mut answers = PartitionResponses::default();
             for topic in reply.await?.topics {
                 answers.extend(topic.partitions.iter().map(|found| {
-                    let answer = Answer { code: found.error_code, detail: None, value: Offset(found.offset) };
+                    let answer =
+                        PartitionResponse { code: found.error_code, detail: None, value: Offset(found.offset) };
                     (partition_named(&topic.name, found.partition_index), answer)
                 }));
             }
@@ -100,8 +102,10 @@ async fn list(kafka: &Kafka, partitions: &[&Partition], timestamp: i64, isolatio
         }
     };
     let cluster = &*kafka.cluster;
-    let (pool, patience) = (&cluster.directory.pool, cluster.patience());
-    Errand { cluster, pool, patience, action: "find an offset in", partitions: partitions.to_vec() }.run(ask).await
+    let (pool, retry_budget) = (&cluster.metadata_client.pool, cluster.retry_budget());
+    LeaderRequest { cluster, pool, retry_budget, action: "find an offset in", partitions: partitions.to_vec() }
+        .run(ask)
+        .await
 }
 
 pub async fn trim(kafka: &Kafka, before: &[(Partition, Offset)]) -> Result<()> {
@@ -113,19 +117,20 @@ pub async fn trim(kafka: &Kafka, before: &[(Partition, Offset)]) -> Result<()> {
     }
     let (partitions, offsets): (Vec<_>, Vec<_>) = furthest.into_iter().unzip();
     let wait = kafka.cluster.settings.request_timeout;
-    let ask = |connection: Connection, asked: Vec<Asked>| {
-        let wanted = by_topic(asked.into_iter().map(|Asked { place, .. }| {
-            let wanted = DeleteRecordsPartition::default().with_partition_index(partitions[place].index as i32);
-            (partitions[place].topic.as_str(), wanted.with_offset(offsets[place]))
+    let ask = |connection: Connection, asked: Vec<RequestedPartition>| {
+        let wanted = by_topic(asked.into_iter().map(|RequestedPartition { position, .. }| {
+            let wanted = DeleteRecordsPartition::default().with_partition_index(partitions[position].index as i32);
+            (partitions[position].topic.as_str(), wanted.with_offset(offsets[position]))
         }));
         let topic = |(name, wanted)| DeleteRecordsTopic::default().with_name(text(name)).with_partitions(wanted);
         let request = DeleteRecordsRequest::default().with_topics(wanted.into_iter().map(topic).collect());
-        let reply = connection.send_on(Terms { wait, ..Terms::default() }, &request.with_timeout_ms(millis(wait)));
+        let reply = connection
+            .send_with(RequestOptions { wait, ..RequestOptions::default() }, &request.with_timeout_ms(millis(wait)));
         async move {
-            let mut answers = Answers::default();
+            let mut answers = PartitionResponses::default();
             for topic in reply.await?.topics {
                 answers.extend(topic.partitions.iter().map(|trimmed| {
-                    let answer = Answer { code: trimmed.error_code, detail: None, value: () };
+                    let answer = PartitionResponse { code: trimmed.error_code, detail: None, value: () };
                     (partition_named(&topic.name, trimmed.partition_index), answer)
                 }));
             }
@@ -133,9 +138,9 @@ pub async fn trim(kafka: &Kafka, before: &[(Partition, Offset)]) -> Result<()> {
         }
     };
     let cluster = &*kafka.cluster;
-    let (pool, patience) = (&*kafka.upkeep, cluster.patience());
-    let errand = Errand { cluster, pool, patience, action: "trim", partitions: partitions.clone() };
-    errand.run(ask).await?.into_iter().collect()
+    let (pool, retry_budget) = (&*kafka.maintenance, cluster.retry_budget());
+    let leader_request = LeaderRequest { cluster, pool, retry_budget, action: "trim", partitions: partitions.clone() };
+    leader_request.run(ask).await?.into_iter().collect()
 }
 
 pub async fn mirror(kafka: &Kafka, group: &str, offsets: &[(Partition, Offset)]) -> Result<()> {
@@ -149,11 +154,11 @@ pub async fn mirror(kafka: &Kafka, group: &str, offsets: &[(Partition, Offset)])
     let topic = |(name, offsets)| OffsetCommitRequestTopic::default().with_name(text(name)).with_partitions(offsets);
     let request =
         OffsetCommitRequest::default().with_group_id(text(group)).with_topics(offsets.into_iter().map(topic).collect());
-    let verdict = |response: &OffsetCommitResponse| {
+    let status = |response: &OffsetCommitResponse| {
         first_error(response.topics.iter().flat_map(|topic| {
             topic.partitions.iter().map(|answer| (topic.name.as_str(), answer.partition_index, answer.error_code))
         }))
     };
-    let mut coordinator = Coordinator::new(&kafka.cluster, &kafka.upkeep, Key::Group(group.to_owned()));
-    coordinator.require("publish offsets to", Terms::default(), &request, verdict).await.map(drop)
+    let mut coordinator = Coordinator::new(&kafka.cluster, &kafka.maintenance, CoordinatorKey::Group(group.to_owned()));
+    coordinator.require("publish offsets to", RequestOptions::default(), &request, status).await.map(drop)
 }

@@ -1,4 +1,4 @@
-//! The settings that each kind of topic is made with, and those that it cannot do with.
+//! The settings that each kind of topic is created with, and the check that an existing topic's settings are safe.
 
 use std::collections::HashMap;
 
@@ -100,7 +100,7 @@ impl TopicSettings {
     }
 
     /// Why an internal topic of this kind could lose records or their times, if it could.
-    pub fn misfit(&self, kind: TopicKind) -> Option<String> {
+    pub fn incompatibility(&self, kind: TopicKind) -> Option<String> {
         let compacted = kind != TopicKind::Repartition;
         let limited = |name| self.cleans_by("delete") && self.number(name).is_some_and(|limit| limit >= 0);
         let shorter = |(life, needed): (i64, i64)| life < needed;
@@ -161,11 +161,11 @@ impl TopicSettings {
     }
 }
 
-/// The topics that delete records by age, each with whether it has been warned about.
+/// The topics that delete records by age, each with its retention and whether a warning has been logged for it.
 #[derive(Default)]
-pub struct Retentions(Mutex<HashMap<Topic, (Millis, bool)>>);
+pub struct RetentionWarnings(Mutex<HashMap<Topic, (Millis, bool)>>);
 
-impl Retentions {
+impl RetentionWarnings {
     pub fn learn(&self, topic: &Topic, settings: &TopicSettings) {
         // Kafka counts from a record's own timestamp, unless it replaces that.
         match settings.retention().millis().filter(|_| !settings.stamps_on_append()) {
@@ -200,26 +200,32 @@ impl Retentions {
 mod tests {
     use super::*;
 
-    fn misfit(made_as: TopicKind, changes: &[(&str, &str)], used_as: TopicKind) -> Option<String> {
+    fn incompatibility(made_as: TopicKind, changes: &[(&str, &str)], used_as: TopicKind) -> Option<String> {
         let defaults = [(CLEANUP, "delete"), (RETENTION_MS, "604800000"), (RETENTION_BYTES, "-1")];
         let made = required(made_as, None);
         let made = made.iter().map(|(name, value)| (*name, value.as_str()));
         let all = defaults.into_iter().chain(made).chain(changes.iter().copied());
-        TopicSettings(all.map(|(name, value)| (name.to_string(), value.to_string())).collect()).misfit(used_as)
+        TopicSettings(all.map(|(name, value)| (name.to_string(), value.to_string())).collect()).incompatibility(used_as)
     }
 
     #[test]
     fn an_internal_topic_fits_its_own_kind_until_a_setting_could_lose_records() {
         use TopicKind::{Changelog, Control, Events, Repartition};
         for kind in [Changelog, Control, Repartition] {
-            assert_eq!(misfit(kind, &[], kind), None);
-            assert!(misfit(Events, &[], kind).is_some());
-            assert!(misfit(kind, &[(TIMESTAMP_TYPE, "LogAppendTime")], kind).unwrap().contains("CreateTime"));
+            assert_eq!(incompatibility(kind, &[], kind), None);
+            assert!(incompatibility(Events, &[], kind).is_some());
+            assert!(incompatibility(kind, &[(TIMESTAMP_TYPE, "LogAppendTime")], kind).unwrap().contains("CreateTime"));
         }
-        assert!(misfit(Changelog, &[], Repartition).unwrap().contains("cleanup.policy=delete"));
-        assert!(misfit(Repartition, &[(RETENTION_BYTES, "1000")], Repartition).unwrap().contains("retention.bytes=-1"));
-        assert!(misfit(Changelog, &[(CLEANUP, "compact,delete")], Changelog).unwrap().contains("retention.ms=-1"));
-        assert!(misfit(Changelog, &[(TOMBSTONE_MS, "1000")], Changelog).unwrap().contains(TOMBSTONE_LIFE));
+        assert!(incompatibility(Changelog, &[], Repartition).unwrap().contains("cleanup.policy=delete"));
+        assert!(
+            incompatibility(Repartition, &[(RETENTION_BYTES, "1000")], Repartition)
+                .unwrap()
+                .contains("retention.bytes=-1")
+        );
+        assert!(
+            incompatibility(Changelog, &[(CLEANUP, "compact,delete")], Changelog).unwrap().contains("retention.ms=-1")
+        );
+        assert!(incompatibility(Changelog, &[(TOMBSTONE_MS, "1000")], Changelog).unwrap().contains(TOMBSTONE_LIFE));
         assert_eq!(TOMBSTONE_LIFE.parse(), Ok(crate::TOMBSTONE_RETENTION));
     }
 }

@@ -1,7 +1,7 @@
-//! Sends batches to their leaders, once each and in order, however many replies are lost.
+//! The idempotent producer: writes batches once each and in order, however many replies are lost.
 //!
-//! A partition has one batch in flight at a time, and a batch is sent again with the same sequence number, by which
-//! its leader knows it.
+//! A partition has one batch in flight at a time. A batch is retried with the same sequence number, by which the
+//! partition's leader recognises a duplicate.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,21 +14,22 @@ use tokio::time::{Instant, sleep_until};
 
 use super::cluster::Cluster;
 use super::codes::retry;
-use super::leaders::{Answer, Answers, Asked, Errand};
+use super::leaders::{LeaderRequest, PartitionResponse, PartitionResponses, RequestedPartition};
 use super::naming::{by_topic, partition_named};
-use super::net::{Connection, Frame, Pool, Terms, millis};
-use super::patience::Patience;
+use super::net::{Connection, Frame, Pool, RequestOptions, millis};
+use super::retry_budget::RetryBudget;
 use super::transaction::Producer;
 use crate::Result;
 use anabranch_types::batch::{Batch, HEADER_BYTES, Stamp};
 use anabranch_types::{Offset, Partition};
 
-/// Far below the largest request that a broker takes, and enough to hide a round trip.
-const WAVE_BYTES: usize = 16 << 20;
+/// Bounds one round of requests: far below the largest request that a broker takes, and enough to hide a round trip.
+const MAX_ROUND_BYTES: usize = 16 << 20;
 const ALL_REPLICAS: i16 = -1;
-/// A quota that has held nothing back for this long is no longer in the way.
-const QUOTA_CALM: Duration = Duration::from_secs(60);
+/// A writer that has not been throttled for this long no longer counts as being under a quota.
+const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
 
+/// Sends the produce requests of one writer.
 pub struct Sender {
     cluster: Arc<Cluster>,
     pool: Pool,
@@ -41,7 +42,8 @@ pub struct Sender {
     throttled_until: Mutex<Option<Instant>>,
 }
 
-struct Stamped<'a> {
+/// A batch whose header has the producer's id, epoch and sequence number.
+struct SequencedBatch<'a> {
     partition: &'a Partition,
     records: usize,
     header: [u8; HEADER_BYTES],
@@ -67,7 +69,7 @@ impl Sender {
     }
 
     pub fn was_throttled_lately(&self) -> bool {
-        self.throttled_until.lock().is_some_and(|until| until.elapsed() < QUOTA_CALM)
+        self.throttled_until.lock().is_some_and(|until| until.elapsed() < THROTTLE_MEMORY)
     }
 
     pub async fn await_quota(&self) {
@@ -77,15 +79,16 @@ impl Sender {
         }
     }
 
-    /// Gives the offset after each batch, a partition's in order. It gives up if a quota would hold a batch back past
-    /// `deadline`. After an error, the producer needs a new epoch.
+    /// Writes `batches`, and returns the offset after each; those of one partition are in order. It gives up if a quota
+    /// would hold a batch back past `deadline`. After an error, the producer needs a new epoch.
     pub async fn send<'a>(
         &mut self,
         producer: Producer,
-        terms: Terms,
+        options: RequestOptions,
         mut batches: Vec<&'a (Partition, Batch)>,
         deadline: Option<Instant>,
     ) -> Result<Vec<(&'a Partition, Offset)>> {
+        // Sequence numbers start from 0 in each producer epoch.
         if self.sequences.0 != Some(producer) {
             self.sequences.0 = Some(producer);
             self.sequences.1.clear();
@@ -96,24 +99,24 @@ impl Sender {
                 return Err(retry("a quota would hold the transaction back until it timed out"));
             }
             self.await_quota().await;
-            let (wave, this) = (self.next_wave(producer, &mut batches), &*self);
-            let ask = |connection: Connection, asked: Vec<Asked>| {
-                let reply = connection.send_encoded::<ProduceRequest>(terms, |frame, _| {
-                    self.encode(frame, asked.iter().map(|asked| &wave[asked.place]));
+            let (round, this) = (self.next_round(producer, &mut batches), &*self);
+            let ask = |connection: Connection, asked: Vec<RequestedPartition>| {
+                let reply = connection.send_encoded::<ProduceRequest>(options, |frame, _| {
+                    self.encode(frame, asked.iter().map(|asked| &round[asked.position]));
                     Ok(())
                 });
                 async move { reply.await.inspect(|response| this.note_throttling(response)).map(base_offsets) }
             };
-            let errand = Errand {
+            let leader_request = LeaderRequest {
                 cluster: &self.cluster,
                 pool: &self.pool,
-                patience: Patience::new(self.budget),
+                retry_budget: RetryBudget::new(self.budget),
                 action: "write to",
-                partitions: wave.iter().map(|batch| batch.partition).collect(),
+                partitions: round.iter().map(|batch| batch.partition).collect(),
             };
-            let bases = errand.run(ask).await?;
-            for (batch, base) in wave.iter().zip(bases) {
-                let base = base.inspect_err(|error| self.cluster.refusals.note(error))?;
+            let bases = leader_request.run(ask).await?;
+            for (batch, base) in round.iter().zip(bases) {
+                let base = base.inspect_err(|error| self.cluster.inferred_rules.note(error))?;
                 ends.push((batch.partition, Offset(base.saturating_add(batch.records as i64))));
             }
         }
@@ -130,11 +133,15 @@ impl Sender {
         *until = Some(Instant::now() + Duration::from_millis(millis)).max(*until);
     }
 
-    /// Takes the first batch of each partition out of `batches`.
-    fn next_wave<'a>(&mut self, producer: Producer, batches: &mut Vec<&'a (Partition, Batch)>) -> Vec<Stamped<'a>> {
+    /// Takes the first batch of each partition out of `batches`, and gives each its sequence number.
+    fn next_round<'a>(
+        &mut self,
+        producer: Producer,
+        batches: &mut Vec<&'a (Partition, Batch)>,
+    ) -> Vec<SequencedBatch<'a>> {
         let (mut seen, mut bytes) = (HashSet::default(), 0);
         let first = batches.extract_if(.., |&mut (partition, batch)| {
-            let goes = bytes < WAVE_BYTES && seen.insert(partition);
+            let goes = bytes < MAX_ROUND_BYTES && seen.insert(partition);
             bytes += if goes { batch.len_bytes() } else { 0 };
             goes
         });
@@ -147,13 +154,13 @@ impl Sender {
                 transactional: true,
             });
             *sequence = sequence.wrapping_add(batch.record_count() as i32) & i32::MAX;
-            Stamped { partition, records: batch.record_count(), header, body }
+            SequencedBatch { partition, records: batch.record_count(), header, body }
         };
         first.map(stamp).collect()
     }
 
     /// Versions 7 to 12 of the request have the same fields. It is written by hand so that the records are not copied.
-    fn encode<'a>(&self, frame: &mut Frame, batches: impl Iterator<Item = &'a Stamped<'a>>) {
+    fn encode<'a>(&self, frame: &mut Frame, batches: impl Iterator<Item = &'a SequencedBatch<'a>>) {
         let topics = by_topic(batches.map(|batch| (&batch.partition.topic, batch)));
         frame.put_text(&self.transactional_id);
         frame.tail.put_i16(ALL_REPLICAS);
@@ -176,14 +183,14 @@ impl Sender {
     }
 }
 
-fn base_offsets(response: ProduceResponse) -> Answers<i64> {
-    let mut answers = Answers::default();
+fn base_offsets(response: ProduceResponse) -> PartitionResponses<i64> {
+    let mut answers = PartitionResponses::default();
     for topic in response.responses {
         for answer in topic.partition_responses {
             let about_a_record = answer.record_errors.into_iter().find_map(|error| error.batch_index_error_message);
             let detail = about_a_record.or(answer.error_message);
             let partition = partition_named(&topic.name, answer.index);
-            answers.insert(partition, Answer { code: answer.error_code, detail, value: answer.base_offset });
+            answers.insert(partition, PartitionResponse { code: answer.error_code, detail, value: answer.base_offset });
         }
     }
     answers

@@ -51,7 +51,7 @@ impl Route {
         Ok(Arc::new(Self { id: TopicId(answer.topic_id.into_bytes()), leaders }))
     }
 
-    /// Whether `answer` has a later leader for any partition.
+    /// Whether `answer` has a higher leader epoch for any partition.
     pub fn is_behind(&self, answer: &MetadataResponseTopic) -> bool {
         answer.partitions.iter().any(|partition| {
             let leader = self.leaders.get(partition.partition_index as usize).and_then(Option::as_ref);

@@ -16,7 +16,7 @@ use kafka_protocol::messages::{
 
 use super::Kafka;
 use super::codes::{check, refused, retry, unanswered};
-use super::net::{Api, Terms, millis, text};
+use super::net::{Api, RequestOptions, millis, text};
 use super::policy::{self, TopicSettings};
 use super::route::Route;
 use crate::{Fetch, LogError, Recovery, Result, TopicKind, TopicSpec};
@@ -28,7 +28,7 @@ const RECORDS_PER_TOPIC: u64 = 8;
 const DELETIONS_PER_REQUEST: usize = 500;
 const TOPIC_RESOURCE: i8 = 2;
 
-/// A topic that exists. Its settings may be closed to this client.
+/// A topic that exists. This client may lack the permission to read its settings.
 #[derive(Clone)]
 struct Description {
     route: Arc<Route>,
@@ -39,7 +39,7 @@ struct Description {
 type Descriptions = BTreeMap<Topic, Result<Description>>;
 
 pub async fn list(kafka: &Kafka) -> Result<Vec<Topic>> {
-    let all = kafka.cluster.patience().keep_trying(|| kafka.cluster.directory.metadata(None)).await?.topics;
+    let all = kafka.cluster.retry_budget().keep_trying(|| kafka.cluster.metadata_client.metadata(None)).await?.topics;
     let names = all.into_iter().filter(|topic| !topic.is_internal).filter_map(|topic| topic.name);
     Ok(names.map(|name| Topic::new(name.as_str())).collect::<BTreeSet<_>>().into_iter().collect())
 }
@@ -55,6 +55,7 @@ pub async fn ensure(kafka: &Kafka, specs: &[TopicSpec]) -> Result<Vec<Result<Top
     for spec in specs.iter().filter(|spec| fails_with(&found[&spec.topic], Recovery::MissingTopic)) {
         missing.entry(&spec.topic).or_insert(spec);
     }
+    // Create the missing topics, in requests that stay under the controller's limit.
     let mut made = BTreeSet::new();
     let mut rest = &Vec::from_iter(missing.into_values())[..];
     while !rest.is_empty() {
@@ -72,6 +73,7 @@ pub async fn ensure(kafka: &Kafka, specs: &[TopicSpec]) -> Result<Vec<Result<Top
         }
         rest = later;
     }
+    // The caller may use the topics at once, so wait until the metadata shows them and their leaders serve them.
     let made = inspect(kafka, made, Recovery::MissingTopic).await?;
     await_leaders(kafka, &made).await;
     found.extend(made);
@@ -97,19 +99,19 @@ pub async fn set_retention(kafka: &Kafka, topic: &Topic, retention: Retention) -
         let answer = ask_controller(kafka, &request).await?.responses.pop().ok_or_else(|| unanswered(&subject))?;
         check(answer.error_code, answer.error_message.as_ref(), &subject).map_err(|error| error.in_topic(topic))
     };
-    kafka.cluster.patience().keep_trying(ask).await?;
+    kafka.cluster.retry_budget().keep_trying(ask).await?;
     // The brokers hear of the change a moment after the controller has taken it.
     let shown = || async {
         let is_shown = read_settings().await?.retention().millis() == retention.millis();
         if is_shown { Ok(()) } else { Err(retry(format!("{subject}: the brokers do not show it yet"))) }
     };
-    kafka.cluster.patience().keep_trying(shown).await
+    kafka.cluster.retry_budget().keep_trying(shown).await
 }
 
-/// Kafka does not know whose a topic is, so this goes by the name and the settings together.
+/// Kafka does not record who owns a topic, so this goes by the name and the settings together.
 fn is_internal(topic: &Topic, settings: &TopicSettings) -> bool {
     let app = Name::new(topic.as_str().split('.').next().unwrap_or_default());
-    let fits = |kind| settings.misfit(kind).is_none();
+    let fits = |kind| settings.incompatibility(kind).is_none();
     InternalTopics::of(&app).includes(topic) && (fits(TopicKind::Changelog) || fits(TopicKind::Repartition))
 }
 
@@ -139,7 +141,7 @@ pub async fn delete(kafka: &Kafka, topics: &[(Topic, TopicId)]) -> Result<()> {
             }
             Ok(())
         };
-        cluster.patience().keep_trying(ask).await?;
+        cluster.retry_budget().keep_trying(ask).await?;
         // Until the metadata shows it, making the topic anew would find the old one.
         let gone = || async {
             let after = cluster.look_up(topics.iter().map(|(topic, _)| topic.clone()).collect()).await?;
@@ -148,21 +150,21 @@ pub async fn delete(kafka: &Kafka, topics: &[(Topic, TopicId)]) -> Result<()> {
                 None => Ok(()),
             }
         };
-        cluster.patience().keep_trying(gone).await?;
-        topics.iter().for_each(|(topic, _)| cluster.retentions.forget(topic));
+        cluster.retry_budget().keep_trying(gone).await?;
+        topics.iter().for_each(|(topic, _)| cluster.retention_warnings.forget(topic));
     }
     Ok(())
 }
 
-/// Describes each topic. It asks again for those that are in motion, and for those that fail with `passing`, as one
-/// that was just made does until the metadata shows it.
-async fn inspect(kafka: &Kafka, mut open: BTreeSet<Topic>, passing: Recovery) -> Result<Descriptions> {
-    let mut patience = kafka.cluster.patience();
+/// Describes each topic. It asks again after a transient error, and after an error of the kind `also_retried`: a topic
+/// that was just created is missing until the metadata shows it.
+async fn inspect(kafka: &Kafka, mut open: BTreeSet<Topic>, also_retried: Recovery) -> Result<Descriptions> {
+    let mut retry_budget = kafka.cluster.retry_budget();
     let mut found = Descriptions::new();
     while !open.is_empty() {
-        found.extend(patience.keep_trying(|| inspect_once(kafka, &open)).await?);
-        open.retain(|topic| fails_with(&found[topic], Recovery::Retry) || fails_with(&found[topic], passing));
-        if !open.is_empty() && patience.pause(retry("")).await.is_err() {
+        found.extend(retry_budget.keep_trying(|| inspect_once(kafka, &open)).await?);
+        open.retain(|topic| fails_with(&found[topic], Recovery::Retry) || fails_with(&found[topic], also_retried));
+        if !open.is_empty() && retry_budget.pause(retry("")).await.is_err() {
             break;
         }
     }
@@ -182,7 +184,7 @@ async fn inspect_once(kafka: &Kafka, topics: &BTreeSet<Topic>) -> Result<Descrip
     let request = DescribeConfigsRequest::default().with_resources(existing.map(resource).collect());
     let mut answers = HashMap::new();
     if !request.resources.is_empty() {
-        let results = kafka.cluster.directory.ask_any(&request).await?.results;
+        let results = kafka.cluster.metadata_client.ask_any(&request).await?.results;
         answers.extend(results.into_iter().map(|answer| (Topic::new(answer.resource_name.as_str()), answer)));
     }
     let mut describe = |topic: &Topic| {
@@ -197,8 +199,9 @@ async fn inspect_once(kafka: &Kafka, topics: &BTreeSet<Topic>) -> Result<Descrip
                 TopicSettings(told.collect())
             }),
         };
-        settings.iter().for_each(|settings| kafka.cluster.retentions.learn(topic, settings));
-        let rules = settings.as_ref().map_or_else(|_| kafka.cluster.refusals.rules_of(topic), TopicSettings::rules);
+        settings.iter().for_each(|settings| kafka.cluster.retention_warnings.learn(topic, settings));
+        let rules =
+            settings.as_ref().map_or_else(|_| kafka.cluster.inferred_rules.rules_of(topic), TopicSettings::rules);
         Ok(Description { route, settings, rules })
     };
     let mut found = Descriptions::new();
@@ -213,10 +216,10 @@ async fn inspect_once(kafka: &Kafka, topics: &BTreeSet<Topic>) -> Result<Descrip
     Ok(found)
 }
 
-/// Succeeds for a topic that exists afterwards, whoever made it.
+/// Creates topics, falling back to simpler settings if the broker declines. A topic that already exists is a success.
 async fn create(kafka: &Kafka, specs: Vec<&TopicSpec>) -> Result<BTreeMap<Topic, Result<()>>> {
     let settings = &kafka.cluster.settings;
-    let mut patience = kafka.cluster.patience();
+    let mut retry_budget = kafka.cluster.retry_budget();
     let mut outcomes = BTreeMap::new();
     // Each topic with the choices of settings that the broker has not declined for it.
     let mut open: Vec<_> = specs.into_iter().map(|spec| (spec, policy::choices_for(spec))).collect();
@@ -234,7 +237,7 @@ async fn create(kafka: &Kafka, specs: Vec<&TopicSpec>) -> Result<BTreeMap<Topic,
         let request = CreateTopicsRequest::default()
             .with_topics(open.iter().map(creatable).collect())
             .with_timeout_ms(millis(settings.api_timeout));
-        let answers = patience.keep_trying(|| ask_controller(kafka, &request)).await?.topics;
+        let answers = retry_budget.keep_trying(|| ask_controller(kafka, &request)).await?.topics;
         let answers: HashMap<_, _> = answers.iter().map(|answer| (answer.name.as_str(), answer)).collect();
         let mut has_new_choice = false;
         for (TopicSpec { topic, .. }, choices) in &mut open {
@@ -252,14 +255,16 @@ async fn create(kafka: &Kafka, specs: Vec<&TopicSpec>) -> Result<BTreeMap<Topic,
             outcomes.insert(topic.clone(), outcome);
         }
         open.retain(|(spec, _)| fails_with(&outcomes[&spec.topic], Recovery::Retry));
-        if open.is_empty() || (!has_new_choice && patience.pause(retry("")).await.is_err()) {
+        if open.is_empty() || (!has_new_choice && retry_budget.pause(retry("")).await.is_err()) {
             return Ok(outcomes);
         }
     }
 }
 
-/// A read names its topic by id, so its answer shows that the leader has this very topic, and not one that was just
-/// deleted. If it fails, so will the first real use, with the same reason.
+/// Waits until the leader of each new partition serves it.
+///
+/// A fetch names its topic by id, so an answer shows that the leader has this very topic, and not a deleted one of the
+/// same name. Errors are ignored: the first real use will report them.
 async fn await_leaders(kafka: &Kafka, topics: &Descriptions) {
     let mut awaited = Vec::new();
     for (topic, description) in topics {
@@ -270,11 +275,12 @@ async fn await_leaders(kafka: &Kafka, topics: &Descriptions) {
         let read = Fetch { partition: partition.clone(), from: Offset(0), max_bytes: 1, wait: false };
         async { fails_with(&kafka.fetcher.fetch_within(read, Duration::ZERO).await, Recovery::Retry) }
     };
-    // A broker opens new partitions in one go, and retries for each of them would only slow it. So one stands for all.
-    let mut patience = kafka.cluster.patience();
+    // A broker opens new partitions together, and polling each of them would only slow it down. So poll one, and check
+    // the rest when that one is ready.
+    let mut retry_budget = kafka.cluster.retry_budget();
     while let Some(watched) = awaited.pop() {
         while is_unready(&watched).await {
-            if patience.pause_briefly(retry("")).await.is_err() {
+            if retry_budget.pause_briefly(retry("")).await.is_err() {
                 return;
             }
         }
@@ -284,10 +290,10 @@ async fn await_leaders(kafka: &Kafka, topics: &Descriptions) {
 }
 
 async fn ask_controller<R: Api>(kafka: &Kafka, request: &R) -> Result<R::Response> {
-    let directory = &kafka.cluster.directory;
-    directory.metadata(Some(Vec::new())).await?;
-    let terms = Terms { wait: kafka.cluster.settings.api_timeout, ..Terms::default() };
-    kafka.admin.get(&directory.controller()).await?.send_on(terms, request).await
+    let metadata_client = &kafka.cluster.metadata_client;
+    metadata_client.metadata(Some(Vec::new())).await?;
+    let options = RequestOptions { wait: kafka.cluster.settings.api_timeout, ..RequestOptions::default() };
+    kafka.admin.get(&metadata_client.controller()).await?.send_with(options, request).await
 }
 
 fn fails_with<T>(outcome: &Result<T>, recovery: Recovery) -> bool {
@@ -307,6 +313,7 @@ impl Description {
         }
     }
 
+    /// The topic's description, or a refusal if the topic cannot be used as `spec` says.
     fn serving(self, spec: &TopicSpec) -> Result<TopicInfo> {
         let info = self.info();
         if matches!(spec.kind, TopicKind::Events | TopicKind::Rows) {
@@ -315,7 +322,7 @@ impl Description {
         let blame = |error: LogError| error.in_topic(&spec.topic);
         let miscount = (info.partitions != spec.partitions)
             .then(|| format!("it exists with {} partitions, and needs {}", info.partitions, spec.partitions));
-        match self.settings.map_err(blame)?.misfit(spec.kind).or(miscount) {
+        match self.settings.map_err(blame)?.incompatibility(spec.kind).or(miscount) {
             Some(reason) => Err(blame(refused(format!("cannot use topic `{}`: {reason}", spec.topic)))),
             None => Ok(info),
         }

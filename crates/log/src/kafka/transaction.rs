@@ -1,7 +1,8 @@
-//! A writer's dealings with its coordinators, under both transaction protocols.
+//! A writer's requests to its transaction coordinator and group coordinator, under both transaction protocols.
 //!
-//! Under v1 a transaction names its partitions beforehand, and all share one epoch. Under v2 (KIP-890) the brokers add
-//! them, and every end raises the epoch.
+//! Under v1, a transaction registers its partitions before it writes to them, and successive transactions share one
+//! producer epoch. Under v2 (KIP-890) the brokers register the partitions, and the end of every transaction bumps the
+//! epoch.
 
 use std::mem;
 use std::sync::Arc;
@@ -17,14 +18,14 @@ use tokio::time::Instant;
 
 use super::cluster::Cluster;
 use super::codes::unanswered;
-use super::coordinator::{Coordinator, Key, first_error};
+use super::coordinator::{Coordinator, CoordinatorKey, first_error};
 use super::naming::by_topic;
-use super::net::{Connection, Pool, Terms, millis, text};
+use super::net::{Connection, Pool, RequestOptions, millis, text};
 use crate::{Fence, LogError, Recovery, Result};
 use anabranch_types::Partition;
 
 /// After this long, a transaction's markers have nearly always been written.
-const MARKERS_TAKE: Duration = Duration::from_millis(50);
+const MARKER_WRITE_TIME: Duration = Duration::from_millis(50);
 /// Tools show no lag for this, and nothing reads the anchor's offset.
 const NO_OFFSET: i64 = -1;
 /// The most that Kafka allows by default.
@@ -32,26 +33,28 @@ const EXTENDED_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// A timeout that the broker refuses is halved, as long as it is above this.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What the brokers know a writer by.
+/// The producer id and epoch by which the brokers know a writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Producer {
     pub id: i64,
     pub epoch: i16,
 }
 
-/// Proof that the open transaction may commit. Kafka itself would commit after a refused fence.
-pub struct Cleared(());
+/// Proof that the group coordinator accepted the fence, without which `commit` cannot be called. Kafka itself would
+/// commit the transaction even after refusing the fence.
+pub struct FencePassed(());
 
-pub struct Transactions {
+/// Begins and ends the transactions of one transactional id.
+pub struct TransactionManager {
     cluster: Arc<Cluster>,
     pool: Arc<Pool>,
     coordinator: Coordinator,
     group: Option<Coordinator>,
     id: TransactionalId,
     timeouts: Timeouts,
-    pub terms: Terms,
+    pub options: RequestOptions,
     pub producer: Producer,
-    owed: Owed,
+    pending: PendingCleanup,
     has_renewed_id: bool,
 }
 
@@ -65,26 +68,28 @@ struct Timeouts {
 }
 
 /// What must happen before the next transaction begins.
-enum Owed {
+enum PendingCleanup {
     Nothing,
-    /// The last one failed, and may be open.
+    /// The last transaction failed, and may still be open.
     Abort,
-    /// v1: a request of the last one may still be on its way, or its sequence numbers have a gap.
+    /// v1: a request of the last transaction may still be on its way, or its sequence numbers have a gap. A new epoch
+    /// makes the brokers refuse such a request, and restarts the sequence numbers.
     NewEpoch,
-    /// v2: a write that meets unwritten markers is held for 20 ms, whereas repeating this tells at once when they are.
+    /// v2: the last transaction's markers may not be written yet. The broker would hold a write for 20 ms then, whereas
+    /// repeating this request succeeds as soon as they are written.
     Markers(EndTxnRequest, Instant),
 }
 
-impl Transactions {
+impl TransactionManager {
     /// Fences any earlier writer of this name, and waits until its transaction has ended.
     pub async fn open(cluster: &Arc<Cluster>, id: &str, timeout: Duration) -> Result<Self> {
         let pool = Arc::new(Pool::new(&cluster.dialer));
-        let mut coordinator = Coordinator::new(cluster, &pool, Key::Transaction(id.to_owned()));
-        let mut patience = cluster.patience();
+        let mut coordinator = Coordinator::new(cluster, &pool, CoordinatorKey::Transaction(id.to_owned()));
+        let mut retry_budget = cluster.retry_budget();
         let has_v2 = loop {
             match coordinator.connection().await {
                 Ok(connection) => break offers_v2(&connection),
-                Err(error) => patience.pause(error).await?,
+                Err(error) => retry_budget.pause(error).await?,
             }
         };
         let mut this = Self {
@@ -94,12 +99,15 @@ impl Transactions {
             group: None,
             id: text(id),
             timeouts: Timeouts { usual: timeout, wanted: timeout, granted: None, is_extended: false },
-            terms: Terms { transactions_v2: has_v2 && cluster.settings.transaction_version >= 2, ..Terms::default() },
+            options: RequestOptions {
+                transactions_v2: has_v2 && cluster.settings.transaction_version >= 2,
+                ..RequestOptions::default()
+            },
             producer: Producer { id: -1, epoch: -1 },
-            owed: Owed::NewEpoch,
+            pending: PendingCleanup::NewEpoch,
             has_renewed_id: false,
         };
-        this.settle().await?;
+        this.finish_pending().await?;
         Ok(this)
     }
 
@@ -126,45 +134,45 @@ impl Transactions {
     }
 
     /// Does what the last transaction left to do. It can be dropped, and called again after an error.
-    pub async fn settle(&mut self) -> Result<()> {
+    pub async fn finish_pending(&mut self) -> Result<()> {
         loop {
-            self.owed = match &self.owed {
-                Owed::Nothing => return Ok(()),
-                Owed::Abort => self.abort().await?,
-                Owed::NewEpoch => self.raise_epoch().await?,
-                Owed::Markers(_, since) if since.elapsed() > MARKERS_TAKE => Owed::Nothing,
-                Owed::Markers(end, _) => {
-                    self.coordinator.require("go on with", self.terms, end, |r| (r.error_code, None)).await?;
-                    Owed::Nothing
+            self.pending = match &self.pending {
+                PendingCleanup::Nothing => return Ok(()),
+                PendingCleanup::Abort => self.abort().await?,
+                PendingCleanup::NewEpoch => self.bump_epoch().await?,
+                PendingCleanup::Markers(_, since) if since.elapsed() > MARKER_WRITE_TIME => PendingCleanup::Nothing,
+                PendingCleanup::Markers(end, _) => {
+                    self.coordinator.require("go on with", self.options, end, |r| (r.error_code, None)).await?;
+                    PendingCleanup::Nothing
                 }
             };
         }
     }
 
-    /// Settles, and tells the broker of a new timeout. Only between transactions.
+    /// Finishes the pending clean-up, and tells the broker of a new timeout. Call it only between transactions.
     pub async fn prepare(&mut self) -> Result<()> {
-        self.settle().await?;
+        self.finish_pending().await?;
         if self.timeouts.granted != Some(self.timeouts.wanted) {
-            self.owed = Owed::NewEpoch;
+            self.pending = PendingCleanup::NewEpoch;
         }
-        self.settle().await
+        self.finish_pending().await
     }
 
-    /// Settles early, if the last transaction has only its markers to be written. A failure shows in the next one.
+    /// Waits for the last transaction's markers, if nothing else is pending. A failure shows in the next transaction.
     pub async fn await_markers(&mut self) {
-        if matches!(self.owed, Owed::Markers(..)) {
-            let _ = tokio::time::timeout(MARKERS_TAKE, self.settle()).await;
+        if matches!(self.pending, PendingCleanup::Markers(..)) {
+            let _ = tokio::time::timeout(MARKER_WRITE_TIME, self.finish_pending()).await;
         }
     }
 
-    /// Gives up the open transaction. [`Self::settle`] tells the coordinator.
+    /// Gives up the open transaction. [`Self::finish_pending`] tells the coordinator.
     pub fn abandon(&mut self) {
-        self.owed = Owed::Abort;
+        self.pending = PendingCleanup::Abort;
     }
 
     /// Announces the partitions that the transaction is about to write for the first time.
     pub async fn add(&mut self, partitions: Vec<&Partition>) -> Result<()> {
-        if self.terms.transactions_v2 || partitions.is_empty() {
+        if self.options.transactions_v2 || partitions.is_empty() {
             return Ok(());
         }
         let topics = by_topic(partitions.iter().map(|partition| (partition.topic.as_str(), partition.index as i32)));
@@ -174,32 +182,34 @@ impl Transactions {
             .with_v3_and_below_producer_id(self.producer.id.into())
             .with_v3_and_below_producer_epoch(self.producer.epoch)
             .with_v3_and_below_topics(topics.into_iter().map(topic).collect());
-        let verdict = |response: &AddPartitionsToTxnResponse| {
+        let status = |response: &AddPartitionsToTxnResponse| {
             first_error(response.results_by_topic_v3_and_below.iter().flat_map(|topic| {
                 let answers = topic.results_by_partition.iter();
                 answers.map(|answer| (topic.name.as_str(), answer.partition_index, answer.partition_error_code))
             }))
         };
-        self.coordinator.require("write as", self.terms, &request, verdict).await.map(drop)
+        self.coordinator.require("write as", self.options, &request, status).await.map(drop)
     }
 
-    /// Has the group check the membership. Call it only once every record is acknowledged: a writer that passed the
-    /// fence first could be replaced, and then write where its successor has already read.
-    pub async fn pass(&mut self, fence: Option<&Fence>) -> Result<Cleared> {
-        let Some(Fence { membership, anchor }) = fence else { return Ok(Cleared(())) };
-        let key = Key::Group(membership.group.clone());
+    /// Has the group coordinator check the membership, by committing a dummy offset in the transaction.
+    ///
+    /// Call it only once every record is acknowledged. A writer that passed the fence first could lose its tasks, and
+    /// then write to a partition that the next owner has already read to its end.
+    pub async fn check_fence(&mut self, fence: Option<&Fence>) -> Result<FencePassed> {
+        let Some(Fence { membership, anchor }) = fence else { return Ok(FencePassed(())) };
+        let key = CoordinatorKey::Group(membership.group.clone());
         // The broker would take this for a writer that uses no group, and check nothing.
         if membership.generation < 0 || membership.member.0.is_empty() {
             return Err(LogError::new(Recovery::Fenced, format!("cannot commit for {key} without being its member")));
         }
-        if !self.terms.transactions_v2 {
+        if !self.options.transactions_v2 {
             let request = AddOffsetsToTxnRequest::default()
                 .with_transactional_id(self.id.clone())
                 .with_producer_id(self.producer.id.into())
                 .with_producer_epoch(self.producer.epoch)
                 .with_group_id(text(&membership.group));
             let action = format!("commit for {key} as");
-            self.coordinator.require(&action, self.terms, &request, |r| (r.error_code, None)).await?;
+            self.coordinator.require(&action, self.options, &request, |r| (r.error_code, None)).await?;
         }
         let offset = TxnOffsetCommitRequestPartition::default()
             .with_partition_index(anchor.index as i32)
@@ -216,41 +226,43 @@ impl Transactions {
         let code = |response: &TxnOffsetCommitResponse| Some(response.topics.first()?.partitions.first()?.error_code);
         let group = self.group.take().filter(|group| group.key == key);
         let group = self.group.insert(group.unwrap_or_else(|| Coordinator::new(&self.cluster, &self.pool, key)));
-        let verdict = |response: &TxnOffsetCommitResponse| (code(response).unwrap_or(0), Some(anchor.clone()));
-        let response = group.require("commit for", self.terms, &request, verdict).await?;
-        code(&response).map(|_| Cleared(())).ok_or_else(|| unanswered(format_args!("cannot commit for {}", group.key)))
+        let status = |response: &TxnOffsetCommitResponse| (code(response).unwrap_or(0), Some(anchor.clone()));
+        let response = group.require("commit for", self.options, &request, status).await?;
+        code(&response)
+            .map(|_| FencePassed(()))
+            .ok_or_else(|| unanswered(format_args!("cannot commit for {}", group.key)))
     }
 
     /// Any error but [`Recovery::Unknown`] means that the transaction did not commit, and never will.
-    pub async fn commit(&mut self, _: Cleared) -> Result<()> {
+    pub async fn commit(&mut self, _: FencePassed) -> Result<()> {
         let request = self.end(true);
         self.coordinator.in_doubt = false;
-        match self.coordinator.call(self.terms, &request, |r| (r.error_code, None)).await {
+        match self.coordinator.call(self.options, &request, |r| (r.error_code, None)).await {
             Ok(response) if response.error_code == 0 => {
-                self.owed = self.ended(request, &response, self.coordinator.in_doubt);
+                self.pending = self.ended(request, &response, self.coordinator.in_doubt);
                 Ok(())
             }
-            Ok(response) => self.coordinator.judge("commit as", (response.error_code, None)).map_err(|error| {
-                // A broker that fails in its own way may have got anywhere.
+            Ok(response) => self.coordinator.check_status("commit as", (response.error_code, None)).map_err(|error| {
+                // An earlier attempt may have committed, and so may this one if the broker failed half-way.
                 if self.coordinator.in_doubt || error.recovery == Recovery::Retry { unknown(error) } else { error }
             }),
             Err(error) => Err(if self.coordinator.in_doubt { unknown(error) } else { error }),
         }
     }
 
-    async fn abort(&mut self) -> Result<Owed> {
+    async fn abort(&mut self) -> Result<PendingCleanup> {
         let request = self.end(false);
-        let response = self.coordinator.call(self.terms, &request, |r| (r.error_code, None)).await?;
+        let response = self.coordinator.call(self.options, &request, |r| (r.error_code, None)).await?;
         // The broker forgets an id that is idle for `transactional.id.expiration.ms`. If another writer has the name
         // instead, the new epoch is refused.
         if response.error_code == ResponseError::InvalidProducerIdMapping.code() {
-            let owed = self.raise_epoch().await?;
+            let pending = self.bump_epoch().await?;
             self.has_renewed_id = true;
-            return Ok(owed);
+            return Ok(pending);
         }
         // v1 says this of a transaction that failed before it began.
-        if self.terms.transactions_v2 || response.error_code != ResponseError::InvalidTxnState.code() {
-            self.coordinator.judge("abort as", (response.error_code, None))?;
+        if self.options.transactions_v2 || response.error_code != ResponseError::InvalidTxnState.code() {
+            self.coordinator.check_status("abort as", (response.error_code, None))?;
         }
         Ok(self.ended(request, &response, true))
     }
@@ -263,37 +275,41 @@ impl Transactions {
             .with_committed(committed)
     }
 
-    fn ended(&mut self, request: EndTxnRequest, response: &EndTxnResponse, troubled: bool) -> Owed {
-        if !self.terms.transactions_v2 {
-            return if troubled { Owed::NewEpoch } else { Owed::Nothing };
+    /// What must happen before the next transaction, now that this one has ended. `has_stray_requests` says that some
+    /// of its requests may still be on their way.
+    fn ended(&mut self, request: EndTxnRequest, response: &EndTxnResponse, has_stray_requests: bool) -> PendingCleanup {
+        if !self.options.transactions_v2 {
+            return if has_stray_requests { PendingCleanup::NewEpoch } else { PendingCleanup::Nothing };
         }
         // When the epochs are used up, the id changes too.
         self.producer = Producer { id: response.producer_id.0, epoch: response.producer_epoch };
-        Owed::Markers(request, Instant::now())
+        PendingCleanup::Markers(request, Instant::now())
     }
 
-    /// Naming the present epoch keeps a writer that was replaced from taking the name back.
-    async fn raise_epoch(&mut self) -> Result<Owed> {
+    /// Gets a new producer epoch. The request names the current epoch, so a writer that was replaced cannot take the
+    /// transactional id back.
+    async fn bump_epoch(&mut self) -> Result<PendingCleanup> {
         let mut request = InitProducerIdRequest::default()
             .with_transactional_id(Some(self.id.clone()))
             .with_producer_id(self.producer.id.into())
             .with_producer_epoch(self.producer.epoch);
         let response = loop {
             request.transaction_timeout_ms = millis(self.timeouts.wanted);
-            let response = self.coordinator.call(self.terms, &request, |r| (r.error_code, None)).await?;
+            let response = self.coordinator.call(self.options, &request, |r| (r.error_code, None)).await?;
             if response.error_code != ResponseError::InvalidTransactionTimeout.code() || !self.timeouts.lower() {
                 break response;
             }
         };
-        self.coordinator.judge("write as", (response.error_code, None))?;
+        self.coordinator.check_status("write as", (response.error_code, None))?;
         self.timeouts.granted = Some(self.timeouts.wanted);
         self.producer = Producer { id: response.producer_id.0, epoch: response.producer_epoch };
-        Ok(Owed::Nothing)
+        Ok(PendingCleanup::Nothing)
     }
 }
 
 impl Timeouts {
-    /// Wants less, since the broker does not say what its `transaction.max.timeout.ms` is. False if there is no less.
+    /// Lowers the wanted timeout after a refusal, since the broker does not say what its `transaction.max.timeout.ms`
+    /// is. Returns false if it cannot go lower.
     fn lower(&mut self) -> bool {
         if self.wanted <= LEAST_TIMEOUT {
             return false;

@@ -1,7 +1,7 @@
-//! One transaction at a time: the records, then the fence, then the end.
+//! The transactional writer on Kafka. A transaction writes its records, passes the fence, and then commits.
 //!
-//! The first call of a transaction holds all of it so far. So it is begun again, unseen by the caller, if the writer's
-//! id has expired or a quota needs a longer timeout.
+//! During a transaction's first call, the writer still has all of its records. So that call can restart the
+//! transaction, unseen by the caller, if the transactional id has expired or a quota needs a longer timeout.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -13,12 +13,12 @@ use tokio::time::{Instant, timeout};
 
 use super::cluster::Cluster;
 use super::produce::Sender;
-use super::transaction::Transactions;
+use super::transaction::TransactionManager;
 use crate::{Fence, LogError, Recovery, Result, Writer};
 use anabranch_types::batch::Batch;
 use anabranch_types::{Offset, Partition};
 
-/// However short the transaction timeout, a leader gets this long to settle.
+/// However short the transaction timeout, writes are retried for this long, so that a leader change can finish.
 const LEAST_BUDGET: Duration = Duration::from_secs(2);
 /// Once for an expired id, and once for a quota.
 const MAX_RESTARTS: u8 = 2;
@@ -26,9 +26,10 @@ const MAX_RESTARTS: u8 = 2;
 pub struct KafkaWriter {
     cluster: Arc<Cluster>,
     id: String,
-    transactions: Transactions,
+    transactions: TransactionManager,
     sender: Sender,
-    /// Half the transaction timeout, so that one stuck partition leaves time to abort and is not a fencing.
+    /// How long a write is retried: half the transaction timeout, so that a stuck partition leaves time to abort before
+    /// the broker fences the writer.
     budget: Duration,
     /// The open transaction's partitions, each with the offset after its last record.
     open: Option<BTreeMap<Partition, Offset>>,
@@ -38,7 +39,7 @@ pub struct KafkaWriter {
 
 impl KafkaWriter {
     pub async fn open(cluster: &Arc<Cluster>, id: &str, timeout: Duration) -> Result<Self> {
-        let transactions = Transactions::open(cluster, id, timeout).await?;
+        let transactions = TransactionManager::open(cluster, id, timeout).await?;
         let budget = (transactions.timeout() / 2).max(LEAST_BUDGET).min(cluster.settings.api_timeout);
         Ok(Self {
             transactions,
@@ -52,7 +53,7 @@ impl KafkaWriter {
     }
 
     async fn write(&mut self, batches: &[(Partition, Batch)]) -> Result<()> {
-        self.cluster.retentions.check(batches);
+        self.cluster.retention_warnings.check(batches);
         let batches: Vec<_> = batches.iter().filter(|(_, batch)| batch.record_count() > 0).collect();
         if batches.is_empty() {
             return Ok(());
@@ -72,6 +73,7 @@ impl KafkaWriter {
             let deadline = (!self.transactions.is_timeout_extended()).then_some(halfway);
             let Err(error) = self.send(&batches, deadline).await else { return Ok(()) };
 
+            // The first call failed. Abort, and begin again if a longer timeout or a renewed id can help.
             let needs_time = error.recovery == Recovery::Retry
                 && deadline.is_some_and(|deadline| self.sender.is_throttled_past(deadline));
             if needs_time {
@@ -90,7 +92,7 @@ impl KafkaWriter {
             batches.iter().map(|(partition, _)| partition).filter(|p| !open.contains_key(p)).collect();
         self.transactions.add(new.into_iter().collect()).await?;
         let ends =
-            self.sender.send(self.transactions.producer, self.transactions.terms, batches.to_vec(), deadline).await?;
+            self.sender.send(self.transactions.producer, self.transactions.options, batches.to_vec(), deadline).await?;
         open.extend(ends.into_iter().map(|(partition, end)| (partition.clone(), end)));
         Ok(())
     }
@@ -99,31 +101,36 @@ impl KafkaWriter {
         if self.open.is_none() && fence.is_none() {
             return Ok(Vec::new());
         }
-        self.transactions.settle().await?;
+        self.transactions.finish_pending().await?;
         let is_first_call = self.open.is_none();
         self.open.get_or_insert_default();
-        let mut cleared = self.transactions.pass(fence).await;
-        if cleared.is_err() && is_first_call && self.discard().await.is_ok() && self.transactions.take_renewal() {
+        // Every record has been acknowledged by now, as the fence requires.
+        let mut passed = self.transactions.check_fence(fence).await;
+        // A transaction with no records meets an expired transactional id here. The abort renews the id, and nothing is
+        // lost by trying again.
+        if passed.is_err() && is_first_call && self.discard().await.is_ok() && self.transactions.take_renewal() {
             self.open.get_or_insert_default();
-            cleared = self.transactions.pass(fence).await;
+            passed = self.transactions.check_fence(fence).await;
         }
-        let cleared = cleared?;
-        self.transactions.commit(cleared).await?;
+        let passed = passed?;
+        self.transactions.commit(passed).await?;
         Ok(self.open.take().into_iter().flatten().collect())
     }
 
-    /// If the coordinator cannot be told now, it is told before the next transaction, or times this one out.
+    /// Aborts the open transaction. If the coordinator cannot be reached now, the abort is sent before the next
+    /// transaction, or the broker times this one out.
     async fn discard(&mut self) -> Result<()> {
         if self.open.take().is_none() {
             return Ok(());
         }
         self.transactions.abandon();
-        match timeout(self.budget, self.transactions.settle()).await {
+        match timeout(self.budget, self.transactions.finish_pending()).await {
             Ok(Err(error)) if error.recovery != Recovery::Retry => Err(error),
             _ => Ok(()),
         }
     }
 
+    /// Sets `in_doubt` until `end_call` clears it, so that a call that is dropped half-way leaves the flag set.
     fn begin_call(&mut self) -> Result<()> {
         if mem::replace(&mut self.in_doubt, true) {
             let message = format!("writer `{}` cannot go on after a call whose outcome is unknown", self.id);
@@ -136,7 +143,7 @@ impl KafkaWriter {
         match &outcome {
             Ok(_) => {}
             Err(error) if error.recovery == Recovery::Unknown => return outcome,
-            // An abort that is refused stays owed, so the next call reports it.
+            // An abort that is refused stays pending, so the next call reports it.
             Err(_) => drop(self.discard().await),
         }
         self.in_doubt = false;

@@ -1,31 +1,31 @@
-//! Reads runs in key order.
+//! Iterates over one SSTable, or over several as if they were merged, in key order.
 
 use std::io;
 
 use bytes::Bytes;
 
-use super::files::{Files, Keep};
-use super::page::{Entry, Guide, Place};
-use super::run::Run;
+use super::files::{CacheAs, Files};
+use super::page::{IndexPage, PageEntry, PageExtent};
+use super::sstable::SsTable;
 
-/// Stands at an entry of one run.
+/// A position at an entry of one SSTable.
 pub struct Cursor<'a> {
     files: &'a Files,
-    run: &'a Run,
-    /// Whether pages are worth caching. Those of a whole pass are not.
-    keeps: bool,
+    sstable: &'a SsTable,
+    /// Whether to cache the pages that are read. A merge reads each page once, so it does not.
+    caches_pages: bool,
     next_section: usize,
-    guide: Guide,
-    /// Where the next block's entry is in the guide, and where that block is in the file.
+    index: IndexPage,
+    /// Where the next block's entry is in the index page, and where that block is in the file.
     next_block: (usize, u64),
     block: Bytes,
-    entry: Entry,
+    entry: PageEntry,
 }
 
 impl<'a> Cursor<'a> {
     /// At the first entry from `key` on, if there is one.
-    pub fn seek(files: &'a Files, run: &'a Run, key: &[u8]) -> io::Result<Option<Self>> {
-        let mut cursor = Self::before(files, run, run.section_of(key), true);
+    pub fn seek(files: &'a Files, sstable: &'a SsTable, key: &[u8]) -> io::Result<Option<Self>> {
+        let mut cursor = Self::before(files, sstable, sstable.section_of(key), true);
         let mut is_found = cursor.enter_block(key)?;
         while is_found && cursor.key() < key {
             is_found = cursor.advance()?;
@@ -34,14 +34,14 @@ impl<'a> Cursor<'a> {
     }
 
     /// At the first entry, to read them all.
-    pub fn start(files: &'a Files, run: &'a Run) -> io::Result<Option<Self>> {
-        let mut cursor = Self::before(files, run, 0, false);
+    pub fn start(files: &'a Files, sstable: &'a SsTable) -> io::Result<Option<Self>> {
+        let mut cursor = Self::before(files, sstable, 0, false);
         Ok(cursor.enter_block(&[])?.then_some(cursor))
     }
 
-    fn before(files: &'a Files, run: &'a Run, next_section: usize, keeps: bool) -> Self {
-        let (guide, next_block, block, entry) = Default::default();
-        Self { files, run, keeps, next_section, guide, next_block, block, entry }
+    fn before(files: &'a Files, sstable: &'a SsTable, next_section: usize, caches_pages: bool) -> Self {
+        let (index, next_block, block, entry) = Default::default();
+        Self { files, sstable, caches_pages, next_section, index, next_block, block, entry }
     }
 
     #[inline]
@@ -57,41 +57,41 @@ impl<'a> Cursor<'a> {
     /// Returns false at the end.
     #[inline]
     fn advance(&mut self) -> io::Result<bool> {
-        let Some(entry) = Entry::read(&self.block, self.entry.end()) else { return self.enter_block(&[]) };
+        let Some(entry) = PageEntry::read(&self.block, self.entry.end()) else { return self.enter_block(&[]) };
         self.entry = entry;
         Ok(true)
     }
 
     /// Moves to the start of the next block that has a key from `key` on. Returns false if there is none.
     fn enter_block(&mut self, key: &[u8]) -> io::Result<bool> {
-        let (files, file, keeps) = (self.files, self.run.file, self.keeps);
-        let page = |place, keep| files.page(file, place, if keeps { keep } else { Keep::Nowhere });
+        let (files, file, caches_pages) = (self.files, self.sstable.file, self.caches_pages);
+        let page = |extent, cache_as| files.page(file, extent, if caches_pages { cache_as } else { CacheAs::Uncached });
         loop {
-            while let Some((last_key, len)) = self.guide.take_block(&mut self.next_block.0) {
-                let place = Place { at: self.next_block.1, len };
-                self.next_block.1 = place.end();
+            while let Some((last_key, len)) = self.index.take_block(&mut self.next_block.0) {
+                let extent = PageExtent { at: self.next_block.1, len };
+                self.next_block.1 = extent.end();
                 if last_key >= key {
-                    self.block = page(place, Keep::AsBlock)?;
-                    self.entry = Entry::read(&self.block, 0).ok_or_else(|| super::files::damage(file))?;
+                    self.block = page(extent, CacheAs::Block)?;
+                    self.entry = PageEntry::read(&self.block, 0).ok_or_else(|| super::files::damage(file))?;
                     return Ok(true);
                 }
             }
-            let Some(section) = self.run.sections().get(self.next_section) else { return Ok(false) };
-            self.guide = Guide(page(section.guide, Keep::AsGuide)?);
-            (self.next_block, self.next_section) = ((self.guide.first_block(), section.at), self.next_section + 1);
+            let Some(section) = self.sstable.sections().get(self.next_section) else { return Ok(false) };
+            self.index = IndexPage(page(section.index, CacheAs::Index)?);
+            (self.next_block, self.next_section) = ((self.index.first_block(), section.at), self.next_section + 1);
         }
     }
 }
 
-/// Several runs as one, in which each key has its latest entry.
-pub struct Overlay<'a> {
+/// A merge of several cursors, which yields each key once, with its newest entry.
+pub struct MergingCursor<'a> {
     /// Oldest first.
     cursors: Vec<Cursor<'a>>,
-    /// Those that have not ended, by key, and newest first for equal keys.
+    /// The indexes of the cursors that have not ended, sorted by key, and newest first for equal keys.
     order: Vec<usize>,
 }
 
-impl<'a> Overlay<'a> {
+impl<'a> MergingCursor<'a> {
     /// `cursors` are oldest first.
     pub fn of(cursors: impl Iterator<Item = io::Result<Option<Cursor<'a>>>>) -> io::Result<Self> {
         let cursors: Vec<_> = cursors.filter_map(Result::transpose).collect::<Result<_, _>>()?;
@@ -106,6 +106,7 @@ impl<'a> Overlay<'a> {
 
     /// Moves on to the next key.
     pub fn advance(&mut self) -> io::Result<()> {
+        // Skip the older entries of the current key.
         while let [first, second, ..] = self.order[..]
             && self.cursors[first].key() == self.cursors[second].key()
         {
@@ -114,6 +115,7 @@ impl<'a> Overlay<'a> {
         self.advance_one(0)
     }
 
+    /// Advances the cursor at `rank` in `order`, and moves it to its new rank.
     fn advance_one(&mut self, rank: usize) -> io::Result<()> {
         let Self { cursors, order } = self;
         let Some(&moved) = order.get(rank) else { return Ok(()) };

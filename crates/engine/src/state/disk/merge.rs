@@ -1,77 +1,87 @@
-//! Keeps a state's runs few, and frees what was overwritten or deleted.
+//! Size-tiered compaction: keeps a state's SSTables few, and frees the entries that were overwritten or deleted.
 //!
-//! Runs of like size are merged, so an entry is rewritten once each time that the data above it grows fourfold.
+//! SSTables of similar size are merged, so an entry is rewritten once each time its SSTable grows about fourfold.
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cursor::{Cursor, Overlay};
-use super::run::{Run, Span};
-use super::stack::Stack;
-use super::writer::Writer;
+use super::cursor::{Cursor, MergingCursor};
+use super::sstable::{SsTable, WriteRange};
+use super::tree::LsmTree;
+use super::writer::SsTableWriter;
 
-const MIN_RUNS: usize = 4;
-const MAX_RUNS: usize = 64;
-/// Smaller runs all count as this large.
-const SMALL_RUN_BYTES: u64 = if cfg!(test) { 256 } else { 128 << 10 };
-/// A merge of this much is synced before what it replaces is deleted, which bounds what a power loss takes.
+const MIN_SSTABLES: usize = 4;
+const MAX_SSTABLES: usize = 64;
+/// Smaller SSTables all count as this large.
+const SMALL_SSTABLE_BYTES: u64 = if cfg!(test) { 256 } else { 128 << 10 };
+/// A merge of this size or more is synced before its inputs are deleted, which bounds what a power loss can destroy.
 pub const LARGE_MERGE_BYTES: u64 = if cfg!(test) { 32 << 10 } else { 32 << 20 };
 
+/// A merge that has been chosen, and is ready to run.
 pub struct Merge {
-    pub stack: Arc<Stack>,
-    /// Neighbours, oldest first.
-    pub runs: Vec<Arc<Run>>,
+    pub tree: Arc<LsmTree>,
+    /// The inputs: adjacent SSTables, oldest first.
+    pub sstables: Vec<Arc<SsTable>>,
 }
 
-/// The runs to merge next: from the oldest one that the newer ones have outgrown, if their size is among `sizes`.
-pub fn choose<'a>(runs: &'a [Arc<Run>], sizes: &Range<u64>) -> Option<&'a [Arc<Run>]> {
-    let size = |run: &Arc<Run>| run.size_bytes.max(SMALL_RUN_BYTES);
-    let entries = |run: &Arc<Run>| run.label.contents.entries;
+/// The SSTables to merge next: the oldest one that the newer ones together have outgrown, and those newer ones. The
+/// total size must be within `sizes`.
+pub fn choose<'a>(sstables: &'a [Arc<SsTable>], sizes: &Range<u64>) -> Option<&'a [Arc<SsTable>]> {
+    let size = |sstable: &Arc<SsTable>| sstable.size_bytes.max(SMALL_SSTABLE_BYTES);
+    let entries = |sstable: &Arc<SsTable>| sstable.footer.contents.entries;
     let (mut newer_bytes, mut newer_entries, mut chosen) = (0, 0, None);
-    for (at, run) in runs.iter().enumerate().rev() {
-        // Space is freed only by a merge with the first run, so that comes sooner. A delete is small, so count too.
-        let is_outgrown = match run.label.span.after {
-            Some(_) => newer_bytes >= size(run) * (MIN_RUNS as u64 - 1),
-            None => newer_bytes >= size(run) || (newer_entries >= entries(run) && newer_bytes >= size(run) / 16),
+    for (at, sstable) in sstables.iter().enumerate().rev() {
+        // Only a merge that includes the tree's oldest SSTable can drop tombstones, so that merge is due sooner.
+        // Tombstones take few bytes, so the number of entries counts too.
+        let is_outgrown = match sstable.footer.writes.after {
+            Some(_) => newer_bytes >= size(sstable) * (MIN_SSTABLES as u64 - 1),
+            None => {
+                newer_bytes >= size(sstable) || (newer_entries >= entries(sstable) && newer_bytes >= size(sstable) / 16)
+            }
         };
-        let merged = &runs[at..runs.len().min(at + MAX_RUNS)];
-        if is_outgrown && merged.len() >= MIN_RUNS && sizes.contains(&size_of_all(merged)) {
+        let merged = &sstables[at..sstables.len().min(at + MAX_SSTABLES)];
+        if is_outgrown && merged.len() >= MIN_SSTABLES && sizes.contains(&size_of_all(merged)) {
             chosen = Some(merged);
         }
-        (newer_bytes, newer_entries) = (newer_bytes + size(run), newer_entries + entries(run));
+        (newer_bytes, newer_entries) = (newer_bytes + size(sstable), newer_entries + entries(sstable));
     }
     chosen
 }
 
-pub fn size_of_all(runs: &[Arc<Run>]) -> u64 {
-    runs.iter().map(|run| run.size_bytes).sum()
+pub fn size_of_all(sstables: &[Arc<SsTable>]) -> u64 {
+    sstables.iter().map(|sstable| sstable.size_bytes).sum()
 }
 
 impl Merge {
-    /// One that fails loses nothing.
+    /// Does the merge. If it fails, the inputs stay in place and nothing is lost.
     pub fn run(self) {
-        if let Err(error) = self.stack.end_merge(&self.runs, self.write())
-            && !self.stack.files.is_closed()
+        if let Err(error) = self.tree.end_merge(&self.sstables, self.write())
+            && !self.tree.files.is_closed()
         {
-            let (topology, step, partition) = &self.stack.id;
+            let (topology, step, partition) = &self.tree.id;
             tracing::warn!(target: "anabranch::state::disk::merge",
                 "cannot merge the state files of step `{step}` of `{topology}`, partition {partition}: {error}"
             );
         }
     }
 
-    fn write(&self) -> io::Result<Run> {
-        let (files, first, last) = (&*self.stack.files, &self.runs[0].label, &self.runs[self.runs.len() - 1].label);
-        let mut all = Overlay::of(self.runs.iter().map(|run| Cursor::start(files, run)))?;
-        let mut writer = Writer::create(files, size_of_all(&self.runs) >= LARGE_MERGE_BYTES)?;
+    fn write(&self) -> io::Result<SsTable> {
+        let (files, first, last) =
+            (&*self.tree.files, &self.sstables[0].footer, &self.sstables[self.sstables.len() - 1].footer);
+        let mut all = MergingCursor::of(self.sstables.iter().map(|sstable| Cursor::start(files, sstable)))?;
+        let mut writer = SsTableWriter::create(files, size_of_all(&self.sstables) >= LARGE_MERGE_BYTES)?;
         while let Some(entry) = all.peek() {
-            // A delete is needed for as long as an older run may have the key.
-            if entry.value().is_some() || first.span.after.is_some() {
+            // A tombstone is needed for as long as an older SSTable may have the key.
+            if entry.value().is_some() || first.writes.after.is_some() {
                 writer.push(entry.key(), entry.value())?;
             }
             all.advance()?;
         }
-        writer.finish(self.stack.id.clone(), Span { after: first.span.after, last: last.span.last }, last.checkpoint)
+        writer.finish(
+            self.tree.id.clone(),
+            WriteRange { after: first.writes.after, last: last.writes.last },
+            last.checkpoint,
+        )
     }
 }

@@ -1,8 +1,9 @@
-//! The pages that a run is made of. Each is its content, then a checksum.
+//! The pages that an SSTable is made of. Each page is its content, then a checksum.
 //!
-//! - A **block** is entries in key order: the key's length, the value's length plus one or else 0, the key, the value.
-//! - A **guide** follows some blocks: the length of a Bloom filter of their keys, the filter, and an entry for each
-//!   block, with its last key and its length.
+//! - A **block** holds entries in key order. An entry is the key's length, the value's length plus one (or 0 for a
+//!   tombstone), the key, and the value.
+//! - An **index page** follows the blocks of a section. It holds the length of a Bloom filter of their keys, the
+//!   filter, and an entry for each block with the block's last key and length.
 //!
 //! Lengths in entries are varints, and other numbers are little-endian.
 
@@ -13,24 +14,24 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub const CHECKSUM_BYTES: usize = 8;
-/// With the probes, which all fall in one word, about one absent key in a hundred gets through.
+/// With `FILTER_PROBES` probes, all in one 64-bit word, this gives about 1% false positives.
 const FILTER_BITS_PER_KEY: usize = 12;
 const FILTER_PROBES: u32 = 5;
 
 /// Where a page is in its file, checksum included.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Place {
+pub struct PageExtent {
     pub at: u64,
     pub len: u32,
 }
 
-impl Place {
+impl PageExtent {
     pub fn end(self) -> u64 {
         self.at + u64::from(self.len)
     }
 }
 
-/// Ends the page that began at `start` in `out`.
+/// Appends the checksum of the page that begins at `start` in `out`.
 pub fn seal(out: &mut Vec<u8>, start: usize) {
     out.extend(xxh3_64(&out[start..]).to_le_bytes());
 }
@@ -44,13 +45,13 @@ pub fn verify(mut page: Bytes) -> Option<Bytes> {
 
 /// Where an entry's parts are in its page.
 #[derive(Clone, Default)]
-pub struct Entry {
+pub struct PageEntry {
     pub key: Range<usize>,
-    /// None for a delete.
+    /// None for a tombstone.
     pub value: Option<Range<usize>>,
 }
 
-impl Entry {
+impl PageEntry {
     pub fn put(out: &mut Vec<u8>, key: &[u8], value: Option<&[u8]>) {
         for mut length in [key.len(), value.map_or(0, |value| value.len() + 1)] {
             while length >= 0x80 {
@@ -91,7 +92,7 @@ fn take_length(page: &[u8], at: &mut usize) -> Option<usize> {
     None
 }
 
-/// All that a filter needs of a key.
+/// A key's hash for the Bloom filters, computed once for all the SSTables that a read tries.
 #[derive(Clone, Copy)]
 pub struct KeyHash(u64);
 
@@ -100,7 +101,7 @@ impl KeyHash {
         Self(xxh3_64(key))
     }
 
-    /// Its word among so many, and its bits there.
+    /// The index of the key's word in a filter of `words` words, and the key's bits in that word.
     #[inline]
     fn bits(self, words: usize) -> (usize, u64) {
         let mask = (0..FILTER_PROBES).fold(0, |mask, probe| mask | 1 << (self.0 >> (6 * probe) & 63));
@@ -108,11 +109,12 @@ impl KeyHash {
     }
 }
 
+/// The Bloom filter and block index of one section.
 #[derive(Default)]
-pub struct Guide(pub Bytes);
+pub struct IndexPage(pub Bytes);
 
-impl Guide {
-    /// `blocks` has the entries for the blocks, as [`Guide::put_block`] wrote them.
+impl IndexPage {
+    /// `blocks` has the entries for the blocks, as [`IndexPage::put_block`] wrote them.
     pub fn put(out: &mut Vec<u8>, keys: &[KeyHash], blocks: &[u8]) {
         let mut filter = vec![0u64; (keys.len() * FILTER_BITS_PER_KEY).div_ceil(64)];
         for key in keys {
@@ -125,7 +127,7 @@ impl Guide {
     }
 
     pub fn put_block(blocks: &mut Vec<u8>, last_key: &[u8], len: u32) {
-        Entry::put(blocks, last_key, Some(&len.to_le_bytes()));
+        PageEntry::put(blocks, last_key, Some(&len.to_le_bytes()));
     }
 
     fn filter(&self) -> &[u8] {
@@ -146,7 +148,7 @@ impl Guide {
 
     /// The last key and the length of the block whose entry begins at `at`, which then moves on to the next.
     pub fn take_block(&self, at: &mut usize) -> Option<(&[u8], u32)> {
-        let entry = Entry::read(&self.0, *at)?;
+        let entry = PageEntry::read(&self.0, *at)?;
         *at = entry.end();
         Some((&self.0[entry.key], u32::from_le_bytes(self.0[entry.value?].try_into().ok()?)))
     }

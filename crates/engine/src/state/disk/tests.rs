@@ -26,23 +26,23 @@ fn key(number: usize) -> Blob {
 }
 
 /// Writes random changes, and adds the state after them to `history`.
-fn write(stack: &Stack, history: &mut Vec<Model>, random: &mut fastrand::Rng) {
+fn write(tree: &LsmTree, history: &mut Vec<Model>, random: &mut fastrand::Rng) {
     let mut change = |count| {
         let value = (random.u8(..3) > 0).then(|| vec![count as u8; random.usize(..200)].into());
         (key(random.usize(..600)), value)
     };
     let changes: BTreeMap<_, Option<Blob>> = (0..history.len() * 7 % 90).map(&mut change).collect();
-    stack.write(changes.iter().map(|(key, value)| (key, value.as_ref())), at(history.len())).unwrap();
+    tree.write(changes.iter().map(|(key, value)| (key, value.as_ref())), at(history.len())).unwrap();
     let mut model = history.last().cloned().unwrap_or_default();
     model.retain(|key, _| !changes.contains_key(key));
     model.extend(changes.into_iter().filter_map(|(key, value)| Some((key, value?))));
     history.push(model);
 }
 
-fn read(stack: &Stack) -> io::Result<Model> {
-    let found = (0..600).map(key).filter_map(|key| stack.get(&key).map(|value| Some((key, value?))).transpose());
+fn read(tree: &LsmTree) -> io::Result<Model> {
+    let found = (0..600).map(key).filter_map(|key| tree.get(&key).map(|value| Some((key, value?))).transpose());
     let model: Model = found.collect::<io::Result<_>>()?;
-    assert!(stack.keys(&[], &[u8::MAX], usize::MAX)?.iter().eq(model.keys()));
+    assert!(tree.keys(&[], &[u8::MAX], usize::MAX)?.iter().eq(model.keys()));
     Ok(model)
 }
 
@@ -52,34 +52,35 @@ fn files_in(dir: &Path) -> BTreeMap<std::path::PathBuf, Vec<u8>> {
 }
 
 #[test]
-fn reads_are_right_while_runs_merge_and_across_restarts() {
+fn reads_are_right_while_sstables_merge_and_across_restarts() {
     let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
     for _ in 0..6 {
         let disk = open(dir.path());
-        let stack = disk.stack(&id());
-        assert_eq!(stack.checkpoint(), history.len().checked_sub(1).map(at));
+        let tree = disk.tree(&id());
+        assert_eq!(tree.checkpoint(), history.len().checked_sub(1).map(at));
         for _ in 0..20 {
-            write(&stack, &mut history, &mut random);
-            disk.tidy(&stack);
-            assert_eq!(read(&stack).unwrap(), *history.last().unwrap());
+            write(&tree, &mut history, &mut random);
+            disk.schedule_merges(&tree);
+            assert_eq!(read(&tree).unwrap(), *history.last().unwrap());
         }
     }
 }
 
 #[test]
-fn runs_stay_few_and_what_was_deleted_is_freed() {
+fn sstables_stay_few_and_what_was_deleted_is_freed() {
     let disk = Disk::in_memory();
-    let (stack, mut most_runs, mut most_bytes) = (disk.stack(&id()), 0, 0);
+    let (tree, mut most_sstables, mut most_bytes) = (disk.tree(&id()), 0, 0);
     // A window of a thousand keys slides over fifty thousand.
     for turn in 0..500 {
         let added = (1000..1100).map(|number| (key(turn * 100 + number), Some(Blob::from([0; 100]))));
         let changes: BTreeMap<_, _> = added.chain((0..100).map(|number| (key(turn * 100 + number), None))).collect();
-        stack.write(changes.iter().map(|(key, value)| (key, value.as_ref())), at(turn)).unwrap();
-        disk.tidy(&stack);
-        (most_runs, most_bytes) = (most_runs.max(disk.files.list().unwrap().len()), most_bytes.max(stack.size_bytes()));
+        tree.write(changes.iter().map(|(key, value)| (key, value.as_ref())), at(turn)).unwrap();
+        disk.schedule_merges(&tree);
+        (most_sstables, most_bytes) =
+            (most_sstables.max(disk.files.list().unwrap().len()), most_bytes.max(tree.size_bytes()));
     }
-    assert_eq!(stack.keys(&[], &[u8::MAX], usize::MAX).unwrap().len(), 1000);
-    assert!(most_runs <= 8 && most_bytes < 500_000, "{most_runs} runs, {most_bytes} bytes");
+    assert_eq!(tree.keys(&[], &[u8::MAX], usize::MAX).unwrap().len(), 1000);
+    assert!(most_sstables <= 8 && most_bytes < 500_000, "{most_sstables} SSTables, {most_bytes} bytes");
 }
 
 /// Any file may be missing, cut short or back from the dead, and any byte may be wrong.
@@ -89,11 +90,11 @@ fn whatever_a_power_loss_leaves_is_an_earlier_state_or_is_found_out() {
     for seed in 0..40 {
         let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(seed));
         let (disk, mut ever) = (open(dir.path()), BTreeMap::new());
-        let stack = disk.stack(&id());
+        let tree = disk.tree(&id());
         for _ in 0..12 {
-            write(&stack, &mut history, &mut random);
+            write(&tree, &mut history, &mut random);
             ever.extend(files_in(dir.path()));
-            stack.plan_merge(0..u64::MAX).into_iter().for_each(merge::Merge::run);
+            tree.plan_merge(0..u64::MAX).into_iter().for_each(merge::Merge::run);
         }
         drop(disk);
         for (path, mut bytes) in ever {
@@ -109,8 +110,8 @@ fn whatever_a_power_loss_leaves_is_an_earlier_state_or_is_found_out() {
             }
         }
         let disk = open(dir.path());
-        let stack = disk.stack(&id());
-        match (read(&stack), stack.checkpoint()) {
+        let tree = disk.tree(&id());
+        match (read(&tree), tree.checkpoint()) {
             (Ok(found), Some(checkpoint)) => {
                 assert_eq!(found, history[checkpoint.offset.0 as usize], "seed {seed}");
                 recovered += 1;
@@ -125,53 +126,53 @@ fn whatever_a_power_loss_leaves_is_an_earlier_state_or_is_found_out() {
 #[test]
 fn a_merge_that_a_wipe_overtakes_leaves_nothing() {
     let (disk, mut history, mut random) = (Disk::in_memory(), Vec::new(), fastrand::Rng::with_seed(1));
-    let stack = disk.stack(&id());
-    (0..4).for_each(|_| write(&stack, &mut history, &mut random));
-    let merge = stack.plan_merge(0..u64::MAX).unwrap();
-    stack.wipe().unwrap();
+    let tree = disk.tree(&id());
+    (0..4).for_each(|_| write(&tree, &mut history, &mut random));
+    let merge = tree.plan_merge(0..u64::MAX).unwrap();
+    tree.wipe().unwrap();
     history.push(Model::new());
-    write(&stack, &mut history, &mut random);
+    write(&tree, &mut history, &mut random);
     merge.run();
-    assert_eq!((read(&stack).unwrap(), disk.files.list().unwrap().len()), (history.pop().unwrap(), 1));
+    assert_eq!((read(&tree).unwrap(), disk.files.list().unwrap().len()), (history.pop().unwrap(), 1));
 }
 
 #[test]
 fn damage_that_a_merge_meets_is_told_to_the_next_user() {
     let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
     let disk = open(dir.path());
-    let stack = disk.stack(&id());
-    (0..4).for_each(|_| write(&stack, &mut history, &mut random));
+    let tree = disk.tree(&id());
+    (0..4).for_each(|_| write(&tree, &mut history, &mut random));
     fs::write(dir.path().join("runs/2"), "cut short").unwrap();
-    stack.plan_merge(0..u64::MAX).unwrap().run();
-    assert!(is_damage(&stack.write(std::iter::empty(), at(9)).unwrap_err()));
+    tree.plan_merge(0..u64::MAX).unwrap().run();
+    assert!(is_damage(&tree.write(std::iter::empty(), at(9)).unwrap_err()));
     assert_eq!(files_in(dir.path()).len(), 4);
 }
 
 #[test]
-fn a_writer_that_outruns_the_lanes_merges_too_and_they_finish_without_another_write() {
+fn a_writer_that_outruns_the_merge_threads_merges_too_and_they_finish_without_another_write() {
     let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
     let disk = open(dir.path());
-    let stack = disk.stack(&id());
-    (0..lane::TOO_MANY_RUNS * 3).for_each(|_| write(&stack, &mut history, &mut random));
-    disk.tidy(&stack);
+    let tree = disk.tree(&id());
+    (0..merge_threads::TOO_MANY_SSTABLES * 3).for_each(|_| write(&tree, &mut history, &mut random));
+    disk.schedule_merges(&tree);
     let deadline = Instant::now() + Duration::from_secs(60);
     while disk.files.list().unwrap().len() > 8 {
-        assert!(Instant::now() < deadline, "{} runs", stack.run_count());
+        assert!(Instant::now() < deadline, "{} SSTables", tree.sstable_count());
         std::thread::sleep(Duration::from_millis(5));
     }
-    assert_eq!(read(&stack).unwrap(), history.pop().unwrap());
+    assert_eq!(read(&tree).unwrap(), history.pop().unwrap());
 }
 
 #[test]
 fn a_merge_that_the_disk_refuses_loses_nothing_and_makes_way_for_smaller_ones() {
     let (disk, mut history, mut random) = (Disk::in_memory(), Vec::new(), fastrand::Rng::with_seed(1));
-    let stack = disk.stack(&id());
-    (0..40).for_each(|_| write(&stack, &mut history, &mut random));
-    let refused = stack.plan_merge(0..u64::MAX).unwrap();
-    stack.end_merge(&refused.runs, Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+    let tree = disk.tree(&id());
+    (0..40).for_each(|_| write(&tree, &mut history, &mut random));
+    let refused = tree.plan_merge(0..u64::MAX).unwrap();
+    tree.end_merge(&refused.sstables, Err(io::ErrorKind::StorageFull.into())).unwrap_err();
 
-    let next = stack.plan_merge(0..u64::MAX).unwrap();
-    assert!(merge::size_of_all(&next.runs) < merge::size_of_all(&refused.runs) / 2);
+    let next = tree.plan_merge(0..u64::MAX).unwrap();
+    assert!(merge::size_of_all(&next.sstables) < merge::size_of_all(&refused.sstables) / 2);
     next.run();
-    assert_eq!(read(&stack).unwrap(), history.pop().unwrap());
+    assert_eq!(read(&tree).unwrap(), history.pop().unwrap());
 }

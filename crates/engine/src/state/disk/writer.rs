@@ -1,22 +1,22 @@
-//! Writes a run, a section at a time.
+//! Writes an SSTable, one section at a time.
 
 use std::io;
 
-use super::files::{Files, Number};
-use super::page::{self, Entry, Guide, KeyHash, Place};
-use super::run::{Checkpoint, Contents, Label, Run, Section, Span};
+use super::files::{FileNumber, Files};
+use super::page::{self, IndexPage, KeyHash, PageEntry, PageExtent};
+use super::sstable::{Checkpoint, Contents, Footer, Section, SsTable, WriteRange};
 use crate::state::StateId;
 
 /// Small in tests, so that modest states have many of each.
 const BLOCK_BYTES: usize = if cfg!(test) { 64 } else { 2 << 10 };
 const SECTION_BYTES: usize = if cfg!(test) { 256 } else { 64 << 10 };
-/// A sync of more would hold up those of others on the same disk, such as the embedded log's.
+/// A durable file is synced after this many bytes. One larger sync would hold up the embedded log's on the same disk.
 const SYNC_BYTES: u64 = 4 << 20;
 
-/// Its file is deleted unless it is finished.
-pub struct Writer<'a> {
+/// An SSTable that is being written. Dropping the writer before `finish` deletes the file.
+pub struct SsTableWriter<'a> {
     files: &'a Files,
-    pub file: Number,
+    pub file: FileNumber,
     is_durable: bool,
     is_finished: bool,
     contents: Contents,
@@ -29,8 +29,8 @@ pub struct Writer<'a> {
     blocks: Vec<u8>,
 }
 
-impl<'a> Writer<'a> {
-    /// If it `is_durable`, the finished run survives a power loss.
+impl<'a> SsTableWriter<'a> {
+    /// With `is_durable`, the finished SSTable survives a power loss.
     pub fn create(files: &'a Files, is_durable: bool) -> io::Result<Self> {
         Ok(Self {
             files,
@@ -55,7 +55,7 @@ impl<'a> Writer<'a> {
         self.contents.entries += 1;
         key.clone_into(&mut self.last_key);
         self.hashes.push(KeyHash::of(key));
-        Entry::put(&mut self.section, key, value);
+        PageEntry::put(&mut self.section, key, value);
         if self.section.len() - self.block_start >= BLOCK_BYTES {
             self.end_block();
         }
@@ -69,7 +69,7 @@ impl<'a> Writer<'a> {
     fn end_block(&mut self) {
         if self.section.len() > self.block_start {
             page::seal(&mut self.section, self.block_start);
-            Guide::put_block(&mut self.blocks, &self.last_key, (self.section.len() - self.block_start) as u32);
+            IndexPage::put_block(&mut self.blocks, &self.last_key, (self.section.len() - self.block_start) as u32);
             self.block_start = self.section.len();
         }
     }
@@ -78,10 +78,10 @@ impl<'a> Writer<'a> {
         self.end_block();
         let start = self.section.len();
         if start > 0 {
-            Guide::put(&mut self.section, &self.hashes, &self.blocks);
+            IndexPage::put(&mut self.section, &self.hashes, &self.blocks);
             page::seal(&mut self.section, start);
-            let guide = Place { at: self.written_bytes + start as u64, len: (self.section.len() - start) as u32 };
-            self.contents.sections.push(Section { last_key: self.last_key.clone(), at: self.written_bytes, guide });
+            let index = PageExtent { at: self.written_bytes + start as u64, len: (self.section.len() - start) as u32 };
+            self.contents.sections.push(Section { last_key: self.last_key.clone(), at: self.written_bytes, index });
             self.hashes.clear();
             self.blocks.clear();
         }
@@ -98,11 +98,11 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self, state: StateId, span: Span, checkpoint: Checkpoint) -> io::Result<Run> {
+    pub fn finish(mut self, state: StateId, writes: WriteRange, checkpoint: Checkpoint) -> io::Result<SsTable> {
         self.end_section();
-        let label = Label { state, span, checkpoint, contents: std::mem::take(&mut self.contents) };
-        let label_at = self.written_bytes + self.section.len() as u64;
-        for content in [postcard::to_stdvec(&label).map_err(io::Error::other)?, label_at.to_le_bytes().into()] {
+        let footer = Footer { state, writes, checkpoint, contents: std::mem::take(&mut self.contents) };
+        let footer_at = self.written_bytes + self.section.len() as u64;
+        for content in [postcard::to_stdvec(&footer).map_err(io::Error::other)?, footer_at.to_le_bytes().into()] {
             let start = self.section.len();
             self.section.extend(content);
             page::seal(&mut self.section, start);
@@ -112,16 +112,16 @@ impl<'a> Writer<'a> {
             self.files.sync(self.file)?;
             self.files.sync_names()?;
         }
-        self.files.rest(self.file);
+        self.files.close_handle(self.file);
         self.is_finished = true;
-        Ok(Run { file: self.file, size_bytes: self.written_bytes, label })
+        Ok(SsTable { file: self.file, size_bytes: self.written_bytes, footer })
     }
 }
 
-impl Drop for Writer<'_> {
+impl Drop for SsTableWriter<'_> {
     fn drop(&mut self) {
         if !self.is_finished {
-            // If it stays, the next opening deletes it.
+            // If this fails, the next opening of the store deletes the file.
             let _ = self.files.remove(self.file);
         }
     }

@@ -1,4 +1,4 @@
-//! Where the committed layers stand in their changelog, and when they go to disk.
+//! Tracks the changelog offset of the committed layers, and decides when they are written to disk.
 
 use super::State;
 use crate::state::layer::{Change, Layer};
@@ -9,46 +9,49 @@ use anabranch_types::{Millis, Offset};
 pub(super) const MAX_UNWRITTEN_BYTES: usize = 16 << 20;
 /// Or until they stand for this many changelog records, which a restart after a crash has to read.
 const MAX_UNWRITTEN_RECORDS: u64 = 500_000;
-/// The disk's copy is brought up to date this often, or a crash would find a quiet state too old to go on from.
+/// The disk's copy is updated at least this often. Otherwise, after a crash, the copy of a state that rarely changes
+/// would look too old to resume from.
 const MAX_UNWRITTEN_MS: Millis = 600_000;
 
 impl State {
     /// The sealed epoch is durable, and the changelog now ends at `end`.
     pub fn commit(&mut self, end: Offset) -> Result<(), StateError> {
-        self.sealed.sink_into(&mut self.unwritten);
+        self.sealed.drain_into(&mut self.unwritten);
         self.reach(end)
     }
 
-    /// Applies a change read from the changelog. Only for a state with no epoch of its own; `reach` must follow.
+    /// Applies a change read from the changelog. The state must have no uncommitted changes, and the caller must call
+    /// [`Self::reach`] afterwards.
     pub fn restore(&mut self, key: &[u8], value: Option<&[u8]>) {
         if let Some(slot) = self.cache.find(key) {
             self.cache.remove(slot);
         }
         let key = Blob::from(key);
         if self.unwritten.apply(key.clone(), Change::of(value.map(Blob::from), false)) {
-            self.listing.add(key);
+            self.dirty_keys.add(key);
         }
     }
 
     /// Notes that the committed layers reflect the changelog up to `offset`, and writes them if enough is waiting.
     pub fn reach(&mut self, offset: Offset) -> Result<(), StateError> {
         self.offset = Some(offset);
-        if let Some((_, time)) = self.sighted.take_if(|(end, _)| *end <= offset) {
+        if let Some((_, time)) = self.observed_end.take_if(|(end, _)| *end <= offset) {
             self.followed_at = self.followed_at.max(time);
         }
-        let is_old = self.followed_at.saturating_sub(self.shelf.followed_at()) >= MAX_UNWRITTEN_MS;
+        let is_old = self.followed_at.saturating_sub(self.persistent.followed_at()) >= MAX_UNWRITTEN_MS;
         let is_full = self.unwritten_bytes() >= self.write_bytes.min(self.memory_bytes / 3);
-        let is_far = self.shelf.offset().is_none_or(|written| written.distance_to(offset) >= MAX_UNWRITTEN_RECORDS);
+        let is_far =
+            self.persistent.offset().is_none_or(|written| written.distance_to(offset) >= MAX_UNWRITTEN_RECORDS);
         if is_full || is_old || is_far { self.write() } else { Ok(()) }
     }
 
     /// Puts all that is committed on disk.
     pub fn write(&mut self) -> Result<(), StateError> {
-        let is_new = (self.offset, self.followed_at) != (self.shelf.offset(), self.shelf.followed_at());
+        let is_new = (self.offset, self.followed_at) != (self.persistent.offset(), self.persistent.followed_at());
         let Some(offset) = self.offset.filter(|_| is_new) else { return Ok(()) };
-        self.shelf.write(self.unwritten.iter(), offset, self.followed_at)?;
+        self.persistent.write(self.unwritten.iter(), offset, self.followed_at)?;
         self.unwritten = Layer::default();
-        self.list_anew();
+        self.rebuild_dirty_keys();
         Ok(())
     }
 
@@ -57,35 +60,35 @@ impl State {
         self.offset
     }
 
-    /// Notes that at `time` the changelog had no record from `end` on.
+    /// Notes that the changelog ended at `end` at `time`.
     pub fn sight_end(&mut self, end: Offset, time: Millis) -> Result<(), StateError> {
         // An empty copy has nothing that a tombstone could delete.
         let Some(offset) = self.offset else {
-            (self.followed_at, self.sighted) = (time, None);
+            (self.followed_at, self.observed_end) = (time, None);
             return Ok(());
         };
-        // One that is always behind must not chase a moving end.
-        if self.sighted.is_none_or(|(earlier, _)| end <= earlier) {
-            self.sighted = Some((end, time));
+        // Keep the earlier observation. A copy that always lags a little would never reach an end that kept moving.
+        if self.observed_end.is_none_or(|(earlier, _)| end <= earlier) {
+            self.observed_end = Some((end, time));
         }
         self.reach(offset)
     }
 
-    /// The last time at which the changelog is known to have had nothing that this copy lacks. None if it is empty.
+    /// The last time at which this copy is known to have been caught up with its changelog. None if it is empty.
     pub fn followed_at(&self) -> Option<Millis> {
         self.offset.map(|_| self.followed_at)
     }
 
-    /// Whether opening it found, and wiped, a copy of another topic.
+    /// Whether opening the state found, and wiped, a copy that was built from another changelog topic.
     pub fn was_foreign(&self) -> bool {
-        self.shelf.was_foreign()
+        self.persistent.was_foreign()
     }
 
     /// Empties every layer.
     pub fn wipe(&mut self) -> Result<(), StateError> {
         self.discard_open();
-        (self.sealed, self.unwritten, self.listing, self.offset) = Default::default();
-        self.shelf.wipe()
+        (self.sealed, self.unwritten, self.dirty_keys, self.offset) = Default::default();
+        self.persistent.wipe()
     }
 
     /// Has committed changes written once they take `bytes`, if not sooner.

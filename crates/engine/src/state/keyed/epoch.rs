@@ -1,4 +1,4 @@
-//! The open epoch: what it has changed, and sealing or discarding that.
+//! Seals or discards the changes of the open epoch.
 
 use super::State;
 use crate::state::cache::{Cache, Slot};
@@ -9,22 +9,22 @@ use crate::state::{Blob, Stored};
 const MIN_OPEN_BYTES: usize = 64 << 10;
 
 impl State {
-    /// Promises not to use `slot` again. If its key came and went in this epoch, a trim may then forget that.
+    /// Promises not to use `slot` again. If its key was created and deleted in this epoch, a trim may then drop it.
     pub fn release(&mut self, slot: Slot) {
         let entry = self.cache.entry_mut(slot);
-        entry.is_spent = entry.changed && !entry.existed && entry.value.is_none();
-        self.spent += usize::from(entry.is_spent);
+        entry.is_discardable = entry.changed && !entry.existed && entry.value.is_none();
+        self.discardable += usize::from(entry.is_discardable);
     }
 
-    pub(super) fn forget_spent(&mut self) {
+    pub(super) fn drop_discardable(&mut self) {
         let Self { cache, open, open_bytes, .. } = self;
         let count = open.len();
         open.retain(|slot| {
-            let is_spent = cache.entry(*slot).is_spent;
-            is_spent.then(|| cache.remove(*slot)).is_none()
+            let is_discardable = cache.entry(*slot).is_discardable;
+            is_discardable.then(|| cache.remove(*slot)).is_none()
         });
         // It is only an estimate, which must stay above 0 for as long as anything has changed.
-        (*open_bytes, self.spent) = ((*open_bytes / count.max(1)).max(1) * open.len(), 0);
+        (*open_bytes, self.discardable) = ((*open_bytes / count.max(1)).max(1) * open.len(), 0);
     }
 
     /// Roughly the memory that the open epoch pins; 0 if it changed nothing.
@@ -37,7 +37,7 @@ impl State {
         self.open_bytes < MIN_OPEN_BYTES.max(self.memory_bytes / 8 * 5)
     }
 
-    /// Encodes the open epoch's changes, in the order of first change. A key that came and went is left out.
+    /// Encodes the open epoch's changes, in the order of first change. A key that was created and deleted is left out.
     pub fn encode_open(&self) -> Vec<(Blob, Option<Blob>)> {
         let mut buffer = Vec::new();
         let entries = self.open.iter().map(|slot| self.cache.entry(*slot));
@@ -58,6 +58,7 @@ impl State {
         let mut changes = changes.into_iter();
         for slot in std::mem::take(&mut self.open) {
             let entry = self.cache.entry_mut(slot);
+            // `encode_open` went through the same entries in the same order, so the two line up.
             if entry.is_logged()
                 && let Some((key, value)) = changes.next()
             {
@@ -67,10 +68,12 @@ impl State {
             if entry.existed { self.cache.measure(slot) } else { self.cache.remove(slot) }
         }
         self.open_bytes = 0;
-        // With nothing to commit there is no write either, which would end the listing of keys that came and went.
-        if self.sealed.size_bytes() == 0 && self.listing.size_bytes() > MIN_OPEN_BYTES + 2 * self.unwritten.size_bytes()
+        // `dirty_keys` is normally rebuilt by a write to disk. Keys that are created and deleted within an epoch never
+        // cause a write, so without this they would pile up there.
+        if self.sealed.size_bytes() == 0
+            && self.dirty_keys.size_bytes() > MIN_OPEN_BYTES + 2 * self.unwritten.size_bytes()
         {
-            self.list_anew();
+            self.rebuild_dirty_keys();
         }
         self.trim();
     }

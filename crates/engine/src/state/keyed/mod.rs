@@ -7,8 +7,8 @@ mod scan;
 use std::any::Any;
 
 use super::cache::{Cache, Slot};
-use super::layer::{Change, Layer, Listing};
-use super::shelf::Shelf;
+use super::layer::{Change, DirtyKeys, Layer};
+use super::persistent::PersistentStore;
 use super::{Blob, StateError, StateId, Store, Stored};
 use anabranch_types::{Millis, Offset, TopicId};
 use changelog::MAX_UNWRITTEN_BYTES;
@@ -23,22 +23,25 @@ pub struct State {
     /// The open epoch: what changed, in the order of first change.
     open: Vec<Slot>,
     open_bytes: usize,
-    /// Roughly how many of its slots were released.
-    spent: usize,
+    /// Roughly how many entries of the open epoch are discardable.
+    discardable: usize,
+    /// The changes of the epoch that is being committed.
     sealed: Layer,
     /// Committed, and not yet on disk.
     unwritten: Layer,
     /// The changelog offset that the committed layers reflect.
     offset: Option<Offset>,
-    /// Whatever they lack was written after this time.
+    /// Every changelog record that the committed layers lack was written after this time. A copy that is older than the
+    /// changelog's tombstone retention may have missed a delete.
     followed_at: Millis,
-    /// Where the changelog ended at a later time, which counts once they get there.
-    sighted: Option<(Offset, Millis)>,
+    /// An end offset of the changelog, and when it was observed. That time becomes `caught_up_at` once the state
+    /// reaches the offset.
+    observed_end: Option<(Offset, Millis)>,
     /// Every key whose value may differ from the disk's.
-    listing: Listing,
-    /// Numbers the listing, from 1.
-    listing_number: u32,
-    shelf: Shelf,
+    dirty_keys: DirtyKeys,
+    /// Counts the rebuilds of `dirty_keys`, from 1. A cache entry that has this number is already in `dirty_keys`.
+    dirty_generation: u32,
+    persistent: PersistentStore,
     memory_bytes: usize,
     write_bytes: usize,
 }
@@ -46,20 +49,20 @@ pub struct State {
 impl State {
     /// Opens the local copy, which is empty unless it came from the topic `changelog`.
     pub fn open(store: &Store, id: StateId, changelog: TopicId) -> Result<Self, StateError> {
-        let shelf = Shelf::open(store, id, changelog)?;
+        let persistent = PersistentStore::open(store, id, changelog)?;
         Ok(Self {
             cache: Cache::default(),
             open: Vec::new(),
             open_bytes: 0,
-            spent: 0,
+            discardable: 0,
             sealed: Layer::default(),
             unwritten: Layer::default(),
-            offset: shelf.offset(),
-            followed_at: shelf.followed_at(),
-            sighted: None,
-            listing: Listing::default(),
-            listing_number: 1,
-            shelf,
+            offset: persistent.offset(),
+            followed_at: persistent.followed_at(),
+            observed_end: None,
+            dirty_keys: DirtyKeys::default(),
+            dirty_generation: 1,
+            persistent,
             memory_bytes: DEFAULT_MEMORY_BYTES,
             write_bytes: MAX_UNWRITTEN_BYTES,
         })
@@ -68,21 +71,24 @@ impl State {
     /// Brings `key` into the cache, whether or not it has a value. `decode` gives None for bytes that it cannot read.
     pub fn find<T: Stored>(&mut self, key: &[u8], decode: impl FnOnce(&[u8]) -> Option<T>) -> Result<Slot, StateError> {
         if let Some(slot) = self.cache.find(key) {
+            // Mark the entry as used, for eviction.
             self.cache.entry_mut(slot);
             return Ok(slot);
         }
         let encoded = match self.encoded(key) {
             Some(change) => change.value().cloned(),
-            None => self.shelf.get(key)?,
+            None => self.persistent.get(key)?,
         };
         let value = match encoded {
-            Some(bytes) => Some(Box::new(decode(&bytes).ok_or_else(|| self.shelf.condemn())?) as Box<dyn Stored>),
+            Some(bytes) => {
+                Some(Box::new(decode(&bytes).ok_or_else(|| self.persistent.wipe_undecodable())?) as Box<dyn Stored>)
+            }
             None => None,
         };
         Ok(self.cache.insert(key, value))
     }
 
-    /// Whether it caches so much that [`Self::warm`] pays.
+    /// Whether the cache is large enough for [`Self::warm`] to pay off.
     pub fn is_large(&self) -> bool {
         self.cache.size_bytes() >= LARGE_CACHE_BYTES
     }
@@ -125,27 +131,29 @@ impl State {
         (self.change(slot).take()? as Box<dyn Any>).downcast().ok()
     }
 
+    /// Marks the entry as changed in the open epoch, and returns its value.
     #[inline]
     fn change(&mut self, slot: Slot) -> &mut Option<Box<dyn Stored>> {
         let entry = self.cache.entry_mut(slot);
-        entry.is_spent = false;
+        entry.is_discardable = false;
         if !entry.changed {
             entry.changed = true;
             self.open.push(slot);
             self.open_bytes += entry.size_bytes as usize;
-            if entry.listed_for != self.listing_number {
-                entry.listed_for = self.listing_number;
-                self.listing.add(entry.key.clone());
+            if entry.dirty_generation != self.dirty_generation {
+                entry.dirty_generation = self.dirty_generation;
+                self.dirty_keys.add(entry.key.clone());
             }
         }
         &mut entry.value
     }
 
-    fn list_anew(&mut self) {
-        self.listing_number = self.listing_number.checked_add(1).unwrap_or(1);
+    /// Rebuilds `dirty_keys` from the layers above the disk, which drops the keys that have been written since.
+    fn rebuild_dirty_keys(&mut self) {
+        self.dirty_generation = self.dirty_generation.checked_add(1).unwrap_or(1);
         let open = self.open.iter().map(|slot| &self.cache.entry(*slot).key);
         let encoded = self.sealed.iter().chain(self.unwritten.iter()).map(|(key, _)| key);
-        self.listing = encoded.chain(open).cloned().collect();
+        self.dirty_keys = encoded.chain(open).cloned().collect();
     }
 
     /// What the layers between the cache and the disk say of `key`, if anything.
@@ -160,7 +168,7 @@ impl State {
     }
 
     fn unwritten_bytes(&self) -> usize {
-        self.unwritten.size_bytes() + self.listing.size_bytes()
+        self.unwritten.size_bytes() + self.dirty_keys.size_bytes()
     }
 
     /// Sets the memory for the cache and for changes that wait for the disk. The open epoch is the caller's to bound.
@@ -169,12 +177,12 @@ impl State {
         self.trim();
     }
 
-    /// Evicts down to the memory limit. Slots of unchanged values are void afterwards.
+    /// Evicts down to the memory limit. Slots of unchanged values are invalid afterwards.
     pub fn trim(&mut self) {
-        if self.spent > self.open.len() / 4 {
-            self.forget_spent();
+        if self.discardable > self.open.len() / 4 {
+            self.drop_discardable();
         }
-        // The open epoch cannot be evicted, and going round it in search of room would cost its size each time.
+        // The open epoch cannot be evicted. With a limit below its size, every trim would scan all of it in vain.
         let limit_bytes = self.memory_bytes.saturating_sub(self.unwritten_bytes()).max(self.open_bytes / 4 * 5);
         if self.cache.size_bytes() > limit_bytes {
             self.cache.trim(limit_bytes);

@@ -1,4 +1,4 @@
-//! Reading a state as a whole: its keys in order, and what of it is committed.
+//! Range scans over all layers, and a view of only the committed state for queries.
 
 use super::State;
 use crate::state::cache::{Cache, WARM_KEYS};
@@ -30,17 +30,20 @@ impl State {
     ///
     /// Deleted keys cost time until the disk compacts them, so a caller that deletes as it goes must move `from` on.
     pub fn keys(&mut self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<Blob>, StateError> {
-        self.listing.sort();
+        self.dirty_keys.sort();
         let (mut from, to) = (Blob::from(from), Blob::from(to));
         let mut found = Vec::new();
         while found.len() < limit && from < to {
-            let page = self.shelf.keys(&from, &to, limit)?;
+            // Take a page of keys from the disk. If the page is full, it covers only the range up to its last key.
+            let page = self.persistent.keys(&from, &to, limit)?;
             let until = match page.last() {
                 Some(last) if page.len() == limit => Blob::fused(last, &[0]),
                 _ => to.clone(),
             };
-            self.sift(self.listing.range(&from, &until), false, limit, &mut found);
-            self.sift(page.iter(), true, limit, &mut found);
+            // Merge in the dirty keys of that range. The upper layers may have deleted keys of the page, so one page
+            // may not be enough.
+            self.collect_live(self.dirty_keys.range(&from, &until), false, limit, &mut found);
+            self.collect_live(page.iter(), true, limit, &mut found);
             found.sort();
             found.dedup();
             from = until;
@@ -49,8 +52,9 @@ impl State {
         Ok(found)
     }
 
-    /// Adds to `found` the first `limit` of `keys` that have a value, given whether the disk is known to have them.
-    fn sift<'k>(
+    /// Adds to `found` the first `limit` of `keys` that have a value. `on_disk` is the answer for a key that no layer
+    /// above the disk knows.
+    fn collect_live<'k>(
         &self,
         keys: impl Iterator<Item = &'k Blob> + Clone,
         on_disk: bool,

@@ -1,4 +1,4 @@
-//! Compaction, retention and the freeing of space, with the real janitor on a paused clock.
+//! Compaction, retention and the freeing of space, with the real cleaner on a paused clock.
 
 use std::collections::BTreeMap;
 
@@ -10,10 +10,10 @@ use anabranch_types::Millis;
 const RETENTION: Millis = 7 * DAY;
 const BODIES: &str = "SELECT count(*) FROM bodies";
 
-/// Jumps ahead, and lets the janitor do what is then due.
+/// Jumps ahead, and lets the cleaner do what is then due.
 async fn pass(millis: Millis) {
     tokio::time::advance(Duration::from_millis(millis as u64)).await;
-    tokio::time::sleep(2 * janitor::ROUND_INTERVAL).await;
+    tokio::time::sleep(2 * cleaner::ROUND_INTERVAL).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -72,7 +72,7 @@ async fn a_users_rows_are_all_there_for_an_hour_and_a_control_topic_is_compacted
 async fn a_compaction_of_many_steps_leaves_one_record_a_key() {
     let (_, f) = simulated();
     let [partition] = f.create("t", TopicKind::Changelog).await;
-    let count = 2 * batches::Step::MAX_BATCHES + 3;
+    let count = 2 * batches::WorkBudget::MAX_BATCHES + 3;
     let records: Vec<_> = (0..count).map(|number| format!("{}={number}", number % 3)).collect();
     let mut writer = f.writer("w").await;
     writer.append(&records.iter().map(|record| (partition.clone(), batch(record))).collect::<Vec<_>>()).await.unwrap();
@@ -194,12 +194,12 @@ async fn a_deleted_topic_leaves_nothing_and_takes_nothing_from_its_successor() {
 async fn what_a_large_transaction_staged_is_freed_however_it_is_given_up() {
     let (log, f) = simulated();
     let [partition] = f.create("t", TopicKind::Events).await;
-    let large = vec![(partition.clone(), batch("x")); batches::Step::MAX_BATCHES + 1];
+    let large = vec![(partition.clone(), batch("x")); batches::WorkBudget::MAX_BATCHES + 1];
     for ending in ["aborted", "replaced", "forgotten"] {
         let mut writer = f.writer("w").await;
         writer.append(&large).await.unwrap();
         pass(0).await;
-        assert_eq!(number(&log, BODIES).await, batches::Step::MAX_BATCHES as i64, "{ending}");
+        assert_eq!(number(&log, BODIES).await, batches::WorkBudget::MAX_BATCHES as i64, "{ending}");
         match ending {
             "aborted" => writer.abort().await.unwrap(),
             "replaced" => drop(f.writer("w").await),

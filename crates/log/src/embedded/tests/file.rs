@@ -83,7 +83,7 @@ async fn a_waiting_fetch_notices_each_commit_of_another_handle() {
 async fn a_handle_that_has_missed_changes_wakes_all_its_waiters() {
     let dir = TempDir::new().unwrap();
     let (log, _) = opened(&dir);
-    let watch = log.db.watch(Subject::group("any"));
+    let watch = log.db.watch(WatchKey::group("any"));
     let changed = pin!(watch.changed());
     connect(&dir).execute("INSERT INTO changes VALUES (1000, 0, x'')", []).unwrap();
     in_time(changed).await;

@@ -1,8 +1,9 @@
-//! The properties files of librdkafka's tools, in which a backslash is a character like any other.
+//! Reads the properties files of librdkafka's tools, in which a backslash is an ordinary character.
 //!
-//! In Java's files it begins an escape or continues the line. The names of the settings tell the two apart.
+//! In Java's files a backslash begins an escape or continues the line. The names of the settings tell the two kinds of
+//! file apart.
 
-/// Java's client has none of these.
+/// Settings that only librdkafka has.
 const OWN: [&str; 16] = [
     "enable.ssl.certificate.verification",
     "metadata.broker.list",
@@ -24,7 +25,7 @@ const OWN: [&str; 16] = [
 /// librdkafka has no setting that starts like this.
 const JAVA_PREFIXES: [&str; 5] =
     ["sasl.jaas.", "ssl.truststore.", "ssl.keystore.type", "ssl.keystore.key", "ssl.keystore.certificate."];
-/// Both have these, and their values may hold a backslash.
+/// Settings that both clients have, and whose values may hold a backslash.
 const SHARED: [&str; 4] = ["client.id", "ssl.key.password", "ssl.keystore.location", "ssl.keystore.password"];
 
 /// Escapes the backslashes in librdkafka's settings, so that a reader of Java's files gives them back.

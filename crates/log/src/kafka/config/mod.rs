@@ -26,7 +26,7 @@ pub(super) use settings::{Login, Material, ScramHash, Settings, TlsSettings, Tok
 #[derive(Clone)]
 pub struct KafkaConfig {
     brokers: String,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, RawSetting>,
 }
 
 /// A properties file that cannot be read.
@@ -35,9 +35,9 @@ pub struct KafkaConfig {
 pub struct KafkaConfigError(String);
 
 #[derive(Clone)]
-struct Entry {
+struct RawSetting {
     value: Secret,
-    /// `file:line`, for one that came from a file.
+    /// `file:line`, if the setting came from a file.
     place: Option<String>,
 }
 
@@ -51,7 +51,8 @@ impl KafkaConfig {
         Self { brokers: brokers.to_owned(), entries: BTreeMap::new() }
     }
 
-    /// Adds the settings of a `client.properties` file, Java's or librdkafka's. They replace earlier ones of the same name.
+    /// Adds the settings of a `client.properties` file, Java's or librdkafka's. They replace earlier ones of the same
+    /// name.
     pub fn read_properties(&mut self, path: impl AsRef<Path>) -> Result<&mut Self, KafkaConfigError> {
         let file = path.as_ref().display();
         let text = anabranch_types::encoding::read_to_string(&path)
@@ -63,7 +64,7 @@ impl KafkaConfig {
             })?;
             let place = Some(format!("{file}:{}", line.line_number()));
             if let LineContent::KVPair(key, value) = line.consume_content() {
-                self.entries.insert(key, Entry { value: Secret(value), place });
+                self.entries.insert(key, RawSetting { value: Secret(value), place });
             }
         }
         Ok(self)
@@ -71,7 +72,7 @@ impl KafkaConfig {
 
     /// Adds one setting, or replaces it.
     pub fn set(&mut self, key: impl Into<String>, value: impl Into<String>) -> &mut Self {
-        self.entries.insert(key.into(), Entry { value: Secret(value.into()), place: None });
+        self.entries.insert(key.into(), RawSetting { value: Secret(value.into()), place: None });
         self
     }
 }
@@ -83,7 +84,7 @@ impl fmt::Debug for KafkaConfig {
     }
 }
 
-impl Entry {
+impl RawSetting {
     /// Names the setting in a message. When a line lacks its `\`, the "key" on the next may be part of a secret.
     fn name(&self, key: &str) -> String {
         match (&self.place, is_setting_name(key)) {

@@ -1,4 +1,4 @@
-//! From named settings to typed ones. Each is taken once, and whatever is left over is reported.
+//! Turns named settings into typed ones. Each setting is consumed once, and whatever is left over is reported.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use reqwest::Url;
 
 use super::jaas::{self, Jaas};
-use super::{Entry, KafkaConfig, Secret};
+use super::{KafkaConfig, RawSetting, Secret};
 
 const DEFAULT_PORT: u16 = 9092;
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -16,7 +16,7 @@ const DEFAULT_API_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A setting that starts like this and is not understood could leave a connection less safe than its author meant.
 const SECURITY_PREFIXES: [&str; 5] = ["security.", "ssl.", "sasl.", "enable.ssl.", "enable.sasl."];
-/// Among those, the ones that only tune timing or belong to a mechanism that is refused by name.
+/// The security settings that can be ignored: they only tune timing, or belong to a mechanism that is refused anyway.
 const HARMLESS_PREFIXES: [&str; 5] =
     ["sasl.login.refresh.", "sasl.login.retry.", "sasl.login.connect.", "sasl.login.read.", "sasl.kerberos."];
 
@@ -30,7 +30,7 @@ pub struct Settings {
     pub connect_timeout: Duration,
     /// How long one reply may take, beyond any wait that the request asks for.
     pub request_timeout: Duration,
-    /// How long a call keeps retrying what is in motion.
+    /// How long a call keeps retrying transient errors.
     pub api_timeout: Duration,
     /// For new topics. -1 is the broker's default.
     pub replication_factor: i16,
@@ -84,13 +84,13 @@ pub enum TokenSource {
 }
 
 /// The settings that have not been used yet.
-struct Unread {
-    entries: BTreeMap<String, Entry>,
+struct UnusedSettings {
+    entries: BTreeMap<String, RawSetting>,
     warnings: Vec<String>,
 }
 
 /// One setting that was present.
-struct Taken {
+struct Setting {
     /// As messages show it.
     name: String,
     value: Secret,
@@ -98,8 +98,8 @@ struct Taken {
 
 impl Settings {
     pub fn of(config: KafkaConfig) -> Result<Self> {
-        let mut unread = Unread { entries: config.entries, warnings: Vec::new() };
-        let protocol = unread.take(&["security.protocol"]);
+        let mut unused = UnusedSettings { entries: config.entries, warnings: Vec::new() };
+        let protocol = unused.take(&["security.protocol"]);
         let (use_tls, use_sasl) = match &protocol {
             None => (false, false),
             Some(protocol) => protocol.one_of(&[
@@ -110,18 +110,19 @@ impl Settings {
             ])?,
         };
         let mut settings = Self {
-            bootstrap: unread.bootstrap(&config.brokers)?,
-            client_id: unread.text(&["client.id"]).unwrap_or_else(|| "anabranch".to_owned()),
-            connect_timeout: unread.millis(&["socket.connection.setup.timeout.ms"], DEFAULT_CONNECT_TIMEOUT)?,
-            request_timeout: unread.millis(&["request.timeout.ms", "socket.timeout.ms"], DEFAULT_REQUEST_TIMEOUT)?,
-            api_timeout: unread.millis(&["default.api.timeout.ms"], DEFAULT_API_TIMEOUT)?,
-            replication_factor: unread.number(&["replication.factor"], -1, i16::MAX.into())?.map_or(-1, |n| n as i16),
-            transaction_version: unread.number(&["transaction.version"], 1, 2)?.map_or(2, |n| n as i16),
-            tls: use_tls.then(|| unread.tls()).transpose()?,
-            login: use_sasl.then(|| unread.login()).transpose()?,
+            bootstrap: unused.bootstrap(&config.brokers)?,
+            client_id: unused.text(&["client.id"]).unwrap_or_else(|| "anabranch".to_owned()),
+            connect_timeout: unused.millis(&["socket.connection.setup.timeout.ms"], DEFAULT_CONNECT_TIMEOUT)?,
+            request_timeout: unused.millis(&["request.timeout.ms", "socket.timeout.ms"], DEFAULT_REQUEST_TIMEOUT)?,
+            api_timeout: unused.millis(&["default.api.timeout.ms"], DEFAULT_API_TIMEOUT)?,
+            replication_factor: unused.number(&["replication.factor"], -1, i16::MAX.into())?.map_or(-1, |n| n as i16),
+            transaction_version: unused.number(&["transaction.version"], 1, 2)?.map_or(2, |n| n as i16),
+            tls: use_tls.then(|| unused.tls()).transpose()?,
+            login: use_sasl.then(|| unused.login()).transpose()?,
             warnings: Vec::new(),
         };
-        for (key, entry) in unread.entries {
+        // Nothing used the remaining settings. Refuse those that are about security, and warn about the others.
+        for (key, entry) in unused.entries {
             let name = entry.name(&key);
             let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| key.starts_with(prefix));
             let layer_is_off =
@@ -131,28 +132,29 @@ impl Settings {
                     return Err(format!("{name} is set but `security.protocol` is not, so it would protect nothing"));
                 }
                 Some(protocol) if layer_is_off => {
-                    unread
+                    unused
                         .warnings
                         .push(format!("{name} has no effect, as `security.protocol` is {}", protocol.text()));
                 }
                 _ if starts(&SECURITY_PREFIXES) && !starts(&HARMLESS_PREFIXES) => {
                     return Err(format!("{name} is not supported here, and is not safe to ignore"));
                 }
-                _ => unread.warnings.push(format!("{name} is not supported, and has no effect")),
+                _ => unused.warnings.push(format!("{name} is not supported, and has no effect")),
             }
         }
-        settings.warnings = unread.warnings;
+        settings.warnings = unused.warnings;
         Ok(settings)
     }
 }
 
-impl Unread {
+impl UnusedSettings {
     /// Takes a setting under any of its names, and warns if it has several.
-    fn take(&mut self, keys: &[&str]) -> Option<Taken> {
+    fn take(&mut self, keys: &[&str]) -> Option<Setting> {
         let mut present = keys.iter().filter_map(|key| self.entries.remove_entry(*key)).collect::<Vec<_>>();
         // What was set directly overrides a file, as it does under the same name.
         present.sort_by_key(|(_, entry)| entry.place.is_some());
-        let mut present = present.into_iter().map(|(key, entry)| Taken { name: entry.name(&key), value: entry.value });
+        let mut present =
+            present.into_iter().map(|(key, entry)| Setting { name: entry.name(&key), value: entry.value });
         let taken = present.next()?;
         self.warnings.extend(present.map(|other| format!("{} is overridden by {}", other.name, taken.name)));
         Some(taken)
@@ -297,7 +299,7 @@ impl Unread {
         }
     }
 
-    /// A setting of its own comes before the same thing as a JAAS option.
+    /// A value that may be a setting or a JAAS option. The setting wins.
     fn either(&mut self, keys: &[&str], jaas: &mut Jaas, option: &str) -> Result<Secret> {
         let from_jaas = jaas.options.remove(option);
         let missing = || format!("`{}` must be set, or `{option}` in `sasl.jaas.config`", keys[0]);
@@ -343,7 +345,7 @@ impl Unread {
     }
 }
 
-impl Taken {
+impl Setting {
     /// Without surrounding space, as Java's client takes every value.
     fn text(&self) -> &str {
         self.value.expose().trim()
@@ -358,7 +360,7 @@ impl Taken {
     }
 }
 
-/// Both clients allow a listener's name in front, and librdkafka a host alone.
+/// Normalises an address to `host:port`. Both clients allow a listener's name in front, and librdkafka needs no port.
 fn address(text: &str) -> Result<String> {
     let address = text.split_once("://").map_or(text, |(_, address)| address);
     if address.contains('@') {

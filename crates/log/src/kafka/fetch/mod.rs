@@ -1,11 +1,11 @@
-//! Reads of committed records. Any number of them share four requests to each broker.
+//! Reads of committed records. Any number of reads share at most four concurrent requests to each broker.
 //!
-//! A broker's task only moves bytes. Checksums, decompression and the removal of aborted batches are the caller's work,
-//! so a large chunk delays no other reader.
+//! The task for a broker only moves bytes. Checksums, decompression and the removal of aborted batches run on the
+//! caller's task, so a large chunk delays no other reader.
 
 mod broker;
-mod lanes;
-mod trail;
+mod history;
+mod scheduler;
 mod unpack;
 
 use std::collections::HashMap;
@@ -20,30 +20,31 @@ use tokio::task::JoinSet;
 use super::cluster::Cluster;
 use super::codes::{check, refused, retry};
 use super::net::Address;
-use super::patience::Patience;
+use super::retry_budget::RetryBudget;
 use super::route::Leader;
 use crate::{Fetch, LogError, Recovery, Result};
 use anabranch_types::batch::Chunk;
-use lanes::{Answer, Caller, Slot, Spot};
-use trail::{Step, Trails};
+use history::{ReadEnd, ReadHistory};
+use scheduler::{Caller, FetchAnswer, FetchPosition, PendingRead};
 
 const CHECK_LEADER_EVERY: Duration = Duration::from_secs(60);
 
+/// Sends each read to the task for its partition's leader, and retries when the leader changes.
 pub struct Fetcher {
     cluster: Arc<Cluster>,
     brokers: Mutex<Brokers>,
-    trails: Trails,
+    history: ReadHistory,
 }
 
 #[derive(Default)]
 struct Brokers {
-    queues: HashMap<Address, mpsc::UnboundedSender<Slot>>,
+    queues: HashMap<Address, mpsc::UnboundedSender<PendingRead>>,
     tasks: JoinSet<()>,
 }
 
 impl Fetcher {
     pub fn new(cluster: &Arc<Cluster>) -> Self {
-        Self { cluster: cluster.clone(), brokers: Mutex::default(), trails: Trails::default() }
+        Self { cluster: cluster.clone(), brokers: Mutex::default(), history: ReadHistory::default() }
     }
 
     pub async fn fetch(&self, request: Fetch) -> Result<Chunk> {
@@ -53,42 +54,49 @@ impl Fetcher {
     /// Retries for as long as `budget` lasts.
     pub async fn fetch_within(&self, request: Fetch, budget: Duration) -> Result<Chunk> {
         let Fetch { partition, from, .. } = &request;
-        let last = self.trails.leading_to(partition, *from);
-        let mut patience = Patience::new(budget);
+        let last = self.history.ending_at(partition, *from);
+        let mut retry_budget = RetryBudget::new(budget);
         loop {
-            let leader = patience.keep_trying(|| self.cluster.leader(partition)).await?;
-            let Answer { data, was_waiting } = self.ask(&request, &leader, last).await;
+            let leader = retry_budget.keep_trying(|| self.cluster.leader(partition)).await?;
+            let FetchAnswer { data, was_waiting } = self.ask(&request, &leader, last).await;
             match data.and_then(|data| self.read(&request, &leader, data)) {
                 Ok(chunk) => return Ok(chunk),
                 Err(error) => {
                     // Time spent waiting for records was not spent failing.
                     if was_waiting {
-                        patience = Patience::new(budget);
+                        retry_budget = RetryBudget::new(budget);
                     }
                     if error.recovery == Recovery::Retry {
-                        self.cluster.doubt(&partition.topic, &leader);
+                        self.cluster.invalidate_route(&partition.topic, &leader);
                     }
-                    patience.pause(error.in_topic(&partition.topic)).await?;
+                    retry_budget.pause(error.in_topic(&partition.topic)).await?;
                 }
             }
         }
     }
 
-    async fn ask(&self, request: &Fetch, leader: &Leader, last: Option<Step>) -> Answer {
+    /// Submits one read to `leader`, and waits for the answer. `last` is where this reader's previous read ended.
+    async fn ask(&self, request: &Fetch, leader: &Leader, last: Option<ReadEnd>) -> FetchAnswer {
         let last = last.filter(|last| last.topic_id == leader.route.id);
-        let spot = Spot {
+        let position = FetchPosition {
             topic_id: leader.route.id,
             index: request.partition.index,
             from: request.from,
             leader_epoch: leader.epoch,
-            // Only another leader can have lost what was read.
+            // Only a new leader can have lost records that were already read, so only then is its log checked.
             last_epoch: last.filter(|last| last.leader_epoch != leader.epoch).map(|last| last.batch_epoch),
         };
+        // The caller's limit counts uncompressed bytes, and the broker's counts compressed ones.
         let max_bytes = request.max_bytes / last.map_or(1, |last| last.expansion);
         let (reply, mut replied) = oneshot::channel();
-        let slot = Slot::new(request.partition.topic.clone(), spot, max_bytes, Caller { wait: request.wait, reply });
-        self.submit(&leader.address, slot);
-        let closed = |_| Answer { data: Err(retry("the Kafka client is shutting down")), was_waiting: false };
+        let pending = PendingRead::new(
+            request.partition.topic.clone(),
+            position,
+            max_bytes,
+            Caller { wait: request.wait, reply },
+        );
+        self.submit(&leader.address, pending);
+        let closed = |_| FetchAnswer { data: Err(retry("the Kafka client is shutting down")), was_waiting: false };
         loop {
             if let Ok(answer) = tokio::time::timeout(CHECK_LEADER_EVERY, &mut replied).await {
                 return answer.unwrap_or_else(closed);
@@ -99,7 +107,7 @@ impl Fetcher {
                 looked_up = self.cluster.look_up_leader(&request.partition) => looked_up,
             };
             if looked_up.is_ok_and(|now| now.epoch > leader.epoch) {
-                return Answer {
+                return FetchAnswer {
                     data: Err(retry(format!("{} has a new leader", request.partition))),
                     was_waiting: true,
                 };
@@ -107,17 +115,18 @@ impl Fetcher {
         }
     }
 
-    fn submit(&self, address: &Address, slot: Slot) {
+    fn submit(&self, address: &Address, pending: PendingRead) {
         let Brokers { queues, tasks } = &mut *self.brokers.lock();
         let queue = queues.entry(address.clone()).or_insert_with(|| {
-            let (queue, slots) = mpsc::unbounded_channel();
+            let (queue, reads) = mpsc::unbounded_channel();
             let dialer = &self.cluster.dialer;
-            tasks.spawn_on(broker::serve(dialer.clone(), address.clone(), slots), &dialer.runtime);
+            tasks.spawn_on(broker::serve(dialer.clone(), address.clone(), reads), &dialer.runtime);
             queue
         });
-        let _ = queue.send(slot);
+        let _ = queue.send(pending);
     }
 
+    /// Turns the broker's answer into a chunk, and remembers where the chunk ends.
     fn read(&self, request: &Fetch, leader: &Leader, data: PartitionData) -> Result<Chunk> {
         let Fetch { partition, from, .. } = request;
         let subject = format_args!("cannot read {partition} at offset {from}");
@@ -132,14 +141,14 @@ impl Fetcher {
             .map_err(|error| refused(format!("{subject}: {error}")))?;
         let chunk = unpacked.chunk;
         if chunk.next > *from {
-            let step = Step {
+            let read_end = ReadEnd {
                 topic_id: chunk.topic_id,
                 next: chunk.next,
                 batch_epoch: unpacked.last_epoch,
                 leader_epoch: leader.epoch,
                 expansion: unpacked.expansion,
             };
-            self.trails.extend(partition, *from, step);
+            self.history.extend(partition, *from, read_end);
         } else if had_bytes {
             return Err(retry(format!("{subject}: the broker sent no whole batch")));
         }

@@ -1,4 +1,7 @@
-//! From one partition's share of a reply to its committed records.
+//! Extracts the committed records from one partition's part of a fetch reply.
+//!
+//! A broker sends aborted batches too, with a list of where each aborted transaction begins. The client must drop that
+//! producer's batches from there up to the producer's abort marker.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -19,7 +22,8 @@ pub struct Unpacked {
     pub expansion: usize,
 }
 
-/// Takes batches while they fit in `max_bytes` uncompressed, and at least one. Damage is reported once it comes first.
+/// Takes batches while they fit in `max_bytes` uncompressed, and at least one. A damaged batch is an error only if it
+/// comes first, so that the records before it can still be read.
 pub fn committed(
     topic_id: TopicId,
     from: Offset,
@@ -28,6 +32,7 @@ pub fn committed(
 ) -> Result<Unpacked, BatchError> {
     let mut upcoming = data.aborted_transactions.unwrap_or_default();
     upcoming.sort_by_key(|aborted| Reverse(aborted.first_offset));
+    // The producers that are inside an aborted transaction at the current offset.
     let mut aborting = BTreeSet::new();
     let mut chunk = Chunk { topic_id, from, next: from, end: from, batches: Vec::new() };
     let (mut last_epoch, mut wire_bytes, mut plain_bytes) = (-1, 0, 0);

@@ -18,6 +18,7 @@ use crate::Result;
 use crate::kafka::codes::{refused, retry};
 use crate::kafka::config::{Login, Settings};
 
+/// Holds the settings, certificates and credentials with which every connection is opened.
 pub struct Dialer {
     client_id: StrBytes,
     pub(super) connect_timeout: Duration,
@@ -65,9 +66,9 @@ impl Dialer {
         let hello = ApiVersionsRequest::default()
             .with_client_software_name("anabranch".into())
             .with_client_software_version(env!("CARGO_PKG_VERSION").into());
-        let offer = handshake.exchange(&hello).await?;
+        let api_versions = handshake.exchange(&hello).await?;
         let login_due = self.log_in(&mut handshake).await?;
-        Ok(Connection::start(self, handshake, offer, login_due))
+        Ok(Connection::start(self, handshake, api_versions, login_due))
     }
 
     /// Gives the time by which the connection must log in again, if ever.

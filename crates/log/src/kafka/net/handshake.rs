@@ -26,7 +26,7 @@ pub struct Handshake {
 
 impl Handshake {
     pub async fn exchange<R: Api>(&mut self, request: &R) -> Result<R::Response> {
-        let version = *R::SPOKEN.end();
+        let version = *R::SUPPORTED_VERSIONS.end();
         let exchange = async {
             let mut frame = Frame::begin::<R>(version, 0, &self.client_id)?;
             request.encode(&mut frame.tail, version).map_err(io::Error::other)?;
@@ -42,7 +42,8 @@ impl Handshake {
     }
 }
 
-/// A peer that talks nonsense, or refuses the TLS handshake, will do so again.
+/// The error for a failed connection. It is not retried if the peer sent invalid data or refused the TLS handshake,
+/// since the peer would do so again.
 pub fn cannot_connect(address: &str, error: &io::Error) -> LogError {
     let message = format!("cannot connect to broker {address}: {}", describe(error));
     if error.kind() == io::ErrorKind::InvalidData { refused(message) } else { retry(message) }

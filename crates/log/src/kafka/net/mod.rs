@@ -6,7 +6,7 @@
 mod connection;
 mod dialer;
 mod handshake;
-mod line;
+mod io_task;
 mod oauth;
 mod pool;
 mod sasl;
@@ -14,7 +14,7 @@ mod scram;
 mod tls;
 mod wire;
 
-pub use connection::{Connection, Terms};
+pub use connection::{Connection, RequestOptions};
 pub use dialer::Dialer;
 pub use pool::Pool;
 pub use wire::{Api, Frame, decode, millis, text};

@@ -21,7 +21,7 @@ const ASSUMED_LIFE_SECONDS: u64 = 60;
 const LONGEST_LIFE_SECONDS: u64 = 24 * 60 * 60;
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
-/// One token serves all connections until it is due.
+/// Caches one token for all connections, until it is due for renewal.
 pub struct Tokens {
     http: Option<Client>,
     current: Mutex<Option<(Secret, Instant)>>,
@@ -82,8 +82,8 @@ impl Tokens {
             let code =
                 answer["error"].as_str().filter(|code| code.bytes().all(|b| b.is_ascii_lowercase() || b == b'_'));
             let message = format!("{subject}: it answered {status} ({})", code.unwrap_or("no `access_token`"));
-            let passing = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
-            return Err(if passing { retry(message) } else { refused(message) });
+            let is_transient = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
+            return Err(if is_transient { retry(message) } else { refused(message) });
         };
         let life = &answer["expires_in"];
         let life = life.as_u64().or_else(|| life.as_str()?.parse().ok()).unwrap_or(ASSUMED_LIFE_SECONDS);
@@ -92,7 +92,7 @@ impl Tokens {
         Ok(token)
     }
 
-    /// After a refusal, so that the next attempt has a new token.
+    /// Drops a token that was refused, so that the next attempt fetches a new one.
     pub async fn forget(&self) {
         *self.current.lock().await = None;
     }

@@ -11,18 +11,19 @@ use tokio::time::Instant;
 use super::{Address, Connection, Dialer, text};
 use crate::{LogError, Result};
 
-/// How long a failure to connect answers for all who ask, so that a crowd makes one attempt.
-const FAILURE_STANDS: Duration = Duration::from_millis(50);
+/// For this long after a failure to connect, callers get the same error, so that many callers make only one attempt.
+const RECONNECT_BACKOFF: Duration = Duration::from_millis(50);
 
-/// A broker serves one request of a connection at a time, so each job that may block has a pool of its own.
+/// A set of connections. A broker serves one request of a connection at a time, so each kind of request that may block
+/// has a pool of its own.
 pub struct Pool {
     dialer: Arc<Dialer>,
     client_id: Option<StrBytes>,
-    slots: Mutex<HashMap<Address, Arc<tokio::sync::Mutex<Slot>>>>,
+    slots: Mutex<HashMap<Address, Arc<tokio::sync::Mutex<PoolEntry>>>>,
 }
 
 #[derive(Default)]
-enum Slot {
+enum PoolEntry {
     #[default]
     Empty,
     Open(Connection),
@@ -42,12 +43,12 @@ impl Pool {
         let slot = self.slots.lock().entry(address.clone()).or_default().clone();
         let mut slot = slot.lock().await;
         match &*slot {
-            Slot::Open(connection) if connection.is_open() => return Ok(connection.clone()),
-            Slot::Failed(at, error) if at.elapsed() < FAILURE_STANDS => return Err(error.clone()),
+            PoolEntry::Open(connection) if connection.is_open() => return Ok(connection.clone()),
+            PoolEntry::Failed(at, error) if at.elapsed() < RECONNECT_BACKOFF => return Err(error.clone()),
             _ => {}
         }
         let dialed = self.dialer.dial(address, self.client_id.as_ref()).await;
-        *slot = dialed.clone().map_or_else(|error| Slot::Failed(Instant::now(), error), Slot::Open);
+        *slot = dialed.clone().map_or_else(|error| PoolEntry::Failed(Instant::now(), error), PoolEntry::Open);
         dialed
     }
 

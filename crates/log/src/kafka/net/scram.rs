@@ -22,7 +22,7 @@ pub struct Scram {
     first: String,
 }
 
-/// What only a broker that knows the password can say.
+/// Checks the broker's final message, which only a broker that knows the password can produce.
 pub struct ServerProof {
     key: hmac::Key,
     transcript: String,

@@ -1,4 +1,4 @@
-//! Requests and replies as bytes, and the versions of each that this client speaks.
+//! Requests and replies as bytes, and the versions of each that this client supports.
 
 use std::io::{self, IoSlice};
 use std::ops::{Range, RangeInclusive};
@@ -23,8 +23,8 @@ pub trait Api: Encodable + HeaderVersion + Sync + 'static {
     type Response: Decodable + HeaderVersion + Send;
     const KEY: i16;
     const NAME: &str;
-    /// The oldest is one that Kafka 3.0 has, and Redpanda too from when it has topic ids.
-    const SPOKEN: RangeInclusive<i16>;
+    /// Includes a version that Kafka 3.0 has, and that every Redpanda release with topic ids has.
+    const SUPPORTED_VERSIONS: RangeInclusive<i16>;
     /// The version that selects the second transaction protocol, for requests that differ in it.
     const WITH_TRANSACTIONS_V2: Option<i16>;
 
@@ -37,7 +37,7 @@ macro_rules! apis {
             type Response = $response;
             const KEY: i16 = ApiKey::$key as i16;
             const NAME: &str = stringify!($request);
-            const SPOKEN: RangeInclusive<i16> = $spoken;
+            const SUPPORTED_VERSIONS: RangeInclusive<i16> = $spoken;
             const WITH_TRANSACTIONS_V2: Option<i16> = [$(Some($v2),)? None][0];
 
             fn throttle_millis(_response: &Self::Response) -> i32 {
@@ -204,8 +204,8 @@ fn is_compact<R: Api>(version: i16) -> bool {
     R::header_version(version) >= 2
 }
 
-/// Bytes that give no length far beyond their own. The decoder allocates for an array before it reads one element, so
-/// a damaged count could otherwise ask for terabytes.
+/// A buffer that never yields a length far beyond its own size. The decoder allocates an array before it reads any
+/// element, so a damaged count could otherwise ask for terabytes.
 struct Bounded {
     bytes: Bytes,
     /// A 32-bit number above this is taken for a length.

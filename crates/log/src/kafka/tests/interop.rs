@@ -65,7 +65,8 @@ async fn assert_stored_in_every_codec(kafka: &Kafka, partition: &Partition) {
     let wanted = vec![FetchPartition::default().with_partition_max_bytes(i32::MAX)];
     let topic = FetchTopic::default().with_topic(text(partition.topic.as_str())).with_topic_id(id);
     let request = FetchRequest::default().with_topics(vec![topic.with_partitions(wanted)]);
-    let records = kafka.cluster.directory.ask_any(&request).await.unwrap().responses[0].partitions[0].records.clone();
+    let records =
+        kafka.cluster.metadata_client.ask_any(&request).await.unwrap().responses[0].partitions[0].records.clone();
     let stored: BTreeSet<_> = split(records.unwrap()).map(|batch| batch.unwrap().header().compression as u8).collect();
     assert!(CODECS.iter().all(|(_, codec)| stored.contains(&(*codec as u8))), "{stored:?}");
 }

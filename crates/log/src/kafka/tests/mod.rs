@@ -54,7 +54,7 @@ async fn foreign_topic(kafka: &Kafka, f: &Fixture, name: &str, settings: &[(&str
         .with_replication_factor(-1)
         .with_configs(settings.iter().map(setting).collect());
     let request = CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(30_000);
-    let answer = kafka.cluster.directory.ask_any(&request).await.unwrap().topics.remove(0);
+    let answer = kafka.cluster.metadata_client.ask_any(&request).await.unwrap().topics.remove(0);
     assert_eq!(answer.error_code, 0, "{answer:?}");
     eventually(async || f.describe(&f.topic(name)).await.is_ok()).await;
     Partition::new(&f.topic(name), 0)
@@ -108,7 +108,7 @@ macro_rules! under_both_protocols {
                 #[tokio::test]
                 #[ignore = "needs a broker: run tests/kafka/run"]
                 async fn $case() {
-                    in_time(async { commits::$case(commits::Rig::new($version).await).await }).await;
+                    in_time(async { commits::$case(commits::CommitFixture::new($version).await).await }).await;
                 }
             )*
         }

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use tokio::time::timeout;
 
-use super::coordinator::{Coordinator, Key};
+use super::coordinator::{Coordinator, CoordinatorKey};
 use super::support::Brokers;
 use super::*;
 use crate::Recovery::{Fenced, OutOfRange, Rejoin, Replaced, Retry};
@@ -141,17 +141,17 @@ async fn work_in_progress_outlives_its_broker_and_records_that_it_lost_are_notic
 
     // Everything that the writers depend on is put on the broker that coordinates the group.
     let host = async |key| {
-        let mut coordinator = Coordinator::new(&kafka.cluster, &kafka.upkeep, key);
+        let mut coordinator = Coordinator::new(&kafka.cluster, &kafka.maintenance, key);
         coordinator.connection().await.map(|connection| connection.address().clone()).ok()
     };
-    let victim = host(Key::Group(member.group.clone())).await.unwrap();
+    let victim = host(CoordinatorKey::Group(member.group.clone())).await.unwrap();
     let mut writers = Vec::new();
     let mut names = (0..).map(|number| f.name(&format!("w{number}")));
     for log in [&kafka, &older] {
         drop(log.writer(&f.name("first"), LONG).await.unwrap());
         let name = loop {
             let name = names.next().unwrap();
-            if host(Key::Transaction(name.clone())).await.as_ref() == Some(&victim) {
+            if host(CoordinatorKey::Transaction(name.clone())).await.as_ref() == Some(&victim) {
                 break name;
             }
         };

@@ -1,7 +1,8 @@
-//! The last good definition of each topology, kept with the state so that it outlives a broken file and a restart.
+//! Saves the last good definition of each topology in the state directory, so that it survives a broken file and a
+//! restart.
 //!
 //! Each topology has a JSON file with a checksum, so a damaged copy is never run. The files that topologies refer to
-//! are in `files/`, each once, under the digest of its content.
+//! are stored once each in `files/`, under the digest of their content.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::home::replace_file;
+use super::state_dir::replace_file;
 use anabranch_engine::definition::Document;
 use anabranch_types::Name;
 
@@ -23,18 +24,20 @@ const FILES_DIR: &str = "files";
 /// Saving is part of an edit, so speed counts for more than size.
 const ZSTD_LEVEL: i32 = 1;
 
-pub struct Copies {
+/// The directory of saved definitions.
+pub struct DefinitionStore {
     dir: PathBuf,
     /// By the path of each copy, the digests of the files that it needs.
     needed: Mutex<BTreeMap<PathBuf, BTreeSet<String>>>,
 }
 
+/// One topology's saved definition.
 #[derive(Debug, PartialEq)]
-pub struct Copy {
-    /// Its path in the watched folder. With none, a call added it.
+pub struct SavedDefinition {
+    /// The definition's path in the watched folder. None if a library call added it.
     pub file: Option<PathBuf>,
     pub document: Document,
-    /// The definition whose layout the cluster ran when this one came, to drain with.
+    /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout.
     pub earlier: Option<Document>,
 }
 
@@ -47,9 +50,9 @@ struct Checked {
     copy: Box<RawValue>,
 }
 
-/// Version 1 was this alone, with a `version`.
+/// The content of [`Checked::copy`]. In version 1 this was the whole file, with a `version` field.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredDefinition {
     file: Option<PathBuf>,
     document: StoredDocument,
     earlier: Option<StoredDocument>,
@@ -69,18 +72,20 @@ struct Versioned {
     version: u32,
 }
 
-impl Copies {
+impl DefinitionStore {
     pub fn at(dir: PathBuf) -> Self {
         Self { dir, needed: Mutex::default() }
     }
 
-    /// The copies that are whole. Those that refer to the same content share it.
-    pub fn load(&self) -> Vec<Copy> {
+    /// The saved definitions that are undamaged. Those that refer to the same content share it in memory.
+    pub fn load(&self) -> Vec<SavedDefinition> {
         let (mut copies, mut contents) = (Vec::new(), BTreeMap::new());
         for path in list(&self.dir).filter(|path| path.extension().is_some_and(|extension| extension == "json")) {
             match self.read(&path, &mut contents) {
                 Ok(copy) => copies.push(copy),
-                Err(cause) => tracing::warn!("ignoring the saved definition {}: {cause}", path.display()),
+                Err(cause) => {
+                    tracing::warn!(target: "anabranch::instance::copies", "ignoring the saved definition {}: {cause}", path.display())
+                }
             }
         }
         // This takes damaged files away too, so that the next save writes them anew.
@@ -88,9 +93,9 @@ impl Copies {
         copies
     }
 
-    /// The topology runs whether or not this works.
+    /// Saves a definition. A failure is only logged, because the topology can run without its saved copy.
     pub fn save(&self, name: &Name, file: Option<PathBuf>, document: Document, earlier: Option<Document>) {
-        self.write_or_warn(&self.path_of(name), &Copy { file, document, earlier });
+        self.write_or_warn(&self.path_of(name), &SavedDefinition { file, document, earlier });
     }
 
     pub fn delete(&self, name: &Name) {
@@ -101,25 +106,26 @@ impl Copies {
         }
     }
 
-    /// Some file systems take `Sales` and `sales` for one name.
+    /// Puts `+` before each capital letter, because some file systems take `Sales` and `sales` for one name.
     fn path_of(&self, name: &Name) -> PathBuf {
         let marked = name.as_str().chars().flat_map(|c| c.is_ascii_uppercase().then_some('+').into_iter().chain([c]));
         self.dir.join(marked.chain(".json".chars()).collect::<String>())
     }
 
     /// `contents` has the referenced files that have been read so far, by digest.
-    fn read(&self, path: &Path, contents: &mut BTreeMap<String, Bytes>) -> io::Result<Copy> {
+    fn read(&self, path: &Path, contents: &mut BTreeMap<String, Bytes>) -> io::Result<SavedDefinition> {
         let bytes = fs::read(path)?;
         let damaged = |cause: serde_json::Error| io::Error::other(format!("it is damaged: {cause}"));
         // The version comes first, since a newer format may have any other fields.
         match serde_json::from_slice::<Versioned>(&bytes).map_err(damaged)?.version {
             1 => {
-                let copy = serde_json::from_slice::<Stored>(&bytes).map_err(damaged)?.into_copy(|encoded| {
-                    let content =
-                        base64::engine::general_purpose::STANDARD.decode(encoded).map_err(io::Error::other)?;
-                    Ok(contents.entry(digest(&content)).or_insert_with(|| content.into()).clone())
-                })?;
-                // It has no checksum, and would get none until its topology was edited.
+                let copy =
+                    serde_json::from_slice::<StoredDefinition>(&bytes).map_err(damaged)?.into_copy(|encoded| {
+                        let content =
+                            base64::engine::general_purpose::STANDARD.decode(encoded).map_err(io::Error::other)?;
+                        Ok(contents.entry(digest(&content)).or_insert_with(|| content.into()).clone())
+                    })?;
+                // Upgrade the file now. It has no checksum, and would otherwise get none until its topology was edited.
                 self.write_or_warn(path, &copy);
                 Ok(copy)
             }
@@ -128,7 +134,7 @@ impl Copies {
                 if checked.checksum != digest(checked.copy.get().as_bytes()) {
                     return Err(io::Error::other("it is damaged: its checksum does not match"));
                 }
-                let stored: Stored = serde_json::from_str(checked.copy.get()).map_err(damaged)?;
+                let stored: StoredDefinition = serde_json::from_str(checked.copy.get()).map_err(damaged)?;
                 let needed = stored.digests();
                 let copy = stored.into_copy(|digest| match contents.get(&digest) {
                     Some(content) => Ok(content.clone()),
@@ -151,15 +157,15 @@ impl Copies {
         }
     }
 
-    fn write_or_warn(&self, path: &Path, copy: &Copy) {
+    fn write_or_warn(&self, path: &Path, copy: &SavedDefinition) {
         if let Err(error) = self.write(path, copy) {
-            tracing::warn!("cannot save the definition {}: {error}", path.display());
+            tracing::warn!(target: "anabranch::instance::copies", "cannot save the definition {}: {error}", path.display());
         }
     }
 
-    fn write(&self, path: &Path, copy: &Copy) -> io::Result<()> {
+    fn write(&self, path: &Path, copy: &SavedDefinition) -> io::Result<()> {
         fs::create_dir_all(&self.dir)?;
-        let stored = Stored {
+        let stored = StoredDefinition {
             file: copy.file.clone(),
             document: self.store(&copy.document)?,
             earlier: copy.earlier.as_ref().map(|earlier| self.store(earlier)).transpose()?,
@@ -195,14 +201,14 @@ impl Copies {
     }
 }
 
-impl Stored {
+impl StoredDefinition {
     fn digests(&self) -> BTreeSet<String> {
         let documents = std::iter::once(&self.document).chain(&self.earlier);
         documents.flat_map(|document| document.referenced.values().cloned()).collect()
     }
 
     /// `content` takes what is stored for a referenced file.
-    fn into_copy(self, mut content: impl FnMut(String) -> io::Result<Bytes>) -> io::Result<Copy> {
+    fn into_copy(self, mut content: impl FnMut(String) -> io::Result<Bytes>) -> io::Result<SavedDefinition> {
         let mut document = |stored: StoredDocument| -> io::Result<Document> {
             let mut document = Document::new(stored.file, stored.text);
             for (path, entry) in stored.referenced {
@@ -210,7 +216,7 @@ impl Stored {
             }
             Ok(document)
         };
-        Ok(Copy {
+        Ok(SavedDefinition {
             file: self.file,
             document: document(self.document)?,
             earlier: self.earlier.map(document).transpose()?,
@@ -229,7 +235,7 @@ fn list(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn delete(path: &Path) {
     if let Some(error) = fs::remove_file(path).err().filter(|error| error.kind() != io::ErrorKind::NotFound) {
-        tracing::warn!("cannot delete {}: {error}", path.display());
+        tracing::warn!(target: "anabranch::instance::copies", "cannot delete {}: {error}", path.display());
     }
 }
 
@@ -247,13 +253,13 @@ mod tests {
         r#""earlier":{"file":"","text":"old","referenced":{}}}}"#
     );
 
-    fn sample() -> Copy {
+    fn sample() -> SavedDefinition {
         let document = Document::new("a.yaml", "new").with_file("r.csv", "k\n");
-        Copy { file: Some("a.yaml".into()), document, earlier: Some(Document::new("", "old")) }
+        SavedDefinition { file: Some("a.yaml".into()), document, earlier: Some(Document::new("", "old")) }
     }
 
-    fn load(dir: &Path) -> Vec<Copy> {
-        Copies::at(dir.to_owned()).load()
+    fn load(dir: &Path) -> Vec<SavedDefinition> {
+        DefinitionStore::at(dir.to_owned()).load()
     }
 
     #[test]
@@ -270,14 +276,14 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("a.json");
         fs::write(&path, r#"{"document": [], "version": 3}"#).unwrap();
-        let refusal = Copies::at(dir.path().to_owned()).read(&path, &mut BTreeMap::new()).unwrap_err();
+        let refusal = DefinitionStore::at(dir.path().to_owned()).read(&path, &mut BTreeMap::new()).unwrap_err();
         assert_eq!(refusal.to_string(), "it has format version 3, and this release reads version 2");
     }
 
     #[test]
     fn no_flipped_bit_gives_another_definition() {
         let dir = tempfile::tempdir().unwrap();
-        let (copies, path) = (Copies::at(dir.path().to_owned()), dir.path().join("a.json"));
+        let (copies, path) = (DefinitionStore::at(dir.path().to_owned()), dir.path().join("a.json"));
         copies.write(&path, &sample()).unwrap();
         for file in list(&dir.path().join(FILES_DIR)).chain([path.clone()]) {
             let whole = fs::read(&file).unwrap();
@@ -296,7 +302,8 @@ mod tests {
     #[test]
     fn a_referenced_file_is_kept_once_and_for_as_long_as_a_copy_needs_it() {
         let dir = tempfile::tempdir().unwrap();
-        let (copies, files) = (Copies::at(dir.path().to_owned()), || list(&dir.path().join(FILES_DIR)).count());
+        let (copies, files) =
+            (DefinitionStore::at(dir.path().to_owned()), || list(&dir.path().join(FILES_DIR)).count());
         let save = |name, rows| copies.save(&Name::new(name), None, Document::new("", name).with_file("r", rows), None);
         save("a", "1");
         save("b", "1");

@@ -1,7 +1,7 @@
-//! What the brokers' refusals have shown of topics whose settings are closed to this client.
+//! Infers a topic's rules for records from the broker's refusals, when this client may not read the topic's settings.
 //!
-//! The ACLs of an output need not allow DescribeConfigs. Then the first record that breaks a rule costs a commit. Its
-//! task opens again, is told the rule, and blames the record.
+//! The ACLs of an output topic need not allow DescribeConfigs. Then the first record that breaks a rule makes a commit
+//! fail. The task restarts, is given the inferred rule, and so can blame the record itself.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -13,17 +13,18 @@ use crate::LogError;
 use crate::clock::WallClock;
 use anabranch_types::{Millis, RecordRules, Topic};
 
-/// Longer than a task waits before it opens again. After it, a change to the topic's settings can be noticed.
-const MEMORY: Duration = Duration::from_secs(120);
+/// How long a rule is kept: longer than a task waits before it restarts, but not for ever, as the settings may change.
+const KEEP_FOR: Duration = Duration::from_secs(120);
 
 /// The words of Kafka's `LogValidator`. Its error codes tell neither the rule nor its bounds.
 const NO_KEY: &str = "Compacted topic cannot accept message without key";
 const BOUNDS: &str = "The timestamp should be within [";
 
+/// The inferred rules of each topic, and when they were last updated.
 #[derive(Default)]
-pub struct Refusals(Mutex<HashMap<Topic, (RecordRules, Instant)>>);
+pub struct InferredRules(Mutex<HashMap<Topic, (RecordRules, Instant)>>);
 
-impl Refusals {
+impl InferredRules {
     /// Takes note of a failed write.
     pub fn note(&self, error: &LogError) {
         let Some(topic) = &error.topic else { return };
@@ -34,14 +35,14 @@ impl Refusals {
 
     pub fn rules_of(&self, topic: &Topic) -> RecordRules {
         let mut known = self.0.lock();
-        known.retain(|_, (_, noted)| noted.elapsed() < MEMORY);
+        known.retain(|_, (_, noted)| noted.elapsed() < KEEP_FOR);
         // No refusal tells of a negative time, which may stop the topic's compaction instead.
         let assumed = RecordRules { refuses_negative_times: true, ..RecordRules::default() };
         known.get(topic).map_or(assumed, |(rules, _)| *rules)
     }
 }
 
-/// `rules` with the one that `message` tells of, if it tells of any.
+/// `rules` plus the rule that the error `message` reveals. `None` if it reveals none.
 fn amended(rules: RecordRules, message: &str, now: Millis) -> Option<RecordRules> {
     if message.contains(NO_KEY) {
         return Some(RecordRules { needs_key: true, ..rules });

@@ -1,14 +1,14 @@
-//! Cleans up in the background, in steps short enough not to hold up a commit.
+//! The log cleaner: deletes expired and trimmed batches, and compacts, in steps too short to hold up a commit.
 //!
-//! Every partition says when it is next due, so a round with nothing to do is one small read. Any process may do the
-//! work, and a lease keeps two from cleaning the same partition.
+//! Each partition stores when it is next due, so a round with nothing to do only reads. Any process may do the work,
+//! and a lease keeps two processes from cleaning the same partition.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::batches::{self, Entry, Step};
+use super::batches::{self, BatchRow, WorkBudget};
 use super::database::Database;
-use super::fault::Outcome;
+use super::db_error::DbResult;
 use super::partition::PartitionRow;
 use super::policy::{Policy, SECOND, earlier};
 use super::sql::Sql;
@@ -18,7 +18,7 @@ use crate::{LogError, Recovery, Result};
 use anabranch_types::{Millis, Offset};
 
 pub const ROUND_INTERVAL: Duration = Duration::from_secs(5);
-/// Renewed by every step. It is also the pause before a clean-up that failed is tried again.
+/// How long a lease lasts; every step renews it. It is also the pause before a failed clean-up is tried again.
 const LEASE: Millis = 60 * SECOND;
 
 /// Runs until it is aborted.
@@ -34,7 +34,7 @@ pub async fn run(db: Arc<Database>) {
     }
 }
 
-/// Does all that is due. Trouble with one partition does not keep it from the others.
+/// Does all the work that is due. An error in one partition does not stop the clean-up of the others.
 pub async fn round(db: &Database) -> Result<()> {
     let now = db.now();
     let survey = move |db: &rusqlite::Connection| {
@@ -66,12 +66,12 @@ async fn clean(db: &Database, partition: i64) -> Result<()> {
     lease.release(tombstones_due_at).await
 }
 
-/// Deletes one step of the batches that are trimmed or too old. Returns whether more may be left.
-fn drop_oldest(tx: &Tx, row: &mut PartitionRow) -> Outcome<bool> {
-    let mut step = Step::default();
+/// Deletes the oldest batches that are trimmed or expired, up to one budget. Returns whether more may be left.
+fn drop_oldest(tx: &Tx, row: &mut PartitionRow) -> DbResult<bool> {
+    let mut budget = WorkBudget::default();
     let mut unwanted = Vec::new();
     batches::scan(tx, row, Offset(0), |entry| {
-        let taken = drop_at(row, &entry).is_some_and(|time| time <= tx.now) && step.admits(entry.bytes);
+        let taken = drop_at(row, &entry).is_some_and(|time| time <= tx.now) && budget.admits(entry.bytes);
         unwanted.extend(taken.then_some(entry));
         Ok(taken)
     })?;
@@ -79,18 +79,19 @@ fn drop_oldest(tx: &Tx, row: &mut PartitionRow) -> Outcome<bool> {
         entry.remove(tx, row)?;
         row.start = row.start.max(entry.next_offset);
     }
-    Ok(step.is_full())
+    Ok(budget.is_full())
 }
 
-/// When a batch is to go as a whole.
-fn drop_at(row: &PartitionRow, entry: &Entry) -> Option<Millis> {
+/// When a whole batch may be deleted: at once if it was trimmed, and otherwise when its retention ends.
+fn drop_at(row: &PartitionRow, entry: &BatchRow) -> Option<Millis> {
     if entry.next_offset <= row.start { Some(0) } else { row.expiry_of(entry.written_at) }
 }
 
-/// The sole right to change a partition's stored batches. Commits go on adding to them.
+/// The exclusive right to change a partition's stored batches. Commits can still append to the partition.
 pub struct Lease<'a> {
     pub db: &'a Database,
-    /// As the last step left it. Its `leased_until` is the proof: whoever takes over must write a later time.
+    /// The partition as the last step left it. `leased_until` is the fencing token: a process that takes the lease over
+    /// writes a later time, which makes this holder's next step fail.
     pub row: PartitionRow,
 }
 
@@ -110,7 +111,7 @@ impl<'a> Lease<'a> {
     /// Runs `work` as one transaction if the lease still holds, renews it, and saves the row.
     pub async fn step<T: Send + 'static>(
         &mut self,
-        work: impl FnOnce(&Tx, &mut PartitionRow) -> Outcome<T> + Send + 'static,
+        work: impl FnOnce(&Tx, &mut PartitionRow) -> DbResult<T> + Send + 'static,
     ) -> Result<T> {
         let PartitionRow { id, leased_until, .. } = self.row;
         let guarded = move |tx: &mut Tx| {
@@ -127,7 +128,8 @@ impl<'a> Lease<'a> {
         Ok(value)
     }
 
-    /// Says when the partition is next due, from how it stands now: it may have been written, trimmed or deleted meanwhile.
+    /// Gives up the lease, and computes when the partition is next due from its current row, because it may have been
+    /// written, trimmed or deleted meanwhile.
     async fn release(mut self, tombstones_due_at: Option<Millis>) -> Result<()> {
         self.step(move |tx, row| {
             let mut oldest = None;

@@ -7,11 +7,11 @@ use rusqlite::{ErrorCode, ffi};
 use crate::{LogError, Recovery};
 
 /// The result of work on the database. An error rolls its transaction back.
-pub type Outcome<T> = Result<T, Fault>;
+pub type DbResult<T> = Result<T, DbError>;
 
 /// An error that does not yet name the database's file.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum DbError {
     /// The request itself was at fault, and the error is complete.
     #[error(transparent)]
     Request(#[from] LogError),
@@ -30,9 +30,9 @@ pub enum Fault {
     Unreadable(String),
 }
 
-impl Fault {
-    /// Sorts the failure of a `COMMIT`. The frame that commits is written last, so a failed write rules it out. A
-    /// failure after that, of the sync for one, does not.
+impl DbError {
+    /// Classifies a failed `COMMIT`. SQLite writes the commit frame last, so after a failed write the transaction has
+    /// certainly not committed. After a later failure, such as a failed sync, it may have.
     pub fn of_commit(error: rusqlite::Error) -> Self {
         match error.sqlite_extended_error_code() {
             Some(ffi::SQLITE_FULL | ffi::SQLITE_IOERR_WRITE | ffi::SQLITE_BUSY) => Self::Sqlite(error),
@@ -44,6 +44,7 @@ impl Fault {
         matches!(self, Self::Locked(_)) || matches!(self, Self::Sqlite(error) if is_busy(error))
     }
 
+    /// Converts to the caller's error, which names the database at `path` and says how to recover.
     pub fn at(self, path: &Path) -> LogError {
         let recovery = match self {
             Self::Request(error) => return error,

@@ -1,4 +1,4 @@
-//! How long, and how often, a call is retried.
+//! How long a call is retried, and the backoff between its attempts.
 
 use std::time::Duration;
 
@@ -8,22 +8,23 @@ use crate::{LogError, Recovery, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// Markers take about a millisecond, which is less than the timer can wait, so the first retries follow at once.
+/// Transaction markers take about a millisecond, which is less than the timer can wait, so this many retries follow at
+/// once.
 const EAGER_RETRIES: u32 = 8;
 
-/// The retries of one call.
-pub struct Patience {
+/// The time that one call has left for retries, with exponential backoff between them.
+pub struct RetryBudget {
     deadline: Instant,
     pauses: u32,
     eager_pauses: u32,
 }
 
-impl Patience {
+impl RetryBudget {
     pub fn new(budget: Duration) -> Self {
         Self { deadline: Instant::now() + budget, pauses: 0, eager_pauses: 0 }
     }
 
-    /// Waits before the next attempt, or gives `error` back if there should be none.
+    /// Waits before the next attempt. Returns `error` instead if it is not retriable, or the time is up.
     pub async fn pause(&mut self, error: LogError) -> Result<()> {
         self.check(error)?;
         let pause = (FIRST_PAUSE * (1 << self.pauses.min(10))).min(LONGEST_PAUSE);

@@ -12,44 +12,46 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::handshake::{Handshake, describe};
 use super::wire::{self, Frame};
-use super::{Address, Dialer, Terms};
+use super::{Address, Dialer, RequestOptions};
 use crate::LogError;
 use crate::kafka::codes::retry;
 
 /// Above what a broker accepts in one request by default, and so above the largest batch.
 const MAX_REPLY_BYTES: usize = 128 << 20;
 
-/// What a connection shares with its task.
-pub struct Line {
+/// The state that a connection shares with its I/O task.
+pub struct IoTask {
     pub address: Address,
     /// The end of the broker's throttling, during which it reads nothing from this connection.
-    pub quiet_until: Mutex<Instant>,
+    pub throttled_until: Mutex<Instant>,
     pub failure: OnceLock<LogError>,
 }
 
 /// A request whose reply has yet to be read.
-pub struct Awaited {
+pub struct InFlightRequest {
     pub correlation_id: i32,
-    pub terms: Terms,
+    pub options: RequestOptions,
     pub reply: oneshot::Sender<Bytes>,
 }
 
-impl Line {
+impl IoTask {
     pub fn to(address: Address) -> Self {
-        Self { address, quiet_until: Mutex::new(Instant::now()), failure: OnceLock::new() }
+        Self { address, throttled_until: Mutex::new(Instant::now()), failure: OnceLock::new() }
     }
 
-    /// Runs until the connection fails, or nobody has it any more. To log in again, it first lets the line run empty.
+    /// Runs until the connection fails, or its last handle is dropped. When it is time to log in again, the task stops
+    /// sending, reads the outstanding replies, logs in, and goes on.
     pub async fn serve(
         self: Arc<Self>,
         dialer: Arc<Dialer>,
         mut handshake: Handshake,
         mut login_due: Option<Instant>,
-        mut queue: mpsc::UnboundedReceiver<(Frame, Awaited)>,
+        mut queue: mpsc::UnboundedReceiver<(Frame, InFlightRequest)>,
     ) {
         let lost = |reason| retry(format!("lost the connection to broker {}: {reason}", self.address));
         // The queues outlive the loop, so that nobody sees a request dropped before the reason is known.
         let (sent, mut in_flight) = mpsc::unbounded_channel();
+        // A request that is held back until the new login is done.
         let mut held = None;
         let mut oldest = None;
         let failure = loop {
@@ -67,6 +69,7 @@ impl Line {
                     let _ = sent.send(Some(awaited));
                     frame.write(&mut writer).await?;
                 }
+                // Tell the reading half to stop after the replies that are outstanding.
                 let _ = sent.send(None);
                 Ok(())
             };
@@ -92,29 +95,30 @@ impl Line {
     async fn read_replies(
         &self,
         mut reader: BufReader<impl AsyncRead + Unpin>,
-        in_flight: &mut mpsc::UnboundedReceiver<Option<Awaited>>,
-        oldest: &mut Option<Awaited>,
+        in_flight: &mut mpsc::UnboundedReceiver<Option<InFlightRequest>>,
+        oldest: &mut Option<InFlightRequest>,
         request_timeout: Duration,
     ) -> io::Result<()> {
         loop {
             *oldest = tokio::select! {
                 biased;
                 awaited = in_flight.recv() => awaited.flatten(),
-                // Reading while idle notices a broker's farewell before a request is lost to it.
+                // Reading while idle notices that the broker has hung up, before a request is lost on the dead socket.
                 unasked = reader.fill_buf() => return Err(match unasked? {
                     [] => io::ErrorKind::UnexpectedEof.into(),
                     _ => io::Error::other("it sent what nobody asked for"),
                 }),
             };
-            let Some(Awaited { correlation_id, terms, .. }) = *oldest else { return Ok(()) };
-            let allowed = terms.wait + terms.limit.map_or(request_timeout, |limit| limit.min(request_timeout));
+            let Some(InFlightRequest { correlation_id, options, .. }) = *oldest else { return Ok(()) };
+            let allowed = options.wait + options.limit.map_or(request_timeout, |limit| limit.min(request_timeout));
             let mut deadline = Instant::now() + allowed;
             let mut reading = std::pin::pin!(wire::read_reply(&mut reader, correlation_id, MAX_REPLY_BYTES));
             let reply = loop {
                 if let Ok(reply) = timeout_at(deadline, &mut reading).await {
                     break reply?;
                 }
-                deadline = *self.quiet_until.lock() + allowed;
+                // Time for which the broker throttles this connection does not count against the timeout.
+                deadline = *self.throttled_until.lock() + allowed;
                 if deadline <= Instant::now() {
                     return Err(io::Error::other(format!("no answer in {allowed:?}")));
                 }
@@ -126,9 +130,9 @@ impl Line {
     }
 
     async fn wait_out_throttling(&self) {
-        let quiet_until = *self.quiet_until.lock();
-        if quiet_until > Instant::now() {
-            sleep_until(quiet_until).await;
+        let throttled_until = *self.throttled_until.lock();
+        if throttled_until > Instant::now() {
+            sleep_until(throttled_until).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Whether the group can carry more tasks. All its members' messages must fit in one record on the broker.
+//! Whether the group has the capacity for more tasks. All its members' messages must fit in one record on the broker.
 
 use std::collections::BTreeMap;
 
@@ -8,22 +8,22 @@ use anabranch_engine::plan::{Plan, Topology};
 use anabranch_runtime::Node;
 use anabranch_types::{Name, Topic};
 
-/// While the group could carry topics this wide, the log is not asked how wide they are.
+/// If the group could carry topics with this many partitions, the log is not asked for the real counts.
 const MOST_PARTITIONS: u32 = 10_000;
 
-/// The group's load, with the topologies that this instance has taken and the leader has yet to place. Counting those
-/// makes the limit the same whether files arrive together or one by one.
+/// The group's load, including the topologies that this instance has accepted and the leader has yet to place. Counting
+/// those makes the limit the same whether files arrive together or one by one.
 #[derive(Default)]
-pub struct Room {
-    /// What each of those adds.
-    taken: BTreeMap<Name, Growth>,
-    /// None where the group is too far from its limit for them to matter.
+pub struct GroupCapacity {
+    /// What each accepted but unplaced topology adds.
+    reserved: BTreeMap<Name, Growth>,
+    /// The partition count of each topic. None if the group is too far from its limit for the counts to matter.
     partitions: Option<BTreeMap<Topic, u32>>,
 }
 
-impl Room {
-    /// Measures the room for the `candidates`, on an instance that already has what `held` gives.
-    pub async fn survey(node: &Node, held: impl FnOnce() -> Vec<Topology>, candidates: &[&Topology]) -> Self {
+impl GroupCapacity {
+    /// Measures the capacity for `candidates`, on an instance that already has the topologies that `held` returns.
+    pub async fn measure(node: &Node, held: impl FnOnce() -> Vec<Topology>, candidates: &[&Topology]) -> Self {
         let is_unplaced = |topology: &&Topology| node.catalog(|catalog| !is_placed(catalog, topology.plan()));
         let mut unplaced: Vec<_> = candidates.iter().copied().filter(is_unplaced).collect();
         if unplaced.is_empty() {
@@ -40,15 +40,15 @@ impl Room {
         }
         let plans: Vec<&Plan> = unplaced.iter().map(|topology| &**topology.plan()).collect();
         let partitions = partition_counts(node, plans).await;
-        let mut room = Self { taken: BTreeMap::new(), partitions: Some(partitions) };
-        held.iter().for_each(|topology| room.take(node, topology.plan()));
-        room
+        let mut capacity = Self { reserved: BTreeMap::new(), partitions: Some(partitions) };
+        held.iter().for_each(|topology| capacity.reserve(node, topology.plan()));
+        capacity
     }
 
     /// Why the group cannot carry `plan`, if it cannot.
     pub fn refusal(&self, node: &Node, plan: &Plan) -> Option<String> {
         let own = self.growth_by(node, plan).filter(|own| own.tasks > 0)?;
-        let others: Growth = self.taken.iter().filter(|(name, _)| *name != plan.name()).map(|(_, it)| *it).sum();
+        let others: Growth = self.reserved.iter().filter(|(name, _)| *name != plan.name()).map(|(_, it)| *it).sum();
         node.catalog(|catalog| {
             let bytes = |growth| group_bytes(catalog, node.config.standbys, growth);
             if bytes(others) <= MAX_GROUP_BYTES && bytes([others, own].into_iter().sum()) <= MAX_RECORD_BYTES {
@@ -66,9 +66,9 @@ impl Room {
     }
 
     /// Counts `plan` against the candidates that follow it.
-    pub fn take(&mut self, node: &Node, plan: &Plan) {
+    pub fn reserve(&mut self, node: &Node, plan: &Plan) {
         if let Some(growth) = self.growth_by(node, plan) {
-            self.taken.insert(plan.name().clone(), growth);
+            self.reserved.insert(plan.name().clone(), growth);
         }
     }
 

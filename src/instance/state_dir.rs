@@ -12,8 +12,8 @@ use anabranch_types::{Name, ProcessId};
 const VERSION: u32 = 1;
 const IDENTITY_FILE: &str = "identity.json";
 
-/// Locked for as long as this exists, and no longer than the process.
-pub struct Home {
+/// A state directory, which stays locked until this is dropped or the process ends.
+pub struct StateDir {
     pub process: ProcessId,
     /// The instance id, or else the host's name and the directory's number.
     pub name: String,
@@ -21,14 +21,15 @@ pub struct Home {
     _lock: File,
 }
 
+/// The content of `identity.json`: the process id that survives restarts, and the folder that the instance watched.
 #[derive(Serialize, Deserialize)]
-struct Identity {
+struct StoredIdentity {
     version: u32,
     process: ProcessId,
     folder: Option<String>,
 }
 
-impl Home {
+impl StateDir {
     /// Takes the directory of `instance_id`, or else the first unlocked one that was used for `folder`, or a new one.
     pub fn claim(data_dir: &Path, app: &Name, folder: Option<&Path>, instance_id: Option<&str>) -> Result<Self> {
         let root = data_dir.join("state").join(app.as_str());
@@ -44,10 +45,10 @@ impl Home {
         used.sort_unstable();
         let host = host_name();
         for number in used.iter().copied().chain((0..).filter(|number| !used.contains(number))) {
-            if let Some(home) =
+            if let Some(state_dir) =
                 Self::try_claim(root.join(number.to_string()), format!("{host}-{number}"), folder.clone(), false)?
             {
-                return Ok(home);
+                return Ok(state_dir);
             }
         }
         unreachable!("there are more numbers than processes")
@@ -56,8 +57,9 @@ impl Home {
     fn try_claim(dir: PathBuf, name: String, folder: Option<String>, any_folder: bool) -> Result<Option<Self>> {
         let failed = |error: io::Error| Error::io(format_args!("use the state directory {}", dir.display()), error);
         let path = dir.join(IDENTITY_FILE);
-        let is_foreign = |identity: &Identity| !any_folder && identity.folder != folder;
-        // Looked at before locking too, or its own instance could find it locked just then, and take a new one.
+        let is_foreign = |identity: &StoredIdentity| !any_folder && identity.folder != folder;
+        // Check before locking too. Otherwise the directory's own instance could start just then, find the directory
+        // locked, and take a new one.
         if read_identity(&path)?.is_some_and(|identity| is_foreign(&identity)) {
             return Ok(None);
         }
@@ -72,7 +74,7 @@ impl Home {
             Some(identity) if is_foreign(&identity) => return Ok(None),
             Some(identity) => identity.process,
             None => {
-                let identity = Identity { version: VERSION, process: ProcessId(fastrand::u64(..)), folder };
+                let identity = StoredIdentity { version: VERSION, process: ProcessId(fastrand::u64(..)), folder };
                 replace_file(&path, &serde_json::to_vec(&identity).map_err(io::Error::from).map_err(failed)?, true)
                     .map_err(failed)?;
                 identity.process
@@ -90,8 +92,8 @@ impl Home {
     }
 }
 
-/// One that is missing or damaged is made anew, which costs only a rebalance.
-fn read_identity(path: &Path) -> Result<Option<Identity>> {
+/// None if the file is missing or damaged. The instance then gets a new identity, which costs only a rebalance.
+fn read_identity(path: &Path) -> Result<Option<StoredIdentity>> {
     let Ok(json) = serde_json::from_slice::<serde_json::Value>(&fs::read(path).unwrap_or_default()) else {
         return Ok(None);
     };
