@@ -69,7 +69,7 @@ impl BatchRow {
         let Some(batch) = batch::split(Bytes::from(bytes.unwrap_or_default())).next() else {
             return Err(damaged(partition, format!("the record batch at offset {} is cut off", self.base_offset)));
         };
-        // A body is stored before its offsets are known.
+        // A body is stored before its offsets are known, so the base offset is filled in here.
         batch
             .and_then(|batch| batch.at(self.base_offset).decompress(MAX_BATCH_BYTES))
             .map_err(|error| damaged(partition, batch::BatchError { offset: self.base_offset, ..error }))
@@ -149,7 +149,6 @@ pub fn damaged(partition: &PartitionRow, cause: impl Display) -> DbError {
 /// Bounds the batches that one transaction, or one job of a reading thread, handles, so that others never wait long.
 #[derive(Debug, Default)]
 pub struct WorkBudget {
-    // A body is stored before its offsets are known, so the base offset is filled in here.
     batches: usize,
     bytes: i64,
 }
