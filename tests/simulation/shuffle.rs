@@ -11,7 +11,7 @@ use fastrand::Rng;
 
 use crate::cluster::run_on_two_instances;
 use anabranch::{InputRecord, OutputRecord, Topology};
-use anabranch_engine::rig::Rig;
+use anabranch_engine::in_memory::Rig;
 use anabranch_engine::state::Store;
 use anabranch_engine::task::Sealed;
 use anabranch_types::{Millis, Partition, Topic};
@@ -32,7 +32,7 @@ pub fn seeds(count: u64) -> impl Iterator<Item = u64> {
 pub type Inputs = BTreeMap<&'static str, Vec<Vec<InputRecord>>>;
 
 /// Starts `topology` with as many partitions as `inputs` has, and one for every other topic.
-fn rig(topology: &Topology, inputs: &Inputs) -> Rig {
+fn start(topology: &Topology, inputs: &Inputs) -> Rig {
     let partitions = |topic: &Topic| inputs.get(topic.as_str()).map_or(1, |partitions| partitions.len() as u32);
     Rig::start(topology.plan(), partitions, true, NOW).unwrap()
 }
@@ -45,9 +45,9 @@ pub fn partitions(inputs: &Inputs) -> impl Iterator<Item = (Partition, &[InputRe
 
 /// The output when all input is there from the start and nothing goes wrong.
 pub fn run_calmly(topology: &Topology, inputs: &Inputs) -> Vec<OutputRecord> {
-    let mut rig = rig(topology, inputs);
-    partitions(inputs).for_each(|(partition, records)| rig.produce(&partition, records).unwrap());
-    finish(rig, inputs)
+    let mut runner = start(topology, inputs);
+    partitions(inputs).for_each(|(partition, records)| runner.produce(&partition, records).unwrap());
+    finish(runner, inputs)
 }
 
 /// The committed output of the run that `seed` picks. Every window is closed at the end.
@@ -60,15 +60,15 @@ pub fn run_loaded(topology: &Topology, inputs: &Inputs, loaded: &str, seed: u64)
     if INSTANCE_SEEDS.contains(&seed) {
         return run_on_two_instances(topology, inputs, loaded, seed);
     }
-    let (mut rig, mut random) = (rig(topology, inputs), Rng::with_seed(seed));
+    let (mut runner, mut random) = (start(topology, inputs), Rng::with_seed(seed));
     let (first, later): (Vec<_>, Vec<_>) =
         partitions(inputs).partition(|(partition, _)| ["*", partition.topic.as_str()].contains(&loaded));
-    first.into_iter().for_each(|(partition, records)| rig.produce(&partition, records).unwrap());
+    first.into_iter().for_each(|(partition, records)| runner.produce(&partition, records).unwrap());
     let mut waiting: Vec<_> =
         later.into_iter().map(|(partition, records)| (partition, records, random.usize(1..20))).collect();
-    let mut in_flight: Vec<Option<Sealed>> = rig.tasks.iter().map(|_| None).collect();
+    let mut in_flight: Vec<Option<Sealed>> = runner.tasks.iter().map(|_| None).collect();
     // On a backlog the tasks set the speeds. Some get many times the moves of others.
-    let (mut rounds, mut turns) = (0, Vec::from_iter(0..rig.tasks.len()));
+    let (mut rounds, mut turns) = (0, Vec::from_iter(0..runner.tasks.len()));
     if waiting.is_empty() {
         rounds = 150;
         turns = turns.into_iter().flat_map(|task| vec![task; 1 << random.u8(..4)]).collect();
@@ -77,67 +77,67 @@ pub fn run_loaded(topology: &Topology, inputs: &Inputs, loaded: &str, seed: u64)
         if rounds > 0 {
             rounds -= 1;
             let lead_bytes = [200, 2000, 1 << 20][seed as usize % 3];
-            rig.tasks.iter_mut().for_each(|task| task.set_max_lead_bytes(lead_bytes));
+            runner.tasks.iter_mut().for_each(|task| task.set_max_lead_bytes(lead_bytes));
         } else {
             let at = random.usize(..waiting.len());
             let (partition, records, speed) = &mut waiting[at];
             let (now, later) = records.split_at(random.usize(..=*speed).min(records.len()));
-            rig.produce(partition, now).unwrap();
+            runner.produce(partition, now).unwrap();
             *records = later;
             waiting.retain(|(_, records, _)| !records.is_empty());
         }
-        for _ in 0..random.usize(..8 * rig.tasks.len()) {
+        for _ in 0..random.usize(..8 * runner.tasks.len()) {
             let task = turns[random.usize(..turns.len())];
-            make_move(&mut rig, task, &mut in_flight[task], &mut random);
-            assert_eq!(rig.tasks[task].failure(), None, "seed {seed}");
+            make_move(&mut runner, task, &mut in_flight[task], &mut random);
+            assert_eq!(runner.tasks[task].failure(), None, "seed {seed}");
         }
-        rig.follow_globals();
-        rig.now = (rig.now + random.i64(0..400)).min(NOW + MAX_WALL_MS);
+        runner.follow_globals();
+        runner.now = (runner.now + random.i64(0..400)).min(NOW + MAX_WALL_MS);
     }
     for (task, sealed) in in_flight.into_iter().enumerate() {
-        sealed.into_iter().for_each(|sealed| rig.commit(task, sealed).unwrap());
+        sealed.into_iter().for_each(|sealed| runner.commit(task, sealed).unwrap());
     }
-    finish(rig, inputs)
+    finish(runner, inputs)
 }
 
-fn make_move(rig: &mut Rig, task: usize, in_flight: &mut Option<Sealed>, random: &mut Rng) {
+fn make_move(runner: &mut Rig, task: usize, in_flight: &mut Option<Sealed>, random: &mut Rng) {
     match random.u8(..100) {
-        0..8 if rig.observe(task) => {}
-        0..30 => rig.fetch(task, random.usize(..rig.tasks[task].inputs().len()), random.u32(1..30)),
-        30..60 if rig.answer(task) => {}
-        30..55 => rig.tasks[task].work(rig.now),
-        55..60 => rig.tasks[task].forget_read_input(),
+        0..8 if runner.observe(task) => {}
+        0..30 => runner.fetch(task, random.usize(..runner.tasks[task].inputs().len()), random.u32(1..30)),
+        30..60 if runner.answer(task) => {}
+        30..55 => runner.tasks[task].work(runner.now),
+        55..60 => runner.tasks[task].forget_read_input(),
         60..93 => match in_flight.take() {
-            Some(sealed) => rig.commit(task, sealed).unwrap(),
-            None => *in_flight = rig.tasks[task].seal(rig.now),
+            Some(sealed) => runner.commit(task, sealed).unwrap(),
+            None => *in_flight = runner.tasks[task].seal(runner.now),
         },
-        93..95 => rig.tasks[task].set_cache_bytes([0, 4 << 10, 1 << 20][random.usize(..3)]),
-        95..97 => rig.tasks[task].swap(rig.plan.clone(), &rig.topics, rig.now).unwrap(),
+        93..95 => runner.tasks[task].set_cache_bytes([0, 4 << 10, 1 << 20][random.usize(..3)]),
+        95..97 => runner.tasks[task].swap(runner.plan.clone(), &runner.topics, runner.now).unwrap(),
         _ => {
             *in_flight = None;
-            let old = rig.tasks.remove(task);
+            let old = runner.tasks.remove(task);
             let id = old.id().clone();
             match random.u8(..3) {
                 0 => old.close().unwrap(),
-                1 => rig.store = Store::in_memory(),
+                1 => runner.store = Store::in_memory(),
                 _ => {}
             }
-            rig.tasks.insert(task, rig.open(id).unwrap());
+            runner.tasks.insert(task, runner.open(id).unwrap());
         }
     }
 }
 
-fn finish(mut rig: Rig, inputs: &Inputs) -> Vec<OutputRecord> {
-    rig.settle().unwrap();
+fn finish(mut runner: Rig, inputs: &Inputs) -> Vec<OutputRecord> {
+    runner.settle().unwrap();
     for (partition, _) in partitions(inputs) {
-        (0..rig.tasks.len()).for_each(|task| rig.end_input(task, &partition));
+        (0..runner.tasks.len()).for_each(|task| runner.end_input(task, &partition));
     }
     // Each stage may wait for its turn to send a watermark alone.
-    while rig.settle().map(|()| !rig.tasks.iter().all(|task| task.is_settled())).unwrap() {
-        rig.now += 1000;
-        assert!(rig.now < NOW + 2 * MAX_WALL_MS, "the tasks never settle");
+    while runner.settle().map(|()| !runner.tasks.iter().all(|task| task.is_settled())).unwrap() {
+        runner.now += 1000;
+        assert!(runner.now < NOW + 2 * MAX_WALL_MS, "the tasks never settle");
     }
-    rig.output
+    runner.output
 }
 
 /// The key, time and value of each record of `topic`, sorted.

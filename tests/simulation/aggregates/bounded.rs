@@ -23,25 +23,25 @@ fn windowed_state_stops_growing_and_is_all_freed_in_the_end() {
         .into_iter()
         .flat_map(|shape| ["final", "updates"].map(|emit| format!("{}, emit: {emit}", shape.option(10))));
     for options in windows.chain(["ttl: 50ms".into()]) {
-        let mut rig = start(&over_events(&format!("{options}, {FIELDS}")));
+        let mut runner = start(&over_events(&format!("{options}, {FIELDS}")));
         // Keys come and go, so that whatever is kept for each of them shows.
         let live = [0, 300, 600].map(|from| {
-            numbered(from..from + 300, |n| n / 50 * 2 + n % 2).chunks(100).for_each(|some| feed(&mut rig, some));
-            usage(&rig).live_keys
+            numbered(from..from + 300, |n| n / 50 * 2 + n % 2).chunks(100).for_each(|some| feed(&mut runner, some));
+            usage(&runner).live_keys
         });
         assert!(live[0] > 10 && live[2] < live[0] * 5 / 4, "{options}: {live:?}");
-        send(&mut rig, &[("last", 5000, "1")]);
-        end(&mut rig);
-        assert!(usage(&rig).live_keys <= 5, "{options}");
+        send(&mut runner, &[("last", 5000, "1")]);
+        end(&mut runner);
+        assert!(usage(&runner).live_keys <= 5, "{options}");
     }
 }
 
 #[test]
 fn deleting_every_row_frees_all_that_the_aggregate_stored() {
-    let mut rig = start(&over_rows(&format!("by: value % 2, {FIELDS}")));
-    feed(&mut rig, &numbered(0..300, |n| n));
-    feed(&mut rig, &Vec::from_iter((0..300).map(|key| record(&key.to_string(), 300, ""))));
-    assert!(latest(&rig.output).is_empty() && usage(&rig).live_keys <= 5);
+    let mut runner = start(&over_rows(&format!("by: value % 2, {FIELDS}")));
+    feed(&mut runner, &numbered(0..300, |n| n));
+    feed(&mut runner, &Vec::from_iter((0..300).map(|key| record(&key.to_string(), 300, ""))));
+    assert!(latest(&runner.output).is_empty() && usage(&runner).live_keys <= 5);
 }
 
 #[test]
@@ -54,15 +54,15 @@ fn a_record_writes_little_more_when_its_group_is_ten_times_as_large() {
         window(Shape::Sliding(1_000_000)),
     ];
     for (case, topology) in cases.iter().enumerate() {
-        let mut rig = start(topology);
+        let mut runner = start(topology);
         let [small, large] = [0..150, 160..1500].map(|history| {
-            feed(&mut rig, &numbered(history.clone(), |n| n));
-            let before = usage(&rig).written_bytes;
-            numbered(history.end..history.end + 10, |n| n).chunks(1).for_each(|one| feed(&mut rig, one));
-            usage(&rig).written_bytes - before
+            feed(&mut runner, &numbered(history.clone(), |n| n));
+            let before = usage(&runner).written_bytes;
+            numbered(history.end..history.end + 10, |n| n).chunks(1).for_each(|one| feed(&mut runner, one));
+            usage(&runner).written_bytes - before
         });
         assert!(large < 2 * small, "case {case}: {small} and then {large} bytes");
-        assert!(usage(&rig).largest_value_bytes < 1000, "case {case}");
+        assert!(usage(&runner).largest_value_bytes < 1000, "case {case}");
     }
 }
 
@@ -70,9 +70,9 @@ fn a_record_writes_little_more_when_its_group_is_ten_times_as_large() {
 fn a_record_is_stored_once_however_many_final_hopping_windows_cover_it() {
     let [few, many] = [2, 10_000].map(|windows| {
         let shape = Shape::Hopping { size: windows * 1000, every: 1000 };
-        let mut rig = start(&over_events(&format!("{}, emit: final, {FIELDS}", shape.option(0))));
-        feed(&mut rig, &numbered(0..100, |n| n));
-        usage(&rig).live_keys
+        let mut runner = start(&over_events(&format!("{}, emit: final, {FIELDS}", shape.option(0))));
+        feed(&mut runner, &numbered(0..100, |n| n));
+        usage(&runner).live_keys
     });
     assert_eq!(few, many);
 }

@@ -7,9 +7,9 @@ fn with_policy(policy: &str, options: &str) -> Rig {
     start(&Topology::from_yaml(&format!("{}errors: {policy}", file("sources", options))).unwrap())
 }
 
-fn restart_without_disk(rig: &mut Rig) {
-    rig.store = anabranch_engine::state::Store::in_memory();
-    rig.tasks = rig.tasks.iter().map(|task| rig.open(task.id().clone()).unwrap()).collect();
+fn restart_without_disk(runner: &mut Rig) {
+    runner.store = anabranch_engine::state::Store::in_memory();
+    runner.tasks = runner.tasks.iter().map(|task| runner.open(task.id().clone()).unwrap()).collect();
 }
 
 #[test]
@@ -18,12 +18,12 @@ fn numbers_are_exact_as_value_key_and_state() {
     for number in ["228930314431312345", "10.0", "0.99999999999999999"] {
         let key = number.trim_end_matches(".0");
         for topology in [over_events, over_rows].map(|over| over(&format!("by: {{v: value}}, {fields}"))) {
-            let mut rig = start(&topology);
-            send(&mut rig, &[("a", 0, number)]);
-            restart_without_disk(&mut rig);
-            send(&mut rig, &[("b", 0, number)]);
+            let mut runner = start(&topology);
+            send(&mut runner, &[("a", 0, number)]);
+            restart_without_disk(&mut runner);
+            send(&mut runner, &[("b", 0, number)]);
             let expected = format!(r#"{key} {{"v":{number},"n":2,"max":{number},"first":{number},"top":[{number}]}}"#);
-            assert_eq!(drain(&mut rig).last(), Some(&expected));
+            assert_eq!(drain(&mut runner).last(), Some(&expected));
         }
     }
 }
@@ -36,22 +36,22 @@ fn numbers_that_share_a_double_are_told_apart() {
         ["100000000000000000000000000000001", "100000000000000000000000000000002"],
     ];
     for ([low, high], is_rising) in pairs.into_iter().flat_map(|pair| [(pair, true), (pair, false)]) {
-        let mut rig = start(&over_events("fields: {min: min(value), max: max(value), n: count_distinct(value)}"));
+        let mut runner = start(&over_events("fields: {min: min(value), max: max(value), n: count_distinct(value)}"));
         let [first, second] = if is_rising { [low, high] } else { [high, low] };
-        send(&mut rig, &[("a", 0, first), ("a", 0, second)]);
-        assert_eq!(drain(&mut rig), [format!(r#"a {{"min":{low},"max":{high},"n":2}}"#)]);
+        send(&mut runner, &[("a", 0, first), ("a", 0, second)]);
+        assert_eq!(drain(&mut runner), [format!(r#"a {{"min":{low},"max":{high},"n":2}}"#)]);
     }
 }
 
 #[test]
 fn sums_keep_the_type_of_their_terms() {
     let fields = "fields: {money: sum(decimal(value.m)), id: sum(value.i), wait: sum(duration(value.d))}";
-    let mut rig = start(&over_events(&format!("by: {{}}, {fields}")));
+    let mut runner = start(&over_events(&format!("by: {{}}, {fields}")));
     send(
-        &mut rig,
+        &mut runner,
         &[("a", 0, r#"{"m":0.10,"i":228930314431312345,"d":"1s"}"#), ("b", 0, r#"{"m":0.2,"i":1,"d":"2s"}"#)],
     );
-    assert_eq!(drain(&mut rig), [r#"all {"money":0.30,"id":228930314431312346,"wait":"3s"}"#]);
+    assert_eq!(drain(&mut runner), [r#"all {"money":0.30,"id":228930314431312346,"wait":"3s"}"#]);
 }
 
 #[test]
@@ -61,9 +61,9 @@ fn a_sum_of_doubles_does_not_depend_on_how_records_were_combined() {
         (0..60).map(|_| record("a", 0, &(random.f64() * 10_f64.powi(random.i32(..).abs() % 9)).to_string())),
     );
     let sums = [5, 7, 60].map(|batch| {
-        let mut rig = start(&over_events("by: {}, fields: {v: sum(value)}"));
-        records.chunks(batch).for_each(|some| feed(&mut rig, some));
-        drain(&mut rig).pop()
+        let mut runner = start(&over_events("by: {}, fields: {v: sum(value)}"));
+        records.chunks(batch).for_each(|some| feed(&mut runner, some));
+        drain(&mut runner).pop()
     });
     assert!(sums.iter().all(|sum| sum.is_some() && *sum == sums[0]), "{sums:?}");
 }
@@ -71,10 +71,10 @@ fn a_sum_of_doubles_does_not_depend_on_how_records_were_combined() {
 #[test]
 fn a_percentile_is_the_nearest_rank_within_one_percent() {
     let fields = ["0", "50", "99.9", "100"].map(|p| format!("'p{p}': 'percentile(value * 1.37, {p})'")).join(", ");
-    let mut rig = start(&over_events(&format!("fields: {{{fields}}}")));
-    feed(&mut rig, &Vec::from_iter((1..=1000).map(|n: i64| record("a", 0, &n.pow(3).to_string()))));
+    let mut runner = start(&over_events(&format!("fields: {{{fields}}}")));
+    feed(&mut runner, &Vec::from_iter((1..=1000).map(|n: i64| record("a", 0, &n.pow(3).to_string()))));
     for (field, rank) in [("p0", 1.0_f64), ("p50", 500.0), ("p99.9", 999.0), ("p100", 1000.0)] {
-        let ratio = latest(&rig.output)["a"][field].as_f64().unwrap() / (rank.powi(3) * 1.37);
+        let ratio = latest(&runner.output)["a"][field].as_f64().unwrap() / (rank.powi(3) * 1.37);
         assert!((0.995..=1.005).contains(&ratio), "{field} is off by {ratio}");
     }
 }
@@ -82,30 +82,30 @@ fn a_percentile_is_the_nearest_rank_within_one_percent() {
 #[test]
 fn a_record_of_the_wrong_type_is_skipped_alone() {
     for call in ["max(value.v)", "max_by(value.v, value.v)", "percentile(value.v, 100)"] {
-        let mut rig = with_policy("skip", &format!("by: {{}}, fields: {{n: count(), v: '{call}'}}"));
-        send(&mut rig, &[("a", 0, r#"{"v":1}"#)]);
-        send(&mut rig, &[("a", 0, r#"{"v":null}"#), ("a", 0, r#"{"v":"x"}"#), ("a", 0, r#"{"v":2}"#)]);
-        assert_eq!(drain(&mut rig).last().unwrap(), r#"all {"n":3,"v":2}"#, "{call}");
+        let mut runner = with_policy("skip", &format!("by: {{}}, fields: {{n: count(), v: '{call}'}}"));
+        send(&mut runner, &[("a", 0, r#"{"v":1}"#)]);
+        send(&mut runner, &[("a", 0, r#"{"v":null}"#), ("a", 0, r#"{"v":"x"}"#), ("a", 0, r#"{"v":2}"#)]);
+        assert_eq!(drain(&mut runner).last().unwrap(), r#"all {"n":3,"v":2}"#, "{call}");
     }
 }
 
 #[test]
 fn a_record_that_fails_a_computed_field_changes_no_page() {
-    let mut rig = with_policy("skip", "fields: {v: 'count_distinct(value) + div(0, last(value))'}");
-    feed(&mut rig, &Vec::from_iter((1..=99).chain([0, 100]).map(|n| record("a", 0, &n.to_string()))));
-    assert_eq!(drain(&mut rig), [r#"a {"v":100}"#]);
+    let mut runner = with_policy("skip", "fields: {v: 'count_distinct(value) + div(0, last(value))'}");
+    feed(&mut runner, &Vec::from_iter((1..=99).chain([0, 100]).map(|n| record("a", 0, &n.to_string()))));
+    assert_eq!(drain(&mut runner), [r#"a {"v":100}"#]);
 }
 
 #[test]
 fn a_record_too_large_to_keep_meets_the_policy() {
     for (call, fits, too_large) in [("last(value)", 80, 110), ("collect(value, 9)", 20, 30)] {
-        let mut rig = with_policy("skip", &format!("fields: {{n: count(), v: 'size({call}) > 0'}}"));
-        rig.topics.values_mut().for_each(|topic| topic.max_batch_bytes = 100 << 10);
-        restart_without_disk(&mut rig);
+        let mut runner = with_policy("skip", &format!("fields: {{n: count(), v: 'size({call}) > 0'}}"));
+        runner.topics.values_mut().for_each(|topic| topic.max_batch_bytes = 100 << 10);
+        restart_without_disk(&mut runner);
         for (time, kibibytes) in (0..).zip([fits, fits, too_large, fits, fits, fits]) {
-            send(&mut rig, &[("a", time, &format!("{:?}", "x".repeat(kibibytes << 10)))]);
+            send(&mut runner, &[("a", time, &format!("{:?}", "x".repeat(kibibytes << 10)))]);
         }
-        assert_eq!(drain(&mut rig).last().unwrap(), r#"a {"n":5,"v":true}"#, "{call}");
+        assert_eq!(drain(&mut runner).last().unwrap(), r#"a {"n":5,"v":true}"#, "{call}");
     }
 }
 
@@ -114,10 +114,10 @@ fn a_record_with_no_time_field_meets_the_policy() {
     let run = |policy: &str| {
         let file = file("sources", "window: {session: 1s}, emit: final, fields: {n: count()}");
         let file = file.replace("topic: in", "topic: in, time: value.at");
-        let mut rig = start(&Topology::from_yaml(&format!("{file}errors: {policy}")).unwrap());
+        let mut runner = start(&Topology::from_yaml(&format!("{file}errors: {policy}")).unwrap());
         let records = [r#"{"at":1}"#, "{}", r#"{"at":2}"#, r#"{"at":9000}"#].map(|value| record("a", 0, value));
-        rig.produce(&input(), &records).unwrap();
-        (rig.settle(), rig.output)
+        runner.produce(&input(), &records).unwrap();
+        (runner.settle(), runner.output)
     };
     let failure = run("fail").0.unwrap_err();
     assert!(failure.record == Some((input(), Offset(1))) && failure.cause.contains("at"), "{failure}");
@@ -131,13 +131,13 @@ fn a_record_with_no_time_field_meets_the_policy() {
 #[test]
 fn a_record_a_day_in_the_future_makes_no_other_late() {
     for shape in [Shape::Hopping { size: 20, every: 10 }, Shape::Session(10), Shape::Sliding(10)] {
-        let mut rig =
+        let mut runner =
             start(&over_events(&format!("by: {{}}, {}, emit: final, fields: {{n: count()}}", shape.option(0))));
         for time in [NOW - 99, NOW + 86_400_000, NOW - 98, NOW] {
-            send(&mut rig, &[("a", time, "1")]);
+            send(&mut runner, &[("a", time, "1")]);
         }
-        assert!(drain(&mut rig).last().unwrap().ends_with(r#""n":2}"#), "{shape:?}");
-        assert!(rig.tasks.iter().all(|task| task.report().counters.late.is_empty()));
+        assert!(drain(&mut runner).last().unwrap().ends_with(r#""n":2}"#), "{shape:?}");
+        assert!(runner.tasks.iter().all(|task| task.report().counters.late.is_empty()));
     }
 }
 

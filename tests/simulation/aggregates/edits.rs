@@ -33,19 +33,19 @@ fn e8_windows_keep_their_records_through_edits_of_emit() {
     for (shape, seed) in SHAPES.into_iter().flat_map(|shape| (0..4).map(move |seed| (shape, seed))) {
         let revisions =
             ["final", "updates"].map(|emit| over_events(&format!("{}, emit: {emit}, {FIELDS}", shape.option(25))));
-        let (mut random, mut rig) = (Rng::with_seed(seed), start(&revisions[0]));
+        let (mut random, mut runner) = (Rng::with_seed(seed), start(&revisions[0]));
         let all = model::readings(&mut random, (0, 1), 2, 120);
         let records = Vec::from_iter(all.iter().map(Reading::to_record));
         for some in records[..90].chunks(6) {
-            swap(&mut rig, &revisions[random.usize(..2)]);
-            feed(&mut rig, some);
+            swap(&mut runner, &revisions[random.usize(..2)]);
+            feed(&mut runner, some);
         }
-        swap(&mut rig, &revisions[seed as usize % 2]);
-        feed(&mut rig, &records[90..]);
-        end(&mut rig);
+        swap(&mut runner, &revisions[seed as usize % 2]);
+        feed(&mut runner, &records[90..]);
+        end(&mut runner);
 
-        let (windows, rows) = (shape.windows(25, false, &all), latest(&rig.output));
-        let mut finals = events(&rig.output, "out");
+        let (windows, rows) = (shape.windows(25, false, &all), latest(&runner.output));
+        let mut finals = events(&runner.output, "out");
         finals.retain(|(key, ..)| !key.contains('@'));
         assert!(finals.windows(2).all(|pair| pair[0] != pair[1]));
         for (key, time, value) in &finals {
@@ -56,7 +56,7 @@ fn e8_windows_keep_their_records_through_edits_of_emit() {
             let is_final = finals.iter().any(|(key, time, _)| (key, *time) == (&window.key, window.time));
             assert!(is_final || rows.get(&window.row_key) == Some(&window.value), "{shape:?}, seed {seed}");
         }
-        assert!(usage(&rig).live_keys <= 5, "{shape:?}, seed {seed}");
+        assert!(usage(&runner).live_keys <= 5, "{shape:?}, seed {seed}");
     }
 }
 
@@ -66,34 +66,34 @@ fn e8_emit_can_be_edited_back_while_slices_are_being_spread() {
     let [finals, updates] = ["final", "updates"]
         .map(|emit| over_events(&format!("window: {{hopping: 40ms, every: 10ms}}, emit: {emit}, {fields}")));
     let each = |value: &str| Vec::from_iter((0..400).map(|key| record(&key.to_string(), 0, value)));
-    let mut rig = start(&finals);
-    feed(&mut rig, &each("1"));
-    swap(&mut rig, &updates);
-    rig.tasks[0].work(rig.now);
-    let sealed = rig.tasks[0].seal(rig.now).unwrap();
-    rig.commit(0, sealed).unwrap();
-    assert!((1..4 * 400).contains(&drain(&mut rig).len()));
+    let mut runner = start(&finals);
+    feed(&mut runner, &each("1"));
+    swap(&mut runner, &updates);
+    runner.tasks[0].work(runner.now);
+    let sealed = runner.tasks[0].seal(runner.now).unwrap();
+    runner.commit(0, sealed).unwrap();
+    assert!((1..4 * 400).contains(&drain(&mut runner).len()));
 
-    swap(&mut rig, &finals);
-    feed(&mut rig, &[each("1"), each("2")].concat());
-    end(&mut rig);
-    let results = drain(&mut rig);
+    swap(&mut runner, &finals);
+    feed(&mut runner, &[each("1"), each("2")].concat());
+    end(&mut runner);
+    let results = drain(&mut runner);
     assert!(results.len() == 4 * 400 && results.iter().all(|result| result.ends_with(r#""n":3,"v":2}"#)));
-    assert!(usage(&rig).live_keys <= 5);
+    assert!(usage(&runner).live_keys <= 5);
 }
 
 #[test]
 fn e3_a_longer_grace_reopens_no_window_of_any_kind() {
     for shape in SHAPES {
         let [short, long] = [0, 5000].map(|grace| over_events(&format!("{}, emit: final", shape.option(grace))));
-        let mut rig = start(&short);
-        send(&mut rig, &[("a", 0, "1"), ("b", 1000, "1")]);
-        assert!(!drain(&mut rig).is_empty());
-        swap(&mut rig, &long);
-        send(&mut rig, &[("a", 1, "1")]);
-        end(&mut rig);
-        assert!(drain(&mut rig).iter().all(|result| result.starts_with('b')), "{shape:?}");
-        assert_eq!(rig.tasks[0].report().counters.late["a"], 1);
+        let mut runner = start(&short);
+        send(&mut runner, &[("a", 0, "1"), ("b", 1000, "1")]);
+        assert!(!drain(&mut runner).is_empty());
+        swap(&mut runner, &long);
+        send(&mut runner, &[("a", 1, "1")]);
+        end(&mut runner);
+        assert!(drain(&mut runner).iter().all(|result| result.starts_with('b')), "{shape:?}");
+        assert_eq!(runner.tasks[0].report().counters.late["a"], 1);
     }
 }
 
@@ -101,30 +101,30 @@ fn e3_a_longer_grace_reopens_no_window_of_any_kind() {
 fn e8_a_row_takes_back_what_it_gave_under_an_earlier_argument() {
     let [before, after] =
         ["value", "value * 100"].map(|v| over_rows(&format!("by: {{}}, fields: {{v: sum({v}), w: max({v})}}")));
-    let mut rig = start(&before);
-    send(&mut rig, &[("a", 0, "1"), ("b", 0, "2")]);
-    swap(&mut rig, &after);
-    send(&mut rig, &[("b", 0, "3")]);
-    send(&mut rig, &[("b", 0, "")]);
-    assert_eq!(drain(&mut rig), [r#"all {"v":3,"w":2}"#, r#"all {"v":301,"w":300}"#, r#"all {"v":1,"w":1}"#]);
+    let mut runner = start(&before);
+    send(&mut runner, &[("a", 0, "1"), ("b", 0, "2")]);
+    swap(&mut runner, &after);
+    send(&mut runner, &[("b", 0, "3")]);
+    send(&mut runner, &[("b", 0, "")]);
+    assert_eq!(drain(&mut runner), [r#"all {"v":3,"w":2}"#, r#"all {"v":301,"w":300}"#, r#"all {"v":1,"w":1}"#]);
 }
 
 #[test]
 fn e8_retractions_stay_exact_while_the_halves_of_a_step_know_different_fields() {
     let revisions = ["", ", v: sum(value), w: max(value), x: count_distinct(value)"]
         .map(|more| over_rows(&format!("by: {{}}, fields: {{n: count(){more}}}")));
-    let (mut random, mut rig) = (Rng::with_seed(1), start(&revisions[0]));
+    let (mut random, mut runner) = (Rng::with_seed(1), start(&revisions[0]));
     for time in 0..12 {
-        for task in &mut rig.tasks {
-            task.swap(revisions[random.usize(..2)].plan().clone(), &rig.topics, rig.now).unwrap();
+        for task in &mut runner.tasks {
+            task.swap(revisions[random.usize(..2)].plan().clone(), &runner.topics, runner.now).unwrap();
         }
         let mut change = |_| record(&random.u8(..20).to_string(), time, &random.u8(..).to_string());
-        feed(&mut rig, &Vec::from_iter((0..10).map(&mut change)));
+        feed(&mut runner, &Vec::from_iter((0..10).map(&mut change)));
     }
-    swap(&mut rig, &revisions[1]);
-    send(&mut rig, &[("kept", 20, "-5")]);
-    feed(&mut rig, &Vec::from_iter((0..20).map(|key| record(&key.to_string(), 20, ""))));
-    assert_eq!(drain(&mut rig).last().unwrap(), r#"all {"n":1,"v":-5,"w":-5,"x":1}"#);
+    swap(&mut runner, &revisions[1]);
+    send(&mut runner, &[("kept", 20, "-5")]);
+    feed(&mut runner, &Vec::from_iter((0..20).map(|key| record(&key.to_string(), 20, ""))));
+    assert_eq!(drain(&mut runner).last().unwrap(), r#"all {"n":1,"v":-5,"w":-5,"x":1}"#);
 }
 
 #[test]
@@ -136,20 +136,20 @@ fn e8_a_field_that_is_dropped_and_added_again_starts_empty() {
     for options in windowed.chain([String::new()]) {
         let [with, without] = [", v: sum(value), d: count_distinct(value)", ""]
             .map(|more| over_events(&format!("{options} fields: {{n: count(){more}}}")));
-        let mut rig = start(&with);
-        feed(&mut rig, &Vec::from_iter((0..200).map(|n| record("a", 0, &n.to_string()))));
+        let mut runner = start(&with);
+        feed(&mut runner, &Vec::from_iter((0..200).map(|n| record("a", 0, &n.to_string()))));
         for revision in [&without, &with] {
-            swap(&mut rig, revision);
-            send(&mut rig, &[]);
+            swap(&mut runner, revision);
+            send(&mut runner, &[]);
         }
-        rig.restart().unwrap();
-        drain(&mut rig);
-        send(&mut rig, &[("a", 0, "5")]);
-        rig.restart().unwrap();
-        send(&mut rig, &[("a", 0, "6")]);
-        end(&mut rig);
-        assert!(drain(&mut rig).last().unwrap().ends_with(r#""n":202,"v":11,"d":2}"#), "{options}");
-        assert!(usage(&rig).live_keys <= 5, "{options}");
+        runner.restart().unwrap();
+        drain(&mut runner);
+        send(&mut runner, &[("a", 0, "5")]);
+        runner.restart().unwrap();
+        send(&mut runner, &[("a", 0, "6")]);
+        end(&mut runner);
+        assert!(drain(&mut runner).last().unwrap().ends_with(r#""n":202,"v":11,"d":2}"#), "{options}");
+        assert!(usage(&runner).live_keys <= 5, "{options}");
     }
 }
 
@@ -157,19 +157,19 @@ fn e8_a_field_that_is_dropped_and_added_again_starts_empty() {
 fn e8_a_field_that_is_added_again_takes_back_only_what_rows_gave_it_since() {
     let [with, without] = [", v: sum(value), w: max(value)", ""]
         .map(|more| over_rows(&format!("by: {{}}, fields: {{n: count(){more}}}")));
-    let mut rig = start(&with);
-    send(&mut rig, &[("a", 0, "100"), ("b", 0, "200")]);
+    let mut runner = start(&with);
+    send(&mut runner, &[("a", 0, "100"), ("b", 0, "200")]);
     for revision in [&without, &with] {
-        swap(&mut rig, revision);
-        send(&mut rig, &[]);
+        swap(&mut runner, revision);
+        send(&mut runner, &[]);
     }
-    drain(&mut rig);
+    drain(&mut runner);
     for (key, value) in [("a", "1"), ("b", ""), ("a", "2")] {
-        send(&mut rig, &[(key, 0, value)]);
-        rig.restart().unwrap();
+        send(&mut runner, &[(key, 0, value)]);
+        runner.restart().unwrap();
     }
     assert_eq!(
-        drain(&mut rig),
+        drain(&mut runner),
         [r#"all {"n":2,"v":1,"w":1}"#, r#"all {"n":1,"v":1,"w":1}"#, r#"all {"n":1,"v":2,"w":2}"#]
     );
 }
@@ -179,12 +179,12 @@ fn e8_an_open_window_keeps_its_records_when_a_field_is_added() {
     for shape in SHAPES {
         let [before, after] = ["", ", v: sum(value)"]
             .map(|more| over_events(&format!("{}, emit: final, fields: {{n: count(){more}}}", shape.option(0))));
-        let mut rig = start(&before);
-        send(&mut rig, &[("a", 0, "1"); 3]);
-        swap(&mut rig, &after);
-        send(&mut rig, &[("a", 0, "7")]);
-        end(&mut rig);
-        let results = drain(&mut rig);
+        let mut runner = start(&before);
+        send(&mut runner, &[("a", 0, "1"); 3]);
+        swap(&mut runner, &after);
+        send(&mut runner, &[("a", 0, "7")]);
+        end(&mut runner);
+        let results = drain(&mut runner);
         assert!(!results.is_empty() && results.iter().all(|result| result.ends_with(r#""n":4,"v":7}"#)), "{results:?}");
     }
 }
@@ -192,22 +192,22 @@ fn e8_an_open_window_keeps_its_records_when_a_field_is_added() {
 #[test]
 fn e8_a_ttl_that_an_edit_adds_also_covers_older_groups() {
     let [lasting, fleeting] = ["", "ttl: 100ms,"].map(|ttl| over_events(&format!("{ttl} fields: {{n: count()}}")));
-    let mut rig = start(&fleeting);
-    send(&mut rig, &[("a", 0, "1")]);
-    swap(&mut rig, &lasting);
-    send(&mut rig, &[("b", 10, "1"), ("c", 500, "1")]);
-    drain(&mut rig);
-    swap(&mut rig, &fleeting);
-    send(&mut rig, &[]);
-    assert_eq!(drain(&mut rig), ["a null", "b null"]);
+    let mut runner = start(&fleeting);
+    send(&mut runner, &[("a", 0, "1")]);
+    swap(&mut runner, &lasting);
+    send(&mut runner, &[("b", 10, "1"), ("c", 500, "1")]);
+    drain(&mut runner);
+    swap(&mut runner, &fleeting);
+    send(&mut runner, &[]);
+    assert_eq!(drain(&mut runner), ["a null", "b null"]);
 }
 
 #[test]
 fn the_pages_of_a_removed_field_are_freed() {
-    let mut rig = start(&over_events("fields: {v: count_distinct(value)}"));
-    feed(&mut rig, &Vec::from_iter((0..200).map(|n| record("a", 0, &n.to_string()))));
-    assert!(usage(&rig).live_keys > 5);
-    swap(&mut rig, &over_events("fields: {n: count()}"));
-    send(&mut rig, &[("a", 0, "1")]);
-    assert_eq!(usage(&rig).live_keys, 3);
+    let mut runner = start(&over_events("fields: {v: count_distinct(value)}"));
+    feed(&mut runner, &Vec::from_iter((0..200).map(|n| record("a", 0, &n.to_string()))));
+    assert!(usage(&runner).live_keys > 5);
+    swap(&mut runner, &over_events("fields: {n: count()}"));
+    send(&mut runner, &[("a", 0, "1")]);
+    assert_eq!(usage(&runner).live_keys, 3);
 }

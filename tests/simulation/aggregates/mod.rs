@@ -1,3 +1,5 @@
+//! Tests of `aggregate` on a log in memory, and the helpers that those tests share.
+
 mod bounded;
 mod data;
 mod edits;
@@ -12,7 +14,7 @@ use serde_json::Value as Json;
 
 use crate::shuffle::{self, NOW};
 use anabranch::{InputRecord, OutputRecord, Topology};
-use anabranch_engine::rig::Rig;
+use anabranch_engine::in_memory::Rig;
 use anabranch_types::{Millis, Offset, Partition, Topic};
 
 /// A topology that takes the events of the topic `in` through an aggregate with these options, to the topic `out`.
@@ -46,32 +48,32 @@ fn input() -> Partition {
 }
 
 /// Processes `records` to the end, with time enough for a watermark to cross a repartition alone.
-fn feed(rig: &mut Rig, records: &[InputRecord]) {
-    rig.produce(&input(), records).unwrap();
-    rig.settle().unwrap();
-    rig.now += 1000;
-    rig.settle().unwrap();
+fn feed(runner: &mut Rig, records: &[InputRecord]) {
+    runner.produce(&input(), records).unwrap();
+    runner.settle().unwrap();
+    runner.now += 1000;
+    runner.settle().unwrap();
 }
 
-fn send(rig: &mut Rig, records: &[(&str, Millis, &str)]) {
-    feed(rig, &Vec::from_iter(records.iter().map(|(key, time, value)| record(key, *time, value))));
+fn send(runner: &mut Rig, records: &[(&str, Millis, &str)]) {
+    feed(runner, &Vec::from_iter(records.iter().map(|(key, time, value)| record(key, *time, value))));
 }
 
-fn end(rig: &mut Rig) {
-    (0..rig.tasks.len()).for_each(|task| rig.end_input(task, &input()));
-    feed(rig, &[]);
+fn end(runner: &mut Rig) {
+    (0..runner.tasks.len()).for_each(|task| runner.end_input(task, &input()));
+    feed(runner, &[]);
 }
 
-fn swap(rig: &mut Rig, topology: &Topology) {
-    assert_eq!(topology.plan().layout_id(), rig.plan.layout_id());
-    rig.plan = topology.plan().clone();
-    rig.tasks.iter_mut().for_each(|task| task.swap(rig.plan.clone(), &rig.topics, rig.now).unwrap());
+fn swap(runner: &mut Rig, topology: &Topology) {
+    assert_eq!(topology.plan().layout_id(), runner.plan.layout_id());
+    runner.plan = topology.plan().clone();
+    runner.tasks.iter_mut().for_each(|task| task.swap(runner.plan.clone(), &runner.topics, runner.now).unwrap());
 }
 
 /// The key and value of each record written to `out` since the last call.
-fn drain(rig: &mut Rig) -> Vec<String> {
+fn drain(runner: &mut Rig) -> Vec<String> {
     let text = |bytes: Option<Vec<u8>>| bytes.map_or("null".into(), |bytes| String::from_utf8(bytes).unwrap());
-    let records = rig.output.drain(..).filter(|record| record.topic == "out");
+    let records = runner.output.drain(..).filter(|record| record.topic == "out");
     records.map(|record| format!("{} {}", text(record.key), text(record.value))).collect()
 }
 
@@ -87,10 +89,10 @@ struct Usage {
     written_bytes: usize,
 }
 
-fn usage(rig: &Rig) -> Usage {
+fn usage(runner: &Rig) -> Usage {
     let mut usage = Usage { live_keys: 0, largest_value_bytes: 0, written_bytes: 0 };
-    for (changelog, _) in rig.tasks.iter().flat_map(|task| task.changelogs()) {
-        let (chunk, mut is_live) = (rig.log.read(&changelog, Offset(0), u32::MAX), BTreeMap::new());
+    for (changelog, _) in runner.tasks.iter().flat_map(|task| task.changelogs()) {
+        let (chunk, mut is_live) = (runner.log.read(&changelog, Offset(0), u32::MAX), BTreeMap::new());
         for record in chunk.records().map(Result::unwrap) {
             let (key, value_bytes) = (record.key.unwrap(), record.value.map_or(0, <[u8]>::len));
             is_live.insert(key.to_vec(), record.value.is_some());

@@ -108,12 +108,12 @@ fn a_group_starts_anew_after_each_gap_as_long_as_its_ttl() {
 #[test]
 fn many_windows_that_close_at_once_come_earliest_first() {
     for shape in [Shape::Hopping { size: 60, every: 20 }, Shape::Session(30), Shape::Sliding(30)] {
-        let mut rig = start(&over_events(&format!("{}, emit: final, fields: {{n: count()}}", shape.option(1000))));
+        let mut runner = start(&over_events(&format!("{}, emit: final, fields: {{n: count()}}", shape.option(1000))));
         let mut random = Rng::with_seed(3);
         let records = (0..2500).map(|n| record(&random.u32(..700).to_string(), n / 20, "1"));
-        feed(&mut rig, &Vec::from_iter(records));
-        end(&mut rig);
-        assert!(rig.output.len() > 1024 && rig.output.is_sorted_by_key(|record| record.time), "{shape:?}");
+        feed(&mut runner, &Vec::from_iter(records));
+        end(&mut runner);
+        assert!(runner.output.len() > 1024 && runner.output.is_sorted_by_key(|record| record.time), "{shape:?}");
     }
 }
 
@@ -124,10 +124,10 @@ fn sliced_windows_in_a_zone_agree_with_whole_ones_when_clocks_change() {
         let records = Vec::from_iter((-30..30).map(|n| record("k", change + n * 600_000, "1")));
         let [finals, updates] = ["final", "updates"].map(|emit| {
             let window = "window: {hopping: 3h, every: 30m, zone: Europe/Paris}";
-            let mut rig = start(&over_events(&format!("{window}, emit: {emit}, fields: {{n: count()}}")));
-            feed(&mut rig, &records);
-            end(&mut rig);
-            rig.output
+            let mut runner = start(&over_events(&format!("{window}, emit: {emit}, fields: {{n: count()}}")));
+            feed(&mut runner, &records);
+            end(&mut runner);
+            runner.output
         });
         let finals =
             Vec::from_iter(events(&finals, "out").into_iter().map(|(.., value)| value.parse::<Json>().unwrap()));

@@ -124,33 +124,33 @@ fn a_timer_that_is_set_behind_the_watermark_is_not_late() {
 
 #[test]
 fn a_timer_that_panics_cannot_be_skipped() {
-    let mut rig = start(&compile(OBEY, "").unwrap(), 1);
-    send(&mut rig, 0, &[("doomed", 0, r#""tick""#), ("a", 99, r#""go""#)]);
-    assert!(rig.settle().unwrap_err().cause.contains("panicked") && !rig.tasks[0].can_skip());
+    let mut runner = start(&compile(OBEY, "").unwrap(), 1);
+    send(&mut runner, 0, &[("doomed", 0, r#""tick""#), ("a", 99, r#""go""#)]);
+    assert!(runner.settle().unwrap_err().cause.contains("panicked") && !runner.tasks[0].can_skip());
 }
 
 #[test]
 fn a_processor_that_fails_has_changed_nothing() {
-    let mut rig = start(&compile(OBEY, "errors: skip").unwrap(), 1);
-    send(&mut rig, 0, &[("a", 0, r#""go""#), ("a", 0, r#""refuse""#), ("a", 0, r#""flood""#), ("a", 99, r#""go""#)]);
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["1", "2"]);
+    let mut runner = start(&compile(OBEY, "errors: skip").unwrap(), 1);
+    send(&mut runner, 0, &[("a", 0, r#""go""#), ("a", 0, r#""refuse""#), ("a", 0, r#""flood""#), ("a", 99, r#""go""#)]);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1", "2"]);
 }
 
 #[test]
 fn a_panic_stops_only_its_task_at_its_record_whatever_the_policy() {
-    let mut rig = start(&compile(OBEY, "errors: skip").unwrap(), 2);
+    let mut runner = start(&compile(OBEY, "errors: skip").unwrap(), 2);
     let key =
         |partition| (0..).map(|n| format!("k{n}")).find(|key| partition_for(key.as_bytes(), 2) == partition).unwrap();
-    send(&mut rig, 0, &[(&key(0), 0, r#""go""#), (&key(0), 0, r#""panic""#), (&key(0), 0, r#""go""#)]);
-    send(&mut rig, 1, &[(key(1).as_str(), 0, r#""go""#); 3]);
-    let failure = rig.settle().unwrap_err().to_string();
+    send(&mut runner, 0, &[(&key(0), 0, r#""go""#), (&key(0), 0, r#""panic""#), (&key(0), 0, r#""go""#)]);
+    send(&mut runner, 1, &[(key(1).as_str(), 0, r#""go""#); 3]);
+    let failure = runner.settle().unwrap_err().to_string();
     assert!(failure.ends_with("offset 1: flow `f`, step `s`: the processor `obey` panicked: told to"), "{failure}");
-    assert_eq!(values(&rig, "out"), ["1", "1", "2", "3"]);
+    assert_eq!(values(&runner, "out"), ["1", "1", "2", "3"]);
 
-    rig.tasks[0].skip();
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out")[4..], ["2"]);
+    runner.tasks[0].skip();
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out")[4..], ["2"]);
 }
 
 #[test]
@@ -187,20 +187,20 @@ tests:
 fn values_and_timers_move_to_the_key_with_sorted_fields() {
     const SUMS: &str = "call: {processor: sums, id: s, with: {size: 20}}";
     // A source's own keys are never sorted, so this stores what an earlier release did for computed ones.
-    let mut rig = start(&compile_with("repartition: true", SUMS, "").unwrap(), 3);
-    (0..6).for_each(|n| send(&mut rig, 0, &[(&format!(r#"{{"b":{n},"a":0}}"#), 50, "1")]));
+    let mut runner = start(&compile_with("repartition: true", SUMS, "").unwrap(), 3);
+    (0..6).for_each(|n| send(&mut runner, 0, &[(&format!(r#"{{"b":{n},"a":0}}"#), 50, "1")]));
     // Until the other partitions are idle.
-    wait(&mut rig, 40_000);
+    wait(&mut runner, 40_000);
 
-    rig.plan = compile(&format!("key_by: key + '', {SUMS}"), "").unwrap().plan().clone();
-    restart(&mut rig);
+    runner.plan = compile(&format!("key_by: key + '', {SUMS}"), "").unwrap().plan().clone();
+    restart(&mut runner);
     // The other keys get no further event, so only a timer that has moved gives their sums.
-    (0..3).for_each(|n| send(&mut rig, 0, &[(&format!(r#"{{"a":0,"b":{n}}}"#), 55, "2")]));
-    send(&mut rig, 0, &[("later", 1000, "0")]);
-    wait(&mut rig, 40_000);
+    (0..3).for_each(|n| send(&mut runner, 0, &[(&format!(r#"{{"a":0,"b":{n}}}"#), 55, "2")]));
+    send(&mut runner, 0, &[("later", 1000, "0")]);
+    wait(&mut runner, 40_000);
 
-    let keys = rig.output.iter().map(|record| String::from_utf8_lossy(record.key.as_deref().unwrap()));
-    let mut sums: Vec<_> = keys.zip(values(&rig, "out")).map(|(key, sum)| format!("{key} {sum}")).collect();
+    let keys = runner.output.iter().map(|record| String::from_utf8_lossy(record.key.as_deref().unwrap()));
+    let mut sums: Vec<_> = keys.zip(values(&runner, "out")).map(|(key, sum)| format!("{key} {sum}")).collect();
     sums.sort();
     assert_eq!(sums, Vec::from_iter((0..6).map(|n| format!(r#"{{"a":0,"b":{n}}} {}"#, if n < 3 { 3 } else { 1 }))));
 }

@@ -23,8 +23,8 @@ fn joining(options: &str, rest: &str) -> Topology {
     .unwrap()
 }
 
-fn send_other(rig: &mut Rig, key: &str, time: Millis, value: &str) {
-    rig.produce(&Partition::new(&Topic::new("other"), 0), [&record(key, time, value)]).unwrap();
+fn send_other(runner: &mut Rig, key: &str, time: Millis, value: &str) {
+    runner.produce(&Partition::new(&Topic::new("other"), 0), [&record(key, time, value)]).unwrap();
 }
 
 /// Each partition has a pace of its own, and is out of order by more than the grace. One key is busy.
@@ -151,13 +151,13 @@ flows:
 
 #[test]
 fn a_join_holds_an_event_exactly_as_long_as_it_can_match() {
-    let mut rig = start(&joining("within: {after: 10ms}, grace: 5ms, kind: left", ""), 1);
-    send(&mut rig, 0, &[("a", 100, "{}"); 1500]);
+    let mut runner = start(&joining("within: {after: 10ms}, grace: 5ms, kind: left", ""), 1);
+    send(&mut runner, 0, &[("a", 100, "{}"); 1500]);
     let mut pass = |time| {
-        send(&mut rig, 0, &[("", time, "null")]);
-        send_other(&mut rig, "", time, "null");
-        rig.settle().unwrap();
-        (values(&rig, "out").len(), rig.tasks[0].count_stored_keys().unwrap())
+        send(&mut runner, 0, &[("", time, "null")]);
+        send_other(&mut runner, "", time, "null");
+        runner.settle().unwrap();
+        (values(&runner, "out").len(), runner.tasks[0].count_stored_keys().unwrap())
     };
     assert!(matches!(pass(115), (0, 1500..)));
     assert_eq!(pass(116), (1500, 1), "only the ledger is left");
@@ -165,33 +165,33 @@ fn a_join_holds_an_event_exactly_as_long_as_it_can_match() {
 
 #[test]
 fn an_inner_join_pairs_a_straggler_for_as_long_as_kafka_streams_keeps_its_partner() {
-    let mut rig = start(&joining("within: 10s, grace: 1s", "errors: {dead_letter: late}"), 1);
-    send(&mut rig, 0, &[("tea", 92_000, r#"{"n":1}"#), ("jam", 91_000, r#"{"n":2}"#), ("", 112_500, "null")]);
-    rig.settle().unwrap();
+    let mut runner = start(&joining("within: 10s, grace: 1s", "errors: {dead_letter: late}"), 1);
+    send(&mut runner, 0, &[("tea", 92_000, r#"{"n":1}"#), ("jam", 91_000, r#"{"n":2}"#), ("", 112_500, "null")]);
+    runner.settle().unwrap();
     for (key, time) in [("", 112_500), ("tea", 95_000), ("jam", 95_000), ("oat", 81_000)] {
-        send_other(&mut rig, key, time, if key.is_empty() { "null" } else { "7" });
-        rig.settle().unwrap();
+        send_other(&mut runner, key, time, if key.is_empty() { "null" } else { "7" });
+        runner.settle().unwrap();
     }
     assert_eq!(
-        (values(&rig, "out"), values(&rig, "late")),
+        (values(&runner, "out"), values(&runner, "late")),
         (vec![r#"{"n":1,"r":7}"#.to_owned()], vec!["7".to_owned()])
     );
 
-    send(&mut rig, 0, &[("", 200_000, "null")]);
-    send_other(&mut rig, "", 200_000, "null");
-    rig.settle().unwrap();
-    assert_eq!(rig.tasks[0].count_stored_keys().unwrap(), 1, "only the ledger is left");
+    send(&mut runner, 0, &[("", 200_000, "null")]);
+    send_other(&mut runner, "", 200_000, "null");
+    runner.settle().unwrap();
+    assert_eq!(runner.tasks[0].count_stored_keys().unwrap(), 1, "only the ledger is left");
 }
 
 #[test]
 fn a_busy_key_meets_all_its_matches_in_order() {
-    let mut rig = start(&joining("within: 1s, kind: left", ""), 1);
+    let mut runner = start(&joining("within: 1s, kind: left", ""), 1);
     let lefts: Vec<_> = (0..1100).map(|n| format!(r#"{{"n":{n}}}"#)).collect();
-    send(&mut rig, 0, &lefts.iter().map(|value| ("a", 0, value.as_str())).collect::<Vec<_>>());
-    rig.settle().unwrap();
-    send_other(&mut rig, "a", 1000, "7");
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), (0..1100).map(|n| format!(r#"{{"n":{n},"r":7}}"#)).collect::<Vec<_>>());
+    send(&mut runner, 0, &lefts.iter().map(|value| ("a", 0, value.as_str())).collect::<Vec<_>>());
+    runner.settle().unwrap();
+    send_other(&mut runner, "a", 1000, "7");
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), (0..1100).map(|n| format!(r#"{{"n":{n},"r":7}}"#)).collect::<Vec<_>>());
 }
 
 #[test]
@@ -203,47 +203,47 @@ fn an_edit_sees_the_whole_of_events_that_are_held_already() {
             "{{name: t, sources: {sources}, flows: {{f: {{from: in, steps: {steps}, to: out}}}}}}"
         ))
     };
-    let mut rig = start(&edited("inner", "value.a").unwrap(), 1);
+    let mut runner = start(&edited("inner", "value.a").unwrap(), 1);
     let held = record("a", 0, r#"{"a":1,"b":0.99999999999999999}"#);
     let held = InputRecord { headers: vec![("trace".into(), Some(b"t1".to_vec()))], ..held };
-    rig.produce(&Partition::new(&Topic::new("in"), 0), [&held]).unwrap();
-    send(&mut rig, 0, &[("paired", 0, r#"{"a":2}"#), ("alone", 0, r#"{"b":3}"#)]);
-    send_other(&mut rig, "paired", 0, "0");
-    rig.settle().unwrap();
+    runner.produce(&Partition::new(&Topic::new("in"), 0), [&held]).unwrap();
+    send(&mut runner, 0, &[("paired", 0, r#"{"a":2}"#), ("alone", 0, r#"{"b":3}"#)]);
+    send_other(&mut runner, "paired", 0, "0");
+    runner.settle().unwrap();
 
-    swap(&mut rig, &edited("left", "[value.b, 'headers.?trace', value.r]").unwrap());
-    send_other(&mut rig, "a", 0, "228930314431312345");
-    send(&mut rig, 0, &[("", 9000, "null")]);
-    send_other(&mut rig, "", 9000, "null");
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["2", r#"[0.99999999999999999,"t1",228930314431312345]"#, "[3,null,null]"]);
+    swap(&mut runner, &edited("left", "[value.b, 'headers.?trace', value.r]").unwrap());
+    send_other(&mut runner, "a", 0, "228930314431312345");
+    send(&mut runner, 0, &[("", 9000, "null")]);
+    send_other(&mut runner, "", 9000, "null");
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["2", r#"[0.99999999999999999,"t1",228930314431312345]"#, "[3,null,null]"]);
 }
 
 #[test]
 fn an_event_reported_unmatched_is_never_paired_after_idleness_or_a_longer_grace() {
-    let mut rig = start(&joining("within: 10ms, kind: outer", ""), 1);
-    send(&mut rig, 0, &[("a", 0, "{}"), ("", 500, "null")]);
-    wait(&mut rig, 31_000);
-    assert_eq!(values(&rig, "out"), [r#"{"r":null}"#]);
+    let mut runner = start(&joining("within: 10ms, kind: outer", ""), 1);
+    send(&mut runner, 0, &[("a", 0, "{}"), ("", 500, "null")]);
+    wait(&mut runner, 31_000);
+    assert_eq!(values(&runner, "out"), [r#"{"r":null}"#]);
 
-    swap(&mut rig, &joining("within: 10ms, kind: outer, grace: 1h", ""));
-    restart(&mut rig);
-    send_other(&mut rig, "a", 5, "1");
-    rig.settle().unwrap();
-    assert_eq!((values(&rig, "out").len(), rig.tasks[0].report().counters.late["j"]), (1, 1));
+    swap(&mut runner, &joining("within: 10ms, kind: outer, grace: 1h", ""));
+    restart(&mut runner);
+    send_other(&mut runner, "a", 5, "1");
+    runner.settle().unwrap();
+    assert_eq!((values(&runner, "out").len(), runner.tasks[0].report().counters.late["j"]), (1, 1));
 }
 
 #[test]
 fn an_event_that_cannot_be_joined_or_kept_follows_the_policy_and_is_not_held() {
-    let mut rig = start(&joining("within: 1s", "errors: {dead_letter: bad, payload: false}"), 1);
-    rig.topics.values_mut().for_each(|info| info.max_batch_bytes = 2000);
-    restart(&mut rig);
+    let mut runner = start(&joining("within: 1s", "errors: {dead_letter: bad, payload: false}"), 1);
+    runner.topics.values_mut().for_each(|info| info.max_batch_bytes = 2000);
+    restart(&mut runner);
     let large = format!(r#"{{"text":"{}"}}"#, "x".repeat(2000));
-    send(&mut rig, 0, &[("a", 0, "[1]"), ("a", 0, &large), ("a", 0, "{}")]);
-    rig.settle().unwrap();
-    send_other(&mut rig, "a", 0, "1");
-    rig.settle().unwrap();
-    assert_eq!((values(&rig, "out"), values(&rig, "bad").len()), (vec![r#"{"r":1}"#.to_owned()], 2));
+    send(&mut runner, 0, &[("a", 0, "[1]"), ("a", 0, &large), ("a", 0, "{}")]);
+    runner.settle().unwrap();
+    send_other(&mut runner, "a", 0, "1");
+    runner.settle().unwrap();
+    assert_eq!((values(&runner, "out"), values(&runner, "bad").len()), (vec![r#"{"r":1}"#.to_owned()], 2));
 }
 
 #[test]
@@ -253,9 +253,9 @@ fn a_join_never_misses_silently() {
     let refusal = unequal.err().unwrap().to_string();
     assert!(["`in`", "`other`", "`repartition: true`"].iter().all(|part| refusal.contains(part)), "{refusal}");
 
-    let mut rig = Rig::start(topology.plan(), |_| 2, true, NOW).unwrap();
+    let mut runner = Rig::start(topology.plan(), |_| 2, true, NOW).unwrap();
     let stray = (0..).map(|key| format!("k{key}")).find(|key| partition_for(key.as_bytes(), 2) == 1).unwrap();
-    send_other(&mut rig, &stray, 0, "1");
-    let refusal = rig.settle().unwrap_err().to_string();
+    send_other(&mut runner, &stray, 0, "1");
+    let refusal = runner.settle().unwrap_err().to_string();
     assert!(refusal.contains("`other`") && refusal.contains("`repartition: true`"), "{refusal}");
 }

@@ -95,26 +95,27 @@ fn fold_agrees_with_its_model_whatever_the_speeds_and_restarts() {
 
 #[test]
 fn duplicates_meet_across_partitions_even_when_one_is_far_ahead() {
-    let mut rig = start(&stepping("dedupe: {id: d, by: {a: value.a, b: value.b}, within: 10ms}", ""), 2);
-    send(&mut rig, 0, &[("x", 100, r#"{"a":1,"b":2}"#), ("x", 9000, r#"{"a":1,"b":2}"#)]);
-    rig.settle().unwrap();
-    send(&mut rig, 1, &[("y", 90, r#"{"a":1,"b":2}"#), ("y", 90, r#"{"a":1,"b":3}"#)]);
-    rig.settle().unwrap();
-    let passed: Vec<_> = events(&rig.output, "out").into_iter().map(|(key, time, _)| format!("{key}@{time}")).collect();
+    let mut runner = start(&stepping("dedupe: {id: d, by: {a: value.a, b: value.b}, within: 10ms}", ""), 2);
+    send(&mut runner, 0, &[("x", 100, r#"{"a":1,"b":2}"#), ("x", 9000, r#"{"a":1,"b":2}"#)]);
+    runner.settle().unwrap();
+    send(&mut runner, 1, &[("y", 90, r#"{"a":1,"b":2}"#), ("y", 90, r#"{"a":1,"b":3}"#)]);
+    runner.settle().unwrap();
+    let passed: Vec<_> =
+        events(&runner.output, "out").into_iter().map(|(key, time, _)| format!("{key}@{time}")).collect();
     assert_eq!(passed, ["x@100", "x@9000", "y@90"]);
 }
 
 #[test]
 fn what_the_watermark_has_passed_is_freed() {
     for step in ["dedupe: {id: s, within: 10ms}", "fold: {id: s, update: 1, as: n, timeout: 10ms}"] {
-        let mut rig = start(&stepping(step, ""), 1);
+        let mut runner = start(&stepping(step, ""), 1);
         let keys: Vec<_> = (0..1500).map(|key| key.to_string()).collect();
-        send(&mut rig, 0, &keys.iter().map(|key| (key.as_str(), 0, "{}")).collect::<Vec<_>>());
-        rig.settle().unwrap();
-        assert!(rig.tasks[0].count_stored_keys().unwrap() >= 1500);
-        send(&mut rig, 0, &[("", 21, "null")]);
-        rig.settle().unwrap();
-        assert_eq!(rig.tasks[0].count_stored_keys().unwrap(), 0, "{step}");
+        send(&mut runner, 0, &keys.iter().map(|key| (key.as_str(), 0, "{}")).collect::<Vec<_>>());
+        runner.settle().unwrap();
+        assert!(runner.tasks[0].count_stored_keys().unwrap() >= 1500);
+        send(&mut runner, 0, &[("", 21, "null")]);
+        runner.settle().unwrap();
+        assert_eq!(runner.tasks[0].count_stored_keys().unwrap(), 0, "{step}");
     }
 }
 
@@ -125,34 +126,34 @@ fn a_timeout_added_by_an_edit_covers_old_states_and_fires_in_silence() {
             format!("  f: {{from: in, steps: [fold: {{id: s, start: 0, update: state + 1, as: n, {more}}}], to: out}}");
         topology("idle_after: 1s, advance_when_idle: true", &flow)
     };
-    let mut rig = start(&counting(""), 1);
-    send(&mut rig, 0, &[("a", 0, "{}"), ("a", 1, "{}")]);
-    rig.settle().unwrap();
-    swap(&mut rig, &counting("timeout: 5s, on_timeout: state"));
-    wait(&mut rig, 5000);
-    assert_eq!(values(&rig, "out").len(), 2);
-    wait(&mut rig, 2000);
-    assert_eq!(events(&rig.output, "out").last(), Some(&("a".into(), 5001, "2".into())));
+    let mut runner = start(&counting(""), 1);
+    send(&mut runner, 0, &[("a", 0, "{}"), ("a", 1, "{}")]);
+    runner.settle().unwrap();
+    swap(&mut runner, &counting("timeout: 5s, on_timeout: state"));
+    wait(&mut runner, 5000);
+    assert_eq!(values(&runner, "out").len(), 2);
+    wait(&mut runner, 2000);
+    assert_eq!(events(&runner.output, "out").last(), Some(&("a".into(), 5001, "2".into())));
 }
 
 #[test]
 fn an_event_that_fails_leaves_the_state_alone_and_is_dead_lettered_under_its_own_key() {
     let step = "fold: {id: s, by: value.g, start: \"''\", update: state + value.v, as: all}, map: size(value.all)";
-    let mut rig = start(&stepping(step, "errors: {dead_letter: bad}"), 1);
-    rig.topics.iter_mut().filter(|(topic, _)| topic.as_str().ends_with("changelog")).for_each(|(_, info)| {
+    let mut runner = start(&stepping(step, "errors: {dead_letter: bad}"), 1);
+    runner.topics.iter_mut().filter(|(topic, _)| topic.as_str().ends_with("changelog")).for_each(|(_, info)| {
         info.max_batch_bytes = 1000;
     });
-    restart(&mut rig);
+    restart(&mut runner);
     let large = format!(r#"{{"g":1,"v":"{}"}}"#, "x".repeat(1000));
     let (good, missing) = (r#"{"g":1,"v":"x"}"#, r#"{"g":1}"#);
     send(
-        &mut rig,
+        &mut runner,
         0,
         &[("a", 0, good), ("b", 0, missing), ("c", 0, &large), ("d", 0, r#"{"g":null}"#), ("e", 0, good)],
     );
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["1", "2"]);
-    assert_eq!(events(&rig.output, "bad").into_iter().map(|letter| letter.0).collect::<Vec<_>>(), ["b", "c", "d"]);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1", "2"]);
+    assert_eq!(events(&runner.output, "bad").into_iter().map(|letter| letter.0).collect::<Vec<_>>(), ["b", "c", "d"]);
 }
 
 /// Passes each timeout, which is a list, through a window with no grace.
@@ -178,11 +179,11 @@ fn a_timeout_that_an_edit_puts_behind_the_watermark_is_not_late() {
             "",
         )
     };
-    let mut rig = start(&folding("1h"), 1);
-    send(&mut rig, 0, &[("a", 0, "{}"), ("b", 100, "{}")]);
-    rig.settle().unwrap();
-    swap(&mut rig, &folding("10ms"));
-    send(&mut rig, 0, &[("b", 101, "{}")]);
-    rig.settle().unwrap();
-    assert_eq!(events(&rig.output, "out"), [("a".into(), 100, "1".into())]);
+    let mut runner = start(&folding("1h"), 1);
+    send(&mut runner, 0, &[("a", 0, "{}"), ("b", 100, "{}")]);
+    runner.settle().unwrap();
+    swap(&mut runner, &folding("10ms"));
+    send(&mut runner, 0, &[("b", 101, "{}")]);
+    runner.settle().unwrap();
+    assert_eq!(events(&runner.output, "out"), [("a".into(), 100, "1".into())]);
 }

@@ -154,20 +154,20 @@ fn a_row_with_very_many_subscribers_reaches_them_all_in_bounded_slices() {
     let topology = parse(
         "tables: {in: {topic: in}}\nflows: {out: {from: in, steps: [lookup: {table: in, key: value.boss, as: b}, map: value.b.v], to: out}}",
     );
-    let mut rig = start(&topology, 1);
+    let mut runner = start(&topology, 1);
     let staff: Vec<_> = (0..2500).map(|n| n.to_string()).collect();
-    send(&mut rig, 0, &staff.iter().map(|key| (key.as_str(), 0, r#"{"boss": "x"}"#)).collect::<Vec<_>>());
-    rig.settle().unwrap();
-    send(&mut rig, 0, &[("x", 1, r#"{"boss": null, "v": 1}"#), ("x", 2, r#"{"boss": null, "v": 2}"#)]);
-    (0..rig.tasks[0].inputs().len()).for_each(|input| rig.fetch(0, input, u32::MAX));
-    rig.tasks[0].work(rig.now);
-    let sealed = rig.tasks[0].seal(rig.now).unwrap();
+    send(&mut runner, 0, &staff.iter().map(|key| (key.as_str(), 0, r#"{"boss": "x"}"#)).collect::<Vec<_>>());
+    runner.settle().unwrap();
+    send(&mut runner, 0, &[("x", 1, r#"{"boss": null, "v": 1}"#), ("x", 2, r#"{"boss": null, "v": 2}"#)]);
+    (0..runner.tasks[0].inputs().len()).for_each(|input| runner.fetch(0, input, u32::MAX));
+    runner.tasks[0].work(runner.now);
+    let sealed = runner.tasks[0].seal(runner.now).unwrap();
     let written: usize = sealed.writes.iter().map(|(_, batch)| batch.records().count()).sum();
     assert!((1..1200).contains(&written), "{written}");
-    rig.commit(0, sealed).unwrap();
-    restart(&mut rig);
-    rig.settle().unwrap();
-    assert_eq!(rows(&rig.output, "out"), staff.into_iter().map(|key| (key, "2".to_owned())).collect());
+    runner.commit(0, sealed).unwrap();
+    restart(&mut runner);
+    runner.settle().unwrap();
+    assert_eq!(rows(&runner.output, "out"), staff.into_iter().map(|key| (key, "2".to_owned())).collect());
 }
 
 #[test]
@@ -210,14 +210,14 @@ flows: {{out: {{from: in, steps: [lookup: {{table: users, as: user, {options}}},
 /// Gives every key a row and then an event, and counts the matches.
 fn matches(topology: &Topology, events: (u32, bool), users: (u32, bool)) -> Result<usize, String> {
     let counts = |topic: &Topic| if topic.as_str() == "in" { events.0 } else { users.0 };
-    let mut rig = Rig::start(topology.plan(), counts, true, NOW).map_err(|failure| failure.to_string())?;
+    let mut runner = Rig::start(topology.plan(), counts, true, NOW).map_err(|failure| failure.to_string())?;
     let changes: Vec<_> = (0..30).map(|key| (key.to_string(), 0, json!({"id": key}))).collect();
     for (topic, (count, by_murmur2)) in [("in", events), ("users", users)] {
         for (index, records) in (0..).zip(spread(&changes, count, by_murmur2)) {
-            rig.produce(&Partition::new(&Topic::new(topic), index), &records).unwrap();
+            runner.produce(&Partition::new(&Topic::new(topic), index), &records).unwrap();
         }
     }
-    rig.settle().map(|()| rig.output.len()).map_err(|failure| failure.to_string())
+    runner.settle().map(|()| runner.output.len()).map_err(|failure| failure.to_string())
 }
 
 #[test]
@@ -241,58 +241,58 @@ fn unequal_counts_and_foreign_placement_are_refused_and_the_advice_works() {
 
 #[test]
 fn keys_that_were_hashed_as_numbers_meet_keys_that_were_hashed_as_text() {
-    let mut rig = Rig::start(enriching("", "key_format: long", "").plan(), |_| 4, true, NOW).unwrap();
+    let mut runner = Rig::start(enriching("", "key_format: long", "").plan(), |_| 4, true, NOW).unwrap();
     for id in 0..30_i64 {
         for (topic, key) in [("users", id.to_be_bytes().to_vec()), ("in", id.to_string().into())] {
             let partition = Partition::new(&Topic::new(topic), anabranch_types::partition_for(&key, 4));
-            rig.produce(&partition, [&InputRecord { key: Some(key), ..record("", 0, "{}") }]).unwrap();
+            runner.produce(&partition, [&InputRecord { key: Some(key), ..record("", 0, "{}") }]).unwrap();
         }
     }
-    rig.settle().unwrap();
-    assert_eq!(rig.output.len(), 30);
+    runner.settle().unwrap();
+    assert_eq!(runner.output.len(), 30);
 }
 
 #[test]
 fn waiting_changes_go_first_numbers_keep_their_digits_and_misses_are_counted() {
     let row = r#"{"a":228930314431312345,"b":10.0,"c":0.99999999999999999}"#;
     for table in ["", "repartition: true", "global: true"] {
-        let mut rig = start(&enriching("", table, "key: value.id"), 1);
-        rig.produce(&Partition::new(&Topic::new("users"), 0), [&record("228930314431312345", 0, row)]).unwrap();
-        rig.settle().unwrap();
-        rig.store = anabranch_engine::state::Store::in_memory();
-        restart(&mut rig);
+        let mut runner = start(&enriching("", table, "key: value.id"), 1);
+        runner.produce(&Partition::new(&Topic::new("users"), 0), [&record("228930314431312345", 0, row)]).unwrap();
+        runner.settle().unwrap();
+        runner.store = anabranch_engine::state::Store::in_memory();
+        restart(&mut runner);
         send(
-            &mut rig,
+            &mut runner,
             0,
             &[228930314431312345_u64, 228930314431312344]
                 .map(|id| format!(r#"{{"id":{id}}}"#))
                 .each_ref()
                 .map(|value| ("k", 0, value.as_str())),
         );
-        rig.settle().unwrap();
-        assert_eq!(values(&rig, "out"), [row]);
-        assert_eq!(rig.tasks.iter().flat_map(|task| task.report().counters.misses.into_values()).sum::<u64>(), 1);
+        runner.settle().unwrap();
+        assert_eq!(values(&runner, "out"), [row]);
+        assert_eq!(runner.tasks.iter().flat_map(|task| task.report().counters.misses.into_values()).sum::<u64>(), 1);
     }
-    let mut rig = start(&enriching("", "", ""), 1);
+    let mut runner = start(&enriching("", "", ""), 1);
     for n in 1..=3 {
-        send(&mut rig, 0, &[("k", 0, "{}")]);
-        rig.produce(&Partition::new(&Topic::new("users"), 0), [&record("k", 0, &n.to_string())]).unwrap();
-        rig.settle().unwrap();
+        send(&mut runner, 0, &[("k", 0, "{}")]);
+        runner.produce(&Partition::new(&Topic::new("users"), 0), [&record("k", 0, &n.to_string())]).unwrap();
+        runner.settle().unwrap();
     }
-    assert_eq!(values(&rig, "out"), ["1", "2", "3"]);
+    assert_eq!(values(&runner, "out"), ["1", "2", "3"]);
 }
 
 #[test]
 fn an_idle_table_lets_events_go_and_an_empty_one_does_not_hold_windows_open() {
-    let mut rig = start(&enriching("", "idle_after: 5s", "at: {event_time: 1h}"), 1);
-    rig.produce(&Partition::new(&Topic::new("users"), 0), [&record("k", 10, "1")]).unwrap();
-    send(&mut rig, 0, &[("k", 20, "{}")]);
-    wait(&mut rig, 4000);
-    assert_eq!(values(&rig, "out"), [""; 0]);
-    wait(&mut rig, 1500);
-    assert_eq!(values(&rig, "out"), ["1"]);
+    let mut runner = start(&enriching("", "idle_after: 5s", "at: {event_time: 1h}"), 1);
+    runner.produce(&Partition::new(&Topic::new("users"), 0), [&record("k", 10, "1")]).unwrap();
+    send(&mut runner, 0, &[("k", 20, "{}")]);
+    wait(&mut runner, 4000);
+    assert_eq!(values(&runner, "out"), [""; 0]);
+    wait(&mut runner, 1500);
+    assert_eq!(values(&runner, "out"), ["1"]);
 
-    let mut rig = start(
+    let mut runner = start(
         &parse(
             "sources: {in: {topic: in}}\ntables: {users: {topic: users}}\nflows:
   out: {from: in, to: out, steps: [lookup: {table: users, as: user, kind: left},
@@ -300,20 +300,20 @@ fn an_idle_table_lets_events_go_and_an_empty_one_does_not_hold_windows_open() {
         ),
         1,
     );
-    send(&mut rig, 0, &[("k", 0, "{}"), ("k", 1000, "{}")]);
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["1"]);
+    send(&mut runner, 0, &[("k", 0, "{}"), ("k", 1000, "{}")]);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1"]);
 }
 
 #[test]
 fn a_global_table_forgets_rows_after_its_ttl() {
-    let mut rig = start(&enriching("", "global: true, ttl: 100ms", ""), 1);
+    let mut runner = start(&enriching("", "global: true, ttl: 100ms", ""), 1);
     let changes =
         [record("a", 0, "1"), record("b", 0, "2"), record("b", 1, "3"), record("bad", 0, "{"), record("c", 100, "4")];
-    rig.produce(&Partition::new(&Topic::new("users"), 0), &changes).unwrap();
-    send(&mut rig, 0, &[("a", 0, "{}"), ("b", 0, "{}"), ("c", 0, "{}")]);
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["3", "4"]);
+    runner.produce(&Partition::new(&Topic::new("users"), 0), &changes).unwrap();
+    send(&mut runner, 0, &[("a", 0, "{}"), ("b", 0, "{}"), ("c", 0, "{}")]);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["3", "4"]);
 }
 
 fn with_file(sections: &str, steps: &str, content: &str) -> Result<Topology, String> {
@@ -331,10 +331,10 @@ const RATES: &str = "code,since,rate\na,20,3\na,10,2\nb,0,5\n";
 fn a_file_gives_its_last_row_or_that_of_the_time() {
     for (at, expected) in [("latest", &["2", "2", "2"][..]), ("{event_time: 1h}", &["2", "3"])] {
         let steps = format!("from: in, steps: [lookup: {{table: rates, as: r, at: {at}}}, map: int(value.r.rate)]");
-        let mut rig = start(&with_file(SOURCE, &steps, RATES).unwrap(), 1);
-        send(&mut rig, 0, &[("a", 9, "{}"), ("a", 19, "{}"), ("a", 20, "{}")]);
-        rig.settle().unwrap();
-        assert_eq!(values(&rig, "out"), expected);
+        let mut runner = start(&with_file(SOURCE, &steps, RATES).unwrap(), 1);
+        send(&mut runner, 0, &[("a", 9, "{}"), ("a", 19, "{}"), ("a", 20, "{}")]);
+        runner.settle().unwrap();
+        assert_eq!(values(&runner, "out"), expected);
     }
 }
 
@@ -375,12 +375,12 @@ fn e4_editing_a_file_is_a_new_revision_that_updates_just_the_rows_concerned() {
     assert!(
         before.plan().layout_id() == after.plan().layout_id() && before.plan().revision() != after.plan().revision()
     );
-    let mut rig = start(&before, 1);
-    send(&mut rig, 0, &[("1", 0, r#"{"code":"a"}"#), ("2", 0, r#"{"code":"b"}"#), ("3", 0, r#"{"code":"c"}"#)]);
-    rig.settle().unwrap();
-    swap(&mut rig, &after);
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["2", "5", "null", "7"]);
+    let mut runner = start(&before, 1);
+    send(&mut runner, 0, &[("1", 0, r#"{"code":"a"}"#), ("2", 0, r#"{"code":"b"}"#), ("3", 0, r#"{"code":"c"}"#)]);
+    runner.settle().unwrap();
+    swap(&mut runner, &after);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["2", "5", "null", "7"]);
 }
 
 #[test]

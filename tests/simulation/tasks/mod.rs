@@ -1,3 +1,6 @@
+//! Tests of tasks and their operators on a log in memory, and the helpers that those tests share.
+
+mod backfills;
 mod calls;
 mod errors;
 mod joins;
@@ -6,7 +9,6 @@ mod lifecycle;
 mod lookups;
 mod multiplying;
 mod ordering;
-mod refills;
 mod routes;
 mod shuffled;
 mod tables;
@@ -17,7 +19,7 @@ mod windowed_rows;
 
 use crate::shuffle::NOW;
 use anabranch::{InputRecord, Topology};
-use anabranch_engine::rig::Rig;
+use anabranch_engine::in_memory::Rig;
 use anabranch_types::{Millis, Partition, Topic};
 
 /// A topology that reads the topic `in`, with more `options` for that source, and these flows and other sections.
@@ -34,32 +36,32 @@ fn record(key: &str, time: Millis, value: &str) -> InputRecord {
 }
 
 /// Appends records, each a key, a time and a value, to a partition of `in`.
-fn send(rig: &mut Rig, partition: u32, records: &[(&str, Millis, &str)]) {
+fn send(runner: &mut Rig, partition: u32, records: &[(&str, Millis, &str)]) {
     let records: Vec<_> = records.iter().map(|(key, time, value)| record(key, *time, value)).collect();
-    rig.produce(&Partition::new(&Topic::new("in"), partition), &records).unwrap();
+    runner.produce(&Partition::new(&Topic::new("in"), partition), &records).unwrap();
 }
 
 /// The values committed to `topic` so far, in order.
-fn values(rig: &Rig, topic: &str) -> Vec<String> {
-    let records = rig.output.iter().filter(|record| record.topic == topic);
+fn values(runner: &Rig, topic: &str) -> Vec<String> {
+    let records = runner.output.iter().filter(|record| record.topic == topic);
     records.map(|record| String::from_utf8_lossy(record.value.as_deref().unwrap_or(b"null")).into_owned()).collect()
 }
 
 /// Lets `millis` pass on the wall clock, a little at a time.
-fn wait(rig: &mut Rig, millis: Millis) {
+fn wait(runner: &mut Rig, millis: Millis) {
     for _ in 0..=millis / 500 {
-        rig.settle().unwrap();
-        rig.now += 500;
+        runner.settle().unwrap();
+        runner.now += 500;
     }
-    rig.now -= 500;
+    runner.now -= 500;
 }
 
-fn swap(rig: &mut Rig, topology: &Topology) {
-    rig.plan = topology.plan().clone();
-    rig.tasks.iter_mut().for_each(|task| task.swap(rig.plan.clone(), &rig.topics, rig.now).unwrap());
+fn swap(runner: &mut Rig, topology: &Topology) {
+    runner.plan = topology.plan().clone();
+    runner.tasks.iter_mut().for_each(|task| task.swap(runner.plan.clone(), &runner.topics, runner.now).unwrap());
 }
 
 /// Replaces every task by one that knows only what was committed.
-fn restart(rig: &mut Rig) {
-    rig.restart().unwrap();
+fn restart(runner: &mut Rig) {
+    runner.restart().unwrap();
 }

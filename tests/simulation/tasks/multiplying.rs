@@ -4,11 +4,11 @@ use super::*;
 
 /// Runs `records` and then a small one, and gives how many results and dead letters there were.
 fn outcome(flows: &str, records: &[InputRecord]) -> (usize, usize) {
-    let mut rig = start(&topology("", &format!("{flows}\nerrors: {{dead_letter: dead}}")), 1);
+    let mut runner = start(&topology("", &format!("{flows}\nerrors: {{dead_letter: dead}}")), 1);
     let partition = Partition::new(&Topic::new("in"), 0);
-    rig.produce(&partition, records.iter().chain([&record("small", 1, "[1]")])).unwrap();
-    rig.settle().unwrap();
-    (values(&rig, "out").len(), values(&rig, "dead").len())
+    runner.produce(&partition, records.iter().chain([&record("small", 1, "[1]")])).unwrap();
+    runner.settle().unwrap();
+    (values(&runner, "out").len(), values(&runner, "dead").len())
 }
 
 fn items() -> String {
@@ -26,11 +26,11 @@ fn keys_and_headers_count_for_each_item_of_a_list() {
 #[test]
 fn a_record_that_has_waited_for_its_turn_fails_whole_too() {
     let steps = "[dedupe: {id: d, by: size(value), within: 1s}, flat_map: value]";
-    let mut rig = start(&topology("", &format!("  f: {{from: in, steps: {steps}, to: out}}\nerrors: skip")), 2);
-    send(&mut rig, 0, &[("a", 1, "[1]"), (&"k".repeat(30_000), 2, &items())]);
-    send(&mut rig, 1, &[("b", 3, "[2, 3]")]);
-    rig.settle().unwrap();
-    let mut results = values(&rig, "out");
+    let mut runner = start(&topology("", &format!("  f: {{from: in, steps: {steps}, to: out}}\nerrors: skip")), 2);
+    send(&mut runner, 0, &[("a", 1, "[1]"), (&"k".repeat(30_000), 2, &items())]);
+    send(&mut runner, 1, &[("b", 3, "[2, 3]")]);
+    runner.settle().unwrap();
+    let mut results = values(&runner, "out");
     results.sort();
     assert_eq!(results, ["1", "2", "3"]);
 }

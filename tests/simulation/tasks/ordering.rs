@@ -147,75 +147,75 @@ fn listing(before: &str, update: &str) -> Topology {
     stepping("in", &format!("{before} fold: {{id: f, by: {{}}, update: '{update}', as: s}}, map: value.s"), "")
 }
 
-fn send_numbers(rig: &mut Rig, partition: u32, numbers: impl IntoIterator<Item = u32>) {
+fn send_numbers(runner: &mut Rig, partition: u32, numbers: impl IntoIterator<Item = u32>) {
     let records: Vec<_> = numbers.into_iter().map(|n| event(n.into(), 0, n)).collect();
-    rig.produce(&Partition::new(&Topic::new("in"), partition), &records).unwrap();
+    runner.produce(&Partition::new(&Topic::new("in"), partition), &records).unwrap();
 }
 
 #[test]
 fn a_partition_that_is_read_to_its_end_holds_nothing_back() {
-    let mut rig = start(&listing("", "value.n"), 3);
+    let mut runner = start(&listing("", "value.n"), 3);
     for (partition, n) in [(0, 5), (1, 900), (0, 6)] {
-        send_numbers(&mut rig, partition, [n]);
-        rig.settle().unwrap();
-        assert_eq!(values(&rig, "out").last(), Some(&n.to_string()));
+        send_numbers(&mut runner, partition, [n]);
+        runner.settle().unwrap();
+        assert_eq!(values(&runner, "out").last(), Some(&n.to_string()));
     }
-    assert!(rig.tasks.iter().all(|task| task.is_settled() && task.snapshot_due_at().is_none()));
+    assert!(runner.tasks.iter().all(|task| task.is_settled() && task.snapshot_due_at().is_none()));
 }
 
 #[test]
 fn a_failed_partition_holds_the_step_and_slows_the_others_until_it_goes_on() {
-    let mut rig = start(&listing("filter: 100 / (value.n - 3) < 999,", "value.n"), 2);
-    rig.tasks.iter_mut().for_each(|task| task.set_max_lead_bytes(4000));
-    send_numbers(&mut rig, 0, [1, 3, 5]);
+    let mut runner = start(&listing("filter: 100 / (value.n - 3) < 999,", "value.n"), 2);
+    runner.tasks.iter_mut().for_each(|task| task.set_max_lead_bytes(4000));
+    send_numbers(&mut runner, 0, [1, 3, 5]);
     for hundred in 0..30 {
-        send_numbers(&mut rig, 1, (0..100).map(|n| 200 * hundred + 2 * n));
-        assert!(rig.settle().is_err());
-        rig.now += 100;
+        send_numbers(&mut runner, 1, (0..100).map(|n| 200 * hundred + 2 * n));
+        assert!(runner.settle().is_err());
+        runner.now += 100;
     }
-    assert_eq!(values(&rig, "out"), ["0", "1"]);
-    let queues = rig.tasks.iter().flat_map(|task| task.report().queues);
+    assert_eq!(values(&runner, "out"), ["0", "1"]);
+    let queues = runner.tasks.iter().flat_map(|task| task.report().queues);
     let queue = queues.max_by_key(|queue| queue.waiting).unwrap();
     assert_eq!((queue.waits_for.unwrap().to_string(), queue.is_stalled), ("topic `in` partition 0".to_owned(), true));
     assert!((1..300).contains(&queue.waiting), "{} of 3000 wait", queue.waiting);
-    assert!(rig.tasks.iter().all(|task| task.failure().is_some() || task.is_blocked_or_settled()));
+    assert!(runner.tasks.iter().all(|task| task.failure().is_some() || task.is_blocked_or_settled()));
 
-    restart(&mut rig);
-    assert!(rig.settle().is_err());
-    rig.tasks.iter_mut().for_each(|task| task.skip());
-    rig.settle().unwrap();
+    restart(&mut runner);
+    assert!(runner.settle().is_err());
+    runner.tasks.iter_mut().for_each(|task| task.skip());
+    runner.settle().unwrap();
     let expected: Vec<_> = (0..6000).filter(|n| n % 2 == 0 || [1, 5].contains(n)).map(|n| n.to_string()).collect();
-    assert_eq!(values(&rig, "out"), expected);
-    let stored: usize = rig.tasks.iter_mut().map(|task| task.count_stored_keys().unwrap()).sum();
+    assert_eq!(values(&runner, "out"), expected);
+    let stored: usize = runner.tasks.iter_mut().map(|task| task.count_stored_keys().unwrap()).sum();
     assert_eq!(stored, 4, "only the state, its timer and each task's handover status are left");
 }
 
 #[test]
 fn a_record_that_fails_after_it_has_waited_stops_its_task_there_and_can_be_skipped() {
-    let mut rig = start(&listing("", "value.n == 4 ? value.absent : value.n"), 2);
-    send_numbers(&mut rig, 0, [2, 4, 6]);
-    send_numbers(&mut rig, 1, [1, 3, 5]);
+    let mut runner = start(&listing("", "value.n == 4 ? value.absent : value.n"), 2);
+    send_numbers(&mut runner, 0, [2, 4, 6]);
+    send_numbers(&mut runner, 1, [1, 3, 5]);
     for _ in 0..2 {
-        let failure = rig.settle().unwrap_err();
+        let failure = runner.settle().unwrap_err();
         assert!(failure.to_string().starts_with("topic `in` partition 0 offset 1: flow `f`, step `f`"), "{failure}");
-        assert_eq!(values(&rig, "out"), ["1", "2", "3"]);
-        restart(&mut rig);
+        assert_eq!(values(&runner, "out"), ["1", "2", "3"]);
+        restart(&mut runner);
     }
-    assert!(rig.settle().is_err());
-    rig.tasks.iter_mut().for_each(|task| task.skip());
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["1", "2", "3", "5", "6"]);
+    assert!(runner.settle().is_err());
+    runner.tasks.iter_mut().for_each(|task| task.skip());
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1", "2", "3", "5", "6"]);
 }
 
 #[test]
 fn a_step_that_an_edit_drops_passes_on_what_waits_and_one_that_stays_keeps_it() {
     for (lost, expected) in [("f", &["1", "2", "4"][..]), ("other", &["1"][..])] {
-        let mut rig = start(&listing("filter: 100 / (value.n - 3) < 999,", "value.n"), 2);
-        send_numbers(&mut rig, 0, [1, 3]);
-        send_numbers(&mut rig, 1, [2, 4]);
-        assert!(rig.settle().is_err());
-        rig.tasks.iter_mut().for_each(|task| task.drain(Some(&[anabranch_types::Name::new(lost)].into())));
-        assert!(rig.settle().is_err());
-        assert_eq!(values(&rig, "out"), expected);
+        let mut runner = start(&listing("filter: 100 / (value.n - 3) < 999,", "value.n"), 2);
+        send_numbers(&mut runner, 0, [1, 3]);
+        send_numbers(&mut runner, 1, [2, 4]);
+        assert!(runner.settle().is_err());
+        runner.tasks.iter_mut().for_each(|task| task.drain(Some(&[anabranch_types::Name::new(lost)].into())));
+        assert!(runner.settle().is_err());
+        assert_eq!(values(&runner, "out"), expected);
     }
 }

@@ -11,18 +11,18 @@ fn routing(errors: &str) -> Topology {
 }
 
 /// Runs the only task as if no topic but those of the topology existed. Gives the topics that it asked after.
-fn settle_with_no_topics(rig: &mut Rig) -> Vec<String> {
+fn settle_with_no_topics(runner: &mut Rig) -> Vec<String> {
     let mut asked = Vec::new();
-    rig.fetch(0, 0, u32::MAX);
+    runner.fetch(0, 0, u32::MAX);
     loop {
-        while rig.tasks[0].is_ready(rig.now) {
-            rig.tasks[0].work(rig.now);
+        while runner.tasks[0].is_ready(runner.now) {
+            runner.tasks[0].work(runner.now);
         }
-        rig.tasks[0].seal(rig.now).into_iter().for_each(|sealed| rig.commit(0, sealed).unwrap());
-        let Some(topic) = rig.tasks[0].unknown_topic().cloned() else { return asked };
-        assert!(rig.tasks[0].failure().is_none() && !rig.tasks[0].is_settled());
+        runner.tasks[0].seal(runner.now).into_iter().for_each(|sealed| runner.commit(0, sealed).unwrap());
+        let Some(topic) = runner.tasks[0].unknown_topic().cloned() else { return asked };
+        assert!(runner.tasks[0].failure().is_none() && !runner.tasks[0].is_settled());
         asked.push(topic.to_string());
-        rig.tasks[0].learn_topic(topic, None, rig.now);
+        runner.tasks[0].learn_topic(topic, None, runner.now);
     }
 }
 
@@ -79,20 +79,20 @@ fn a_topic_that_may_not_be_written_is_the_error_of_its_record() {
         (r#""anabranch.a_b.c.changelog-3""#, "internal topics"),
     ];
     for (value, cause) in refusals {
-        let mut rig = start(&routing("fail"), 1);
-        send(&mut rig, 0, &[("k", 0, r#""to-a""#), ("k", 0, value)]);
-        let failure = rig.settle().unwrap_err().to_string();
+        let mut runner = start(&routing("fail"), 1);
+        send(&mut runner, 0, &[("k", 0, r#""to-a""#), ("k", 0, value)]);
+        let failure = runner.settle().unwrap_err().to_string();
         assert!(failure.contains("offset 1") && failure.contains(cause), "{failure}");
-        assert_eq!(rig.output.len(), 1);
+        assert_eq!(runner.output.len(), 1);
     }
 }
 
 #[test]
 fn a_missing_topic_is_asked_after_once_an_epoch_and_used_as_soon_as_it_exists() {
-    let mut rig = start(&routing("{dead_letter: bad}"), 1);
-    send(&mut rig, 0, &[("k", 0, r#""to-a""#), ("k", 0, r#""to-b""#), ("k", 0, r#""to-a""#), ("k", 0, r#""to-b""#)]);
-    assert_eq!(settle_with_no_topics(&mut rig), ["to-a", "to-b"]);
-    send(&mut rig, 0, &[("k", 0, r#""to-a""#)]);
-    rig.settle().unwrap();
-    assert_eq!((values(&rig, "bad").len(), values(&rig, "to-a").len()), (4, 1));
+    let mut runner = start(&routing("{dead_letter: bad}"), 1);
+    send(&mut runner, 0, &[("k", 0, r#""to-a""#), ("k", 0, r#""to-b""#), ("k", 0, r#""to-a""#), ("k", 0, r#""to-b""#)]);
+    assert_eq!(settle_with_no_topics(&mut runner), ["to-a", "to-b"]);
+    send(&mut runner, 0, &[("k", 0, r#""to-a""#)]);
+    runner.settle().unwrap();
+    assert_eq!((values(&runner, "bad").len(), values(&runner, "to-a").len()), (4, 1));
 }

@@ -112,12 +112,12 @@ fn a_ttl_leaves_the_rows_that_are_newer_than_it() {
 #[test]
 fn a_ttl_that_an_edit_adds_applies_to_the_rows_so_far() {
     let flows = "  all: {from: in, to: out}";
-    let mut rig = start(&table("", flows), 1);
-    send(&mut rig, 0, &[("a", 0, "1"), ("b", 50, "2"), ("c", 100, "3")]);
-    rig.settle().unwrap();
-    swap(&mut rig, &table("ttl: 100ms", flows));
-    rig.settle().unwrap();
-    assert_eq!(events(&rig.output[3..], "out"), [("a".into(), 100, String::new())]);
+    let mut runner = start(&table("", flows), 1);
+    send(&mut runner, 0, &[("a", 0, "1"), ("b", 50, "2"), ("c", 100, "3")]);
+    runner.settle().unwrap();
+    swap(&mut runner, &table("ttl: 100ms", flows));
+    runner.settle().unwrap();
+    assert_eq!(events(&runner.output[3..], "out"), [("a".into(), 100, String::new())]);
 }
 
 #[test]
@@ -129,9 +129,9 @@ fn a_record_that_cannot_be_a_row_says_why() {
         ("envelope: debezium", record("a", 0, r#"{"id": 1}"#), "not a Debezium change"),
         ("envelope: debezium", record("a", 0, r#"{"op": "t"}"#), "truncates"),
     ] {
-        let mut rig = start(&table(options, "  all: {from: in, to: out}"), 1);
-        rig.produce(&Partition::new(&Topic::new("in"), 0), [&record]).unwrap();
-        let failure = rig.settle().unwrap_err().to_string();
+        let mut runner = start(&table(options, "  all: {from: in, to: out}"), 1);
+        runner.produce(&Partition::new(&Topic::new("in"), 0), [&record]).unwrap();
+        let failure = runner.settle().unwrap_err().to_string();
         assert!(failure.contains("offset 0: table in: ") && failure.contains(words), "{failure}");
     }
 }

@@ -10,15 +10,15 @@ const THEN: Millis = 400_000 * HOUR;
 /// The counts of the hours that have closed, after records with these timestamps and event times, from `THEN` on.
 fn closed_hours(records: &[(Option<Millis>, Millis)]) -> (Vec<String>, u64) {
     let steps = "[aggregate: {id: a, by: {}, window: {tumbling: 1h}, emit: final, fields: {n: count()}}, map: value.n]";
-    let mut rig = start(&topology("time: value", &format!("  f: {{from: in, steps: {steps}, to: out}}")), 1);
+    let mut runner = start(&topology("time: value", &format!("  f: {{from: in, steps: {steps}, to: out}}")), 1);
     let mut late = 0;
     for (timestamp, time) in records {
-        send(&mut rig, 0, &[("k", timestamp.map_or(0, |at| THEN + at), &(THEN + time).to_string())]);
-        wait(&mut rig, 1000);
-        late += rig.tasks.iter().flat_map(|task| task.report().counters.late.into_values()).sum::<u64>();
-        restart(&mut rig);
+        send(&mut runner, 0, &[("k", timestamp.map_or(0, |at| THEN + at), &(THEN + time).to_string())]);
+        wait(&mut runner, 1000);
+        late += runner.tasks.iter().flat_map(|task| task.report().counters.late.into_values()).sum::<u64>();
+        restart(&mut runner);
     }
-    (values(&rig, "out"), late)
+    (values(&runner, "out"), late)
 }
 
 #[test]
@@ -55,20 +55,20 @@ fn times_that_are_usually_a_little_past_their_timestamps_move_the_watermark() {
 fn times_that_were_left_out_move_the_watermark_when_their_partition_falls_idle() {
     let steps =
         "[aggregate: {id: a, by: key, window: {tumbling: 1h}, emit: final, fields: {n: count()}}, map: value.n]";
-    let mut rig = start(&topology("time: value", &format!("  f: {{from: in, steps: {steps}, to: out}}")), 1);
-    send(&mut rig, 0, &[("k", THEN, &THEN.to_string()), ("k", THEN, &(THEN + 2 * HOUR).to_string())]);
-    wait(&mut rig, 29_000);
-    assert_eq!(values(&rig, "out"), [""; 0]);
-    wait(&mut rig, 2000);
-    assert_eq!(values(&rig, "out"), ["1"]);
+    let mut runner = start(&topology("time: value", &format!("  f: {{from: in, steps: {steps}, to: out}}")), 1);
+    send(&mut runner, 0, &[("k", THEN, &THEN.to_string()), ("k", THEN, &(THEN + 2 * HOUR).to_string())]);
+    wait(&mut runner, 29_000);
+    assert_eq!(values(&runner, "out"), [""; 0]);
+    wait(&mut runner, 2000);
+    assert_eq!(values(&runner, "out"), ["1"]);
 }
 
 #[test]
 fn a_record_with_no_timestamp_fails_only_where_its_time_is_needed() {
     let outcome = |steps| {
-        let mut rig = start(&topology("", &format!("  f: {{from: in, steps: [{steps}], to: out}}")), 1);
-        send(&mut rig, 0, &[("k", -1, "1")]);
-        rig.settle().map_err(|failure| failure.cause.contains("has no timestamp"))
+        let mut runner = start(&topology("", &format!("  f: {{from: in, steps: [{steps}], to: out}}")), 1);
+        send(&mut runner, 0, &[("k", -1, "1")]);
+        runner.settle().map_err(|failure| failure.cause.contains("has no timestamp"))
     };
     assert_eq!(outcome("map: value + 1"), Ok(()));
     assert_eq!(outcome("map: timestamp"), Err(true));

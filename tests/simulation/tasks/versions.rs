@@ -18,13 +18,13 @@ fn looking_up(table: &str, history: &str, shape: &str) -> Topology {
     ))
 }
 
-fn change(rig: &mut Rig, records: &[(&str, Millis, &str)]) {
+fn change(runner: &mut Rig, records: &[(&str, Millis, &str)]) {
     let as_record = |(key, time, value): &(&str, Millis, &str)| InputRecord {
         value: (!value.is_empty()).then(|| value.as_bytes().into()),
         ..record(key, *time, "")
     };
-    rig.produce(&Partition::new(&Topic::new("users"), 0), &Vec::from_iter(records.iter().map(as_record))).unwrap();
-    rig.settle().unwrap();
+    runner.produce(&Partition::new(&Topic::new("users"), 0), &Vec::from_iter(records.iter().map(as_record))).unwrap();
+    runner.settle().unwrap();
 }
 
 #[test]
@@ -49,26 +49,26 @@ fn events_of_one_key_keep_their_order_at_any_pace() {
 
 #[test]
 fn an_event_waits_behind_its_own_key_only_and_one_from_the_future_does_not_wait_for_its_time() {
-    let mut rig = start(&looking_up("", "1h", "value.n"), 1);
-    change(&mut rig, &[("a", 20, "1")]);
+    let mut runner = start(&looking_up("", "1h", "value.n"), 1);
+    change(&mut runner, &[("a", 20, "1")]);
     let future = ("c", NOW + 86_400_000, r#"{"n":4}"#);
-    send(&mut rig, 0, &[("a", 30, r#"{"n":1}"#), ("a", 10, r#"{"n":2}"#), ("b", 10, r#"{"n":3}"#), future]);
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["3"]);
-    restart(&mut rig);
-    change(&mut rig, &[("a", 31, "2")]);
-    assert_eq!(values(&rig, "out"), ["3", "1", "2", "4"]);
+    send(&mut runner, 0, &[("a", 30, r#"{"n":1}"#), ("a", 10, r#"{"n":2}"#), ("b", 10, r#"{"n":3}"#), future]);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["3"]);
+    restart(&mut runner);
+    change(&mut runner, &[("a", 31, "2")]);
+    assert_eq!(values(&runner, "out"), ["3", "1", "2", "4"]);
 }
 
 /// The `v` of the row that an event of the key `a` sees at each of `times`, or 0. The table is then far past them.
 fn seen(table: &str, history: &[(&str, Millis, &str)], times: &[Millis]) -> String {
-    let mut rig = start(&looking_up(table, "1h", "value.user == null ? 0 : value.user.v"), 1);
-    change(&mut rig, history);
-    restart(&mut rig);
-    change(&mut rig, &[("z", 9000, r#"{"at":9000,"after":{"at":9000}}"#)]);
-    send(&mut rig, 0, &Vec::from_iter(times.iter().map(|time| ("a", *time, "{}"))));
-    rig.settle().unwrap();
-    values(&rig, "out").join(" ")
+    let mut runner = start(&looking_up(table, "1h", "value.user == null ? 0 : value.user.v"), 1);
+    change(&mut runner, history);
+    restart(&mut runner);
+    change(&mut runner, &[("z", 9000, r#"{"at":9000,"after":{"at":9000}}"#)]);
+    send(&mut runner, 0, &Vec::from_iter(times.iter().map(|time| ("a", *time, "{}"))));
+    runner.settle().unwrap();
+    values(&runner, "out").join(" ")
 }
 
 #[test]
@@ -96,13 +96,13 @@ fn a_tombstone_hides_no_row_that_is_put_back_and_is_never_before_the_row_that_it
 
 #[test]
 fn a_row_whose_delete_had_no_time_is_freed() {
-    let mut rig = start(&looking_up("time: value.at", "10ms", "value"), 1);
+    let mut runner = start(&looking_up("time: value.at", "10ms", "value"), 1);
     let mut stored_after = |key: &str, time: Millis| {
         let row = format!(r#"{{"at":{time}}}"#);
-        change(&mut rig, &[(key, 0, &row), (key, time + 5, ""), ("z", 0, &format!(r#"{{"at":{}}}"#, time + 90))]);
-        send(&mut rig, 0, &[("z", time + 80, "{}")]);
-        rig.settle().unwrap();
-        rig.tasks[0].count_stored_keys().unwrap()
+        change(&mut runner, &[(key, 0, &row), (key, time + 5, ""), ("z", 0, &format!(r#"{{"at":{}}}"#, time + 90))]);
+        send(&mut runner, 0, &[("z", time + 80, "{}")]);
+        runner.settle().unwrap();
+        runner.tasks[0].count_stored_keys().unwrap()
     };
     let counts = [("a", 100), ("b", 200), ("c", 300)].map(|(key, time)| stored_after(key, time));
     assert_eq!(counts[1], counts[2]);
@@ -119,8 +119,8 @@ fn a_file_of_changes_dates_its_deletes_alike() {
 {"op":"d","before":{"id":"a","at":700},"ts_ms":5000}
 {"op":"c","after":{"id":"a","at":900}}"#;
     let document = Document::new("t.yaml", text).with_file("u.jsonl", content);
-    let mut rig = start(&Topology::compile(document, &Default::default()).unwrap(), 1);
-    send(&mut rig, 0, &[499, 500, 800, 6000].map(|time| ("a", time, "{}")));
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["100", "700", "900"]);
+    let mut runner = start(&Topology::compile(document, &Default::default()).unwrap(), 1);
+    send(&mut runner, 0, &[499, 500, 800, 6000].map(|time| ("a", time, "{}")));
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["100", "700", "900"]);
 }

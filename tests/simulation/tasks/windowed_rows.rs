@@ -33,19 +33,19 @@ fn state_after_a_windowed_aggregate_stops_growing() {
     ];
     for window in ["{tumbling: 10ms}", "{session: 5ms}", "{sliding: 5ms}"] {
         for lookup in lookups {
-            let mut rig = start(&after_windows(window, &format!("{lookup} {SUM}, map: value.n")), 1);
-            rig.produce(&Partition::new(&Topic::new("users"), 0), [&record("u", 0, "1")]).unwrap();
+            let mut runner = start(&after_windows(window, &format!("{lookup} {SUM}, map: value.n")), 1);
+            runner.produce(&Partition::new(&Topic::new("users"), 0), [&record("u", 0, "1")]).unwrap();
             let stored = [0, 20, 40].map(|from| {
                 for time in (from..from + 20).map(|n| n * 10) {
-                    send(&mut rig, 0, &[("both", time, "1"), ("left", time, "1")]);
+                    send(&mut runner, 0, &[("both", time, "1"), ("left", time, "1")]);
                     let others = ["both", "right"].map(|key| record(key, time, "1"));
-                    rig.produce(&Partition::new(&Topic::new("other"), 0), &others).unwrap();
+                    runner.produce(&Partition::new(&Topic::new("other"), 0), &others).unwrap();
                 }
-                wait(&mut rig, 4000);
-                rig.tasks.iter_mut().map(|task| task.count_stored_keys().unwrap()).sum::<usize>()
+                wait(&mut runner, 4000);
+                runner.tasks.iter_mut().map(|task| task.count_stored_keys().unwrap()).sum::<usize>()
             });
             assert_eq!(stored[1], stored[2], "{window} {lookup}");
-            assert_eq!(rows(&rig.output, "out")["all"], "120", "{window} {lookup}");
+            assert_eq!(rows(&runner.output, "out")["all"], "120", "{window} {lookup}");
         }
     }
 }
@@ -74,21 +74,22 @@ fn a_window_is_kept_until_the_window_that_it_looks_up_has_closed_too() {
 
 #[test]
 fn only_open_windows_follow_a_table_and_closed_ones_can_still_be_looked_up() {
-    let user = |rig: &mut Rig, value| rig.produce(&Partition::new(&Topic::new("users"), 0), [&record("u", 0, value)]);
-    let mut rig =
+    let user =
+        |runner: &mut Rig, value| runner.produce(&Partition::new(&Topic::new("users"), 0), [&record("u", 0, value)]);
+    let mut runner =
         start(&after_windows("{tumbling: 1s}", "lookup: {table: users, key: value.user, as: r}, map: value.r"), 1);
-    user(&mut rig, "1").unwrap();
-    send(&mut rig, 0, &[("a", 0, "1"), ("a", 5000, "1")]);
-    rig.settle().unwrap();
-    user(&mut rig, "2").unwrap();
-    rig.settle().unwrap();
-    assert_eq!(Vec::from_iter(rows(&rig.output, "out").into_values()), ["1", "2"]);
+    user(&mut runner, "1").unwrap();
+    send(&mut runner, 0, &[("a", 0, "1"), ("a", 5000, "1")]);
+    runner.settle().unwrap();
+    user(&mut runner, "2").unwrap();
+    runner.settle().unwrap();
+    assert_eq!(Vec::from_iter(rows(&runner.output, "out").into_values()), ["1", "2"]);
 
     let previous = "lookup: {table: others, key: \"'a@1970-01-01T00:00:00Z'\", as: r}, map: value.r.n";
-    let mut rig = start(&after_windows("{tumbling: 1s}", previous), 1);
-    rig.produce(&Partition::new(&Topic::new("other"), 0), &[record("a", 0, "1"), record("a", 5000, "1")]).unwrap();
-    wait(&mut rig, 2000);
-    send(&mut rig, 0, &[("a", 5000, "1")]);
-    rig.settle().unwrap();
-    assert_eq!(values(&rig, "out"), ["1"]);
+    let mut runner = start(&after_windows("{tumbling: 1s}", previous), 1);
+    runner.produce(&Partition::new(&Topic::new("other"), 0), &[record("a", 0, "1"), record("a", 5000, "1")]).unwrap();
+    wait(&mut runner, 2000);
+    send(&mut runner, 0, &[("a", 5000, "1")]);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1"]);
 }

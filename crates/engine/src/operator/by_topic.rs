@@ -1,9 +1,10 @@
-//! A reader for each topic of a source, since one schema id can stand for another schema in each.
+//! Keeps a reader for each topic of a source, because one schema id can stand for a different schema in each topic.
 
 use anabranch_types::Topic;
 
 #[derive(Clone)]
 pub struct ByTopic<T> {
+    /// The prototype, which is cloned for each new topic.
     unbound: T,
     /// The topic that was read last comes first.
     bound: Vec<(Topic, T)>,
@@ -14,12 +15,12 @@ impl<T: Clone> ByTopic<T> {
         Self { unbound, bound: Vec::new() }
     }
 
-    /// Has each reader bound anew, for when the schemas have changed.
+    /// Drops the readers, so that each is bound again. Needed when the schemas have changed.
     pub fn clear(&mut self) {
         self.bound.clear();
     }
 
-    /// The reader of `topic`. A new one goes through `bind` first.
+    /// The reader of `topic`. If there is none yet, a clone of the prototype is set up with `bind`.
     #[inline]
     pub fn of(&mut self, topic: &Topic, bind: impl FnOnce(&mut T)) -> &mut T {
         if self.bound.first().is_none_or(|(last, _)| last != topic) {

@@ -1,11 +1,12 @@
-//! `changes`: turns rows into events, and leaves deletes out.
+//! `changes`: turns the changes of a table into a stream of events, and leaves deletes out.
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use anabranch_types::{Offset, OrderKey};
 
 #[derive(Clone)]
 pub struct Changes {
-    /// Each row is as a record of a table's topic has it, and so takes that record's place in event-time order.
+    /// Whether each change comes straight from one record of a table's topic. The event then takes that record's
+    /// position in event-time order.
     pub is_of_one_table: bool,
 }
 
@@ -14,17 +15,17 @@ impl Operator for Changes {
         after
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         if record.is_delete() {
             return Ok(());
         }
-        let partition = cx.work.task.partition;
+        let partition = cx.shared.task.partition;
         let computed = OrderKey { watermark: record.watermark, topic: OrderKey::CHANGES, partition, offset: Offset(0) };
         let order = if self.is_of_one_table { record.order } else { Some(&computed) };
         cx.emit(&Record { row: None, order, ..*record })
     }
 
-    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut Context<'_>) -> Result<(), Fault> {
+    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         Ok(())
     }
 }

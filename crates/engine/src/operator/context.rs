@@ -1,11 +1,13 @@
-//! All that an operator can reach. The methods for records that fail or come late are in `policy`.
+//! Everything that an operator can reach: its task's state, outbox and counters, and the operators downstream.
+//!
+//! The methods for records that fail or come late are in `policy`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::graph::{Node, Place, deliver};
+use super::graph::{GraphNode, NodeInfo, deliver};
 use super::table::GlobalTable;
-use super::{Failure, Fault, NodeId, OrderUse, Outbox, Policy, Record, ReorderControl, Tap};
+use super::{Failure, NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, Tap};
 use crate::expr::{Budget, Env, Secrets, Source};
 use crate::format::Schemas;
 use crate::record::ValueError;
@@ -13,60 +15,67 @@ use crate::state::State;
 use anabranch_types::batch::WireHeaders;
 use anabranch_types::{Millis, Offset, OrderKey, Partition, TaskId, Timestamps, Topic, Watermark};
 
-/// Writing counts towards the limit on a record's evaluation steps, which so bounds what it can be multiplied into.
+/// Writing this many bytes costs one step of a record's evaluation budget. The budget thereby also bounds the output
+/// that one record can be multiplied into.
 const WRITTEN_BYTES_PER_STEP: usize = 8;
-/// A result that takes this many evaluation steps uses up a further turn, so that large results make short slices.
-const STEPS_PER_TURN: usize = 256;
-/// More than a batch, a record and a step add to a stored key and value.
+/// A result costs one more unit of the slice's quota for this many evaluation steps, so costly results make short
+/// slices.
+const STEPS_PER_QUOTA_UNIT: usize = 256;
+/// An upper bound on what the batch header, the record header and the step add to a key and value in a changelog.
 const CHANGE_OVERHEAD_BYTES: usize = 256;
 
 /// What the operators of one task share.
-pub struct Workspace {
+pub struct TaskContext {
     pub task: TaskId,
     pub policy: Policy,
+    /// The state of each stateful step of the stage.
     pub states: Vec<State>,
-    /// The plan's global tables, those that this stage looks up.
+    /// One entry for each global table of the plan. It is None unless this stage looks the table up.
     pub globals: Vec<Option<Arc<GlobalTable>>>,
-    /// Links that records do not take for now.
-    pub closed: Vec<(NodeId, NodeId)>,
+    /// Links between nodes that records must not follow for now. A backfill closes them, to reach only new steps.
+    pub closed_links: Vec<(NodeId, NodeId)>,
     /// The largest batch that all their changelogs take.
     pub max_changelog_bytes: usize,
     pub outbox: Outbox,
     pub counters: Counters,
-    pub reading: Reading,
+    /// The input record that is being processed.
+    pub position: InputPosition,
     /// Wall-clock time.
     pub now: Millis,
-    /// How many more results may be emitted in this slice.
-    pub turns: usize,
+    /// What is left of the slice's quota. See [`OperatorContext::quota_left`].
+    pub quota: usize,
     /// The memory that operators hold until the next flush.
     pub held_bytes: usize,
-    /// The memory of the records that wait for their turn, which is freed at the next seal.
+    /// The memory of the records in reorder queues, which is freed at the next seal.
     pub queued_bytes: usize,
-    /// By state: the queue in front of its step, if that depends on order.
+    /// Indexed like `states`: the control of the reorder queue in front of each step.
     pub reorders: Vec<ReorderControl>,
-    /// The least wall-clock time between watermarks that cross a repartition without data.
-    pub lone_watermark_interval: Millis,
+    /// The least wall-clock time between two watermarks that are sent across a repartition without any records.
+    pub standalone_watermark_interval: Millis,
     /// No warning about a record is logged before this wall-clock time.
-    pub quiet_until: Millis,
-    /// These records have been through once already, and so are not printed again.
+    pub warnings_muted_until: Millis,
+    /// Whether the task is repeating records after a failure. They are not logged or tapped a second time.
     pub replaying: bool,
     /// The task began with no progress, and so with no state.
     pub is_new: bool,
     /// A step is taking out state for a handover, so a row that it deletes is only moving to another key.
     pub is_moving_out: bool,
+    /// The evaluation steps that the current record has left.
     pub budget: Budget,
-    /// The next record has been found to exceed its budget, with this failure. It goes to the error policy unprocessed.
+    /// Set when an earlier attempt showed that the next record exceeds its budget. That record then goes straight to
+    /// the error policy, with this failure.
     pub over_budget: Option<Box<Failure>>,
-    /// The record at hand is an input, or has waited in a queue, so a replay can stop before it and reject it whole.
-    pub can_take_back: bool,
+    /// Whether the current record came from an input or a reorder queue. A replay can stop just before such a record,
+    /// and so reject it as a whole.
+    pub can_replay_record: bool,
     pub taps: Vec<Arc<Tap>>,
     /// Operators bind their formats to these when they open.
     pub schemas: Schemas,
     pub secrets: Arc<Secrets>,
 }
 
-/// The input record at hand or, between records, the last one.
-pub struct Reading {
+/// The position of the input record that is being processed or, between records, of the last one.
+pub struct InputPosition {
     pub partition: Partition,
     pub offset: Offset,
     /// How many partitions its topic has.
@@ -97,7 +106,7 @@ pub struct Counters {
     pub misses: BTreeMap<String, u64>,
 }
 
-impl Workspace {
+impl TaskContext {
     pub fn new(task: TaskId, policy: Policy, outbox: Outbox) -> Self {
         let partition = Partition::new(&Topic::new(""), task.partition);
         Self {
@@ -105,11 +114,11 @@ impl Workspace {
             policy,
             states: Vec::new(),
             globals: Vec::new(),
-            closed: Vec::new(),
+            closed_links: Vec::new(),
             max_changelog_bytes: usize::MAX,
             outbox,
             counters: Counters::default(),
-            reading: Reading {
+            position: InputPosition {
                 partition,
                 offset: Offset(-1),
                 partitions: 1,
@@ -118,25 +127,25 @@ impl Workspace {
                 rank: 0,
             },
             now: 0,
-            turns: 0,
+            quota: 0,
             held_bytes: 0,
             queued_bytes: 0,
             reorders: Vec::new(),
-            lone_watermark_interval: 0,
-            quiet_until: Millis::MIN,
+            standalone_watermark_interval: 0,
+            warnings_muted_until: Millis::MIN,
             replaying: false,
             is_new: false,
             is_moving_out: false,
             budget: Budget::default(),
             over_budget: None,
-            can_take_back: false,
+            can_replay_record: false,
             taps: Vec::new(),
             schemas: Schemas::default(),
             secrets: Arc::default(),
         }
     }
 
-    /// Roughly the memory that the open epoch's output and changes take.
+    /// Roughly the memory that the open epoch's output and state changes take.
     pub fn size_bytes(&self) -> usize {
         self.outbox.size_bytes()
             + self.held_bytes
@@ -150,26 +159,30 @@ impl Workspace {
     }
 }
 
-/// One operator's view of its task.
-pub struct Context<'a> {
-    pub(super) place: &'a Place,
-    pub(super) later: &'a mut [Node],
-    pub(super) work: &'a mut Workspace,
+/// One operator's view of its task, for the length of one call.
+pub struct OperatorContext<'a> {
+    pub(super) info: &'a NodeInfo,
+    /// The nodes after this one. Records only move forward, so an operator can push into these while it is itself
+    /// borrowed.
+    pub(super) downstream: &'a mut [GraphNode],
+    pub(super) shared: &'a mut TaskContext,
 }
 
-impl Context<'_> {
-    /// Sends a record down every branch. It never gives [`Fault::Record`]: a later step's faults are handled there.
+impl OperatorContext<'_> {
+    /// Sends a record to every downstream operator. It never returns [`OperatorError::Record`], because the error
+    /// policy is applied at the operator where a record fails.
     #[inline]
-    pub fn emit(&mut self, record: &Record<'_>) -> Result<(), Fault> {
-        if let Some(count) = self.work.counters.emitted.get_mut(self.place.id) {
+    pub fn emit(&mut self, record: &Record<'_>) -> Result<(), OperatorError> {
+        if let Some(count) = self.shared.counters.emitted.get_mut(self.info.id) {
             *count += 1;
         }
-        if !self.work.taps.is_empty() {
+        if !self.shared.taps.is_empty() {
             self.show_taps(record);
         }
-        for &(target, port) in &self.place.wiring.targets {
-            if self.work.closed.is_empty() || !self.work.closed.contains(&(self.place.id, target)) {
-                deliver(&mut self.later[target - self.place.id - 1..], port, record, self.work)?;
+        for &(target, port) in &self.info.wiring.targets {
+            if self.shared.closed_links.is_empty() || !self.shared.closed_links.contains(&(self.info.id, target)) {
+                // Node ids count from the start of the stage, and `downstream` starts just after this node.
+                deliver(&mut self.downstream[target - self.info.id - 1..], port, record, self.shared)?;
             }
         }
         Ok(())
@@ -177,101 +190,109 @@ impl Context<'_> {
 
     #[cold]
     fn show_taps(&self, record: &Record<'_>) {
-        for tap in self.work.taps.iter().filter(|_| !self.work.replaying) {
-            tap.offer(&self.place.wiring.points, &self.work.task, record);
+        for tap in self.shared.taps.iter().filter(|_| !self.shared.replaying) {
+            tap.offer(&self.info.wiring.points, &self.shared.task, record);
         }
     }
 
     /// What expressions see of `record`.
     #[inline]
     pub fn env<'e>(&'e self, record: &'e Record<'e>) -> Env<'e> {
-        let Reading { partition, offset, .. } = &self.work.reading;
+        let InputPosition { partition, offset, .. } = &self.shared.position;
         Env {
             key: record.key,
             value: &record.value,
             timestamp: record.time,
             headers: record.headers,
             source: Source { topic: partition.topic.as_str(), partition: partition.index, offset: offset.0 },
-            ..Env::new(&self.work.budget)
+            ..Env::new(&self.shared.budget)
         }
     }
 
     /// The step's watermark: the lowest among the partitions that feed it.
     pub fn watermark(&self) -> Watermark {
-        self.place.watermark
+        self.info.watermark
     }
 
-    /// The step's watermark as of `record`. Watermarks are carried forward between slices, but with one origin it is known sooner.
+    /// The step's watermark as of `record`.
+    ///
+    /// The graph only carries watermarks forward between slices. But if all the step's records come from one partition,
+    /// the record's own watermark is the step's, and is more up to date.
     pub fn watermark_at(&self, record: &Record<'_>) -> Millis {
-        if self.place.has_one_origin {
-            self.place.watermark.time.max(record.watermark)
-        } else {
-            self.place.watermark.time
-        }
+        if self.info.has_one_origin { self.info.watermark.time.max(record.watermark) } else { self.info.watermark.time }
     }
 
-    /// Like [`Self::watermark_at`], but no further than live partitions that are a little behind have come.
+    /// Like [`Self::watermark_at`], but allows for live partitions that are a little behind: it does not pass
+    /// [`ReorderControl::complete_until`].
     pub fn cautious_watermark_at(&self, record: &Record<'_>) -> Millis {
-        let merge = &self.work.reorders[self.state_index()];
+        let merge = &self.shared.reorders[self.state_index()];
         let limit = if merge.is_in_order { Millis::MAX } else { merge.complete_until };
-        self.watermark_at(record).min(limit.max(self.place.watermark.time))
+        self.watermark_at(record).min(limit.max(self.info.watermark.time))
     }
 
-    /// The place of `record` in event-time order.
+    /// The position of `record` in event-time order.
     #[inline]
     pub fn order_of(&self, record: &Record<'_>) -> OrderKey {
-        let (watermark, reading) = (record.watermark, &self.work.reading);
+        let (watermark, position) = (record.watermark, &self.shared.position);
         match (record.order, record.original) {
             (Some(order), _) => *order,
             (None, Some(read)) => {
-                OrderKey { watermark, topic: reading.rank, partition: reading.partition.index, offset: read.offset }
+                OrderKey { watermark, topic: position.rank, partition: position.partition.index, offset: read.offset }
             }
-            (None, None) => {
-                OrderKey { watermark, topic: OrderKey::RESULTS, partition: self.work.task.partition, offset: Offset(0) }
-            }
+            (None, None) => OrderKey {
+                watermark,
+                topic: OrderKey::RESULTS,
+                partition: self.shared.task.partition,
+                offset: Offset(0),
+            },
         }
     }
 
     pub fn order_use(&self) -> OrderUse {
-        self.place.wiring.order_use
+        self.info.wiring.order_use
     }
 
     /// The lowest order key that the earlier steps of this task still hold back.
     pub fn held_before(&self) -> OrderKey {
-        self.place.held_before
+        self.info.held_before
     }
 
     /// The watermark of the rows that the step looks up.
     pub fn side_watermark(&self) -> Watermark {
-        self.place.side_watermark
+        self.info.side_watermark
     }
 
     pub fn count_miss(&mut self) {
-        let (misses, step) = (&mut self.work.counters.misses, &self.place.wiring.step);
+        let (misses, step) = (&mut self.shared.counters.misses, &self.info.wiring.step);
         match misses.get_mut(step) {
             Some(total) => *total += 1,
             None => drop(misses.insert(step.clone(), 1)),
         }
     }
 
-    /// How many more results that no input record carries may be emitted in this slice. Each takes one **turn**.
-    pub fn turns_left(&self) -> usize {
-        self.work.turns
+    /// What is left of the slice's **quota**: the number of results that may still be emitted without an input record,
+    /// as when windows close.
+    ///
+    /// One watermark can make any amount of work due. The quota splits that work over many slices, so that the task can
+    /// commit, and other tasks can run, in between.
+    pub fn quota_left(&self) -> usize {
+        self.shared.quota
     }
 
-    /// Begins a result that no input record carries, with an evaluation budget of its own.
-    pub fn take_turn(&mut self) {
-        self.work.turns = self.work.turns.saturating_sub(1 + self.work.budget.spent() / STEPS_PER_TURN);
-        self.work.begin_record();
+    /// Begins a result that has no input record. Spends quota, and gives the result a fresh evaluation budget.
+    pub fn spend_quota(&mut self) {
+        self.shared.quota = self.shared.quota.saturating_sub(1 + self.shared.budget.spent() / STEPS_PER_QUOTA_UNIT);
+        self.shared.begin_record();
     }
 
-    /// Counts work that no expression stands for towards the record's limit, and towards the length of the slice.
+    /// Charges work other than evaluating expressions to the record's budget. It also counts towards the length of the
+    /// slice.
     #[inline]
     pub fn spend(&self, steps: usize) -> Result<(), ValueError> {
-        self.work.budget.spend(steps)
+        self.shared.budget.spend(steps)
     }
 
-    /// Counts `bytes` that are written or kept for the record towards its limit.
+    /// Charges `bytes` that are written or stored for the record to its budget.
     #[inline]
     pub fn spend_on_bytes(&self, bytes: usize) -> Result<(), ValueError> {
         self.spend(1 + bytes / WRITTEN_BYTES_PER_STEP)
@@ -279,40 +300,41 @@ impl Context<'_> {
 
     /// Counts memory that is held until the next flush towards the size of the epoch.
     pub fn hold(&mut self, bytes: usize) {
-        self.work.held_bytes += bytes;
+        self.shared.held_bytes += bytes;
     }
 
     #[inline]
     pub(super) fn state_index(&self) -> usize {
-        self.place.wiring.state.expect("the step was planned with state")
+        self.info.wiring.state.expect("the step was planned with state")
     }
 
     pub fn state(&self) -> &State {
-        &self.work.states[self.state_index()]
+        &self.shared.states[self.state_index()]
     }
 
     pub fn state_mut(&mut self) -> &mut State {
         let at = self.state_index();
-        &mut self.work.states[at]
+        &mut self.shared.states[at]
     }
 
-    /// Whether a changelog takes a key and value of `bytes` together.
+    /// Whether a key and value of `bytes` in all fit into a changelog record.
     pub fn has_room_for(&self, bytes: usize) -> bool {
-        bytes.saturating_add(CHANGE_OVERHEAD_BYTES) <= self.work.max_changelog_bytes
+        bytes.saturating_add(CHANGE_OVERHEAD_BYTES) <= self.shared.max_changelog_bytes
     }
 
-    /// Refuses what a changelog would, while that can still be blamed on a record.
+    /// Fails if `bytes` would not fit into a changelog record. Checking now lets the error policy deal with the record
+    /// at fault, whereas at the seal the whole task would fail.
     pub fn check_room_for(&self, bytes: usize) -> Result<(), ValueError> {
         if self.has_room_for(bytes) {
             return Ok(());
         }
-        let limit = self.work.max_changelog_bytes;
+        let limit = self.shared.max_changelog_bytes;
         Err(ValueError::new(format!("too large to keep: it takes {bytes} bytes, and the changelog's limit is {limit}")))
     }
 
     /// The index of this node's topic in the outbox.
     pub(super) fn output(&self) -> usize {
-        self.place.wiring.output.expect("the step was planned with an output")
+        self.info.wiring.output.expect("the step was planned with an output")
     }
 
     /// Writes to this node's topic, and returns the partition.
@@ -338,8 +360,8 @@ impl Context<'_> {
         headers: WireHeaders<'_>,
     ) -> Result<u32, ValueError> {
         self.spend_on_bytes(key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.len_bytes())?;
-        self.work.outbox.check(output, time, key.is_some(), self.work.now)?;
-        let partition = self.work.outbox.place(output, key, self.work.task.partition);
-        self.work.outbox.write(output, partition, time, key, value, headers).map(|()| partition)
+        self.shared.outbox.check(output, time, key.is_some(), self.shared.now)?;
+        let partition = self.shared.outbox.choose_partition(output, key, self.shared.task.partition);
+        self.shared.outbox.write(output, partition, time, key, value, headers).map(|()| partition)
     }
 }

@@ -1,4 +1,7 @@
-//! Why an operator did not finish, and why a task has stopped.
+//! The errors of operators and tasks.
+//!
+//! An operator returns an [`OperatorError`]. If the error policy does not absorb that error, the task stops with a
+//! [`TaskFailure`].
 
 use std::fmt;
 
@@ -8,21 +11,22 @@ use anabranch_types::{Name, Offset, Partition, Topic};
 
 /// Why an operator did not finish.
 #[derive(Debug)]
-pub enum Fault {
-    /// The record that was pushed is at fault. The graph applies the error policy at that step.
+pub enum OperatorError {
+    /// The record that was pushed is bad. The graph applies the error policy at the operator that returned this.
     Record(ValueError),
     /// The task must stop before this record or result, whatever the policy.
     Stop(Box<Failure>),
+    /// The local store has failed.
     State(Box<StateError>),
 }
 
-impl From<ValueError> for Fault {
+impl From<ValueError> for OperatorError {
     fn from(error: ValueError) -> Self {
         Self::Record(error)
     }
 }
 
-impl From<StateError> for Fault {
+impl From<StateError> for OperatorError {
     fn from(error: StateError) -> Self {
         Self::State(Box::new(error))
     }
@@ -36,17 +40,18 @@ pub struct Failure {
     pub flow: Option<Name>,
     pub step: Option<String>,
     pub cause: String,
-    /// Another policy than `fail` would have gone on.
+    /// Whether the task stopped only because of `errors: fail`. Any other policy would have gone on.
     pub is_by_policy: bool,
-    /// The record has exceeded its budget half way. The policy applies once all that it did has been taken back.
+    /// Whether the record exceeded its budget part of the way through. The task undoes all that the record did, and
+    /// then applies the error policy.
     pub is_over_budget: bool,
-    /// The local store is at fault, so creating the task again may help. Otherwise it takes an edit.
+    /// Whether the local store failed, so that creating the task again may help. Any other failure needs an edit.
     pub transient: bool,
-    /// Its local state was unreadable, and the task finds it empty when it is created again.
+    /// Whether the local state was unreadable. The task finds that state empty when it is created again.
     pub corrupted: bool,
-    /// Nothing is at fault: the task goes on once it is told whether this topic exists.
+    /// Set if the task is only blocked: it goes on once it is told whether this topic exists.
     pub unknown_topic: Option<Topic>,
-    /// Nothing is at fault, and the task goes on when the Schema Registry has answered this.
+    /// Set if the task is only blocked: it goes on once the Schema Registry has answered this request.
     pub awaited: Option<SchemaRequest>,
 }
 
@@ -75,12 +80,12 @@ impl From<StateError> for Failure {
     }
 }
 
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        match fault {
-            Fault::Record(error) => Self::new(error),
-            Fault::Stop(failure) => *failure,
-            Fault::State(error) => (*error).into(),
+impl From<OperatorError> for Failure {
+    fn from(error: OperatorError) -> Self {
+        match error {
+            OperatorError::Record(error) => Self::new(error),
+            OperatorError::Stop(failure) => *failure,
+            OperatorError::State(error) => (*error).into(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Makes one key of objects that differ only in the order of their fields.
+//! Sorts the fields of objects that are used as keys, so that `{a: 1, b: 2}` and `{b: 2, a: 1}` are the same key.
 
 use std::sync::Arc;
 
@@ -8,12 +8,13 @@ use crate::expr::{Env, Expr};
 use crate::format::json;
 use crate::record::{Field, Value, ValueError};
 
-/// The order in which a key has the fields of an object.
+/// The order in which an object's fields are written into a key.
 #[derive(Clone, Debug, PartialEq)]
 pub enum FieldOrder {
-    /// The object's own, for a key that is only written out, or that must match those that a producer wrote.
+    /// The object's own order. This is for a key that is only written out, or that must match a producer's keys.
     AsGiven,
-    /// By name, at every level. These fields of the outermost object go first, as the topology's file has them.
+    /// Sorted by name, at every level. The listed fields of the outermost object go first, in the order that they have
+    /// in the topology's file.
     Sorted(Arc<[SmolStr]>),
 }
 
@@ -33,12 +34,13 @@ impl FieldOrder {
         }
     }
 
-    /// If `key` is that of an object with its fields in another order: the key in this one.
+    /// If `key` is an object with its fields in a different order, returns the key with its fields in this order.
     pub fn rewrite(&self, key: &[u8]) -> Option<Vec<u8>> {
         let value = matches!(key, [b'{' | b'[', ..]).then(|| json::parse(key).ok())??;
         let (mut given, mut ordered) = (Vec::new(), Vec::new());
         value.write_key(&mut given).and_then(|_| self.write(&value, &mut ordered)).ok()?;
-        // Any other spelling is a user's text.
+        // If writing the parsed value does not give the same bytes, the key is a user's text that only looks like an
+        // object.
         (given == key && ordered != key).then_some(ordered)
     }
 }
@@ -55,7 +57,7 @@ impl KeyExpr {
         Self { order: FieldOrder::of(&expr), expr }
     }
 
-    /// Until a step groups by it, a key stays as the expression gave it.
+    /// Keeps the fields in the order in which the expression gives them. This suits a key that no step groups by.
     pub fn as_given(expr: Expr) -> Self {
         Self { order: FieldOrder::AsGiven, expr }
     }

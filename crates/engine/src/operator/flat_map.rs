@@ -1,6 +1,7 @@
-//! `flat_map`: one event for each item of a list. From here on each is a record of its own, and fails by itself.
+//! `flat_map`: emits one event for each item of a list. Downstream, each item is a record of its own, and can fail
+//! without the others.
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::Expr;
 use crate::record::{Body, Value, ValueError};
 
@@ -12,7 +13,7 @@ impl Operator for FlatMap {
         after.of_another_value().reading(self.0.reads())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         match self.0.eval(&cx.env(record))? {
             Value::List(items) => items.iter().try_for_each(|item| {
                 cx.spend(1)?;

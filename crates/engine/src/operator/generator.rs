@@ -7,7 +7,7 @@ use crate::format::{self, Codec, KeyFormat};
 use crate::record::{Body, ValueError};
 use anabranch_types::Millis;
 
-/// A compiled `generate`. It is no operator: the task asks it for each record, and hands that to the source.
+/// A compiled `generate`. It is not an operator: the task asks it for each record, and hands the record to the source.
 pub struct Generator {
     pub every: Millis,
     pub partitions: u32,

@@ -1,14 +1,15 @@
 //! Moves a step's state to the keys that its records now have, once, after an upgrade.
 //!
-//! Earlier releases kept the fields of an object in a key in the order in which they came. The ordered key can belong to
+//! Earlier releases kept the fields of an object in a key in the order in which they came. The sorted key can belong to
 //! another task, so the tasks of the stage exchange state through the repartition topic that they read:
 //!
-//! 1. A task sends itself a mark. Records with old keys that come before it still go to the old state.
-//! 2. It takes the state of each old key out, sends it to the new key's task, and then tells every task that it has.
-//! 3. It merges what it is sent into its own state. Until all tasks have finished it holds its watermark, and stores the
-//!    records whose state may be on its way.
+//! 1. Each task sends itself a barrier. Records with old keys that come before the barrier still go to the old state.
+//! 2. The task removes the state of each old key, and sends that state to the task that owns the new key. Then it tells
+//!    every task that it has finished.
+//! 3. The task merges the state that it receives into its own. Until all tasks have finished, it holds its watermark
+//!    back, and stores the records whose state may still be on its way.
 //!
-//! All of this is committed with the task's epochs, so it survives a crash at any point.
+//! All of this is committed with the task's epochs, so a handover survives a crash at any point.
 
 use std::collections::BTreeSet;
 
@@ -16,24 +17,24 @@ use serde::{Deserialize, Serialize};
 
 use super::repartition::Packed;
 use super::scan::{SCAN_KEYS, rest_from};
-use super::stored::{Encoded, Plain};
+use super::stored::{PostcardValue, StoredBytes};
 use super::table::unwrapped_key;
-use super::{Context, Fault, FieldOrder, Operator, Policy, Port, Record, repartition};
+use super::{FieldOrder, Operator, OperatorContext, OperatorError, Policy, Port, Record, repartition};
 use crate::record::{Body, Value, ValueError, binary, excerpt};
 use crate::state::{State, StateError};
 use anabranch_types::batch::HeadersBuf;
 use anabranch_types::{Name, OrderKey};
 
-/// The whole key of the [`Status`], and the first byte of the others.
+/// The whole key of the [`HandoverStatus`], and the tag of the other keys.
 const HANDOVER: u8 = 250;
-/// Then a number: a record that waits.
+/// The prefix for a record that waits until the handover ends. A sequence number follows.
 const HELD: [u8; 2] = [HANDOVER, 0];
-/// Then an old key whose state has moved.
+/// The prefix for an old key whose state has moved. The old key follows, and the value is the new key.
 const MOVED: [u8; 2] = [HANDOVER, 1];
 
 /// A step whose state can move to other keys.
-pub trait Movable {
-    /// The first bytes of the stored keys that belong to records' keys, from the first to the last.
+pub trait MovableState {
+    /// The first and the last tag of the stored keys that belong to record keys.
     fn tags(&self) -> [u8; 2];
 
     /// Whether `port` takes the rows of an earlier step, which moves those itself.
@@ -42,22 +43,23 @@ pub trait Movable {
     }
 
     /// The record key that `stored` belongs to.
-    fn key_of(&mut self, stored: &[u8], _state: &mut State) -> Result<Vec<u8>, Fault> {
+    fn key_of(&mut self, stored: &[u8], _state: &mut State) -> Result<Vec<u8>, OperatorError> {
         Ok(stored[1..].to_vec())
     }
 
-    /// Removes what is under `stored`, and gives it in parts that each fit into a record.
-    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault>;
+    /// Removes what is stored under `stored`, and returns it in parts that each fit into a record.
+    fn extract(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<Vec<Vec<u8>>, OperatorError>;
 
-    /// Merges one such part into the state of `key`.
-    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault>;
+    /// Merges one part from [`Self::extract`] into the state of `key`.
+    fn merge_part(&mut self, key: &[u8], part: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError>;
 }
 
-/// How a step's keys have changed.
+/// How a step's keys have changed since the release that stored them.
 #[derive(Clone, Debug)]
 pub enum Respelling {
+    /// The fields of objects are now in this order.
     Ordered(FieldOrder),
-    /// Those of a Debezium table have lost Kafka Connect's wrapping.
+    /// The keys of a Debezium table have lost Kafka Connect's wrapping.
     Unwrapped,
 }
 
@@ -79,15 +81,16 @@ impl Respelling {
 pub struct Handover {
     pub step: Name,
     pub respelling: Respelling,
-    /// The repartition topic that places the step's records.
+    /// The repartition topic that partitions the step's records.
     pub topic: Name,
     /// That topic's index in the outbox.
     pub output: usize,
 }
 
-/// What a step's records and watermark must go through.
+/// Whether a step's records and watermark must go through its [`Handover`].
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Gate {
+pub enum HandoverGate {
+    /// Records go straight to the step.
     #[default]
     Open,
     /// The handover is under way.
@@ -96,48 +99,51 @@ pub enum Gate {
     Forwarding,
 }
 
+/// How far one task has come in the handover. It is kept in the step's state.
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Status {
-    phase: Phase,
+struct HandoverStatus {
+    phase: HandoverPhase,
     /// The tasks that have sent all that they had.
     finished: BTreeSet<u32>,
-    /// The numbers of the first record that waits, and of the next.
+    /// The sequence numbers of the first record that waits, and of the next to be stored.
     held: (u64, u64),
     has_moved: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-enum Phase {
+enum HandoverPhase {
     #[default]
-    Unmarked,
-    AwaitingMark,
-    Marked,
-    /// Records from before the mark may still wait for event-time order, up to this key.
+    NotStarted,
+    AwaitingBarrier,
+    BarrierReceived,
+    /// Records from before the barrier may still be in a reorder queue, with order keys up to this one.
     Draining(OrderKey),
-    /// From this stored key on.
+    /// The stored keys from this one on have yet to be sent.
     Sending(Vec<u8>),
+    /// The task waits for the others to finish, and then processes the records that it has held.
     Receiving,
     Done,
 }
 
-impl Plain for Status {}
+impl PostcardValue for HandoverStatus {}
 
-/// The order of the variants is stored.
+/// What the tasks send each other. Variants are encoded by position, so their order must not change.
 #[derive(Serialize, Deserialize)]
-enum Message {
-    Mark,
+enum HandoverMessage {
+    Barrier,
     Part(Vec<u8>),
     Record(Vec<u8>),
-    /// A task that began with no state takes no part, and so must be asked.
+    /// The sender has sent all its state. A task that began with no state takes no part in the handover, so it only
+    /// says this when `wants_answer` asks it to.
     Finished {
         task: u32,
         wants_answer: bool,
     },
 }
 
-/// A record that is stored or sent on.
+/// A record that is stored until the handover ends, or forwarded to its new task.
 #[derive(Serialize, Deserialize)]
-struct Carried<'a> {
+struct CarriedRecord<'a> {
     port: u8,
     key: &'a [u8],
     headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
@@ -145,29 +151,29 @@ struct Carried<'a> {
     packed: Packed<'a>,
 }
 
-fn pack(port: Port, key: &[u8], record: &Record<'_>, cx: &Context<'_>) -> Result<Vec<u8>, Fault> {
+fn pack(port: Port, key: &[u8], record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Vec<u8>, OperatorError> {
     let (mut value, headers, order) = (Vec::new(), record.headers.iter().collect(), cx.order_of(record));
-    Ok(encode(&Carried { port: port.0, key, headers, order, packed: Packed::of(record, &mut value)? }))
+    Ok(encode(&CarriedRecord { port: port.0, key, headers, order, packed: Packed::of(record, &mut value)? }))
 }
 
 /// Gives a record from [`pack`] to `take`, and applies the error policy if it fails.
 fn unpack(
     bytes: &[u8],
-    cx: &mut Context<'_>,
-    take: impl FnOnce(Port, &Record<'_>, &mut Context<'_>) -> Result<(), Fault>,
-) -> Result<(), Fault> {
-    let Carried { port, key, headers, order, packed } = postcard::from_bytes(bytes).map_err(|_| damaged(cx))?;
+    cx: &mut OperatorContext<'_>,
+    take: impl FnOnce(Port, &Record<'_>, &mut OperatorContext<'_>) -> Result<(), OperatorError>,
+) -> Result<(), OperatorError> {
+    let CarriedRecord { port, key, headers, order, packed } = postcard::from_bytes(bytes).map_err(|_| damaged(cx))?;
     let mut buffer = HeadersBuf::default();
     headers.into_iter().for_each(|(name, value)| buffer.push(name, value));
     let taken =
         packed.unpack((Some(key), buffer.as_wire()), Some(&order), |record| match take(Port(port), record, cx) {
-            Err(Fault::Record(error)) => cx.reject(record, &error),
+            Err(OperatorError::Record(error)) => cx.reject(record, &error),
             outcome => outcome,
         });
     taken.map_err(|_| damaged(cx))?
 }
 
-impl Status {
+impl HandoverStatus {
     fn load(state: &mut State) -> Result<Self, StateError> {
         let slot = state.find(&[HANDOVER], Self::decode)?;
         Ok(state.get(slot).cloned().unwrap_or_default())
@@ -177,23 +183,24 @@ impl Status {
         state.find(&[HANDOVER], Self::decode).map(|slot| state.put(slot, self))
     }
 
-    fn gate(&self) -> Gate {
+    fn gate(&self) -> HandoverGate {
         match self.phase {
-            Phase::Done if self.has_moved => Gate::Forwarding,
-            Phase::Done => Gate::Open,
-            _ => Gate::Holding,
+            HandoverPhase::Done if self.has_moved => HandoverGate::Forwarding,
+            HandoverPhase::Done => HandoverGate::Open,
+            _ => HandoverGate::Holding,
         }
     }
 }
 
 impl Handover {
-    pub fn open(&self, cx: &mut Context<'_>) -> Result<Gate, Fault> {
-        let status = Status::load(cx.state_mut())?;
-        if status.phase != Phase::Unmarked || !cx.work.is_new {
+    pub fn open(&self, cx: &mut OperatorContext<'_>) -> Result<HandoverGate, OperatorError> {
+        let status = HandoverStatus::load(cx.state_mut())?;
+        if status.phase != HandoverPhase::NotStarted || !cx.shared.is_new {
             return Ok(status.gate());
         }
-        Status { phase: Phase::Done, ..status }.save(cx.state_mut())?;
-        Ok(Gate::Open)
+        // A new task has no old keys to move.
+        HandoverStatus { phase: HandoverPhase::Done, ..status }.save(cx.state_mut())?;
+        Ok(HandoverGate::Open)
     }
 
     /// Takes a record for `step`, whose gate is not open.
@@ -203,49 +210,55 @@ impl Handover {
         step: &mut dyn Operator,
         port: Port,
         record: &Record<'_>,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let Some(key) = record.key.filter(|key| self.respelling.may_have_moved(key)) else {
             return step.push(port, record, cx);
         };
         if step.movable().is_some_and(|step| step.follows_rows(port)) {
-            // So a moved row is in place before what looks it up arrives, and is never seen to be deleted.
+            // Changes to rows are not held, so that a moved row is in place before the records that look it up. The
+            // delete of a row that is only moving is dropped.
             if self.respelling.new_key(key).is_none() {
                 return step.push(port, record, cx);
             }
-            if cx.work.is_moving_out && record.value.is_null() {
+            if cx.shared.is_moving_out && record.value.is_null() {
                 return Ok(());
             }
         }
-        let mut status = Status::load(cx.state_mut())?;
+        let mut status = HandoverStatus::load(cx.state_mut())?;
         match status.phase {
-            Phase::Done => self.pass(step, port, record, cx),
-            Phase::Unmarked | Phase::AwaitingMark | Phase::Marked | Phase::Draining(_)
+            HandoverPhase::Done => self.push_or_forward(step, port, record, cx),
+            HandoverPhase::NotStarted
+            | HandoverPhase::AwaitingBarrier
+            | HandoverPhase::BarrierReceived
+            | HandoverPhase::Draining(_)
                 if self.respelling.new_key(key).is_some() =>
             {
                 step.push(port, record, cx)
             }
             _ => {
-                let (held, state) = (Encoded(pack(port, key, record, cx)?), cx.state_mut());
-                state.find(&held_key(status.held.1), Encoded::decode).map(|slot| state.put(slot, held))?;
+                // The state for this record may be on its way, so the record waits.
+                let (held, state) = (StoredBytes(pack(port, key, record, cx)?), cx.state_mut());
+                state.find(&held_key(status.held.1), StoredBytes::decode).map(|slot| state.put(slot, held))?;
                 status.held.1 += 1;
                 Ok(status.save(state)?)
             }
         }
     }
 
-    /// An old key can still come: it takes back what a row once gave, or it is text that only looks like an object.
-    fn pass(
+    /// Gives a record to the step, or forwards it if the state of its key has moved. An old key can come even after the
+    /// handover: it may retract what a row once contributed, or be text that only looks like an object.
+    fn push_or_forward(
         &self,
         step: &mut dyn Operator,
         port: Port,
         record: &Record<'_>,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let (old, state) = (record.key.unwrap_or_default(), cx.state_mut());
-        let slot = state.find(&[&MOVED, old].concat(), Encoded::decode)?;
-        match state.get::<Encoded>(slot).map(|new| new.0.clone()) {
-            Some(new) => self.send_to_owner(&new, &Message::Record(pack(port, &new, record, cx)?), cx),
+        let slot = state.find(&[&MOVED, old].concat(), StoredBytes::decode)?;
+        match state.get::<StoredBytes>(slot).map(|new| new.0.clone()) {
+            Some(new) => self.send_to_owner(&new, &HandoverMessage::Record(pack(port, &new, record, cx)?), cx),
             None => step.push(port, record, cx),
         }
     }
@@ -256,112 +269,135 @@ impl Handover {
         step: &mut dyn Operator,
         key: &[u8],
         message: &[u8],
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
-        let mut status = Status::load(cx.state_mut())?;
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        let mut status = HandoverStatus::load(cx.state_mut())?;
         match postcard::from_bytes(message).map_err(|_| damaged(cx))? {
-            Message::Mark if status.phase == Phase::AwaitingMark => status.phase = Phase::Marked,
-            Message::Mark => return Ok(()),
-            Message::Part(part) => {
-                return match movable(step, cx)?.take_in(key, &part, cx) {
-                    Err(Fault::Record(error)) => cx.reject(&Record { key: Some(key), ..Record::default() }, &error),
+            HandoverMessage::Barrier if status.phase == HandoverPhase::AwaitingBarrier => {
+                status.phase = HandoverPhase::BarrierReceived
+            }
+            HandoverMessage::Barrier => return Ok(()),
+            HandoverMessage::Part(part) => {
+                return match movable(step, cx)?.merge_part(key, &part, cx) {
+                    Err(OperatorError::Record(error)) => {
+                        cx.reject(&Record { key: Some(key), ..Record::default() }, &error)
+                    }
                     outcome => outcome,
                 };
             }
-            Message::Record(record) => {
+            HandoverMessage::Record(record) => {
                 return unpack(&record, cx, |port, record, cx| self.push(step, port, record, cx));
             }
-            Message::Finished { task, wants_answer } if status.phase == Phase::Done => {
-                let answer = Message::Finished { task: cx.work.task.partition, wants_answer: false };
+            HandoverMessage::Finished { task, wants_answer } if status.phase == HandoverPhase::Done => {
+                let answer = HandoverMessage::Finished { task: cx.shared.task.partition, wants_answer: false };
                 return if wants_answer { self.send(task, None, &answer, cx) } else { Ok(()) };
             }
-            Message::Finished { task, .. } => drop(status.finished.insert(task)),
+            HandoverMessage::Finished { task, .. } => drop(status.finished.insert(task)),
         }
         Ok(status.save(cx.state_mut())?)
     }
 
-    /// Does what it can of a handover that is under way. Gives the gate from now on, and false if the turns ran out.
+    /// Takes the handover as far as it can go now. Returns the new gate, and false if the slice's quota ran out.
     #[cold]
-    pub fn advance(&self, step: &mut dyn Operator, cx: &mut Context<'_>) -> Result<(Gate, bool), Fault> {
-        let (own, tasks) = (cx.work.task.partition, cx.work.outbox.partitions(self.output));
+    pub fn advance(
+        &self,
+        step: &mut dyn Operator,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(HandoverGate, bool), OperatorError> {
+        let (own, tasks) = (cx.shared.task.partition, cx.shared.outbox.partitions(self.output));
         loop {
-            let mut status = Status::load(cx.state_mut())?;
+            let mut status = HandoverStatus::load(cx.state_mut())?;
             let is_complete = (0..tasks).all(|task| status.finished.contains(&task));
             match &status.phase {
-                Phase::Done | Phase::AwaitingMark => return Ok((status.gate(), true)),
-                Phase::Receiving if !is_complete => return Ok((Gate::Holding, true)),
-                Phase::Draining(last) if cx.held_before() <= *last => return Ok((Gate::Holding, true)),
-                _ if cx.turns_left() == 0 => return Ok((Gate::Holding, false)),
-                Phase::Unmarked => {
-                    self.send(own, None, &Message::Mark, cx)?;
-                    status.phase = Phase::AwaitingMark;
+                HandoverPhase::Done | HandoverPhase::AwaitingBarrier => return Ok((status.gate(), true)),
+                HandoverPhase::Receiving if !is_complete => return Ok((HandoverGate::Holding, true)),
+                HandoverPhase::Draining(last) if cx.held_before() <= *last => return Ok((HandoverGate::Holding, true)),
+                _ if cx.quota_left() == 0 => return Ok((HandoverGate::Holding, false)),
+                HandoverPhase::NotStarted => {
+                    self.send(own, None, &HandoverMessage::Barrier, cx)?;
+                    status.phase = HandoverPhase::AwaitingBarrier;
                 }
-                Phase::Marked => {
-                    let waiting = cx.work.reorders.iter().filter_map(|queue| Some(queue.range?.1)).max();
-                    status.phase = waiting.map_or(Phase::Sending(Vec::new()), Phase::Draining);
+                HandoverPhase::BarrierReceived => {
+                    let waiting = cx.shared.reorders.iter().filter_map(|queue| Some(queue.range?.1)).max();
+                    status.phase = waiting.map_or(HandoverPhase::Sending(Vec::new()), HandoverPhase::Draining);
                 }
-                Phase::Draining(_) => status.phase = Phase::Sending(Vec::new()),
-                Phase::Sending(from) => {
+                HandoverPhase::Draining(_) => status.phase = HandoverPhase::Sending(Vec::new()),
+                HandoverPhase::Sending(from) => {
                     let rest = self.send_some(movable(step, cx)?, from, &mut status.has_moved, cx)?;
                     if rest.is_none() {
-                        let finished = Message::Finished { task: own, wants_answer: true };
+                        let finished = HandoverMessage::Finished { task: own, wants_answer: true };
                         (0..tasks).try_for_each(|task| self.send(task, None, &finished, cx))?;
                     }
-                    status.phase = rest.map_or(Phase::Receiving, Phase::Sending);
+                    status.phase = rest.map_or(HandoverPhase::Receiving, HandoverPhase::Sending);
                 }
-                Phase::Receiving if status.held.0 < status.held.1 => {
-                    cx.take_turn();
-                    let slot = cx.state_mut().find(&held_key(status.held.0), Encoded::decode)?;
-                    let record = cx.state_mut().take::<Encoded>(slot).ok_or_else(|| damaged(cx))?;
-                    unpack(&record.0, cx, |port, record, cx| self.pass(step, port, record, cx))?;
+                HandoverPhase::Receiving if status.held.0 < status.held.1 => {
+                    cx.spend_quota();
+                    let slot = cx.state_mut().find(&held_key(status.held.0), StoredBytes::decode)?;
+                    let record = cx.state_mut().take::<StoredBytes>(slot).ok_or_else(|| damaged(cx))?;
+                    unpack(&record.0, cx, |port, record, cx| self.push_or_forward(step, port, record, cx))?;
                     status.held.0 += 1;
                 }
-                Phase::Receiving => {
-                    status = Status { phase: Phase::Done, has_moved: status.has_moved, ..Status::default() };
+                HandoverPhase::Receiving => {
+                    status = HandoverStatus {
+                        phase: HandoverPhase::Done,
+                        has_moved: status.has_moved,
+                        ..HandoverStatus::default()
+                    };
                 }
             }
             status.save(cx.state_mut())?;
         }
     }
 
-    /// Sends what must move of some stored keys, and gives the key to go on from.
+    /// Scans some stored keys, and sends the state of those that must move. Returns the key to go on from, if any.
     fn send_some(
         &self,
-        step: &mut dyn Movable,
+        step: &mut dyn MovableState,
         from: &[u8],
         has_moved: &mut bool,
-        cx: &mut Context<'_>,
-    ) -> Result<Option<Vec<u8>>, Fault> {
-        let ([first, last], limit) = (step.tags(), cx.turns_left().min(SCAN_KEYS));
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<Option<Vec<u8>>, OperatorError> {
+        let ([first, last], limit) = (step.tags(), cx.quota_left().min(SCAN_KEYS));
         let keys = cx.state_mut().keys(from.max(&[first]), &[last + 1], limit)?;
         for stored in &keys {
-            cx.take_turn();
+            cx.spend_quota();
             let old = step.key_of(stored, cx.state_mut())?;
             let Some(new) = self.respelling.new_key(&old) else { continue };
-            cx.work.is_moving_out = true;
-            let parts = step.take_out(stored, cx);
-            cx.work.is_moving_out = false;
+            cx.shared.is_moving_out = true;
+            let parts = step.extract(stored, cx);
+            cx.shared.is_moving_out = false;
             for part in parts? {
                 self.send_part(&new, part, cx)?;
             }
-            let slot = cx.state_mut().find(&[&MOVED, &old[..]].concat(), Encoded::decode)?;
-            cx.state_mut().put(slot, Encoded(new));
+            let slot = cx.state_mut().find(&[&MOVED, &old[..]].concat(), StoredBytes::decode)?;
+            cx.state_mut().put(slot, StoredBytes(new));
             *has_moved = true;
         }
         Ok(rest_from(&keys, limit))
     }
 
-    /// Has the task that owns `key` [take in](Movable::take_in) `part`.
-    pub fn send_part(&self, key: &[u8], part: Vec<u8>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        self.send_to_owner(key, &Message::Part(part), cx)
+    /// Sends `part` to the task that owns `key`, which [merges](MovableState::merge_part) it.
+    pub fn send_part(&self, key: &[u8], part: Vec<u8>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        self.send_to_owner(key, &HandoverMessage::Part(part), cx)
     }
 
-    fn send_to_owner(&self, key: &[u8], message: &Message, cx: &mut Context<'_>) -> Result<(), Fault> {
-        self.send(cx.work.outbox.place(self.output, Some(key), 0), Some(key), message, cx)
+    fn send_to_owner(
+        &self,
+        key: &[u8],
+        message: &HandoverMessage,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        self.send(cx.shared.outbox.choose_partition(self.output, Some(key), 0), Some(key), message, cx)
     }
 
-    fn send(&self, task: u32, key: Option<&[u8]>, message: &Message, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let sent = repartition::hand_over((self.output, task), &self.step, key, &encode(message), cx.work);
+    fn send(
+        &self,
+        task: u32,
+        key: Option<&[u8]>,
+        message: &HandoverMessage,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        let sent = repartition::hand_over((self.output, task), &self.step, key, &encode(message), cx.shared);
         sent.map_err(|error| cx.stop(format_args!("cannot move the state of a key to its new task: {error}")))
     }
 }
@@ -372,27 +408,30 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-pub fn damaged(cx: &Context<'_>) -> Fault {
+pub fn damaged(cx: &OperatorContext<'_>) -> OperatorError {
     cx.stop("the state that another task has sent is damaged")
 }
 
-/// Says that two states met under one key, and that the one that holds `dropped` was given up.
-pub fn report_dropped(key: &[u8], dropped: &Value, cx: &mut Context<'_>) -> Result<(), Fault> {
+/// Reports that two states now have the same key and cannot be merged, so that the value `dropped` was given up.
+pub fn report_dropped(key: &[u8], dropped: &Value, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
     let shown = excerpt(&dropped.to_string());
     let cause = format!(
         "two states now have the key {}, since the order of an object's fields no longer counts; one was kept, and \
          this one dropped: {shown}",
         String::from_utf8_lossy(key),
     );
-    tracing::warn!(target: "anabranch::operator::handover", "{}: step {}: {}", cx.work.task, cx.place.wiring.step, cx.work.secrets.hide(cause.clone()));
-    if matches!(cx.work.policy, Policy::DeadLetter { .. }) {
-        let record = Record { key: Some(key), value: Body::Owned(dropped), time: cx.work.now, ..Record::default() };
+    tracing::warn!(target: "anabranch::operator::handover", "{}: step {}: {}", cx.shared.task, cx.info.wiring.step, cx.shared.secrets.hide(cause.clone()));
+    if matches!(cx.shared.policy, Policy::DeadLetter { .. }) {
+        let record = Record { key: Some(key), value: Body::Owned(dropped), time: cx.shared.now, ..Record::default() };
         cx.reject(&record, &ValueError::new(cause))?;
     }
     Ok(())
 }
 
-fn movable<'a>(step: &'a mut dyn Operator, cx: &Context<'_>) -> Result<&'a mut dyn Movable, Fault> {
+fn movable<'a>(
+    step: &'a mut dyn Operator,
+    cx: &OperatorContext<'_>,
+) -> Result<&'a mut dyn MovableState, OperatorError> {
     step.movable().ok_or_else(|| damaged(cx))
 }
 

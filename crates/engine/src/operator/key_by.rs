@@ -1,6 +1,6 @@
-//! `key_by`: replaces the key. The record moves only when a later step needs it to.
+//! `key_by`: replaces the key. The record is only repartitioned if a later step needs that.
 
-use super::{Context, Fault, KeyExpr, Needs, Operator, Port, Record};
+use super::{KeyExpr, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::Expr;
 
 #[derive(Clone)]
@@ -24,7 +24,7 @@ impl Operator for KeyBy {
         self.expr = KeyExpr::new(self.expr.expr.clone());
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let has_key = self.expr.write(&cx.env(record), &mut self.key)?;
         let wire_key = record.wire_key.filter(|_| self.expr.expr.is_key());
         cx.emit(&Record { key: has_key.then_some(&self.key), wire_key, ..*record })

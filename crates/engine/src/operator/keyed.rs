@@ -1,8 +1,11 @@
-//! What the steps that keep whole events by key share: finding that key, and carrying the event's own beside it.
+//! Groups whole events by a step's key, for `fold`, `dedupe`, `call` and `join`.
+//!
+//! A repartition goes by the record's key, but the step must emit the event under its original key. So [`Rekey`] moves
+//! the original key into the record's attachment, and [`with_original_key`] puts it back.
 
 use std::sync::Arc;
 
-use super::{Context, Fault, FieldOrder, Needs, Operator, Port, Record};
+use super::{FieldOrder, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::Shape;
 use crate::record::ValueError;
 use crate::state::MAX_KEY_BYTES;
@@ -17,7 +20,7 @@ pub struct Rekey {
     /// With none, the event's own key.
     by: Option<Arc<Shape>>,
     order: FieldOrder,
-    /// An event with no key goes on, for a join to emit as unmatched.
+    /// Whether an event with no key goes on, so that a join can emit it as unmatched.
     allows_null: bool,
     key: Vec<u8>,
     attachment: Vec<u8>,
@@ -34,7 +37,7 @@ impl Operator for Rekey {
         after.reading(&self.by.as_ref().map(|by| by.reads()).unwrap_or_default())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.key.clear();
         let key = match &self.by {
             Some(by) => {
@@ -57,13 +60,14 @@ impl Operator for Rekey {
     }
 }
 
-/// Calls `take` with the step's key and the event as it was before any [`Rekey`], which is also what a fault blames.
+/// Calls `take` with the step's key, and with the event as it was before any [`Rekey`]. If `take` fails, the error
+/// policy gets that original event.
 #[inline]
-pub fn receive<'a>(
+pub fn with_original_key<'a>(
     record: &Record<'a>,
-    cx: &mut Context<'_>,
-    take: impl FnOnce(Option<&'a [u8]>, &Record<'a>, &mut Context<'_>) -> Result<(), Fault>,
-) -> Result<(), Fault> {
+    cx: &mut OperatorContext<'_>,
+    take: impl FnOnce(Option<&'a [u8]>, &Record<'a>, &mut OperatorContext<'_>) -> Result<(), OperatorError>,
+) -> Result<(), OperatorError> {
     let key = match record.attachment {
         [] => record.key,
         [NO_OWN_KEY] => None,
@@ -72,7 +76,7 @@ pub fn receive<'a>(
     };
     let event = Record { key, attachment: &[], ..*record };
     match take(record.key, &event, cx) {
-        Err(Fault::Record(error)) => cx.reject(&event, &error),
+        Err(OperatorError::Record(error)) => cx.reject(&event, &error),
         outcome => outcome,
     }
 }
@@ -89,7 +93,7 @@ pub fn no_key() -> ValueError {
     ValueError::new(format!("the group is null: the record has no key, and the step no `by`; in `by`, {WAYS_OUT}"))
 }
 
-/// Names the ways out, if a group's `error` is that a field is absent.
+/// Adds advice to an `error` from `by`, if the error is that a field is absent.
 #[cold]
 pub fn absent_group(error: ValueError) -> ValueError {
     if error.is_missing() { ValueError::new(format!("{error}; {WAYS_OUT}")) } else { error }

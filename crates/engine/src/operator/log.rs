@@ -1,8 +1,9 @@
-//! `log`: prints a shape. Printing is no part of the transaction, so a record may be printed again after a crash.
+//! `log`: prints a value for each record. Printing is not part of the transaction, so a record may be printed again
+//! after a crash.
 
 use std::sync::Arc;
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::Shape;
 use crate::record::Value;
 use anabranch_types::Name;
@@ -18,11 +19,11 @@ impl Operator for Log {
         after.reading(&self.shape.reads())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (topology, flow) = (&cx.work.task.topology, &self.flow);
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let (topology, flow) = (&cx.shared.task.topology, &self.flow);
         let shown = (!record.is_delete()).then(|| self.shape.eval(&cx.env(record))).transpose()?;
         match shown {
-            _ if cx.work.replaying => {}
+            _ if cx.shared.replaying => {}
             None => {
                 let key = String::from_utf8_lossy(record.key.unwrap_or_default());
                 tracing::info!(target: "anabranch::operator::log", "{topology}/{flow}: deleted {key:?}");

@@ -1,23 +1,31 @@
-//! The steps, one to a file, and the graph that runs them.
+//! The operators that a topology's steps compile to, and the graph that runs them within one task.
 //!
-//! A record is pushed through the graph depth first, borrowed all the way. An operator holds only scratch space and
-//! what it can work out again from its state, so an edit or a discarded epoch just replaces it. Three duties:
+//! A task pushes each record through the [`Graph`] depth first, and the record is borrowed all the way. Between runs of
+//! records, the task carries watermarks through the graph, which closes windows and fires timers. Operators do no I/O:
+//! they change their state and append to the task's [`Outbox`], and the task commits both together.
 //!
-//! - It finds every fault of a record before it changes state for that record.
-//! - It passes on no watermark later than a result that it may still emit.
-//! - Its output depends on no hash order and no wall clock.
+//! An operator holds only scratch space and what it can rebuild from its state, so after an edit or a discarded epoch
+//! the task simply replaces the operator. Every operator has three duties:
 //!
-//! The first byte of a key in a step's state fixes the type of its value. Each step numbers its own from 0, and these
-//! are taken in every state: 250 by `handover`, 251 by `reorder`, 252 by `floor`, 253 by `refill` and 254 by
-//! [`Timers`](crate::state::Timers).
+//! - Find every error in a record before changing state for that record, so that a skipped record leaves no trace.
+//! - Never pass on a watermark that is later than a result still to come, or that result would be late downstream.
+//! - Make the output depend on no hash order and no wall clock, so that a replay gives the same output.
+//!
+//! A *stream* carries events, which never change. A *table* carries changes to rows: a record with a key replaces that
+//! key's row, and a null value deletes the row.
+//!
+//! The first byte of a key in a step's state is a **tag**, which fixes the type of the value. Each step numbers its own
+//! tags from 0. These are reserved in every state: 250 for `handover`, 251 for `reorder`, 252 for `floor`, 253 for
+//! `backfill` and 254 for [`Timers`](crate::state::Timers).
 
 pub mod aggregate;
-mod browse;
+mod backfill;
 mod by_topic;
 pub mod call;
 mod changes;
 mod context;
 mod dedupe;
+mod expiry_scan;
 mod failure;
 mod field_order;
 mod filter;
@@ -36,8 +44,8 @@ mod map;
 mod outbox;
 mod pass;
 mod policy;
+mod queryable;
 mod record;
-mod refill;
 mod reorder;
 pub mod repartition;
 mod route;
@@ -49,14 +57,13 @@ mod sink;
 mod source;
 mod source_watermark;
 mod stored;
-mod sweep;
 pub mod table;
 mod tap;
 
 pub use changes::Changes;
-pub use context::{Context, Counters, Reading, Workspace};
+pub use context::{Counters, InputPosition, OperatorContext, TaskContext};
 pub use dedupe::Dedupe;
-pub use failure::{Failure, Fault};
+pub use failure::{Failure, OperatorError};
 pub use field_order::{FieldOrder, KeyExpr};
 pub use filter::Filter;
 pub use flat_map::FlatMap;
@@ -70,7 +77,7 @@ pub use map::Map;
 pub use outbox::Outbox;
 pub use pass::Pass;
 pub use policy::Policy;
-pub use record::{Record, Row, RowMemo};
+pub use record::{FilterMemo, Record, RowChange};
 pub use reorder::{Reorder, ReorderControl};
 pub use route::{Route, RouteSpec};
 pub use set_fields::SetFields;
@@ -81,98 +88,107 @@ pub use tap::{Sample, Tap, Taps};
 
 use crate::format::Projection;
 use anabranch_types::{Millis, OrderKey};
-use browse::Browse;
+use queryable::QueryableState;
 
 /// Which of an operator's inputs a record arrives on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Port(pub u8);
 
-/// One step. A plan holds it unused, and each task runs a clone.
-pub trait Operator: Fork + Send + Sync {
-    /// Called once by the planner, from the last step to the first: learns what the steps after it need, and says
-    /// what it needs of those before.
+/// One node of a stage's graph. A plan holds an unused prototype, and each task runs a clone of that prototype.
+pub trait Operator: CloneOperator + Send + Sync {
+    /// Called once by the planner, from the last operator to the first. Takes what the downstream operators need, and
+    /// returns what this operator needs from upstream.
     fn prepare(&mut self, after: Needs) -> Needs;
 
-    /// Called by the planner if a later step groups or matches records by the key that this one computes.
+    /// Asks the operator to sort the fields of the keys that it computes. The planner calls this if a later step groups
+    /// or matches records by those keys.
     fn order_key_fields(&mut self) {}
 
-    /// Reads what it needs from its state, before anything else is called.
-    fn open(&mut self, _cx: &mut Context<'_>) -> Result<(), Fault> {
+    /// Loads what the operator needs from its state. The task calls this before the first record or watermark.
+    fn open(&mut self, _cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         Ok(())
     }
 
-    /// Takes one record.
-    fn push(&mut self, port: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault>;
+    /// Processes one record.
+    fn push(&mut self, port: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError>;
 
-    /// Does what the step's watermark has made due, taking one turn for each result while turns are left.
-    fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        Ok(Advance { passed: cx.watermark().time, done: true })
+    /// Does the work that the operator's watermark has made due, such as closing windows. Each result spends some of
+    /// the slice's quota, and the operator must return once the quota has run out.
+    fn advance(&mut self, cx: &mut OperatorContext<'_>) -> Result<Advance, OperatorError> {
+        Ok(Advance { output_watermark: cx.watermark().time, done: true })
     }
 
-    /// No result that waits for its watermark is before this time. Idleness takes the steps after it no further.
-    fn earliest_result(&mut self, _cx: &mut Context<'_>) -> Result<Option<Millis>, Fault> {
+    /// The earliest time of any result that still waits for the watermark. While the input is idle, downstream
+    /// watermarks stop at this time, so that the result is not late when it comes.
+    fn earliest_result(&mut self, _cx: &mut OperatorContext<'_>) -> Result<Option<Millis>, OperatorError> {
         Ok(None)
     }
 
-    /// Learns that a row will not change again, since its window has closed. `row` has its key and the window's last
-    /// instant. A step that keeps something for the row, or whose output is not that row, must not just pass this on.
-    fn retire(&mut self, _port: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    /// Learns that a row is **retired**: its window has closed, so the row will never change again. `row` has the row's
+    /// key and the window's last instant.
+    ///
+    /// The default passes the notice on. An operator must override it if it stores something for the row, or if its
+    /// output is not that row.
+    fn retire(&mut self, _port: Port, row: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         cx.retire(row)
     }
 
-    /// Emits all that it has held back to merge. Called at least before each seal, after the steps before it.
-    fn flush(&mut self, _cx: &mut Context<'_>) -> Result<(), Fault> {
+    /// Emits the records that the operator has buffered in order to merge them. Called at least before each seal, and
+    /// after the upstream operators have flushed.
+    fn flush(&mut self, _cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         Ok(())
     }
 
-    /// Writes to its state what it has kept only in memory. Called before each seal, after the last flush.
-    fn save(&mut self, _cx: &mut Context<'_>) -> Result<(), Fault> {
+    /// Writes to the state what the operator has kept only in memory. Called before each seal, after the last flush.
+    fn save(&mut self, _cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         Ok(())
     }
 
-    /// No record that it has taken and is yet to pass on has a lower order key, if it holds any.
+    /// A lower bound on the order keys of the records that the operator has taken and not yet passed on. None if there
+    /// are no such records.
     fn held(&self) -> Option<OrderKey> {
         None
     }
 
-    /// What it does with a record's key. Only speed depends on this.
+    /// What the operator does with a record's key. This is a hint for prefetching, and only affects speed.
     fn key_use(&self) -> KeyUse<'_> {
         KeyUse::Other
     }
 
-    /// What queries see of its state, if that holds anything of interest.
-    fn browse(&self) -> Option<&dyn Browse> {
+    /// The view of the operator's state for interactive queries, if the state has rows to show.
+    fn queryable(&self) -> Option<&dyn QueryableState> {
         None
     }
 
-    /// Its state, if that can move to other keys.
-    fn movable(&mut self) -> Option<&mut dyn handover::Movable> {
+    /// Access to the operator's state for a [`handover`], if that state can move to other keys.
+    fn movable(&mut self) -> Option<&mut dyn handover::MovableState> {
         None
     }
 
-    /// The wall-clock time at which it wants a flush even if no record comes.
+    /// The wall-clock time at which the operator wants a flush even if no record comes.
     fn flush_at(&self) -> Option<Millis> {
         None
     }
 }
 
-/// Lets a task bring the state of its next records into the processor's cache before their turn.
+/// What an operator does with a record's key. With this, a task prefetches the state of its next records into the CPU
+/// cache.
 pub enum KeyUse<'a> {
-    /// Every record goes on under its key.
+    /// Every record goes on with its key unchanged.
     Keeps,
-    /// It is likely to find these bytes and then the key in its state.
+    /// The operator is likely to look in its state for this prefix followed by the record's key.
     Finds(&'a [u8]),
     Other,
 }
 
-/// What some steps need of the records and watermarks that reach them.
+/// What downstream operators need of the records and watermarks that reach them.
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
     /// The parts of the value that should be quick to read. Others can still be read, by decoding again.
     pub fields: Projection,
-    /// Watermarks, which must then cross repartitions.
+    /// Whether they use event time. Watermarks must then be sent across repartitions.
     pub time: bool,
-    /// That each key is in its own partition, which a source must then check.
+    /// Whether they rely on each key being in the partition that its hash names. A source must then check each key.
     pub placement: bool,
 }
 
@@ -198,21 +214,21 @@ impl Needs {
     }
 }
 
-/// Clones a boxed operator.
-pub trait Fork {
+/// Clones an operator behind a trait object, which `Clone` cannot do.
+pub trait CloneOperator {
     fn fork(&self) -> Box<dyn Operator>;
 }
 
-impl<T: Operator + Clone + 'static> Fork for T {
+impl<T: Operator + Clone + 'static> CloneOperator for T {
     fn fork(&self) -> Box<dyn Operator> {
         Box::new(self.clone())
     }
 }
 
-/// How far an operator has followed its watermark.
+/// The outcome of [`Operator::advance`].
 pub struct Advance {
-    /// The time that the steps after it may rely on.
-    pub passed: Millis,
-    /// False if it ran out of turns.
+    /// The event time that downstream operators may rely on.
+    pub output_watermark: Millis,
+    /// False if the slice's quota ran out before all due work was done.
     pub done: bool,
 }

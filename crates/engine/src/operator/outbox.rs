@@ -1,4 +1,4 @@
-//! What the open epoch has written.
+//! Buffers the records that the open epoch has written, until the task seals the epoch.
 
 use super::route::Routes;
 use crate::record::ValueError;
@@ -6,16 +6,17 @@ use anabranch_types::batch::{Batch, BatchWriter, Compression, WireHeaders};
 use anabranch_types::partition_for;
 use anabranch_types::{Millis, Partition, RecordRules, Topic, TopicInfo};
 
-/// Batches by topic and partition. It holds no buffer between epochs.
+/// Record batches by topic and partition. An *output* is the index of a topic here. No buffer is kept between epochs,
+/// so an idle task holds no memory for its output.
 #[derive(Default)]
 pub struct Outbox {
     pub routes: Routes,
-    outputs: Vec<Output>,
+    outputs: Vec<OutputTopic>,
     compression: Compression,
     size_bytes: usize,
 }
 
-struct Output {
+struct OutputTopic {
     topic: Topic,
     info: TopicInfo,
     /// Empty, or one for each partition.
@@ -24,14 +25,15 @@ struct Output {
 
 impl Outbox {
     pub fn new(topics: impl IntoIterator<Item = (Topic, TopicInfo)>, compression: Compression) -> Self {
-        let outputs = topics.into_iter().map(|(topic, info)| Output { topic, info, writers: Vec::new() }).collect();
+        let outputs =
+            topics.into_iter().map(|(topic, info)| OutputTopic { topic, info, writers: Vec::new() }).collect();
         Self { routes: Routes::default(), outputs, compression, size_bytes: 0 }
     }
 
-    /// The index of `topic`. One that is here already keeps its own, so that its records stay in order.
+    /// Adds `topic` if it is new, and returns its index. A topic has only one index, so that its records stay in order.
     pub fn add(&mut self, topic: &Topic, info: TopicInfo) -> usize {
         self.outputs.iter().position(|output| output.topic == *topic).unwrap_or_else(|| {
-            self.outputs.push(Output { topic: topic.clone(), info, writers: Vec::new() });
+            self.outputs.push(OutputTopic { topic: topic.clone(), info, writers: Vec::new() });
             self.outputs.len() - 1
         })
     }
@@ -52,18 +54,19 @@ impl Outbox {
         self.outputs[output].info.rules
     }
 
-    /// Refuses a record that its topic would, while that can still be blamed on the record.
+    /// Fails if the topic would refuse the record. Checking now lets the error policy deal with the record, whereas at
+    /// the commit the whole epoch would be refused.
     #[inline]
     pub fn check(&self, output: usize, time: Millis, has_key: bool, now: Millis) -> Result<(), ValueError> {
-        let Output { topic, info, .. } = &self.outputs[output];
+        let OutputTopic { topic, info, .. } = &self.outputs[output];
         info.rules
             .check(time, has_key, now)
             .map_err(|rule| ValueError::new(format!("topic `{topic}` refuses the record: {rule}")))
     }
 
-    /// The partition for `key` or, with none, for the input partition `own`.
+    /// The partition for `key`. A record with no key goes by `own`, the number of its input partition.
     #[inline]
-    pub fn place(&self, output: usize, key: Option<&[u8]>, own: u32) -> u32 {
+    pub fn choose_partition(&self, output: usize, key: Option<&[u8]>, own: u32) -> u32 {
         match (self.partitions(output), key) {
             (..=1, _) => 0,
             (partitions, Some(key)) => partition_for(key, partitions),
@@ -81,7 +84,7 @@ impl Outbox {
         value: Option<&[u8]>,
         headers: WireHeaders<'_>,
     ) -> Result<(), ValueError> {
-        let Output { topic, info, writers } = &mut self.outputs[output];
+        let OutputTopic { topic, info, writers } = &mut self.outputs[output];
         if writers.is_empty() {
             let count = info.partitions.max(partition + 1) as usize;
             writers.resize_with(count, || BatchWriter::new(self.compression, info.max_batch_bytes));
@@ -93,7 +96,7 @@ impl Outbox {
         pushed.map_err(|error| ValueError::new(format!("too large for topic `{topic}`: {error}")))
     }
 
-    /// Empties it.
+    /// Removes and returns all batches, for a seal.
     pub fn take(&mut self) -> Vec<(Partition, Batch)> {
         self.size_bytes = 0;
         let mut writes = Vec::new();

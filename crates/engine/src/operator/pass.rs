@@ -1,6 +1,6 @@
-//! Hands records on unchanged: where flows merge, and where a repartition is read.
+//! Passes records on unchanged. It is the node where flows merge, and the entry for a repartition topic.
 
-use super::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
+use super::{KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 
 #[derive(Clone)]
 pub struct Pass;
@@ -14,7 +14,7 @@ impl Operator for Pass {
         KeyUse::Keeps
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         // Branches that merge again and again multiply a record without evaluating anything.
         cx.spend(1)?;
         cx.emit(record)

@@ -1,7 +1,10 @@
-//! What becomes of a record that fails, or comes late.
+//! The error policy: what becomes of a record that fails or comes late.
+//!
+//! Under `fail` the task stops before a failing record, under `skip` the record is dropped, and under `dead_letter` it
+//! is written to a topic in the same transaction as the output. A late record never stops the task by itself.
 
-use super::context::Reading;
-use super::{Context, Failure, Fault, Record};
+use super::context::InputPosition;
+use super::{Failure, OperatorContext, OperatorError, Record};
 use crate::format::{self, Json};
 use crate::record::{Body, ValueError};
 use anabranch_types::batch::{HeadersBuf, WireHeaders};
@@ -22,24 +25,27 @@ pub enum Policy {
     },
 }
 
-impl Context<'_> {
+impl OperatorContext<'_> {
     /// Applies the error policy to `record`, which failed at this step.
     #[cold]
-    pub fn reject(&mut self, record: &Record<'_>, error: &ValueError) -> Result<(), Fault> {
+    pub fn reject(&mut self, record: &Record<'_>, error: &ValueError) -> Result<(), OperatorError> {
         let failure = Failure { awaited: error.awaited().cloned(), ..self.failure(error) };
-        if self.work.can_take_back && self.work.policy != Policy::Fail && self.spend(0).is_err() {
-            return Err(Fault::Stop(Box::new(Failure { is_over_budget: true, ..failure })));
+        // A record that has used up its budget may have emitted some of its results. Stop, so that the task undoes them
+        // and then applies the policy to the whole record.
+        if self.shared.can_replay_record && self.shared.policy != Policy::Fail && self.spend(0).is_err() {
+            return Err(OperatorError::Stop(Box::new(Failure { is_over_budget: true, ..failure })));
         }
         self.apply_policy(record, failure)
     }
 
     #[cold]
-    pub(super) fn apply_policy(&mut self, record: &Record<'_>, failure: Failure) -> Result<(), Fault> {
-        match self.work.policy {
-            _ if failure.awaited.is_some() => return Err(Fault::Stop(Box::new(failure))),
-            Policy::Fail => return Err(Fault::Stop(Box::new(Failure { is_by_policy: true, ..failure }))),
+    pub(super) fn apply_policy(&mut self, record: &Record<'_>, failure: Failure) -> Result<(), OperatorError> {
+        match self.shared.policy {
+            // A record that only waits for a schema is not bad, and must not be skipped.
+            _ if failure.awaited.is_some() => return Err(OperatorError::Stop(Box::new(failure))),
+            Policy::Fail => return Err(OperatorError::Stop(Box::new(Failure { is_by_policy: true, ..failure }))),
             Policy::Skip => {
-                self.work.counters.skipped += 1;
+                self.shared.counters.skipped += 1;
                 self.warn("skipped a record", &failure);
             }
             Policy::DeadLetter { .. } => {
@@ -52,13 +58,15 @@ impl Context<'_> {
 
     /// Counts `record`, which stands for `count` events, as late at this step.
     #[cold]
-    pub fn late(&mut self, record: &Record<'_>, count: u64) -> Result<(), Fault> {
-        let (late, step) = (&mut self.work.counters.late, &self.place.wiring.step);
+    pub fn late(&mut self, record: &Record<'_>, count: u64) -> Result<(), OperatorError> {
+        let (late, step) = (&mut self.shared.counters.late, &self.info.wiring.step);
         match late.get_mut(step) {
             Some(total) => *total += count,
             None => drop(late.insert(step.clone(), count)),
         }
-        if self.work.now < self.work.quiet_until && !matches!(self.work.policy, Policy::DeadLetter { .. }) {
+        if self.shared.now < self.shared.warnings_muted_until
+            && !matches!(self.shared.policy, Policy::DeadLetter { .. })
+        {
             return Ok(());
         }
         let time = jiff::Timestamp::from_millisecond(record.time).map_or(record.time.to_string(), |at| at.to_string());
@@ -69,38 +77,39 @@ impl Context<'_> {
 
     /// Stops the task at this step, whatever the policy.
     #[cold]
-    pub fn stop(&self, cause: impl ToString) -> Fault {
-        Fault::Stop(Box::new(self.failure(cause)))
+    pub fn stop(&self, cause: impl ToString) -> OperatorError {
+        OperatorError::Stop(Box::new(self.failure(cause)))
     }
 
     fn failure(&self, cause: impl ToString) -> Failure {
-        let reading = &self.work.reading;
+        let position = &self.shared.position;
         Failure {
-            record: (reading.offset >= Offset(0)).then(|| (reading.partition.clone(), reading.offset)),
-            flow: self.place.wiring.flow.clone(),
-            step: Some(self.place.wiring.step.clone()),
-            ..Failure::new(self.work.secrets.hide(cause.to_string()))
+            record: (position.offset >= Offset(0)).then(|| (position.partition.clone(), position.offset)),
+            flow: self.info.wiring.flow.clone(),
+            step: Some(self.info.wiring.step.clone()),
+            ..Failure::new(self.shared.secrets.hide(cause.to_string()))
         }
     }
 
     fn warn(&mut self, outcome: &str, failure: &Failure) {
-        if self.work.now >= self.work.quiet_until {
-            self.work.quiet_until = self.work.now + WARNING_INTERVAL_MS;
-            tracing::warn!(target: "anabranch::operator::policy", "{} {outcome}: {failure}", self.work.task);
+        if self.shared.now >= self.shared.warnings_muted_until {
+            self.shared.warnings_muted_until = self.shared.now + WARNING_INTERVAL_MS;
+            tracing::warn!(target: "anabranch::operator::policy", "{} {outcome}: {failure}", self.shared.task);
         }
     }
 
-    fn dead_letter(&mut self, record: &Record<'_>, failure: &Failure) -> Result<(), Fault> {
-        let Policy::DeadLetter { output, payload } = self.work.policy else { return Ok(()) };
+    fn dead_letter(&mut self, record: &Record<'_>, failure: &Failure) -> Result<(), OperatorError> {
+        let Policy::DeadLetter { output, payload } = self.shared.policy else { return Ok(()) };
+        // Prefer the record as it was read, so that it can be produced again once the cause is fixed.
         let (mut buffer, mut omission) = (Vec::new(), None);
         let own_key = record.wire_key.map(|key| &key.bytes[..]).or(record.key);
         let (own_time, key, value, headers) = match (record.original, record.value) {
             (Some(read), _) => (read.timestamp, read.key, read.value, read.headers),
             (None, Body::Raw(raw)) => (record.time, own_key, Some(raw.bytes), record.headers),
             (None, _) => {
-                // The letter matters more than a value that JSON cannot hold, such as NaN.
+                // Writing the dead letter matters more than a value that JSON cannot hold, such as NaN.
                 let value = format::encode(&Json, &record.value, &mut buffer).unwrap_or_else(|error| {
-                    omission = payload.then(|| self.work.secrets.hide(format!("the value is left out: {error}")));
+                    omission = payload.then(|| self.shared.secrets.hide(format!("the value is left out: {error}")));
                     None
                 });
                 (record.time, own_key, value, record.headers)
@@ -108,20 +117,22 @@ impl Context<'_> {
         };
         let (key, value) = if payload { (key, value) } else { (None, None) };
 
-        // The rule that an output had against the record must not keep its dead letter out too.
-        let (rules, now) = (self.work.outbox.rules(output), self.work.now);
+        // The record may have failed for its timestamp or for having no key. The dead-letter topic must not refuse it
+        // for the same reason.
+        let (rules, now) = (self.shared.outbox.rules(output), self.shared.now);
         let refused_time = rules.check_time(own_time, now).is_err().then(|| own_time.to_string());
         let time = if refused_time.is_some() { now } else { own_time };
-        let Reading { partition, offset, .. } = &self.work.reading;
-        let place = rules.needs_key.then(|| format!("{}/{}/{offset}", partition.topic, partition.index));
+        let InputPosition { partition, offset, .. } = &self.shared.position;
+        let fallback_key = rules.needs_key.then(|| format!("{}/{}/{offset}", partition.topic, partition.index));
 
         let mut write = |key: Option<&[u8]>, value: Option<&[u8]>, own: WireHeaders<'_>, omission: Option<&str>| {
             let headers = self.error_headers(own, failure, refused_time.as_deref(), omission);
-            // One record can fail once for each item of a list. The step that makes the items notices the excess.
+            // One record can fail once for each item of a list, so dead letters count towards its budget. The step that
+            // makes the items notices when the budget is exceeded.
             let bytes = key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.as_wire().len_bytes();
             let _may_exceed = self.spend_on_bytes(bytes);
-            let (key, outbox) = (key.or(place.as_ref().map(String::as_bytes)), &mut self.work.outbox);
-            let partition = outbox.place(output, key, self.work.task.partition);
+            let (key, outbox) = (key.or(fallback_key.as_ref().map(String::as_bytes)), &mut self.shared.outbox);
+            let partition = outbox.choose_partition(output, key, self.shared.task.partition);
             outbox.write(output, partition, time, key, value, headers.as_wire())
         };
         let mut written = write(key, value, headers, omission.as_deref());
@@ -130,11 +141,13 @@ impl Context<'_> {
             written = write(None, None, WireHeaders::default(), omission.as_deref());
         }
         written.map_err(|error| self.stop(format_args!("{}; and its dead letter is {error}", failure.cause)))?;
-        self.work.counters.dead_lettered += 1;
+        self.shared.counters.dead_lettered += 1;
 
-        // Each of these may be a loss of data, so none is held back as other warnings are.
-        if let Some(omission) = omission.filter(|_| !self.work.replaying && self.work.quiet_until != Millis::MAX) {
-            let (task, Reading { partition, offset, .. }) = (&self.work.task, &self.work.reading);
+        // An omission may be a loss of data, so this warning is not rate-limited as the others are.
+        if let Some(omission) =
+            omission.filter(|_| !self.shared.replaying && self.shared.warnings_muted_until != Millis::MAX)
+        {
+            let (task, InputPosition { partition, offset, .. }) = (&self.shared.task, &self.shared.position);
             tracing::warn!(target: "anabranch::operator::policy", "{task}: in the dead letter for {partition} offset {offset}, {omission}");
         }
         Ok(())
@@ -147,14 +160,14 @@ impl Context<'_> {
         refused_time: Option<&str>,
         omission: Option<&str>,
     ) -> HeadersBuf {
-        let reading = &self.work.reading;
-        let (partition, offset) = (reading.partition.index.to_string(), reading.offset.to_string());
+        let position = &self.shared.position;
+        let (partition, offset) = (position.partition.index.to_string(), position.offset.to_string());
         let added = [
-            ("error.topology", Some(self.work.task.topology.as_str())),
+            ("error.topology", Some(self.shared.task.topology.as_str())),
             ("error.flow", failure.flow.as_ref().map(Name::as_str)),
             ("error.step", failure.step.as_deref()),
             ("error.message", Some(&failure.cause[..failure.cause.floor_char_boundary(MAX_MESSAGE_BYTES)])),
-            ("error.topic", Some(reading.partition.topic.as_str())),
+            ("error.topic", Some(position.partition.topic.as_str())),
             ("error.partition", Some(&partition)),
             ("error.offset", Some(&offset)),
             ("error.timestamp", refused_time),

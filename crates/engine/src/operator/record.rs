@@ -1,8 +1,8 @@
-//! A record between two steps.
+//! A record on its way from one operator to the next. It only borrows its contents, so passing it on copies no data.
 
 use std::cell::RefCell;
 
-use super::Fault;
+use super::OperatorError;
 use crate::record::{Body, WireKey};
 use anabranch_types::batch::{WireHeaders, WireRecord};
 use anabranch_types::{Millis, Name, OrderKey};
@@ -11,23 +11,25 @@ use anabranch_types::{Millis, Name, OrderKey};
 #[derive(Clone, Copy, Default)]
 pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
-    /// The bytes of the record's own key, if they are not its text and no step has changed it. They stay while a step
-    /// sends the record under another key.
+    /// The encoded bytes of the record's original key, if they differ from the key's text and no step has changed the
+    /// key. They are kept while a step repartitions the record under another key.
     pub wire_key: Option<&'a WireKey>,
     pub value: Body<'a>,
     pub time: Millis,
     pub headers: WireHeaders<'a>,
-    /// What lateness is judged by: its own partition's watermark when it was read or, for a result, its own time.
+    /// The watermark that decides whether the record is late: that of its source partition when it was read or, for a
+    /// step's result, the record's own time.
     pub watermark: Millis,
-    /// Takes back an earlier record instead of adding one.
+    /// Whether the record takes back an earlier one instead of adding one.
     pub retraction: bool,
-    /// What the first half of a step tells its second half, across a repartition.
+    /// Data that the first half of a step sends to its second half, across a repartition.
     pub attachment: &'a [u8],
-    /// Set on the changes of a row.
-    pub row: Option<Row<'a>>,
-    /// Its place in event-time order, once it has lost its `original`. A result that a step makes has neither.
+    /// Set if the record is a change to a row, and None if it is an event.
+    pub row: Option<RowChange<'a>>,
+    /// The record's position in event-time order, once it has lost its `original`. A result that a step makes has
+    /// neither.
     pub order: Option<&'a OrderKey>,
-    /// As it was read, until the first repartition or aggregate.
+    /// The record as it was read from its topic. It is kept until the first repartition or aggregate.
     pub original: Option<&'a WireRecord<'a>>,
 }
 
@@ -36,15 +38,15 @@ impl Record<'_> {
         self.row.is_some() && self.value.is_null()
     }
 
-    /// Calls `store`, which sends or stores the record. A value and its original bytes may be too large together, so
-    /// if that is refused it is called again with the value alone.
+    /// Calls `store`, which sends or stores the record. A value and its original bytes may be too large together, so if
+    /// `store` refuses the record, it is called again with the value alone.
     #[inline]
     pub fn retrying_without_original<T>(
         &self,
-        mut store: impl FnMut(&Record<'_>) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        mut store: impl FnMut(&Record<'_>) -> Result<T, OperatorError>,
+    ) -> Result<T, OperatorError> {
         match store(self) {
-            Err(Fault::Record(_)) if self.value.provenance().is_some() => {
+            Err(OperatorError::Record(_)) if self.value.provenance().is_some() => {
                 store(&Record { value: Body::Owned(&self.value.to_value()?), ..*self })
             }
             outcome => outcome,
@@ -52,26 +54,26 @@ impl Record<'_> {
     }
 }
 
-/// What is known of a row's past. Its old value is not.
+/// What is known of a row's past when the row changes. The old value is not known.
 #[derive(Clone, Copy)]
-pub struct Row<'a> {
+pub struct RowChange<'a> {
     /// False if the steps from here on are sure to hold no row with this key.
     pub existed: bool,
-    pub memo: &'a RowMemo,
+    pub memo: &'a FilterMemo,
 }
 
-/// The flows whose filters hide a row. The step that owns the row stores this with it.
+/// The flows whose filters hide a row. The step that owns the row stores this list with the row.
 ///
-/// So a filter needs no state of its own, and adding one leaves the layout alone. The memo is written anew with each
-/// change, and a flow that it does not name is taken to hold the row: an edit can cause a needless delete, but never a
-/// missing one.
+/// A filter therefore needs no state of its own, and adding one leaves the layout alone. The memo is written anew with
+/// each change, and a flow that it does not name is assumed to have the row. So an edit can cause a needless delete,
+/// but never a missing one.
 #[derive(Default)]
-pub struct RowMemo {
+pub struct FilterMemo {
     before: Vec<Name>,
     after: RefCell<Vec<Name>>,
 }
 
-impl RowMemo {
+impl FilterMemo {
     pub fn new(hidden_in: Vec<Name>) -> Self {
         Self { before: hidden_in, after: RefCell::default() }
     }

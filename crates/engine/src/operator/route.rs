@@ -1,12 +1,12 @@
 //! `topic_from`: encodes each record into a topic that an expression picks.
 //!
-//! A task does no I/O, so at a topic that it has not met it stops before the record, and goes on once it is told
-//! whether the topic exists.
+//! A task does no I/O, so it cannot look a new topic up. It stops before the record, and goes on once its caller has
+//! told it whether the topic exists.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Context, Failure, Fault, Needs, Operator, Port, Record};
+use super::{Failure, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::{Expr, Pattern};
 use crate::format::{self, Codec, KeyFormat};
 use crate::record::{Value, ValueError, excerpt};
@@ -33,9 +33,11 @@ pub struct Routes {
     refusals: BTreeMap<Topic, Refusal>,
 }
 
+/// Why a topic cannot be written.
 struct Refusal {
     reason: &'static str,
     told_at: Millis,
+    /// Whether a record has been rejected for this reason.
     is_used: bool,
 }
 
@@ -48,8 +50,8 @@ impl Routes {
         }
     }
 
-    /// Ends an epoch. A missing topic may be made at any time, so the next epoch asks again; but the record at which
-    /// the task `is_stopped` may need several answers at once.
+    /// Ends an epoch. A missing topic may be created at any time, so used refusals are dropped and the next epoch asks
+    /// again. They are kept if the task `is_stopped`, because its next record may need several answers at once.
     pub fn seal(&mut self, is_stopped: bool, now: Millis) {
         self.refusals
             .retain(|_, refusal| (is_stopped || !refusal.is_used) && now - refusal.told_at < MAX_REFUSAL_AGE_MS);
@@ -60,14 +62,14 @@ impl Routes {
 pub struct Route {
     spec: Arc<RouteSpec>,
     /// The names that this step has checked.
-    outputs: foldhash::HashMap<smol_str::SmolStr, Output>,
+    outputs: foldhash::HashMap<smol_str::SmolStr, RouteTarget>,
     key: Vec<u8>,
     value: Vec<u8>,
 }
 
 /// A topic's index into the outbox, and the formats under its own subjects.
 #[derive(Clone)]
-struct Output {
+struct RouteTarget {
     index: usize,
     codec: Arc<dyn Codec>,
     key_format: KeyFormat,
@@ -79,7 +81,7 @@ impl Route {
     }
 
     #[cold]
-    fn resolve(&self, name: &str, cx: &mut Context<'_>) -> Result<usize, Fault> {
+    fn resolve(&self, name: &str, cx: &mut OperatorContext<'_>) -> Result<usize, OperatorError> {
         let refuse = |reason| ValueError::new(format!("`topic_from` gave {}, which {reason}", excerpt(name))).into();
         let topic = match Topic::parse(name) {
             Err(_) => return Err(refuse("is not a valid topic name")),
@@ -87,14 +89,14 @@ impl Route {
             Ok(topic) if self.spec.upstream.contains(&topic) => return Err(refuse("feeds this very flow")),
             Ok(topic) => topic,
         };
-        let routes = &mut cx.work.outbox.routes;
+        let routes = &mut cx.shared.outbox.routes;
         if let Some(refusal) = routes.refusals.get_mut(&topic) {
             refusal.is_used = true;
             return Err(refuse(refusal.reason));
         }
         routes.outputs.get(&topic).copied().ok_or_else(|| {
             let failure = Failure::new(format_args!("it is not yet known whether topic `{topic}` exists"));
-            Fault::Stop(Box::new(Failure { unknown_topic: Some(topic), ..failure }))
+            OperatorError::Stop(Box::new(Failure { unknown_topic: Some(topic), ..failure }))
         })
     }
 }
@@ -104,7 +106,7 @@ impl Operator for Route {
         after.reading(self.spec.topic.reads())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let name = match self.spec.topic.eval(&cx.env(record))? {
             Value::Text(name) => name,
             other => {
@@ -115,16 +117,16 @@ impl Operator for Route {
             Some(output) => output,
             None => {
                 let (mut codec, mut key_format) = (self.spec.codec.clone(), self.spec.key_format.clone());
-                format::bind(&mut codec, &cx.work.schemas, &name);
-                key_format.bind(&cx.work.schemas, &name);
-                let output = Output { index: self.resolve(&name, cx)?, codec, key_format };
+                format::bind(&mut codec, &cx.shared.schemas, &name);
+                key_format.bind(&cx.shared.schemas, &name);
+                let output = RouteTarget { index: self.resolve(&name, cx)?, codec, key_format };
                 &*self.outputs.entry(name).or_insert(output)
             }
         };
         let key = output.key_format.encode_read(record.key, record.wire_key, &mut self.key)?;
         let value = format::encode(&*output.codec, &record.value, &mut self.value)?;
         cx.write_to(output.index, record.time, key, value, record.headers)?;
-        cx.work.counters.records_out += 1;
+        cx.shared.counters.records_out += 1;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Answers a query with one bounded page of rows, from a step's state or from a table in memory.
+//! Answers an interactive query with one bounded page of rows, from a step's state or from a table in memory.
 
 use std::borrow::Cow;
 
@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::Fault;
-use super::browse::{Browse, StateRow};
+use super::OperatorError;
+use super::queryable::{QueryableState, StateRow};
 use super::scan::{after, beyond};
 use crate::record::{Timestamp, Value};
 use crate::state::{MAX_KEY_BYTES, State};
@@ -62,13 +62,13 @@ pub fn group_of(key: &str) -> Option<&str> {
 }
 
 /// The keys that a selection allows.
-struct Span<'a> {
+struct KeyRange<'a> {
     low: &'a [u8],
     prefix: &'a [u8],
     high: Option<&'a [u8]>,
 }
 
-impl Span<'_> {
+impl KeyRange<'_> {
     fn is_past(&self, key: &[u8]) -> bool {
         self.high.is_some_and(|high| key > high) || key > self.prefix && !key.starts_with(self.prefix)
     }
@@ -79,24 +79,24 @@ impl Span<'_> {
 }
 
 impl Selection {
-    fn span<'a>(&'a self, key: Option<&'a str>) -> Span<'a> {
+    fn key_span<'a>(&'a self, key: Option<&'a str>) -> KeyRange<'a> {
         let [prefix, from, to] = [&self.prefix, &self.from, &self.to].map(Option::as_deref);
         let (low, high) = (key.max(prefix).max(from), key.into_iter().chain(to).min());
         let [low, prefix] = [low, prefix].map(|text| text.unwrap_or_default().as_bytes());
-        Span { low, prefix, high: high.map(str::as_bytes) }
+        KeyRange { low, prefix, high: high.map(str::as_bytes) }
     }
 
     /// Reads one page of `step`, whose state is `state`.
-    pub fn read(&self, step: &dyn Browse, state: &mut State) -> Result<Page, Fault> {
+    pub fn read(&self, step: &dyn QueryableState, state: &mut State) -> Result<Page, OperatorError> {
         let (range_of, wanted) = (step.key_range(), self.key.as_deref());
         let group = wanted.and_then(group_of).filter(|_| step.has_windows());
         let wanted_start =
             wanted.and_then(|key| key.rsplit_once('@')?.1.parse().ok()).map(jiff::Timestamp::as_millisecond);
-        let (span, mut page, mut bytes) = (self.span(group.or(wanted)), Page::default(), 0);
-        if span.low.len() > MAX_KEY_BYTES || self.start.len() > MAX_KEY_BYTES + 1024 {
+        let (key_span, mut page, mut bytes) = (self.key_span(group.or(wanted)), Page::default(), 0);
+        if key_span.low.len() > MAX_KEY_BYTES || self.start.len() > MAX_KEY_BYTES + 1024 {
             return Ok(page);
         }
-        // Returns whether there is room for more.
+        // Adds a row to the page, and returns whether there is room for more.
         let mut take = |stored: &[u8], key: &[u8], state: &mut State| {
             if let Some(StateRow { value, start }) = step.row(stored, state)? {
                 let is_wanted = group.is_none() || start == wanted_start;
@@ -109,17 +109,18 @@ impl Selection {
                     page.rows.push(PageRow { place: stored.to_vec(), key, value });
                 }
             }
-            Ok::<_, Fault>(page.rows.len() < self.limit && bytes < MAX_PAGE_BYTES)
+            Ok::<_, OperatorError>(page.rows.len() < self.limit && bytes < MAX_PAGE_BYTES)
         };
         if let (Some(key), None) = (wanted.map(str::as_bytes), range_of) {
-            // A scan would have the state sort all its recent changes first.
+            // One key is read directly, because a scan would make the state sort all its recent changes first.
             let places = step.tags().iter().map(|tag| [&[*tag], key].concat());
-            for stored in places.filter(|stored| span.contains(key) && *stored >= self.start) {
+            for stored in places.filter(|stored| key_span.contains(key) && *stored >= self.start) {
                 take(&stored, key, state)?;
             }
             return Ok(page);
         }
 
+        // Scan in batches that double while keys match, and that shrink to one key after each skip.
         let (first, count) = (step.tags()[0], step.tags().len() as u8);
         let (mut from, end) = (self.start.clone().max(vec![first]), [first + count]);
         let (mut visits, mut batch) = (0, 1);
@@ -133,9 +134,9 @@ impl Selection {
                 let range = range.unwrap_or(1..stored.len());
                 let (head, key) = (&stored[..range.start], &stored[range]);
                 from = after(&stored);
-                if !span.contains(key) {
-                    // Each window has its keys in order, so what does not match is passed in one leap.
-                    from = if key < span.low { from.max([head, span.low].concat()) } else { beyond(head) };
+                if !key_span.contains(key) {
+                    // Keys are sorted within each window, so seek to the first match or past the window.
+                    from = if key < key_span.low { from.max([head, key_span.low].concat()) } else { beyond(head) };
                     (batch, is_last) = (1, false);
                     break;
                 }
@@ -168,8 +169,8 @@ impl Selection {
         rows: impl Iterator<Item = (&'a [u8], R)>,
         value_of: impl Fn(R) -> Cow<'a, Value>,
     ) -> Page {
-        let span = self.span(self.key.as_deref());
-        let matches = rows.filter(|(key, _)| span.contains(key) && **key >= *self.start);
+        let key_span = self.key_span(self.key.as_deref());
+        let matches = rows.filter(|(key, _)| key_span.contains(key) && **key >= *self.start);
         let mut rows = Vec::new();
         for row in matches {
             rows.push(row);
@@ -200,7 +201,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::operator::browse::KeyFinder;
+    use crate::operator::queryable::KeyFinder;
     use crate::state::Store;
     use anabranch_types::{Name, Offset, TopicId};
 
@@ -209,7 +210,7 @@ mod tests {
         is_windowed: bool,
     }
 
-    impl Browse for Marks {
+    impl QueryableState for Marks {
         fn tags(&self) -> &[u8] {
             &[1]
         }
@@ -218,7 +219,7 @@ mod tests {
             self.is_windowed.then_some(|stored| 2..stored.len())
         }
 
-        fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+        fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, OperatorError> {
             let slot = state.find(stored, |_| Some(()))?;
             Ok(state.get::<()>(slot).map(|()| Value::Null.into()))
         }

@@ -1,4 +1,4 @@
-//! Going through a state's keys a bounded number at a time.
+//! Helpers for scanning a state's keys a bounded number at a time.
 
 use crate::state::Blob;
 
@@ -16,7 +16,7 @@ pub fn beyond(prefix: &[u8]) -> Vec<u8> {
     [&prefix[..last], &[prefix[last] + 1]].concat()
 }
 
-/// Where to go on after a scan for `limit` keys has `found` these, unless it has reached its end.
+/// The key at which to resume a scan that asked for `limit` keys and got `found`. None if the scan has reached its end.
 pub fn rest_from(found: &[Blob], limit: usize) -> Option<Vec<u8>> {
     found.last().filter(|_| found.len() == limit).map(|last| after(last))
 }

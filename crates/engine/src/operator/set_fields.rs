@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
+use super::{KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::Shape;
 use crate::record::{Patch, Path};
 
@@ -33,7 +33,7 @@ impl Operator for SetFields {
         KeyUse::Keeps
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         if record.is_delete() {
             return cx.emit(record);
         }

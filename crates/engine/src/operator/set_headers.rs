@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::Expr;
 use crate::record::Value;
 use anabranch_types::batch::HeadersBuf;
@@ -25,7 +25,7 @@ impl Operator for SetHeaders {
         self.changes.iter().fold(after, |needs, (_, expr)| needs.reading(expr.reads()))
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.headers.clear();
         for (name, value) in record.headers.iter() {
             if self.changes.iter().all(|(changed, _)| changed.as_bytes() != name) {

@@ -1,8 +1,8 @@
-//! `to`: encodes records into a topic.
+//! `to`: encodes records and appends them to the outbox, for one topic.
 
 use std::sync::Arc;
 
-use super::{Context, Fault, Needs, Operator, Port, Record};
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::format::{self, Codec, KeyFormat};
 
 #[derive(Clone)]
@@ -24,18 +24,18 @@ impl Operator for Sink {
         after
     }
 
-    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let topic = cx.work.outbox.topic(cx.output()).as_str();
-        self.key_format.bind(&cx.work.schemas, topic);
-        format::bind(&mut self.codec, &cx.work.schemas, topic);
+    fn open(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let topic = cx.shared.outbox.topic(cx.output()).as_str();
+        self.key_format.bind(&cx.shared.schemas, topic);
+        format::bind(&mut self.codec, &cx.shared.schemas, topic);
         Ok(())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let key = self.key_format.encode_read(record.key, record.wire_key, &mut self.key)?;
         let value = format::encode(&*self.codec, &record.value, &mut self.value)?;
         cx.write(record.time, key, value, record.headers)?;
-        cx.work.counters.records_out += 1;
+        cx.shared.counters.records_out += 1;
         Ok(())
     }
 }

@@ -1,10 +1,10 @@
-//! Where records enter: decodes them, finds their key and time, and moves their partition's watermark.
+//! The entry for a source's records: decodes each, finds its key and event time, and moves its partition's watermark.
 
 use std::sync::Arc;
 
 use super::by_topic::ByTopic;
 use super::source_watermark::time_of_timestamp;
-use super::{Context, Fault, KeyExpr, KeyUse, Needs, Operator, Port, Record};
+use super::{KeyExpr, KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::Expr;
 use crate::format::{Codec, Decoder, KeyFormat, Projection};
 use crate::record::{TimeUnit, ValueError, WireKey, excerpt};
@@ -30,14 +30,15 @@ impl SourceSpec {
     }
 }
 
-/// Takes records that have only their `original`.
+/// The operator of a source. The records pushed into it have only their `original` set.
 #[derive(Clone)]
 pub struct Source {
     spec: Arc<SourceSpec>,
-    /// The spec's, but in the order of its fields only if a step needs that.
+    /// The spec's `key`, whose fields are only sorted if a later step needs that.
     key: Option<KeyExpr>,
     formats: ByTopic<(Decoder, KeyFormat)>,
-    /// A step keeps state by this source's keys, with no repartition between.
+    /// Whether a step keeps state by this source's keys with no repartition between, so that each key's partition must
+    /// be checked.
     must_be_placed: bool,
     uses_time: bool,
     wire_key: WireKey,
@@ -77,7 +78,7 @@ impl Operator for Source {
         self.key.clone_from(&self.spec.key);
     }
 
-    fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
+    fn open(&mut self, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.formats.clear();
         Ok(())
     }
@@ -90,16 +91,16 @@ impl Operator for Source {
         }
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let Some(read) = record.original else { return Ok(()) };
         let spec = &*self.spec;
         if self.must_be_placed {
             check_placement(read.key, spec, cx)?;
         }
-        let topic = &cx.work.reading.partition.topic;
+        let topic = &cx.shared.position.partition.topic;
         let (decoder, key_format) = self.formats.of(topic, |(decoder, key_format)| {
-            decoder.bind(&cx.work.schemas, topic.as_str());
-            key_format.bind(&cx.work.schemas, topic.as_str());
+            decoder.bind(&cx.shared.schemas, topic.as_str());
+            key_format.bind(&cx.shared.schemas, topic.as_str());
         });
         let value = decoder.decode(read.value)?;
         let key = key_format.decode(read.key, &mut self.decoded_key)?;
@@ -113,15 +114,17 @@ impl Operator for Source {
             }
             None => time_of_timestamp(read.timestamp, self.uses_time),
         };
+        // A tombstone that is dropped still moves the watermark. An error in `time` is raised only after that, because
+        // a tombstone has no value to read a time from.
         if let Ok(time) = time {
             cx.move_watermark(time, read.timestamp, spec.max_ahead);
         }
         if value.is_null() && !spec.keeps_tombstones {
-            cx.work.counters.tombstones += 1;
+            cx.shared.counters.tombstones += 1;
             return Ok(());
         }
         record.time = time?;
-        record.watermark = cx.work.reading.watermark;
+        record.watermark = cx.shared.position.watermark;
 
         if let Some(expr) = &self.key {
             let has_key = expr.write(&cx.env(&record), &mut self.computed_key);
@@ -132,19 +135,24 @@ impl Operator for Source {
     }
 }
 
-/// A key in two partitions would have two states, each of them wrong.
+/// Stops the task if `key` is not in the partition that its hash names. A key in two partitions would have two states,
+/// both of them wrong.
 #[inline]
-pub(super) fn check_placement(key: Option<&[u8]>, spec: &SourceSpec, cx: &Context<'_>) -> Result<(), Fault> {
-    let reading = &cx.work.reading;
-    let Some(key) = key.filter(|_| reading.partitions > 1) else { return Ok(()) };
-    match partition_for(key, reading.partitions) {
-        home if home == reading.partition.index => Ok(()),
+pub(super) fn check_placement(
+    key: Option<&[u8]>,
+    spec: &SourceSpec,
+    cx: &OperatorContext<'_>,
+) -> Result<(), OperatorError> {
+    let position = &cx.shared.position;
+    let Some(key) = key.filter(|_| position.partitions > 1) else { return Ok(()) };
+    match partition_for(key, position.partitions) {
+        home if home == position.partition.index => Ok(()),
         home => Err(misplaced(key, home, &spec.key_format, cx)),
     }
 }
 
 #[cold]
-fn misplaced(key: &[u8], home: u32, format: &KeyFormat, cx: &Context<'_>) -> Fault {
+fn misplaced(key: &[u8], home: u32, format: &KeyFormat, cx: &OperatorContext<'_>) -> OperatorError {
     let number = match format {
         KeyFormat::Long => key.try_into().ok().map(i64::from_be_bytes),
         KeyFormat::Int => key.try_into().ok().map(i32::from_be_bytes).map(i64::from),
@@ -163,7 +171,7 @@ fn misplaced(key: &[u8], home: u32, format: &KeyFormat, cx: &Context<'_>) -> Fau
         "the key {} belongs in partition {home} of {}, so topic `{}` is not placed by murmur2 of its keys; \
          set `repartition: true` on this source{then}",
         number.map_or_else(|| excerpt(&String::from_utf8_lossy(key)), |number| number.to_string()),
-        cx.work.reading.partitions,
-        cx.work.reading.partition.topic,
+        cx.shared.position.partitions,
+        cx.shared.position.partition.topic,
     ))
 }

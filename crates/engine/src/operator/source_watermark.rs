@@ -1,23 +1,25 @@
-//! The event time and the watermark, as sources and tables both keep them.
+//! How sources and tables find a record's event time, and move their partition's watermark with it.
 
-use super::Context;
+use super::OperatorContext;
 use crate::record::ValueError;
 use anabranch_types::{Millis, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, WatermarkMove};
 
-/// The event time of a record whose source has no `time`. Only a topology that `uses_time` needs it to have one.
+/// The event time of a record whose source has no `time`. A missing timestamp is an error only if the topology
+/// `uses_time`.
 #[inline]
 pub(super) fn time_of_timestamp(timestamp: Millis, uses_time: bool) -> Result<Millis, ValueError> {
     if timestamp == NO_TIMESTAMP && uses_time { Err(ValueError::new(NO_TIMESTAMP_MESSAGE)) } else { Ok(timestamp) }
 }
 
-impl Context<'_> {
-    /// Takes the event `time` of the record at hand, and its `timestamp`.
+impl OperatorContext<'_> {
+    /// Raises the partition's watermark to the current record's event `time`, unless that time is implausibly far ahead
+    /// of the wall clock or of the record's `timestamp`.
     #[inline]
     pub(super) fn move_watermark(&mut self, time: Millis, timestamp: Millis, max_ahead: Millis) {
-        let work = &mut *self.work;
-        match work.reading.timestamps.judge(time, timestamp, work.now, max_ahead) {
-            WatermarkMove::To(time) => work.reading.watermark = work.reading.watermark.max(time),
-            WatermarkMove::Ahead => work.counters.ahead += 1,
+        let shared = &mut *self.shared;
+        match shared.position.timestamps.judge(time, timestamp, shared.now, max_ahead) {
+            WatermarkMove::To(time) => shared.position.watermark = shared.position.watermark.max(time),
+            WatermarkMove::Ahead => shared.counters.ahead += 1,
             WatermarkMove::Undecided => {}
         }
     }

@@ -1,9 +1,10 @@
-//! The forms of stored values that several steps share. A change to any of them is a change of the changelog's format.
+//! The types of stored values that several steps share. Changing the encoding of any of them changes the changelog's
+//! format.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Context;
+use super::OperatorContext;
 use crate::format::Kept;
 use crate::record::{Value, ValueError, binary};
 use crate::state::Stored;
@@ -12,9 +13,9 @@ use anabranch_types::Millis;
 /// The most bytes that a value's stored form takes for each unit of its weight.
 const MAX_BYTES_PER_WEIGHT: usize = 32;
 
-/// A value whose stored form is postcard's.
-pub trait Plain: Serialize + DeserializeOwned + Send + 'static {
-    /// Roughly the memory that it holds beside itself.
+/// A value that is stored in postcard's encoding.
+pub trait PostcardValue: Serialize + DeserializeOwned + Send + 'static {
+    /// Roughly the heap memory that the value owns.
     fn heap_bytes(&self) -> usize {
         0
     }
@@ -24,7 +25,7 @@ pub trait Plain: Serialize + DeserializeOwned + Send + 'static {
     }
 }
 
-impl<T: Plain> Stored for T {
+impl<T: PostcardValue> Stored for T {
     fn encode(&self, out: &mut Vec<u8>) {
         binary::put(self, out);
     }
@@ -34,24 +35,24 @@ impl<T: Plain> Stored for T {
     }
 }
 
-impl Plain for u64 {}
+impl PostcardValue for u64 {}
 
-impl Plain for Value {
+impl PostcardValue for Value {
     fn heap_bytes(&self) -> usize {
         self.memory_bytes()
     }
 }
 
 /// A time, in eight bytes.
-pub struct Time(pub Millis);
+pub struct StoredTime(pub Millis);
 
-impl Time {
+impl StoredTime {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         Some(Self(Millis::from_be_bytes(bytes.try_into().ok()?)))
     }
 }
 
-impl Stored for Time {
+impl Stored for StoredTime {
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.0.to_be_bytes());
     }
@@ -61,16 +62,16 @@ impl Stored for Time {
     }
 }
 
-/// A value that is kept as it is written.
-pub struct Encoded(pub Vec<u8>);
+/// A value that stays encoded in the cache too.
+pub struct StoredBytes(pub Vec<u8>);
 
-impl Encoded {
+impl StoredBytes {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         Some(Self(bytes.into()))
     }
 }
 
-impl Stored for Encoded {
+impl Stored for StoredBytes {
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.0);
     }
@@ -81,7 +82,7 @@ impl Stored for Encoded {
 }
 
 /// Refuses a value that the changelog could not take. Only one that may be too large is encoded to find out.
-pub fn check_size(key_bytes: usize, value: &Value, cx: &Context<'_>) -> Result<(), ValueError> {
+pub fn check_size(key_bytes: usize, value: &Value, cx: &OperatorContext<'_>) -> Result<(), ValueError> {
     if cx.has_room_for(key_bytes + value.weight() * MAX_BYTES_PER_WEIGHT) {
         return Ok(());
     }
@@ -90,9 +91,9 @@ pub fn check_size(key_bytes: usize, value: &Value, cx: &Context<'_>) -> Result<(
     cx.check_room_for(key_bytes + encoded.len())
 }
 
-/// The same for `kept`. It gives up its original bytes if only they are too much.
+/// Like [`check_size`], for a record's value. If the value only fits without its original bytes, those are dropped.
 #[inline]
-pub fn fit(key: &[u8], kept: Kept, cx: &Context<'_>) -> Result<Kept, ValueError> {
+pub fn fit_to_changelog(key: &[u8], kept: Kept, cx: &OperatorContext<'_>) -> Result<Kept, ValueError> {
     if cx.has_room_for(key.len() + kept.value().weight() * MAX_BYTES_PER_WEIGHT + kept.wire_bytes()) {
         return Ok(kept);
     }

@@ -1,4 +1,7 @@
-//! Samples of the records that go by. A task never waits for a listener, and copies only as many as it has credit for.
+//! Taps: live samples of the records that pass a point of a topology.
+//!
+//! A task never waits for a listener, and copies only as many records as the listener has given credit for. So a tap
+//! cannot slow a topology much, and it may miss records.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,6 +41,7 @@ pub struct Sample {
 #[derive(Clone, Default)]
 pub struct Taps(Arc<RwLock<Vec<Arc<Tap>>>>);
 
+/// The sending end of a tap, which tasks offer records to.
 pub struct Tap {
     topology: Name,
     /// A source, a flow, or `FLOW/STEP`.
@@ -46,8 +50,8 @@ pub struct Tap {
     samples: mpsc::Sender<Sample>,
 }
 
-/// The receiving end of a tap, which closes with it.
-pub struct Listener {
+/// The receiving end of a tap. Dropping it closes the tap.
+pub struct TapListener {
     taps: Taps,
     tap: Arc<Tap>,
     allowance: u32,
@@ -55,12 +59,12 @@ pub struct Listener {
 }
 
 impl Taps {
-    /// Opens a tap that takes `allowance` samples, and as many again after each [`Listener::renew`].
-    pub fn listen(&self, topology: Name, point: String, allowance: u32) -> Listener {
+    /// Opens a tap that takes `allowance` samples, and as many again after each [`TapListener::renew`].
+    pub fn listen(&self, topology: Name, point: String, allowance: u32) -> TapListener {
         let (sender, samples) = mpsc::channel(allowance.max(1) as usize);
         let tap = Arc::new(Tap { topology, point, credit: allowance.into(), samples: sender });
         self.0.write().push(tap.clone());
-        Listener { taps: self.clone(), tap, allowance, samples }
+        TapListener { taps: self.clone(), tap, allowance, samples }
     }
 
     pub fn of(&self, topology: &Name) -> Vec<Arc<Tap>> {
@@ -69,20 +73,20 @@ impl Taps {
 }
 
 impl Tap {
-    /// Shows it a record that leaves the `points`.
+    /// Samples `record` if the tap has credit and watches one of the `points` that the record is leaving.
     pub fn offer(&self, points: &[String], task: &TaskId, record: &Record<'_>) {
         let spend = || self.credit.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok();
         if self.credit.load(Ordering::Relaxed) > 0
             && points.contains(&self.point)
             && spend()
-            && let Ok(place) = self.samples.try_reserve()
+            && let Ok(permit) = self.samples.try_reserve()
         {
-            place.send(Sample::of(task, record));
+            permit.send(Sample::of(task, record));
         }
     }
 }
 
-impl Listener {
+impl TapListener {
     /// Cancel-safe.
     pub async fn next(&mut self) -> Sample {
         self.samples.recv().await.expect("the listener holds its own tap")
@@ -93,7 +97,7 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
+impl Drop for TapListener {
     fn drop(&mut self) {
         self.tap.credit.store(0, Ordering::Relaxed);
         self.taps.0.write().retain(|tap| !Arc::ptr_eq(tap, &self.tap));

@@ -1,9 +1,11 @@
-//! The fetched records of one input. They are kept until their epoch is sealed, so that it can be done again,
-//! unless they are forgotten: the epoch can then only be fetched again.
+//! The fetched records of one input.
+//!
+//! Records that have been read are kept until their epoch is sealed, so that the epoch can be replayed after a failure.
+//! A long epoch **forgets** them to save memory, and must then fetch them again for a replay.
 
 use std::collections::VecDeque;
 
-use crate::operator::{Failure, Fault};
+use crate::operator::{Failure, OperatorError};
 use anabranch_types::batch::{Chunk, ChunkCursor, WireRecord};
 use anabranch_types::{Offset, Partition};
 
@@ -11,32 +13,35 @@ use anabranch_types::{Offset, Partition};
 const MAX_UNREAD_CHUNKS: usize = 2;
 
 #[derive(Default)]
-pub struct Buffer {
+pub struct InputBuffer {
     chunks: VecDeque<Chunk>,
-    /// The chunk being read, and the place in it.
+    /// The chunk being read, and the position in it.
     current: usize,
     cursor: ChunkCursor,
-    /// The place in the first chunk at the last seal.
+    /// The position in the first chunk at the last seal.
     sealed: ChunkCursor,
     /// Chunks of the open epoch have been dropped.
     has_forgotten: bool,
     /// The offset after the last chunk.
     fetched: Offset,
-    /// The high watermark that the last chunk told.
+    /// The end offset of the partition, according to the last chunk.
     end: Option<Offset>,
-    /// The one that the first chunk told, or how far it had got before it was fetched again.
+    /// The end offset according to the first chunk. After a rewind that must fetch again, it is at least the offset
+    /// that had been fetched.
     first_end: Option<Offset>,
 }
 
-impl Buffer {
+impl InputBuffer {
     pub fn starting_at(offset: Offset) -> Self {
         Self { fetched: offset, ..Self::default() }
     }
 
+    /// The offset to fetch from, if there is room for another chunk.
     pub fn wanted(&self) -> Option<Offset> {
         (self.chunks.len() - self.current < MAX_UNREAD_CHUNKS).then_some(self.fetched)
     }
 
+    /// Appends a chunk. One that does not follow the last is ignored: it may have been requested before a rewind.
     pub fn push(&mut self, chunk: Chunk) {
         if chunk.from == self.fetched {
             self.end = Some(chunk.end);
@@ -60,7 +65,7 @@ impl Buffer {
         self.current < self.chunks.len()
     }
 
-    /// Whether it has been read to the high watermark.
+    /// Whether the partition has been read to its last known end.
     pub fn is_at_end(&self) -> bool {
         !self.has_unread() && self.end.is_some_and(|end| self.fetched >= end)
     }
@@ -85,17 +90,18 @@ impl Buffer {
         partition: &Partition,
         next: &mut Offset,
         limit: Offset,
-        mut take: impl FnMut(&WireRecord<'_>) -> Result<bool, Fault>,
-    ) -> Result<(), Fault> {
+        mut take: impl FnMut(&WireRecord<'_>) -> Result<bool, OperatorError>,
+    ) -> Result<(), OperatorError> {
         let mut wants_more = true;
         while let Some(chunk) = self.chunks.get(self.current) {
+            // The cursor only moves once a record has been taken, so after an error it still points at that record.
             let mut ahead = self.cursor;
             match ahead.next(chunk) {
                 None => (*next, self.current, self.cursor) = (chunk.next, self.current + 1, ChunkCursor::default()),
                 Some(_) if !wants_more || *next >= limit => break,
                 Some(Err(error)) => {
                     let record = Some((partition.clone(), *next));
-                    return Err(Fault::Stop(Box::new(Failure { record, ..Failure::new(error) })));
+                    return Err(OperatorError::Stop(Box::new(Failure { record, ..Failure::new(error) })));
                 }
                 Some(Ok(record)) => {
                     *next = record.offset;

@@ -1,4 +1,7 @@
-//! A state's changes as records: the key is the state's own, and the value is a version byte and the stored value.
+//! Writes a state's changes to its changelog topic, and restores the state from that topic.
+//!
+//! A record's key is the key in the state. Its value is a version byte and the stored value, or a tombstone for a
+//! delete.
 
 use crate::operator::Failure;
 use crate::state::{Blob, MAX_KEY_BYTES, State};
@@ -10,6 +13,7 @@ const FORMAT_VERSION: u8 = 2;
 /// A step adds a few bytes to the key that it derives from a record.
 const MAX_STORED_KEY_BYTES: usize = MAX_KEY_BYTES + (16 << 10);
 
+/// The changelog partition of one state.
 pub struct Changelog {
     pub partition: Partition,
     pub info: TopicInfo,

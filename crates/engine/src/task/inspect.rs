@@ -1,4 +1,4 @@
-//! Looking into a task from outside, which changes nothing about its work.
+//! Queries and taps: ways to look into a task that change nothing about its work.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -10,12 +10,12 @@ use crate::state::StateError;
 use anabranch_types::Name;
 
 impl Task {
-    /// Reads committed rows of `step`. With none, it has no rows to show.
+    /// Reads one page of the committed rows of `step`. Returns None if the step has no rows to show.
     pub fn query(&mut self, step: &Name, selection: &Selection) -> Result<Option<Page>, Failure> {
         let Ok(at) = self.stage.states.binary_search(step) else { return Ok(None) };
         let mut keepers = self.stage.nodes.iter().filter(|node| node.wiring.state == Some(at));
-        let Some(rows) = keepers.find_map(|node| node.operator.browse()) else { return Ok(None) };
-        let committed = self.work.states[at].committed();
+        let Some(rows) = keepers.find_map(|node| node.operator.queryable()) else { return Ok(None) };
+        let committed = self.shared.states[at].committed();
         let read = catch_unwind(AssertUnwindSafe(|| selection.read(rows, committed.state)));
         Ok(Some(read.map_err(|_| Failure::new("a step panicked while it showed its state"))??))
     }
@@ -24,7 +24,7 @@ impl Task {
     pub fn count_stored_keys(&mut self) -> Result<usize, StateError> {
         const SCAN_KEYS: usize = 4096;
         let mut count = 0;
-        for state in &mut self.work.states {
+        for state in &mut self.shared.states {
             let mut from = Vec::new();
             loop {
                 let keys = state.keys(&from, &[u8::MAX], SCAN_KEYS)?;
@@ -36,6 +36,6 @@ impl Task {
     }
 
     pub fn set_taps(&mut self, taps: Vec<Arc<Tap>>) {
-        self.work.taps = taps;
+        self.shared.taps = taps;
     }
 }

@@ -1,36 +1,39 @@
-//! Tables first: an input waits until the tables that it looks up are loaded, and gives way to their changes.
+//! Loads tables first: an input waits until the tables that it looks up are loaded, and later gives way to their
+//! changes. Otherwise a lookup could miss a row only because the table had not been read that far.
 //!
-//! A source is loaded once it has been read to where it ended when the task started. A repartition topic is loaded
-//! once, beside that, each of its senders has said that all its own inputs were. A table that is looked up
-//! in its topic's own partitions must also pass its [`PlacementCheck`].
+//! A source is **loaded** once it has been read to where it ended when the task started. A repartition topic must also
+//! have had an **announcement** from each sender that the sender's own inputs are loaded. A table that is looked up
+//! without a repartition must also pass its [`PlacementCheck`].
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::input::Input;
+use super::input::InputPartition;
 use super::{Task, TaskInput};
 use crate::format::KeyFormat;
 use crate::operator::table::{Globals, PlacedTopic, PlacementCheck};
-use crate::operator::{Failure, Fault, Port, repartition};
+use crate::operator::{Failure, OperatorError, Port, repartition};
 use crate::plan::{Inlet, Plan, Stage, Target};
 use anabranch_types::Millis;
 
-/// How often a task looks whether its global tables are loaded, and its checks have passed.
+/// How often a task checks whether its global tables are loaded, and its placement checks have passed.
 const GLOBAL_POLL_MS: Millis = 20;
 
-/// Inputs are known by their position in the task.
+/// Which of a task's inputs wait for which. Inputs are identified by their position in the task.
 #[derive(Default)]
-pub struct Loading {
-    /// By input: those that go first.
+pub struct TableLoading {
+    /// For each input: the inputs that go first.
     waits: Vec<Vec<usize>>,
     /// By input: the check of its topic, if that is a table's and others wait for it.
     checks: Vec<Option<Arc<PlacementCheck>>>,
     announcements: Vec<Announcement>,
-    /// An input that others wait for has run dry, so what its steps hold back must reach the tables.
+    /// Set when an input that others wait for has no more records. The records that operators have buffered from it
+    /// must then be flushed into the tables.
     pub needs_flush: bool,
     has_checked_stored_keys: bool,
 }
 
+/// A message for the readers of a repartition topic, to be written once `inputs` are loaded.
 struct Announcement {
     /// An index into the outbox.
     output: usize,
@@ -39,8 +42,8 @@ struct Announcement {
     is_written: bool,
 }
 
-impl Loading {
-    pub fn new(plan: &Plan, stage: &Stage, inputs: &[Input], globals: &Globals) -> Self {
+impl TableLoading {
+    pub fn new(plan: &Plan, stage: &Stage, inputs: &[InputPartition], globals: &Globals) -> Self {
         let positions = |wanted: &BTreeSet<anabranch_types::Input>| {
             (0..inputs.len()).filter(|at| wanted.contains(&inputs[*at].key)).collect::<Vec<_>>()
         };
@@ -55,7 +58,7 @@ impl Loading {
             let output = stage.targets.iter().position(is_its)?;
             Some(Announcement { output, port: sender.port, inputs: positions(&sender.inputs), is_written: false })
         });
-        let check = |input: &Input| {
+        let check = |input: &InputPartition| {
             let topic = input.key.topic().filter(|topic| plan.loading().in_place.contains(*topic))?.clone();
             let (TaskInput { start, table, .. }, (topic_id, partitions)) = (input.describe(), input.topic_shape());
             let of = PlacedTopic { topology: plan.name().clone(), topic, topic_id, partitions, start, table };
@@ -71,13 +74,14 @@ impl Loading {
         }
     }
 
-    /// The open epoch is lost, and may have held announcements. To repeat one does no harm.
+    /// Forgets which announcements were written, because they may have been in the discarded epoch. Repeating one does
+    /// no harm.
     pub fn rewind(&mut self) {
         self.announcements.iter_mut().for_each(|announcement| announcement.is_written = false);
     }
 
     /// Notes that `input` has nothing more to read for now.
-    pub fn ran_dry(&mut self, input: usize) {
+    pub fn note_drained(&mut self, input: usize) {
         self.needs_flush |= self.waits.iter().any(|first| first.contains(&input));
     }
 }
@@ -93,14 +97,16 @@ impl Task {
         })
     }
 
-    /// A replay must get as far as the epoch that it repeats.
+    /// Whether `table` has yet to pass its placement check. A replay does not wait, because it must get as far as the
+    /// epoch that it repeats.
     fn awaits_check(&self, table: usize) -> bool {
-        self.loading.checks[table].as_ref().is_some_and(|check| !check.has_passed()) && !self.work.replaying
+        self.loading.checks[table].as_ref().is_some_and(|check| !check.has_passed()) && !self.shared.replaying
     }
 
-    /// A table that nothing looked up has stored its rows unchecked, and an edit can add a lookup to it. A producer that
-    /// places keys in another way misplaces most of them, so the first few tell.
-    fn check_stored_keys(&mut self, input: usize) -> Result<(), Fault> {
+    /// Checks the placement of the first rows in a table's state. A table that nothing looked up has stored its rows
+    /// unchecked, and an edit can add a lookup to it. A producer with another partitioner misplaces most keys, so a few
+    /// are enough to tell.
+    fn check_stored_keys(&mut self, input: usize) -> Result<(), OperatorError> {
         let (Some(check), Some(Inlet::Source { source, .. })) =
             (&self.loading.checks[input], self.stage.inlets.get(&self.inputs[input].key))
         else {
@@ -110,10 +116,10 @@ impl Task {
         let Some(state) = table.and_then(|table| self.stage.states.binary_search(&table.id).ok()) else {
             return Ok(());
         };
-        let Some(key) = check.misplaced_row(self.work.task.partition, &mut self.work.states[state])? else {
+        let Some(key) = check.misplaced_row(self.shared.task.partition, &mut self.shared.states[state])? else {
             return Ok(());
         };
-        Err(Fault::Stop(Box::new(Failure::new(format!(
+        Err(OperatorError::Stop(Box::new(Failure::new(format!(
             "table {}: the stored key {key} belongs in another partition, so topic `{}` is not placed by murmur2 of its \
              keys; set `repartition: true` on this table, and then reset the topology",
             source.name, check.of.topic,
@@ -124,7 +130,7 @@ impl Task {
     pub(super) fn placement_due_at(&self) -> Option<Millis> {
         let waits =
             |at: usize| self.before(at).any(|table| self.awaits_check(table)) && !self.inputs[at].is_exhausted();
-        (0..self.inputs.len()).any(waits).then_some(self.work.now + GLOBAL_POLL_MS)
+        (0..self.inputs.len()).any(waits).then_some(self.shared.now + GLOBAL_POLL_MS)
     }
 
     /// Whether an input of this task or another waits for more of `input`.
@@ -141,11 +147,11 @@ impl Task {
 
     /// When to look again, if a global table is still being loaded. Until then the task does nothing.
     pub(super) fn globals_due_at(&self) -> Option<Millis> {
-        self.awaits_globals().then_some(self.work.now + GLOBAL_POLL_MS)
+        self.awaits_globals().then_some(self.shared.now + GLOBAL_POLL_MS)
     }
 
     pub fn awaits_globals(&self) -> bool {
-        self.work.globals.iter().flatten().any(|table| !table.is_loaded())
+        self.shared.globals.iter().flatten().any(|table| !table.is_loaded())
     }
 
     pub(super) fn due_announcement(&self) -> Option<usize> {
@@ -154,14 +160,14 @@ impl Task {
     }
 
     /// Tells the readers of repartition topics what has been loaded. Every step must have flushed.
-    pub(super) fn announce(&mut self) -> Result<(), Fault> {
+    pub(super) fn announce(&mut self) -> Result<(), OperatorError> {
         if !self.loading.has_checked_stored_keys {
             (0..self.inputs.len()).try_for_each(|input| self.check_stored_keys(input))?;
             self.loading.has_checked_stored_keys = true;
         }
-        while let Some(due) = self.due_announcement().filter(|_| !self.behind) {
+        while let Some(due) = self.due_announcement().filter(|_| !self.has_due_work) {
             let announcement = &mut self.loading.announcements[due];
-            repartition::announce_loaded(announcement.output, announcement.port, &mut self.work)?;
+            repartition::announce_loaded(announcement.output, announcement.port, &mut self.shared)?;
             announcement.is_written = true;
         }
         Ok(())

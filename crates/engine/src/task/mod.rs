@@ -1,11 +1,20 @@
-//! One partition of a stage. It does no I/O but its store: the caller fetches, commits and tells it the time.
+//! A task runs one partition of one stage. It does no I/O except on its local store: the caller fetches, commits, and
+//! tells it the time.
 //!
-//! A task is created, restored from its changelogs, and started. From then on the caller feeds it, lets it work, and
-//! seals its epochs, one in flight at a time. Output, state and progress leave it together, in a [`Sealed`], and only
-//! what is reported committed reaches the disk. If a sealed epoch is not committed, the task must be closed.
+//! The caller drives a task like this:
 //!
-//! A task that fails holds exactly the work before the record at fault. It can still be sealed, and does nothing else
-//! until [`Task::swap`] gives it another plan.
+//! 1. [`Task::create`] opens the local state, and [`Task::restore`] brings that up to date from the changelogs.
+//! 2. [`Task::start`] takes the committed progress of each input.
+//! 3. [`Task::feed`] hands over fetched records, and [`Task::work`] processes one bounded **slice** of them.
+//! 4. [`Task::seal`] ends the open **epoch**, and returns its output, state changes and progress as one
+//!    [`SealedEpoch`].
+//! 5. [`Task::committed`] reports that the epoch is in the log. Only then may its state changes reach the disk.
+//!
+//! Steps 3 to 5 repeat, with at most one sealed epoch in flight. If a sealed epoch is not committed, the caller must
+//! close the task.
+//!
+//! A task that fails holds exactly the work from before the record that failed. That work can still be sealed. The task
+//! does nothing more until [`Task::swap`] gives it another plan, or [`Task::skip`] passes over the record.
 
 mod buffer;
 mod changelog;
@@ -32,19 +41,19 @@ pub use crate::operator::{Counters, Failure};
 
 use crate::definition::Start;
 use crate::operator::table::{GlobalTable, Globals};
-use crate::operator::{Graph, Outbox, Workspace};
+use crate::operator::{Graph, Outbox, TaskContext};
 use crate::plan::{Plan, Stage};
 use crate::state::{State, Store};
 use anabranch_types::batch::{Batch, Chunk};
 use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId, Topic, TopicInfo};
 use changelog::Changelog;
-use input::Input;
-use loading::Loading;
-use ordering::Ordering;
-use pace::{Throttle, Waking};
+use input::InputPartition;
+use loading::TableLoading;
+use ordering::EventTimeOrdering;
+use pace::{Throttle, WakeUpGrace};
 
-/// Watermarks cross a repartition without data at most this often.
-const LONE_WATERMARK_INTERVAL_MS: Millis = 1000;
+/// A watermark is sent across a repartition without any records at most this often.
+const STANDALONE_WATERMARK_INTERVAL_MS: Millis = 1000;
 
 /// What a task is made from.
 pub struct TaskSetup {
@@ -61,7 +70,8 @@ pub struct TaskSetup {
 /// A partition that a task reads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TaskInput {
-    /// Its progress is kept under this. A generator's topic is a name that no real topic can have.
+    /// The partition, which also names the input's progress. A generator's topic has a name that no real topic can
+    /// have.
     pub partition: Partition,
     /// Where to begin if there is no progress.
     pub start: Start,
@@ -71,7 +81,8 @@ pub struct TaskInput {
 }
 
 impl TaskInput {
-    /// Whether `progress` says where to go on. Not so if it was made while filling another table's state, or none.
+    /// Whether the input can resume from `progress`. For a table it cannot if the progress was made while filling a
+    /// different state, because this state lacks the rows read then.
     pub fn goes_on_from(&self, progress: &Progress) -> bool {
         self.table.is_none() || self.table == progress.table
     }
@@ -85,7 +96,7 @@ pub enum InputKind {
     Repartition,
 }
 
-/// Where an input goes on.
+/// Where an input starts reading.
 #[derive(Clone, Debug)]
 pub enum Resume {
     Committed(Progress),
@@ -98,37 +109,40 @@ pub enum Resume {
 pub struct Sealed {
     /// Output, repartition and changelog batches. Those of one partition are in order.
     pub writes: Vec<(Partition, Batch)>,
-    /// Of each input whose progress has changed.
+    /// The new progress of each input that has moved.
     pub progress: Vec<(Partition, Progress)>,
 }
 
-/// Inputs and changelogs are known by their position in [`Task::inputs`] and [`Task::changelogs`].
+/// One partition of a stage, with its operators and state. Inputs and changelogs are identified by their position in
+/// [`Task::inputs`] and [`Task::changelogs`].
 pub struct Task {
     internal: InternalTopics,
     plan: Arc<Plan>,
     stage: Arc<Stage>,
     sizing: Arc<Sizing>,
-    inputs: Vec<Input>,
-    loading: Loading,
-    ordering: Ordering,
+    inputs: Vec<InputPartition>,
+    loading: TableLoading,
+    ordering: EventTimeOrdering,
     globals: Globals,
-    /// One for each of the workspace's states.
+    /// One for each of the task's states.
     changelogs: Vec<Changelog>,
     graph: Graph,
-    work: Workspace,
+    shared: TaskContext,
     throttle: Option<Throttle>,
-    waking: Waking,
+    waking: WakeUpGrace,
     /// The counters as of the last seal.
     sealed_counters: Counters,
-    /// The input whose turn is next.
-    turn: usize,
+    /// The input to try first in the next slice. Inputs are read round-robin.
+    next_input: usize,
     started: bool,
-    /// Steps have results due, or watermarks that they have not been told.
-    behind: bool,
+    /// Whether operators have results due, or watermarks that they have not been given. No input is read meanwhile.
+    has_due_work: bool,
+    /// Whether a sealed epoch waits for its commit.
     in_flight: bool,
     /// The bytes that sealing a large epoch last wrote, for each byte of state that it had changed.
-    seal_yield: f64,
-    /// No more work is done before a seal: something was skipped that a replay would meet again, or one was cut short.
+    write_amplification: f64,
+    /// Whether work must pause until the next seal: a record was skipped that a replay would meet again, a replay was
+    /// cut short, or a source is too far ahead of the others.
     awaits_seal: bool,
     failure: Option<Failure>,
 }
@@ -139,24 +153,24 @@ impl Task {
         let TaskSetup { app, id, plan, sizing, store, globals, topics } = setup;
         plan.check_alignment(&sizing).map_err(Failure::new)?;
         let (internal, stage) = (InternalTopics::of(&app), stage_of(&plan, &id)?);
-        let mut work = Workspace::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
-        work.lone_watermark_interval = LONE_WATERMARK_INTERVAL_MS;
+        let mut shared = TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
+        shared.standalone_watermark_interval = STANDALONE_WATERMARK_INTERVAL_MS;
         let mut changelogs = Vec::new();
         for step in &stage.states {
             let topic = internal.changelog(&id.topology, step);
             let info = info_of(&topics, &topic)?;
-            work.states.push(State::open(&store, (id.topology.clone(), step.clone(), id.partition), info.id)?);
-            work.max_changelog_bytes = work.max_changelog_bytes.min(info.max_batch_bytes);
+            shared.states.push(State::open(&store, (id.topology.clone(), step.clone(), id.partition), info.id)?);
+            shared.max_changelog_bytes = shared.max_changelog_bytes.min(info.max_batch_bytes);
             changelogs.push(Changelog { partition: Partition::new(&topic, id.partition), info });
         }
-        let inputs = Input::all_of(&plan, &stage, &id, &sizing, &internal, &topics)?;
-        work.globals = globals_of(&plan, &stage, &globals);
+        let inputs = InputPartition::all_of(&plan, &stage, &id, &sizing, &internal, &topics)?;
+        shared.globals = globals_of(&plan, &stage, &globals);
         Ok(Self {
-            loading: Loading::new(&plan, &stage, &inputs, &globals),
-            ordering: Ordering::default(),
+            loading: TableLoading::new(&plan, &stage, &inputs, &globals),
+            ordering: EventTimeOrdering::default(),
             globals,
             throttle: Throttle::of(&plan, &sizing),
-            waking: Waking::default(),
+            waking: WakeUpGrace::default(),
             internal,
             plan,
             stage,
@@ -164,33 +178,33 @@ impl Task {
             inputs,
             changelogs,
             graph: Graph::default(),
-            work,
+            shared,
             sealed_counters: Counters::default(),
-            turn: 0,
+            next_input: 0,
             started: false,
-            behind: false,
+            has_due_work: false,
             in_flight: false,
-            seal_yield: 0.0,
+            write_amplification: 0.0,
             awaits_seal: false,
             failure: None,
         })
     }
 
     pub fn id(&self) -> &TaskId {
-        &self.work.task
+        &self.shared.task
     }
 
     pub fn inputs(&self) -> Vec<TaskInput> {
-        self.inputs.iter().map(Input::describe).collect()
+        self.inputs.iter().map(InputPartition::describe).collect()
     }
 
-    /// Begins to run, with one `Resume` for each input. What goes wrong from here on shows in [`Task::failure`].
+    /// Begins to run, with one `StartPosition` for each input. Errors from here on show in [`Task::failure`].
     pub fn start(&mut self, resumes: Vec<Resume>, now: Millis) {
-        (self.started, self.work.now) = (true, now);
+        (self.started, self.shared.now) = (true, now);
         self.plan_ordering();
-        self.work.is_new = resumes.iter().all(|resume| matches!(resume, Resume::Fresh(_)));
+        self.shared.is_new = resumes.iter().all(|resume| matches!(resume, Resume::Fresh(_)));
         match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
-            Ok(()) => self.guard(Self::rewind),
+            Ok(()) => self.run_guarded(Self::rewind),
             Err(failure) => self.failure = Some(failure),
         }
     }
@@ -208,10 +222,10 @@ impl Task {
 
     /// Hands over a fetched chunk. One that does not start at the offset last wanted is ignored.
     pub fn feed(&mut self, input: usize, chunk: Chunk, now: Millis) {
-        self.work.now = now;
+        self.shared.now = now;
         self.expire_schemas(now);
         if let Err(failure) = self.inputs[input].feed(chunk) {
-            self.abandon(failure);
+            self.discard_and_fail(failure);
         }
     }
 
@@ -227,87 +241,88 @@ impl Task {
         }
         plan.check_alignment(&self.sizing).map_err(Failure::new)?;
         let stage = stage_of(&plan, self.id())?;
-        self.work.outbox = outbox(&plan, &stage, &self.internal, topics)?;
-        (self.work.policy, self.work.now) = (stage.policy, now);
+        self.shared.outbox = outbox(&plan, &stage, &self.internal, topics)?;
+        (self.shared.policy, self.shared.now) = (stage.policy, now);
         self.inputs.iter_mut().for_each(|input| input.replan(&stage, now));
         self.throttle = Throttle::of(&plan, &self.sizing);
-        self.loading = Loading::new(&plan, &stage, &self.inputs, &self.globals);
-        self.work.globals = globals_of(&plan, &stage, &self.globals);
+        self.loading = TableLoading::new(&plan, &stage, &self.inputs, &self.globals);
+        self.shared.globals = globals_of(&plan, &stage, &self.globals);
         (self.plan, self.stage) = (plan, stage);
         self.plan_ordering();
         self.sealed_counters.emitted.clear();
-        self.work.schemas.refresh();
+        self.shared.schemas.refresh();
         if self.started {
             self.failure = self.inputs.iter().find_map(|input| input.check_topic().err());
-            self.guard(Self::rewind);
+            self.run_guarded(Self::rewind);
         }
         Ok(())
     }
 
-    /// Why the task has stopped, if it has. One that waits for a schema has not.
+    /// Why the task has failed, if it has. Waiting for a schema or for a topic's details is not a failure.
     pub fn failure(&self) -> Option<&Failure> {
         self.failure.as_ref().filter(|failure| failure.unknown_topic.is_none() && failure.awaited.is_none())
     }
 
     /// Whether all input, as far as it is known to go, is processed and committed.
     pub fn is_settled(&self) -> bool {
-        self.is_at_rest() && !self.has_waiting() && self.inputs.iter().all(Input::is_exhausted)
+        self.is_at_rest() && !self.has_waiting() && self.inputs.iter().all(InputPartition::is_exhausted)
     }
 
     /// Whether it is settled, or has committed all that it can do until another task goes on.
     pub fn is_blocked_or_settled(&self) -> bool {
         let is_held = |at: usize| !self.may_read(at) || self.is_stopped(at);
         self.is_at_rest()
-            && (self.snapshot_due_at().is_none() || self.has_asked_in_vain())
+            && (self.snapshot_due_at().is_none() || self.is_snapshot_unchanged())
             && self.inputs.iter().enumerate().all(|(at, input)| input.is_exhausted() || is_held(at))
     }
 
     fn is_at_rest(&self) -> bool {
         self.is_running()
-            && !(self.behind || self.in_flight || self.has_unsealed())
+            && !(self.has_due_work || self.in_flight || self.has_unsealed())
             && self.graph.flush_at().or(self.waking.until()).is_none()
             && self.due_announcement().is_none()
     }
 
     /// Sets the memory of each of the task's states.
     pub fn set_cache_bytes(&mut self, bytes: usize) {
-        self.work.states.iter_mut().for_each(|state| state.set_memory_bytes(bytes));
+        self.shared.states.iter_mut().for_each(|state| state.set_memory_bytes(bytes));
     }
 
     /// Has each state write to the disk once this much waits for it.
     pub fn set_write_bytes(&mut self, bytes: usize) {
-        self.work.states.iter_mut().for_each(|state| state.set_write_bytes(bytes));
+        self.shared.states.iter_mut().for_each(|state| state.set_write_bytes(bytes));
     }
 
     /// Roughly the memory that each of its states takes.
     pub fn state_bytes(&self) -> impl Iterator<Item = usize> {
-        self.work.states.iter().map(State::used_bytes)
+        self.shared.states.iter().map(State::used_bytes)
     }
 
     /// Discards buffered records and all that is not committed, and puts committed state on disk.
     ///
     /// Dropping a task is as safe, and so is an error here: the next start only has more to restore.
     pub fn close(mut self) -> Result<(), Failure> {
-        Ok(self.work.states.iter_mut().try_for_each(State::write)?)
+        Ok(self.shared.states.iter_mut().try_for_each(State::write)?)
     }
 
     /// Prepares for a run in memory, whose wall clock stands still: nothing is paced, and generators are fed.
     pub fn run_unpaced(&mut self) {
-        (self.throttle, self.work.lone_watermark_interval) = (None, 0);
+        (self.throttle, self.shared.standalone_watermark_interval) = (None, 0);
         // A caller that pushes one source after another could not let a slower one catch up.
         self.set_max_lead_bytes(usize::MAX);
-        self.inputs.iter_mut().for_each(Input::expect_feeding);
+        self.inputs.iter_mut().for_each(InputPartition::expect_feeding);
     }
 
     /// Logs no more warnings about bad or late records. They are still counted.
     pub fn mute_warnings(&mut self) {
-        self.work.quiet_until = Millis::MAX;
+        self.shared.warnings_muted_until = Millis::MAX;
     }
 
-    /// Declares that a source's partition has no more than was fed, so that its watermark then passes every time.
+    /// Declares that a source's partition has no more records than were fed. Its watermark then goes to the end of
+    /// time, which closes every window.
     pub fn end_input(&mut self, input: usize) {
         self.inputs[input].end();
-        self.behind = true;
+        self.has_due_work = true;
     }
 
     fn is_running(&self) -> bool {

@@ -1,5 +1,5 @@
-//! What the wall clock decides: when a generator's records are due, how fast sources may be read, and how long an
-//! input that wakes waits for the others.
+//! What the wall clock decides in a task: when a generator's records are due, how fast sources may be read, and how
+//! long an input that stops being idle waits for the others.
 
 use crate::operator::Generator;
 use crate::plan::Plan;
@@ -7,7 +7,7 @@ use anabranch_types::{Input, Millis, Offset, Sizing};
 
 /// The records of one partition of a generator. Partition P of N has the sequence numbers P, P + N, and so on.
 #[derive(Clone, Copy)]
-pub struct Schedule {
+pub struct GeneratorSchedule {
     partition: i64,
     partitions: i64,
     every: Millis,
@@ -17,7 +17,7 @@ pub struct Schedule {
     began: Millis,
 }
 
-impl Schedule {
+impl GeneratorSchedule {
     pub fn new(generator: &Generator, partition: u32, from: Offset, now: Millis) -> Self {
         let (partition, every) = (i64::from(partition), generator.every);
         let count = generator.count.and_then(|count| count.try_into().ok()).unwrap_or(i64::MAX);
@@ -73,17 +73,18 @@ impl Throttle {
 /// How long the idle inputs count as awake.
 const WAKING_MS: Millis = 2000;
 
-/// When all inputs were idle and one wakes, the others count as awake too for a moment.
+/// A grace period after idleness: when all inputs were idle and one becomes active, the others count as active too for
+/// a moment.
 ///
 /// Records that were written together do not arrive together. Without this, the first partition of a burst would close
 /// the windows of the others.
 #[derive(Default)]
-pub struct Waking {
+pub struct WakeUpGrace {
     was_awake: bool,
     until: Option<Millis>,
 }
 
-impl Waking {
+impl WakeUpGrace {
     /// Takes whether each watermark is idle, and returns whether idleness must be disregarded at `now`.
     pub fn observe(&mut self, idle: impl Iterator<Item = bool>, now: Millis) -> bool {
         let (any_idle, any_awake) = idle.fold((false, false), |(some, other), idle| (some || idle, other || !idle));

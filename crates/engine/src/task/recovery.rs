@@ -1,40 +1,45 @@
-//! Stopping exactly before what failed.
+//! Stops a task exactly before the record or result that failed.
 //!
-//! Nothing is undone record by record, which would tax every record. The open epoch is discarded instead, and done
-//! again as far as it went well, from the input that is kept until the seal. A long epoch does not keep its input: that is
-//! fetched again, and then kept, so that the failure is met in a short one.
+//! Operators keep no undo log, which would slow every record. Instead the task discards the open epoch, and **replays**
+//! it up to the failure from the input that is kept until the seal. A long epoch does not keep its input. That input is
+//! fetched again and kept this time, so that the failure recurs in an epoch that can be replayed.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::input::Input;
+use super::input::InputPartition;
 use super::work::{SLICE_RECORDS, SLICE_RESULTS};
 use super::{Failure, Task};
 use crate::expr::panic_text;
-use crate::operator::{Fault, Graph, Policy};
+use crate::operator::{Graph, OperatorError, Policy};
 use crate::state::State;
 use anabranch_types::Millis;
 
-/// A replay merges less, so it can outgrow the epoch. It ends here, and the failure is met again in a later epoch.
+/// A replay merges fewer updates, so it can grow larger than the original epoch. It ends at this size, and the failure
+/// recurs in a later epoch.
 const MAX_REPLAY_BYTES: usize = 32 << 20;
 /// Small in tests, so that modest inputs are fetched again.
 const MAX_KEPT_INPUT_BYTES: usize = if cfg!(test) { 100 } else { 256 << 10 };
 
 impl Task {
     /// Runs `action`. If that fails or panics, the task stops as it was at the last seal.
-    pub(super) fn guard(&mut self, action: impl FnOnce(&mut Self) -> Result<(), Fault>) {
+    pub(super) fn run_guarded(&mut self, action: impl FnOnce(&mut Self) -> Result<(), OperatorError>) {
         match catch_unwind(AssertUnwindSafe(|| action(self))) {
             Ok(Ok(())) => {}
-            Ok(Err(fault)) => self.abandon(fault.into()),
-            Err(panic) => self.abandon(Failure::new(format!("a step panicked: {}", panic_text(&*panic)))),
+            Ok(Err(error)) => self.discard_and_fail(error.into()),
+            Err(panic) => self.discard_and_fail(Failure::new(format!("a step panicked: {}", panic_text(&*panic)))),
         }
-        self.awaits_seal |= std::mem::take(&mut self.work.replaying) && self.work.size_bytes() >= MAX_REPLAY_BYTES;
+        self.awaits_seal |= std::mem::take(&mut self.shared.replaying) && self.shared.size_bytes() >= MAX_REPLAY_BYTES;
         self.inputs.iter_mut().for_each(|input| input.limit = None);
     }
 
-    /// Lets go of input that the open epoch has read, once that is much. Only for a caller that can fetch it again.
+    /// Frees the input that the open epoch has read, once that is large. Only for a caller that can fetch the input
+    /// again.
     pub fn forget_read_input(&mut self) {
-        if self.is_running() && self.inputs.iter().all(Input::may_forget) {
-            self.inputs.iter_mut().filter(|input| input.read_bytes() > MAX_KEPT_INPUT_BYTES).for_each(Input::forget);
+        if self.is_running() && self.inputs.iter().all(InputPartition::may_forget) {
+            self.inputs
+                .iter_mut()
+                .filter(|input| input.read_bytes() > MAX_KEPT_INPUT_BYTES)
+                .for_each(InputPartition::forget);
         }
     }
 
@@ -48,39 +53,43 @@ impl Task {
     pub fn skip(&mut self) {
         let can_skip = self.can_skip();
         let Some(Failure { record: Some(record), .. }) = self.failure.take_if(|_| can_skip) else { return };
+        // A replay of this epoch would meet the record again, so the skip is sealed before any more work.
         self.awaits_seal = true;
-        self.guard(|task| match task.inputs.iter_mut().find(|input| input.stands_at(&record)) {
-            Some(input) => input.pass_over().map(|()| task.work.counters.skipped += 1),
+        self.run_guarded(|task| match task.inputs.iter_mut().find(|input| input.stands_at(&record)) {
+            Some(input) => input.pass_over().map(|()| task.shared.counters.skipped += 1),
             None => {
-                let policy = std::mem::replace(&mut task.work.policy, Policy::Skip);
+                // What failed is not an input's next record, but a result or a queued record. Emit just that one under
+                // `skip`.
+                let policy = std::mem::replace(&mut task.shared.policy, Policy::Skip);
                 let moved = task.advance(1, true);
-                task.work.policy = policy;
+                task.shared.policy = policy;
                 moved
             }
         });
     }
 
     /// Stops the task as it was at the last seal.
-    pub(super) fn abandon(&mut self, failure: Failure) {
+    pub(super) fn discard_and_fail(&mut self, failure: Failure) {
         self.discard_epoch();
         self.failure = Some(failure);
     }
 
     fn discard_epoch(&mut self) {
         self.inputs.iter_mut().for_each(|input| input.rewind());
-        self.work.states.iter_mut().for_each(State::discard_open);
-        self.work.outbox.discard();
-        self.work.closed.clear();
+        self.shared.states.iter_mut().for_each(State::discard_open);
+        self.shared.outbox.discard();
+        self.shared.closed_links.clear();
         self.loading.rewind();
         self.ordering.rewind();
-        self.work.counters.clone_from(&self.sealed_counters);
-        (self.work.held_bytes, self.work.queued_bytes, self.turn, self.graph) = (0, 0, 0, Graph::default());
+        self.shared.counters.clone_from(&self.sealed_counters);
+        (self.shared.held_bytes, self.shared.queued_bytes, self.next_input, self.graph) = (0, 0, 0, Graph::default());
     }
 
     /// Goes back to the last seal, with new operators.
-    pub(super) fn rewind(&mut self) -> Result<(), Fault> {
+    pub(super) fn rewind(&mut self) -> Result<(), OperatorError> {
         self.discard_epoch();
-        self.work.counters.emitted.resize(self.stage.nodes.len(), 0);
+        self.shared.counters.emitted.resize(self.stage.nodes.len(), 0);
+        // Steps resume from the watermarks in the sealed progress, so that event time does not go back.
         let kept = self.inputs.iter().flat_map(|input| &input.progress.steps);
         let has_one_sender = self.inputs.iter().all(|input| input.senders() <= 1);
         for (id, node) in self.stage.nodes.iter().enumerate() {
@@ -90,17 +99,19 @@ impl Task {
             self.graph.add(node.operator.fork(), node.wiring.clone(), time.unwrap_or(Millis::MIN), has_one_origin);
         }
         if let Some(first) = self.inputs.first() {
-            self.work.reading = first.reading();
+            self.shared.position = first.position();
         }
-        (self.behind, self.work.secrets) = (true, self.plan.secrets().clone());
-        self.graph.open(&mut self.work)
+        (self.has_due_work, self.shared.secrets) = (true, self.plan.secrets().clone());
+        self.graph.open(&mut self.shared)
     }
 
-    /// Stops before the record at which an input now stands.
-    pub(super) fn recover_record(&mut self, fault: Fault) -> Result<(), Fault> {
-        let Some(failure) = self.begin_replay(fault)? else { return self.rewind() };
+    /// Handles an error in an input record: replays the epoch, and stops the task just before that record.
+    pub(super) fn recover_record(&mut self, error: OperatorError) -> Result<(), OperatorError> {
+        let Some(failure) = self.begin_replay(error)? else { return self.rewind() };
+        // The fast replay can fail too, when its flush reveals an earlier failure. Only the slow replay can locate that
+        // one.
         let is_complete = match self.replay_at_once() {
-            Err(Fault::Stop(_)) => self.find_first_failure()?,
+            Err(OperatorError::Stop(_)) => self.find_first_failure()?,
             outcome => outcome?,
         };
         match failure {
@@ -111,45 +122,47 @@ impl Task {
         Ok(())
     }
 
-    /// Applies the error policy to the record that the task stands at, so that none of its many results comes out.
-    fn reject_unprocessed(&mut self, failure: Failure) -> Result<(), Fault> {
-        let is_at_fault = |input: &&mut Input| failure.record.as_ref().is_some_and(|record| input.stands_at(record));
+    /// Applies the error policy to the next record without processing it, so that none of its results comes out.
+    fn reject_unprocessed(&mut self, failure: Failure) -> Result<(), OperatorError> {
+        let is_at_fault =
+            |input: &&mut InputPartition| failure.record.as_ref().is_some_and(|record| input.stands_at(record));
         let input = self.inputs.iter_mut().find(is_at_fault);
-        (self.work.over_budget, self.awaits_seal) = (Some(failure.clone().into()), true);
+        (self.shared.over_budget, self.awaits_seal) = (Some(failure.clone().into()), true);
         let moved = match input {
             Some(input) => {
                 input.limit = None;
-                input.read(1, None, &mut self.graph, &mut self.work).map(drop)
+                input.read(1, None, &mut self.graph, &mut self.shared).map(drop)
             }
-            // It is the first of a queue.
+            // The record is at the head of a reorder queue.
             None => self.advance(1, true),
         };
-        (self.work.over_budget, self.behind) = (None, true);
+        (self.shared.over_budget, self.has_due_work) = (None, true);
         moved
     }
 
     /// Stops before a result that failed: a window's, or an update that was held back to merge.
-    pub(super) fn recover_result(&mut self, fault: Fault) -> Result<(), Fault> {
-        if self.begin_replay(fault)?.is_some() { self.find_first_failure().map(drop) } else { self.rewind() }
+    pub(super) fn recover_result(&mut self, error: OperatorError) -> Result<(), OperatorError> {
+        if self.begin_replay(error)?.is_some() { self.find_first_failure().map(drop) } else { self.rewind() }
     }
 
-    /// Gives nothing if the input must be fetched again first.
-    fn begin_replay(&mut self, fault: Fault) -> Result<Option<Failure>, Fault> {
-        let Fault::Stop(failure) = fault else { return Err(fault) };
-        if self.inputs.iter().any(Input::has_forgotten) {
-            self.inputs.iter_mut().for_each(Input::keep_next_time);
+    /// Limits each input to what it has read, and returns the failure. Returns None if the input must be fetched again
+    /// first. An error of the store is returned as an error, because a replay cannot help.
+    fn begin_replay(&mut self, error: OperatorError) -> Result<Option<Failure>, OperatorError> {
+        let OperatorError::Stop(failure) = error else { return Err(error) };
+        if self.inputs.iter().any(InputPartition::has_forgotten) {
+            self.inputs.iter_mut().for_each(InputPartition::keep_for_replay);
             return Ok(None);
         }
         self.inputs.iter_mut().for_each(|input| input.limit = Some(input.progress.next));
-        self.work.replaying = true;
+        self.shared.replaying = true;
         Ok(Some(*failure))
     }
 
-    /// Returns whether it reached the limits.
-    fn replay_at_once(&mut self) -> Result<bool, Fault> {
+    /// The fast replay, in whole slices. Returns whether it reached the inputs' limits.
+    fn replay_at_once(&mut self) -> Result<bool, OperatorError> {
         self.rewind()?;
-        while self.work.size_bytes() < MAX_REPLAY_BYTES {
-            if !self.behind && !self.read(SLICE_RECORDS)? {
+        while self.shared.size_bytes() < MAX_REPLAY_BYTES {
+            if !self.has_due_work && !self.read(SLICE_RECORDS)? {
                 return self.advance(0, true).map(|()| true);
             }
             self.advance(SLICE_RESULTS, false)?;
@@ -157,17 +170,19 @@ impl Task {
         self.advance(0, true).map(|()| false)
     }
 
-    /// Replays move by move, and stops the task before the first that fails. Returns whether it reached the limits.
-    fn find_first_failure(&mut self) -> Result<bool, Fault> {
+    /// The slow replay, with a flush after each record or result. Stops the task before the first that fails. Returns
+    /// whether it reached the inputs' limits.
+    fn find_first_failure(&mut self) -> Result<bool, OperatorError> {
         self.rewind()?;
         let mut good_moves = 0;
-        while self.work.size_bytes() < MAX_REPLAY_BYTES {
-            match self.make_move() {
+        while self.shared.size_bytes() < MAX_REPLAY_BYTES {
+            match self.replay_one_move() {
                 Ok(true) => good_moves += 1,
                 Ok(false) => return Ok(true),
-                Err(Fault::Stop(failure)) => {
+                Err(OperatorError::Stop(failure)) => {
+                    // The failed move has left partial work, so replay once more and stop short of it.
                     self.rewind()?;
-                    (0..good_moves).try_for_each(|_| self.make_move().map(drop))?;
+                    (0..good_moves).try_for_each(|_| self.replay_one_move().map(drop))?;
                     if failure.is_over_budget {
                         self.reject_unprocessed(*failure)?;
                     } else {
@@ -175,18 +190,19 @@ impl Task {
                     }
                     break;
                 }
-                Err(fault) => return Err(fault),
+                Err(error) => return Err(error),
             }
         }
         Ok(false)
     }
 
-    /// Takes one result that is due, or else one record, to its end. Returns false if there is neither.
-    fn make_move(&mut self) -> Result<bool, Fault> {
-        let turns = usize::from(self.behind);
-        if turns == 0 && !self.read(1)? {
+    /// Makes one move: takes one due result, or else one record, through the graph and flushes. Returns false if there
+    /// is neither.
+    fn replay_one_move(&mut self) -> Result<bool, OperatorError> {
+        let quota = usize::from(self.has_due_work);
+        if quota == 0 && !self.read(1)? {
             return Ok(false);
         }
-        self.advance(turns, true).map(|()| true)
+        self.advance(quota, true).map(|()| true)
     }
 }

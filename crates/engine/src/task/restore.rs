@@ -1,46 +1,46 @@
-//! A task before it starts, or as a standby: its states follow their changelogs.
+//! Restores a task's states from their changelogs, before the task starts or while it is a standby.
 
 use std::collections::BTreeMap;
 
-use super::input::Input;
+use super::input::InputPartition;
 use super::{Failure, Task};
 use crate::state::State;
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Millis, Offset, Partition, Topic, TopicInfo};
 
 impl Task {
-    /// Each changelog, and the offset to restore it from. With none, that is its earliest.
+    /// Each changelog, and the offset to restore it from. None means its earliest offset.
     pub fn changelogs(&self) -> Vec<(Partition, Option<Offset>)> {
-        let offsets = self.work.states.iter().map(State::offset);
+        let offsets = self.shared.states.iter().map(State::offset);
         self.changelogs.iter().map(|changelog| changelog.partition.clone()).zip(offsets).collect()
     }
 
     /// Applies the next part of a changelog. Only before `start`.
     pub fn restore(&mut self, changelog: usize, chunk: Chunk) -> Result<(), Failure> {
-        self.changelogs[changelog].restore(&chunk, &mut self.work.states[changelog])
+        self.changelogs[changelog].restore(&chunk, &mut self.shared.states[changelog])
     }
 
     /// Empties the local copy of a changelog, to restore it from its earliest offset. Only before `start`.
     pub fn wipe(&mut self, changelog: usize) -> Result<(), Failure> {
-        Ok(self.work.states[changelog].wipe()?)
+        Ok(self.shared.states[changelog].wipe()?)
     }
 
     /// The local copy of a changelog.
     pub fn state(&self, changelog: usize) -> &State {
-        &self.work.states[changelog]
+        &self.shared.states[changelog]
     }
 
     /// Notes that at `time` a changelog had no record from `end` on.
     pub fn sight_end(&mut self, changelog: usize, end: Offset, time: Millis) -> Result<(), Failure> {
-        Ok(self.work.states[changelog].sight_end(end, time)?)
+        Ok(self.shared.states[changelog].sight_end(end, time)?)
     }
 
-    /// Goes back to before `start`, with its state still open. Only when all that it did is committed.
+    /// Turns a running task into a standby, with its state still open. All that the task did must be committed.
     pub fn stand_by(&mut self, topics: &BTreeMap<Topic, TopicInfo>) -> Result<(), Failure> {
-        self.inputs = Input::all_of(&self.plan, &self.stage, self.id(), &self.sizing, &self.internal, topics)?;
-        (self.graph, self.waking, self.turn) = Default::default();
+        self.inputs = InputPartition::all_of(&self.plan, &self.stage, self.id(), &self.sizing, &self.internal, topics)?;
+        (self.graph, self.waking, self.next_input) = Default::default();
         self.loading.rewind();
-        (self.started, self.behind, self.awaits_seal, self.failure) = (false, false, false, None);
+        (self.started, self.has_due_work, self.awaits_seal, self.failure) = (false, false, false, None);
         Ok(())
     }
 }

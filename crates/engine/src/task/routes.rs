@@ -1,4 +1,4 @@
-//! Learning of the topics that `topic_from` picks.
+//! Tells a task about the topics that `topic_from` picks, since the task cannot look them up itself.
 
 use super::Task;
 use anabranch_types::{Millis, Topic, TopicInfo};
@@ -16,11 +16,11 @@ impl Task {
         }
         let answer = match info {
             _ if self.internal.includes(&topic) => Err("is one of the application's internal topics"),
-            Some(info) => Ok(self.work.outbox.add(&topic, info)),
+            Some(info) => Ok(self.shared.outbox.add(&topic, info)),
             None => Err("is a topic that does not exist"),
         };
-        self.work.outbox.routes.learn(topic, answer, now);
-        (self.failure, self.work.now) = (None, now);
-        self.guard(Self::rewind);
+        self.shared.outbox.routes.learn(topic, answer, now);
+        (self.failure, self.shared.now) = (None, now);
+        self.run_guarded(Self::rewind);
     }
 }

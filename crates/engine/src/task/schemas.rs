@@ -1,7 +1,7 @@
 //! Waiting for the Schema Registry.
 //!
-//! A task stops before a record whose schema it lacks, just as before one that fails. But it has not failed: nothing
-//! can skip that record, and it goes on there once the caller has fetched the answer.
+//! A task stops before a record whose schema it lacks, just as it does before a record that fails. But the task has not
+//! failed: the record cannot be skipped, and the task goes on once the caller has supplied the schema.
 
 use super::Task;
 use crate::format::{Access, Answer, Schemas};
@@ -11,14 +11,14 @@ use anabranch_types::Millis;
 impl Task {
     /// Says what can be asked of the registry. The default is that there is none.
     pub fn set_registry_access(&mut self, access: Access) {
-        self.work.schemas = Schemas::new(access);
+        self.shared.schemas = Schemas::new(access);
         if self.is_running() {
-            self.guard(Self::rewind);
+            self.run_guarded(Self::rewind);
         }
     }
 
     pub fn schemas(&self) -> &Schemas {
-        &self.work.schemas
+        &self.shared.schemas
     }
 
     /// What the task needs to go on, if it waits for the registry.
@@ -26,11 +26,11 @@ impl Task {
         self.failure.as_ref()?.awaited.as_ref()
     }
 
-    /// Lets an id that the registry did not have be asked for again. Only between epochs, so that a replay sees what
-    /// the first run saw.
+    /// Lets the task ask again for schema ids that the registry did not have. This happens only between epochs, so that
+    /// a replay sees what the first run saw.
     pub(super) fn expire_schemas(&mut self, now: Millis) {
-        if self.is_running() && !self.has_unsealed() && self.work.schemas.expire(now) {
-            self.guard(Self::rewind);
+        if self.is_running() && !self.has_unsealed() && self.shared.schemas.expire(now) {
+            self.run_guarded(Self::rewind);
         }
     }
 
@@ -38,9 +38,9 @@ impl Task {
     pub fn supply(&mut self, answer: Answer) {
         if let Some(request) = self.failure.take_if(|failure| failure.awaited.is_some()).and_then(|stall| stall.awaited)
         {
-            self.work.schemas.trim();
-            self.work.schemas.learn(request, answer);
-            self.guard(Self::rewind);
+            self.shared.schemas.trim();
+            self.shared.schemas.learn(request, answer);
+            self.run_guarded(Self::rewind);
         }
     }
 }

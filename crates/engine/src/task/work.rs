@@ -1,12 +1,16 @@
-//! One slice of work: some records of one input, then whatever the watermarks have made due.
+//! One **slice** of a task's work: some records of one input, and then whatever the watermarks have made due.
+//!
+//! Both parts are bounded, so that one task cannot keep a worker from its other tasks or from committing.
 
 use super::Task;
-use super::input::Input;
-use crate::operator::{Fault, NodeId};
+use super::input::InputPartition;
+use crate::operator::{NodeId, OperatorError};
 use crate::state::State;
 use anabranch_types::{Millis, Watermark};
 
+/// The most input records in one slice.
 pub(super) const SLICE_RECORDS: usize = 1024;
+/// The quota of one slice: the most results that watermarks can cause in it.
 pub(super) const SLICE_RESULTS: usize = 1024;
 
 impl Task {
@@ -23,11 +27,11 @@ impl Task {
         if let Some(at) = self.globals_due_at() {
             return Some(at);
         }
-        if self.behind || self.due_announcement().is_some() {
+        if self.has_due_work || self.due_announcement().is_some() {
             return Some(Millis::MIN);
         }
         let reads = (0..self.inputs.len()).filter_map(|input| self.readable_at(input));
-        let ticks = self.inputs.iter().filter(|_| self.stage.uses_time).filter_map(Input::tick_at);
+        let ticks = self.inputs.iter().filter(|_| self.stage.uses_time).filter_map(InputPartition::tick_at);
         reads.chain(ticks).chain(self.waking.until()).chain(self.graph.flush_at()).chain(self.placement_due_at()).min()
     }
 
@@ -36,56 +40,56 @@ impl Task {
         if !self.is_running() {
             return;
         }
-        self.work.now = now;
+        self.shared.now = now;
         if self.globals_due_at().is_some() {
             return;
         }
-        self.guard(|task| {
+        self.run_guarded(|task| {
             // Results that are due go before more input, so that they cannot pile up.
-            if !task.behind
-                && let Err(fault) = task.read(SLICE_RECORDS)
+            if !task.has_due_work
+                && let Err(error) = task.read(SLICE_RECORDS)
             {
-                return task.recover_record(fault);
+                return task.recover_record(error);
             }
             let flush = task.graph.flush_at().is_some_and(|at| at <= now) || task.due_announcement().is_some();
             match task.advance(SLICE_RESULTS, flush) {
                 Ok(()) => task.announce(),
-                Err(fault) => task.recover_result(fault),
+                Err(error) => task.recover_result(error),
             }
         });
     }
 
     /// Processes up to `max_records` of one input. Returns false if none could be read.
-    pub(super) fn read(&mut self, max_records: usize) -> Result<bool, Fault> {
+    pub(super) fn read(&mut self, max_records: usize) -> Result<bool, OperatorError> {
         let Some(chosen) = self.choose_input() else { return Ok(false) };
-        self.turn = chosen + 1;
-        let (stop, size_bytes) = (self.stop_of(chosen), self.work.size_bytes());
+        self.next_input = chosen + 1;
+        let (stop, size_bytes) = (self.stop_of(chosen), self.shared.size_bytes());
         let input = &mut self.inputs[chosen];
-        let mut throttle = self.throttle.as_mut().filter(|_| input.is_source() && !self.work.replaying);
-        let allowed = throttle.as_mut().map_or(max_records, |throttle| throttle.allowance(self.work.now));
-        let records = input.read(allowed.min(max_records), stop, &mut self.graph, &mut self.work)?;
+        let mut throttle = self.throttle.as_mut().filter(|_| input.is_source() && !self.shared.replaying);
+        let allowed = throttle.as_mut().map_or(max_records, |throttle| throttle.allowance(self.shared.now));
+        let records = input.read(allowed.min(max_records), stop, &mut self.graph, &mut self.shared)?;
         if let Some(throttle) = throttle {
             throttle.spend(records);
         }
         if input.readable_at().is_none() {
-            self.loading.ran_dry(chosen);
+            self.loading.note_drained(chosen);
         }
-        self.note_produced(chosen, self.work.size_bytes().saturating_sub(size_bytes));
+        self.note_produced(chosen, self.shared.size_bytes().saturating_sub(size_bytes));
         Ok(true)
     }
 
-    /// Inputs that have records take turns, but give way to the tables that they look up.
+    /// Picks the next input round-robin. An input gives way to the tables that it looks up, while those have records.
     fn choose_input(&self) -> Option<usize> {
         let count = self.inputs.len();
-        let is_readable = |at: usize| self.readable_at(at).is_some_and(|at| at <= self.work.now);
+        let is_readable = |at: usize| self.readable_at(at).is_some_and(|at| at <= self.shared.now);
         (0..count)
-            .map(|step| (self.turn + step) % count)
+            .map(|step| (self.next_input + step) % count)
             .find(|at| is_readable(*at) && !self.before(*at).any(is_readable))
     }
 
     fn readable_at(&self, at: usize) -> Option<Millis> {
         let input = (self.may_read(at) && !self.is_stopped(at)).then_some(&self.inputs[at])?;
-        let throttle = self.throttle.as_ref().filter(|_| input.is_source() && !self.work.replaying);
+        let throttle = self.throttle.as_ref().filter(|_| input.is_source() && !self.shared.replaying);
         Some(input.readable_at()?.max(throttle.map_or(Millis::MIN, |throttle| throttle.open_at())))
     }
 
@@ -94,20 +98,21 @@ impl Task {
         self.stop_of(input).is_some_and(|stop| self.inputs[input].progress.next >= stop)
     }
 
-    /// Carries the inputs' watermarks through the steps, which may emit `turns` results.
-    pub(super) fn advance(&mut self, turns: usize, flush: bool) -> Result<(), Fault> {
+    /// Carries the inputs' watermarks through the graph, which may emit up to `quota` results.
+    pub(super) fn advance(&mut self, quota: usize, flush: bool) -> Result<(), OperatorError> {
         let flush = std::mem::take(&mut self.loading.needs_flush) || flush;
         let bounds = self.set_limits();
-        let Self { inputs, graph, work, stage, waking, .. } = self;
-        inputs.iter_mut().for_each(|input| input.observe_silence(work.now, graph));
-        let is_waking = stage.uses_time && waking.observe(inputs.iter().flat_map(Input::idleness), work.now);
+        let Self { inputs, graph, shared, stage, waking, .. } = self;
+        inputs.iter_mut().for_each(|input| input.update_idleness(shared.now, graph));
+        let is_waking = stage.uses_time && waking.observe(inputs.iter().flat_map(InputPartition::idleness), shared.now);
         let entry_watermark = |entry: NodeId| {
             inputs.iter().map(|input| input.watermark_of(entry, is_waking)).fold(Watermark::ABSENT, Watermark::merge)
         };
-        work.turns = turns;
-        self.behind = !graph.advance(entry_watermark, flush, work)?;
-        work.states.iter_mut().for_each(State::trim);
+        shared.quota = quota;
+        self.has_due_work = !graph.advance(entry_watermark, flush, shared)?;
+        shared.states.iter_mut().for_each(State::trim);
 
+        // The steps' watermarks are committed with the first input's progress, so that they survive a restart.
         if let Some(first) = inputs.first_mut() {
             let reached =
                 stage.kept_watermarks.iter().filter_map(|(name, id)| Some((name, graph.watermark(*id).reached()?)));

@@ -1,9 +1,10 @@
-//! The keys of an aggregate's state, and small values that it stores whole.
+//! The layout of an aggregate's state: its tags, the keys of windowed groups, and small values stored under a tag
+//! alone.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::operator::stored::Encoded;
+use crate::operator::stored::StoredBytes;
 use crate::record::binary;
 use crate::state::{State, StateError, ordered, unordered};
 use anabranch_types::Millis;
@@ -12,35 +13,37 @@ use anabranch_types::Millis;
 
 /// The time before which windows are closed.
 pub const FRONTIER: u8 = 0;
-/// Then the group's key or, with a window, a [`Place`].
+/// A group. Its key follows or, with windows, the rest of a [`WindowedKey`].
 pub const GROUPS: u8 = 1;
 /// Whether every group has a timer for its `ttl`.
 pub const ALL_TIMED: u8 = 2;
 /// The counts of pages and arrivals, and the pages that are yet to be freed.
-pub const LEDGER: u8 = 3;
-/// Then the number of a large bag's page.
+pub const METADATA: u8 = 3;
+/// A page of a large bag. The page's number follows.
 pub const PAGES: u8 = 4;
 /// Whether hopping windows may have slices stored.
 pub const HAS_SLICES: u8 = 5;
-/// Then the group's key: the times of its sessions or sliding slices.
+/// The times of a group's sessions or sliding slices. The group's key follows.
 pub const TIMELINES: u8 = 6;
 /// How far sliding windows have given their last results.
 pub const EMITTED_TO: u8 = 7;
-/// Then a row's key: what it gave to its group. These are in a state of their own.
+/// What a row has contributed to its group. The row's key follows. These are in a state of their own.
 pub const ROWS: u8 = 8;
-/// Every call that the state has had.
-pub const ERAS: u8 = 9;
+/// The history of the aggregate calls that the state has had.
+pub const FIELD_HISTORY: u8 = 9;
 
-/// Where something of a window is stored. Places sort in the order in which closing deals with them.
+/// The stored key of a group or a slice in one window. Keys sort by window, then phase, then group, which is the order
+/// in which closing must deal with them.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct WindowedKey<'a> {
     pub window: Millis,
-    pub phase: Phase,
+    pub phase: WindowPhase,
     pub key: &'a [u8],
 }
 
+/// What is stored under a [`WindowedKey`]. Only hopping windows under `emit: final` have entering and leaving slices.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+pub enum WindowPhase {
     /// A slice that counts from this window to the one at `last`.
     Entering {
         last: Millis,
@@ -52,12 +55,12 @@ pub enum Phase {
     },
 }
 
-impl<'a> Place<'a> {
-    /// The length of what all places of one window and phase have in common.
+impl<'a> WindowedKey<'a> {
+    /// The length of the prefix that all keys of one window and phase share.
     pub const PHASE_BYTES: usize = 10;
 
     pub fn group(window: Millis, key: &'a [u8]) -> Self {
-        Self { window, phase: Phase::Group, key }
+        Self { window, phase: WindowPhase::Group, key }
     }
 
     #[inline]
@@ -66,20 +69,20 @@ impl<'a> Place<'a> {
         out.push(GROUPS);
         out.extend_from_slice(&ordered(self.window));
         match self.phase {
-            Phase::Entering { last } => out.extend([0].into_iter().chain(ordered(last))),
-            Phase::Group => out.push(1),
-            Phase::Leaving { first } => out.extend([2].into_iter().chain(ordered(first))),
+            WindowPhase::Entering { last } => out.extend([0].into_iter().chain(ordered(last))),
+            WindowPhase::Group => out.push(1),
+            WindowPhase::Leaving { first } => out.extend([2].into_iter().chain(ordered(first))),
         }
         out.extend_from_slice(self.key);
     }
 
-    /// Reads a stored key. A bound of a scan gives its window.
+    /// Decodes a stored key. Given a bound from [`Self::before`], it yields that bound's window.
     pub fn read(stored: &'a [u8]) -> Self {
         let (window, rest) = stored.get(1..).and_then(unordered).unwrap_or_default();
         let (phase, rest) = rest.split_first().unwrap_or((&1, rest));
         match (phase, unordered(rest)) {
-            (0, Some((last, key))) => Self { window, phase: Phase::Entering { last }, key },
-            (2, Some((first, key))) => Self { window, phase: Phase::Leaving { first }, key },
+            (0, Some((last, key))) => Self { window, phase: WindowPhase::Entering { last }, key },
+            (2, Some((first, key))) => Self { window, phase: WindowPhase::Leaving { first }, key },
             _ => Self::group(window, rest),
         }
     }
@@ -92,14 +95,14 @@ impl<'a> Place<'a> {
 
 /// Reads the one value whose whole key is `name`.
 pub fn load<T: DeserializeOwned>(state: &mut State, name: u8) -> Result<Option<T>, StateError> {
-    let slot = state.find(&[name], |bytes| take::<T>(&mut &*bytes).and(Encoded::decode(bytes)))?;
-    Ok(state.get::<Encoded>(slot).and_then(|encoded| take(&mut &encoded.0[..])))
+    let slot = state.find(&[name], |bytes| take::<T>(&mut &*bytes).and(StoredBytes::decode(bytes)))?;
+    Ok(state.get::<StoredBytes>(slot).and_then(|encoded| take(&mut &encoded.0[..])))
 }
 
 pub fn save(state: &mut State, name: u8, value: &impl Serialize) -> Result<(), StateError> {
-    let (slot, mut bytes) = (state.find(&[name], Encoded::decode)?, Vec::new());
+    let (slot, mut bytes) = (state.find(&[name], StoredBytes::decode)?, Vec::new());
     put(value, &mut bytes);
-    state.put(slot, Encoded(bytes));
+    state.put(slot, StoredBytes(bytes));
     Ok(())
 }
 

@@ -1,4 +1,7 @@
-//! The half of an aggregate that runs before its repartition: it sends summaries instead of records.
+//! Pre-aggregation: the half of an aggregate that runs before its repartition.
+//!
+//! Like a combiner in MapReduce, it merges the records of one group and window into a summary, and sends the summaries
+//! at the next flush. It has no state. When few records merge, it stops buffering for a while.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -10,22 +13,24 @@ use super::Spec;
 use super::contribution::Contribution;
 use super::summary::{Keep, Pages};
 use super::window::Window;
-use crate::operator::{Context, Fault, Needs, Operator, Policy, Port, Record};
+use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Policy, Port, Record};
 
-/// A summary this large is sent at once, while a topic that refuses it can still be blamed on its record.
+/// A summary this large is sent at once, so that if the topic refuses it, the error policy gets the record at fault.
 const MAX_HELD_BYTES: usize = 16 << 10;
 /// Once this many summaries are held, holding stops unless a quarter as many records have merged into them.
 const SAMPLE_SUMMARIES: usize = 8192;
-/// How many records then go alone before it is tried again.
+/// How many records are then sent one by one before holding is tried again.
 const UNHELD_RECORDS: usize = 64 * SAMPLE_SUMMARIES;
 
 #[derive(Clone)]
 pub struct Combine {
     spec: Arc<Spec>,
     counts_arrivals: bool,
+    /// The contribution of the current record.
     next: Contribution,
     /// In order of arrival, which is the order of sending.
     held: Vec<Contribution>,
+    /// Indexes into `held`, hashed by group and window.
     positions: HashTable<usize>,
     hasher: RandomState,
     buffer: Vec<u8>,
@@ -41,7 +46,7 @@ impl Combine {
         Self { spec, counts_arrivals, next, held, positions, hasher, buffer, merged: 0, unheld_left: 0 }
     }
 
-    fn hold_next(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn hold_next(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let Self { spec, next, held, positions, hasher, buffer, .. } = self;
         let hash = |contribution: &Contribution| hasher.hash_one((&contribution.key, contribution.span.last));
         let Some(&at) = positions.find(hash(next), |at| held[*at].span == next.span && held[*at].key == next.key)
@@ -56,14 +61,15 @@ impl Combine {
         };
         let summary = &mut held[at].summary;
         let size_bytes = if summary.is_flat() { 0 } else { summary.size_bytes() };
-        // Only the group's owner can tell which of two that clash is at fault, and what it skips must be just that.
+        // Two summaries that clash, as when their values cannot be compared, are sent apart. Only the task that owns
+        // the group can tell which is at fault, and it must skip no more than that one.
         let fits = size_bytes <= MAX_HELD_BYTES
             && summary.check(&next.summary, &spec.calls).is_ok()
-            && (cx.work.policy == Policy::Fail || summary.compares_like(&next.summary, &spec.calls));
+            && (cx.shared.policy == Policy::Fail || summary.compares_like(&next.summary, &spec.calls));
         if fits {
             self.merged += 1;
             if self.counts_arrivals {
-                next.summary.stamp(&spec.calls, summary.records);
+                next.summary.shift_arrivals(&spec.calls, summary.records);
             }
             summary.add(&next.summary, &spec.calls, Keep::Best, &mut Pages::Absent)?;
             if size_bytes > 0 {
@@ -71,6 +77,7 @@ impl Combine {
             }
             Ok(())
         } else if self.counts_arrivals {
+            // `first`, `last` and `collect` break ties by arrival, so nothing may overtake what is held.
             self.send_held(cx)?;
             self.hold_next(cx)
         } else {
@@ -78,10 +85,10 @@ impl Combine {
         }
     }
 
-    fn send_held(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn send_held(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         (self.positions, self.merged) = (HashTable::new(), 0);
         std::mem::take(&mut self.held).iter().try_for_each(|contribution| {
-            cx.work.budget.reset();
+            cx.shared.budget.reset();
             send(&self.spec, contribution, None, &mut self.buffer, cx)
         })
     }
@@ -92,18 +99,19 @@ impl Operator for Combine {
         after.of_another_value().reading(&self.spec.reads())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         if !self.next.read(&self.spec, record, cx)? {
             return Ok(());
         }
-        // The owner may yet refuse the record, and a dead letter needs all of it. A ttl must see the gaps between
-        // records, sessions and sliding windows each one's time, and a trial each one's effect.
+        // Some records must be sent one by one. A dead letter needs the whole record, in case the group's task refuses
+        // it. A ttl must see the gaps between records, sessions and sliding windows need each record's time, and a dry
+        // run needs each record's effect.
         self.unheld_left = self.unheld_left.saturating_sub(1);
         let alone = self.unheld_left > 0
-            || matches!(cx.work.policy, Policy::DeadLetter { .. })
+            || matches!(cx.shared.policy, Policy::DeadLetter { .. })
             || self.spec.ttl.is_some()
             || matches!(self.spec.window, Some(Window::Session { .. } | Window::Sliding { .. }))
-            || self.spec.needs_trial(cx)
+            || self.spec.needs_dry_run(cx)
             || self.next.key.len() + self.next.summary.size_bytes() > MAX_HELD_BYTES;
         if !alone {
             return self.hold_next(cx);
@@ -111,14 +119,14 @@ impl Operator for Combine {
         if self.counts_arrivals {
             self.send_held(cx)?;
         }
-        let carrier = match cx.work.policy {
+        let carrier = match cx.shared.policy {
             Policy::DeadLetter { payload: true, .. } => *record,
             _ => Record { time: record.time, watermark: record.watermark, ..Record::default() },
         };
         send(&self.spec, &self.next, Some(&carrier), &mut self.buffer, cx)
     }
 
-    fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn flush(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.send_held(cx)
     }
 }
@@ -128,8 +136,8 @@ fn send(
     contribution: &Contribution,
     carrier: Option<&Record<'_>>,
     buffer: &mut Vec<u8>,
-    cx: &mut Context<'_>,
-) -> Result<(), Fault> {
+    cx: &mut OperatorContext<'_>,
+) -> Result<(), OperatorError> {
     let time = contribution.summary.time;
     let record = carrier.copied().unwrap_or(Record { time, watermark: time, ..Record::default() });
     contribution.encode(spec, record.key, buffer);

@@ -1,11 +1,12 @@
-//! What records add to an aggregate, worked out where they are read.
+//! What a record adds to an aggregate: its group, its windows and a summary. This is computed before any repartition,
+//! so the group's task evaluates no expression on the record.
 
 use super::codec::{put, take};
 use super::summary::{MIN_SPLIT_ENTRIES, Summary};
-use super::window::Span;
+use super::window::WindowRange;
 use super::{Grouping, Spec};
 use crate::operator::keyed::{absent_group, no_key, null_group};
-use crate::operator::{Context, Fault, Record};
+use crate::operator::{OperatorContext, OperatorError, Record};
 use crate::record::{Value, ValueError};
 use crate::state::MAX_KEY_BYTES;
 
@@ -14,22 +15,28 @@ const MAX_UNMEASURED_BYTES: usize = 4 << 10;
 /// More than the accumulator of one integer takes.
 const MAX_PLAIN_BYTES: usize = 128;
 
-/// A summary of records that have one group and the same windows. Its space is reused.
+/// A summary of records that have the same group and the same windows. Its buffers are reused for each record.
 #[derive(Clone)]
 pub struct Contribution {
     pub key: Vec<u8>,
-    pub span: Span,
+    pub span: WindowRange,
     pub summary: Summary,
 }
 
 impl Contribution {
     pub fn new(spec: &Spec) -> Self {
-        Self { key: Vec::new(), span: Span::default(), summary: Summary::empty(&spec.calls) }
+        Self { key: Vec::new(), span: WindowRange::default(), summary: Summary::empty(&spec.calls) }
     }
 
-    /// Becomes that of one record. Returns false, having reported it, if the record is late by its own watermark.
+    /// Overwrites this with the contribution of `record`. If the record is late by its own watermark, reports that and
+    /// returns false.
     #[inline]
-    pub fn read(&mut self, spec: &Spec, record: &Record<'_>, cx: &mut Context<'_>) -> Result<bool, Fault> {
+    pub fn read(
+        &mut self,
+        spec: &Spec,
+        record: &Record<'_>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<bool, OperatorError> {
         self.read_group(spec, record, cx)?;
         let wire_key = record.wire_key.filter(|key| !key.follows_from_text() && spec.grouping.is_own_key());
         self.summary.wire_key = wire_key.map(|key| key.clone().into());
@@ -47,16 +54,16 @@ impl Contribution {
         Ok(true)
     }
 
-    /// Refuses what its group could not store, while that can still be blamed on this record.
+    /// Fails if the group could not store this contribution, so that the error policy gets the record at fault.
     #[cold]
-    fn check_room(&self, spec: &Spec, cx: &Context<'_>) -> Result<(), ValueError> {
+    fn check_room(&self, spec: &Spec, cx: &OperatorContext<'_>) -> Result<(), ValueError> {
         let mut encoded = Vec::new();
         self.summary.encode(&spec.calls, &mut encoded);
         let together = if spec.keeps_several() { MIN_SPLIT_ENTRIES } else { 1 };
         cx.check_room_for(self.key.len() + encoded.len() * together)
     }
 
-    fn read_group(&mut self, spec: &Spec, record: &Record<'_>, cx: &Context<'_>) -> Result<(), ValueError> {
+    fn read_group(&mut self, spec: &Spec, record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<(), ValueError> {
         let Self { key, summary: Summary { by, .. }, .. } = self;
         key.clear();
         by.clear();
@@ -101,11 +108,11 @@ impl Contribution {
         self.summary.encode(&spec.calls, out);
     }
 
-    /// Becomes what a repartition record carries, and returns that record as the step first saw it.
+    /// Overwrites this with what a repartition record carries. Returns that record under its original key.
     pub fn decode<'a>(&mut self, spec: &Spec, record: &Record<'a>) -> Option<Record<'a>> {
         let mut input = record.attachment;
         let (first, length, own_key): (i64, i64, Option<&[u8]>) = take(&mut input)?;
-        self.span = Span { first, last: first.checked_add(length)? };
+        self.span = WindowRange { first, last: first.checked_add(length)? };
         self.summary.decode(&spec.calls, &mut input)?;
         self.key.clear();
         self.key.extend_from_slice(record.key.filter(|key| key.len() <= MAX_KEY_BYTES)?);

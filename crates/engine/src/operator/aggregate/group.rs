@@ -7,27 +7,30 @@ use super::summary::{Call, Summary};
 use crate::state::{Slot, State, StateError, Stored, Timers};
 use anabranch_types::{Millis, Name};
 
+/// The stored aggregate of one key, in one window if there are windows.
 pub struct Group {
     pub summary: Summary,
-    /// Of a hopping window: the sum of the slices that cover it, handed on from the window before.
+    /// For a hopping window: the sum of the slices that cover the window, handed on from the window before.
     pub carried: Option<Box<Summary>>,
-    /// Over rows: for each sending task, the number of the first row that it gave. Earlier rows were in a group of this
-    /// key that has expired.
+    /// Over rows: for each sending task, the number of its first contribution to this group. Earlier contributions went
+    /// to a group with this key that has expired, so their retractions are ignored.
     pub since: Vec<(u32, u64)>,
-    /// The time that its timer is set for. It may be older than the summary's, and is moved on when it fires.
+    /// The time that the group's timer is set for. It may be older than the summary's time, and is set again when it
+    /// fires.
     pub timer: Option<Millis>,
     /// Whether an update has been emitted.
     pub emitted: bool,
+    /// The flows whose filters hide the group's row.
     pub hidden_in: Vec<Name>,
     /// The time of an update that is yet to be emitted. There is none when an epoch is sealed.
     pub pending: Option<Millis>,
-    /// The [era](super::eras) that its summaries are of.
-    pub era: u32,
+    /// The [fields version](super::field_history) of the group's summaries.
+    pub fields_version: u32,
     calls: Arc<[Call]>,
 }
 
 impl Group {
-    pub fn empty(calls: &Arc<[Call]>, era: u32) -> Self {
+    pub fn empty(calls: &Arc<[Call]>, fields_version: u32) -> Self {
         let (carried, since, timer, emitted, hidden_in, pending) = Default::default();
         Self {
             summary: Summary::empty(calls),
@@ -37,14 +40,14 @@ impl Group {
             emitted,
             hidden_in,
             pending,
-            era,
+            fields_version,
             calls: calls.clone(),
         }
     }
 
     pub fn decode(mut bytes: &[u8], calls: &Arc<[Call]>) -> Option<Self> {
         let mut group = Self::empty(calls, 0);
-        (group.timer, group.emitted, group.hidden_in, group.since, group.era) = take(&mut bytes)?;
+        (group.timer, group.emitted, group.hidden_in, group.since, group.fields_version) = take(&mut bytes)?;
         group.summary.decode(calls, &mut bytes)?;
         if !bytes.is_empty() {
             group.carried = Some(Summary::decoded(calls, &mut bytes)?.into());
@@ -53,14 +56,14 @@ impl Group {
     }
 
     /// Makes sure that the group in `slot` has a timer. A newer record leaves it alone, which saves two writes.
-    pub fn watch(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
+    pub fn ensure_timer(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
         let Some(group) = state.get_mut::<Self>(slot).filter(|group| group.timer.is_none()) else { return Ok(()) };
         let time = *group.timer.insert(group.summary.time);
         let key = state.key(slot).clone();
         timers.set(state, time, &key)
     }
 
-    pub fn unwatch(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
+    pub fn cancel_timer(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
         let Some(time) = state.get_mut::<Self>(slot).and_then(|group| group.timer.take()) else { return Ok(()) };
         let key = state.key(slot).clone();
         timers.cancel(state, time, &key)
@@ -69,7 +72,7 @@ impl Group {
 
 impl Stored for Group {
     fn encode(&self, out: &mut Vec<u8>) {
-        put(&(self.timer, self.emitted, &self.hidden_in, &self.since, self.era), out);
+        put(&(self.timer, self.emitted, &self.hidden_in, &self.since, self.fields_version), out);
         self.summary.encode(&self.calls, out);
         self.carried.iter().for_each(|carried| carried.encode(&self.calls, out));
     }

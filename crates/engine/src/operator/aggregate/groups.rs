@@ -1,24 +1,27 @@
-//! What every kind of window does with its groups: finds, checks, adds to, emits and removes them.
+//! The operations on groups that every kind of window shares: find, check, add to, emit and remove.
+//!
+//! An update is not emitted at once. The group is marked as pending and emitted at the next flush, so all the changes
+//! to one group until then merge into one update.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Spec;
-use super::codec::{GROUPS, Place};
+use super::codec::{GROUPS, WindowedKey};
 use super::contribution::Contribution;
-use super::eras::Eras;
+use super::field_history::FieldHistory;
 use super::group::Group;
-use super::results::{Bounds, Results};
+use super::results::{ResultBuilder, WindowBounds};
 use super::summary::{Keep, Pages, Summary};
-use crate::operator::{Context, Fault};
+use crate::operator::{OperatorContext, OperatorError};
 use crate::state::{Slot, State};
 use anabranch_types::Millis;
 
 #[derive(Clone)]
 pub struct Groups {
     pub spec: Arc<Spec>,
-    pub results: Results,
-    pub eras: Eras,
+    pub results: ResultBuilder,
+    pub field_history: FieldHistory,
     /// Groups with an update to emit, in the order of their first change.
     pending: Vec<Slot>,
     key: Vec<u8>,
@@ -26,17 +29,23 @@ pub struct Groups {
 
 impl Groups {
     pub fn new(spec: Arc<Spec>) -> Self {
-        Self { results: Results::new(spec.clone()), spec, eras: Eras::default(), pending: Vec::new(), key: Vec::new() }
+        Self {
+            results: ResultBuilder::new(spec.clone()),
+            spec,
+            field_history: FieldHistory::default(),
+            pending: Vec::new(),
+            key: Vec::new(),
+        }
     }
 
     #[inline]
-    pub fn find(&mut self, place: Place<'_>, state: &mut State) -> Result<Slot, Fault> {
-        place.write(&mut self.key);
+    pub fn find(&mut self, windowed: WindowedKey<'_>, state: &mut State) -> Result<Slot, OperatorError> {
+        windowed.write(&mut self.key);
         self.find_stored(&self.key, state)
     }
 
     #[inline]
-    pub fn find_unwindowed(&mut self, key: &[u8], state: &mut State) -> Result<Slot, Fault> {
+    pub fn find_unwindowed(&mut self, key: &[u8], state: &mut State) -> Result<Slot, OperatorError> {
         self.key.clear();
         self.key.push(GROUPS);
         self.key.extend_from_slice(key);
@@ -44,20 +53,22 @@ impl Groups {
     }
 
     #[inline]
-    pub fn find_stored(&self, stored: &[u8], state: &mut State) -> Result<Slot, Fault> {
+    pub fn find_stored(&self, stored: &[u8], state: &mut State) -> Result<Slot, OperatorError> {
         let slot = state.find(stored, |bytes| Group::decode(bytes, &self.spec.calls))?;
-        if self.eras.now > 0 && state.get::<Group>(slot).is_some_and(|group| group.era < self.eras.now) {
-            self.renew(slot, state)?;
+        if self.field_history.version > 0
+            && state.get::<Group>(slot).is_some_and(|group| group.fields_version < self.field_history.version)
+        {
+            self.upgrade(slot, state)?;
         }
         Ok(slot)
     }
 
     #[cold]
-    fn renew(&self, slot: Slot, state: &mut State) -> Result<(), Fault> {
+    fn upgrade(&self, slot: Slot, state: &mut State) -> Result<(), OperatorError> {
         let Some(mut group) = state.take::<Group>(slot) else { return Ok(()) };
-        let era = std::mem::replace(&mut group.era, self.eras.now);
+        let fields_version = std::mem::replace(&mut group.fields_version, self.field_history.version);
         for summary in [&mut group.summary].into_iter().chain(group.carried.as_deref_mut()) {
-            self.eras.renew(summary, era, &self.spec.calls, &mut Pages::Stored(state))?;
+            self.field_history.upgrade(summary, fields_version, &self.spec.calls, &mut Pages::Stored(state))?;
         }
         state.put(slot, *group);
         Ok(())
@@ -66,51 +77,53 @@ impl Groups {
     /// The group in `slot`, which is made if it is missing, and counts as changed.
     #[inline]
     pub fn get_mut<'s>(&self, slot: Slot, state: &'s mut State) -> &'s mut Group {
-        state.get_or_put(slot, || Group::empty(&self.spec.calls, self.eras.now))
+        state.get_or_put(slot, || Group::empty(&self.spec.calls, self.field_history.version))
     }
 
-    /// Lends out the summary in `slot` together with its pages.
+    /// Calls `action` with the summary in `slot` and its pages. The summary is moved out of the state meanwhile,
+    /// because the pages borrow that same state.
     pub fn edit<T>(
         &self,
         slot: Slot,
         state: &mut State,
-        action: impl FnOnce(&mut Summary, &mut Pages<'_>) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        action: impl FnOnce(&mut Summary, &mut Pages<'_>) -> Result<T, OperatorError>,
+    ) -> Result<T, OperatorError> {
         let mut summary = std::mem::take(&mut self.get_mut(slot, state).summary);
         let outcome = action(&mut summary, &mut Pages::Stored(state));
         self.get_mut(slot, state).summary = summary;
         outcome
     }
 
-    /// Whether `next` may join the group in `slot`.
+    /// Fails if `next` cannot be added to the group in `slot`.
     #[inline]
-    pub fn check(&self, slot: Slot, next: &Summary, state: &State) -> Result<(), Fault> {
+    pub fn check(&self, slot: Slot, next: &Summary, state: &State) -> Result<(), OperatorError> {
         Ok(state.get::<Group>(slot).map_or(Ok(()), |group| group.summary.check(next, &self.spec.calls))?)
     }
 
-    /// Whether the groups in `slots` and `next` would give a result together, as the window at `window`.
-    pub fn try_out(
+    /// Computes the result that the groups in `slots` and `next` would give together in `window`, and changes nothing.
+    /// Fails if that result would.
+    pub fn dry_run(
         &mut self,
         slots: &[Slot],
         window: Millis,
         next: &Contribution,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let stored = slots.iter().filter_map(|slot| cx.state().get::<Group>(*slot));
         let mut others: Vec<_> = stored.map(|group| group.summary.clone()).collect();
         others.sort_by_key(|summary| summary.records);
-        let mut trial = others.pop().unwrap_or_else(|| Summary::empty(&self.spec.calls));
-        let mut pages = Pages::Trial(cx.state_mut(), BTreeMap::new());
+        let mut combined = others.pop().unwrap_or_else(|| Summary::empty(&self.spec.calls));
+        let mut pages = Pages::DryRun(cx.state_mut(), BTreeMap::new());
         for other in others.iter().chain([&next.summary]) {
-            trial.add(other, &self.spec.calls, Keep::Best, &mut pages)?;
+            combined.add(other, &self.spec.calls, Keep::Best, &mut pages)?;
         }
-        self.results.gather(&trial, &mut pages)?;
-        Ok(self.results.compute(&next.key, self.bounds(window, trial.time), cx)?)
+        self.results.gather(&combined, &mut pages)?;
+        Ok(self.results.compute(&next.key, self.bounds(window, combined.time), cx)?)
     }
 
-    /// Adds what can never be taken back, and notes the update if updates are emitted.
+    /// Adds a summary that will never be retracted. Under `emit: updates`, marks the group as pending.
     #[inline]
-    pub fn add(&mut self, slot: Slot, next: &Summary, state: &mut State) -> Result<(), Fault> {
+    pub fn add(&mut self, slot: Slot, next: &Summary, state: &mut State) -> Result<(), OperatorError> {
         let mut group = self.get_mut(slot, state);
         if group.summary.is_flat() {
             group.summary.add(next, &self.spec.calls, Keep::Best, &mut Pages::Absent)?;
@@ -125,7 +138,7 @@ impl Groups {
     }
 
     /// Notes that the group in `slot` has an update of this `time` to emit.
-    pub fn mark(&mut self, slot: Slot, time: Millis, state: &mut State) {
+    pub fn mark_pending(&mut self, slot: Slot, time: Millis, state: &mut State) {
         if self.get_mut(slot, state).pending.replace(time).is_none() {
             self.pending.push(slot);
         }
@@ -135,12 +148,12 @@ impl Groups {
         !self.pending.is_empty()
     }
 
-    pub fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    pub fn flush(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         std::mem::take(&mut self.pending).into_iter().try_for_each(|slot| self.emit_update(slot, cx))
     }
 
     /// Emits the row of the group in `slot`, if it has changed since the last time.
-    pub fn emit_update(&mut self, slot: Slot, cx: &mut Context<'_>) -> Result<(), Fault> {
+    pub fn emit_update(&mut self, slot: Slot, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let Some(time) = cx.state().get::<Group>(slot).and_then(|group| group.pending) else { return Ok(()) };
         let summary = std::mem::take(&mut self.get_mut(slot, cx.state_mut()).summary);
         self.results.gather(&summary, &mut Pages::Stored(cx.state_mut()))?;
@@ -152,7 +165,7 @@ impl Groups {
     }
 
     /// Emits the row of the group under `stored` once more, if it has one. No update may be pending.
-    pub fn emit_again(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+    pub fn emit_again(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let slot = self.find_stored(stored, cx.state_mut())?;
         let Some(group) = cx.state().get::<Group>(slot).filter(|group| group.emitted) else { return Ok(()) };
         let time = group.summary.time;
@@ -161,7 +174,7 @@ impl Groups {
     }
 
     /// Takes the group in `slot` out of the store, and emits its last update or its final result.
-    pub fn close(&mut self, slot: Slot, cx: &mut Context<'_>) -> Result<(), Fault> {
+    pub fn close(&mut self, slot: Slot, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.emit_update(slot, cx)?;
         let Some(group) = cx.state_mut().take::<Group>(slot) else { return Ok(()) };
         if !self.spec.emits_updates {
@@ -179,8 +192,9 @@ impl Groups {
         group.summary.discard(&mut Pages::Stored(cx.state_mut()))
     }
 
-    /// Takes the group in `slot` out of the store, and emits the delete of its row. Its pages are the caller's.
-    pub fn delete(&mut self, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<Summary, Fault> {
+    /// Takes the group in `slot` out of the store, and emits the delete of its row. The caller must discard the pages
+    /// of the returned summary.
+    pub fn delete(&mut self, slot: Slot, time: Millis, cx: &mut OperatorContext<'_>) -> Result<Summary, OperatorError> {
         let Some(group) = cx.state_mut().take::<Group>(slot) else { return Ok(Summary::empty(&self.spec.calls)) };
         if group.emitted && self.spec.emits_updates {
             let stored = cx.state().key(slot).clone();
@@ -191,15 +205,15 @@ impl Groups {
     }
 
     /// The key and the window of the group under `stored`, whose newest record is at `newest`.
-    fn identify<'k>(&self, stored: &'k [u8], newest: Millis) -> (&'k [u8], Option<Bounds>) {
+    fn identify<'k>(&self, stored: &'k [u8], newest: Millis) -> (&'k [u8], Option<WindowBounds>) {
         if self.spec.window.is_none() {
             return (&stored[1..], None);
         }
-        let place = Place::read(stored);
-        (place.key, self.bounds(place.window, newest))
+        let windowed = WindowedKey::read(stored);
+        (windowed.key, self.bounds(windowed.window, newest))
     }
 
-    fn bounds(&self, window: Millis, newest: Millis) -> Option<Bounds> {
+    fn bounds(&self, window: Millis, newest: Millis) -> Option<WindowBounds> {
         self.spec.window.as_ref().map(|shape| shape.bounds(window, newest))
     }
 }

@@ -1,4 +1,4 @@
-//! Turns summaries into records.
+//! Computes an aggregate's result from a summary, and emits it as an event or as a change to a row.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -9,35 +9,35 @@ use super::group::Group;
 use super::summary::{Pages, Summary};
 use super::{Grouping, Output, Spec};
 use crate::expr::{Budget, Env};
-use crate::operator::{Context, Fault, Record, Row, RowMemo};
+use crate::operator::{FilterMemo, OperatorContext, OperatorError, Record, RowChange};
 use crate::record::{Body, Field, Timestamp, Value, ValueError, WireKey};
 use crate::state::Slot;
 use anabranch_types::{Millis, Name};
 
 /// A window as its results show it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Bounds {
+pub struct WindowBounds {
     pub start: Millis,
     pub end: Millis,
     /// The time of its final result.
     pub last_instant: Millis,
 }
 
-/// Reusable space for one result. [`Results::gather`] begins it.
+/// Reusable space for one result. Call [`Self::gather`] first, and then a method that computes or emits.
 #[derive(Clone)]
-pub struct Results {
+pub struct ResultBuilder {
     spec: Arc<Spec>,
     fields: Vec<Field>,
     wire_key: Option<Arc<WireKey>>,
     /// How many fields come from `by`.
     named: usize,
     calls: Vec<Value>,
-    /// The first call that gave no result.
+    /// The error of the first call or field that gave no result.
     failure: Option<ValueError>,
     key: Vec<u8>,
 }
 
-impl Results {
+impl ResultBuilder {
     pub fn new(spec: Arc<Spec>) -> Self {
         let by = if let Grouping::Fields(fields) = &spec.grouping { &fields[..] } else { &[] };
         let bounds = spec.window.iter().flat_map(|_| ["window_start", "window_end"].map(SmolStr::new_static));
@@ -48,7 +48,7 @@ impl Results {
     }
 
     /// Takes all that a result needs from `summary`.
-    pub fn gather(&mut self, summary: &Summary, pages: &mut Pages<'_>) -> Result<(), Fault> {
+    pub fn gather(&mut self, summary: &Summary, pages: &mut Pages<'_>) -> Result<(), OperatorError> {
         for (at, field) in self.fields[..self.named].iter_mut().enumerate() {
             field.1 = summary.by.get(at).cloned().unwrap_or_default();
         }
@@ -57,8 +57,8 @@ impl Results {
         self.failure = None;
         for (at, call) in self.spec.calls.iter().enumerate() {
             self.calls.push(match summary.result(&self.spec.calls, at, pages) {
-                Err(Fault::Record(error)) => {
-                    self.failure.get_or_insert_with(|| call.blame(error));
+                Err(OperatorError::Record(error)) => {
+                    self.failure.get_or_insert_with(|| call.in_field(error));
                     Value::Null
                 }
                 outcome => outcome?,
@@ -67,9 +67,14 @@ impl Results {
         Ok(())
     }
 
-    /// Works out the value. After an error it holds what could be worked out, and null for the rest.
-    pub fn compute(&mut self, key: &[u8], bounds: Option<Bounds>, cx: &Context<'_>) -> Result<(), ValueError> {
-        self.compute_within(key, bounds, &cx.work.budget)
+    /// Computes the result's fields. After an error, the fields that could not be computed are null.
+    pub fn compute(
+        &mut self,
+        key: &[u8],
+        bounds: Option<WindowBounds>,
+        cx: &OperatorContext<'_>,
+    ) -> Result<(), ValueError> {
+        self.compute_within(key, bounds, &cx.shared.budget)
     }
 
     pub fn into_fields(self) -> Vec<Field> {
@@ -77,14 +82,19 @@ impl Results {
     }
 
     /// As [`Self::compute`], outside a task's work.
-    pub fn compute_within(&mut self, key: &[u8], bounds: Option<Bounds>, budget: &Budget) -> Result<(), ValueError> {
+    pub fn compute_within(
+        &mut self,
+        key: &[u8],
+        bounds: Option<WindowBounds>,
+        budget: &Budget,
+    ) -> Result<(), ValueError> {
         let (by, rest) = self.fields.split_at_mut(self.named);
         // A revision with `by: EXPR` kept no value beside the key.
         if let [(_, value @ Value::Null)] = by {
             *value = Value::text(String::from_utf8_lossy(key));
         }
         let (window, own) = rest.split_at_mut(rest.len() - self.spec.fields.len());
-        let Bounds { start, end, .. } = bounds.unwrap_or_default();
+        let WindowBounds { start, end, .. } = bounds.unwrap_or_default();
         for (field, bound) in window.iter_mut().zip([start, end]) {
             field.1 = Value::Timestamp(Timestamp::from_millis(bound)?);
         }
@@ -105,7 +115,12 @@ impl Results {
     }
 
     /// Emits the event for a window that has closed.
-    pub fn emit_final(&mut self, key: &[u8], bounds: Bounds, cx: &mut Context<'_>) -> Result<(), Fault> {
+    pub fn emit_final(
+        &mut self,
+        key: &[u8],
+        bounds: WindowBounds,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let (computed, time) = (self.compute(key, Some(bounds), cx), bounds.last_instant);
         let record = Record {
             key: Some(key),
@@ -121,23 +136,23 @@ impl Results {
         }
     }
 
-    /// Emits the row of the group in `slot`, which remembers that.
+    /// Emits the row of the group in `slot`, and notes in the group that it has been emitted.
     pub fn emit_row(
         &mut self,
         slot: Slot,
         key: &[u8],
-        bounds: Option<Bounds>,
+        bounds: Option<WindowBounds>,
         time: Millis,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let Some(group) = cx.state().get::<Group>(slot) else { return Ok(()) };
-        let memo = RowMemo::new(group.hidden_in.clone());
-        let row = Some(Row { existed: group.emitted, memo: &memo });
-        cx.work.budget.reset();
+        let memo = FilterMemo::new(group.hidden_in.clone());
+        let row = Some(RowChange { existed: group.emitted, memo: &memo });
+        cx.shared.budget.reset();
         let computed = self.compute(key, bounds, cx);
         self.write_row_key(key, bounds);
         let value = Body::Object(&self.fields);
-        // The key of a window's row is a new one.
+        // A windowed row has the key `KEY@START`, so the bytes of the original key no longer apply.
         let wire_key = self.wire_key.as_deref().filter(|_| bounds.is_none());
         let record = Record { key: Some(&self.key), wire_key, value, time, watermark: time, row, ..Record::default() };
         if let Err(error) = computed {
@@ -154,26 +169,31 @@ impl Results {
     pub fn emit_delete(
         &mut self,
         (key, wire_key): (&[u8], Option<&WireKey>),
-        bounds: Option<Bounds>,
+        bounds: Option<WindowBounds>,
         hidden_in: Vec<Name>,
         time: Millis,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         self.write_row_key(key, bounds);
-        let memo = RowMemo::new(hidden_in);
-        let row = Some(Row { existed: true, memo: &memo });
+        let memo = FilterMemo::new(hidden_in);
+        let row = Some(RowChange { existed: true, memo: &memo });
         let wire_key = wire_key.filter(|_| bounds.is_none());
         cx.emit(&Record { key: Some(&self.key), wire_key, time, watermark: time, row, ..Record::default() })
     }
 
     /// Tells the steps after it that the row of a window will not change again.
-    pub fn retire(&mut self, key: &[u8], bounds: Bounds, cx: &mut Context<'_>) -> Result<(), Fault> {
+    pub fn retire(
+        &mut self,
+        key: &[u8],
+        bounds: WindowBounds,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         self.write_row_key(key, Some(bounds));
-        cx.work.budget.reset();
+        cx.shared.budget.reset();
         cx.retire(&Record { key: Some(&self.key), time: bounds.last_instant, ..Record::default() })
     }
 
-    fn write_row_key(&mut self, key: &[u8], bounds: Option<Bounds>) {
+    fn write_row_key(&mut self, key: &[u8], bounds: Option<WindowBounds>) {
         self.key.clear();
         self.key.extend_from_slice(key);
         if let Some(start) = bounds.and_then(|bounds| Timestamp::from_millis(bounds.start).ok()) {

@@ -9,9 +9,10 @@ use super::summary::Call;
 use super::window::Window;
 use crate::expr::Expr;
 use crate::format::Projection;
-use crate::operator::{Context, FieldOrder, Policy};
+use crate::operator::{FieldOrder, OperatorContext, Policy};
 use anabranch_types::Millis;
 
+/// The options of one `aggregate`, which all its operators share.
 pub struct Spec {
     pub grouping: Grouping,
     pub order: FieldOrder,
@@ -23,6 +24,7 @@ pub struct Spec {
     pub ttl: Option<Millis>,
 }
 
+/// The forms of `by`.
 pub enum Grouping {
     Key,
     Expression(Expr),
@@ -54,9 +56,9 @@ impl Grouping {
     }
 }
 
-/// How a field's value comes about.
+/// Where the value of a result's field comes from.
 pub enum Output {
-    /// It is the result of this call.
+    /// The result of the call with this index.
     Call(usize),
     /// An expression over these calls.
     Computed(Expr, Range<usize>),
@@ -96,10 +98,10 @@ impl Spec {
         self.calls.iter().any(|call| call.function.goes_by_time())
     }
 
-    /// Whether each event's update must be computed before the event is taken. A computed field can fail, and only
-    /// under `errors: fail` does a replay take the event back.
-    pub(super) fn needs_trial(&self, cx: &Context<'_>) -> bool {
-        cx.work.policy != Policy::Fail
+    /// Whether each event's update must be computed in a dry run before the event is added. A computed field can fail
+    /// when the update is emitted, and only under `errors: fail` does a replay then undo the event.
+    pub(super) fn needs_dry_run(&self, cx: &OperatorContext<'_>) -> bool {
+        cx.shared.policy != Policy::Fail
             && self.emits_updates
             && self.fields.iter().any(|(_, output)| matches!(output, Output::Computed(..)))
     }

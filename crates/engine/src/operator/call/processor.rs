@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::store::entry_key;
 use crate::format::{Json, encode, json};
 use crate::operator::Record;
-use crate::operator::stored::Encoded;
+use crate::operator::stored::StoredBytes;
 use crate::record::{Body, Unreadable, Value};
 use crate::state::{State, StateError};
 use anabranch_types::Millis;
@@ -67,7 +67,7 @@ pub(super) struct Effects {
     /// Whether each is to be set or cancelled.
     pub timers: BTreeMap<Millis, bool>,
     pub results: Vec<Value>,
-    /// It is not the record's fault, and so counts even if the processor ignores it.
+    /// An error from the store. It is not the record's fault, so it stops the task even if the processor ignores it.
     pub store_error: Option<StateError>,
 }
 
@@ -112,9 +112,9 @@ impl Context<'_> {
         let bytes = match (self.effects.writes.get(&key), &mut self.state) {
             (Some(written), _) => written.as_deref(),
             (None, Some(state)) => {
-                let found = state.find(&key, Encoded::decode);
+                let found = state.find(&key, StoredBytes::decode);
                 let slot = found.inspect_err(|error| self.effects.store_error = Some(error.clone()))?;
-                state.get::<Encoded>(slot).map(|entry| &entry.0[..])
+                state.get::<StoredBytes>(slot).map(|entry| &entry.0[..])
             }
             (None, None) => None,
         };

@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::operator::browse::{Browse, KeyFinder, StateRow, object};
-use crate::operator::handover::{Movable, damaged, encode, report_dropped};
-use crate::operator::stored::Encoded;
-use crate::operator::{Context, Fault};
+use crate::operator::handover::{MovableState, damaged, encode, report_dropped};
+use crate::operator::queryable::{KeyFinder, QueryableState, StateRow, object};
+use crate::operator::stored::StoredBytes;
+use crate::operator::{OperatorContext, OperatorError};
 use crate::record::{Value, WireKey, binary};
 use crate::state::{Slot, State, StateError, Stored, Timers};
 use anabranch_types::Millis;
 
-/// The first byte of a key in the state.
+/// The tag of a named value. The length of the record's key, that key and the name follow.
 const ENTRIES: u8 = 0;
+/// The tag of a key's timers. The record's key follows.
 const SCHEDULES: u8 = 1;
 
 /// Where the value `name` of `key` is kept, as JSON.
@@ -26,7 +27,7 @@ fn key_range(stored: &[u8]) -> std::ops::Range<usize> {
     5..5 + length as usize
 }
 
-impl Browse for super::Call {
+impl QueryableState for super::Call {
     fn tags(&self) -> &[u8] {
         &[ENTRIES]
     }
@@ -35,57 +36,57 @@ impl Browse for super::Call {
         Some(key_range)
     }
 
-    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, OperatorError> {
         let name = Value::text(String::from_utf8_lossy(stored.get(key_range(stored).end..).unwrap_or_default()));
-        let slot = state.find(stored, Encoded::decode)?;
-        let value = state.get::<Encoded>(slot).map(|entry| crate::format::json::parse(&entry.0)).transpose()?;
+        let slot = state.find(stored, StoredBytes::decode)?;
+        let value = state.get::<StoredBytes>(slot).map(|entry| crate::format::json::parse(&entry.0)).transpose()?;
         Ok(value.map(|value| object([("name", name), ("value", value)]).into()))
     }
 }
 
-/// What moves to another key.
+/// What a handover moves to another key.
 #[derive(Serialize, Deserialize)]
-enum Part {
+enum MovedPart {
     Entry { name: String, json: Vec<u8> },
     Timers(BTreeSet<Millis>),
 }
 
-impl Movable for super::Call {
+impl MovableState for super::Call {
     fn tags(&self) -> [u8; 2] {
         [ENTRIES, SCHEDULES]
     }
 
-    fn key_of(&mut self, stored: &[u8], _: &mut State) -> Result<Vec<u8>, Fault> {
+    fn key_of(&mut self, stored: &[u8], _: &mut State) -> Result<Vec<u8>, OperatorError> {
         Ok(if stored[0] == ENTRIES { &stored[key_range(stored)] } else { &stored[1..] }.to_vec())
     }
 
-    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+    fn extract(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<Vec<Vec<u8>>, OperatorError> {
         let state = cx.state_mut();
         let part = if stored[0] == ENTRIES {
-            let (name, slot) = (&stored[key_range(stored).end..], state.find(stored, Encoded::decode)?);
+            let (name, slot) = (&stored[key_range(stored).end..], state.find(stored, StoredBytes::decode)?);
             state
-                .take::<Encoded>(slot)
-                .map(|entry| Part::Entry { name: String::from_utf8_lossy(name).into(), json: entry.0 })
+                .take::<StoredBytes>(slot)
+                .map(|entry| MovedPart::Entry { name: String::from_utf8_lossy(name).into(), json: entry.0 })
         } else {
-            let schedule = Schedule::of(&stored[1..], state)?.cloned();
-            Schedule::default().save(&stored[1..], &mut self.timers, state)?;
-            schedule.map(|schedule| Part::Timers(schedule.times))
+            let schedule = KeyTimers::of(&stored[1..], state)?.cloned();
+            KeyTimers::default().save(&stored[1..], &mut self.timers, state)?;
+            schedule.map(|schedule| MovedPart::Timers(schedule.times))
         };
         Ok(part.iter().map(encode).collect())
     }
 
     /// Timers are merged. Of two values with one name, the one that is there stays.
-    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn merge_part(&mut self, key: &[u8], part: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         match postcard::from_bytes(part).map_err(|_| damaged(cx))? {
-            Part::Entry { name, json } => {
-                let slot = cx.state_mut().find(&entry_key(key, &name), Encoded::decode)?;
-                if cx.state().get::<Encoded>(slot).is_some() {
+            MovedPart::Entry { name, json } => {
+                let slot = cx.state_mut().find(&entry_key(key, &name), StoredBytes::decode)?;
+                if cx.state().get::<StoredBytes>(slot).is_some() {
                     return report_dropped(key, &object([(&name, crate::format::json::parse(&json)?)]), cx);
                 }
-                cx.state_mut().put(slot, Encoded(json));
+                cx.state_mut().put(slot, StoredBytes(json));
             }
-            Part::Timers(times) => {
-                let mut schedule = Schedule::of(key, cx.state_mut())?.cloned().unwrap_or_default();
+            MovedPart::Timers(times) => {
+                let mut schedule = KeyTimers::of(key, cx.state_mut())?.cloned().unwrap_or_default();
                 schedule.times.extend(times);
                 schedule.save(key, &mut self.timers, cx.state_mut())?;
             }
@@ -96,13 +97,13 @@ impl Movable for super::Call {
 
 /// The times of one key's timers. Only the earliest is also among the state's [`Timers`].
 #[derive(Clone, Default)]
-pub struct Schedule {
+pub struct KeyTimers {
     pub times: BTreeSet<Millis>,
     /// For what the timers emit.
     pub wire_key: Option<Box<WireKey>>,
 }
 
-impl Schedule {
+impl KeyTimers {
     pub fn of<'a>(key: &[u8], state: &'a mut State) -> Result<Option<&'a Self>, StateError> {
         Self::find(key, state).map(|slot| state.get(slot))
     }
@@ -136,7 +137,7 @@ impl Schedule {
     }
 }
 
-impl Stored for Schedule {
+impl Stored for KeyTimers {
     fn encode(&self, out: &mut Vec<u8>) {
         binary::put(&self.times, out);
         WireKey::write(self.wire_key.as_deref(), out);

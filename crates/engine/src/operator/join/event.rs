@@ -1,10 +1,10 @@
-//! A held event. It is stored once and whole, in order of time, and never changed.
+//! The events that a join buffers. Each is stored once and whole, under a key that sorts by time, and never changes.
 
 use serde::{Deserialize, Serialize};
 
 use super::{EVENTS, STRAGGLERS};
 use crate::format::{Kept, KeptReader};
-use crate::operator::stored::Time;
+use crate::operator::stored::StoredTime;
 use crate::operator::{Port, Record};
 use crate::record::{ValueError, binary};
 use crate::state::{Slot, State, StateError, Stored, ordered, unordered};
@@ -13,7 +13,7 @@ use anabranch_types::batch::HeadersBuf;
 
 type Headers<'a> = Vec<(&'a [u8], Option<&'a [u8]>)>;
 
-/// Sorts by time, and then by arrival.
+/// Identifies a buffered event. Ids sort by time, and then by number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EventId {
     pub time: Millis,
@@ -22,7 +22,7 @@ pub struct EventId {
 
 impl EventId {
     const BYTES: usize = 16;
-    /// Set in the number of a straggler, so that no other event costs a look for its horizon.
+    /// A flag in the number of a straggler, so that other events need no read of a stored horizon.
     const STRAGGLER: u64 = 1 << 62;
 
     pub fn new(time: Millis, arrival: u64, is_straggler: bool) -> Self {
@@ -33,17 +33,17 @@ impl EventId {
         self.number & Self::STRAGGLER != 0
     }
 
-    /// Of a straggler: the horizon that it was behind when it came.
+    /// For a straggler: the horizon that it was behind when it came.
     pub fn horizon(self, port: Port, state: &mut State) -> Result<Option<Millis>, StateError> {
         if !self.is_straggler() {
             return Ok(None);
         }
         let slot = self.find_horizon(port, state)?;
-        Ok(state.get::<Time>(slot).map(|horizon| horizon.0))
+        Ok(state.get::<StoredTime>(slot).map(|horizon| horizon.0))
     }
 
     pub fn find_horizon(self, port: Port, state: &mut State) -> Result<Slot, StateError> {
-        state.find(&[&[STRAGGLERS + port.0][..], &self.to_bytes()].concat(), Time::decode)
+        state.find(&[&[STRAGGLERS + port.0][..], &self.to_bytes()].concat(), StoredTime::decode)
     }
 
     /// Bytes that sort as ids do.
@@ -60,7 +60,7 @@ impl EventId {
         Some(Self { time, number: u64::from_be_bytes(number.try_into().ok()?) })
     }
 
-    /// The stored key of this [`Event`] of the side `port`.
+    /// The stored key of this [`BufferedEvent`] of the side `port`.
     pub fn key(self, port: Port) -> [u8; 1 + Self::BYTES] {
         let mut key = [EVENTS + port.0; 1 + Self::BYTES];
         key[1..].copy_from_slice(&self.to_bytes());
@@ -68,14 +68,15 @@ impl EventId {
     }
 
     pub fn find(self, port: Port, state: &mut State) -> Result<Slot, StateError> {
-        state.find(&self.key(port), |bytes| Some(Event(bytes.into())))
+        state.find(&self.key(port), |bytes| Some(BufferedEvent(bytes.into())))
     }
 }
 
-/// The join key, the headers and the value, as it is [`Kept`]. They stay encoded, which takes a fraction of the memory.
-pub struct Event(Box<[u8]>);
+/// The join key, the headers and the [`Kept`] value of an event. They stay encoded, which takes a fraction of the
+/// memory.
+pub struct BufferedEvent(Box<[u8]>);
 
-impl Event {
+impl BufferedEvent {
     pub fn new(key: &[u8], record: &Record<'_>, buffer: &mut Vec<u8>) -> Result<Self, ValueError> {
         buffer.clear();
         let headers: Headers<'_> = record.headers.iter().collect();
@@ -109,7 +110,7 @@ impl Event {
     }
 }
 
-impl Stored for Event {
+impl Stored for BufferedEvent {
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.0);
     }

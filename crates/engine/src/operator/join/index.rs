@@ -1,18 +1,18 @@
-//! Which events each side holds for a key, and whether they have been matched.
+//! The index from a join key to the events that each side buffers, with whether each event has been matched.
 //!
-//! Most keys have a few, which are listed in one value that a cached read finds. Any more get a stored key each, in
-//! order of time, so that a busy key costs one scan that meets only matches.
+//! Most keys have only a few events, which are listed in one value, so one cached read finds them. Further events
+//! **overflow** into a stored key each, in order of time. A busy key then costs one scan that meets only matches.
 
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::event::{Event, EventId};
+use super::event::{BufferedEvent, EventId};
 use super::{LISTS, OVERFLOW};
-use crate::operator::browse::{Browse, StateRow, instant, object};
+use crate::operator::queryable::{QueryableState, StateRow, instant, object};
 use crate::operator::scan::rest_from;
-use crate::operator::stored::Plain;
-use crate::operator::{Fault, Port};
+use crate::operator::stored::PostcardValue;
+use crate::operator::{OperatorError, Port};
 use crate::record::Value;
 use crate::state::{Slot, State, StateError};
 use anabranch_types::Millis;
@@ -22,14 +22,14 @@ const MAX_LISTED_EVENTS: usize = 16;
 const SCAN_MATCHES: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
-struct List {
+struct EventList {
     /// Each with whether it has been matched.
     events: Vec<(EventId, bool)>,
     /// How many more have keys of their own.
     overflow: u64,
 }
 
-impl Plain for List {
+impl PostcardValue for EventList {
     fn heap_bytes(&self) -> usize {
         self.events.capacity() * size_of::<(EventId, bool)>()
     }
@@ -39,29 +39,30 @@ impl Plain for List {
 #[derive(Serialize, Deserialize)]
 struct Matched(bool);
 
-impl Plain for Matched {}
+impl PostcardValue for Matched {}
 
-/// Holds only scratch space.
+/// Reads and writes the index, which is in the state. This holds only scratch space.
 #[derive(Clone, Default)]
-pub struct Index {
+pub struct JoinIndex {
     key: Vec<u8>,
 }
 
-impl Browse for Index {
+impl QueryableState for JoinIndex {
     fn tags(&self) -> &[u8] {
         &[LISTS, LISTS + 1]
     }
 
-    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
-        let (port, slot) = (Port(stored[0] - LISTS), state.find(stored, List::decode)?);
-        let Some((mut listed, more)) = state.get::<List>(slot).map(|list| (list.events.clone(), list.overflow)) else {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, OperatorError> {
+        let (port, slot) = (Port(stored[0] - LISTS), state.find(stored, EventList::decode)?);
+        let Some((mut listed, more)) = state.get::<EventList>(slot).map(|list| (list.events.clone(), list.overflow))
+        else {
             return Ok(None);
         };
         listed.sort_unstable();
         let mut events = Vec::new();
         for (id, matched) in listed {
             let slot = id.find(port, state)?;
-            let value = state.get::<Event>(slot).and_then(Event::value);
+            let value = state.get::<BufferedEvent>(slot).and_then(BufferedEvent::value);
             let (time, value) = (instant(id.time), value.unwrap_or_default().value().clone());
             events.push(object([("time", time), ("matched", Value::Bool(matched)), ("value", value)]));
         }
@@ -73,7 +74,7 @@ impl Browse for Index {
     }
 }
 
-impl Index {
+impl JoinIndex {
     pub fn add(
         &mut self,
         port: Port,
@@ -83,8 +84,8 @@ impl Index {
         state: &mut State,
     ) -> Result<(), StateError> {
         let slot = self.find_list(port, key, state)?;
-        match state.get_mut::<List>(slot) {
-            None => state.put(slot, List { events: vec![(id, matched)], overflow: 0 }),
+        match state.get_mut::<EventList>(slot) {
+            None => state.put(slot, EventList { events: vec![(id, matched)], overflow: 0 }),
             Some(list) if list.events.len() < MAX_LISTED_EVENTS => list.events.push((id, matched)),
             Some(list) => {
                 list.overflow += 1;
@@ -95,7 +96,8 @@ impl Index {
         Ok(())
     }
 
-    /// Marks the events at `times` as matched, and writes them over `found` in order. Returns how many had no match.
+    /// Marks the events at `times` as matched, and writes their ids over `found` in order. Returns how many of them had
+    /// no match before.
     pub fn pair(
         &mut self,
         port: Port,
@@ -106,14 +108,14 @@ impl Index {
     ) -> Result<u64, StateError> {
         found.clear();
         let slot = self.find_list(port, key, state)?;
-        let Some(list) = state.get::<List>(slot) else { return Ok(0) };
+        let Some(list) = state.get::<EventList>(slot) else { return Ok(0) };
         let (has_overflow, mut first_matches) = (list.overflow > 0, 0);
         for (id, matched) in list.events.iter().filter(|(id, _)| times.contains(&id.time)) {
             found.push(*id);
             first_matches += u64::from(!matched);
         }
         if first_matches > 0
-            && let Some(list) = state.get_mut::<List>(slot)
+            && let Some(list) = state.get_mut::<EventList>(slot)
         {
             list.events.iter_mut().for_each(|(id, matched)| *matched |= times.contains(&id.time));
         }
@@ -126,7 +128,9 @@ impl Index {
 
     pub fn is_matched(&mut self, port: Port, key: &[u8], id: EventId, state: &mut State) -> Result<bool, StateError> {
         let slot = self.find_list(port, key, state)?;
-        if let Some((_, matched)) = state.get::<List>(slot).and_then(|list| list.events.iter().find(|it| it.0 == id)) {
+        if let Some((_, matched)) =
+            state.get::<EventList>(slot).and_then(|list| list.events.iter().find(|it| it.0 == id))
+        {
             return Ok(*matched);
         }
         let slot = state.find(&overflow_key(port, key, id), Matched::decode)?;
@@ -142,11 +146,11 @@ impl Index {
         state: &mut State,
     ) -> Result<Option<bool>, StateError> {
         let slot = self.find_list(port, key, state)?;
-        let Some(list) = state.get_mut::<List>(slot) else { return Ok(None) };
+        let Some(list) = state.get_mut::<EventList>(slot) else { return Ok(None) };
         let listed = list.events.iter().position(|event| event.0 == id).map(|at| list.events.swap_remove(at).1);
         list.overflow = list.overflow.saturating_sub(listed.is_none().into());
         if list.events.is_empty() && list.overflow == 0 {
-            state.take::<List>(slot);
+            state.take::<EventList>(slot);
         }
         if listed.is_some() {
             return Ok(listed);
@@ -159,7 +163,7 @@ impl Index {
         self.key.clear();
         self.key.push(LISTS + port.0);
         self.key.extend_from_slice(key);
-        state.find(&self.key, List::decode)
+        state.find(&self.key, EventList::decode)
     }
 }
 

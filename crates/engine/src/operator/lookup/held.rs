@@ -1,39 +1,39 @@
-//! What a lookup keeps of a record, and of the row that it has made from one.
+//! What a lookup stores of a record that it must emit later, and of a row that it has emitted.
 
 use serde::{Deserialize, Serialize};
 
 use crate::format::Kept;
-use crate::operator::stored::fit;
-use crate::operator::{Context, Fault, Record, Row, RowMemo};
+use crate::operator::stored::fit_to_changelog;
+use crate::operator::{FilterMemo, OperatorContext, OperatorError, Record, RowChange};
 use crate::record::ValueError;
 use anabranch_types::batch::HeadersBuf;
 use anabranch_types::{Millis, Name};
 
 /// The value and headers of a record that will be emitted later, or again.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Held {
+pub struct StoredRecord {
     pub kept: Kept,
     headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
 }
 
-impl Held {
-    pub fn of(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
+impl StoredRecord {
+    pub fn of(record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
         Self::new(Kept::of(&record.value, record.wire_key)?, record, cx)
     }
 
     /// Keeps no more of a row than its table does. See [`Kept::of_row`].
-    pub fn of_row(record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
+    pub fn of_row(record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
         Self::new(Kept::of_row(&record.value, record.wire_key)?, record, cx)
     }
 
-    fn new(kept: Kept, record: &Record<'_>, cx: &Context<'_>) -> Result<Self, ValueError> {
-        let kept = fit(record.key.unwrap_or_default(), kept, cx)?;
+    fn new(kept: Kept, record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
+        let kept = fit_to_changelog(record.key.unwrap_or_default(), kept, cx)?;
         cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + kept.value().weight())?;
         let headers = record.headers.iter().map(|(name, value)| (name.to_vec(), value.map(Vec::from)));
         Ok(Self { kept, headers: headers.collect() })
     }
 
-    /// A record with this value and these headers, for the caller to give its key's text.
+    /// A record with this value and these headers. The caller sets its key.
     pub fn record<'a>(&'a self, time: Millis, watermark: Millis, buffer: &'a mut HeadersBuf) -> Record<'a> {
         buffer.clear();
         self.headers.iter().for_each(|(name, value)| buffer.push(name, value.as_deref()));
@@ -49,17 +49,17 @@ impl Held {
 
 /// What the steps after a lookup know of one of its rows.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Shown {
+pub struct EmittedRow {
     exists: bool,
     hidden_in: Vec<Name>,
 }
 
-impl Shown {
+impl EmittedRow {
     /// Emits `record` as the row's next change, unless it deletes what was never there.
-    pub fn update(self, record: &Record<'_>, cx: &mut Context<'_>) -> Result<Self, Fault> {
-        let (exists, memo) = (!record.value.is_null(), RowMemo::new(self.hidden_in));
+    pub fn update(self, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<Self, OperatorError> {
+        let (exists, memo) = (!record.value.is_null(), FilterMemo::new(self.hidden_in));
         if exists || self.exists {
-            cx.emit(&Record { row: Some(Row { existed: self.exists, memo: &memo }), ..*record })?;
+            cx.emit(&Record { row: Some(RowChange { existed: self.exists, memo: &memo }), ..*record })?;
         }
         Ok(Self { exists, hidden_in: memo.finish() })
     }

@@ -1,20 +1,20 @@
-//! `lookup` on events, with nothing to wait for and so no state of its own.
+//! `lookup` from events into the current rows of a table. Events wait for nothing, so the step has no state of its own.
 
 use std::sync::Arc;
 
 use super::{Key, Spec};
 use crate::operator::table::{FileTable, KeyCheck, ROWS, find_value};
-use crate::operator::{Context, Fault, KeyUse, Needs, Operator, Port, Record};
+use crate::operator::{KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use anabranch_types::Millis;
 
-/// Where the rows are.
+/// Where the rows that are looked up are kept.
 #[derive(Clone)]
 pub enum Rows {
     /// In the state of a table of the same task.
     Local,
     /// In this one of the plan's global tables.
     Global(usize),
-    /// With a history, an event sees the version of its own time.
+    /// In a file. With a `history`, an event sees the version of its own time.
     File { table: Arc<FileTable>, history: Option<Millis> },
 }
 
@@ -45,19 +45,19 @@ impl Operator for Latest {
         }
     }
 
-    fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
+    fn open(&mut self, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.check.iter_mut().for_each(KeyCheck::open);
         Ok(())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let (key, event) = self.spec.key_of(record, &mut self.key, cx)?;
         let Some(key) = key else { return self.spec.emit_event(&event, None, cx) };
         if let Some(check) = self.check.as_mut().filter(|check| !check.is_done()) {
             match self.rows {
                 Rows::Local => check.note_lookup(key, None, cx)?,
                 Rows::Global(table) => {
-                    if let Some(table) = cx.work.globals[table].clone() {
+                    if let Some(table) = cx.shared.globals[table].clone() {
                         check.note_lookup(key, Some(&table), cx)?;
                     }
                 }
@@ -71,7 +71,7 @@ impl Operator for Latest {
                 found.as_ref()
             }
             Rows::Global(table) => {
-                found = cx.work.globals[*table].as_ref().and_then(|table| table.get(key));
+                found = cx.shared.globals[*table].as_ref().and_then(|table| table.get(key));
                 found.as_ref()
             }
             Rows::File { history: Some(history), .. } if event.time < event.watermark.saturating_sub(*history) => None,

@@ -1,15 +1,20 @@
 //! `lookup`: adds a table's row to each record.
 //!
-//! An event sees the [`Latest`] row, or through [`Versioned`] the row as it was at the event's time. Rows are kept up
-//! to date with both sides: by [`ByOwnKey`], by [`InFile`], or by the three steps of a [`foreign`] key. Each step's
-//! cost for a record depends only on the matches that it emits.
+//! A lookup from events is a stream-table join. An event sees the [`Latest`] row or, through [`Versioned`], the row as
+//! it was at the event's time.
+//!
+//! A lookup from rows is a table-table join, whose result is kept up to date with both sides. That is done by
+//! [`ByOwnKey`], by [`InFile`], or by the three operators of a [`foreign`] key. The rows that look up are called
+//! *left*, and the rows that are looked up *right*.
+//!
+//! The cost of a record depends only on the matches that it emits.
 
-mod cell;
 mod file;
 pub mod foreign;
 mod held;
 mod latest;
 mod own_key;
+mod slot;
 mod swap;
 mod versioned;
 mod versions;
@@ -23,22 +28,22 @@ pub use own_key::ByOwnKey;
 pub use swap::Swap;
 pub use versioned::Versioned;
 
-use super::{Context, Fault, KeyExpr, Needs, Port, Record};
+use super::{KeyExpr, Needs, OperatorContext, OperatorError, Port, Record};
 use crate::record::{Body, Value, ValueError};
 use crate::state::MAX_KEY_BYTES;
 
-/// Takes the records that look rows up.
+/// The port for the records that look rows up.
 pub const RECORDS: Port = Port(0);
-/// Takes the changes of the rows that are looked up.
+/// The port for the changes of the rows that are looked up.
 pub const TABLE: Port = Port(1);
 
 /// A compiled `lookup`.
 #[derive(Clone)]
 pub struct Spec {
     pub key: Key,
-    /// `as`.
+    /// The option `as`: the field that gets the row.
     pub field: SmolStr,
-    /// `kind: left`.
+    /// The option `kind: left`: a record with no row goes on, with null in the field.
     pub keeps_misses: bool,
 }
 
@@ -47,7 +52,7 @@ pub struct Spec {
 pub enum Key {
     Own,
     Computed(KeyExpr),
-    /// In the place of its own, which [`Swap`] has put into the attachment.
+    /// It is the record's key, because [`SwapKey`] has moved the original key into the attachment.
     Swapped,
 }
 
@@ -56,13 +61,13 @@ impl Spec {
         if let Key::Computed(key) = &self.key { after.reading(key.expr.reads()) } else { after }
     }
 
-    /// The key to look up, unless no row can have it, and the record as it is to go on.
+    /// Returns the key to look up, or None if no row can have it, and the record under its original key.
     #[inline]
     fn key_of<'a, 'r: 'a>(
         &self,
         record: &Record<'r>,
         buffer: &'a mut Vec<u8>,
-        cx: &Context<'_>,
+        cx: &OperatorContext<'_>,
     ) -> Result<(Option<&'a [u8]>, Record<'r>), ValueError> {
         // A value that cannot take the field fails whether or not its row is there.
         record.value.join(&self.field, &Body::Null)?;
@@ -80,8 +85,8 @@ impl Spec {
         &self,
         value: &Body<'_>,
         row: Option<&Value>,
-        cx: &mut Context<'_>,
-        then: impl FnOnce(Body<'_>, &mut Context<'_>) -> T,
+        cx: &mut OperatorContext<'_>,
+        then: impl FnOnce(Body<'_>, &mut OperatorContext<'_>) -> T,
     ) -> T {
         if row.is_none() {
             cx.count_miss();
@@ -93,7 +98,12 @@ impl Spec {
     }
 
     #[inline]
-    fn emit_event(&self, event: &Record<'_>, row: Option<&Value>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn emit_event(
+        &self,
+        event: &Record<'_>,
+        row: Option<&Value>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         self.join(&event.value, row, cx, |value, cx| match value {
             Body::Null => Ok(()),
             _ => cx.emit(&Record { value, ..*event }),

@@ -1,12 +1,13 @@
-//! Gives each event its lookup key, so that a repartition takes it to its row. Its own key goes into the attachment.
+//! Gives each event its lookup key, so that a repartition takes the event to its row. The original key goes into the
+//! attachment.
 //!
-//! Other steps do the like with [`Rekey`](crate::operator::Rekey), whose attachment has another form. Both are stored
-//! in repartition topics, so neither can stand in for the other.
+//! Other steps do the same with [`Rekey`](crate::operator::Rekey), whose attachment has a different encoding. Both
+//! encodings are stored in repartition topics, so neither operator can replace the other.
 
 use std::sync::Arc;
 
 use super::Spec;
-use crate::operator::{Context, Fault, Needs, Operator, Port, Record};
+use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 
 #[derive(Clone)]
 pub struct Swap {
@@ -26,7 +27,7 @@ impl Operator for Swap {
         self.spec.needs(after)
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let (key, _) = self.spec.key_of(record, &mut self.key, cx)?;
         self.attachment.clear();
         // The first byte tells an empty key from none.

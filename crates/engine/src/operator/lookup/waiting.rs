@@ -1,29 +1,30 @@
-//! The events that wait for a table's watermark. Those of one key leave in the order in which they came.
+//! The events that wait for a table's watermark. The events of one key leave in the order in which they came.
 //!
-//! Each is stored under the time that the watermark must pass, which is never before that of its key's event ahead of it.
+//! Each event is stored under its **due time**, which the table's watermark must pass. An event's due time is raised to
+//! that of the previous event with the same key, which keeps the two in order.
 
 use serde::{Deserialize, Serialize};
 
-use super::cell::{Cell, next_number};
-use super::held::Held;
-use super::versioned::{ARRIVALS, DELAYED, LINES, WAITING};
-use crate::operator::stored::Plain;
+use super::held::StoredRecord;
+use super::slot::{TypedSlot, next_number};
+use super::versioned::{ARRIVALS, DELAYED, LAST_OF_KEY, WAITING};
+use crate::operator::stored::PostcardValue;
 use crate::state::{Blob, State, StateError, ordered, unordered};
 use anabranch_types::partition_for;
 use anabranch_types::{Millis, OrderKey};
 
 #[derive(Serialize, Deserialize)]
-pub struct Event {
+pub struct WaitingEvent {
     pub own_key: Option<Vec<u8>>,
-    /// With none, it is a miss that only keeps its place.
+    /// The key to look up. With None, the event is a miss that waits only to keep its order.
     pub key: Option<Vec<u8>>,
     pub time: Millis,
     pub watermark: Millis,
-    pub held: Held,
+    pub held: StoredRecord,
     pub order: OrderKey,
 }
 
-impl Plain for Event {
+impl PostcardValue for WaitingEvent {
     fn decode(bytes: &[u8]) -> Option<Self> {
         let ((own_key, key, time, watermark, held), rest) = postcard::take_from_bytes(bytes).ok()?;
         // The first version of this value ended here.
@@ -36,13 +37,13 @@ impl Plain for Event {
     }
 }
 
-/// An event's place in an order: a time, and the number of its arrival.
+/// An event's position in the queue: a time, and the number of its arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Place(Millis, u64);
+struct QueuePosition(Millis, u64);
 
-impl Plain for Place {}
+impl PostcardValue for QueuePosition {}
 
-impl Place {
+impl QueuePosition {
     fn key(self, kind: u8) -> Vec<u8> {
         [&[kind][..], &ordered(self.0), &self.1.to_be_bytes()].concat()
     }
@@ -52,23 +53,23 @@ impl Place {
         Some(Self(time, u64::from_be_bytes(arrival.try_into().ok()?)))
     }
 
-    /// The first place of `kind` from this one on.
+    /// The first position with the tag `kind`, from this position on.
     fn onward(self, kind: u8, state: &mut State) -> Result<Option<Self>, StateError> {
         Ok(state.keys(&self.key(kind), &[kind + 1], 1)?.first().and_then(|stored| Self::of(stored)))
     }
 }
 
 #[derive(Clone, Default)]
-pub struct Waiting {
-    first: Option<Place>,
-    /// By their own times, the first of the events that wait behind a later one.
-    first_delayed: Option<Place>,
+pub struct WaitingEvents {
+    first: Option<QueuePosition>,
+    /// Among the events whose due time is later than their own time, the one with the earliest own time.
+    first_delayed: Option<QueuePosition>,
     buffer: Vec<u8>,
 }
 
-impl Waiting {
+impl WaitingEvents {
     pub fn open(&mut self, state: &mut State) -> Result<(), StateError> {
-        (self.first, self.first_delayed) = (Some(Place(Millis::MIN, 0)), Some(Place(Millis::MIN, 0)));
+        (self.first, self.first_delayed) = (Some(QueuePosition(Millis::MIN, 0)), Some(QueuePosition(Millis::MIN, 0)));
         self.move_on(state)
     }
 
@@ -77,9 +78,9 @@ impl Waiting {
         self.first.map(|first| first.0)
     }
 
-    /// No event has an earlier time.
+    /// A lower bound on the times of the waiting events.
     pub fn earliest(&self) -> Option<Millis> {
-        self.first.into_iter().chain(self.first_delayed).map(|place| place.0).min()
+        self.first.into_iter().chain(self.first_delayed).map(|position| position.0).min()
     }
 
     pub fn has(&mut self, own_key: Option<&[u8]>, state: &mut State) -> Result<bool, StateError> {
@@ -87,17 +88,17 @@ impl Waiting {
     }
 
     /// Keeps `event` until the table has passed `due_at`, which is not after the event's time.
-    pub fn add(&mut self, event: Event, due_at: Millis, state: &mut State) -> Result<(), StateError> {
+    pub fn add(&mut self, event: WaitingEvent, due_at: Millis, state: &mut State) -> Result<(), StateError> {
         let (arrival, last) = (next_number(ARRIVALS, state)?, self.last_of(event.own_key.as_deref(), state)?);
-        let place = Place(last.get(state).map_or(due_at, |ahead| ahead.0.max(due_at)), arrival);
-        last.put(place, state);
-        if event.time < place.0 {
-            let own = Place(event.time, arrival);
-            Cell::find(&own.key(DELAYED), state)?.put(0_u64, state);
+        let position = QueuePosition(last.get(state).map_or(due_at, |ahead| ahead.0.max(due_at)), arrival);
+        last.put(position, state);
+        if event.time < position.0 {
+            let own = QueuePosition(event.time, arrival);
+            TypedSlot::find(&own.key(DELAYED), state)?.put(0_u64, state);
             self.first_delayed = self.first_delayed.into_iter().chain([own]).min();
         }
-        Cell::find(&place.key(WAITING), state)?.put(event, state);
-        self.first = self.first.into_iter().chain([place]).min();
+        TypedSlot::find(&position.key(WAITING), state)?.put(event, state);
+        self.first = self.first.into_iter().chain([position]).min();
         Ok(())
     }
 
@@ -107,32 +108,36 @@ impl Waiting {
         limit: usize,
         is_due: impl Fn(Millis) -> bool,
         state: &mut State,
-    ) -> Result<Vec<Event>, StateError> {
+    ) -> Result<Vec<WaitingEvent>, StateError> {
         let Some(first) = self.first else { return Ok(Vec::new()) };
         let (stored, mut events): (Vec<Blob>, _) =
             (state.keys(&first.key(WAITING), &[WAITING + 1], limit)?, Vec::new());
-        for place in stored.iter().filter_map(|stored| Place::of(stored)).take_while(|place| is_due(place.0)) {
-            let Some(event) = self.remove(place, state)? else { continue };
-            self.first = Some(place);
+        for position in
+            stored.iter().filter_map(|stored| QueuePosition::of(stored)).take_while(|position| is_due(position.0))
+        {
+            let Some(event) = self.remove(position, state)? else { continue };
+            self.first = Some(position);
             events.push(event);
         }
         self.move_on(state).map(|()| events)
     }
 
     /// Takes out the event under the key `stored`, whether or not it is due.
-    pub fn take_out(&mut self, stored: &[u8], state: &mut State) -> Result<Option<Event>, StateError> {
-        let event = Place::of(stored).map_or(Ok(None), |place| self.remove(place, state))?;
+    pub fn extract(&mut self, stored: &[u8], state: &mut State) -> Result<Option<WaitingEvent>, StateError> {
+        let event = QueuePosition::of(stored).map_or(Ok(None), |position| self.remove(position, state))?;
         self.move_on(state).map(|()| event)
     }
 
-    fn remove(&mut self, place: Place, state: &mut State) -> Result<Option<Event>, StateError> {
-        let Some(event) = Cell::<Event>::find(&place.key(WAITING), state)?.take(state) else { return Ok(None) };
+    fn remove(&mut self, position: QueuePosition, state: &mut State) -> Result<Option<WaitingEvent>, StateError> {
+        let Some(event) = TypedSlot::<WaitingEvent>::find(&position.key(WAITING), state)?.take(state) else {
+            return Ok(None);
+        };
         let last = self.last_of(event.own_key.as_deref(), state)?;
-        if last.get(state) == Some(&place) {
+        if last.get(state) == Some(&position) {
             last.take(state);
         }
-        if event.time < place.0 {
-            Cell::<u64>::find(&Place(event.time, place.1).key(DELAYED), state)?.take(state);
+        if event.time < position.0 {
+            TypedSlot::<u64>::find(&QueuePosition(event.time, position.1).key(DELAYED), state)?.take(state);
         }
         Ok(Some(event))
     }
@@ -143,9 +148,10 @@ impl Waiting {
         Ok(())
     }
 
-    /// A key may be of any length, so its hash stands for it. Two that share one only keep their order too.
-    fn last_of(&mut self, own_key: Option<&[u8]>, state: &mut State) -> Result<Cell<Place>, StateError> {
+    /// The position of the last waiting event of a key. A key may be of any length, so its hash stands for it. If two
+    /// keys collide, their events merely keep their order too.
+    fn last_of(&mut self, own_key: Option<&[u8]>, state: &mut State) -> Result<TypedSlot<QueuePosition>, StateError> {
         let hash = partition_for(own_key.unwrap_or_default(), u32::MAX);
-        Cell::at(LINES, &[&hash.to_be_bytes()], &mut self.buffer, state)
+        TypedSlot::at(LAST_OF_KEY, &[&hash.to_be_bytes()], &mut self.buffer, state)
     }
 }

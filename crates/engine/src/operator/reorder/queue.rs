@@ -1,33 +1,33 @@
 //! A priority queue of encoded records, which is kept in a step's state between epochs.
 //!
-//! New records are sorted in memory, so one that leaves in the epoch in which it came never touches the state. Those
-//! left at a seal are stored in sorted blocks, each under the key of its first record. A block is read back only when
-//! that record is next, so memory holds no more than the blocks that overlap there.
+//! New records are sorted in memory, so a record that leaves in the epoch in which it came never touches the state. The
+//! records that remain at a seal are stored in sorted blocks, each under the key of its first record. A block is read
+//! back only when that record is next, so memory holds only the blocks that overlap at the head of the queue.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::operator::stored::{Encoded, Plain};
+use crate::operator::stored::{PostcardValue, StoredBytes};
 use crate::record::binary;
 use crate::state::{State, StateError, ordered, unordered};
 use anabranch_types::{Offset, OrderKey};
 
-/// The whole key of the [`Summary`] in the state, and the first byte of a block's.
+/// The whole key of the [`QueueMetadata`] in the state, and the first byte of a block's.
 const QUEUE: u8 = 251;
 const BLOCK_BYTES: usize = 32 << 10;
 /// More than a block adds to each record.
 pub const MAX_OVERHEAD_BYTES: usize = 96;
 
-/// Records with one order key leave in the order in which they came.
+/// A record's position in the queue. Records with the same order key leave in the order in which they came.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Rank {
+struct Priority {
     order: OrderKey,
     arrival: u64,
 }
 
-impl Rank {
+impl Priority {
     /// Bytes that sort as ranks do.
     fn block_key(self) -> Vec<u8> {
         let OrderKey { watermark, topic, partition, offset } = self.order;
@@ -48,15 +48,15 @@ impl Rank {
 
 /// A record in memory: where its bytes are in the queue's buffer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Entry {
-    rank: Rank,
+struct HeapEntry {
+    priority: Priority,
     start: usize,
     end: usize,
 }
 
-/// It starts afresh whenever the queue is empty.
+/// What is stored about the queue as a whole. It is reset whenever the queue is empty.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Summary {
+struct QueueMetadata {
     len: u64,
     arrivals: u64,
     highest: Option<OrderKey>,
@@ -64,58 +64,58 @@ struct Summary {
     latest_changes: Vec<OrderKey>,
 }
 
-impl Plain for Summary {}
+impl PostcardValue for QueueMetadata {}
 
 #[derive(Clone, Default)]
-pub struct Queue {
-    summary: Summary,
+pub struct ReorderQueue {
+    metadata: QueueMetadata,
     /// The summary as the state has it.
-    saved: Summary,
-    entries: BinaryHeap<Reverse<Entry>>,
+    saved: QueueMetadata,
+    entries: BinaryHeap<Reverse<HeapEntry>>,
     buffer: Vec<u8>,
-    first_block: Option<Rank>,
+    first_block: Option<Priority>,
 }
 
-impl Queue {
+impl ReorderQueue {
     pub fn open(&mut self, state: &mut State) -> Result<(), StateError> {
-        let slot = state.find(&[QUEUE], Summary::decode)?;
-        self.summary = state.get::<Summary>(slot).cloned().unwrap_or_default();
-        self.saved = self.summary.clone();
+        let slot = state.find(&[QUEUE], QueueMetadata::decode)?;
+        self.metadata = state.get::<QueueMetadata>(slot).cloned().unwrap_or_default();
+        self.saved = self.metadata.clone();
         if self.is_empty() { Ok(()) } else { self.find_first_block(&[QUEUE, 0], state) }
     }
 
     pub fn len(&self) -> u64 {
-        self.summary.len
+        self.metadata.len
     }
 
     pub fn is_empty(&self) -> bool {
-        self.summary.len == 0
+        self.metadata.len == 0
     }
 
     pub fn first(&self) -> Option<OrderKey> {
-        self.first_in_memory().into_iter().chain(self.first_block).min().map(|rank| rank.order)
+        self.first_in_memory().into_iter().chain(self.first_block).min().map(|priority| priority.order)
     }
 
     /// The lowest key, and one that no other exceeds.
     pub fn range(&self) -> Option<(OrderKey, OrderKey)> {
-        self.first().zip(self.summary.highest)
+        self.first().zip(self.metadata.highest)
     }
 
     /// Returns the memory that the record takes until the next [`Self::save`].
     pub fn push(&mut self, mut order: OrderKey, record: &[u8]) -> usize {
-        let summary = &mut self.summary;
+        let metadata = &mut self.metadata;
         if order.topic == OrderKey::CHANGES {
             // A row's later value may have an earlier time, and must not overtake the value that it replaces.
-            let latest = &mut summary.latest_changes;
+            let latest = &mut metadata.latest_changes;
             match latest.binary_search_by_key(&order.partition, |latest| latest.partition) {
                 Ok(at) => (order, latest[at]) = (order.max(latest[at]), order.max(latest[at])),
                 Err(at) => latest.insert(at, order),
             }
         }
-        let rank = Rank { order, arrival: summary.arrivals };
-        (summary.len, summary.arrivals) = (summary.len + 1, summary.arrivals + 1);
-        summary.highest = summary.highest.max(Some(order));
-        self.keep(rank, record)
+        let priority = Priority { order, arrival: metadata.arrivals };
+        (metadata.len, metadata.arrivals) = (metadata.len + 1, metadata.arrivals + 1);
+        metadata.highest = metadata.highest.max(Some(order));
+        self.keep(priority, record)
     }
 
     /// Writes the first record over `record`. Gives its key and the memory that reading blocks took, or None if the
@@ -126,41 +126,41 @@ impl Queue {
             let Some(bytes) = self.load(block, state)? else { return Ok(None) };
             loaded_bytes = bytes;
         }
-        let Some(Reverse(Entry { rank, start, end })) = self.entries.pop() else { return Ok(None) };
+        let Some(Reverse(HeapEntry { priority, start, end })) = self.entries.pop() else { return Ok(None) };
         record.clear();
         record.extend_from_slice(&self.buffer[start..end]);
-        self.summary.len = self.summary.len.saturating_sub(1);
+        self.metadata.len = self.metadata.len.saturating_sub(1);
         if self.is_empty() {
-            self.summary = Summary::default();
+            self.metadata = QueueMetadata::default();
         }
-        Ok(Some((rank.order, loaded_bytes)))
+        Ok(Some((priority.order, loaded_bytes)))
     }
 
     /// Moves what is in memory to the state, in blocks that a changelog of batches of `max_bytes` takes.
     pub fn save(&mut self, max_bytes: usize, state: &mut State) -> Result<(), StateError> {
         let (mut entries, buffer) = (std::mem::take(&mut self.entries).into_vec(), std::mem::take(&mut self.buffer));
-        entries.sort_unstable_by_key(|Reverse(entry)| entry.rank);
+        entries.sort_unstable_by_key(|Reverse(entry)| entry.priority);
         let (mut rest, block_bytes) = (&entries[..], BLOCK_BYTES.min(max_bytes / 2));
         while let Some(Reverse(first)) = rest.first() {
             let mut block = Vec::new();
-            while let Some((Reverse(Entry { rank, start, end }), later)) = rest.split_first()
+            while let Some((Reverse(HeapEntry { priority, start, end }), later)) = rest.split_first()
                 && (block.is_empty() || block.len() + (end - start) + MAX_OVERHEAD_BYTES <= block_bytes)
             {
-                binary::put(&(rank, end - start), &mut block);
+                binary::put(&(priority, end - start), &mut block);
                 block.extend_from_slice(&buffer[*start..*end]);
                 rest = later;
             }
             block.shrink_to_fit();
-            let slot = state.find(&first.rank.block_key(), Encoded::decode)?;
-            state.put(slot, Encoded(block));
-            self.first_block = self.first_block.into_iter().chain([first.rank]).min();
+            let slot = state.find(&first.priority.block_key(), StoredBytes::decode)?;
+            state.put(slot, StoredBytes(block));
+            self.first_block = self.first_block.into_iter().chain([first.priority]).min();
         }
 
-        if self.summary != self.saved {
-            self.saved = self.summary.clone();
-            let slot = state.find(&[QUEUE], Summary::decode)?;
+        if self.metadata != self.saved {
+            self.saved = self.metadata.clone();
+            let slot = state.find(&[QUEUE], QueueMetadata::decode)?;
             if self.is_empty() {
-                state.take::<Summary>(slot);
+                state.take::<QueueMetadata>(slot);
             } else {
                 state.put(slot, self.saved.clone());
             }
@@ -168,33 +168,35 @@ impl Queue {
         Ok(())
     }
 
-    fn first_in_memory(&self) -> Option<Rank> {
-        self.entries.peek().map(|Reverse(entry)| entry.rank)
+    fn first_in_memory(&self) -> Option<Priority> {
+        self.entries.peek().map(|Reverse(entry)| entry.priority)
     }
 
-    fn keep(&mut self, rank: Rank, record: &[u8]) -> usize {
+    fn keep(&mut self, priority: Priority, record: &[u8]) -> usize {
         let start = self.buffer.len();
         self.buffer.extend_from_slice(record);
-        self.entries.push(Reverse(Entry { rank, start, end: self.buffer.len() }));
-        record.len() + size_of::<Entry>()
+        self.entries.push(Reverse(HeapEntry { priority, start, end: self.buffer.len() }));
+        record.len() + size_of::<HeapEntry>()
     }
 
     /// Moves a block from the state to memory. Gives the memory that it takes, or None if it is damaged.
-    fn load(&mut self, block: Rank, state: &mut State) -> Result<Option<usize>, StateError> {
+    fn load(&mut self, block: Priority, state: &mut State) -> Result<Option<usize>, StateError> {
         let key = block.block_key();
-        let slot = state.find(&key, Encoded::decode)?;
-        let Some(block) = state.take::<Encoded>(slot) else { return Ok(None) };
+        let slot = state.find(&key, StoredBytes::decode)?;
+        let Some(block) = state.take::<StoredBytes>(slot) else { return Ok(None) };
         let (mut rest, mut bytes) = (&block.0[..], 0);
         while !rest.is_empty() {
-            let Ok(((rank, record), later)) = postcard::take_from_bytes::<(Rank, &[u8])>(rest) else { return Ok(None) };
-            bytes += self.keep(rank, record);
+            let Ok(((priority, record), later)) = postcard::take_from_bytes::<(Priority, &[u8])>(rest) else {
+                return Ok(None);
+            };
+            bytes += self.keep(priority, record);
             rest = later;
         }
         self.find_first_block(&key, state).map(|()| Some(bytes))
     }
 
     fn find_first_block(&mut self, from: &[u8], state: &mut State) -> Result<(), StateError> {
-        self.first_block = state.keys(from, &[QUEUE + 1], 1)?.first().and_then(|key| Rank::of_block_key(key));
+        self.first_block = state.keys(from, &[QUEUE + 1], 1)?.first().and_then(|key| Priority::of_block_key(key));
         Ok(())
     }
 }

@@ -13,10 +13,11 @@ const FORMAT_VERSION: u8 = 2;
 
 /// The value of a record in a repartition topic, after its version byte. The key and headers are the record's own.
 ///
-/// Its timestamp is the time of writing, so that retention never takes old events for old records.
+/// The record's timestamp is the time of writing, and the event time is in here. Otherwise the topic's retention could
+/// delete an old event before it is read.
 #[derive(Serialize, Deserialize)]
 pub struct Envelope<'a> {
-    /// Which of the step's inputs it is for. Each has one sending stage.
+    /// Which of the step's inputs the record is for. Each input has one sending stage.
     pub port: u8,
     /// The sending task's partition.
     pub task: u32,
@@ -26,6 +27,7 @@ pub struct Envelope<'a> {
     pub order: Option<OrderKey>,
 }
 
+/// A data record, or one of the control messages that travel in order with the data.
 #[derive(Serialize, Deserialize)]
 pub enum Content<'a> {
     Watermark(Watermark),
@@ -50,7 +52,7 @@ pub enum Content<'a> {
 #[derive(Serialize, Deserialize)]
 pub struct Packed<'a> {
     pub time: Millis,
-    /// The watermark that it is judged by, less its time.
+    /// The record's watermark less its time, which encodes in fewer bytes than the watermark itself.
     pub watermark_lead: Millis,
     pub retraction: bool,
     #[serde(serialize_with = "as_bytes")]

@@ -1,10 +1,11 @@
-//! A change to a table, and what it does to the rows that are there.
+//! A change to a table, and what it does to the existing rows.
 //!
-//! Most changes replace or delete the row of their key. One of Debezium's can depend on the table's rows: a tombstone
-//! deletes only a row that is there, a placeholder takes the stored value, and an update may move a row to another key.
+//! Most changes replace or delete the row with their key. A Debezium change can depend on the existing rows: a
+//! tombstone deletes only a row that is there, a placeholder takes the stored value, and an update may move a row to
+//! another key.
 //!
-//! With `key`, neither a tombstone nor an update without `before` names the row's old key. So the table remembers which
-//! record key, the **primary key**, each row came with.
+//! If the table computes its `key`, neither a tombstone nor an update without `before` names the row's old key. So the
+//! table remembers each row's **owner**: the record key, or **primary key**, that the row came with.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,37 +13,39 @@ use super::unchanged;
 use crate::record::{Body, Value, binary};
 use anabranch_types::Millis;
 
-/// The first byte of a key in the state. Then a row's key: its [`Owner`].
+/// The tag of a row's [`Owner`]. The row's key follows.
 const OWNERS: u8 = 2;
-/// Then a primary key: the key of its row.
+/// The tag of the reverse index. A primary key follows, and the value is the key of its row.
 const ROW_KEYS: u8 = 3;
 
-/// A new value for a row, or with null its end.
-pub struct Change<'a> {
+/// A new value for a row or, with null, its delete.
+pub struct TableChange<'a> {
     pub key: &'a [u8],
     pub value: Body<'a>,
     pub time: Millis,
     /// False for a delete that has nothing for `time` to read. It has the record's timestamp, which moves no watermark.
     pub has_event_time: bool,
-    pub detail: Detail<'a>,
+    pub detail: ChangeDetail<'a>,
     /// The key that the row has in state from before logical types were read, if that is another.
     pub untyped_key: Option<&'a [u8]>,
 }
 
 /// What a change says beside its key and value. It travels as the record's attachment, also through a repartition.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Detail<'a> {
+pub struct ChangeDetail<'a> {
     #[serde(borrow)]
     pub action: Action<'a>,
     #[serde(borrow)]
     pub owner: Option<Owner<'a>>,
-    /// Of a delete whose `time` is not its own, but its record's or that of the row it removes: about when it happened.
+    /// For a delete whose `time` is that of its record or of the row that it removes: an estimate of when the delete
+    /// happened.
     pub deleted_at: Option<Millis>,
-    /// The new key of the row that is removed, if the row there has placeholders for its columns.
+    /// The new key of the row that is removed, if the row under that key has placeholders that need the old row's
+    /// columns.
     pub needed_by: Option<&'a [u8]>,
 }
 
-/// The order of the variants is stored.
+/// What a change does. Variants are encoded by position, so their order must not change.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub enum Action<'a> {
     /// Replaces the row, or with null deletes it.
@@ -58,6 +61,7 @@ pub enum Action<'a> {
     Forget,
 }
 
+/// The key that a row had before an update.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum OldKey<'a> {
     Same,
@@ -73,7 +77,7 @@ pub struct Owner<'a> {
     pub timestamp: Millis,
 }
 
-impl<'a> Detail<'a> {
+impl<'a> ChangeDetail<'a> {
     /// An attachment of up to this length is `deleted_at` alone.
     pub const PLAIN_BYTES: usize = size_of::<Millis>();
 
@@ -90,6 +94,7 @@ impl<'a> Detail<'a> {
             self.deleted_at.iter().for_each(|time| out.extend(time.to_be_bytes()));
         } else {
             binary::put(self, out);
+            // The length tells the two encodings apart, so this one is padded.
             out.resize(out.len().max(Self::PLAIN_BYTES + 1), 0);
         }
     }
@@ -103,7 +108,7 @@ impl<'a> Detail<'a> {
 }
 
 /// The rows of a table or of one of its partitions, and the entries that say who owns them.
-pub trait Store {
+pub trait RowStore {
     type Error;
 
     fn row(&mut self, key: &[u8]) -> Result<Option<Value>, Self::Error>;
@@ -115,7 +120,7 @@ pub trait Store {
 
 /// What the caller must do to the rows, in this order.
 #[derive(Default)]
-pub struct Effect {
+pub struct ChangeEffect {
     /// A row to delete, with its key.
     pub deleted: Option<(Vec<u8>, Value)>,
     /// The value for the change's own key.
@@ -123,7 +128,13 @@ pub struct Effect {
 }
 
 /// Works out what a change does, and keeps the store's entries up to date.
-pub fn resolve<S: Store>(key: &[u8], value: Value, detail: &Detail<'_>, store: &mut S) -> Result<Effect, S::Error> {
+pub fn resolve<S: RowStore>(
+    key: &[u8],
+    value: Value,
+    detail: &ChangeDetail<'_>,
+    store: &mut S,
+) -> Result<ChangeEffect, S::Error> {
+    // First find and release the row that the change removes, if there is one.
     let primary_key = detail.owner.map(|owner| owner.primary_key);
     let mut owned_key = || primary_key.map_or(Ok(None), |primary_key| store.entry(&tagged(ROW_KEYS, primary_key)));
     let old_key = match detail.action {
@@ -141,6 +152,8 @@ pub fn resolve<S: Store>(key: &[u8], value: Value, detail: &Detail<'_>, store: &
     };
     let deleted = old_key.zip(old_row.clone());
 
+    // Then work out the value for the change's own key. Placeholders are filled from the removed row, or else from the
+    // row under this key.
     let value = match (detail.action, primary_key) {
         (Action::Forget, Some(primary_key)) => store.set_entry(&tagged(ROW_KEYS, primary_key), None).map(|()| None)?,
         (Action::Forget | Action::Remove | Action::RemoveOwned { .. }, _) => None,
@@ -152,13 +165,14 @@ pub fn resolve<S: Store>(key: &[u8], value: Value, detail: &Detail<'_>, store: &
         }
         _ => Some(value),
     };
-    Ok(Effect { deleted, value })
+    Ok(ChangeEffect { deleted, value })
 }
 
-/// Makes the row `key` the owner's, and returns whether it did.
+/// Records `owner` as the owner of the row `key`, and returns whether it did.
 ///
-/// A key can pass from one primary key to another, and their partitions are read in any order. The later record counts.
-fn claim<S: Store>(key: &[u8], owner: Option<Owner<'_>>, store: &mut S) -> Result<bool, S::Error> {
+/// A key can pass from one primary key to another, and their partitions are read in any order. So between partitions,
+/// the record with the later timestamp wins.
+fn claim<S: RowStore>(key: &[u8], owner: Option<Owner<'_>>, store: &mut S) -> Result<bool, S::Error> {
     let Some(owner) = owner else { return Ok(true) };
     let stored = store.entry(&tagged(OWNERS, key))?;
     let earlier = stored.as_deref().and_then(decode_owner);
@@ -172,7 +186,7 @@ fn claim<S: Store>(key: &[u8], owner: Option<Owner<'_>>, store: &mut S) -> Resul
 }
 
 /// Removes the entries of the row `key`. Returns false if it has an owner other than `primary_key`, and so must stay.
-pub fn release<S: Store>(key: &[u8], primary_key: Option<&[u8]>, store: &mut S) -> Result<bool, S::Error> {
+pub fn release<S: RowStore>(key: &[u8], primary_key: Option<&[u8]>, store: &mut S) -> Result<bool, S::Error> {
     let stored = store.entry(&tagged(OWNERS, key))?;
     let owner = stored.as_deref().and_then(decode_owner).map(|owner| owner.primary_key);
     if let Some(entry) = primary_key.or(owner).map(|primary_key| tagged(ROW_KEYS, primary_key))
@@ -187,7 +201,7 @@ pub fn release<S: Store>(key: &[u8], primary_key: Option<&[u8]>, store: &mut S) 
 }
 
 /// Whether the row `key` came with a primary key other than this one.
-pub fn has_other_owner<S: Store>(key: &[u8], primary_key: &[u8], store: &mut S) -> Result<bool, S::Error> {
+pub fn has_other_owner<S: RowStore>(key: &[u8], primary_key: &[u8], store: &mut S) -> Result<bool, S::Error> {
     let stored = store.entry(&tagged(OWNERS, key))?;
     Ok(stored.as_deref().and_then(decode_owner).is_some_and(|owner| owner.primary_key != primary_key))
 }

@@ -1,4 +1,4 @@
-//! What Kafka Connect's converters write: the `schema` wrapper with its logical types, and keys as text.
+//! Reads what Kafka Connect's converters write: the `schema` wrapper with its logical types, and keys as text.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -69,7 +69,8 @@ pub fn typed(value: &Value, schema: &Value) -> Result<Value, ValueError> {
     })
 }
 
-/// None if `name` is no type of ours. As in Avro, a time that no timestamp can hold, such as `infinity`, stays as it is.
+/// Converts a value of the logical type `name`, or gives None if that type is unknown. As in Avro, a time that no
+/// timestamp can hold, such as `infinity`, stays as it is.
 fn logical(name: &str, value: &Value, schema: &Value) -> Result<Option<Value>, ValueError> {
     let nanos = |unit: i128| Some(i128::from(value.to_whole()?) * unit);
     let instant = |unit| Timestamp::from_nanos(nanos(unit)?).ok().map(Value::Timestamp);

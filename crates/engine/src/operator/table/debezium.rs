@@ -1,4 +1,4 @@
-//! `envelope: debezium`: the row and the key inside a change event.
+//! `envelope: debezium`: extracts the row and its key from a Debezium change event.
 
 use super::connect::{self, Wrapping, field, text};
 use super::unchanged;
@@ -7,7 +7,7 @@ use crate::record::{Value, ValueError};
 use anabranch_types::Millis;
 
 /// What a change event says.
-pub enum Event {
+pub enum DebeziumEvent {
     /// `before` may be null.
     Put { before: Value, after: Value, is_update: bool },
     /// `before` may be null or hold only the primary key. `time` is that of the delete, if the event tells.
@@ -22,10 +22,10 @@ pub fn looks_like_change(value: &Value) -> bool {
     text(field(change, "op")).is_some() && ["before", "after"].iter().any(|row| !field(change, row).is_null())
 }
 
-pub fn event(value: &Value) -> Result<Event, ValueError> {
+pub fn event(value: &Value) -> Result<DebeziumEvent, ValueError> {
     let (schema, change) = connect::unwrap(value);
     if change.is_null() {
-        return Ok(Event::Tombstone);
+        return Ok(DebeziumEvent::Tombstone);
     }
     let row = |name, position| {
         let typed = connect::typed(field(change, name), connect::schema_of(schema, name, position));
@@ -34,11 +34,11 @@ pub fn event(value: &Value) -> Result<Event, ValueError> {
     let (op, before, after) = (text(field(change, "op")), row("before", 0)?, row("after", 1)?);
     if op == Some("d") || op.is_none() && after.is_null() && !before.is_null() {
         let time = field(field(change, "source"), "ts_ms").to_whole().or_else(|| field(change, "ts_ms").to_whole());
-        return Ok(Event::Delete { before, time });
+        return Ok(DebeziumEvent::Delete { before, time });
     }
     if !after.is_null() {
         let after = if unchanged::has_placeholder(&after) { unchanged::fill(after, &before) } else { after };
-        return Ok(Event::Put { before, after, is_update: !matches!(op, Some("c" | "r")) });
+        return Ok(DebeziumEvent::Put { before, after, is_update: !matches!(op, Some("c" | "r")) });
     }
     Err(ValueError::new(match op {
         Some("t") => "the change truncates the whole table, which a row cannot express",

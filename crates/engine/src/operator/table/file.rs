@@ -1,6 +1,6 @@
-//! A table from a file. It never changes, so all the plans that read one file in one way share it.
+//! A table from a file. It is immutable, so all the plans that read one file with the same options share one copy.
 //!
-//! Its rows are encoded one after another, without the names of their columns, and are decoded when they are looked up.
+//! The rows are encoded one after another, without the names of their columns, and are decoded when they are looked up.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -12,7 +12,7 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use smol_str::SmolStr;
 
-use super::change::{Change, Store, resolve};
+use super::change::{RowStore, TableChange, resolve};
 use crate::operator::rows::{Page, Selection};
 use crate::record::{Value, ValueError, binary};
 use anabranch_types::Millis;
@@ -24,8 +24,8 @@ const MAX_DECODED_BYTES: usize = 256 << 10;
 /// The most zeros after the point of an id. pandas writes one in a column that has an empty cell.
 const MAX_ZEROS: usize = 38;
 
-/// A place in [`FileTable::bytes`].
-type At = u32;
+/// An offset into [`FileTable::bytes`].
+type ByteOffset = u32;
 
 #[derive(Default)]
 pub struct FileTable {
@@ -34,7 +34,7 @@ pub struct FileTable {
     bytes: Vec<u8>,
     /// The column names of each kind of row.
     headers: Vec<Vec<SmolStr>>,
-    rows: Vec<Row>,
+    rows: Vec<FileRow>,
     /// Positions in `rows`.
     by_key: HashTable<u32>,
     hasher: RandomState,
@@ -42,22 +42,22 @@ pub struct FileTable {
     versions: Vec<Version>,
     /// The latest value of each row, if the table is small.
     decoded: Vec<Value>,
-    /// Its cells have no types, so the key `1.0` may be the number 1.
+    /// Whether the file is CSV. Its cells have no types, so the key `1.0` may be the number 1.
     is_csv: bool,
     /// Each of `.0`, `.00` and so on that some id ends in.
     zero_fractions: BTreeSet<Vec<u8>>,
 }
 
-struct Row {
-    key: At,
+struct FileRow {
+    key: ByteOffset,
     /// The last in the file, whatever its time.
-    latest: At,
+    latest: ByteOffset,
 }
 
 #[derive(Clone, Copy)]
 struct Version {
     row: u32,
-    value: At,
+    value: ByteOffset,
     time: Millis,
 }
 
@@ -120,8 +120,9 @@ impl FileTable {
         self.bytes[latest as usize] == 0 && self.value_at(latest).is_none()
     }
 
-    /// A value is the number of its header, from 1, and then its cells. Any that is no object has 0, and is whole.
-    fn value_at(&self, at: At) -> Option<Value> {
+    /// Decodes a value. An object is the number of its header, from 1, and then its cells. Any other value is 0 and
+    /// then the value itself.
+    fn value_at(&self, at: ByteOffset) -> Option<Value> {
         let (header, mut input) = postcard::take_from_bytes::<usize>(&self.bytes[at as usize..]).ok()?;
         let Some(names) = header.checked_sub(1).map(|header| &self.headers[header]) else {
             return binary::read(&mut input).ok().filter(|value| !value.is_null());
@@ -135,7 +136,7 @@ impl FileTable {
 }
 
 #[inline]
-fn key_at(bytes: &[u8], at: At) -> &[u8] {
+fn key_at(bytes: &[u8], at: ByteOffset) -> &[u8] {
     postcard::from_bytes(&bytes[at as usize..]).unwrap_or_default()
 }
 
@@ -167,7 +168,7 @@ impl FileTableBuilder {
         Self { table, has_time, header_numbers: HashMap::default(), last_header: 0, history: Vec::new() }
     }
 
-    pub fn add(&mut self, change: &Change<'_>) -> Result<(), ValueError> {
+    pub fn add(&mut self, change: &TableChange<'_>) -> Result<(), ValueError> {
         let value = change.value.to_value()?;
         if change.detail.is_plain() {
             return self.put(change.key, &value, change);
@@ -177,7 +178,7 @@ impl FileTableBuilder {
         effect.value.map_or(Ok(()), |value| self.put(change.key, &value, change))
     }
 
-    fn put(&mut self, key: &[u8], value: &Value, change: &Change<'_>) -> Result<(), ValueError> {
+    fn put(&mut self, key: &[u8], value: &Value, change: &TableChange<'_>) -> Result<(), ValueError> {
         if self.table.bytes.len() > MAX_BYTES {
             let limit = MAX_BYTES >> 20;
             return Err(ValueError::new(format!("the rows and their keys are larger than the limit of {limit} MiB")));
@@ -194,7 +195,7 @@ impl FileTableBuilder {
     fn add_row(&mut self, key: &[u8]) -> u32 {
         let FileTable { bytes, rows, by_key, hasher, is_csv, zero_fractions, .. } = &mut self.table;
         let row = rows.len() as u32;
-        rows.push(Row { key: bytes.len() as At, latest: 0 });
+        rows.push(FileRow { key: bytes.len() as ByteOffset, latest: 0 });
         binary::put(&key.len(), bytes);
         bytes.extend_from_slice(key);
         by_key.insert_unique(hasher.hash_one(key), row, |row| hasher.hash_one(key_at(bytes, rows[*row as usize].key)));
@@ -204,9 +205,9 @@ impl FileTableBuilder {
         row
     }
 
-    fn write(&mut self, value: &Value) -> At {
+    fn write(&mut self, value: &Value) -> ByteOffset {
         let FileTable { bytes, headers, .. } = &mut self.table;
-        let at = bytes.len() as At;
+        let at = bytes.len() as ByteOffset;
         let Value::Map(map) = value else {
             bytes.push(0);
             binary::write(value, bytes);
@@ -259,7 +260,7 @@ fn versions_of(history: &[(Version, Option<Millis>)]) -> Vec<Version> {
 }
 
 /// The records of a file have no keys, so its rows have no owners.
-impl Store for FileTable {
+impl RowStore for FileTable {
     type Error = Infallible;
 
     fn row(&mut self, key: &[u8]) -> Result<Option<Value>, Infallible> {

@@ -1,7 +1,8 @@
 //! `global: true`: one copy of all a table's rows, in memory, for all the tasks of an instance.
 //!
-//! The topic is its changelog, so the copy is read anew at each start. Whoever runs the tasks fetches for it. A bad
-//! record is left out here; the table's own stage reads the topic too, and applies the error policy exactly once.
+//! The copy has no changelog, and is read from the table's topic again at each start. The runtime does the fetching. A
+//! bad record is silently left out here, because the table's own stage reads the topic too and applies the error policy
+//! exactly once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -13,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use super::RowReader;
-use super::change::{Detail, Effect, Store, release, resolve};
+use super::change::{ChangeDetail, ChangeEffect, RowStore, release, resolve};
 use super::placement::PlacementChecks;
 use crate::definition::Start;
 use crate::expr::{Budget, Source};
@@ -66,18 +67,20 @@ impl Globals {
     /// Forgets `table` unless someone other than the caller holds it, and returns whether it did.
     pub fn release(&self, table: &Arc<GlobalTable>) -> bool {
         let mut tables = self.0.0.lock();
+        // The two references are the map's and the caller's.
         Arc::strong_count(table) <= 2 && tables.remove(&table.spec.digest).is_some()
     }
 }
 
+/// An instance's copy of one global table.
 pub struct GlobalTable {
     pub spec: Arc<GlobalSpec>,
-    rows: RwLock<Rows>,
+    rows: RwLock<GlobalRows>,
     is_loaded: AtomicBool,
 }
 
 #[derive(Default)]
-struct Rows {
+struct GlobalRows {
     by_key: HashMap<Arc<[u8]>, (Millis, Value)>,
     /// Only with a ttl.
     by_time: BTreeSet<(Millis, Arc<[u8]>)>,
@@ -115,10 +118,10 @@ impl GlobalTable {
     /// Empties it, to be loaded again. Tasks wait meanwhile.
     pub fn clear(&self) {
         self.is_loaded.store(false, Ordering::Release);
-        *self.rows.write() = Rows::default();
+        *self.rows.write() = GlobalRows::default();
     }
 
-    /// Applies all of the next `chunk` of `partition`, or none: it is damaged, or awaits a schema.
+    /// Applies all of the next `chunk` of `partition`. If the chunk is damaged or needs a schema, applies none of it.
     pub fn apply(
         &self,
         partition: &Partition,
@@ -126,6 +129,7 @@ impl GlobalTable {
         schemas: &Schemas,
         now: Millis,
     ) -> Result<(), ValueError> {
+        // Decode the whole chunk before taking the write lock, so that lookups wait less and an error changes nothing.
         let (mut reader, budget, mut changes) = (self.spec.reader.clone(), Budget::default(), Vec::new());
         reader.bind(schemas, partition.topic.as_str());
         let max_ahead = reader.spec.max_ahead;
@@ -155,9 +159,9 @@ impl GlobalTable {
         rows.timestamps.insert(partition.clone(), timestamps);
         for (key, time, watermark, value, detail) in changes {
             rows.watermark = rows.watermark.max(watermark);
-            let Ok(effect) = match Detail::decode(&detail).filter(|detail| !detail.is_plain()) {
+            let Ok(effect) = match ChangeDetail::decode(&detail).filter(|detail| !detail.is_plain()) {
                 Some(detail) => resolve(&key, value, &detail, &mut *rows),
-                None => Ok(Effect { deleted: None, value: Some(value) }),
+                None => Ok(ChangeEffect { deleted: None, value: Some(value) }),
             };
             if let Some((deleted, _)) = effect.deleted {
                 rows.put(deleted.into(), time, Value::Null, self.spec.ttl);
@@ -170,7 +174,7 @@ impl GlobalTable {
     }
 }
 
-impl Rows {
+impl GlobalRows {
     fn put(&mut self, key: Arc<[u8]>, time: Millis, value: Value, ttl: Option<Millis>) {
         let is_delete = value.is_null();
         let old = if is_delete { self.by_key.remove(&key) } else { self.by_key.insert(key.clone(), (time, value)) };
@@ -186,7 +190,7 @@ impl Rows {
     }
 }
 
-impl Store for Rows {
+impl RowStore for GlobalRows {
     type Error = Infallible;
 
     fn row(&mut self, key: &[u8]) -> Result<Option<Value>, Infallible> {

@@ -1,8 +1,11 @@
-//! Stops a lookup that cannot match, because Kafka Connect has wrapped the keys of one side.
+//! Stops a lookup that can never match because Kafka Connect has wrapped the keys of one side, as in `Struct{id=1}`.
 //!
-//! One key in quotes may be ordinary text, and a wrapped key is not in the partition of its id. So the tasks of an
-//! instance pool the first keys of both sides. They stop only if all keys of a side are wrapped, none of the other side
-//! is wrapped alike, and either an id is on both sides or the wrapped keys are many.
+//! One task cannot tell: a single key in quotes may be ordinary text, and a wrapped key is not in the partition of its
+//! id. So the tasks of an instance pool the first keys of both sides. They stop only if all three of these hold:
+//!
+//! - All keys of one side are wrapped.
+//! - No key of the other side is wrapped in the same way.
+//! - Some id is on both sides, or there are many wrapped keys.
 
 use std::hash::BuildHasher;
 use std::sync::{Arc, Weak};
@@ -14,7 +17,7 @@ use parking_lot::Mutex;
 use super::connect::Wrapping;
 use super::{GlobalTable, ROWS, debezium, find_value};
 use crate::operator::scan::SCAN_KEYS;
-use crate::operator::{Context, Fault, KeyExpr, Needs, Operator, Port, Record};
+use crate::operator::{KeyExpr, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::record::{Value, excerpt};
 
 /// How many keys of a side each task looks at.
@@ -22,14 +25,14 @@ const SAMPLE_KEYS: u32 = 10_000;
 /// So many different keys are not all wrapped by chance.
 const MANY_KEYS: usize = 20;
 
-/// Positions in the arrays below.
+/// The indexes of the two sides in the arrays below.
 const TABLE: usize = 0;
 const RECORDS: usize = 1;
 
 /// Where the keys of one side come from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum KeyOrigin {
-    /// A producer wrote them so.
+    /// They are as a producer wrote them.
     Text,
     /// A `key_format` has decoded them, so any quotes are the key's own.
     Decoded,
@@ -41,22 +44,25 @@ pub enum KeyOrigin {
 #[derive(Clone)]
 pub struct KeyCheck {
     origins: [KeyOrigin; 2],
-    /// Weak, so that each run of a plan, such as each of its tests, begins with no keys.
-    of_run: Arc<Mutex<Weak<Mutex<Seen>>>>,
-    seen: Arc<Mutex<Seen>>,
+    /// Where the tasks find the pooled keys. The reference is weak, so that each run of a plan, such as each of its
+    /// tests, begins with no keys.
+    of_run: Arc<Mutex<Weak<Mutex<KeySamples>>>>,
+    seen: Arc<Mutex<KeySamples>>,
     keys_left: [u32; 2],
 }
 
+/// The keys that the tasks have pooled.
 #[derive(Default)]
-struct Seen {
-    sides: [Option<Keys>; 2],
+struct KeySamples {
+    sides: [Option<SideSample>; 2],
     has_common_id: bool,
-    /// A side has keys of two forms, or both sides have the same form, as they do after any hit.
+    /// Whether the check has passed: one side has keys of two forms, or both sides have the same form, as they do after
+    /// any match.
     has_passed: bool,
 }
 
 /// The keys of one side, which so far have one form.
-struct Keys {
+struct SideSample {
     wrapping: Option<Wrapping>,
     example: String,
     has_change_events: bool,
@@ -72,15 +78,15 @@ impl KeyCheck {
 
     /// The step for the table's changes. With `has_state`, it can also read the rows that are stored.
     pub fn of_table(&self, has_state: bool) -> impl Operator + use<> {
-        Watch { check: self.clone(), side: TABLE, has_state, key: None, buffer: Vec::new() }
+        KeySampler { check: self.clone(), side: TABLE, has_state, key: None, buffer: Vec::new() }
     }
 
     /// The step for the records of a lookup that does not call [`Self::note_lookup`] itself.
     pub fn of_records(&self, key: Option<KeyExpr>) -> impl Operator + use<> {
-        Watch { check: self.clone(), side: RECORDS, has_state: false, key, buffer: Vec::new() }
+        KeySampler { check: self.clone(), side: RECORDS, has_state: false, key, buffer: Vec::new() }
     }
 
-    /// Joins the other tasks.
+    /// Joins the pool of the plan's other tasks, or starts a new pool.
     pub fn open(&mut self) {
         let mut of_run = self.of_run.lock();
         self.seen = of_run.upgrade().unwrap_or_default();
@@ -95,7 +101,12 @@ impl KeyCheck {
 
     /// Takes a key that is looked up in `global`, or else in the task's state.
     #[cold]
-    pub fn note_lookup(&mut self, key: &[u8], global: Option<&GlobalTable>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    pub fn note_lookup(
+        &mut self,
+        key: &[u8],
+        global: Option<&GlobalTable>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         if self.keys_left[RECORDS] == SAMPLE_KEYS {
             match global {
                 Some(table) => table
@@ -108,7 +119,7 @@ impl KeyCheck {
         self.note(RECORDS, key, |_| None, cx)
     }
 
-    fn note_stored(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn note_stored(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         for stored in cx.state_mut().keys(&[ROWS], &[ROWS + 1], SCAN_KEYS)? {
             let key = &stored[1..];
             self.note(TABLE, key, |cx| find_value(key, &mut Vec::new(), cx.state_mut()).ok()?, cx)?;
@@ -120,17 +131,17 @@ impl KeyCheck {
         &mut self,
         side: usize,
         key: &[u8],
-        row: impl FnOnce(&mut Context<'_>) -> Option<Value>,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        row: impl FnOnce(&mut OperatorContext<'_>) -> Option<Value>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         if self.keys_left[side] == 0 {
             return Ok(());
         }
         let mut seen = self.seen.lock();
         seen.add(side, key, || row(cx));
-        if let Some(complaint) = seen.complaint(self.origins) {
+        if let Some(mismatch) = seen.mismatch(self.origins) {
             // Not an error of the record: `errors: skip` would drop them all.
-            return Err(cx.stop(format_args!("{complaint}")));
+            return Err(cx.stop(format_args!("{mismatch}")));
         }
         self.keys_left[side] -= 1;
         if seen.has_passed {
@@ -140,7 +151,7 @@ impl KeyCheck {
     }
 }
 
-impl Seen {
+impl KeySamples {
     fn add(&mut self, side: usize, key: &[u8], row: impl FnOnce() -> Option<Value>) {
         let wrapping = Wrapping::of(key);
         let is_alike = |side: usize| self.sides[side].as_ref().map(|keys| keys.wrapping == wrapping);
@@ -151,7 +162,7 @@ impl Seen {
         let id = wrapping.and_then(|_| debezium::id_in(key));
         let hash = FixedState::default().hash_one(id.as_deref().unwrap_or(key));
         self.has_common_id |= self.sides[1 - side].as_ref().is_some_and(|other| other.id_hashes.contains(&hash));
-        let keys = self.sides[side].get_or_insert_with(|| Keys {
+        let keys = self.sides[side].get_or_insert_with(|| SideSample {
             wrapping,
             example: excerpt(&String::from_utf8_lossy(key)),
             has_change_events: wrapping.is_some() && row().is_some_and(|row| debezium::looks_like_change(&row)),
@@ -162,7 +173,7 @@ impl Seen {
         keys.id_hashes.insert(hash);
     }
 
-    fn complaint(&self, origins: [KeyOrigin; 2]) -> Option<String> {
+    fn mismatch(&self, origins: [KeyOrigin; 2]) -> Option<String> {
         let [Some(table), Some(records)] = &self.sides else { return None };
         let mut sides = [("table", table), ("source", records)].into_iter().zip(origins);
         let (side, keys, wrapping) = sides.find_map(|((side, keys), origin)| {
@@ -188,9 +199,9 @@ impl Seen {
     }
 }
 
-/// Gives the keys of one side to the check.
+/// The operator that gives the keys of one side to the check. It emits nothing.
 #[derive(Clone)]
-struct Watch {
+struct KeySampler {
     check: KeyCheck,
     side: usize,
     has_state: bool,
@@ -198,17 +209,17 @@ struct Watch {
     buffer: Vec<u8>,
 }
 
-impl Operator for Watch {
+impl Operator for KeySampler {
     fn prepare(&mut self, after: Needs) -> Needs {
         if let Some(key) = &self.key { after.reading(key.expr.reads()) } else { after }
     }
 
-    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn open(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.check.open();
         if self.has_state { self.check.note_stored(cx) } else { Ok(()) }
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         if self.check.keys_left[self.side] == 0 || record.value.is_null() {
             return Ok(());
         }
@@ -223,7 +234,7 @@ impl Operator for Watch {
         })
     }
 
-    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut Context<'_>) -> Result<(), Fault> {
+    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
-//! Tables: what reads their changes, and the step that holds their rows.
+//! Tables: [`TableSource`] turns a topic's records into changes, and [`Table`] stores the rows.
 //!
-//! [`Table`] owns each row, so it alone knows whether the row existed and which filters hide it. It keeps whole
-//! values, and lookups read them where they are: one more lookup needs no copy and starts with every row.
+//! `Table` owns each row, so it alone knows whether the row existed and which filters hide it. It stores whole values,
+//! and lookups read them in place. So a lookup that an edit adds needs no copy, and sees every row from the start.
 
 mod change;
 mod connect;
@@ -28,43 +28,50 @@ pub use spread::{Spread, is_for_all};
 
 use serde::{Deserialize, Serialize};
 
-use super::browse::{Browse, StateRow};
-use super::handover::{Movable, damaged, encode};
-use super::refill::Refill;
-use super::stored::{check_size, fit};
-use super::{Advance, Context, Fault, Needs, Operator, Port, Record, Row, RowMemo};
+use super::backfill::Backfill;
+use super::handover::{MovableState, damaged, encode};
+use super::queryable::{QueryableState, StateRow};
+use super::stored::{check_size, fit_to_changelog};
+use super::{Advance, FilterMemo, Needs, Operator, OperatorContext, OperatorError, Port, Record, RowChange};
 use crate::format::{Kept, Projection};
 use crate::record::{Body, Value};
 use crate::state::State;
 use anabranch_types::Millis;
-use change::{Detail, resolve};
-use expiry::Expiry;
+use change::{ChangeDetail, resolve};
+use expiry::RowExpiry;
 use row::StoredRow;
 
-/// The first byte of a key in the state. [`change`] has 2 and 3, and [`moved`] has 4.
+/// The tag of a row. The row's key follows. [`change`] uses the tags 2 and 3, and [`moved`] uses 4.
 pub(super) const ROWS: u8 = 0;
-/// It is there once every row has a timer, which those from before an edit that added `ttl` lack.
+/// This key exists once every row has a timer. Rows from before an edit that added `ttl` have none at first.
 const ALL_TIMED: u8 = 1;
 
-/// Takes keyed records, each key in one task, and gives them on as the changes of rows.
+/// Stores keyed records as rows, and passes them on as changes. All records of a key must reach the same task.
 #[derive(Clone)]
 pub struct Table {
-    expiry: Option<Expiry>,
-    refill: Refill,
+    expiry: Option<RowExpiry>,
+    backfill: Backfill,
     key: Vec<u8>,
 }
 
 impl Table {
     /// `has_owners` says that its changes may name their primary keys.
     pub fn new(ttl: Option<Millis>, has_owners: bool) -> Self {
-        Self { expiry: ttl.map(|ttl| Expiry::new(ttl, has_owners)), refill: Refill::default(), key: Vec::new() }
+        Self { expiry: ttl.map(|ttl| RowExpiry::new(ttl, has_owners)), backfill: Backfill::default(), key: Vec::new() }
     }
 
     /// Applies a change that depends on the rows that are there.
-    fn apply(&mut self, key: &[u8], value: Value, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let detail = Detail::decode(record.attachment).ok_or_else(|| cx.stop("the repartition record is damaged"))?;
+    fn apply(
+        &mut self,
+        key: &[u8],
+        value: Value,
+        record: &Record<'_>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        let detail =
+            ChangeDetail::decode(record.attachment).ok_or_else(|| cx.stop("the repartition record is damaged"))?;
         let (effect, mut attachment) = (resolve(key, value, &detail, cx.state_mut())?, Vec::new());
-        Detail { deleted_at: detail.deleted_at, ..Detail::default() }.encode(&mut attachment);
+        ChangeDetail { deleted_at: detail.deleted_at, ..ChangeDetail::default() }.encode(&mut attachment);
         let plain = Record { value: Body::Null, attachment: &attachment, ..*record };
         // The values that replace placeholders make it larger.
         effect.value.as_ref().map_or(Ok(()), |value| check_size(key.len(), value, cx))?;
@@ -88,7 +95,13 @@ impl Table {
 
     /// Stores what is `kept` of `record` as the row `key`, and passes the change on.
     #[inline]
-    fn replace(&mut self, key: &[u8], kept: Kept, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn replace(
+        &mut self,
+        key: &[u8],
+        kept: Kept,
+        record: &Record<'_>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let slot = row::find(key, &mut self.key, cx.state_mut())?;
         let old = cx.state_mut().take::<StoredRow>(slot);
         let (existed, mut timer) = (old.is_some(), old.as_ref().and_then(|old| old.timer));
@@ -96,12 +109,13 @@ impl Table {
             let time = (!kept.value().is_null()).then_some(record.time);
             timer = expiry.follow(&self.key, timer, time, cx.state_mut())?;
         }
-        // A step further on may look this very row up.
+        // Store before emitting, because a downstream step may look this very row up. Which filters hide the row is
+        // only known afterwards.
         if !kept.value().is_null() {
             cx.state_mut().put(slot, StoredRow { kept, time: record.time, timer, hidden_in: Vec::new() });
         }
-        let memo = RowMemo::new(old.map_or_else(Vec::new, |old| old.hidden_in));
-        cx.emit(&Record { row: Some(Row { existed, memo: &memo }), ..*record })?;
+        let memo = FilterMemo::new(old.map_or_else(Vec::new, |old| old.hidden_in));
+        cx.emit(&Record { row: Some(RowChange { existed, memo: &memo }), ..*record })?;
         if let Some(row) = cx.state_mut().get_mut::<StoredRow>(slot) {
             row.hidden_in = memo.finish();
         }
@@ -109,12 +123,12 @@ impl Table {
     }
 }
 
-impl Browse for Table {
+impl QueryableState for Table {
     fn tags(&self) -> &[u8] {
         &[ROWS]
     }
 
-    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, OperatorError> {
         let slot = row::find_stored(stored, state)?;
         Ok(state.get::<StoredRow>(slot).map(|row| row.kept.value().clone().into()))
     }
@@ -125,77 +139,82 @@ impl Operator for Table {
         Needs { fields: Projection::whole(), time: after.time || self.expiry.is_some(), ..after }
     }
 
-    fn open(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn open(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         match &mut self.expiry {
             Some(expiry) => expiry.open(cx.state_mut())?,
-            None => Expiry::absent(cx.state_mut())?,
+            None => RowExpiry::absent(cx.state_mut())?,
         }
-        self.refill = Refill::open(ROWS, cx)?;
+        self.backfill = Backfill::open(ROWS, cx)?;
         Ok(())
     }
 
-    fn movable(&mut self) -> Option<&mut dyn Movable> {
+    fn movable(&mut self) -> Option<&mut dyn MovableState> {
         Some(self)
     }
 
-    fn browse(&self) -> Option<&dyn Browse> {
+    fn queryable(&self) -> Option<&dyn QueryableState> {
         Some(self)
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let key = check_key(record.key)?;
-        let kept = fit(key, Kept::of_row(&record.value, record.wire_key)?, cx)?;
-        if record.attachment.len() > Detail::PLAIN_BYTES {
+        let kept = fit_to_changelog(key, Kept::of_row(&record.value, record.wire_key)?, cx)?;
+        if record.attachment.len() > ChangeDetail::PLAIN_BYTES {
             return self.apply(key, kept.value().clone(), record, cx);
         }
         self.replace(key, kept, record, cx)
     }
 
-    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut Context<'_>) -> Result<(), Fault> {
+    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         Ok(())
     }
 
-    fn advance(&mut self, cx: &mut Context<'_>) -> Result<Advance, Fault> {
-        if !self.refill.run(cx, send_again)? {
-            return Ok(Advance { passed: Millis::MIN, done: false });
+    fn advance(&mut self, cx: &mut OperatorContext<'_>) -> Result<Advance, OperatorError> {
+        if !self.backfill.run(cx, send_again)? {
+            return Ok(Advance { output_watermark: Millis::MIN, done: false });
         }
         match &mut self.expiry {
             Some(expiry) => expiry.advance(cx),
-            None => Ok(Advance { passed: cx.watermark().time, done: true }),
+            None => Ok(Advance { output_watermark: cx.watermark().time, done: true }),
         }
     }
 }
 
-/// What one task of a table sends to another. The order of the variants is stored.
+/// What one task of a table sends to another. Variants are encoded by position, so their order must not change.
 #[derive(Serialize, Deserialize)]
-enum Part {
+enum MovedPart {
     /// Of two rows with one key, the later counts.
     Row(Millis, Value),
     /// A row as it was before an update changed its key, for the placeholders of that update.
     Columns { row: Value, primary_key: Vec<u8> },
 }
 
-fn send_columns(primary_key: &[u8], new_key: &[u8], row: Value, cx: &mut Context<'_>) -> Result<(), Fault> {
-    let Some(handover) = cx.place.wiring.handover.as_ref() else { return Ok(()) };
-    handover.send_part(new_key, encode(&Part::Columns { row, primary_key: primary_key.to_vec() }), cx)
+fn send_columns(
+    primary_key: &[u8],
+    new_key: &[u8],
+    row: Value,
+    cx: &mut OperatorContext<'_>,
+) -> Result<(), OperatorError> {
+    let Some(handover) = cx.info.wiring.handover.as_ref() else { return Ok(()) };
+    handover.send_part(new_key, encode(&MovedPart::Columns { row, primary_key: primary_key.to_vec() }), cx)
 }
 
-impl Movable for Table {
+impl MovableState for Table {
     fn tags(&self) -> [u8; 2] {
         [ROWS; 2]
     }
 
-    fn take_out(&mut self, stored: &[u8], cx: &mut Context<'_>) -> Result<Vec<Vec<u8>>, Fault> {
+    fn extract(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<Vec<Vec<u8>>, OperatorError> {
         let slot = row::find_stored(stored, cx.state_mut())?;
         let Some(row) = cx.state().get::<StoredRow>(slot) else { return Ok(Vec::new()) };
-        let (part, time, key) = (encode(&Part::Row(row.time, row.kept.value().clone())), row.time, &stored[1..]);
+        let (part, time, key) = (encode(&MovedPart::Row(row.time, row.kept.value().clone())), row.time, &stored[1..]);
         self.replace(key, Kept::default(), &Record { key: Some(key), time, watermark: time, ..Record::default() }, cx)?;
         Ok(vec![part])
     }
 
-    fn take_in(&mut self, key: &[u8], part: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn merge_part(&mut self, key: &[u8], part: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let part = postcard::from_bytes(part).map_err(|_| damaged(cx))?;
-        if let Part::Columns { row, primary_key } = &part {
+        if let MovedPart::Columns { row, primary_key } = &part {
             if let Some((new_key, columns)) = moved::follow(primary_key, key, row, cx.state_mut())? {
                 send_columns(primary_key, &new_key, columns, cx)?;
             }
@@ -205,8 +224,8 @@ impl Movable for Table {
         }
         let slot = row::find(key, &mut self.key, cx.state_mut())?;
         let (time, value) = match (part, cx.state().get::<StoredRow>(slot)) {
-            (Part::Row(time, value), own) if own.is_none_or(|own| own.time <= time) => (time, value),
-            (Part::Columns { row, .. }, Some(own)) if unchanged::has_placeholder(own.kept.value()) => {
+            (MovedPart::Row(time, value), own) if own.is_none_or(|own| own.time <= time) => (time, value),
+            (MovedPart::Columns { row, .. }, Some(own)) if unchanged::has_placeholder(own.kept.value()) => {
                 (own.time, unchanged::fill(own.kept.value().clone(), &row))
             }
             _ => return Ok(()),
@@ -217,12 +236,13 @@ impl Movable for Table {
     }
 }
 
-fn send_again(key: &[u8], cx: &mut Context<'_>) -> Result<(), Fault> {
+/// Emits the row under the stored `key` once more, for a backfill.
+fn send_again(key: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
     let slot = row::find_stored(key, cx.state_mut())?;
     let Some(stored) = cx.state().get::<StoredRow>(slot) else { return Ok(()) };
     let (kept, time, before) = (stored.kept.clone(), stored.time, stored.hidden_in.clone());
-    let memo = RowMemo::new(before.clone());
-    let row = Some(Row { existed: true, memo: &memo });
+    let memo = FilterMemo::new(before.clone());
+    let row = Some(RowChange { existed: true, memo: &memo });
     cx.emit(&Record {
         key: Some(&key[1..]),
         wire_key: kept.wire_key(),

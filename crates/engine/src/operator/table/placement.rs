@@ -1,8 +1,9 @@
-//! Whether every key of a table's topic is in the partition that murmur2 gives it.
+//! Checks that every key of a table's topic is in the partition that murmur2 gives it.
 //!
-//! A task sees only its own partition, so a row that is in another would look like a miss. Each instance therefore
-//! reads the keys of all partitions, from where the topology has committed. Its tasks look nothing up until that has
-//! reached the end, nor while it stands at a misplaced key. The task that owns that key stops, and says what to do.
+//! A task sees only its own partition, so a row in the wrong partition would look like a miss. Each instance therefore
+//! reads the keys of all partitions, from where the topology has committed. The instance's tasks look nothing up until
+//! this check has reached the end, nor while it stands at a misplaced key. The task that reads the misplaced key stops,
+//! and says what to do.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ pub struct PlacedTopic {
     pub table: Option<u64>,
 }
 
+/// The progress of the check of one topic. The runtime does the reading.
 pub struct PlacementCheck {
     pub of: PlacedTopic,
     /// The partitions that have not been read to their end, or that stand at a misplaced key.

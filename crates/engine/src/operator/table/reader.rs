@@ -2,27 +2,27 @@
 
 use std::sync::Arc;
 
-use super::change::{Action, Change, Detail, OldKey, Owner};
+use super::change::{Action, ChangeDetail, OldKey, Owner, TableChange};
 use super::connect::field;
-use super::debezium::{self, Event};
+use super::debezium::{self, DebeziumEvent};
 use super::{check_key, unchanged};
 use crate::expr::{self, Budget, Env, Expr};
 use crate::format::{Decoder, KeyFormat, Projection, Schemas};
 use crate::operator::by_topic::ByTopic;
 use crate::operator::source::check_placement;
 use crate::operator::source_watermark::time_of_timestamp;
-use crate::operator::{Context, Fault, Needs, Operator, Port, Record, SourceSpec};
+use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record, SourceSpec};
 use crate::record::{Body, Value, ValueError, WireKey};
 use crate::state::MAX_KEY_BYTES;
 use anabranch_types::Millis;
 use anabranch_types::batch::WireRecord;
 
-/// The [`Detail::deleted_at`] of a change that a table has passed on.
+/// The [`ChangeDetail::deleted_at`] of a change that a table has passed on.
 pub fn deleted_at(change: &Record<'_>) -> Option<Millis> {
     change.attachment.try_into().ok().filter(|_| change.value.is_null()).map(Millis::from_be_bytes)
 }
 
-/// Reads one record after another into space that it reuses.
+/// Decodes a table's records into changes. It reuses its buffers for each record.
 #[derive(Clone)]
 pub struct RowReader {
     pub spec: Arc<SourceSpec>,
@@ -69,7 +69,7 @@ impl RowReader {
         wire: &WireRecord<'a>,
         source: expr::Source<'_>,
         budget: &Budget,
-    ) -> Result<Option<Change<'a>>, ValueError> {
+    ) -> Result<Option<TableChange<'a>>, ValueError> {
         if self.is_debezium {
             return self.read_event(wire, source, budget);
         }
@@ -82,9 +82,9 @@ impl RowReader {
             let has_key = expr.write(&Env { timestamp: time, ..env }, &mut self.computed_key);
             key = has_key.map_err(|error| key_error(&error, value.is_null()))?.then_some(&self.computed_key);
         }
-        let detail = Detail { deleted_at: (!has_event_time).then_some(time), ..Detail::default() };
+        let detail = ChangeDetail { deleted_at: (!has_event_time).then_some(time), ..ChangeDetail::default() };
         let value = if value.is_null() { Body::Null } else { value };
-        Ok(Some(Change { key: check_key(key)?, value, time, has_event_time, detail, untyped_key: None }))
+        Ok(Some(TableChange { key: check_key(key)?, value, time, has_event_time, detail, untyped_key: None }))
     }
 
     /// Reads one of Debezium's change events.
@@ -93,7 +93,8 @@ impl RowReader {
         wire: &WireRecord<'a>,
         source: expr::Source<'_>,
         budget: &Budget,
-    ) -> Result<Option<Change<'a>>, ValueError> {
+    ) -> Result<Option<TableChange<'a>>, ValueError> {
+        // Decode the event, and unwrap the record's key, which is the database's primary key.
         let event = debezium::event(&self.decoder.decode(wire.value)?.to_value()?)?;
         let mut own_key = self.key_format.decode(wire.key, &mut self.decoded_key)?;
         let is_decoded = !matches!(self.key_format, KeyFormat::Plain);
@@ -107,15 +108,15 @@ impl RowReader {
         // `key` and `time` see the new row, or for a delete the old one.
         let (action, told_time);
         (self.row, action, told_time) = match &event {
-            Event::Put { after, .. } if unchanged::has_placeholder(after) => {
+            DebeziumEvent::Put { after, .. } if unchanged::has_placeholder(after) => {
                 (after.clone(), Action::Update(OldKey::Same), None)
             }
-            Event::Put { after, .. } => (after.clone(), Action::Replace, None),
-            Event::Delete { before, time } => (before.clone(), Action::Replace, *time),
-            Event::Tombstone if own_key.is_none() => return Ok(None),
-            Event::Tombstone => (Value::Null, Action::Remove, None),
+            DebeziumEvent::Put { after, .. } => (after.clone(), Action::Replace, None),
+            DebeziumEvent::Delete { before, time } => (before.clone(), Action::Replace, *time),
+            DebeziumEvent::Tombstone if own_key.is_none() => return Ok(None),
+            DebeziumEvent::Tombstone => (Value::Null, Action::Remove, None),
         };
-        let (row, is_delete) = (body(&self.row), !matches!(event, Event::Put { .. }));
+        let (row, is_delete) = (body(&self.row), !matches!(event, DebeziumEvent::Put { .. }));
         let env = Env {
             key: own_key,
             value: &row,
@@ -127,6 +128,8 @@ impl RowReader {
         let (time, has_event_time) = time_of(&self.spec, &env, is_delete)?;
         let deleted_at = (is_delete && self.spec.time.is_some()).then(|| told_time.unwrap_or(wire.timestamp));
         let value = if is_delete { Body::Null } else { row };
+
+        // State from before logical types were read may have the row under another key, which must then be removed.
         self.untyped_key.clear();
         let has_untyped = untyped.is_some_and(|primary| match &self.spec.key {
             None => debezium::write_key(&primary, &mut self.untyped_key) == Ok(true),
@@ -141,11 +144,12 @@ impl RowReader {
             let value = if matches!(action, Action::Remove | Action::RemoveOwned { .. }) { Body::Null } else { value };
             // Base64 that is all digits could be the key of another row.
             let untyped_key = untyped_key.filter(|untyped| *untyped != key && !(is_number(untyped) && is_number(key)));
-            let detail = Detail { action, owner, deleted_at, needed_by: None };
-            Ok(Some(Change { key, value, time, has_event_time, detail, untyped_key }))
+            let detail = ChangeDetail { action, owner, deleted_at, needed_by: None };
+            Ok(Some(TableChange { key, value, time, has_event_time, detail, untyped_key }))
         };
         let Some(expr) = &self.spec.key else { return change(own_key, action, None) };
 
+        // The table computes its own key, so the change may have to find the row's old key too.
         let (env, computed, old) = (Env { timestamp: time, ..env }, &mut self.computed_key, &mut self.old_key);
         let key_of = |row: &Value, out: &mut Vec<u8>| expr.write(&Env { value: &body(row), ..env }, out);
         // A key that follows from the primary key cannot change, and a tombstone has all that it takes.
@@ -170,25 +174,27 @@ impl RowReader {
             {
                 change(Some(old), action, None)
             }
-            Event::Tombstone | Event::Delete { .. }
+            // The delete does not tell the row's key, so the row is found by its owner.
+            DebeziumEvent::Tombstone | DebeziumEvent::Delete { .. }
                 if owner.is_some() && (has_key != Ok(true) || !names_row(&expr.expr, &self.row)) =>
             {
                 change(own_key, Action::RemoveOwned { spares_key: false }, owner)
             }
-            Event::Tombstone => Ok(None),
+            DebeziumEvent::Tombstone => Ok(None),
             // The row stays in the database, but no longer has a key in this table.
-            Event::Put { before, is_update: true, .. }
+            DebeziumEvent::Put { before, is_update: true, .. }
                 if has_key == Ok(false) && names_row(&expr.expr, before) && key_of(before, old) == Ok(true) =>
             {
                 change(Some(old), Action::Remove, owner)
             }
-            Event::Put { is_update: true, .. } if has_key == Ok(false) && owner.is_some() => {
+            DebeziumEvent::Put { is_update: true, .. } if has_key == Ok(false) && owner.is_some() => {
                 change(own_key, Action::RemoveOwned { spares_key: false }, owner)
             }
             _ if !has_key.map_err(|error| key_error(&error, false))? => {
                 Err(ValueError::new("a row needs a key, and `key` gives null for this one"))
             }
-            Event::Put { before, is_update: true, .. } => {
+            // An update may move the row. The old key comes from `before` if that is complete, or else from the owner.
+            DebeziumEvent::Put { before, is_update: true, .. } => {
                 let is_named = !before.is_null() && (owner.is_none() || names_row(&expr.expr, before));
                 let action = match is_named && key_of(before, old) == Ok(true) && old.len() <= MAX_KEY_BYTES {
                     true if old != computed => Action::Update(OldKey::Other(old)),
@@ -238,7 +244,8 @@ fn key_error(error: &ValueError, has_no_value: bool) -> ValueError {
     ValueError::new(format!("in `key`: {error}{}", if has_no_value { advice } else { "" }))
 }
 
-/// Where a table's records enter. It takes those that have only their `original`, and moves their partition's watermark.
+/// The entry for a table's records. The records pushed into it have only their `original` set. It moves their
+/// partition's watermark.
 #[derive(Clone)]
 pub struct TableSource {
     readers: ByTopic<RowReader>,
@@ -267,15 +274,15 @@ impl Operator for TableSource {
         after
     }
 
-    fn open(&mut self, _: &mut Context<'_>) -> Result<(), Fault> {
+    fn open(&mut self, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.readers.clear();
         Ok(())
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let Some(wire) = record.original else { return Ok(()) };
-        let topic = &cx.work.reading.partition.topic;
-        let reader = self.readers.of(topic, |reader| reader.bind(&cx.work.schemas, topic.as_str()));
+        let topic = &cx.shared.position.partition.topic;
+        let reader = self.readers.of(topic, |reader| reader.bind(&cx.shared.schemas, topic.as_str()));
         if self.must_be_placed {
             check_placement(wire.key, &reader.spec, cx)?;
         }
@@ -285,15 +292,15 @@ impl Operator for TableSource {
         let max_ahead = reader.spec.max_ahead;
         let keeps_key = !reader.is_debezium && reader.spec.keeps_key();
         let wire_key = reader.key_format.remember(wire.key, &mut self.wire_key).filter(|_| keeps_key);
-        let change = reader.read(wire, cx.env(record).source, &cx.work.budget)?;
-        let Some(Change { key, value, time, has_event_time, detail, untyped_key }) = change else {
-            cx.work.counters.tombstones += 1;
+        let change = reader.read(wire, cx.env(record).source, &cx.shared.budget)?;
+        let Some(TableChange { key, value, time, has_event_time, detail, untyped_key }) = change else {
+            cx.shared.counters.tombstones += 1;
             return Ok(());
         };
         if has_event_time {
             cx.move_watermark(time, wire.timestamp, max_ahead);
         }
-        let (headers, watermark) = (wire.headers, cx.work.reading.watermark);
+        let (headers, watermark) = (wire.headers, cx.shared.position.watermark);
         detail.encode(&mut self.attachment);
         cx.emit(&Record {
             key: Some(key),
@@ -305,9 +312,11 @@ impl Operator for TableSource {
             attachment: &self.attachment,
             ..*record
         })?;
+
+        // Remove the copy of the row that older state may have under its untyped key.
         let Some(untyped_key) = untyped_key else { return Ok(()) };
         let needed_by = value.to_value().is_ok_and(|row| unchanged::has_placeholder(&row)).then_some(key);
-        Detail { action: Action::Remove, owner: None, needed_by, ..detail }.encode(&mut self.attachment);
+        ChangeDetail { action: Action::Remove, owner: None, needed_by, ..detail }.encode(&mut self.attachment);
         let (key, attachment) = (Some(untyped_key), &self.attachment[..]);
         cx.emit(&Record { key, wire_key, value: Body::Null, time, headers, watermark, attachment, ..*record })
     }

@@ -1,17 +1,17 @@
-//! A row as a table stores it.
+//! A row as a table stores it, and how to find one in the table's state.
 
 use serde::{Deserialize, Serialize};
 
 use super::ROWS;
-use super::change::Store;
+use super::change::RowStore;
 use crate::format::Kept;
-use crate::operator::stored::{Encoded, check_size};
-use crate::operator::{Context, Record};
+use crate::operator::stored::{StoredBytes, check_size};
+use crate::operator::{OperatorContext, Record};
 use crate::record::{Value, ValueError, binary};
 use crate::state::{MAX_KEY_BYTES, Slot, State, StateError, Stored};
 use anabranch_types::{Millis, Name};
 
-/// How many of a row's fields are brought into the processor's cache ahead of a lookup.
+/// How many of a row's fields are prefetched into the CPU cache ahead of a lookup.
 const TOUCHED_FIELDS: usize = 16;
 
 #[derive(Serialize, Deserialize)]
@@ -53,7 +53,7 @@ pub fn check_key(key: Option<&[u8]>) -> Result<&[u8], ValueError> {
 }
 
 /// The key and the whole value of a change, if a step can keep them.
-pub fn storable<'a>(record: &Record<'a>, cx: &Context<'_>) -> Result<(&'a [u8], Value), ValueError> {
+pub fn storable<'a>(record: &Record<'a>, cx: &OperatorContext<'_>) -> Result<(&'a [u8], Value), ValueError> {
     let (key, value) = (check_key(record.key)?, record.value.to_value()?);
     check_size(key.len(), &value, cx).map(|()| (key, value))
 }
@@ -79,7 +79,7 @@ pub fn find_value(key: &[u8], buffer: &mut Vec<u8>, state: &mut State) -> Result
     Ok(state.get::<StoredRow>(slot).map(|row| row.kept.value().clone()))
 }
 
-impl Store for State {
+impl RowStore for State {
     type Error = StateError;
 
     fn row(&mut self, key: &[u8]) -> Result<Option<Value>, StateError> {
@@ -87,17 +87,17 @@ impl Store for State {
     }
 
     fn entry(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>, StateError> {
-        let slot = self.find(key, Encoded::decode)?;
-        Ok(self.get::<Encoded>(slot).map(|entry| entry.0.clone()))
+        let slot = self.find(key, StoredBytes::decode)?;
+        Ok(self.get::<StoredBytes>(slot).map(|entry| entry.0.clone()))
     }
 
     fn set_entry(&mut self, key: &[u8], value: Option<Vec<u8>>) -> Result<(), StateError> {
-        let slot = self.find(key, Encoded::decode)?;
+        let slot = self.find(key, StoredBytes::decode)?;
         match value {
             // What stays the same is kept out of the changelog.
-            _ if self.get::<Encoded>(slot).map(|entry| &entry.0) == value.as_ref() => {}
-            Some(value) => self.put(slot, Encoded(value)),
-            None => drop(self.take::<Encoded>(slot)),
+            _ if self.get::<StoredBytes>(slot).map(|entry| &entry.0) == value.as_ref() => {}
+            Some(value) => self.put(slot, StoredBytes(value)),
+            None => drop(self.take::<StoredBytes>(slot)),
         }
         Ok(())
     }

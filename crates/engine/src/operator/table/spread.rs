@@ -1,8 +1,9 @@
-//! Runs before the repartition of a Debezium table with `key`, and tells the tasks that may hold a row's old key.
+//! Runs before the repartition of a Debezium table with `key`. When an update may have moved a row, this also sends a
+//! removal to the task that has the old key, or to all tasks if the old key is unknown.
 
-use super::change::{Action, Detail, OldKey};
+use super::change::{Action, ChangeDetail, OldKey};
 use super::unchanged::has_placeholder;
-use crate::operator::{Context, Fault, Needs, Operator, Port, Record};
+use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 
 #[derive(Clone, Default)]
 pub struct Spread {
@@ -11,7 +12,7 @@ pub struct Spread {
 
 /// Whether `change` is about a row that could be in any partition.
 pub fn is_for_all(change: &Record<'_>) -> bool {
-    let action = Detail::decode(change.attachment).map(|detail| detail.action);
+    let action = ChangeDetail::decode(change.attachment).map(|detail| detail.action);
     matches!(action, Some(Action::RemoveOwned { .. } | Action::Forget))
 }
 
@@ -20,9 +21,9 @@ impl Operator for Spread {
         after
     }
 
-    fn push(&mut self, _: Port, change: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn push(&mut self, _: Port, change: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         cx.emit(change)?;
-        let detail = Detail::decode(change.attachment).unwrap_or_default();
+        let detail = ChangeDetail::decode(change.attachment).unwrap_or_default();
         let (key, action) = match detail.action {
             Action::Update(OldKey::Other(old)) => (Some(old), Action::Remove),
             Action::Update(OldKey::Unknown) => (change.key, Action::RemoveOwned { spares_key: true }),
@@ -31,7 +32,7 @@ impl Operator for Spread {
             _ => return Ok(()),
         };
         let needed_by = change.key.filter(|_| change.value.to_value().is_ok_and(|row| has_placeholder(&row)));
-        Detail { action, needed_by, ..detail }.encode(&mut self.attachment);
+        ChangeDetail { action, needed_by, ..detail }.encode(&mut self.attachment);
         cx.emit(&Record { key, value: Default::default(), attachment: &self.attachment, ..*change })
     }
 }

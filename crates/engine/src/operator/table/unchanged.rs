@@ -9,7 +9,7 @@ const OTHER_TEXTS: [&str; 2] =
 /// The only item of a `uuid[]`: the name-based UUID of the placeholder.
 const UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 
-/// It has the type of its column.
+/// Whether `column` is the placeholder, which takes a different form for each type of column.
 pub fn is_placeholder(column: &Value) -> bool {
     match column {
         Value::Text(text) => text == PLACEHOLDER || OTHER_TEXTS.contains(&text.as_str()),

@@ -1,24 +1,26 @@
-//! One partition that a task reads: its records, its progress, and the watermarks that it gives the steps.
+//! One partition that a task reads: its buffered records, its progress, and the watermarks that it gives the graph.
 //!
-//! Its progress never passes a record that was not processed or skipped, and it can always go back to the last seal.
+//! The progress never passes a record that was not processed or skipped, and the input can always go back to the last
+//! seal.
 
 mod read;
 mod watermark;
 
 use std::collections::BTreeMap;
 
-use super::buffer::Buffer;
-use super::pace::Schedule;
+use super::buffer::InputBuffer;
+use super::pace::GeneratorSchedule;
 use super::{Failure, InputKind, Resume, TaskInput, info_of};
 use crate::definition::Start;
-use crate::operator::Reading;
+use crate::operator::InputPosition;
 use crate::plan::{Inlet, Plan, Stage};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId, Watermark};
 use anabranch_types::{Topic, TopicId, TopicInfo, digest_of};
-use watermark::Silence;
+use watermark::IdleTracker;
 
-pub struct Input {
+/// A partition of a source's topic, of a repartition topic or of a generator.
+pub struct InputPartition {
     pub key: anabranch_types::Input,
     inlet: Inlet,
     partition: Partition,
@@ -27,27 +29,29 @@ pub struct Input {
     topic_id: TopicId,
     /// The [`OrderKey::topic`](anabranch_types::OrderKey::topic) of a source's records.
     rank: u32,
-    /// Of a table's topic: a digest of the state that its rows go into.
+    /// For a table's topic: a digest of the state that its rows go into.
     table: Option<u64>,
-    /// Of a repartition topic: how many tasks write to each port.
+    /// For a repartition topic: how many tasks write to each port.
     sender_counts: Vec<u32>,
-    buffer: Buffer,
-    /// Of a generator that makes its own records.
-    schedule: Option<Schedule>,
-    /// Its records come in chunks. So do those of a generator, in a run in memory.
+    buffer: InputBuffer,
+    /// For a generator that makes its own records: when each is due.
+    schedule: Option<GeneratorSchedule>,
+    /// Whether the caller feeds the records in chunks. In a run in memory, that is so even for a generator.
     is_fed: bool,
-    silence: Silence,
+    idle_tracker: IdleTracker,
     pub progress: Progress,
+    /// The progress as of the last seal.
     sealed: Progress,
-    /// Whether `sealed` is known outside. A fresh start must be, or `start: latest` would move with each restart.
+    /// Whether `sealed` has been handed out for a commit. A fresh start is committed even with no records, or `start:
+    /// latest` would move on with each restart.
     is_recorded: bool,
-    /// A replay reads nothing from here on.
+    /// During a replay: the offset at which reading stops.
     pub limit: Option<Offset>,
-    /// Something failed on the way here, so records are kept for a replay until an epoch that got this far is sealed.
+    /// Something failed before this offset, so records are not forgotten until an epoch that got this far is sealed.
     kept_until: Offset,
 }
 
-impl Input {
+impl InputPartition {
     /// The inputs of the task `id`: those of its stage that have a partition with its number.
     pub fn all_of(
         plan: &Plan,
@@ -73,7 +77,7 @@ impl Input {
             }
             let is_real = !matches!(key, anabranch_types::Input::Generator { .. });
             let state = if let Inlet::Source { source, .. } = inlet { plan.table_state(&source.name) } else { None };
-            // State that was dropped and has come back is told from the old by its topic's id.
+            // The topic's id tells a state that was dropped and created again from the old one.
             let table = state.map(|state| {
                 let name = if state.is_repartitioned { InternalTopics::repartition } else { InternalTopics::changelog };
                 info_of(topics, &name(internal, &id.topology, &state.id))
@@ -88,10 +92,10 @@ impl Input {
                 partitions,
                 rank: plan.rank_of(key),
                 sender_counts: inlet.ports().iter().map(|port| sizing.tasks_of(&port.sender)).collect(),
-                buffer: Buffer::default(),
+                buffer: InputBuffer::default(),
                 schedule: None,
                 is_fed: is_real,
-                silence: Silence::default(),
+                idle_tracker: IdleTracker::default(),
                 progress: Progress::default(),
                 sealed: Progress::default(),
                 is_recorded: true,
@@ -129,6 +133,7 @@ impl Input {
         self.sender_counts.iter().sum()
     }
 
+    /// Makes a generator wait for chunks, as any other input does.
     pub fn expect_feeding(&mut self) {
         (self.is_fed, self.schedule) = (true, None);
     }
@@ -144,13 +149,13 @@ impl Input {
             watermarks.resize(*count as usize, Watermark::START);
         }
         self.sealed = self.progress.clone();
-        self.buffer = Buffer::starting_at(self.progress.next);
-        self.silence.hear(now);
+        self.buffer = InputBuffer::starting_at(self.progress.next);
+        self.idle_tracker.note_activity(now);
         self.plan_records(now);
         self.check_topic()
     }
 
-    /// Takes its part of another revision of the stage.
+    /// Switches to another revision of the stage.
     pub fn replan(&mut self, stage: &Stage, now: Millis) {
         if let Some(inlet) = stage.inlets.get(&self.key) {
             self.inlet = inlet.clone();
@@ -161,10 +166,11 @@ impl Input {
     fn plan_records(&mut self, now: Millis) {
         let generator = self.inlet.generator().filter(|_| !self.is_fed);
         self.schedule =
-            generator.map(|generator| Schedule::new(generator, self.partition.index, self.sealed.next, now));
+            generator.map(|generator| GeneratorSchedule::new(generator, self.partition.index, self.sealed.next, now));
     }
 
-    /// Offsets mean nothing in another topic of the same name. An old broker tells no id, and so is not checked.
+    /// Fails if the topic was deleted and created again, because the old offsets mean nothing in the new topic. An old
+    /// broker reports no topic id, and so is not checked.
     pub fn check_topic(&self) -> Result<(), Failure> {
         let ids = [self.sealed.topic_id, self.topic_id];
         if ids[0] == ids[1] || ids.contains(&TopicId::default()) {
@@ -226,14 +232,15 @@ impl Input {
         self.buffer.has_forgotten()
     }
 
-    /// Sees to it that the records up to where it stands are not forgotten when they are read again.
-    pub fn keep_next_time(&mut self) {
+    /// Makes sure that the records read so far are not forgotten when they are read again, so that they can be
+    /// replayed.
+    pub fn keep_for_replay(&mut self) {
         self.kept_until = self.progress.next;
     }
 
-    /// As it stands between two records.
-    pub fn reading(&self) -> Reading {
-        Reading {
+    /// The input's position between two records.
+    pub fn position(&self) -> InputPosition {
+        InputPosition {
             partition: self.partition.clone(),
             offset: Offset(self.progress.next.0 - 1),
             partitions: self.partitions,

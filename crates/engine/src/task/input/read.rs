@@ -1,8 +1,8 @@
-//! Takes an input's records into the graph.
+//! Pushes an input's records into the graph, for one slice. This is also the receiving half of a repartition.
 
-use super::Input;
+use super::InputPartition;
 use crate::operator::repartition::{Content, Envelope};
-use crate::operator::{Failure, Fault, Generator, Graph, NodeId, Record, Workspace};
+use crate::operator::{Failure, Generator, Graph, NodeId, OperatorError, Record, TaskContext};
 use crate::plan::{Inlet, PortPlan};
 use crate::state::WARM_KEYS;
 use anabranch_types::batch::{WireHeaders, WireRecord};
@@ -14,29 +14,30 @@ const SLICE_STEPS: usize = 250_000;
 const BYTES_PER_STEP: usize = 16;
 
 /// What a slice has used.
-struct Slice {
+struct SliceUsage {
     records: usize,
     max_records: usize,
     steps: usize,
 }
 
-impl Slice {
+impl SliceUsage {
     /// Counts a record that has been processed, and returns whether there is room for another.
     #[inline]
-    fn count(&mut self, bytes: Option<&[u8]>, work: &Workspace) -> bool {
+    fn count(&mut self, bytes: Option<&[u8]>, shared: &TaskContext) -> bool {
         self.records += 1;
-        self.steps += work.budget.spent().min(SLICE_STEPS) + bytes.map_or(0, <[u8]>::len) / BYTES_PER_STEP;
+        self.steps += shared.budget.spent().min(SLICE_STEPS) + bytes.map_or(0, <[u8]>::len) / BYTES_PER_STEP;
         self.records < self.max_records && self.steps < SLICE_STEPS
     }
 }
 
-impl Input {
+impl InputPartition {
+    /// Whether the next record to be read is the one at this partition and offset.
     pub fn stands_at(&self, (partition, offset): &(Partition, Offset)) -> bool {
         (&self.partition, self.progress.next) == (partition, *offset)
     }
 
     /// Moves past the next record without processing it.
-    pub fn pass_over(&mut self) -> Result<(), Fault> {
+    pub fn pass_over(&mut self) -> Result<(), OperatorError> {
         let next = &mut self.progress.next;
         if self.schedule.is_some() {
             *next = next.next();
@@ -45,66 +46,68 @@ impl Input {
         self.buffer.read(&self.partition, next, Offset(i64::MAX), |_| Ok(false))
     }
 
-    /// Processes up to `max_records` before the offset `stop`, and returns how many. After a fault, the progress stands
-    /// at the record at fault.
+    /// Processes up to `max_records` before the offset `stop`, and returns how many. After an error, the progress
+    /// stands at the record that failed.
     pub fn read(
         &mut self,
         max_records: usize,
         stop: Option<Offset>,
         graph: &mut Graph,
-        work: &mut Workspace,
-    ) -> Result<usize, Fault> {
-        (work.reading, work.can_take_back) = (self.reading(), true);
+        shared: &mut TaskContext,
+    ) -> Result<usize, OperatorError> {
+        (shared.position, shared.can_replay_record) = (self.position(), true);
         let limit = self.limit.into_iter().chain(stop).min().unwrap_or(Offset(i64::MAX));
         let entry = match &self.inlet {
             Inlet::Source { entry, .. } => Some(*entry),
             Inlet::Repartition(ports) => ports.first().map(|port| port.entry),
         };
-        let mut slice = Slice { records: 0, max_records, steps: 0 };
+        let mut slice = SliceUsage { records: 0, max_records, steps: 0 };
+        // With a large state, records are read in small groups, and each group's keys are prefetched together so that
+        // the CPU's cache misses overlap.
         loop {
             slice.max_records = max_records;
             let keyed = entry.and_then(|entry| graph.keyed_state(entry));
-            if let Some((state, prefix)) = keyed.filter(|(at, _)| max_records > 1 && work.states[*at].is_large()) {
-                work.states[state].warm(prefix, self.buffer.next_keys(WARM_KEYS));
+            if let Some((state, prefix)) = keyed.filter(|(at, _)| max_records > 1 && shared.states[*at].is_large()) {
+                shared.states[state].warm(prefix, self.buffer.next_keys(WARM_KEYS));
                 slice.max_records = max_records.min(slice.records + WARM_KEYS);
             }
-            self.read_slice(&mut slice, limit, graph, work)?;
+            self.read_slice(&mut slice, limit, graph, shared)?;
             if slice.records < slice.max_records || slice.records >= max_records || slice.steps >= SLICE_STEPS {
                 break;
             }
         }
-        self.progress.watermark = Some(work.reading.watermark).filter(|watermark| *watermark != Millis::MIN);
-        self.progress.timestamps = work.reading.timestamps;
+        self.progress.watermark = Some(shared.position.watermark).filter(|watermark| *watermark != Millis::MIN);
+        self.progress.timestamps = shared.position.timestamps;
         if slice.records > 0 {
-            self.silence.hear(work.now);
+            self.idle_tracker.note_activity(shared.now);
         }
         Ok(slice.records)
     }
 
     fn read_slice(
         &mut self,
-        slice: &mut Slice,
+        slice: &mut SliceUsage,
         limit: Offset,
         graph: &mut Graph,
-        work: &mut Workspace,
-    ) -> Result<(), Fault> {
+        shared: &mut TaskContext,
+    ) -> Result<(), OperatorError> {
         let Self { inlet, partition, buffer, schedule, progress, .. } = self;
         let Progress { next, upstream, loaded, .. } = progress;
         match (&*inlet, schedule.zip(inlet.generator())) {
             (Inlet::Source { entry, .. }, Some((schedule, generator))) => {
-                while let Some(time) = schedule.due(*next).filter(|due| *due <= work.now && *next < limit) {
-                    generate(generator, schedule.sequence(*next), (*next, time), *entry, graph, work)?;
+                while let Some(time) = schedule.due(*next).filter(|due| *due <= shared.now && *next < limit) {
+                    generate(generator, schedule.sequence(*next), (*next, time), *entry, graph, shared)?;
                     *next = next.next();
-                    if !slice.count(None, work) {
+                    if !slice.count(None, shared) {
                         break;
                     }
                 }
             }
             (Inlet::Source { entry, .. }, None) => buffer.read(partition, next, limit, |record| {
-                enter(record, *entry, graph, work).map(|()| slice.count(record.value, work))
+                enter(record, *entry, graph, shared).map(|()| slice.count(record.value, shared))
             })?,
             (Inlet::Repartition(ports), _) => buffer.read(partition, next, limit, |record| {
-                receive(record, ports, (upstream, loaded), graph, work).map(|()| slice.count(record.value, work))
+                receive(record, ports, (upstream, loaded), graph, shared).map(|()| slice.count(record.value, shared))
             })?,
         }
         Ok(())
@@ -112,10 +115,15 @@ impl Input {
 }
 
 #[inline]
-fn enter(record: &WireRecord<'_>, entry: NodeId, graph: &mut Graph, work: &mut Workspace) -> Result<(), Fault> {
-    work.reading.offset = record.offset;
-    work.counters.records_in += 1;
-    graph.push(entry, &Record { original: Some(record), ..Record::default() }, work)
+fn enter(
+    record: &WireRecord<'_>,
+    entry: NodeId,
+    graph: &mut Graph,
+    shared: &mut TaskContext,
+) -> Result<(), OperatorError> {
+    shared.position.offset = record.offset;
+    shared.counters.records_in += 1;
+    graph.push(entry, &Record { original: Some(record), ..Record::default() }, shared)
 }
 
 fn generate(
@@ -124,63 +132,64 @@ fn generate(
     (offset, timestamp): (Offset, Millis),
     entry: NodeId,
     graph: &mut Graph,
-    work: &mut Workspace,
-) -> Result<(), Fault> {
+    shared: &mut TaskContext,
+) -> Result<(), OperatorError> {
     match generator.make(sequence, timestamp) {
         Ok([key, value]) => {
             let (key, value, headers) = (key.as_deref(), value.as_deref(), WireHeaders::default());
-            enter(&WireRecord { offset, timestamp, key, value, headers }, entry, graph, work)
+            enter(&WireRecord { offset, timestamp, key, value, headers }, entry, graph, shared)
         }
         Err(error) => {
-            work.reading.offset = offset;
-            graph.reject(entry, &Record { time: timestamp, ..Record::default() }, &error, work)
+            shared.position.offset = offset;
+            graph.reject(entry, &Record { time: timestamp, ..Record::default() }, &error, shared)
         }
     }
 }
 
+/// Takes one record of a repartition topic: data for the graph, or a control message from an upstream task.
 fn receive(
     wire: &WireRecord<'_>,
     ports: &[PortPlan],
     (upstream, loaded): (&mut [Vec<Watermark>], &mut Vec<(u8, u32)>),
     graph: &mut Graph,
-    work: &mut Workspace,
-) -> Result<(), Fault> {
-    work.reading.offset = wire.offset;
-    let stop = |cause: String, work: &Workspace| {
-        let record = Some((work.reading.partition.clone(), wire.offset));
-        Fault::Stop(Box::new(Failure { record, ..Failure::new(cause) }))
+    shared: &mut TaskContext,
+) -> Result<(), OperatorError> {
+    shared.position.offset = wire.offset;
+    let stop = |cause: String, shared: &TaskContext| {
+        let record = Some((shared.position.partition.clone(), wire.offset));
+        OperatorError::Stop(Box::new(Failure { record, ..Failure::new(cause) }))
     };
-    let Envelope { port, task, content, order } = Envelope::decode(wire.value).map_err(|cause| stop(cause, work))?;
+    let Envelope { port, task, content, order } = Envelope::decode(wire.value).map_err(|cause| stop(cause, shared))?;
     let (Some(plan), Some(watermarks)) = (ports.get(usize::from(port)), upstream.get_mut(usize::from(port))) else {
-        return Err(stop(format!("the repartition record is for input {port}, which this step does not have"), work));
+        return Err(stop(format!("the repartition record is for input {port}, which this step does not have"), shared));
     };
-    // A stage that has grown has senders that this task does not wait for until it is made anew.
+    // The sender is unknown if its stage has grown. This task does not wait for such senders until it is created again.
     let sender = watermarks.get_mut(task as usize);
     match content {
         Content::Watermark(watermark) => {
             sender.into_iter().for_each(|known| known.follow(watermark));
-            work.budget.reset();
+            shared.budget.reset();
             Ok(())
         }
         Content::Loaded => {
             if let (Some(_), Err(at)) = (sender, loaded.binary_search(&(port, task))) {
                 loaded.insert(at, (port, task));
             }
-            work.budget.reset();
+            shared.budget.reset();
             Ok(())
         }
-        Content::Handover { step, message } => graph.hand_over(step, wire.key.unwrap_or_default(), message, work),
+        Content::Handover { step, message } => graph.hand_over(step, wire.key.unwrap_or_default(), message, shared),
         Content::Retired { time, attachment } => {
             sender.into_iter().for_each(|known| known.idle = false);
-            graph.retire(plan.entry, &Record { key: wire.key, time, attachment, ..Record::default() }, work)
+            graph.retire(plan.entry, &Record { key: wire.key, time, attachment, ..Record::default() }, shared)
         }
         Content::Record(packed) => {
             sender.into_iter().for_each(|known| known.idle = false);
             let pushed = packed.unpack((wire.key, wire.headers), order.as_ref(), |record| {
-                work.counters.records_in += 1;
-                graph.push(plan.entry, record, work)
+                shared.counters.records_in += 1;
+                graph.push(plan.entry, record, shared)
             });
-            pushed.map_err(|cause| stop(cause, work))?
+            pushed.map_err(|cause| stop(cause, shared))?
         }
     }
 }

@@ -1,6 +1,10 @@
-//! The watermarks that an input gives its entries, and what silence does to them.
+//! The watermarks that an input gives the graph's entries, and the detection of idle partitions.
+//!
+//! A source partition is **idle** once it has been read to its end and has had no record for `idle_after`. An idle
+//! partition no longer holds back the watermarks of the others. With `advance_when_idle`, its watermark also follows
+//! the wall clock.
 
-use super::Input;
+use super::InputPartition;
 use crate::operator::{Graph, NodeId};
 use crate::plan::Inlet;
 use anabranch_types::{Millis, Name, TaskId, Watermark};
@@ -8,11 +12,12 @@ use anabranch_types::{Millis, Name, TaskId, Watermark};
 /// How often a watermark that follows the wall clock is moved on.
 const DRIFT_INTERVAL_MS: Millis = 500;
 
-/// What the wall clock knows of a source's partition. None of it is committed, so a new owner waits anew.
+/// Tracks by the wall clock whether a source's partition is idle. None of this is committed, so a task's new owner
+/// waits the full `idle_after` again.
 #[derive(Default)]
-pub struct Silence {
+pub struct IdleTracker {
     /// When its last record was read, or the task started.
-    heard_at: Millis,
+    active_at: Millis,
     idle: Option<Idle>,
     /// No record will ever be fed again.
     ended: bool,
@@ -25,21 +30,21 @@ struct Idle {
     observed_at: Millis,
 }
 
-impl Silence {
-    pub fn hear(&mut self, now: Millis) {
-        (self.heard_at, self.idle) = (now, None);
+impl IdleTracker {
+    pub fn note_activity(&mut self, now: Millis) {
+        (self.active_at, self.idle) = (now, None);
     }
 }
 
-impl Input {
+impl InputPartition {
     pub fn end(&mut self) {
-        self.silence.ended = true;
+        self.idle_tracker.ended = true;
     }
 
     /// When the partition falls idle, or fell idle, unless a record comes first.
     fn idle_at(&self) -> Option<Millis> {
         let Inlet::Source { source, .. } = &self.inlet else { return None };
-        let idle_at = self.silence.heard_at.saturating_add(source.idle_after);
+        let idle_at = self.idle_tracker.active_at.saturating_add(source.idle_after);
         let is_silent = match &self.schedule {
             Some(schedule) => schedule.due(self.progress.next).is_none_or(|due| due > idle_at),
             None => self.buffer.is_at_end(),
@@ -47,9 +52,9 @@ impl Input {
         is_silent.then_some(idle_at)
     }
 
-    /// When its watermark will change with no record read.
+    /// The wall-clock time at which the input's watermark will change even if no record is read.
     pub fn tick_at(&self) -> Option<Millis> {
-        match (self.silence.idle, &self.inlet) {
+        match (self.idle_tracker.idle, &self.inlet) {
             (None, _) => self.idle_at(),
             (Some(idle), Inlet::Source { source, .. }) if source.advance_when_idle && idle.base != Millis::MIN => {
                 Some(idle.observed_at + DRIFT_INTERVAL_MS)
@@ -58,26 +63,28 @@ impl Input {
         }
     }
 
-    pub fn observe_silence(&mut self, now: Millis, graph: &Graph) {
+    pub fn update_idleness(&mut self, now: Millis, graph: &Graph) {
         let Inlet::Source { entry, .. } = &self.inlet else { return };
         let is_idle = self.idle_at().is_some_and(|at| at <= now) && self.readable_at().is_none_or(|at| at > now);
         if is_idle && let Some(time) = self.progress.timestamps.highest_ahead.take() {
-            // No record follows that could show this time to be wrong, and the wall clock has passed it.
+            // This event time was held back as suspiciously far ahead. No record has followed that could show it to be
+            // wrong, and the wall clock has passed it.
             self.progress.watermark = self.progress.watermark.max(Some(time));
         }
-        // The entry's watermark is ahead if an earlier silence has moved it.
+        // The entry's watermark is the higher one if it followed the wall clock during earlier idleness.
         let base = || self.progress.watermark.unwrap_or(Millis::MIN).max(graph.watermark(*entry).time);
-        self.silence.idle =
-            is_idle.then(|| Idle { base: self.silence.idle.map_or_else(base, |idle| idle.base), observed_at: now });
+        self.idle_tracker.idle = is_idle
+            .then(|| Idle { base: self.idle_tracker.idle.map_or_else(base, |idle| idle.base), observed_at: now });
     }
 
     /// Whether each of its watermarks is idle.
     pub fn idleness(&self) -> impl Iterator<Item = bool> {
-        let own = self.is_source().then_some(self.silence.idle.is_some());
+        let own = self.is_source().then_some(self.idle_tracker.idle.is_some());
         self.progress.upstream.iter().flatten().map(|watermark| watermark.idle).chain(own)
     }
 
-    /// Its part in the watermark of the node `entry`. While the task `is_waking`, none of its watermarks counts as idle.
+    /// This input's share in the watermark of the node `entry`. While the task `is_waking`, no watermark counts as
+    /// idle.
     pub fn watermark_of(&self, entry: NodeId, is_waking: bool) -> Watermark {
         let counted = |watermark: Watermark| Watermark { idle: watermark.idle && !is_waking, ..watermark };
         let source = match &self.inlet {
@@ -89,10 +96,10 @@ impl Input {
                     .fold(Watermark::ABSENT, Watermark::merge);
             }
         };
-        counted(match self.silence.idle {
-            _ if self.silence.ended && !self.buffer.has_unread() => Watermark::END,
+        counted(match self.idle_tracker.idle {
+            _ if self.idle_tracker.ended && !self.buffer.has_unread() => Watermark::END,
             Some(Idle { base, observed_at }) if source.advance_when_idle && base != Millis::MIN => {
-                let drift = observed_at - self.silence.heard_at - source.idle_after;
+                let drift = observed_at - self.idle_tracker.active_at - source.idle_after;
                 Watermark::new(base.saturating_add(drift).min(Watermark::END.time - 1), true)
             }
             idle => Watermark::new(self.progress.watermark.unwrap_or(Millis::MIN), idle.is_some()),
@@ -106,7 +113,8 @@ impl Input {
         (!watermark.idle).then(|| (watermark.time, self.partition.to_string()))
     }
 
-    /// The lowest time to which it holds `entry` back, and whose that is.
+    /// For status: the lowest time to which this input holds `entry` back, and the partition or upstream task
+    /// responsible.
     pub fn holder_of(&self, entry: NodeId, topology: &Name) -> Option<(Millis, String)> {
         if self.is_source() {
             let watermark = self.watermark_of(entry, false);

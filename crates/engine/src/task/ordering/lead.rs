@@ -1,31 +1,36 @@
-//! Slows a source partition that is ahead of the others, since all that it sends meanwhile has to wait.
+//! Watermark alignment: pauses a source partition that is too far ahead of the others, because all that it sends
+//! meanwhile has to wait in reorder queues.
 //!
-//! The partition that is furthest behind is never slowed, so some partition can always go on.
+//! The partition that is furthest behind is never paused, so some partition can always go on.
 
 use std::collections::VecDeque;
 
 use super::snapshot::{Ends, Snapshot, Watched};
 use anabranch_types::OrderKey;
 
-/// What one partition may send past the slowest. It spans a few epochs, since only commits show where the others are.
+/// How much one partition may send past the slowest. This spans a few epochs, because only commits show where the
+/// others are.
 pub const MAX_LEAD_BYTES: usize = 8 << 20;
 /// The lead is measured in this many parts.
 const PARTS: usize = 32;
 
-pub struct Lead {
+/// Measures the **lead** of one source partition: the bytes that it has sent and the other partitions have not caught
+/// up with.
+pub struct LeadLimiter {
     /// Its position among the task's inputs.
     pub input: usize,
     pub rank: u32,
     /// The other partitions that it is merged with, among those that the task watches.
     peers: Vec<usize>,
-    /// What it has sent and they have not caught up with: the key after each part, and the part's size.
+    /// The lead in parts, oldest first: the order key after each part, and the part's size.
     parts: VecDeque<(OrderKey, usize)>,
     bytes: usize,
-    /// What it has sent up to this key waits for no record of the others that is past these ends.
+    /// Once the peers have been read to these ends, the parts up to this key no longer count. So a busy peer whose
+    /// event time stays behind cannot pause this partition for ever.
     awaited: Option<(OrderKey, Ends)>,
 }
 
-impl Lead {
+impl LeadLimiter {
     pub fn new(input: usize, rank: u32, peers: Vec<usize>) -> Self {
         Self { input, rank, peers, parts: VecDeque::new(), bytes: 0, awaited: None }
     }
@@ -43,6 +48,7 @@ impl Lead {
         }
     }
 
+    /// Drops the parts that the other partitions have caught up with.
     pub fn observe(&mut self, snapshot: &Snapshot, watched: &[Watched]) {
         let mut caught_up = snapshot.slowest(&self.peers, watched).map_or(OrderKey::LAST, |(key, _)| key);
         let peers = &self.peers;
@@ -58,7 +64,7 @@ impl Lead {
         }
     }
 
-    /// The task has gone back, perhaps to behind the others.
+    /// Forgets the lead, because the task has gone back, perhaps to behind the others.
     pub fn rewind(&mut self) {
         (self.parts, self.bytes, self.awaited) = Default::default();
     }

@@ -1,8 +1,9 @@
-//! Works out, from snapshots, up to which key the records that wait for one step may leave.
+//! Works out from snapshots up to which order key the records in one reorder queue may leave.
 //!
-//! Each snapshot starts a [`Bound`]: a key below which the sources have nothing left to send. The bound then follows
-//! those records from one repartition topic to the next, by waiting until each is read to where it ended. Once the
-//! task has read its own inputs that far, every record below the key is in the queue.
+//! Each snapshot starts a [`ReleaseBound`]: a key below which the sources have nothing left to send. Records below that
+//! key may still be in repartition topics. So the bound follows them from one topic to the next, by waiting until each
+//! topic has been read to where it ended. Once this task has read its own inputs that far, every record below the key
+//! is in the queue.
 
 use std::collections::VecDeque;
 
@@ -10,15 +11,17 @@ use super::snapshot::{Ends, Snapshot, Watched};
 use crate::operator::ReorderControl;
 use anabranch_types::{Name, Offset, OrderKey};
 
-/// With this many under way, a further bound would only make the steps between two releases finer.
+/// The most bounds under way. Any more would only make the releases finer.
 const MAX_BOUNDS: usize = 256;
 
-struct Bound {
+/// An order key on its way from the sources to this task.
+struct ReleaseBound {
+    /// The records below this key may leave once the bound has arrived.
     limit: OrderKey,
-    /// Above every record that had been read when the bound began. A partition that was read to its end then may have
-    /// more by the next snapshot, so from then on the limit is no higher than this.
+    /// A key above every record that had been read when the bound began. A partition that was at its end then may have
+    /// more records by the next snapshot, so from then on the limit is capped at this key.
     ceiling: OrderKey,
-    /// It waits until the partitions of this level are read to `ends`.
+    /// The bound waits until the partitions of this level have been read to `ends`.
     level: usize,
     ends: Ends,
 }
@@ -32,8 +35,8 @@ pub struct LocalInput {
     pub is_source: bool,
 }
 
-/// Partitions are known by their position among those that the task watches.
-pub struct Merge {
+/// The bounds of one reorder queue. Partitions are identified by their position among those that the task watches.
+pub struct ReleaseTracker {
     /// The position of the step's state in the task.
     pub state: usize,
     /// The sources, and then the repartition topics that other tasks read on the way here, each after its feeders.
@@ -41,22 +44,24 @@ pub struct Merge {
     /// The ids of all repartition topics on the way here.
     repartitions: Vec<Name>,
     pub local: Vec<LocalInput>,
-    /// Those that wait for other tasks.
-    pending: Vec<Bound>,
-    /// Those that wait only for this task, oldest first. The first `used` are kept until the seal, for a replay.
-    ready: VecDeque<Bound>,
+    /// The bounds that wait for other tasks.
+    pending: Vec<ReleaseBound>,
+    /// The bounds that wait only for this task, oldest first. The first `used` of them are kept until the seal, for a
+    /// replay.
+    ready: VecDeque<ReleaseBound>,
     used: usize,
     /// The partition that held records back at the last snapshot.
     pub waits_for: Option<usize>,
 }
 
-impl Merge {
+impl ReleaseTracker {
     pub fn new(state: usize, levels: Vec<Vec<usize>>, repartitions: Vec<Name>, local: Vec<LocalInput>) -> Self {
         let (pending, ready) = Default::default();
         Self { state, levels, repartitions, local, pending, ready, used: 0, waits_for: None }
     }
 
-    /// `position` tells how far the task has read an input.
+    /// Starts new bounds from `snapshot`, and moves the pending ones on. `position` tells how far the task has read an
+    /// input.
     pub fn observe(
         &mut self,
         snapshot: &Snapshot,
@@ -64,20 +69,21 @@ impl Merge {
         queue: &ReorderControl,
         position: impl Fn(usize) -> Offset,
     ) {
-        if queue.wanted.is_none() {
+        if queue.first_blocked.is_none() {
             self.pending.clear();
         }
         for bound in self.pending.iter_mut().chain(self.ready.range_mut(self.used..)) {
             bound.limit = bound.limit.min(bound.ceiling);
         }
 
+        // Start a bound at the next key of the slowest source that has unread records.
         let sources = &self.levels[0];
         let slowest = snapshot.slowest(sources, watched);
         let read = sources.iter().map(|at| snapshot.next_key(*at, watched));
         let ceiling = read.chain(queue.range.map(|(_, highest)| highest.next())).max().unwrap_or(OrderKey::FIRST);
-        let begin = |limit, level| Bound { limit, ceiling, level, ends: snapshot.ends.clone() };
-        // Under steady load some partition always has a record in flight. If its watermark is behind, it would hold the
-        // others for good. So one bound waits for the sources only as far as they go now.
+        let begin = |limit, level| ReleaseBound { limit, ceiling, level, ends: snapshot.ends.clone() };
+        // Under steady load, some partition always has an unread record. If that partition's watermark is behind, it
+        // would hold the others back for ever. So one extra bound waits for the sources only up to their present ends.
         if slowest.is_some() && self.pending.iter().all(|bound| bound.level > 0) {
             self.pending.push(begin(ceiling, 0));
         }
@@ -86,22 +92,25 @@ impl Merge {
             self.pending.push(begin(unread.min(snapshot.held(sources, &self.repartitions)), 1));
         }
 
-        self.waits_for = slowest.filter(|(key, _)| queue.wanted.is_some_and(|own| own >= *key)).map(|(_, at)| at);
+        self.waits_for =
+            slowest.filter(|(key, _)| queue.first_blocked.is_some_and(|own| own >= *key)).map(|(_, at)| at);
         for mut bound in std::mem::take(&mut self.pending) {
             match self.follow(&mut bound, snapshot) {
                 Some(unread) => {
                     self.waits_for = self.waits_for.or((bound.level > 0).then_some(unread));
                     self.pending.push(bound);
                 }
-                // One that would release nothing must not wake the task, which would then ask again.
-                None if self.has_read(&bound, &position) && queue.wanted.is_none_or(|own| bound.limit <= own) => {}
+                // A bound that would release nothing is dropped. It would wake the task, which would then ask for
+                // another snapshot.
+                None if self.has_read(&bound, &position)
+                    && queue.first_blocked.is_none_or(|own| bound.limit <= own) => {}
                 None => self.make_ready(bound),
             }
         }
     }
 
     /// Moves `bound` past each level that has been read. Gives the partition that stops it, if one does.
-    fn follow(&self, bound: &mut Bound, snapshot: &Snapshot) -> Option<usize> {
+    fn follow(&self, bound: &mut ReleaseBound, snapshot: &Snapshot) -> Option<usize> {
         while let Some(level) = self.levels.get(bound.level) {
             if let Some(unread) = level.iter().find(|at| !snapshot.has_reached(**at, &bound.ends)) {
                 return Some(*unread);
@@ -112,14 +121,14 @@ impl Merge {
         None
     }
 
-    fn make_ready(&mut self, bound: Bound) {
+    fn make_ready(&mut self, bound: ReleaseBound) {
         if self.ready.len() >= self.used + MAX_BOUNDS {
             self.ready.pop_back();
         }
         self.ready.push_back(bound);
     }
 
-    fn has_read(&self, bound: &Bound, position: impl Fn(usize) -> Offset) -> bool {
+    fn has_read(&self, bound: &ReleaseBound, position: impl Fn(usize) -> Offset) -> bool {
         self.local.iter().all(|local| local.is_source || position(local.input) >= bound.ends[local.watched])
     }
 
@@ -132,7 +141,7 @@ impl Merge {
         })
     }
 
-    /// The records that `count` due bounds let go have all left.
+    /// Notes that all the records released by `count` due bounds have left the queue.
     pub fn use_up(&mut self, count: usize) {
         self.used += count;
     }

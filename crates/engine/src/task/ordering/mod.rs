@@ -1,12 +1,12 @@
-//! Event-time order across partitions, for the steps whose result depends on it.
+//! Event-time order across partitions, for the steps whose result depends on the order of their records.
 //!
 //! Records wait in front of such a step (see [`Reorder`](crate::operator::Reorder)) for as long as another partition
-//! has unread records that could come before them. A task cannot learn that from its own input: a task that has failed,
-//! or has no definition yet, sends nothing, and what it said last may be out of date. So the task asks its caller for a
-//! [`Snapshot`] of the log, which shows where each partition ends and how far the topology has committed it. A silent
-//! partition then costs no messages, and holds nobody for longer than one snapshot takes.
+//! has unread records that could come before them. A task cannot learn that from its own input: an upstream task that
+//! has failed or is parked sends nothing, and its last message may be out of date.
 //!
-//! An input that leads to such a step is read only as far as the last snapshot saw it.
+//! So the task asks its caller for a [`LogSnapshot`], which shows where each partition ends and how far the topology
+//! has committed it. A silent partition then costs no messages, and delays records by no more than one snapshot takes.
+//! An input that leads to such a step is only read up to the end that the last snapshot saw.
 
 mod lead;
 mod merge;
@@ -20,22 +20,25 @@ pub use snapshot::{Snapshot, Watched};
 
 use super::Task;
 use anabranch_types::{Millis, Name, Offset, OrderKey, Partition};
-use lead::{Lead, MAX_LEAD_BYTES};
-use merge::Merge;
+use lead::{LeadLimiter, MAX_LEAD_BYTES};
+use merge::ReleaseTracker;
 
 /// The pause between two snapshots while records wait. It doubles while nothing changes.
 const FIRST_PAUSE_MS: Millis = 4;
 const MAX_PAUSE_MS: Millis = 250;
-/// The same while the task has other work, so that nobody waits for the answer.
+/// The least pause while the task has other work, and so does not depend on the answer.
 const BUSY_PAUSE_MS: Millis = 50;
-/// A partition that holds records back for this long without moving is worth telling of.
+/// A partition that holds records back for this long without moving is reported as stalled.
 const STALLED_MS: Millis = 1000;
 
-pub struct Ordering {
+/// What a task knows of the other partitions, for all its reorder queues.
+pub struct EventTimeOrdering {
     watched: Arc<[Watched]>,
-    merges: Vec<Merge>,
-    leads: Vec<Lead>,
-    loads: Vec<Load>,
+    /// One for each step of this task that merges several partitions.
+    merges: Vec<ReleaseTracker>,
+    /// One for each source partition of this task that is merged with others, here or downstream.
+    leads: Vec<LeadLimiter>,
+    loads: Vec<QueuedTableLoad>,
     max_lead_bytes: usize,
     last: Option<Snapshot>,
     /// When the last snapshot came, or failed to.
@@ -49,10 +52,11 @@ pub struct Ordering {
 }
 
 /// An input whose records pass a queue on their way to a table that is looked up.
-struct Load {
+struct QueuedTableLoad {
     input: usize,
     state: usize,
-    /// Once the input is loaded: no record that it held then has a higher key.
+    /// None until the input is loaded. Then a key above every record that was in the queue, and `OrderKey::FIRST` once
+    /// those records have left.
     highest: Option<OrderKey>,
 }
 
@@ -63,11 +67,11 @@ pub struct StepQueue {
     pub waiting: u64,
     /// The partition whose unread records they wait for.
     pub waits_for: Option<Partition>,
-    /// That partition is not being read.
+    /// Whether that partition's progress has not moved for a while.
     pub is_stalled: bool,
 }
 
-impl Default for Ordering {
+impl Default for EventTimeOrdering {
     fn default() -> Self {
         let (watched, merges, leads, loads, unmoved_since) = Default::default();
         Self {
@@ -86,14 +90,14 @@ impl Default for Ordering {
     }
 }
 
-impl Ordering {
+impl EventTimeOrdering {
     pub fn seal(&mut self) {
-        self.merges.iter_mut().for_each(Merge::seal);
+        self.merges.iter_mut().for_each(ReleaseTracker::seal);
     }
 
     pub fn rewind(&mut self) {
-        self.merges.iter_mut().for_each(Merge::rewind);
-        self.leads.iter_mut().for_each(Lead::rewind);
+        self.merges.iter_mut().for_each(ReleaseTracker::rewind);
+        self.leads.iter_mut().for_each(LeadLimiter::rewind);
         self.loads.iter_mut().for_each(|load| load.highest = None);
     }
 }
@@ -117,46 +121,47 @@ impl Task {
         });
         let is_far_ahead = ordering.leads.iter().any(|lead| lead.bytes() > ordering.max_lead_bytes / 2);
         let pause = match () {
-            // Only a log that disagrees with itself makes a second snapshot like the first, but it must not spin us.
+            // Fetched records wait for a snapshot that covers them, so ask at once. The pause is only above zero if the
+            // last snapshot changed nothing, which prevents a busy loop.
             () if has_news && !ordering.has_failed => ordering.pause - FIRST_PAUSE_MS,
             () if !(has_news || is_far_ahead || self.has_waiting()) => return None,
-            () if self.is_ready(self.work.now) => ordering.pause.max(BUSY_PAUSE_MS),
+            () if self.is_ready(self.shared.now) => ordering.pause.max(BUSY_PAUSE_MS),
             () => ordering.pause,
         };
         Some(ordering.answered_at.saturating_add(pause))
     }
 
-    /// Takes a snapshot of [`Task::watched`], or None if the log gave none. Returns whether it is like the last.
+    /// Takes a snapshot of [`Task::watched`], or None if the log gave none. Returns true if that changes nothing.
     pub fn observe(&mut self, snapshot: Option<Snapshot>, now: Millis) -> bool {
-        let Self { ordering, inputs, work, .. } = self;
+        let Self { ordering, inputs, shared, .. } = self;
         let is_same = snapshot.is_none() || snapshot == ordering.last;
         ordering.pause = if is_same { (2 * ordering.pause).min(MAX_PAUSE_MS) } else { FIRST_PAUSE_MS };
-        (ordering.answered_at, ordering.has_failed, work.now) = (now, snapshot.is_none(), now);
+        (ordering.answered_at, ordering.has_failed, shared.now) = (now, snapshot.is_none(), now);
         let Some(snapshot) = snapshot else { return is_same };
 
         let position = |input: usize| inputs[input].progress.next;
         ordering.unmoved_since.resize(ordering.merges.len(), now);
         for (merge, since) in ordering.merges.iter_mut().zip(&mut ordering.unmoved_since) {
             let waited_for = merge.waits_for;
-            merge.observe(&snapshot, &ordering.watched, &work.reorders[merge.state], position);
+            merge.observe(&snapshot, &ordering.watched, &shared.reorders[merge.state], position);
             let is_unmoved =
                 |at: usize| ordering.last.as_ref().is_some_and(|last| last.progress[at] == snapshot.progress[at]);
             if merge.waits_for != waited_for || !merge.waits_for.is_some_and(is_unmoved) {
                 *since = now;
             }
-            self.behind |= merge.due(position).is_some();
+            self.has_due_work |= merge.due(position).is_some();
         }
         ordering.leads.iter_mut().for_each(|lead| lead.observe(&snapshot, &ordering.watched));
         ordering.last = Some(snapshot);
         is_same
     }
 
-    /// Prepares for another layout. Sources stop meanwhile, so nothing can wait for them: the records of the
-    /// `drained_steps` go on, and those of the others stay in their state for the next layout.
+    /// Prepares for another layout. Sources stop meanwhile, so no queue can wait for them. The queues of the
+    /// `drained_steps` release all their records, and the other queues keep theirs in state for the next layout.
     pub fn drain(&mut self, drained_steps: Option<&BTreeSet<Name>>) {
         if self.ordering.drained_steps.as_ref() != drained_steps {
             self.ordering.drained_steps = drained_steps.cloned();
-            self.behind |= !self.ordering.merges.is_empty();
+            self.has_due_work |= !self.ordering.merges.is_empty();
         }
     }
 
@@ -167,11 +172,11 @@ impl Task {
 
     /// Whether records or a watermark wait for other partitions.
     pub(super) fn has_waiting(&self) -> bool {
-        self.ordering.merges.iter().any(|merge| self.work.reorders[merge.state].wanted.is_some())
+        self.ordering.merges.iter().any(|merge| self.shared.reorders[merge.state].first_blocked.is_some())
     }
 
     /// Whether the last snapshot changed nothing, so that only other tasks can end the wait.
-    pub(super) fn has_asked_in_vain(&self) -> bool {
+    pub(super) fn is_snapshot_unchanged(&self) -> bool {
         self.ordering.pause > FIRST_PAUSE_MS
     }
 
@@ -185,25 +190,27 @@ impl Task {
             Some(merge.stop_of(input).unwrap_or(seen_end))
         });
         let stop = if is_ahead { Some(self.inputs[input].progress.next) } else { stops.min() };
-        // The partitions that a table would wait for may themselves be waiting until it is loaded.
+        // An input that is being loaded is never stopped. The partitions that it would wait for may themselves be
+        // waiting for its table, which would be a deadlock.
         stop.filter(|_| ordering.drained_steps.is_none() && !self.is_being_loaded(input))
     }
 
     /// Notes that reading `input` has produced `bytes`.
     pub(super) fn note_produced(&mut self, input: usize, bytes: usize) {
-        let Ordering { leads, max_lead_bytes, .. } = &mut self.ordering;
+        let EventTimeOrdering { leads, max_lead_bytes, .. } = &mut self.ordering;
         if let Some(lead) = leads.iter_mut().find(|lead| lead.input == input) {
             let own = &self.inputs[input];
             lead.add(snapshot::next_key(&own.progress, lead.rank, own.partition()), bytes, *max_lead_bytes);
-            // The others cannot catch up with a position that they have not seen.
+            // Other tasks only see committed progress, so this position must be sealed before they can catch up with
+            // it.
             self.awaits_seal |= lead.bytes() >= *max_lead_bytes;
         }
     }
 
     /// Tells each queue which records may leave. Returns, for each, how many bounds that uses.
     pub(super) fn set_limits(&mut self) -> Vec<usize> {
-        let Self { ordering, inputs, work, stage, .. } = self;
-        let set = |merge: &Merge| {
+        let Self { ordering, inputs, shared, stage, .. } = self;
+        let set = |merge: &ReleaseTracker| {
             let is_drained = ordering.drained_steps.as_ref().map(|steps| steps.contains(&stage.states[merge.state]));
             let (count, limit) = match is_drained {
                 None => merge.due(|input| inputs[input].progress.next).unzip(),
@@ -213,33 +220,35 @@ impl Task {
                     (None, (is_drained && has_all).then_some(OrderKey::LAST))
                 }
             };
-            work.reorders[merge.state].limit = limit;
+            shared.reorders[merge.state].limit = limit;
             count.unwrap_or(0)
         };
         ordering.merges.iter().map(set).collect()
     }
 
-    /// Follows a pass through the steps, with what [`Self::set_limits`] gave before it.
+    /// Takes stock after an advance of the graph. `bounds` is what [`Self::set_limits`] returned before that advance.
     pub(super) fn note_released(&mut self, bounds: Vec<usize>) {
-        let Self { ordering, inputs, work, stage, graph, behind, loading, .. } = self;
-        if !*behind {
+        let Self { ordering, inputs, shared, stage, graph, has_due_work, loading, .. } = self;
+        // If the quota ran out, some released records may still be queued, so the same bounds apply again.
+        if !*has_due_work {
             ordering.merges.iter_mut().zip(bounds).for_each(|(merge, count)| merge.use_up(count));
         }
         for load in ordering.loads.iter_mut().filter(|load| load.highest != Some(OrderKey::FIRST)) {
-            let range = work.reorders[load.state].range;
+            let range = shared.reorders[load.state].range;
             if load.highest.is_none() && inputs[load.input].is_loaded() {
                 load.highest = Some(range.map_or(OrderKey::FIRST, |(_, highest)| highest.next()));
             }
             if load.highest.is_some_and(|highest| range.is_none_or(|(first, _)| first >= highest)) {
                 load.highest = Some(OrderKey::FIRST);
-                loading.ran_dry(load.input);
-                *behind = true;
+                loading.note_drained(load.input);
+                *has_due_work = true;
             }
         }
 
-        // Other tasks read both from the progress of whichever input they watch.
+        // Publish what the operators hold back. Other tasks read it from the progress of whichever input they watch, so
+        // every input gets a copy.
         let held = stage.ordered_senders.iter().filter_map(|(id, node)| Some((id.clone(), graph.held(*node)?)));
-        let waiting = stage.states.iter().cloned().zip(work.reorders.iter().map(|queue| queue.waiting));
+        let waiting = stage.states.iter().cloned().zip(shared.reorders.iter().map(|queue| queue.waiting));
         let (held, waiting): (Vec<_>, Vec<_>) = (held.collect(), waiting.filter(|(_, count)| *count > 0).collect());
         for input in inputs {
             input.progress.held.clone_from(&held);
@@ -247,11 +256,12 @@ impl Task {
         }
     }
 
-    /// Whether `input` is loaded, and what it held then has passed every queue on its way to a table.
+    /// Whether `input` is loaded, and its records up to then have passed every reorder queue on their way to a table.
     ///
-    /// A queue does not count if `waiting` leads to it too, since its records could be waiting for that very input.
+    /// A queue does not count if the input `waiting` leads to it too, because its records could be waiting for that
+    /// very input.
     pub(super) fn has_loaded(&self, input: usize, waiting: Option<&anabranch_types::Input>) -> bool {
-        let feeds = |load: &Load| {
+        let feeds = |load: &QueuedTableLoad| {
             let upstream = self.plan.upstreams().iter().find(|it| it.step == self.stage.states[load.state]);
             upstream
                 .zip(waiting)
@@ -262,10 +272,11 @@ impl Task {
     }
 
     pub(super) fn queues(&self) -> Vec<StepQueue> {
-        let Ordering { merges, watched, unmoved_since, answered_at, .. } = &self.ordering;
-        let describe = |(at, merge): (usize, &Merge)| {
-            let queue = &self.work.reorders[merge.state];
-            let waits_for = merge.waits_for.filter(|_| queue.wanted.is_some()).map(|at| watched[at].partition.clone());
+        let EventTimeOrdering { merges, watched, unmoved_since, answered_at, .. } = &self.ordering;
+        let describe = |(at, merge): (usize, &ReleaseTracker)| {
+            let queue = &self.shared.reorders[merge.state];
+            let waits_for =
+                merge.waits_for.filter(|_| queue.first_blocked.is_some()).map(|at| watched[at].partition.clone());
             let is_unmoved =
                 unmoved_since.get(at).is_some_and(|since| answered_at.saturating_sub(*since) >= STALLED_MS);
             let step = self.stage.states[merge.state].clone();

@@ -1,10 +1,10 @@
-//! Finds the partitions that one task must watch, from its plan.
+//! Works out from the plan which partitions a task must watch to keep event-time order.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Ordering;
-use super::lead::Lead;
-use super::merge::{LocalInput, Merge};
+use super::EventTimeOrdering;
+use super::lead::LeadLimiter;
+use super::merge::{LocalInput, ReleaseTracker};
 use super::snapshot::Watched;
 use crate::operator::ReorderControl;
 use crate::plan::Upstream;
@@ -14,7 +14,7 @@ use anabranch_types::Partition;
 impl Task {
     /// Sets up the ordering for the task's present plan, with nothing known of other tasks.
     pub(in crate::task) fn plan_ordering(&mut self) {
-        let mut watch = Watch { task: self, watched: Vec::new(), positions: BTreeMap::new() };
+        let mut watch = WatchListBuilder { task: self, watched: Vec::new(), positions: BTreeMap::new() };
         let in_order = ReorderControl { is_in_order: true, ..ReorderControl::default() };
         let mut controls = vec![in_order; self.stage.states.len()];
         let merged: Vec<_> = self.plan.upstreams().iter().filter(|step| !step.is_in_order(&self.sizing)).collect();
@@ -30,7 +30,7 @@ impl Task {
                 ..ReorderControl::default()
             };
             if upstream.feeds_lookup {
-                loads.extend(inputs.iter().map(|input| super::Load { input: *input, state, highest: None }));
+                loads.extend(inputs.iter().map(|input| super::QueuedTableLoad { input: *input, state, highest: None }));
             }
             merges.push(watch.merge(upstream, state, &inputs));
         }
@@ -38,19 +38,21 @@ impl Task {
 
         let watched = watch.watched.into();
         let max_lead_bytes = self.ordering.max_lead_bytes;
-        self.ordering = Ordering { watched, merges, leads, loads, max_lead_bytes, ..Ordering::default() };
-        self.work.reorders = controls;
+        self.ordering =
+            EventTimeOrdering { watched, merges, leads, loads, max_lead_bytes, ..EventTimeOrdering::default() };
+        self.shared.reorders = controls;
     }
 }
 
-struct Watch<'a> {
+/// Collects the watched partitions, each once, while the trackers and limiters that refer to them are made.
+struct WatchListBuilder<'a> {
     task: &'a Task,
     watched: Vec<Watched>,
     positions: BTreeMap<Partition, usize>,
 }
 
-impl Watch<'_> {
-    fn merge(&mut self, upstream: &Upstream, state: usize, inputs: &[usize]) -> Merge {
+impl WatchListBuilder<'_> {
+    fn merge(&mut self, upstream: &Upstream, state: usize, inputs: &[usize]) -> ReleaseTracker {
         let mut levels = Vec::new();
         for level in &upstream.remote {
             levels.push(level.iter().flat_map(|input| self.partitions(input, false)).collect::<Vec<_>>());
@@ -67,11 +69,11 @@ impl Watch<'_> {
             anabranch_types::Input::Repartition(id) => Some(id.clone()),
             _ => None,
         });
-        Merge::new(state, levels, repartitions.collect(), local)
+        ReleaseTracker::new(state, levels, repartitions.collect(), local)
     }
 
     /// None unless `input` is a source's partition that is merged with others.
-    fn lead(&mut self, input: usize, merged: &[&Upstream]) -> Option<Lead> {
+    fn lead(&mut self, input: usize, merged: &[&Upstream]) -> Option<LeadLimiter> {
         let own = &self.task.inputs[input].key;
         let anabranch_types::Input::Topic(_) = own else { return None };
         let mut peers = BTreeSet::new();
@@ -89,7 +91,7 @@ impl Watch<'_> {
         }
         let partition = self.task.inputs[input].partition();
         peers.retain(|at| self.watched[*at].partition != *partition);
-        (!peers.is_empty()).then(|| Lead::new(input, self.task.plan.rank_of(own), peers.into_iter().collect()))
+        (!peers.is_empty()).then(|| LeadLimiter::new(input, self.task.plan.rank_of(own), peers.into_iter().collect()))
     }
 
     /// Watches the partitions of `input`, or only the task's own, and gives their positions.
@@ -103,7 +105,7 @@ impl Watch<'_> {
                 let count = plan.layout().reader_of(id).map_or(0, |stage| sizing.tasks_of(stage));
                 (internal.repartition(plan.name(), id), count, None)
             }
-            // It makes each record when that is due, and so never has unread ones.
+            // A generator makes each record when it is due, and so never has unread ones.
             anabranch_types::Input::Generator { .. } => return Vec::new(),
         };
         let own = self.task.id().partition;

@@ -12,12 +12,12 @@ pub struct Watched {
     pub rank: Option<u32>,
 }
 
-/// One entry for each watched partition. The order in which they are read matters:
+/// The committed progress and the end offset of each watched partition. The caller must read them in this order:
 ///
 /// 1. The committed progress.
-/// 2. The high watermarks of repartition topics, which so cover all that was sent with that progress.
-/// 3. The last stable offsets of sources. A source that was read to its end has then sent all that it had when any
-///    record below those high watermarks was written.
+/// 2. The high watermarks of repartition topics. Being read later, they cover all that was sent with that progress.
+/// 3. The last stable offsets of sources. If a source was read to this end, it has sent all that it had when any record
+///    below those high watermarks was written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Snapshot {
     pub progress: Vec<Option<Progress>>,

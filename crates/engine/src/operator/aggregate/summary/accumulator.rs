@@ -1,18 +1,18 @@
-//! What one call knows of some records.
+//! The running state of one aggregate call, such as `sum(value.total)`.
 //!
-//! A record becomes an accumulator of one, and everything else is adding and subtracting accumulators. Neither can
-//! fail for the data's sake: what makes no sense is found by `check` beforehand or, failing that, by `result`.
+//! A record becomes an accumulator of one item, and everything after that is adding and subtracting accumulators. Bad
+//! data cannot make either fail. `check` finds a bad combination beforehand or, where it cannot, `result` does.
 
 use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 
 use super::bag::Bag;
 use super::condense::{identity, rounded};
-use super::entry::{Entry, by_json, by_value};
+use super::entry::{BagEntry, by_json, by_value};
 use super::function::{Call, Function};
 use super::pages::Pages;
-use super::total::Total;
-use crate::operator::Fault;
+use super::total::ExactSum;
+use crate::operator::OperatorError;
 use crate::operator::aggregate::codec::{put, take};
 use crate::record::{MAX_RECORD_BYTES, Value, ValueError, binary, inexact, too_large};
 use anabranch_types::Millis;
@@ -26,8 +26,9 @@ const BAG: u8 = 3;
 #[derive(Clone, Debug)]
 pub enum Accumulator {
     Count(i64),
-    Total(Total),
-    /// A bag of one value, or of none if null. It serves `min` and `max` until they must keep more.
+    ExactSum(ExactSum),
+    /// The best value so far for `min` or `max`, or null if there is none. It becomes a bag when values may be
+    /// retracted.
     Extreme(Value),
     Bag(Bag),
 }
@@ -36,7 +37,7 @@ impl Accumulator {
     pub fn empty(function: Function) -> Self {
         match function {
             Function::Count | Function::CountIf => Self::Count(0),
-            Function::Sum | Function::Avg => Self::Total(Total::default()),
+            Function::Sum | Function::Avg => Self::ExactSum(ExactSum::default()),
             Function::Min | Function::Max => Self::Extreme(Value::Null),
             _ => Self::Bag(Bag::default()),
         }
@@ -46,36 +47,36 @@ impl Accumulator {
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Count(count) => *count == 0,
-            Self::Total(total) => total.is_empty(),
+            Self::ExactSum(total) => total.is_empty(),
             Self::Extreme(best) => best.is_null(),
             Self::Bag(bag) => bag.count() == 0,
         }
     }
 
-    /// Empties one that has no pages, and keeps its space.
+    /// Empties an accumulator that has no pages, and keeps its allocation.
     #[inline]
     pub fn clear(&mut self) {
         match self {
             Self::Count(count) => *count = 0,
-            Self::Total(total) => total.clear(),
+            Self::ExactSum(total) => total.clear(),
             Self::Extreme(best) => *best = Value::Null,
             Self::Bag(bag) => bag.reset(None),
         }
     }
 
-    /// Makes a count, a total or an extreme that of one integer, the quick way. Returns false for a bag.
+    /// The fast path of [`Self::start`], for one integer. Returns false for a bag, which has no fast path.
     #[inline(always)]
     pub fn start_plain(&mut self, int: i64) -> bool {
         match self {
             Self::Count(count) => *count = int,
-            Self::Total(total) => total.start_over(int),
+            Self::ExactSum(total) => total.start_over(int),
             Self::Extreme(best) => best.assign(&Value::Int(int)),
             Self::Bag(_) => return false,
         }
         true
     }
 
-    /// Gives an empty one its one record, for which no argument is null.
+    /// Gives an empty accumulator its first record. No argument of the call may be null.
     #[inline]
     pub fn start(
         &mut self,
@@ -87,14 +88,16 @@ impl Accumulator {
         let refuse = |needs, found: &Value| ValueError::new(format!("{needs}, not {}", found.type_name()));
         let item = match (&*self, item) {
             // A sum would take it for a double.
-            (Self::Total(_), long) if long.is_long_decimal() => Value::Decimal(long.to_decimal().ok_or_else(inexact)?),
+            (Self::ExactSum(_), long) if long.is_long_decimal() => {
+                Value::Decimal(long.to_decimal().ok_or_else(inexact)?)
+            }
             (_, item) => item,
         };
         match (self, function, item) {
             (Self::Count(count), Function::CountIf, Value::Bool(holds)) => *count = holds.into(),
             (Self::Count(_), Function::CountIf, other) => return Err(refuse("`count_if` needs true or false", &other)),
             (Self::Count(count), ..) => *count = 1,
-            (Self::Total(total), Function::Sum, term) => {
+            (Self::ExactSum(total), Function::Sum, term) => {
                 if !total.start(&term) {
                     return Err(refuse("`sum` needs a finite number", &term));
                 }
@@ -103,32 +106,32 @@ impl Accumulator {
                     Value::Int(0).add(&term)?;
                 }
             }
-            (Self::Total(total), _, term) => {
+            (Self::ExactSum(total), _, term) => {
                 if matches!(term, Value::Duration(_)) || !total.start(&term) {
                     return Err(refuse("`avg` needs a finite number", &term));
                 }
             }
             (Self::Extreme(best), _, value) => *best = value.compare(&value).map(|_| value)?,
-            (Self::Bag(bag), Function::CountDistinct, item) => bag.reset(Some(Entry::of(identity(item)?))),
+            (Self::Bag(bag), Function::CountDistinct, item) => bag.reset(Some(BagEntry::of(identity(item)?))),
             (Self::Bag(bag), Function::Percentile, item) => {
                 let rounded = rounded(&item).ok_or_else(|| refuse("`percentile` needs a finite number", &item))?;
-                bag.reset(Some(Entry::of(rounded)));
+                bag.reset(Some(BagEntry::of(rounded)));
             }
             (Self::Bag(bag), _, item) => {
                 let order = order.unwrap_or(Value::Int(time));
                 order.compare(&order)?;
-                bag.reset(Some(Entry { item, ..Entry::of(order) }));
+                bag.reset(Some(BagEntry { item, ..BagEntry::of(order) }));
             }
         }
         Ok(())
     }
 
-    /// Whether it makes sense to add `other`, as far as that shows without reading pages.
+    /// Fails if adding `other` would make the result fail, as far as that shows without reading pages.
     #[inline]
     pub fn check(&self, other: &Self, function: Function) -> Result<(), ValueError> {
         match (self, other) {
-            (Self::Total(a), Self::Total(b)) => {
-                a.check(b, if function == Function::Sum { Total::sum } else { Total::mean })
+            (Self::ExactSum(a), Self::ExactSum(b)) => {
+                a.check(b, if function == Function::Sum { ExactSum::sum } else { ExactSum::mean })
             }
             (Self::Count(_), _) | (Self::Extreme(Value::Int(_)), Self::Extreme(Value::Int(_))) => Ok(()),
             _ if function.compares() => {
@@ -147,8 +150,8 @@ impl Accumulator {
         }
     }
 
-    /// Adds `other`. With a `limit` it keeps only what a result of that many items needs, and else all that
-    /// `subtract` does.
+    /// Adds `other`. With a `limit`, keeps only what a result of that many items needs. With none, keeps everything, so
+    /// that `subtract` can undo the addition.
     #[inline]
     pub fn add(
         &mut self,
@@ -156,10 +159,10 @@ impl Accumulator {
         function: Function,
         limit: Option<u64>,
         pages: &mut Pages<'_>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), OperatorError> {
         match (&mut *self, other) {
             (Self::Count(a), Self::Count(b)) => *a = a.saturating_add(*b),
-            (Self::Total(a), Self::Total(b)) => a.add(b, 1),
+            (Self::ExactSum(a), Self::ExactSum(b)) => a.add(b, 1),
             (Self::Extreme(Value::Int(best)), Self::Extreme(Value::Int(rival))) if limit.is_some() => {
                 *best = if function == Function::Max { *rival.max(best) } else { *rival.min(best) };
             }
@@ -181,7 +184,7 @@ impl Accumulator {
         function: Function,
         limit: Option<u64>,
         pages: &mut Pages<'_>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), OperatorError> {
         let (Some(bag), direction) = (self.as_bag(), function.direction()) else { return Ok(()) };
         other.for_each(pages, |entry, pages| match limit {
             // A value that is known already then changes no page.
@@ -195,10 +198,10 @@ impl Accumulator {
     }
 
     /// Takes back what was added with no limit.
-    pub fn subtract(&mut self, other: &Self, function: Function, pages: &mut Pages<'_>) -> Result<(), Fault> {
+    pub fn subtract(&mut self, other: &Self, function: Function, pages: &mut Pages<'_>) -> Result<(), OperatorError> {
         match (&mut *self, other) {
             (Self::Count(a), Self::Count(b)) => *a = a.saturating_sub(*b),
-            (Self::Total(a), Self::Total(b)) => a.add(b, -1),
+            (Self::ExactSum(a), Self::ExactSum(b)) => a.add(b, -1),
             _ => {
                 if let Some(bag) = self.as_bag() {
                     other.for_each(pages, |entry, pages| bag.remove(entry, function.direction(), pages))?;
@@ -211,7 +214,7 @@ impl Accumulator {
     fn as_bag(&mut self) -> Option<&mut Bag> {
         if let Self::Extreme(best) = self {
             let mut bag = Bag::default();
-            bag.reset((!best.is_null()).then(|| Entry::of(std::mem::take(best))));
+            bag.reset((!best.is_null()).then(|| BagEntry::of(std::mem::take(best))));
             *self = Self::Bag(bag);
         }
         if let Self::Bag(bag) = self { Some(bag) } else { None }
@@ -220,20 +223,20 @@ impl Accumulator {
     fn for_each(
         &self,
         pages: &mut Pages<'_>,
-        mut action: impl FnMut(&Entry, &mut Pages<'_>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        mut action: impl FnMut(&BagEntry, &mut Pages<'_>) -> Result<(), OperatorError>,
+    ) -> Result<(), OperatorError> {
         match self {
-            Self::Extreme(best) if !best.is_null() => action(&Entry::of(best.clone()), pages),
+            Self::Extreme(best) if !best.is_null() => action(&BagEntry::of(best.clone()), pages),
             Self::Bag(bag) => bag.for_each(pages, action),
             _ => Ok(()),
         }
     }
 
-    pub fn result(&self, call: &Call, pages: &mut Pages<'_>) -> Result<Value, Fault> {
+    pub fn result(&self, call: &Call, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
         match self {
             Self::Count(count) => Ok(Value::Int(*count)),
-            Self::Total(total) if call.function == Function::Sum => Ok(total.sum()?),
-            Self::Total(total) => Ok(total.mean()?),
+            Self::ExactSum(total) if call.function == Function::Sum => Ok(total.sum()?),
+            Self::ExactSum(total) => Ok(total.mean()?),
             Self::Extreme(best) => Ok(best.clone()),
             Self::Bag(bag) => select(bag, call, pages),
         }
@@ -244,7 +247,7 @@ impl Accumulator {
         size_of::<Self>()
             + match self {
                 Self::Count(_) => 0,
-                Self::Total(total) => total.heap_bytes(),
+                Self::ExactSum(total) => total.heap_bytes(),
                 Self::Extreme(best) => best.weight(),
                 Self::Bag(bag) => bag.heap_bytes(),
             }
@@ -253,7 +256,7 @@ impl Accumulator {
     pub fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Count(count) => put(&(COUNT, count), out),
-            Self::Total(total) => put(&(TOTAL, total), out),
+            Self::ExactSum(total) => put(&(TOTAL, total), out),
             Self::Extreme(best) => {
                 out.push(EXTREME);
                 binary::write(best, out);
@@ -270,7 +273,7 @@ impl Accumulator {
     pub fn decode_over(&mut self, input: &mut &[u8]) -> Option<()> {
         match (&mut *self, *input) {
             (Self::Count(count), [COUNT, rest @ ..]) => (*count, *input) = postcard::take_from_bytes(rest).ok()?,
-            (Self::Total(total), [TOTAL, rest @ ..]) => *input = total.decode_over(rest)?,
+            (Self::ExactSum(total), [TOTAL, rest @ ..]) => *input = total.decode_over(rest)?,
             _ => *self = Self::decode(input)?,
         }
         Some(())
@@ -279,7 +282,7 @@ impl Accumulator {
     pub fn decode(input: &mut &[u8]) -> Option<Self> {
         match *input.split_off_first()? {
             COUNT => take(input).map(Self::Count),
-            TOTAL => take(input).map(Self::Total),
+            TOTAL => take(input).map(Self::ExactSum),
             EXTREME => binary::read(input).ok().map(Self::Extreme),
             BAG => Bag::decode(input).map(Self::Bag),
             _ => None,
@@ -287,7 +290,8 @@ impl Accumulator {
     }
 }
 
-fn select(bag: &Bag, call: &Call, pages: &mut Pages<'_>) -> Result<Value, Fault> {
+/// The result of a call whose accumulator is a bag.
+fn select(bag: &Bag, call: &Call, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
     // Values of one type sort together, so a mix of types shows at the ends.
     if call.function.compares()
         && bag.distinct() > 1

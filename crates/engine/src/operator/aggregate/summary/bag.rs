@@ -1,13 +1,14 @@
-//! A sorted multiset of any size: a B-tree that counts the items below each link.
+//! A sorted multiset of any size: a B-tree in which each link counts the items below it, so items can be found by rank.
 //!
-//! The root is stored with its owner, so a small bag needs no key of its own. A change rewrites one page of each level,
-//! and nothing scans the store, where deleted keys would cost time. Pages are freed when they empty, and never merged.
+//! The root is stored inside its owner, so a small bag needs no key of its own. A change rewrites one page of each
+//! level. Nothing scans the store, where deleted keys would cost time. Pages are freed when they empty, and never
+//! merged.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
-use super::entry::{self, Direction, Entry};
+use super::entry::{self, BagEntry, Direction};
 use super::pages::Pages;
-use crate::operator::Fault;
+use crate::operator::OperatorError;
 use crate::operator::aggregate::codec::{put, take};
 
 /// Small in tests, so that modest inputs make deep trees.
@@ -16,10 +17,10 @@ const MAX_PAGE_BYTES: usize = 8 << 10;
 /// Each half of a page that is split has two entries at least.
 pub const MIN_SPLIT_ENTRIES: usize = 4;
 
-/// A clone shares its pages with the original, and so is only for reading or for a trial.
+/// A multiset of entries. A clone shares its pages with the original, so a clone is only for reading or for a dry run.
 #[derive(Clone, Debug, Default)]
 pub struct Bag {
-    root: Vec<Entry>,
+    root: Vec<BagEntry>,
     distinct: u64,
     count: u64,
 }
@@ -38,30 +39,36 @@ impl Bag {
     }
 
     /// An entry that it holds or has held.
-    pub fn sample(&self) -> Option<&Entry> {
+    pub fn sample(&self) -> Option<&BagEntry> {
         self.root.first()
     }
 
     /// Makes a bag with no pages hold just `entry`, or nothing.
-    pub fn reset(&mut self, entry: Option<Entry>) {
+    pub fn reset(&mut self, entry: Option<BagEntry>) {
         self.root.clear();
         self.root.reserve_exact(entry.iter().len());
-        self.root.extend(entry.map(|entry| Entry { count: 1, ..entry }));
+        self.root.extend(entry.map(|entry| BagEntry { count: 1, ..entry }));
         (self.distinct, self.count) = (self.root.len() as u64, self.root.len() as u64);
     }
 
-    /// Moves the arrivals in a bag with no pages on by `earlier`.
-    pub fn stamp(&mut self, earlier: u64) {
+    /// Adds `earlier` to the arrival number of each entry. The bag must have no pages.
+    pub fn shift_arrivals(&mut self, earlier: u64) {
         self.root.iter_mut().for_each(|entry| entry.arrival = entry.arrival.saturating_add(earlier));
     }
 
-    pub fn insert(&mut self, entry: &Entry, direction: Direction, pages: &mut Pages<'_>) -> Result<(), Fault> {
+    pub fn insert(
+        &mut self,
+        entry: &BagEntry,
+        direction: Direction,
+        pages: &mut Pages<'_>,
+    ) -> Result<(), OperatorError> {
         if self.root.is_empty() {
             self.root.reserve_exact(1);
         }
         self.count = self.count.saturating_add(entry.count);
         if insert(&mut self.root, entry, direction, pages)? {
             self.distinct += 1;
+            // A full root moves into two new pages, and the tree grows by one level.
             if let Some(right) = split(&mut self.root, pages)? {
                 let left = store(std::mem::take(&mut self.root), pages)?;
                 self.root = left.into_iter().chain([right]).collect();
@@ -73,12 +80,12 @@ impl Bag {
     /// Inserts `entry` if it is among the first `limit` items, and keeps no more than those.
     pub fn offer(
         &mut self,
-        entry: &Entry,
+        entry: &BagEntry,
         limit: u64,
         direction: Direction,
         pages: &mut Pages<'_>,
-    ) -> Result<(), Fault> {
-        if let (1, [best @ Entry { page: 0, .. }]) = (limit, &self.root[..]) {
+    ) -> Result<(), OperatorError> {
+        if let (1, [best @ BagEntry { page: 0, .. }]) = (limit, &self.root[..]) {
             if entry.compare(best, direction).is_lt() {
                 self.reset(Some(entry.clone()));
             }
@@ -91,17 +98,23 @@ impl Bag {
         while self.count > limit
             && let Some(last) = self.last(pages)?
         {
-            self.remove(&Entry { count: self.count - limit, ..last }, direction, pages)?;
+            self.remove(&BagEntry { count: self.count - limit, ..last }, direction, pages)?;
         }
         Ok(())
     }
 
     /// Removes as many of `entry` as it counts, or as are there.
-    pub fn remove(&mut self, entry: &Entry, direction: Direction, pages: &mut Pages<'_>) -> Result<(), Fault> {
+    pub fn remove(
+        &mut self,
+        entry: &BagEntry,
+        direction: Direction,
+        pages: &mut Pages<'_>,
+    ) -> Result<(), OperatorError> {
         let (removed, is_gone) = remove(&mut self.root, entry, direction, pages)?;
         self.count = self.count.saturating_sub(removed);
         self.distinct = self.distinct.saturating_sub(is_gone.into());
-        while let [Entry { page: page @ 1.., .. }] = self.root[..] {
+        // A root with only one link is replaced by the page that it links to.
+        while let [BagEntry { page: page @ 1.., .. }] = self.root[..] {
             self.root = pages.take(page)?;
             pages.write(page, Vec::new())?;
         }
@@ -109,7 +122,12 @@ impl Bag {
     }
 
     /// How many items sort before `entry`, and whether it is there itself.
-    pub fn rank(&self, entry: &Entry, direction: Direction, pages: &mut Pages<'_>) -> Result<(u64, bool), Fault> {
+    pub fn rank(
+        &self,
+        entry: &BagEntry,
+        direction: Direction,
+        pages: &mut Pages<'_>,
+    ) -> Result<(u64, bool), OperatorError> {
         let mut rank = 0;
         self.descend(pages, |node| {
             if is_leaf(node) {
@@ -128,8 +146,8 @@ impl Bag {
         mut rank: u64,
         wanted: u64,
         pages: &mut Pages<'_>,
-        mut visit: impl FnMut(&Entry),
-    ) -> Result<(), Fault> {
+        mut visit: impl FnMut(&BagEntry),
+    ) -> Result<(), OperatorError> {
         let end = self.count.min(rank.saturating_add(wanted));
         while rank < end {
             let read = self.with_leaf(rank, pages, |entries, mut passed| {
@@ -146,11 +164,11 @@ impl Bag {
         Ok(())
     }
 
-    pub fn nth(&self, rank: u64, pages: &mut Pages<'_>) -> Result<Option<Entry>, Fault> {
+    pub fn nth(&self, rank: u64, pages: &mut Pages<'_>) -> Result<Option<BagEntry>, OperatorError> {
         self.with_leaf(rank, pages, |entries, _| entries.first().cloned())
     }
 
-    pub fn last(&self, pages: &mut Pages<'_>) -> Result<Option<Entry>, Fault> {
+    pub fn last(&self, pages: &mut Pages<'_>) -> Result<Option<BagEntry>, OperatorError> {
         self.nth(self.count.saturating_sub(1), pages)
     }
 
@@ -159,23 +177,24 @@ impl Bag {
     pub fn for_each(
         &self,
         pages: &mut Pages<'_>,
-        mut action: impl FnMut(&Entry, &mut Pages<'_>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        mut action: impl FnMut(&BagEntry, &mut Pages<'_>) -> Result<(), OperatorError>,
+    ) -> Result<(), OperatorError> {
         walk(&self.root, pages, &mut action)
     }
 
-    /// Gives up its pages. It must not be used again.
-    pub fn discard(&self, pages: &mut Pages<'_>) -> Result<(), Fault> {
+    /// Leaves the bag's pages to the garbage collector. The bag must not be used again.
+    pub fn discard(&self, pages: &mut Pages<'_>) -> Result<(), OperatorError> {
         Ok(pages.discard(&self.root)?)
     }
 
-    /// Shows `look` a leaf from the entry that holds the item at `rank`, and how many of that entry's come before it.
+    /// Finds the entry that holds the item at `rank`. Calls `look` with the leaf from that entry on, and with the
+    /// number of that entry's items that come before `rank`.
     fn with_leaf<T>(
         &self,
         mut rank: u64,
         pages: &mut Pages<'_>,
-        mut look: impl FnMut(&[Entry], u64) -> T,
-    ) -> Result<T, Fault> {
+        mut look: impl FnMut(&[BagEntry], u64) -> T,
+    ) -> Result<T, OperatorError> {
         self.descend(pages, |mut node| {
             while let Some(passed) = node.first().filter(|entry| entry.count <= rank) {
                 (rank, node) = (rank - passed.count, &node[1..]);
@@ -187,8 +206,8 @@ impl Bag {
     fn descend<T>(
         &self,
         pages: &mut Pages<'_>,
-        mut step: impl FnMut(&[Entry]) -> ControlFlow<T, u64>,
-    ) -> Result<T, Fault> {
+        mut step: impl FnMut(&[BagEntry]) -> ControlFlow<T, u64>,
+    ) -> Result<T, OperatorError> {
         let mut next = step(&self.root);
         loop {
             match next {
@@ -213,21 +232,27 @@ impl Bag {
     }
 }
 
-fn is_leaf(node: &[Entry]) -> bool {
+fn is_leaf(node: &[BagEntry]) -> bool {
     node.first().is_none_or(|entry| entry.page == 0)
 }
 
-fn count(node: &[Entry]) -> u64 {
+fn count(node: &[BagEntry]) -> u64 {
     node.iter().map(|entry| entry.count).fold(0, u64::saturating_add)
 }
 
-/// The first link takes all that sorts before the second, whatever it says itself.
-fn link_for(node: &[Entry], entry: &Entry, direction: Direction) -> usize {
+/// The link under which `entry` belongs. The first link takes all that sorts before the second, whatever its own key
+/// is.
+fn link_for(node: &[BagEntry], entry: &BagEntry, direction: Direction) -> usize {
     node[1..].partition_point(|link| link.compare(entry, direction).is_le())
 }
 
 /// Returns whether the entry is new.
-fn insert(node: &mut Vec<Entry>, entry: &Entry, direction: Direction, pages: &mut Pages<'_>) -> Result<bool, Fault> {
+fn insert(
+    node: &mut Vec<BagEntry>,
+    entry: &BagEntry,
+    direction: Direction,
+    pages: &mut Pages<'_>,
+) -> Result<bool, OperatorError> {
     if is_leaf(node) {
         let found = node.binary_search_by(|own| own.compare(entry, direction));
         match found {
@@ -247,8 +272,9 @@ fn insert(node: &mut Vec<Entry>, entry: &Entry, direction: Direction, pages: &mu
 }
 
 /// Moves the upper half of a full node to a new page, and gives the link to that.
-fn split(node: &mut Vec<Entry>, pages: &mut Pages<'_>) -> Result<Option<Entry>, Fault> {
-    let is_heavy = || node.len() >= MIN_SPLIT_ENTRIES && node.iter().map(Entry::weight).sum::<usize>() > MAX_PAGE_BYTES;
+fn split(node: &mut Vec<BagEntry>, pages: &mut Pages<'_>) -> Result<Option<BagEntry>, OperatorError> {
+    let is_heavy =
+        || node.len() >= MIN_SPLIT_ENTRIES && node.iter().map(BagEntry::weight).sum::<usize>() > MAX_PAGE_BYTES;
     if !matches!(pages, Pages::Stored(_)) || (node.len() <= MAX_PAGE_ENTRIES && !is_heavy()) {
         return Ok(None);
     }
@@ -257,19 +283,19 @@ fn split(node: &mut Vec<Entry>, pages: &mut Pages<'_>) -> Result<Option<Entry>, 
     store(upper, pages)
 }
 
-fn store(node: Vec<Entry>, pages: &mut Pages<'_>) -> Result<Option<Entry>, Fault> {
+fn store(node: Vec<BagEntry>, pages: &mut Pages<'_>) -> Result<Option<BagEntry>, OperatorError> {
     let Some(page) = pages.allocate()? else { return Ok(None) };
-    let link = Entry { count: count(&node), page, ..node[0].clone() };
+    let link = BagEntry { count: count(&node), page, ..node[0].clone() };
     pages.write(page, node).map(|()| Some(link))
 }
 
 /// Returns how many items were removed, and whether they were the entry's last.
 fn remove(
-    node: &mut Vec<Entry>,
-    entry: &Entry,
+    node: &mut Vec<BagEntry>,
+    entry: &BagEntry,
     direction: Direction,
     pages: &mut Pages<'_>,
-) -> Result<(u64, bool), Fault> {
+) -> Result<(u64, bool), OperatorError> {
     let (at, removed, is_gone) = if is_leaf(node) {
         let Ok(at) = node.binary_search_by(|own| own.compare(entry, direction)) else { return Ok((0, false)) };
         (at, entry.count.min(node[at].count), entry.count >= node[at].count)
@@ -288,10 +314,10 @@ fn remove(
 }
 
 fn walk(
-    node: &[Entry],
+    node: &[BagEntry],
     pages: &mut Pages<'_>,
-    action: &mut impl FnMut(&Entry, &mut Pages<'_>) -> Result<(), Fault>,
-) -> Result<(), Fault> {
+    action: &mut impl FnMut(&BagEntry, &mut Pages<'_>) -> Result<(), OperatorError>,
+) -> Result<(), OperatorError> {
     for entry in node {
         match entry.page {
             0 => action(entry, pages)?,

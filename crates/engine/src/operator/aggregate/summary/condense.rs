@@ -1,10 +1,10 @@
-//! Shorter stand-ins for values that are only counted.
+//! Smaller stand-ins for values, which bound the state of `count_distinct` and `percentile`.
 
 use sha2::{Digest, Sha256};
 
 use crate::record::{Duration, Value, ValueError};
 
-/// What a value holds without allocating.
+/// The longest text that a value holds without allocating.
 const MAX_INLINE_TEXT_BYTES: usize = 23;
 const DIGEST_BYTES: usize = 16;
 

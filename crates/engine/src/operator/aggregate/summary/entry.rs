@@ -1,4 +1,4 @@
-//! What a bag holds, and its order.
+//! The entries of a bag: their order and their encoding.
 
 use std::cmp::Ordering;
 
@@ -7,33 +7,34 @@ use crate::record::{Value, binary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    Rising,
-    Falling,
+    Ascending,
+    Descending,
 }
 
 impl Direction {
     #[inline]
     pub fn apply(self, order: Ordering) -> Ordering {
-        if self == Self::Rising { order } else { order.reverse() }
+        if self == Self::Ascending { order } else { order.reverse() }
     }
 }
 
-/// Some equal items or, above the leaves of a bag, a page of entries that sort no earlier than this one.
+/// In a leaf, some equal items. Above the leaves, a link to a page whose entries sort no earlier than this one.
 #[derive(Clone, Debug, Default)]
-pub struct Entry {
+pub struct BagEntry {
+    /// What the entry is sorted by.
     pub order: Value,
-    /// Settles ties in time. Zero for other orders.
+    /// The arrival number, which breaks ties in event time. Zero for functions that do not go by time.
     pub arrival: u64,
-    /// Null where the order is the item.
+    /// What the result shows. Null if that is `order` itself.
     pub item: Value,
     /// How many items it stands for.
     pub count: u64,
-    /// Zero in a leaf.
+    /// The page that the entry links to, or zero in a leaf.
     pub page: u64,
 }
 
-impl Entry {
-    /// One item that is its own order.
+impl BagEntry {
+    /// One item that is sorted by its own value.
     pub fn of(order: Value) -> Self {
         Self { order, count: 1, ..Self::default() }
     }
@@ -111,11 +112,11 @@ pub fn by_json(a: &Value, b: &Value) -> Ordering {
     }
 }
 
-pub fn heap_bytes(entries: &Vec<Entry>) -> usize {
-    entries.capacity() * size_of::<Entry>() + entries.iter().map(Entry::weight).sum::<usize>()
+pub fn heap_bytes(entries: &Vec<BagEntry>) -> usize {
+    entries.capacity() * size_of::<BagEntry>() + entries.iter().map(BagEntry::weight).sum::<usize>()
 }
 
-pub fn encode(entries: &[Entry], out: &mut Vec<u8>) {
+pub fn encode(entries: &[BagEntry], out: &mut Vec<u8>) {
     put(&entries.len(), out);
     for entry in entries {
         put(&(entry.arrival, entry.count, entry.page), out);
@@ -124,12 +125,18 @@ pub fn encode(entries: &[Entry], out: &mut Vec<u8>) {
     }
 }
 
-pub fn decode(input: &mut &[u8]) -> Option<Vec<Entry>> {
+pub fn decode(input: &mut &[u8]) -> Option<Vec<BagEntry>> {
     let length: usize = take(input)?;
     let mut entries = Vec::with_capacity(length.min(input.len()));
     for _ in 0..length {
         let (arrival, count, page) = take(input)?;
-        entries.push(Entry { order: binary::read(input).ok()?, item: binary::read(input).ok()?, arrival, count, page });
+        entries.push(BagEntry {
+            order: binary::read(input).ok()?,
+            item: binary::read(input).ok()?,
+            arrival,
+            count,
+            page,
+        });
     }
     Some(entries)
 }

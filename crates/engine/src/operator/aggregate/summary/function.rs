@@ -7,7 +7,7 @@ use crate::expr::Expr;
 use crate::operator::aggregate::codec::put;
 use crate::record::{Value, ValueError};
 
-/// The numbers are stored, and are never reused.
+/// An aggregate function. The numbers are stored, and are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Function {
     Count = 0,
@@ -48,11 +48,11 @@ impl Function {
         NAMES.iter().map(|(_, function)| *function).find(|function| *function as u8 == number)
     }
 
-    /// Which way its entries are sorted, so that those it gives come first.
+    /// Which way the function's entries are sorted, so that those in its result come first.
     pub(super) fn direction(self) -> Direction {
         match self {
-            Self::Max | Self::Last | Self::MaxBy | Self::Top => Direction::Falling,
-            _ => Direction::Rising,
+            Self::Max | Self::Last | Self::MaxBy | Self::Top => Direction::Descending,
+            _ => Direction::Ascending,
         }
     }
 
@@ -77,8 +77,9 @@ pub struct Call {
     pub limit: u64,
     pub(super) percent: Decimal,
     field: String,
-    /// Names its accumulator wherever that is written, because revisions with different fields read each other's data:
-    /// the function, the call's number among that function's in the field, and the field's name.
+    /// Identifies the call's accumulator wherever that is stored or sent, because revisions with different fields read
+    /// each other's data. It encodes the function, the call's number among that function's calls in the field, and the
+    /// field's name.
     pub tag: Vec<u8>,
 }
 
@@ -111,7 +112,7 @@ impl Call {
     }
 
     /// Says in which field `error` arose.
-    pub fn blame(&self, error: ValueError) -> ValueError {
+    pub fn in_field(&self, error: ValueError) -> ValueError {
         ValueError::new(format!("in `{}`: {error}", self.field))
     }
 }

@@ -1,7 +1,7 @@
-//! What an aggregate knows of some records of one group, and its stored and exchanged forms.
+//! A **summary** is the partial aggregate of some records of one group: one accumulator for each aggregate call.
 //!
-//! Summaries add up to the same result in any order and grouping. Their encoded size does not grow with the number of
-//! records, since large bags keep their entries in [`Pages`].
+//! Summaries add up to the same result in any order and grouping, which is what allows pre-aggregation and slices. A
+//! summary's encoded size does not grow with the number of records, because large bags keep their entries in [`Pages`].
 
 mod accumulator;
 mod bag;
@@ -12,7 +12,7 @@ mod pages;
 mod total;
 
 pub use bag::{Bag, MIN_SPLIT_ENTRIES};
-pub use entry::{Direction, Entry};
+pub use entry::{BagEntry, Direction};
 pub use function::Call;
 pub use pages::{Pages, collect_garbage, count_arrivals};
 
@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use super::codec::{put, take};
 use crate::expr::Env;
-use crate::operator::Fault;
+use crate::operator::OperatorError;
 use crate::record::{Value, ValueError, WireKey, binary, same_name};
 use accumulator::Accumulator;
 use anabranch_types::Millis;
@@ -35,7 +35,7 @@ pub enum Keep {
     All,
 }
 
-/// The default is only a placeholder: it has no accumulators.
+/// The partial aggregate of some records. The default is only a placeholder: it has no accumulators.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
     /// The values of the named `by` fields.
@@ -47,15 +47,16 @@ pub struct Summary {
     pub records: u64,
     /// One for each call.
     accumulators: Vec<Accumulator>,
-    strangers: Vec<Stranger>,
+    foreign_accumulators: Vec<ForeignAccumulator>,
 }
 
 /// The accumulator of a call that only another revision has.
 ///
-/// Where records are taken back it is kept up like any other. Otherwise, once the call was known here, it could lose
-/// what it was never given, or keep what has gone.
+/// During an edit, the two halves of an aggregate can run different revisions. Where records are retracted, such an
+/// accumulator is kept up to date like any other. Otherwise, once this task learned of the call, it could subtract what
+/// was never added, or keep what had been retracted.
 #[derive(Clone, Debug)]
-struct Stranger {
+struct ForeignAccumulator {
     tag: Box<[u8]>,
     function: Function,
     accumulator: Accumulator,
@@ -67,7 +68,8 @@ impl Summary {
         Self { time: Millis::MIN, accumulators, ..Self::default() }
     }
 
-    /// Becomes the summary of one record, but for `by` and `wire_key`. It must have no pages. Returns whether it has only integers.
+    /// Overwrites this with the summary of one record, apart from `by` and `wire_key`. The summary must have no pages.
+    /// Returns whether it holds only integers, and so is known to be small.
     #[inline]
     pub fn read(&mut self, calls: &[Call], env: &Env<'_>) -> Result<bool, ValueError> {
         (self.time, self.records) = (env.timestamp, 1);
@@ -98,16 +100,16 @@ impl Summary {
                     order => accumulator.start(call.function, item, order, env.timestamp),
                 }
             };
-            read().map_err(|error| call.blame(error))?;
+            read().map_err(|error| call.in_field(error))?;
         }
         Ok(is_all_plain)
     }
 
-    /// Notes that `earlier` records arrived before its own. It must have no pages.
-    pub fn stamp(&mut self, calls: &[Call], earlier: u64) {
+    /// Shifts the arrival numbers, because `earlier` records arrived before this summary's. It must have no pages.
+    pub fn shift_arrivals(&mut self, calls: &[Call], earlier: u64) {
         for (call, accumulator) in calls.iter().zip(&mut self.accumulators) {
             if let (true, Accumulator::Bag(bag)) = (call.function.goes_by_time(), accumulator) {
-                bag.stamp(earlier);
+                bag.shift_arrivals(earlier);
             }
         }
     }
@@ -115,8 +117,9 @@ impl Summary {
     #[inline]
     pub fn check(&self, other: &Self, calls: &[Call]) -> Result<(), ValueError> {
         let mut pairs = self.accumulators.iter().zip(&other.accumulators).zip(calls);
-        pairs
-            .try_for_each(|((ours, theirs), call)| ours.check(theirs, call.function).map_err(|error| call.blame(error)))
+        pairs.try_for_each(|((ours, theirs), call)| {
+            ours.check(theirs, call.function).map_err(|error| call.in_field(error))
+        })
     }
 
     /// Whether a comparison that fails for one of the two would fail for the other.
@@ -128,11 +131,17 @@ impl Summary {
     /// Whether it has only numbers and single values, which never need pages to keep the best.
     #[inline]
     pub fn is_flat(&self) -> bool {
-        self.strangers.is_empty() && !self.accumulators.iter().any(|own| matches!(own, Accumulator::Bag(_)))
+        self.foreign_accumulators.is_empty() && !self.accumulators.iter().any(|own| matches!(own, Accumulator::Bag(_)))
     }
 
     #[inline]
-    pub fn add(&mut self, other: &Self, calls: &[Call], keep: Keep, pages: &mut Pages<'_>) -> Result<(), Fault> {
+    pub fn add(
+        &mut self,
+        other: &Self,
+        calls: &[Call],
+        keep: Keep,
+        pages: &mut Pages<'_>,
+    ) -> Result<(), OperatorError> {
         if self.by.len() < other.by.len() {
             self.by.clone_from(&other.by);
         }
@@ -145,55 +154,58 @@ impl Summary {
             ours.add(theirs, call.function, (keep == Keep::Best).then_some(call.limit), pages)?;
         }
         match keep {
-            Keep::Best if self.strangers.is_empty() => Ok(()),
-            Keep::Best => self.strangers.drain(..).try_for_each(|stranger| discard(&stranger.accumulator, pages)),
-            Keep::All => other.strangers.iter().try_for_each(|theirs| {
-                self.stranger_like(theirs).add(&theirs.accumulator, theirs.function, None, pages)
+            Keep::Best if self.foreign_accumulators.is_empty() => Ok(()),
+            Keep::Best => {
+                self.foreign_accumulators.drain(..).try_for_each(|foreign| discard(&foreign.accumulator, pages))
+            }
+            Keep::All => other.foreign_accumulators.iter().try_for_each(|theirs| {
+                self.foreign_accumulator_for(theirs).add(&theirs.accumulator, theirs.function, None, pages)
             }),
         }
     }
 
     /// Takes back what was added with [`Keep::All`].
-    pub fn subtract(&mut self, other: &Self, calls: &[Call], pages: &mut Pages<'_>) -> Result<(), Fault> {
+    pub fn subtract(&mut self, other: &Self, calls: &[Call], pages: &mut Pages<'_>) -> Result<(), OperatorError> {
         self.records = self.records.saturating_sub(other.records);
         for ((ours, theirs), call) in self.accumulators.iter_mut().zip(&other.accumulators).zip(calls) {
             ours.subtract(theirs, call.function, pages)?;
         }
-        for theirs in &other.strangers {
-            self.stranger_like(theirs).subtract(&theirs.accumulator, theirs.function, pages)?;
+        for theirs in &other.foreign_accumulators {
+            self.foreign_accumulator_for(theirs).subtract(&theirs.accumulator, theirs.function, pages)?;
         }
-        self.strangers.retain(|stranger| !stranger.accumulator.is_empty());
+        self.foreign_accumulators.retain(|foreign| !foreign.accumulator.is_empty());
         Ok(())
     }
 
-    fn stranger_like(&mut self, theirs: &Stranger) -> &mut Accumulator {
-        let at = self.strangers.iter().position(|ours| ours.tag == theirs.tag).unwrap_or_else(|| {
-            let Stranger { tag, function, .. } = theirs;
+    fn foreign_accumulator_for(&mut self, theirs: &ForeignAccumulator) -> &mut Accumulator {
+        let at = self.foreign_accumulators.iter().position(|ours| ours.tag == theirs.tag).unwrap_or_else(|| {
+            let ForeignAccumulator { tag, function, .. } = theirs;
             let accumulator = Accumulator::empty(*function);
-            self.strangers.push(Stranger { tag: tag.clone(), function: *function, accumulator });
-            self.strangers.len() - 1
+            self.foreign_accumulators.push(ForeignAccumulator { tag: tag.clone(), function: *function, accumulator });
+            self.foreign_accumulators.len() - 1
         });
-        &mut self.strangers[at].accumulator
+        &mut self.foreign_accumulators[at].accumulator
     }
 
     /// The result of the call at `at`.
-    pub fn result(&self, calls: &[Call], at: usize, pages: &mut Pages<'_>) -> Result<Value, Fault> {
+    pub fn result(&self, calls: &[Call], at: usize, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
         self.accumulators[at].result(&calls[at], pages)
     }
 
     /// Empties the accumulator with this tag.
-    pub fn forget(&mut self, tag: &[u8], calls: &[Call], pages: &mut Pages<'_>) -> Result<(), Fault> {
+    pub fn forget(&mut self, tag: &[u8], calls: &[Call], pages: &mut Pages<'_>) -> Result<(), OperatorError> {
         for (call, accumulator) in calls.iter().zip(&mut self.accumulators).filter(|(call, _)| call.tag == tag) {
             discard(&std::mem::replace(accumulator, Accumulator::empty(call.function)), pages)?;
         }
-        let mut strangers = self.strangers.extract_if(.., |stranger| *stranger.tag == *tag);
-        strangers.try_for_each(|stranger| discard(&stranger.accumulator, pages))
+        let mut foreign_accumulators = self.foreign_accumulators.extract_if(.., |foreign| *foreign.tag == *tag);
+        foreign_accumulators.try_for_each(|foreign| discard(&foreign.accumulator, pages))
     }
 
     /// Summaries with no pages that add up to this one, each small enough to send.
-    pub fn split(&self, calls: &[Call], pages: &mut Pages<'_>) -> Result<Vec<Self>, Fault> {
+    pub fn split(&self, calls: &[Call], pages: &mut Pages<'_>) -> Result<Vec<Self>, OperatorError> {
         const PIECE_BYTES: usize = 8 << 10;
-        let functions = || calls.iter().map(|call| call.function).chain(self.strangers.iter().map(|own| own.function));
+        let functions =
+            || calls.iter().map(|call| call.function).chain(self.foreign_accumulators.iter().map(|own| own.function));
         let mut blank = Self { records: 0, ..self.clone() };
         blank.all_mut().zip(functions()).for_each(|(own, function)| *own = Accumulator::empty(function));
 
@@ -209,7 +221,7 @@ impl Summary {
                     bags.push(Bag::default());
                     bytes = 0;
                 }
-                bytes += size_of::<Entry>() + entry.weight();
+                bytes += size_of::<BagEntry>() + entry.weight();
                 bags.last_mut().map_or(Ok(()), |last| last.insert(entry, function.direction(), &mut Pages::Absent))
             })?;
             pieces[0].all_mut().skip(at).take(1).for_each(|own| *own = Accumulator::empty(function));
@@ -225,30 +237,34 @@ impl Summary {
     }
 
     fn all_mut(&mut self) -> impl Iterator<Item = &mut Accumulator> {
-        self.accumulators.iter_mut().chain(self.strangers.iter_mut().map(|stranger| &mut stranger.accumulator))
+        self.accumulators.iter_mut().chain(self.foreign_accumulators.iter_mut().map(|foreign| &mut foreign.accumulator))
     }
 
-    /// Gives up its pages, as every stored summary must when it goes.
-    pub fn discard(&self, pages: &mut Pages<'_>) -> Result<(), Fault> {
+    /// Leaves the summary's pages to the garbage collector. Whoever deletes a stored summary must call this.
+    pub fn discard(&self, pages: &mut Pages<'_>) -> Result<(), OperatorError> {
         self.all().try_for_each(|accumulator| discard(accumulator, pages))
     }
 
     fn all(&self) -> impl Iterator<Item = &Accumulator> {
-        self.accumulators.iter().chain(self.strangers.iter().map(|stranger| &stranger.accumulator))
+        self.accumulators.iter().chain(self.foreign_accumulators.iter().map(|foreign| &foreign.accumulator))
     }
 
     pub fn size_bytes(&self) -> usize {
         let by: usize = self.by.iter().map(|value| size_of::<Value>() + value.weight()).sum();
-        let strangers: usize = self.strangers.iter().map(|stranger| stranger.accumulator.size_bytes()).sum();
+        let foreign_accumulators: usize =
+            self.foreign_accumulators.iter().map(|foreign| foreign.accumulator.size_bytes()).sum();
         let key = self.wire_key.as_deref().map_or(0, WireKey::memory_bytes);
-        by + key + strangers + self.accumulators.iter().map(Accumulator::size_bytes).sum::<usize>()
+        by + key + foreign_accumulators + self.accumulators.iter().map(Accumulator::size_bytes).sum::<usize>()
     }
 
     /// Empty accumulators are left out.
     pub fn encode(&self, calls: &[Call], out: &mut Vec<u8>) {
         let known = self.accumulators.iter().filter(|own| !own.is_empty()).count();
-        let strange = self.strangers.iter().filter(|stranger| !stranger.accumulator.is_empty()).count();
-        put(&(self.time, self.records, self.by.len() + usize::from(self.wire_key.is_some()), known + strange), out);
+        let foreign_count = self.foreign_accumulators.iter().filter(|foreign| !foreign.accumulator.is_empty()).count();
+        put(
+            &(self.time, self.records, self.by.len() + usize::from(self.wire_key.is_some()), known + foreign_count),
+            out,
+        );
         WireKey::write(self.wire_key.as_deref(), out);
         self.by.iter().for_each(|value| binary::write(value, out));
         let mut write = |tag: &[u8], accumulator: &Accumulator| {
@@ -258,10 +274,10 @@ impl Summary {
             }
         };
         calls.iter().zip(&self.accumulators).for_each(|(call, accumulator)| write(&call.tag, accumulator));
-        self.strangers.iter().for_each(|stranger| write(&stranger.tag, &stranger.accumulator));
+        self.foreign_accumulators.iter().for_each(|foreign| write(&foreign.tag, &foreign.accumulator));
     }
 
-    /// Reads over one that has no pages. An accumulator that is missing is empty.
+    /// Decodes into this summary, which must have no pages. A call with no encoded accumulator gets an empty one.
     pub fn decode(&mut self, calls: &[Call], input: &mut &[u8]) -> Option<()> {
         let (by, written): (usize, usize);
         (self.time, self.records, by, written) = take(input)?;
@@ -274,7 +290,8 @@ impl Summary {
             }
         }
         self.accumulators.iter_mut().for_each(Accumulator::clear);
-        self.strangers.clear();
+        self.foreign_accumulators.clear();
+        // Accumulators are normally written in the order of the calls, so each search starts after the last match.
         let mut usual = 0;
         for _ in 0..written {
             match (usual..calls.len())
@@ -290,7 +307,7 @@ impl Summary {
                     let tagged = *input;
                     let (number, ..): (u8, usize, &str) = take(input)?;
                     let (tag, accumulator) = (tagged[..tagged.len() - input.len()].into(), Accumulator::decode(input)?);
-                    self.strangers.extend(Function::numbered(number).map(|function| Stranger {
+                    self.foreign_accumulators.extend(Function::numbered(number).map(|function| ForeignAccumulator {
                         tag,
                         function,
                         accumulator,
@@ -307,6 +324,6 @@ impl Summary {
     }
 }
 
-fn discard(accumulator: &Accumulator, pages: &mut Pages<'_>) -> Result<(), Fault> {
+fn discard(accumulator: &Accumulator, pages: &mut Pages<'_>) -> Result<(), OperatorError> {
     if let Accumulator::Bag(bag) = accumulator { bag.discard(pages) } else { Ok(()) }
 }

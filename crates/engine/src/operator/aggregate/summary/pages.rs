@@ -1,13 +1,16 @@
-//! The pages of large bags, each under a key of its own, and the ledger that numbers and frees them.
+//! The pages of large bags. Each page is stored under a key of its own.
+//!
+//! Deleting a bag only lists its top pages as garbage. [`collect_garbage`] then frees them a bounded number at a time,
+//! so a huge bag cannot stall its task.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::entry::{self, Entry};
-use crate::operator::aggregate::codec::{LEDGER, PAGES};
-use crate::operator::stored::Plain;
-use crate::operator::{Context, Failure, Fault};
+use super::entry::{self, BagEntry};
+use crate::operator::aggregate::codec::{METADATA, PAGES};
+use crate::operator::stored::PostcardValue;
+use crate::operator::{Failure, OperatorContext, OperatorError};
 use crate::state::{Slot, State, StateError, Stored};
 
 /// Where a bag keeps what does not fit into its root.
@@ -15,13 +18,13 @@ pub enum Pages<'a> {
     /// Nowhere: the root just grows.
     Absent,
     Stored(&'a mut State),
-    /// Reads the state, and keeps its changes to itself.
-    Trial(&'a mut State, BTreeMap<u64, Vec<Entry>>),
+    /// Reads pages from the state, but keeps changed pages in this map, so that the state stays as it is.
+    DryRun(&'a mut State, BTreeMap<u64, Vec<BagEntry>>),
 }
 
-struct Page(Vec<Entry>);
+struct BagPage(Vec<BagEntry>);
 
-impl Stored for Page {
+impl Stored for BagPage {
     fn encode(&self, out: &mut Vec<u8>) {
         entry::encode(&self.0, out);
     }
@@ -34,46 +37,48 @@ impl Stored for Page {
 fn find(state: &mut State, page: u64) -> Result<Slot, StateError> {
     let mut key = [PAGES; 9];
     key[1..].copy_from_slice(&page.to_be_bytes());
-    state.find(&key, |mut bytes| entry::decode(&mut bytes).map(Page))
+    state.find(&key, |mut bytes| entry::decode(&mut bytes).map(BagPage))
 }
 
 #[cold]
-fn missing(page: u64) -> Fault {
-    Fault::Stop(Box::new(Failure::new(format!("page {page} of an aggregate's state is missing from its changelog"))))
+fn missing(page: u64) -> OperatorError {
+    OperatorError::Stop(Box::new(Failure::new(format!(
+        "page {page} of an aggregate's state is missing from its changelog"
+    ))))
 }
 
 impl Pages<'_> {
-    pub(super) fn read(&mut self, page: u64) -> Result<&[Entry], Fault> {
+    pub(super) fn read(&mut self, page: u64) -> Result<&[BagEntry], OperatorError> {
         let state = match self {
             Self::Absent => return Err(missing(page)),
             Self::Stored(state) => state,
-            Self::Trial(state, changed) => match changed.get(&page) {
+            Self::DryRun(state, changed) => match changed.get(&page) {
                 Some(entries) => return Ok(entries),
                 None => state,
             },
         };
         let slot = find(state, page)?;
-        state.get::<Page>(slot).map(|found| &found.0[..]).ok_or_else(|| missing(page))
+        state.get::<BagPage>(slot).map(|found| &found.0[..]).ok_or_else(|| missing(page))
     }
 
     /// Takes a page's entries, to be given back with `write`.
-    pub(super) fn take(&mut self, page: u64) -> Result<Vec<Entry>, Fault> {
+    pub(super) fn take(&mut self, page: u64) -> Result<Vec<BagEntry>, OperatorError> {
         let Self::Stored(state) = self else { return self.read(page).map(Vec::from) };
         let slot = find(state, page)?;
-        state.get_mut::<Page>(slot).map(|found| std::mem::take(&mut found.0)).ok_or_else(|| missing(page))
+        state.get_mut::<BagPage>(slot).map(|found| std::mem::take(&mut found.0)).ok_or_else(|| missing(page))
     }
 
     /// With no entries, it deletes the page.
-    pub(super) fn write(&mut self, page: u64, entries: Vec<Entry>) -> Result<(), Fault> {
+    pub(super) fn write(&mut self, page: u64, entries: Vec<BagEntry>) -> Result<(), OperatorError> {
         match self {
             Self::Absent => return Err(missing(page)),
-            Self::Trial(_, changed) => drop(changed.insert(page, entries)),
+            Self::DryRun(_, changed) => drop(changed.insert(page, entries)),
             Self::Stored(state) => {
                 let slot = find(state, page)?;
-                match state.get_mut::<Page>(slot) {
-                    _ if entries.is_empty() => drop(state.take::<Page>(slot)),
+                match state.get_mut::<BagPage>(slot) {
+                    _ if entries.is_empty() => drop(state.take::<BagPage>(slot)),
                     Some(found) => found.0 = entries,
-                    None => state.put(slot, Page(entries)),
+                    None => state.put(slot, BagPage(entries)),
                 }
             }
         }
@@ -83,33 +88,35 @@ impl Pages<'_> {
     /// A number for a new page, if pages are kept.
     pub(super) fn allocate(&mut self) -> Result<Option<u64>, StateError> {
         let Self::Stored(state) = self else { return Ok(None) };
-        let ledger = Ledger::edit(state)?;
-        ledger.pages += 1;
-        Ok(Some(ledger.pages))
+        let metadata = AggregateMetadata::edit(state)?;
+        metadata.pages += 1;
+        Ok(Some(metadata.pages))
     }
 
     /// Leaves the pages below `root` to [`collect_garbage`].
-    pub(super) fn discard(&mut self, root: &[Entry]) -> Result<(), StateError> {
+    pub(super) fn discard(&mut self, root: &[BagEntry]) -> Result<(), StateError> {
         if let Self::Stored(state) = self
             && root.first().is_some_and(|entry| entry.page != 0)
         {
-            Ledger::edit(state)?.garbage.extend(root.iter().map(|entry| entry.page));
+            AggregateMetadata::edit(state)?.garbage.extend(root.iter().map(|entry| entry.page));
         }
         Ok(())
     }
 }
 
+/// The counters and the garbage list of one aggregate's state.
 #[derive(Default, Serialize, Deserialize)]
-struct Ledger {
+struct AggregateMetadata {
+    /// The highest page number so far. Numbers start at 1, because 0 marks a leaf's entry.
     pages: u64,
     arrivals: u64,
-    /// Pages that belong to no bag, though others may still hang from them.
+    /// Pages that belong to no bag. They may still link to further pages.
     garbage: Vec<u64>,
 }
 
-impl Ledger {
+impl AggregateMetadata {
     fn find(state: &mut State) -> Result<Slot, StateError> {
-        state.find(&[LEDGER], Self::decode)
+        state.find(&[METADATA], Self::decode)
     }
 
     fn edit(state: &mut State) -> Result<&mut Self, StateError> {
@@ -118,7 +125,7 @@ impl Ledger {
     }
 }
 
-impl Plain for Ledger {
+impl PostcardValue for AggregateMetadata {
     fn heap_bytes(&self) -> usize {
         size_of_val(&*self.garbage)
     }
@@ -126,22 +133,22 @@ impl Plain for Ledger {
 
 /// Numbers `records` more arrivals, and gives the first of those numbers.
 pub fn count_arrivals(state: &mut State, records: u64) -> Result<u64, StateError> {
-    let arrivals = &mut Ledger::edit(state)?.arrivals;
+    let arrivals = &mut AggregateMetadata::edit(state)?.arrivals;
     Ok(std::mem::replace(arrivals, arrivals.saturating_add(records)))
 }
 
-/// Deletes discarded pages, one for each turn. Returns whether none is left.
-pub fn collect_garbage(cx: &mut Context<'_>) -> Result<bool, StateError> {
-    let ledger = Ledger::find(cx.state_mut())?;
-    while let Some(&page) = cx.state().get::<Ledger>(ledger).and_then(|ledger| ledger.garbage.last()) {
-        if cx.turns_left() == 0 {
+/// Deletes discarded pages while the slice has quota left. Returns whether no garbage is left.
+pub fn collect_garbage(cx: &mut OperatorContext<'_>) -> Result<bool, StateError> {
+    let metadata = AggregateMetadata::find(cx.state_mut())?;
+    while let Some(&page) = cx.state().get::<AggregateMetadata>(metadata).and_then(|metadata| metadata.garbage.last()) {
+        if cx.quota_left() == 0 {
             return Ok(false);
         }
-        cx.take_turn();
+        cx.spend_quota();
         let state = cx.state_mut();
-        state.get_or_put(ledger, Ledger::default).garbage.pop();
+        state.get_or_put(metadata, AggregateMetadata::default).garbage.pop();
         let slot = find(state, page)?;
-        if let Some(deleted) = state.take::<Page>(slot) {
+        if let Some(deleted) = state.take::<BagPage>(slot) {
             Pages::Stored(state).discard(&deleted.0)?;
         }
     }

@@ -1,7 +1,8 @@
 //! A sum that is never rounded until it is read.
 //!
-//! Every term is a whole number of some unit, and each unit has an integer of its own. So the result depends on no
-//! order or grouping of the terms, and taking one back leaves no trace, even of its type.
+//! Every term is a whole number of some unit, such as a power of two or of ten, and each unit is summed in an integer
+//! of its own. So the result does not depend on the order or grouping of the terms. Retracting a term leaves no trace,
+//! even in the result's type.
 
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
@@ -12,15 +13,15 @@ use crate::record::{Duration, Value, ValueError, overflow};
 const EXPONENTS_PER_UNIT: i16 = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Total {
+pub struct ExactSum {
     terms: i64,
     integers: i128,
     /// Sorted by unit. Each has at least one term.
-    parts: Vec<Part>,
+    parts: Vec<UnitSum>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Part {
+struct UnitSum {
     unit: Unit,
     terms: i64,
     units: i128,
@@ -35,7 +36,7 @@ enum Unit {
     Nanosecond,
 }
 
-impl Total {
+impl ExactSum {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.terms == 0
@@ -81,7 +82,7 @@ impl Total {
                 _ => return false,
             },
         };
-        self.parts.push(Part { unit, terms: 1, units });
+        self.parts.push(UnitSum { unit, terms: 1, units });
         true
     }
 
@@ -93,7 +94,7 @@ impl Total {
         self.integers = self.integers.wrapping_add(signed(other.integers));
         for part in &other.parts {
             let at = self.parts.binary_search_by_key(&part.unit, |own| own.unit).unwrap_or_else(|at| {
-                self.parts.insert(at, Part { terms: 0, units: 0, ..*part });
+                self.parts.insert(at, UnitSum { terms: 0, units: 0, ..*part });
                 at
             });
             let own = &mut self.parts[at];
@@ -105,10 +106,10 @@ impl Total {
         }
     }
 
-    /// Whether `read` would still give a result with `other` added.
+    /// Fails if `read` would fail once `other` is added.
     #[inline]
     pub fn check(&self, other: &Self, read: fn(&Self) -> Result<Value, ValueError>) -> Result<(), ValueError> {
-        let is_modest = |part: &Part| match part.unit {
+        let is_modest = |part: &UnitSum| match part.unit {
             Unit::Binary(exponent) => exponent < 800,
             Unit::Decimal(scale) => scale <= 9 && part.units.unsigned_abs() < 1 << 60,
             Unit::Nanosecond => false,
@@ -162,7 +163,7 @@ impl Total {
 
     #[inline]
     pub fn heap_bytes(&self) -> usize {
-        self.parts.capacity() * size_of::<Part>()
+        self.parts.capacity() * size_of::<UnitSum>()
     }
 }
 
@@ -186,10 +187,10 @@ fn decimal(units: i128, scale: u32) -> Result<Value, ValueError> {
 mod tests {
     use super::*;
 
-    fn total(terms: &[Value]) -> Total {
-        let mut total = Total::default();
+    fn total(terms: &[Value]) -> ExactSum {
+        let mut total = ExactSum::default();
         for term in terms {
-            let mut one = Total::default();
+            let mut one = ExactSum::default();
             assert!(one.start(term));
             total.add(&one, 1);
         }
@@ -207,12 +208,12 @@ mod tests {
 
     #[test]
     fn a_term_that_is_taken_back_leaves_no_trace() {
-        let passing = [Value::Double(1e300), Value::Double(0.1), Value::Int(i64::MAX), decimal(1, 28).unwrap()];
+        let advance_up_to = [Value::Double(1e300), Value::Double(0.1), Value::Int(i64::MAX), decimal(1, 28).unwrap()];
         for (kept, expected) in [(Value::Int(7), "7"), (Value::Double(0.3), "0.3"), (decimal(250, 2).unwrap(), "2.50")]
         {
-            let mut sum = total(&passing);
+            let mut sum = total(&advance_up_to);
             sum.add(&total(&[kept]), 1);
-            sum.add(&total(&passing), -1);
+            sum.add(&total(&advance_up_to), -1);
             assert_eq!(sum.sum().unwrap().to_string(), expected);
         }
     }
@@ -227,9 +228,9 @@ mod tests {
             (largest.clone(), largest, "decimal overflow"),
             (second, Value::Int(0), "cannot compute duration + int"),
         ] {
-            let error = total(&[a]).check(&total(&[b]), Total::sum).unwrap_err();
+            let error = total(&[a]).check(&total(&[b]), ExactSum::sum).unwrap_err();
             assert!(error.to_string().contains(cause), "{error}");
         }
-        assert_eq!(total(&[Value::Int(i64::MAX)]).check(&total(&[Value::Int(1)]), Total::mean), Ok(()));
+        assert_eq!(total(&[Value::Int(i64::MAX)]).check(&total(&[Value::Int(1)]), ExactSum::mean), Ok(()));
     }
 }

@@ -1,19 +1,21 @@
-//! Tumbling and hopping windows. Groups are stored by window and then by key, so closing is one scan.
+//! Tumbling and hopping windows. Groups are stored by window and then by key, so closing windows is one scan.
 //!
-//! Under `emit: updates` a record is added to each of its windows, since each gives a result. Under `emit: final` it is
-//! added only to a **slice**: the records of its group that have the same windows. As windows close, a sum is carried
-//! from each to the next. A slice enters that sum at its first window, and leaves it after its last.
+//! Under `emit: updates`, a record is added to each of its windows, because each gives a result at once.
+//!
+//! Under `emit: final`, a record in several windows is added only to a **slice**: the records of its group that have
+//! the same windows. As windows close, a running sum is carried from each window to the next. A slice enters that sum
+//! at its first window, and leaves the sum after its last. So a record is stored once, however many windows cover it.
 
-use super::{Frontier, Grid, Span, passing};
-use crate::operator::aggregate::Keeper;
-use crate::operator::aggregate::codec::{GROUPS, HAS_SLICES, Phase, Place, load, save};
+use super::{Frontier, Grid, WindowRange, advance_up_to};
+use crate::operator::aggregate::WindowStrategy;
+use crate::operator::aggregate::codec::{GROUPS, HAS_SLICES, WindowPhase, WindowedKey, load, save};
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
-use crate::operator::aggregate::moving::Moved;
+use crate::operator::aggregate::handover::MovedGroup;
 use crate::operator::aggregate::summary::{Keep, Pages, Summary};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
-use crate::operator::{Advance, Context, Fault, Record};
+use crate::operator::{Advance, OperatorContext, OperatorError, Record};
 use crate::state::{Slot, State, StateError};
 use anabranch_types::Millis;
 
@@ -35,7 +37,7 @@ pub struct Fixed {
 
 /// Why a scan goes through the windows.
 #[derive(Clone, Copy)]
-enum Purpose {
+enum ScanPurpose {
     Close,
     Spread,
 }
@@ -43,7 +45,7 @@ enum Purpose {
 impl Fixed {
     pub fn new(grid: Grid, emits_updates: bool) -> Self {
         let first = grid.first_open(Millis::MIN);
-        let (frontier, closed_to) = (Frontier(first), Place::before(first));
+        let (frontier, closed_to) = (Frontier(first), WindowedKey::before(first));
         Self {
             grid,
             emits_updates,
@@ -64,12 +66,13 @@ impl Fixed {
     fn add_to_slice(
         &mut self,
         groups: &mut Groups,
-        span: Span,
+        span: WindowRange,
         next: &Contribution,
         state: &mut State,
-    ) -> Result<(), Fault> {
-        let place = Place { window: span.first, phase: Phase::Entering { last: span.last }, key: &next.key };
-        let slot = groups.find(place, state)?;
+    ) -> Result<(), OperatorError> {
+        let windowed =
+            WindowedKey { window: span.first, phase: WindowPhase::Entering { last: span.last }, key: &next.key };
+        let slot = groups.find(windowed, state)?;
         groups.check(slot, &next.summary, state)?;
         if !std::mem::replace(&mut self.has_slices, true) {
             save(state, HAS_SLICES, &true)?;
@@ -77,71 +80,73 @@ impl Fixed {
         groups.add(slot, &next.summary, state)
     }
 
-    /// Deals with some of the keys in `from..to`, and gives the key to go on from.
+    /// Closes or spreads some of the keys in `from..to`, and returns the key to go on from.
     fn sweep(
         &self,
         groups: &mut Groups,
         from: &[u8],
         to: &[u8],
-        purpose: Purpose,
-        cx: &mut Context<'_>,
-    ) -> Result<Vec<u8>, Fault> {
+        purpose: ScanPurpose,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<Vec<u8>, OperatorError> {
         let (mut from, mut to) = (from.to_vec(), to.to_vec());
         if self.has_slices {
-            // Each phase makes keys for the next, so a scan must not look past its own.
+            // Dealing with one phase stores keys for later phases, so a scan must end with its own phase or it would
+            // miss them.
             let Some(first) = cx.state_mut().keys(&from, &to, 1)?.pop() else { return Ok(to) };
-            (from, to) = (first.to_vec(), first.iter().copied().take(Place::PHASE_BYTES).collect());
+            (from, to) = (first.to_vec(), first.iter().copied().take(WindowedKey::PHASE_BYTES).collect());
             to.last_mut().into_iter().for_each(|phase| *phase = phase.saturating_add(1));
         }
-        let limit = cx.turns_left().min(SCAN_KEYS);
+        let limit = cx.quota_left().min(SCAN_KEYS);
         let keys = cx.state_mut().keys(&from, &to, limit)?;
         for stored in &keys {
-            cx.take_turn();
-            let (slot, place) = (groups.find_stored(stored, cx.state_mut())?, Place::read(stored));
-            match place.phase {
-                Phase::Entering { last } => enter(groups, slot, place, last, cx.state_mut())?,
-                Phase::Group => self.pass(groups, slot, place, purpose, cx)?,
-                Phase::Leaving { .. } => leave(groups, slot, self.next_of(place), cx.state_mut())?,
+            cx.spend_quota();
+            let (slot, windowed) = (groups.find_stored(stored, cx.state_mut())?, WindowedKey::read(stored));
+            match windowed.phase {
+                WindowPhase::Entering { last } => enter(groups, slot, windowed, last, cx.state_mut())?,
+                WindowPhase::Group => self.process_group(groups, slot, windowed, purpose, cx)?,
+                WindowPhase::Leaving { .. } => leave(groups, slot, self.next_of(windowed), cx.state_mut())?,
             }
         }
         Ok(rest_from(&keys, limit).unwrap_or(to))
     }
 
-    /// Closes or completes one group, and hands what it carries on to the next window.
-    fn pass(
+    /// Closes one group, or adds the carried slices to it. Then hands the carried sum on to the next window.
+    fn process_group(
         &self,
         groups: &mut Groups,
         slot: Slot,
-        place: Place<'_>,
-        purpose: Purpose,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        windowed: WindowedKey<'_>,
+        purpose: ScanPurpose,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let (spec, state) = (&*groups.spec, cx.state_mut());
         let carried = state.get::<Group>(slot).is_some_and(|group| group.carried.is_some());
         let Some(mut carried) = carried.then(|| groups.get_mut(slot, state).carried.take()).flatten() else {
             return match purpose {
-                Purpose::Close if self.grid.exists(place.window) => {
+                ScanPurpose::Close if self.grid.exists(windowed.window) => {
                     groups.close(slot, cx)?;
-                    // Otherwise it may still be listed as pending.
+                    // Under `emit: updates` the slot may still be listed as pending, so it must stay valid.
                     if !self.emits_updates {
                         cx.state_mut().release(slot);
                     }
                     Ok(())
                 }
-                Purpose::Close => discard(slot, state),
-                Purpose::Spread => Ok(()),
+                ScanPurpose::Close => discard(slot, state),
+                ScanPurpose::Spread => Ok(()),
             };
         };
         match purpose {
-            _ if !self.grid.exists(place.window) => discard(slot, state)?,
-            Purpose::Spread => {
+            _ if !self.grid.exists(windowed.window) => discard(slot, state)?,
+            ScanPurpose::Spread => {
                 let time = groups.edit(slot, state, |own, pages| {
                     own.add(&carried, &spec.calls, Keep::Best, pages).map(|()| own.time)
                 })?;
-                groups.mark(slot, time, state);
+                groups.mark_pending(slot, time, state);
                 groups.emit_update(slot, cx)?;
             }
-            Purpose::Close => {
+            ScanPurpose::Close => {
+                // The group's own records belong to this window only, so they join the carried sum just for the result.
                 let own = std::mem::take(&mut groups.get_mut(slot, state).summary);
                 state.take::<Group>(slot);
                 let pages = &mut Pages::Stored(state);
@@ -149,12 +154,12 @@ impl Fixed {
                 groups.results.gather(&carried, pages)?;
                 carried.subtract(&own, &groups.spec.calls, pages)?;
                 own.discard(pages)?;
-                groups.results.emit_final(place.key, self.grid.bounds(place.window), cx)?;
+                groups.results.emit_final(windowed.key, self.grid.bounds(windowed.window), cx)?;
             }
         }
-        let (state, next) = (cx.state_mut(), self.next_of(place));
+        let (state, next) = (cx.state_mut(), self.next_of(windowed));
         let next = groups.find(next, state)?;
-        // There is one already only if `emit` was edited back while slices were being spread.
+        // The next window only has a carried sum already if `emit` was edited back while slices were being spread.
         if let Some(other) = groups.get_mut(next, state).carried.take() {
             carried.add(&other, &groups.spec.calls, Keep::All, &mut Pages::Stored(state))?;
             other.discard(&mut Pages::Stored(state))?;
@@ -163,20 +168,30 @@ impl Fixed {
         Ok(())
     }
 
-    fn next_of<'k>(&self, place: Place<'k>) -> Place<'k> {
-        Place::group(place.window + self.grid.every, place.key)
+    fn next_of<'k>(&self, windowed: WindowedKey<'k>) -> WindowedKey<'k> {
+        WindowedKey::group(windowed.window + self.grid.every, windowed.key)
     }
 }
 
-fn discard(slot: Slot, state: &mut State) -> Result<(), Fault> {
+fn discard(slot: Slot, state: &mut State) -> Result<(), OperatorError> {
     state.take::<Group>(slot).map_or(Ok(()), |group| group.summary.discard(&mut Pages::Stored(state)))
 }
 
-/// Adds the slice in `slot` to what its first window carries, and files it under its `last`.
-fn enter(groups: &mut Groups, slot: Slot, place: Place<'_>, last: Millis, state: &mut State) -> Result<(), Fault> {
+/// Adds the slice in `slot` to the carried sum of its first window, and stores the slice under its `last` window, where
+/// it will leave.
+fn enter(
+    groups: &mut Groups,
+    slot: Slot,
+    windowed: WindowedKey<'_>,
+    last: Millis,
+    state: &mut State,
+) -> Result<(), OperatorError> {
     let Some(slice) = state.take::<Group>(slot) else { return Ok(()) };
-    let first = groups.find(Place::group(place.window, place.key), state)?;
-    let leaving = groups.find(Place { window: last, phase: Phase::Leaving { first: place.window }, ..place }, state)?;
+    let first = groups.find(WindowedKey::group(windowed.window, windowed.key), state)?;
+    let leaving = groups.find(
+        WindowedKey { window: last, phase: WindowPhase::Leaving { first: windowed.window }, ..windowed },
+        state,
+    )?;
     let calls = &groups.spec.calls;
     let mut carried = groups.get_mut(first, state).carried.take().unwrap_or_else(|| Summary::empty(calls).into());
     carried.add(&slice.summary, calls, Keep::All, &mut Pages::Stored(state))?;
@@ -192,7 +207,7 @@ fn enter(groups: &mut Groups, slot: Slot, place: Place<'_>, last: Millis, state:
 }
 
 /// Takes the slice in `slot` out of what is carried to the group at `next`.
-fn leave(groups: &mut Groups, slot: Slot, next: Place<'_>, state: &mut State) -> Result<(), Fault> {
+fn leave(groups: &mut Groups, slot: Slot, next: WindowedKey<'_>, state: &mut State) -> Result<(), OperatorError> {
     let Some(slice) = state.take::<Group>(slot) else { return Ok(()) };
     let next = groups.find(next, state)?;
     if let Some(mut carried) = state.get_mut::<Group>(next).and_then(|group| group.carried.take()) {
@@ -209,7 +224,7 @@ fn leave(groups: &mut Groups, slot: Slot, next: Place<'_>, state: &mut State) ->
     slice.summary.discard(&mut Pages::Stored(state))
 }
 
-impl Keeper for Fixed {
+impl WindowStrategy for Fixed {
     fn open(&mut self, state: &mut State) -> Result<(), StateError> {
         self.has_slices = load(state, HAS_SLICES)?.unwrap_or(false);
         self.spread_to = (self.has_slices && self.emits_updates).then(|| self.closed_to.clone());
@@ -221,74 +236,91 @@ impl Keeper for Fixed {
         groups: &mut Groups,
         next: &Contribution,
         record: &Record<'_>,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
-        let Span { first, last } = Span { first: next.span.first.max(self.frontier.0), ..next.span };
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        // The record was in time by its own partition's watermark, but this task may have closed some of its windows.
+        let WindowRange { first, last } = WindowRange { first: next.span.first.max(self.frontier.0), ..next.span };
         if first > last {
             return cx.late(record, next.summary.records);
         }
         if first < last {
             if !self.emits_updates {
-                return self.add_to_slice(groups, Span { first, last }, next, cx.state_mut());
+                return self.add_to_slice(groups, WindowRange { first, last }, next, cx.state_mut());
             }
-            // Each window keeps the key, and its update has the key twice.
+            // Charge the record for its windows: each stores the key once, and its update has the key twice.
             let windows = ((last - first) / self.grid.every) as usize;
             cx.spend(windows)?;
             cx.spend_on_bytes(windows * 3 * next.key.len())?;
         }
         if first == last && self.last.0 != last {
             self.last.0 = last;
-            Place::group(last, &[]).write(&mut self.last.1);
+            WindowedKey::group(last, &[]).write(&mut self.last.1);
         }
+
+        // Check every window before changing any, so that the record is added to all or to none.
         self.slots.clear();
         let windows = std::iter::successors(Some(first), |at| Some(at + self.grid.every).filter(|at| *at <= last));
         // The last window holds the record, so it is sure to exist.
         for window in windows.filter(|window| *window == last || self.grid.exists(*window)) {
-            let slot = groups.find(Place::group(window, &next.key), cx.state_mut())?;
+            let slot = groups.find(WindowedKey::group(window, &next.key), cx.state_mut())?;
             groups.check(slot, &next.summary, cx.state())?;
-            if groups.spec.needs_trial(cx) {
-                groups.try_out(&[slot], window, next, cx)?;
+            if groups.spec.needs_dry_run(cx) {
+                groups.dry_run(&[slot], window, next, cx)?;
             }
             self.slots.push(slot);
         }
         self.slots.iter().try_for_each(|slot| groups.add(*slot, &next.summary, cx.state_mut()))
     }
 
-    fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+    fn advance(&mut self, groups: &mut Groups, cx: &mut OperatorContext<'_>) -> Result<Advance, OperatorError> {
         let watermark = cx.watermark().time;
         self.frontier.raise(self.grid.first_open(watermark), cx.state_mut())?;
-        while cx.turns_left() > 0
+        while cx.quota_left() > 0
             && let Some(from) = &self.spread_to
         {
-            let next = self.sweep(groups, from, &[GROUPS + 1], Purpose::Spread, cx)?;
+            let next = self.sweep(groups, from, &[GROUPS + 1], ScanPurpose::Spread, cx)?;
             self.spread_to = (next[0] == GROUPS).then_some(next);
             if self.spread_to.is_none() {
                 self.has_slices = false;
                 save(cx.state_mut(), HAS_SLICES, &false)?;
             }
         }
-        let to = Place::before(self.frontier.0);
-        while cx.turns_left() > 0 && self.closed_to < to {
-            self.closed_to = self.sweep(groups, &self.closed_to, &to, Purpose::Close, cx)?;
+        let to = WindowedKey::before(self.frontier.0);
+        while cx.quota_left() > 0 && self.closed_to < to {
+            self.closed_to = self.sweep(groups, &self.closed_to, &to, ScanPurpose::Close, cx)?;
         }
-        let bounds = self.grid.bounds(Place::read(&self.closed_to).window);
+        // The first window that is not closed bounds the output watermark. An update can have any time within that
+        // window, and a final result has its last instant.
+        let bounds = self.grid.bounds(WindowedKey::read(&self.closed_to).window);
         let earliest = if self.emits_updates { bounds.start } else { bounds.last_instant };
-        Ok(passing(watermark, earliest, self.spread_to.is_none() && self.closed_to >= to))
+        Ok(advance_up_to(watermark, earliest, self.spread_to.is_none() && self.closed_to >= to))
     }
 
-    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn remove(
+        &mut self,
+        groups: &mut Groups,
+        slot: Slot,
+        time: Millis,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         groups.delete(slot, time, cx)?.discard(&mut Pages::Stored(cx.state_mut()))
     }
 
-    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (Moved { place, summary, .. }, state) = (moved, cx.state_mut());
-        let (slot, calls) = (groups.find(*place, state)?, groups.spec.calls.clone());
-        // The task that had it may not have closed as many windows as this one.
-        self.closed_to = std::mem::take(&mut self.closed_to).min(Place::before(place.window));
-        if (moved.is_carried || place.phase != Phase::Group) && !std::mem::replace(&mut self.has_slices, true) {
+    fn merge_in(
+        &mut self,
+        groups: &mut Groups,
+        moved: &MovedGroup<'_>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        let (MovedGroup { windowed, summary, .. }, state) = (moved, cx.state_mut());
+        let (slot, calls) = (groups.find(*windowed, state)?, groups.spec.calls.clone());
+        // The task that had the group may not have closed as many windows as this one.
+        self.closed_to = std::mem::take(&mut self.closed_to).min(WindowedKey::before(windowed.window));
+        if (moved.is_carried || windowed.phase != WindowPhase::Group) && !std::mem::replace(&mut self.has_slices, true)
+        {
             save(state, HAS_SLICES, &true)?;
         }
-        match place.phase {
+        match windowed.phase {
             _ if moved.is_carried => {
                 let mut carried =
                     groups.get_mut(slot, state).carried.take().unwrap_or_else(|| Summary::empty(&calls).into());
@@ -296,13 +328,15 @@ impl Keeper for Fixed {
                 groups.get_mut(slot, state).carried = Some(carried);
                 Ok(())
             }
-            Phase::Leaving { .. } => groups.edit(slot, state, |own, pages| own.add(summary, &calls, Keep::All, pages)),
-            Phase::Entering { .. } | Phase::Group => groups.add(slot, summary, state),
+            WindowPhase::Leaving { .. } => {
+                groups.edit(slot, state, |own, pages| own.add(summary, &calls, Keep::All, pages))
+            }
+            WindowPhase::Entering { .. } | WindowPhase::Group => groups.add(slot, summary, state),
         }
     }
 
     fn earliest_final(&mut self, state: &mut State) -> Result<Option<Millis>, StateError> {
         let first = state.keys(&self.closed_to, &[GROUPS + 1], 1)?.pop();
-        Ok(first.map(|stored| self.grid.bounds(Place::read(&stored).window).last_instant))
+        Ok(first.map(|stored| self.grid.bounds(WindowedKey::read(&stored).window).last_instant))
     }
 }

@@ -1,10 +1,10 @@
-//! Where tumbling and hopping windows lie.
+//! Where tumbling and hopping windows start and end, in UTC or in a time zone.
 
 use jiff::tz::TimeZone;
 
-use super::zone::Zone;
-use super::{FAR, Span, check_calendar, less_grace};
-use crate::operator::aggregate::results::Bounds;
+use super::zone::LocalClock;
+use super::{FAR_FUTURE, WindowRange, check_calendar, late_before};
+use crate::operator::aggregate::results::WindowBounds;
 use crate::record::ValueError;
 use anabranch_types::Millis;
 
@@ -14,12 +14,12 @@ pub struct Grid {
     pub(super) size: Millis,
     pub(super) every: Millis,
     grace: Millis,
-    zone: Option<Zone>,
+    zone: Option<LocalClock>,
 }
 
 impl Grid {
     pub fn new(size: Millis, every: Millis, grace: Millis, zone: Option<TimeZone>) -> Self {
-        Self { size, every, grace, zone: zone.map(|rules| Zone::new(rules, size, every)) }
+        Self { size, every, grace, zone: zone.map(|rules| LocalClock::new(rules, size, every)) }
     }
 
     pub fn overlaps(&self) -> bool {
@@ -28,29 +28,30 @@ impl Grid {
 
     /// The windows that cover `time` and are still open at `watermark`, if any.
     #[inline]
-    pub(super) fn accepting(&self, time: Millis, watermark: Millis) -> Result<Option<Span>, ValueError> {
-        let local = self.local(time.clamp(-FAR, FAR));
+    pub(super) fn accepting(&self, time: Millis, watermark: Millis) -> Result<Option<WindowRange>, ValueError> {
+        let local = self.local(time.clamp(-FAR_FUTURE, FAR_FUTURE));
         let last = local - local.rem_euclid(self.every);
         let mut first = if self.size == self.every { last } else { self.first_after(local - self.size) };
         check_calendar([first, last + self.size])?;
-        if less_grace(watermark, self.grace) > time {
+        if late_before(watermark, self.grace) > time {
             first = first.max(self.first_open(watermark));
         }
-        Ok((first <= last).then_some(Span { first, last }))
+        Ok((first <= last).then_some(WindowRange { first, last }))
     }
 
     /// The earliest window that is open at `watermark`.
     pub(super) fn first_open(&self, watermark: Millis) -> Millis {
-        self.first_after(self.local(less_grace(watermark, self.grace)) - self.size)
+        self.first_after(self.local(late_before(watermark, self.grace)) - self.size)
     }
 
-    pub(super) fn bounds(&self, window: Millis) -> Bounds {
+    pub(super) fn bounds(&self, window: Millis) -> WindowBounds {
         let [start, end] =
             [window, window + self.size].map(|local| self.zone.as_ref().map_or(local, |zone| zone.time(local)));
-        Bounds { start, end, last_instant: end - 1 }
+        WindowBounds { start, end, last_instant: end - 1 }
     }
 
-    /// Where watermarks skip several starts, those windows would all begin at once. Only the last of them is kept.
+    /// Whether `window` gives a result. When clocks go forward past several starts, those windows would all begin at
+    /// the same instant, so only the last of them is kept.
     #[inline]
     pub(super) fn exists(&self, window: Millis) -> bool {
         self.zone.as_ref().is_none_or(|zone| zone.time(window) < zone.time(window + self.every))
@@ -82,11 +83,11 @@ mod tests {
     }
 
     /// Compares `accepting` with a search among `windows`.
-    fn assert_span(grid: &Grid, windows: &[(Millis, Bounds)], time: Millis, watermark: Millis) {
+    fn assert_span(grid: &Grid, windows: &[(Millis, WindowBounds)], time: Millis, watermark: Millis) {
         let accepts =
-            |bounds: &Bounds| (bounds.start..bounds.end).contains(&time) && watermark < bounds.end + grid.grace;
+            |bounds: &WindowBounds| (bounds.start..bounds.end).contains(&time) && watermark < bounds.end + grid.grace;
         let found: Vec<_> = windows.iter().filter(|(_, bounds)| accepts(bounds)).map(|(window, _)| *window).collect();
-        let expected = found.first().zip(found.last()).map(|(&first, &last)| Span { first, last });
+        let expected = found.first().zip(found.last()).map(|(&first, &last)| WindowRange { first, last });
         assert_eq!(grid.accepting(time, watermark), Ok(expected), "{grid:?} {time} {watermark}");
     }
 
@@ -102,7 +103,7 @@ mod tests {
     }
 
     #[test]
-    fn spans_match_their_bounds_around_changes_of_watermarks() {
+    fn spans_match_their_bounds_when_clocks_change() {
         let changes = [
             ("Europe/Paris", "2025-03-30T01:00:00Z"),
             ("Europe/Paris", "2025-10-26T01:00:00Z"),

@@ -1,7 +1,7 @@
-//! The kinds of window: which of them take a record, and how each is kept and closed.
+//! The kinds of window: which windows take a record, and how each kind is stored and closed.
 //!
-//! A window is known by one time: a fixed one by its start on the local clock, a session by its start, and a sliding
-//! one by its end. Windows close in the order of their results' times, a bounded number at once.
+//! One time identifies a window: the start on the local clock for a fixed window, the start for a session, and the end
+//! for a sliding window. Windows close in the order of their results' times, a bounded number at once.
 
 mod fixed;
 mod grid;
@@ -16,17 +16,18 @@ pub(super) use session::Sessions;
 pub(super) use sliding::Sliding;
 
 use super::codec::{FRONTIER, load, save};
-use super::results::Bounds;
+use super::results::WindowBounds;
 use crate::operator::Advance;
 use crate::record::{Timestamp, ValueError};
 use crate::state::{State, StateError};
 use anabranch_types::{Millis, Watermark};
 
 /// Beyond every time that a window can have, and far enough from the ends of `i64` to add durations to.
-const FAR: Millis = 1 << 61;
+const FAR_FUTURE: Millis = 1 << 61;
 /// The years 1 to 9999, in which bounds can be written.
 const CALENDAR: std::ops::RangeInclusive<Millis> = -62_135_596_800_000..=253_402_300_799_999;
 
+/// The `window` of an aggregate. Tumbling and hopping windows are both fixed.
 #[derive(Clone, Debug)]
 pub enum Window {
     Fixed(Grid),
@@ -36,7 +37,7 @@ pub enum Window {
 
 /// The first and the last of consecutive fixed windows. For other kinds, both are the record's time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Span {
+pub struct WindowRange {
     pub first: Millis,
     pub last: Millis,
 }
@@ -44,22 +45,22 @@ pub struct Span {
 impl Window {
     /// The windows that take a record of this `time` at `watermark`. None if it is late.
     #[inline]
-    pub(super) fn accepting(&self, time: Millis, watermark: Millis) -> Result<Option<Span>, ValueError> {
+    pub(super) fn accepting(&self, time: Millis, watermark: Millis) -> Result<Option<WindowRange>, ValueError> {
         let (reach, grace) = match *self {
             Self::Fixed(ref grid) => return grid.accepting(time, watermark),
             Self::Session { grace, .. } => (0, grace),
             Self::Sliding { size, grace } => (size, grace),
         };
         check_calendar([time, time.saturating_sub(reach)])?;
-        Ok((watermark <= time + grace).then_some(Span { first: time, last: time }))
+        Ok((watermark <= time + grace).then_some(WindowRange { first: time, last: time }))
     }
 
     /// The bounds of the window known as `window`, whose newest record is at `newest`.
-    pub(super) fn bounds(&self, window: Millis, newest: Millis) -> Bounds {
+    pub(super) fn bounds(&self, window: Millis, newest: Millis) -> WindowBounds {
         match self {
             Self::Fixed(grid) => grid.bounds(window),
-            Self::Session { .. } => Bounds { start: window, end: newest, last_instant: newest },
-            Self::Sliding { size, .. } => Bounds { start: window - size, end: window, last_instant: window },
+            Self::Session { .. } => WindowBounds { start: window, end: newest, last_instant: newest },
+            Self::Sliding { size, .. } => WindowBounds { start: window - size, end: window, last_instant: window },
         }
     }
 }
@@ -71,16 +72,20 @@ fn check_calendar(bounds: [Millis; 2]) -> Result<(), ValueError> {
 }
 
 /// The time before which a record is late at `watermark`.
-fn less_grace(watermark: Millis, grace: Millis) -> Millis {
-    watermark.clamp(-FAR, FAR) - grace
+fn late_before(watermark: Millis, grace: Millis) -> Millis {
+    watermark.clamp(-FAR_FUTURE, FAR_FUTURE) - grace
 }
 
-/// What a step passes on when no result of its own can come before `earliest`, even from a record yet to arrive.
-fn passing(watermark: Millis, earliest: Millis, done: bool) -> Advance {
-    Advance { passed: if done && watermark == Watermark::END.time { watermark } else { watermark.min(earliest) }, done }
+/// The outcome of an advance, when no result of the step can come before `earliest`, even from a record yet to arrive.
+fn advance_up_to(watermark: Millis, earliest: Millis, done: bool) -> Advance {
+    Advance {
+        output_watermark: if done && watermark == Watermark::END.time { watermark } else { watermark.min(earliest) },
+        done,
+    }
 }
 
-/// Nothing is taken for a time before this. It is stored, so that a longer `grace` reopens no window.
+/// The time before which windows are closed. It is stored and never goes back, so an edit to a longer `grace` reopens
+/// no window.
 #[derive(Clone)]
 struct Frontier(Millis);
 

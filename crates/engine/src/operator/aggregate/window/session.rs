@@ -1,18 +1,22 @@
-//! Sessions. Each is stored under its start, which records that come in order leave alone, and has a timer.
+//! Session windows.
+//!
+//! Each session is stored under its start, which does not change while records come in order. Each has a timer for
+//! closing. A group's **timeline** lists the starts of its sessions, so that a record finds its neighbours without a
+//! scan of the store. A record that falls between two sessions merges them.
 
 use std::collections::BTreeSet;
 
-use super::times::{Times, find_timeline};
-use super::{FAR, Frontier, less_grace, passing};
-use crate::operator::aggregate::Keeper;
-use crate::operator::aggregate::codec::Place;
+use super::times::{SortedTimes, find_timeline};
+use super::{FAR_FUTURE, Frontier, advance_up_to, late_before};
+use crate::operator::aggregate::WindowStrategy;
+use crate::operator::aggregate::codec::WindowedKey;
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
-use crate::operator::aggregate::moving::Moved;
+use crate::operator::aggregate::handover::MovedGroup;
 use crate::operator::aggregate::summary::{Keep, Pages};
 use crate::operator::scan::SCAN_KEYS;
-use crate::operator::{Advance, Context, Fault, Record};
+use crate::operator::{Advance, OperatorContext, OperatorError, Record};
 use crate::state::{Slot, State, StateError, Timers};
 use anabranch_types::Millis;
 
@@ -22,7 +26,8 @@ pub struct Sessions {
     grace: Millis,
     frontier: Frontier,
     timers: Timers,
-    /// The sessions that the record at hand belongs to, latest first. They are over a gap apart, so two at most.
+    /// The sessions that the current record belongs to, latest first. Sessions are more than a gap apart, so there are
+    /// two at most.
     near: Vec<Slot>,
     key: Vec<u8>,
 }
@@ -30,7 +35,7 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(gap: Millis, grace: Millis) -> Self {
         let (timers, near, key) = Default::default();
-        Self { gap, grace, frontier: Frontier(less_grace(Millis::MIN, grace)), timers, near, key }
+        Self { gap, grace, frontier: Frontier(late_before(Millis::MIN, grace)), timers, near, key }
     }
 
     /// Fills `near` for a record at `time`, and gives the start and the last time of the session that they would make.
@@ -40,9 +45,9 @@ impl Sessions {
         key: &[u8],
         time: Millis,
         state: &mut State,
-    ) -> Result<(Millis, Millis), Fault> {
-        let timeline = find_timeline(key, &mut self.key, state, Times::decode)?;
-        let starts = match state.get::<Times>(timeline) {
+    ) -> Result<(Millis, Millis), OperatorError> {
+        let timeline = find_timeline(key, &mut self.key, state, SortedTimes::decode)?;
+        let starts = match state.get::<SortedTimes>(timeline) {
             None => [None; 2],
             Some(starts) if starts.has_pages() => {
                 starts.clone().last_two(time + self.gap, &mut Pages::Stored(state))?
@@ -52,7 +57,7 @@ impl Sessions {
         self.near.clear();
         let (mut first, mut last) = (time, time);
         for start in starts.into_iter().flatten() {
-            let slot = groups.find(Place::group(start, key), state)?;
+            let slot = groups.find(WindowedKey::group(start, key), state)?;
             if let Some(session) = state.get::<Group>(slot).filter(|session| session.summary.time + self.gap >= time) {
                 (first, last) = (first.min(start), last.max(session.summary.time));
                 self.near.push(slot);
@@ -64,18 +69,18 @@ impl Sessions {
         Ok((first, last))
     }
 
-    /// Enters the session in `slot` among its group's, or strikes it out.
-    fn list(&mut self, slot: Slot, is_listed: bool, state: &mut State) -> Result<(), Fault> {
+    /// Adds the session in `slot` to its group's timeline, or removes it.
+    fn set_in_timeline(&mut self, slot: Slot, is_listed: bool, state: &mut State) -> Result<(), OperatorError> {
         let stored = state.key(slot).clone();
-        let Place { window: start, key, .. } = Place::read(&stored);
-        let timeline = find_timeline(key, &mut self.key, state, Times::decode)?;
-        let mut starts = std::mem::take(state.get_or_put(timeline, Times::default));
+        let WindowedKey { window: start, key, .. } = WindowedKey::read(&stored);
+        let timeline = find_timeline(key, &mut self.key, state, SortedTimes::decode)?;
+        let mut starts = std::mem::take(state.get_or_put(timeline, SortedTimes::default));
         let pages = &mut Pages::Stored(state);
         if is_listed { starts.insert(start, pages) } else { starts.remove(start, pages) }?;
         if starts.is_empty() {
-            state.take::<Times>(timeline);
+            state.take::<SortedTimes>(timeline);
         } else {
-            *state.get_or_put(timeline, Times::default) = starts;
+            *state.get_or_put(timeline, SortedTimes::default) = starts;
         }
         Ok(())
     }
@@ -87,10 +92,10 @@ impl Sessions {
         from: Slot,
         into: Slot,
         time: Millis,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
-        Group::unwatch(from, &mut self.timers, cx.state_mut())?;
-        self.list(from, false, cx.state_mut())?;
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        Group::cancel_timer(from, &mut self.timers, cx.state_mut())?;
+        self.set_in_timeline(from, false, cx.state_mut())?;
         let mut other = groups.delete(from, time, cx)?;
         groups.edit(into, cx.state_mut(), |own, pages| {
             // The smaller is added to the larger, so an item is moved only when its session at least doubles.
@@ -103,7 +108,7 @@ impl Sessions {
     }
 }
 
-impl Keeper for Sessions {
+impl WindowStrategy for Sessions {
     fn open(&mut self, state: &mut State) -> Result<(), StateError> {
         self.frontier.open(state)
     }
@@ -113,21 +118,22 @@ impl Keeper for Sessions {
         groups: &mut Groups,
         next: &Contribution,
         record: &Record<'_>,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Fault> {
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         let time = next.span.first;
         if time < self.frontier.0 {
             return cx.late(record, next.summary.records);
         }
         let (start, last) = self.find_near(groups, &next.key, time, cx.state_mut())?;
         self.near.iter().try_for_each(|slot| groups.check(*slot, &next.summary, cx.state()))?;
-        if groups.spec.needs_trial(cx) {
-            groups.try_out(&self.near, start, next, cx)?;
+        if groups.spec.needs_dry_run(cx) {
+            groups.dry_run(&self.near, start, next, cx)?;
         }
 
-        let slot = groups.find(Place::group(start, &next.key), cx.state_mut())?;
+        // Nothing can be refused from here on. Merge the neighbours into the session with the earliest start.
+        let slot = groups.find(WindowedKey::group(start, &next.key), cx.state_mut())?;
         if !self.near.contains(&slot) {
-            self.list(slot, true, cx.state_mut())?;
+            self.set_in_timeline(slot, true, cx.state_mut())?;
         }
         while let Some(other) = self.near.pop() {
             if other != slot {
@@ -135,37 +141,39 @@ impl Keeper for Sessions {
             }
         }
         groups.add(slot, &next.summary, cx.state_mut())?;
-        Ok(Group::watch(slot, &mut self.timers, cx.state_mut())?)
+        Ok(Group::ensure_timer(slot, &mut self.timers, cx.state_mut())?)
     }
 
-    fn advance(&mut self, groups: &mut Groups, cx: &mut Context<'_>) -> Result<Advance, Fault> {
+    fn advance(&mut self, groups: &mut Groups, cx: &mut OperatorContext<'_>) -> Result<Advance, OperatorError> {
         let watermark = cx.watermark().time;
-        self.frontier.raise(less_grace(watermark, self.grace), cx.state_mut())?;
+        self.frontier.raise(late_before(watermark, self.grace), cx.state_mut())?;
+        // A session can grow as long as a record within a gap of its end would be in time.
         let open_from = self.frontier.0 - self.gap;
         loop {
-            let limit = cx.turns_left().clamp(1, SCAN_KEYS);
+            let limit = cx.quota_left().clamp(1, SCAN_KEYS);
             let mut due = BTreeSet::from_iter(self.timers.due(cx.state_mut(), open_from - 1, limit)?);
             match due.first() {
-                None => return Ok(passing(watermark, open_from, true)),
-                Some((time, _)) if cx.turns_left() == 0 => return Ok(passing(watermark, *time, false)),
+                None => return Ok(advance_up_to(watermark, open_from, true)),
+                Some((time, _)) if cx.quota_left() == 0 => return Ok(advance_up_to(watermark, *time, false)),
                 Some(_) => {}
             }
-            while cx.turns_left() > 0
+            while cx.quota_left() > 0
                 && let Some((time, stored)) = due.pop_first()
             {
-                cx.take_turn();
+                cx.spend_quota();
                 let slot = groups.find_stored(&stored, cx.state_mut())?;
                 self.timers.cancel(cx.state_mut(), time, &stored)?;
                 let Some(session) = cx.state_mut().get_mut::<Group>(slot) else { continue };
                 session.timer = None;
                 let moved = (session.summary.time, stored);
                 if moved.0 == time {
-                    self.list(slot, false, cx.state_mut())?;
+                    self.set_in_timeline(slot, false, cx.state_mut())?;
                     groups.close(slot, cx)?;
                     continue;
                 }
-                // The session has grown. It may still be due before others that were found with it.
-                Group::watch(slot, &mut self.timers, cx.state_mut())?;
+                // The session has grown since its timer was set. Results must come in order of time, so it goes back
+                // among the due timers if it ends before the last of them.
+                Group::ensure_timer(slot, &mut self.timers, cx.state_mut())?;
                 if due.last().is_some_and(|last| moved < *last) {
                     due.insert(moved);
                 }
@@ -173,35 +181,46 @@ impl Keeper for Sessions {
         }
     }
 
-    fn remove(&mut self, groups: &mut Groups, slot: Slot, time: Millis, cx: &mut Context<'_>) -> Result<(), Fault> {
-        Group::unwatch(slot, &mut self.timers, cx.state_mut())?;
-        self.list(slot, false, cx.state_mut())?;
+    fn remove(
+        &mut self,
+        groups: &mut Groups,
+        slot: Slot,
+        time: Millis,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        Group::cancel_timer(slot, &mut self.timers, cx.state_mut())?;
+        self.set_in_timeline(slot, false, cx.state_mut())?;
         groups.delete(slot, time, cx)?.discard(&mut Pages::Stored(cx.state_mut()))
     }
 
-    fn merge_in(&mut self, groups: &mut Groups, moved: &Moved<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn merge_in(
+        &mut self,
+        groups: &mut Groups,
+        moved: &MovedGroup<'_>,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
         // Unlike one record, a session can reach any number of others.
-        let (Place { window: mut start, key, .. }, mut last) = (moved.place, moved.summary.time);
-        let timeline = find_timeline(key, &mut self.key, cx.state_mut(), Times::decode)?;
-        let starts = cx.state().get::<Times>(timeline).cloned().unwrap_or_default();
+        let (WindowedKey { window: mut start, key, .. }, mut last) = (moved.windowed, moved.summary.time);
+        let timeline = find_timeline(key, &mut self.key, cx.state_mut(), SortedTimes::decode)?;
+        let starts = cx.state().get::<SortedTimes>(timeline).cloned().unwrap_or_default();
         let mut near = Vec::new();
-        for other in starts.within(-FAR..=last + self.gap, &mut Pages::Stored(cx.state_mut()))? {
-            let slot = groups.find(Place::group(other, key), cx.state_mut())?;
+        for other in starts.within(-FAR_FUTURE..=last + self.gap, &mut Pages::Stored(cx.state_mut()))? {
+            let slot = groups.find(WindowedKey::group(other, key), cx.state_mut())?;
             let end = cx.state().get::<Group>(slot).map(|session| session.summary.time);
-            if let Some(end) = end.filter(|end| end + self.gap >= moved.place.window) {
+            if let Some(end) = end.filter(|end| end + self.gap >= moved.windowed.window) {
                 (start, last) = (start.min(other), last.max(end));
                 near.push(slot);
             }
         }
-        let slot = groups.find(Place::group(start, key), cx.state_mut())?;
+        let slot = groups.find(WindowedKey::group(start, key), cx.state_mut())?;
         if !near.contains(&slot) {
-            self.list(slot, true, cx.state_mut())?;
+            self.set_in_timeline(slot, true, cx.state_mut())?;
         }
         for other in near.into_iter().filter(|other| *other != slot) {
             self.merge(groups, other, slot, last, cx)?;
         }
         groups.add(slot, &moved.summary, cx.state_mut())?;
-        Ok(Group::watch(slot, &mut self.timers, cx.state_mut())?)
+        Ok(Group::ensure_timer(slot, &mut self.timers, cx.state_mut())?)
     }
 
     fn earliest_final(&mut self, state: &mut State) -> Result<Option<Millis>, StateError> {

@@ -2,17 +2,17 @@
 
 use std::ops::RangeInclusive;
 
-use crate::operator::Fault;
+use crate::operator::OperatorError;
 use crate::operator::aggregate::codec::TIMELINES;
-use crate::operator::aggregate::summary::{Bag, Direction, Entry, Pages};
+use crate::operator::aggregate::summary::{Bag, BagEntry, Direction, Pages};
 use crate::record::Value;
 use crate::state::{Slot, State, StateError, Stored};
 use anabranch_types::Millis;
 
 #[derive(Clone, Default)]
-pub struct Times(Bag);
+pub struct SortedTimes(Bag);
 
-impl Times {
+impl SortedTimes {
     pub fn is_empty(&self) -> bool {
         self.0.count() == 0
     }
@@ -21,15 +21,15 @@ impl Times {
         self.0.has_pages()
     }
 
-    pub fn insert(&mut self, time: Millis, pages: &mut Pages<'_>) -> Result<(), Fault> {
-        self.0.insert(&entry(time), Direction::Rising, pages)
+    pub fn insert(&mut self, time: Millis, pages: &mut Pages<'_>) -> Result<(), OperatorError> {
+        self.0.insert(&entry(time), Direction::Ascending, pages)
     }
 
-    pub fn remove(&mut self, time: Millis, pages: &mut Pages<'_>) -> Result<(), Fault> {
-        self.0.remove(&entry(time), Direction::Rising, pages)
+    pub fn remove(&mut self, time: Millis, pages: &mut Pages<'_>) -> Result<(), OperatorError> {
+        self.0.remove(&entry(time), Direction::Ascending, pages)
     }
 
-    pub fn within(&self, range: RangeInclusive<Millis>, pages: &mut Pages<'_>) -> Result<Vec<Millis>, Fault> {
+    pub fn within(&self, range: RangeInclusive<Millis>, pages: &mut Pages<'_>) -> Result<Vec<Millis>, OperatorError> {
         let mut times = Vec::new();
         if !range.is_empty() {
             let (from, to) = (self.before(*range.start(), pages)?, self.before(range.end() + 1, pages)?);
@@ -39,14 +39,14 @@ impl Times {
     }
 
     /// The last time up to `limit`, and the one before that.
-    pub fn last_two(&self, limit: Millis, pages: &mut Pages<'_>) -> Result<[Option<Millis>; 2], Fault> {
+    pub fn last_two(&self, limit: Millis, pages: &mut Pages<'_>) -> Result<[Option<Millis>; 2], OperatorError> {
         let (to, mut last) = (self.before(limit + 1, pages)?, [None; 2]);
         self.0.read(to.saturating_sub(2), to.min(2), pages, |entry| last = [entry.order.to_whole(), last[0]])?;
         Ok(last)
     }
 
-    fn before(&self, time: Millis, pages: &mut Pages<'_>) -> Result<u64, Fault> {
-        Ok(self.0.rank(&entry(time), Direction::Rising, pages)?.0)
+    fn before(&self, time: Millis, pages: &mut Pages<'_>) -> Result<u64, OperatorError> {
+        Ok(self.0.rank(&entry(time), Direction::Ascending, pages)?.0)
     }
 
     pub fn decode(input: &mut &[u8]) -> Option<Self> {
@@ -54,7 +54,7 @@ impl Times {
     }
 }
 
-impl Stored for Times {
+impl Stored for SortedTimes {
     fn encode(&self, out: &mut Vec<u8>) {
         self.0.encode(out);
     }
@@ -64,8 +64,8 @@ impl Stored for Times {
     }
 }
 
-fn entry(time: Millis) -> Entry {
-    Entry::of(Value::Int(time))
+fn entry(time: Millis) -> BagEntry {
+    BagEntry::of(Value::Int(time))
 }
 
 /// Finds the value that holds the times of the group `key`. `buffer` is scratch space.

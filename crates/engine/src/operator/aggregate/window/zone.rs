@@ -1,7 +1,7 @@
-//! A local clock that never goes back, on which windows are regular.
+//! A local clock that never goes back, on which windows are evenly spaced.
 //!
-//! When a zone's clocks go back, this one stands still until they have caught up, so the window that holds the repeated
-//! hour is longer. When they go forward, so does this one, and that window is shorter.
+//! When a zone's clocks go back, this clock stands still until they have caught up, so the window with the repeated
+//! hour is longer. When they go forward, so does this clock, and the window is shorter.
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -13,13 +13,13 @@ const HOUR: Millis = 3_600_000;
 const MAX_OFFSET: Millis = 26 * HOUR;
 
 #[derive(Clone, Debug)]
-pub struct Zone {
+pub struct LocalClock {
     rules: TimeZone,
-    /// Offsets count only by their remainder of this.
+    /// If set, only the remainder of the zone's offset modulo this step counts.
     step: Option<Millis>,
 }
 
-impl Zone {
+impl LocalClock {
     /// The clock for windows of this `size` that start `every` so often.
     ///
     /// Windows of an hour or less only take their alignment from the zone, and go on through a repeated hour.

@@ -1,9 +1,11 @@
-//! `lookup` on rows, by a foreign key.
+//! `lookup` from the rows of a table by a foreign key, like the foreign-key join of Kafka Streams.
 //!
-//! [`Subscribe`] sends each left row to the task of the row that it refers to. [`Match`] keeps it there, and answers
-//! whenever either changes. The answers go back to the task that the left row came from, where [`Resolve`] shares the
-//! state of `Subscribe`. While a row moves to another foreign key, answers come from two tasks in any order. So each
-//! subscription has a number, and an answer with a lower one than the last is dropped.
+//! 1. [`Subscribe`] sends each left row to the task of the right row that it refers to.
+//! 2. [`Match`] keeps the left row there, and answers whenever either row changes.
+//! 3. [`Resolve`] gets the answers in the task that the left row came from, where it shares the state of `Subscribe`.
+//!
+//! While a left row moves to another foreign key, answers come from two tasks in any order. So each subscription has a
+//! number, and `Resolve` drops an answer whose number is lower than the last one's.
 
 mod matching;
 
@@ -14,30 +16,31 @@ use serde::{Deserialize, Serialize};
 pub use matching::Match;
 
 use super::Spec;
-use super::cell::{Cell, next_number};
-use super::held::Shown;
-use crate::operator::browse::{Browse, StateRow, object};
-use crate::operator::refill::only_towards;
-use crate::operator::stored::Plain;
+use super::held::EmittedRow;
+use super::slot::{TypedSlot, next_number};
+use crate::operator::backfill::only_towards;
+use crate::operator::queryable::{QueryableState, StateRow, object};
+use crate::operator::stored::PostcardValue;
 use crate::operator::table::check_key;
-use crate::operator::{Context, Fault, Needs, Operator, Port, Record};
+use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::record::{Body, Value, ValueError};
 use crate::state::{MAX_KEY_BYTES, State};
 
-/// The first byte of a key in the state of `Subscribe`.
+/// The tag of a subscription in the state of `Subscribe`. The left row's key follows.
 const SUBSCRIPTIONS: u8 = 0;
+/// The whole key of the counter that numbers subscriptions.
 const COUNT: u8 = 1;
 
-/// Says whose a message is. It starts the attachment, in both directions. On the way out, the left key follows. On
-/// the way back, an answer that only fills new steps goes on with their digests.
+/// Identifies the subscription that a message belongs to. It starts the attachment, in both directions. On the way out,
+/// the left key follows. On the way back, a backfill's answer goes on with the digests of the new steps.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Ticket {
+struct SubscriptionId {
     /// The left row's partition. It comes first, where a replying sender looks for it.
     home: u32,
     number: u64,
 }
 
-impl Ticket {
+impl SubscriptionId {
     /// Whether it is a later subscription than `other`, which is of the same left row.
     fn follows(self, other: Self) -> bool {
         self.home == other.home && self.number > other.number
@@ -50,7 +53,7 @@ impl Ticket {
         out.extend_from_slice(then);
     }
 
-    fn read<'a>(record: &Record<'a>, cx: &Context<'_>) -> Result<(Self, &'a [u8]), Fault> {
+    fn read<'a>(record: &Record<'a>, cx: &OperatorContext<'_>) -> Result<(Self, &'a [u8]), OperatorError> {
         let parts = record.attachment.split_first_chunk().and_then(|(home, rest)| {
             let (number, rest) = rest.split_first_chunk()?;
             Some((Self { home: u32::from_be_bytes(*home), number: u64::from_be_bytes(*number) }, rest))
@@ -61,17 +64,17 @@ impl Ticket {
 
 /// What is known of a left row in its own task.
 #[derive(Serialize, Deserialize)]
-struct Subscription {
+struct ForeignKeySubscription {
     foreign_key: Option<Vec<u8>>,
     number: u64,
     /// The row is deleted, and this is kept only until the answer to that comes.
     has_ended: bool,
     /// An answer with a lower number is stale.
     answered: u64,
-    shown: Shown,
+    emitted: EmittedRow,
 }
 
-impl Plain for Subscription {
+impl PostcardValue for ForeignKeySubscription {
     fn heap_bytes(&self) -> usize {
         self.foreign_key.as_ref().map_or(0, Vec::len)
     }
@@ -93,14 +96,15 @@ impl Subscribe {
     }
 }
 
-impl Browse for Subscribe {
+impl QueryableState for Subscribe {
     fn tags(&self) -> &[u8] {
         &[SUBSCRIPTIONS]
     }
 
-    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, OperatorError> {
         let text = |key: &[u8]| Value::text(String::from_utf8_lossy(key));
-        let live = Cell::<Subscription>::find(stored, state)?.get(state).filter(|found| !found.has_ended);
+        let live =
+            TypedSlot::<ForeignKeySubscription>::find(stored, state)?.get(state).filter(|found| !found.has_ended);
         Ok(live.map(|found| object([("looks_up", found.foreign_key.as_deref().map(text).unwrap_or_default())]).into()))
     }
 }
@@ -110,32 +114,37 @@ impl Operator for Subscribe {
         self.spec.needs(after)
     }
 
-    fn browse(&self) -> Option<&dyn Browse> {
+    fn queryable(&self) -> Option<&dyn QueryableState> {
         Some(self)
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (own_key, home, is_delete) = (check_key(record.key)?, cx.work.task.partition, record.value.is_null());
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let (own_key, home, is_delete) = (check_key(record.key)?, cx.shared.task.partition, record.value.is_null());
         let foreign_key = if is_delete { None } else { self.spec.key_of(record, &mut self.key, cx)?.0 };
         if own_key.len() + foreign_key.map_or(0, <[u8]>::len) > MAX_KEY_BYTES {
             let limit = MAX_KEY_BYTES >> 10;
             let cause = format!("the row's key and its foreign key together are longer than the limit of {limit} KiB");
             return Err(ValueError::new(cause).into());
         }
-        let cell = Cell::<Subscription>::at(SUBSCRIPTIONS, &[own_key], &mut self.buffer, cx.state_mut())?;
-        let mut send = |key: Option<&[u8]>, number, message: &Record<'_>, cx: &mut Context<'_>| {
-            Ticket { home, number }.write(own_key, &mut self.buffer);
+        let slot =
+            TypedSlot::<ForeignKeySubscription>::at(SUBSCRIPTIONS, &[own_key], &mut self.buffer, cx.state_mut())?;
+        let mut send = |key: Option<&[u8]>, number, message: &Record<'_>, cx: &mut OperatorContext<'_>| {
+            SubscriptionId { home, number }.write(own_key, &mut self.buffer);
             cx.emit(&Record { key, attachment: &self.buffer, row: None, ..*message })
         };
 
-        let current = cell.get(cx.state()).filter(|known| !known.has_ended);
+        // If the foreign key is unchanged, the new value goes out under the same subscription.
+        let current = slot.get(cx.state()).filter(|known| !known.has_ended);
         if let Some(known) = current.filter(|known| !is_delete && known.foreign_key.as_deref() == foreign_key) {
             return send(foreign_key, known.number, record, cx);
         }
+
+        // Otherwise end the old subscription. A delete waits for its answer, which emits the delete in order with
+        // earlier answers. A move to another key needs no answer from the old one.
         match current.map(|known| (known.foreign_key.clone(), known.number)) {
             None if is_delete => return Ok(()),
             Some((old_key, number)) if is_delete => {
-                cell.get_mut(cx.state_mut()).into_iter().for_each(|known| known.has_ended = true);
+                slot.get_mut(cx.state_mut()).into_iter().for_each(|known| known.has_ended = true);
                 return send(old_key.as_deref(), number, record, cx);
             }
             Some((old_key, number)) => {
@@ -143,27 +152,36 @@ impl Operator for Subscribe {
             }
             None => {}
         }
+
+        // Subscribe to the new foreign key.
         let number = next_number(COUNT, cx.state_mut())?;
-        let (answered, shown) =
-            cell.take(cx.state_mut()).map_or((number, Shown::default()), |old| (old.answered, old.shown));
-        let subscription =
-            Subscription { foreign_key: foreign_key.map(Vec::from), number, has_ended: false, answered, shown };
-        cell.put(subscription, cx.state_mut());
+        let (answered, emitted) =
+            slot.take(cx.state_mut()).map_or((number, EmittedRow::default()), |old| (old.answered, old.emitted));
+        let subscription = ForeignKeySubscription {
+            foreign_key: foreign_key.map(Vec::from),
+            number,
+            has_ended: false,
+            answered,
+            emitted,
+        };
+        slot.put(subscription, cx.state_mut());
         send(foreign_key, number, record, cx)
     }
 
-    /// The subscription is kept until this has come back, behind every answer that is under way.
-    fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    /// Sends the notice by way of the right row's task. The subscription is kept until the notice has come back, behind
+    /// every answer that is under way.
+    fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let (Ok(own_key), true) = (check_key(row.key), self.retires) else { return Ok(()) };
-        let cell = Cell::<Subscription>::at(SUBSCRIPTIONS, &[own_key], &mut self.buffer, cx.state_mut())?;
-        let Some(known) = cell.get(cx.state()).filter(|known| !known.has_ended) else { return Ok(()) };
-        Ticket { home: cx.work.task.partition, number: known.number }.write(own_key, &mut self.buffer);
+        let slot =
+            TypedSlot::<ForeignKeySubscription>::at(SUBSCRIPTIONS, &[own_key], &mut self.buffer, cx.state_mut())?;
+        let Some(known) = slot.get(cx.state()).filter(|known| !known.has_ended) else { return Ok(()) };
+        SubscriptionId { home: cx.shared.task.partition, number: known.number }.write(own_key, &mut self.buffer);
         let foreign_key = known.foreign_key.clone();
         cx.retire(&Record { key: foreign_key.as_deref(), attachment: &self.buffer, ..*row })
     }
 }
 
-/// Makes rows of the answers. A retraction answers a delete.
+/// Turns the answers into changes of rows, and drops stale answers. The answer to a delete is a retraction.
 #[derive(Clone, Default)]
 pub struct Resolve {
     stored_key: Vec<u8>,
@@ -174,27 +192,30 @@ impl Operator for Resolve {
         after.of_another_value()
     }
 
-    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
-        let (Ticket { number, .. }, digests) = Ticket::read(record, cx)?;
+    fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let (SubscriptionId { number, .. }, digests) = SubscriptionId::read(record, cx)?;
         let key = check_key(record.key)?;
-        let cell = Cell::<Subscription>::at(SUBSCRIPTIONS, &[key], &mut self.stored_key, cx.state_mut())?;
-        if cell.get(cx.state()).is_none_or(|known| number < known.answered) {
+        let slot =
+            TypedSlot::<ForeignKeySubscription>::at(SUBSCRIPTIONS, &[key], &mut self.stored_key, cx.state_mut())?;
+        if slot.get(cx.state()).is_none_or(|known| number < known.answered) {
             return Ok(());
         }
-        let Some(known) = cell.take(cx.state_mut()) else { return Ok(()) };
-        let show =
-            |cx: &mut Context<'_>| known.shown.update(&Record { attachment: &[], retraction: false, ..*record }, cx);
+        let Some(known) = slot.take(cx.state_mut()) else { return Ok(()) };
+        let emit_joined = |cx: &mut OperatorContext<'_>| {
+            known.emitted.update(&Record { attachment: &[], retraction: false, ..*record }, cx)
+        };
         let digests = Vec::from_iter(digests.as_chunks().0.iter().copied().map(u64::from_be_bytes));
-        let shown = if digests.is_empty() { show(cx) } else { only_towards(&digests, cx, show) }?;
+        let emitted = if digests.is_empty() { emit_joined(cx) } else { only_towards(&digests, cx, emit_joined) }?;
+        // The answer to the row's delete ends the subscription, unless the row has been put back since.
         if !(record.retraction && number == known.number) {
-            cell.put(Subscription { answered: number, shown, ..known }, cx.state_mut());
+            slot.put(ForeignKeySubscription { answered: number, emitted, ..known }, cx.state_mut());
         }
         Ok(())
     }
 
-    fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let (key, state) = (check_key(row.key)?, cx.state_mut());
-        Cell::<Subscription>::at(SUBSCRIPTIONS, &[key], &mut self.stored_key, state)?.take(state);
+        TypedSlot::<ForeignKeySubscription>::at(SUBSCRIPTIONS, &[key], &mut self.stored_key, state)?.take(state);
         cx.retire(&Record { attachment: &[], ..*row })
     }
 }

@@ -1,11 +1,15 @@
-//! All the tasks of a topology around a log in memory. It does for them what a worker does, one move at a time.
+//! Runs all the tasks of a topology on one thread, against a log in memory.
+//!
+//! It does for the tasks what a worker does: fetches, lets them work, and commits. There is no group and no
+//! concurrency, and the caller sets the wall clock, so a run is deterministic. The test driver is built on it, and
+//! simulations call its single steps in random orders.
 
-mod memory;
+mod log;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use self::memory::MemoryLog;
+use self::log::MemoryLog;
 use crate::format::Access;
 use crate::input::{InputRecord, OutputRecord, output_record};
 use crate::operator::table::Globals;
@@ -21,6 +25,7 @@ const APP: &str = "anabranch";
 const MAX_BATCH_BYTES: usize = MAX_RECORD_BYTES + (1 << 20);
 const MAX_EPOCH_BYTES: usize = 4 << 20;
 
+/// A running topology with its own log and store. Tasks are identified by their position in `tasks`.
 pub struct Rig {
     pub plan: Arc<Plan>,
     pub tasks: Vec<Task>,
@@ -31,11 +36,12 @@ pub struct Rig {
     pub now: Millis,
     /// What has been committed to the user's topics, in order.
     pub output: Vec<OutputRecord>,
-    /// Takes the output instead. Nothing is then kept that no task reads, so no task can be restored.
+    /// If set, gets the output in place of `output`. Records that no task reads are then not kept, so no task can be
+    /// restored.
     pub sink: Option<Box<dyn FnMut(OutputRecord) + Send>>,
     /// What new tasks are told of the Schema Registry.
     pub access: Access,
-    /// These count as having a further record, which is yet to be produced.
+    /// Partitions that snapshots show with one more record than they have, as if that record were yet to be read.
     pub incomplete: BTreeSet<Partition>,
     globals: Globals,
     /// How far each global table has been read.
@@ -66,7 +72,7 @@ impl Rig {
             stage.inputs = std::mem::take(&mut stage.inputs).into_iter().map(as_fed).collect();
         }
         let sizing = layout.size(|topic| Some(partitions_of(topic))).map_err(Failure::new)?;
-        let mut rig = Self {
+        let mut topology = Self {
             plan: plan.clone(),
             tasks: Vec::new(),
             log: MemoryLog::default(),
@@ -84,7 +90,7 @@ impl Rig {
             inputs: Vec::new(),
             is_paced,
         };
-        rig.open_all().map(|()| rig)
+        topology.open_all().map(|()| rig)
     }
 
     /// Replaces every task by one that knows only what was committed.
@@ -229,7 +235,8 @@ impl Rig {
         Ok(())
     }
 
-    /// Tells a task of the topic that it waits to hear of, and returns whether there was one. Any topic exists.
+    /// Tells a task about the topic that it waits for, and returns whether it was waiting. Every topic counts as
+    /// existing.
     pub fn answer(&mut self, task: usize) -> bool {
         let Some(topic) = self.tasks[task].unknown_topic().cloned() else { return false };
         let info = self.topics.get(&topic).cloned().unwrap_or_else(|| topic_info(1));

@@ -1,15 +1,16 @@
-//! Typed access to the values in a lookup's state. A cell that is empty never counts as changed for being looked at.
+//! Typed access to the values in a lookup's state. Reading or taking from an empty slot does not count as a change, so
+//! it writes nothing to the changelog.
 
 use std::marker::PhantomData;
 
-use crate::operator::stored::Plain;
+use crate::operator::stored::PostcardValue;
 use crate::record::Value;
 use crate::state::{Slot, State, StateError};
 
-/// The place of one value in a state.
-pub struct Cell<T>(Slot, PhantomData<T>);
+/// A slot of a state whose value, if there is one, has the type `T`.
+pub struct TypedSlot<T>(Slot, PhantomData<T>);
 
-impl<T: Plain> Cell<T> {
+impl<T: PostcardValue> TypedSlot<T> {
     /// Finds the key that is `kind` and then `parts`, and leaves that key in `buffer`.
     #[inline]
     pub fn at(kind: u8, parts: &[&[u8]], buffer: &mut Vec<u8>, state: &mut State) -> Result<Self, StateError> {
@@ -45,7 +46,7 @@ impl<T: Plain> Cell<T> {
     }
 }
 
-impl Cell<Value> {
+impl TypedSlot<Value> {
     /// Stores a row's new value, or with null deletes it. Returns whether there was or is a row.
     pub fn replace(&self, value: Value, state: &mut State) -> bool {
         if value.is_null() {
@@ -58,12 +59,12 @@ impl Cell<Value> {
 
 /// Counts up from 1 under the key `kind`.
 pub fn next_number(kind: u8, state: &mut State) -> Result<u64, StateError> {
-    let cell = Cell::<u64>::find(&[kind], state)?;
-    if let Some(number) = cell.get_mut(state) {
+    let slot = TypedSlot::<u64>::find(&[kind], state)?;
+    if let Some(number) = slot.get_mut(state) {
         *number += 1;
         return Ok(*number);
     }
-    cell.put(1, state);
+    slot.put(1, state);
     Ok(1)
 }
 

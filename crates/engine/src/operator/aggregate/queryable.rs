@@ -1,39 +1,39 @@
-//! An aggregate's groups as queries see them.
+//! Shows an aggregate's groups to interactive queries.
 
-use super::codec::{GROUPS, Phase, Place};
-use super::eras::Eras;
+use super::codec::{GROUPS, WindowPhase, WindowedKey};
+use super::field_history::FieldHistory;
 use super::group::Group;
 use super::summary::Pages;
 use super::{Aggregate, Window};
 use crate::expr::Budget;
-use crate::operator::Fault;
-use crate::operator::browse::{Browse, KeyFinder, StateRow};
+use crate::operator::OperatorError;
+use crate::operator::queryable::{KeyFinder, QueryableState, StateRow};
 use crate::record::Value;
 use crate::state::State;
 
-impl Browse for Aggregate {
+impl QueryableState for Aggregate {
     fn tags(&self) -> &[u8] {
         &[GROUPS]
     }
 
     fn key_range(&self) -> Option<KeyFinder> {
-        self.has_windows().then_some(|stored| stored.len() - Place::read(stored).key.len()..stored.len())
+        self.has_windows().then_some(|stored| stored.len() - WindowedKey::read(stored).key.len()..stored.len())
     }
 
     fn has_windows(&self) -> bool {
         self.groups.spec.window.is_some()
     }
 
-    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, Fault> {
+    fn row(&self, stored: &[u8], state: &mut State) -> Result<Option<StateRow>, OperatorError> {
         let (spec, slot) = (&self.groups.spec, self.groups.find_stored(stored, state)?);
         let Some(group) = state.get::<Group>(slot).filter(|group| group.summary.records > 0) else { return Ok(None) };
-        let (mut summary, era) = (group.summary.clone(), group.era);
-        Eras::load(state)?.renew(&mut summary, era, &spec.calls, &mut Pages::Absent)?;
-        let place = Place::read(stored);
-        let (key, window) = match (&spec.window, place.phase) {
+        let (mut summary, fields_version) = (group.summary.clone(), group.fields_version);
+        FieldHistory::load(state)?.upgrade(&mut summary, fields_version, &spec.calls, &mut Pages::Absent)?;
+        let windowed = WindowedKey::read(stored);
+        let (key, window) = match (&spec.window, windowed.phase) {
             (None, _) => (&stored[1..], 0),
-            (_, Phase::Leaving { first }) => (place.key, first),
-            _ => (place.key, place.window),
+            (_, WindowPhase::Leaving { first }) => (windowed.key, first),
+            _ => (windowed.key, windowed.window),
         };
         let bounds = spec.window.as_ref().map(|shape| shape.bounds(window, summary.time));
         let mut results = self.groups.results.clone();

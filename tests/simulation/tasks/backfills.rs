@@ -35,17 +35,17 @@ fn a_step_that_is_added_after_an_aggregate_or_a_lookup_gets_its_rows_and_no_othe
     let new = "  asked: {from: asks, steps: [lookup: {table: rows, as: row}, map: value.row.v], to: out}
   total: {from: rows, steps: [aggregate: {id: total, by: {}, fields: {n: count()}}, map: value.n], to: total}";
     for (steps, suffix) in cases {
-        let mut rig = start(&making_rows(&steps, ""), 1);
+        let mut runner = start(&making_rows(&steps, ""), 1);
         let records = Vec::from_iter((0..KEYS).map(|n| record(&n.to_string(), 0, &format!(r#"{{"v":{n}}}"#))));
-        rig.produce(&Partition::new(&Topic::new("in"), 0), &records).unwrap();
-        rig.settle().unwrap();
+        runner.produce(&Partition::new(&Topic::new("in"), 0), &records).unwrap();
+        runner.settle().unwrap();
 
         let asks = [0, 7, 999].map(|n| record(&format!("{n}{suffix}"), 0, "{}"));
-        rig.produce(&Partition::new(&Topic::new("asks"), 0), &asks).unwrap();
-        rig.extend(making_rows(&steps, new).plan()).unwrap();
-        rig.settle().unwrap();
-        assert_eq!(values(&rig, "out"), ["0", "999"], "{steps}");
-        assert_eq!(rows(&rig.output, "total")["all"], (KEYS - 1).to_string(), "{steps}");
-        assert_eq!(values(&rig, "old").len(), KEYS - 1, "{steps}");
+        runner.produce(&Partition::new(&Topic::new("asks"), 0), &asks).unwrap();
+        runner.extend(making_rows(&steps, new).plan()).unwrap();
+        runner.settle().unwrap();
+        assert_eq!(values(&runner, "out"), ["0", "999"], "{steps}");
+        assert_eq!(rows(&runner.output, "total")["all"], (KEYS - 1).to_string(), "{steps}");
+        assert_eq!(values(&runner, "old").len(), KEYS - 1, "{steps}");
     }
 }

@@ -1,4 +1,4 @@
-//! Partitions in memory, with nothing uncommitted in them.
+//! A minimal log in memory. It has no transactions: whatever is appended is committed.
 
 use std::collections::{BTreeMap, VecDeque};
 
