@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::verdict;
-use anabranch_coordination::{Catalog, Change, Facts, Hold, ProcessReport, Report, Role, Seat, Warming, lead};
+use anabranch_coordination::{
+    Catalog, CatalogChange, HeldAs, LeaderInputs, ProcessSubscription, Role, Subscription, WarmupConfig, WorkerId, lead,
+};
 use anabranch_types::{Input, Layout, Name, ProcessId, StageLayout, StateSignature, Topic};
 
 const INSTANCES: u64 = 20;
@@ -16,20 +18,23 @@ const MAX_BYTES: usize = 1 << 20;
 
 struct Group {
     catalog: Catalog,
-    reports: Vec<Report>,
-    facts: Facts,
-    process: ProcessReport,
+    reports: Vec<Subscription>,
+    facts: LeaderInputs,
+    process: ProcessSubscription,
 }
 
 pub fn measure(topologies: usize) -> bool {
     println!("{topologies} stateful topologies of {PARTITIONS} partitions, {INSTANCES} x {WORKERS} workers, 1 standby");
-    let facts = Facts { warming: Warming { max_warmups: 2, acceptable_lag: 10_000 }, ..Facts::default() };
-    let process = ProcessReport { standbys: 1, ..ProcessReport::default() };
+    let facts = LeaderInputs {
+        warmup_config: WarmupConfig { max_warmups: 2, acceptable_lag: 10_000 },
+        ..LeaderInputs::default()
+    };
+    let process = ProcessSubscription { standbys: 1, ..ProcessSubscription::default() };
     let mut group = Group { catalog: Catalog::default(), reports: Vec::new(), facts, process };
     (0..topologies).for_each(|number| group.add(&format!("topology-{number}")));
     (0..INSTANCES).for_each(|process| group.start(process));
     let mut all_met = group.round("the first round") & group.round("a round with no news");
-    group.reports.retain(|report| report.seat.process != ProcessId(0));
+    group.reports.retain(|report| report.worker_id.process != ProcessId(0));
     all_met &= group.round("an instance has gone");
     group.start(INSTANCES);
     all_met & group.round("an instance has come")
@@ -48,12 +53,12 @@ impl Group {
         let layout = Layout { topology: Name::new(name), stages: [(Name::new("in"), stage)].into() };
         self.process.known.insert(layout.id());
         self.facts.partitions.insert(Topic::new(name), PARTITIONS);
-        self.catalog.apply(Change::Layout(Arc::new(layout)));
+        self.catalog.apply(CatalogChange::Layout(Arc::new(layout)));
     }
 
     fn start(&mut self, process: u64) {
-        self.reports.extend((0..WORKERS).map(|worker| Report {
-            seat: Seat { process: ProcessId(process), worker },
+        self.reports.extend((0..WORKERS).map(|worker| Subscription {
+            worker_id: WorkerId { process: ProcessId(process), worker },
             workers: WORKERS,
             serial: u64::MAX,
             generation: None,
@@ -77,9 +82,9 @@ impl Group {
         for (report, assignment) in self.reports.iter_mut().zip(decision.assignments) {
             bytes += report.encode().len() + assignment.encode().len();
             let hold = |(task, role)| match role {
-                Role::Active => (task, Hold::Running),
-                Role::Standby | Role::Heir => (task, Hold::Standby(Some(0))),
-                Role::Warmup => (task, Hold::Warmup(None)),
+                Role::Active => (task, HeldAs::Running),
+                Role::Standby | Role::PromotingStandby => (task, HeldAs::Standby(Some(0))),
+                Role::Warmup => (task, HeldAs::Warmup(None)),
             };
             report.held = assignment.tasks.into_iter().map(hold).collect();
             (report.generation, report.newcomer) = (Some(1), false);

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use super::{InputRecord, OutputRecord};
 use anabranch_engine::definition::{Format, KeyFormat as DeclaredKey};
-use anabranch_engine::format::{self, Access, Codec, Coercion, Framed, KeyFormat, Notation, Origin, Schemas};
+use anabranch_engine::format::{
+    self, Codec, Coercion, Framed, KeyFormat, Notation, RegistryAccess, SchemaOrigin, Schemas,
+};
 use anabranch_engine::input::{Content, Reader, encode_key, encode_value};
 use anabranch_engine::plan::{TopicEncoding, codec, key_codec, text_of};
 use anabranch_engine::record::{SchemaRequest, ValueError};
@@ -70,7 +72,7 @@ pub struct Converter {
 impl Converter {
     /// Reads the schema files that `formats` names.
     pub fn new(topic: &str, formats: &TopicFormats) -> Result<Self, ConvertError> {
-        let found = || Arc::new(Framed::new(Origin::Registry { kind: None, message: None })) as Arc<dyn Codec>;
+        let found = || Arc::new(Framed::new(SchemaOrigin::Registry { kind: None, message: None })) as Arc<dyn Codec>;
         let (key, value) = match &formats.registry {
             Some(_) => (KeyFormat::Encoded(found()), found()),
             None => (KeyFormat::Plain, Arc::new(format::Bytes) as _),
@@ -87,13 +89,18 @@ impl Converter {
             key: formats.key.as_ref().map_or(Ok(key), named_key).map_err(invalid("key"))?,
             value: formats.value.as_ref().map_or(Ok(value), named_value).map_err(invalid("value"))?,
         };
-        let access = if formats.registry.is_some() { Access::Full } else { Access::None };
+        let access = if formats.registry.is_some() { RegistryAccess::Full } else { RegistryAccess::None };
         let finds = |named: &Option<String>| named.is_none() && formats.registry.is_some();
         let converter = Self::of(topic, &encoding, access, formats.registry.clone());
         Ok(Self { finds_key: finds(&formats.key), finds_value: finds(&formats.value), ..converter })
     }
 
-    pub(crate) fn of(topic: &str, encoding: &TopicEncoding, access: Access, registry: Option<SchemaRegistry>) -> Self {
+    pub(crate) fn of(
+        topic: &str,
+        encoding: &TopicEncoding,
+        access: RegistryAccess,
+        registry: Option<SchemaRegistry>,
+    ) -> Self {
         let mut schemas = Schemas::new(access);
         schemas.coercion = Coercion::Loose(Notation::Usual);
         let encoding = encoding.bound(&schemas, topic);

@@ -14,13 +14,13 @@ use super::state_dir::StateDir;
 use super::{Core, Error, ErrorKind, Instance, Result, Running, Threads, parse_name};
 use crate::client::Location;
 use crate::http::Token;
-use anabranch_coordination::Warming;
+use anabranch_coordination::WarmupConfig;
 use anabranch_engine::definition::Variables;
 use anabranch_engine::plan::Extensions;
 use anabranch_engine::state::Store;
 use anabranch_log::clock::WallClock;
 use anabranch_runtime::registry::SchemaRegistry;
-use anabranch_runtime::{Config, Node, Runtime};
+use anabranch_runtime::{Runtime, RuntimeConfig, RuntimeContext};
 
 const DEFAULT_DATA_DIR: &str = ".anabranch";
 const MAX_DEFAULT_WORKERS: usize = 8;
@@ -44,7 +44,7 @@ pub struct InstanceBuilder {
     instance_id: Option<String>,
     workers: Option<u16>,
     standbys: u32,
-    warming: Warming,
+    warmup_config: WarmupConfig,
     session_timeout: Duration,
     park_timeout: Duration,
     memory_bytes: usize,
@@ -64,7 +64,7 @@ impl InstanceBuilder {
             instance_id: None,
             workers: None,
             standbys: 0,
-            warming: Warming { max_warmups: 2, acceptable_lag: 10_000 },
+            warmup_config: WarmupConfig { max_warmups: 2, acceptable_lag: 10_000 },
             session_timeout: Duration::from_secs(10),
             park_timeout: Duration::from_secs(30),
             memory_bytes: 256 << 20,
@@ -121,12 +121,12 @@ impl InstanceBuilder {
 
     /// How many tasks may be warming up on their next owners at once. With 0, tasks move cold. The default is 2.
     pub fn max_warmups(self, max_warmups: usize) -> Self {
-        Self { warming: Warming { max_warmups, ..self.warming }, ..self }
+        Self { warmup_config: WarmupConfig { max_warmups, ..self.warmup_config }, ..self }
     }
 
     /// How many changelog records a copy may lack and still take over. The default is 10,000.
     pub fn acceptable_lag(self, acceptable_lag: u64) -> Self {
-        Self { warming: Warming { acceptable_lag, ..self.warming }, ..self }
+        Self { warmup_config: WarmupConfig { acceptable_lag, ..self.warmup_config }, ..self }
     }
 
     /// How long the instance may be silent before others take its tasks. The default is 10 s.
@@ -167,10 +167,10 @@ impl InstanceBuilder {
         let mut io = tokio::runtime::Builder::new_multi_thread();
         let io = io.worker_threads(IO_THREADS).thread_name("io").enable_all().build();
         // `Threads` shuts the runtime down in the background. A plain drop, on an error below, would block the caller.
-        let mut threads = Threads { io: Some(io.map_err(|error| Error::io("start a thread", error))?), node: None };
+        let mut threads = Threads { io: Some(io.map_err(|error| Error::io("start a thread", error))?), context: None };
         let handle = threads.io.as_ref().map(|io| io.handle().clone()).ok_or_else(Error::stopped)?;
         let core = handle.spawn(self.launch()).await.map_err(|_| Error::stopped())??;
-        threads.node = Some(core.node.clone());
+        threads.context = Some(core.context.clone());
         Ok(Instance { core, _threads: Some(Arc::new(threads)) })
     }
 
@@ -207,7 +207,7 @@ impl InstanceBuilder {
         let store = Store::open(&state_dir.store_dir(), store_bytes)
             .map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let config = Config {
+        let config = RuntimeConfig {
             app,
             process: state_dir.process,
             boot: fastrand::u64(..),
@@ -219,11 +219,11 @@ impl InstanceBuilder {
             park_timeout: self.park_timeout,
             memory_bytes: self.memory_bytes - store_bytes,
             standbys: self.standbys,
-            warming: self.warming,
+            warmup_config: self.warmup_config,
             schema_registry: self.schema_registry,
         };
         let mut runtime = Runtime::open(config, log, store, WallClock::System).await?;
-        let (node, mut services) = (runtime.node.clone(), JoinSet::new());
+        let (context, mut services) = (runtime.context.clone(), JoinSet::new());
         let definitions = Definitions::new(
             DefinitionStore::at(state_dir.definitions_dir()),
             &self.variables,
@@ -232,14 +232,14 @@ impl InstanceBuilder {
         );
         let (folder, loader) = self.folder.map(|path| Folder::open(path, self.variables, self.extensions)).unzip();
         let io = tokio::runtime::Handle::current();
-        let core = Arc::new(Core { node, io, definitions, folder, peers, running: tokio::sync::Mutex::default() });
+        let core = Arc::new(Core { context, io, definitions, folder, peers, running: tokio::sync::Mutex::default() });
         let serving = port.map(|port| port.serve(Instance { core: core.clone(), _threads: None }));
         // Load the folder before the workers join, so that their first subscription already names its topologies.
         if let Some(mut loader) = loader {
             loader.load(&core).await;
             services.spawn(loader.follow(core.clone()));
         }
-        let workers = start_workers(&mut runtime).inspect_err(|_| Node::abandon(&core.node))?;
+        let workers = start_workers(&mut runtime).inspect_err(|_| RuntimeContext::abandon(&core.context))?;
         if let Some(serving) = serving {
             services.spawn(serving);
         }

@@ -1,7 +1,7 @@
 //! What an operator can ask of a topology. Each request goes to the group's leader, and applies on every instance.
 
 use super::{Error, ErrorKind, Instance, Result, parse_name};
-use anabranch_coordination::{Action, ResetTo};
+use anabranch_coordination::{ControlAction, ResetTo};
 use anabranch_runtime::EventKind;
 use anabranch_types::Name;
 
@@ -11,23 +11,23 @@ const NAMED_PARTITIONS: usize = 10;
 impl Instance {
     /// Lets every task of `name` commit, and then take no more records. Its state stays open.
     pub async fn pause(&self, name: &str) -> Result<()> {
-        self.request(name, Action::Pause).await
+        self.request(name, ControlAction::Pause).await
     }
 
     /// Ends a pause.
     pub async fn resume(&self, name: &str) -> Result<()> {
-        self.request(name, Action::Resume).await
+        self.request(name, ControlAction::Resume).await
     }
 
     /// Closes every task of `name` and opens it again, from its committed progress.
     pub async fn restart(&self, name: &str) -> Result<()> {
-        self.request(name, Action::Restart).await
+        self.request(name, ControlAction::Restart).await
     }
 
     /// Passes over the record at which each failed task of `name` stands, or over input that expired unread. It is
     /// refused if there is none.
     pub async fn skip(&self, name: &str) -> Result<()> {
-        self.request(name, Action::Skip).await
+        self.request(name, ControlAction::Skip).await
     }
 
     /// Empties the state of `name` and moves its sources: `to` there, or else to their own `start`. Tables are read
@@ -37,8 +37,8 @@ impl Instance {
     pub async fn reset(&self, name: &str, to: Option<ResetTo>) -> Result<()> {
         let topology = parse_name(name)?;
         self.call(|core| async move {
-            core.node.refresh_catalog().await?;
-            let expired = core.node.expired_input(&topology, to).await?;
+            core.context.refresh_catalog().await?;
+            let expired = core.context.expired_input(&topology, to).await?;
             if expired.is_empty() { Ok(()) } else { Err(refusal_to_reset(&topology, expired)) }
         })
         .await?;
@@ -47,36 +47,40 @@ impl Instance {
 
     /// Like [`Self::reset`], even if the state can then be built only from a part of its input.
     pub async fn force_reset(&self, name: &str, to: Option<ResetTo>) -> Result<()> {
-        self.request(name, Action::Reset(to)).await
+        self.request(name, ControlAction::Reset(to)).await
     }
 
     /// Deletes the state, progress and internal topics of `name`. It is refused while any instance has the topology.
     pub async fn purge(&self, name: &str) -> Result<()> {
-        self.request(name, Action::Purge).await
+        self.request(name, ControlAction::Purge).await
     }
 
-    async fn request(&self, name: &str, action: Action) -> Result<()> {
+    async fn request(&self, name: &str, action: ControlAction) -> Result<()> {
         let name = parse_name(name)?;
         self.call(|core| async move {
-            core.node.refresh_catalog().await?;
+            core.context.refresh_catalog().await?;
             let (has_run, is_described) =
-                core.node.catalog(|catalog| (catalog.entry(&name).is_some(), catalog.describes(&name)));
+                core.context.catalog(|catalog| (catalog.entry(&name).is_some(), catalog.describes(&name)));
             if !is_described && core.definitions.get(&name).is_none() {
                 return Err(Error::not_found(&name));
             }
-            if !(has_run || is_described && action == Action::Purge) {
+            if !(has_run || is_described && action == ControlAction::Purge) {
                 return Err(Error::new(ErrorKind::Refused, format!("`{name}` has not run yet")));
             }
-            match (core.node.request(&name, action).await, action) {
+            match (core.context.request(&name, action).await, action) {
                 (true, _) => {
-                    core.node.journal.tell(EventKind::Steered, Some(&name), format!("{} `{name}`", past_tense(action)));
+                    core.context.event_log.emit(
+                        EventKind::Steered,
+                        Some(&name),
+                        format!("{} `{name}`", past_tense(action)),
+                    );
                     Ok(())
                 }
-                (false, Action::Purge) => {
+                (false, ControlAction::Purge) => {
                     let message = format!("an instance still has `{name}`; remove it from every instance first");
                     Err(Error::new(ErrorKind::Refused, message))
                 }
-                (false, Action::Skip) => {
+                (false, ControlAction::Skip) => {
                     let message = format!("nothing was skipped: no task of `{name}` has stopped at a record");
                     Err(Error::new(ErrorKind::Refused, message))
                 }
@@ -100,14 +104,14 @@ fn refusal_to_reset(name: &Name, mut expired: Vec<String>) -> Error {
     Error::new(ErrorKind::Refused, message)
 }
 
-fn past_tense(action: Action) -> &'static str {
+fn past_tense(action: ControlAction) -> &'static str {
     match action {
-        Action::Pause => "paused",
-        Action::Resume => "resumed",
-        Action::Restart => "restarted",
-        Action::Skip => "skipped the failed records of",
-        Action::Reset(_) => "reset",
-        Action::Purge => "purged",
-        Action::Resize => "resized",
+        ControlAction::Pause => "paused",
+        ControlAction::Resume => "resumed",
+        ControlAction::Restart => "restarted",
+        ControlAction::Skip => "skipped the failed records of",
+        ControlAction::Reset(_) => "reset",
+        ControlAction::Purge => "purged",
+        ControlAction::Resize => "resized",
     }
 }

@@ -13,7 +13,7 @@ use super::review::{LOG_TIMEOUT, admit};
 use super::{Error, ErrorKind, Result};
 use anabranch_engine::definition::{Document, Variables};
 use anabranch_engine::plan::{Extensions, Topology};
-use anabranch_runtime::{Amendment, EventKind, Node, Rejected};
+use anabranch_runtime::{DefinitionChange, EventKind, Rejected, RuntimeContext};
 use anabranch_types::Name;
 
 /// The topology files of a folder.
@@ -121,25 +121,25 @@ impl Definitions {
         self.table.lock().rejected.get(file).cloned()
     }
 
-    pub async fn add(&self, node: &Node, topology: Topology) -> Result<()> {
+    pub async fn add(&self, context: &RuntimeContext, topology: Topology) -> Result<()> {
         let (_guard, name) = (self.change_lock.lock().await, topology.plan().name().clone());
         if let Some(held) = self.get(&name) {
             return Err(Error::new(ErrorKind::Conflict, held.origin.has_taken(&name)));
         }
-        self.apply_call(node, name, topology).await
+        self.apply_call(context, name, topology).await
     }
 
     /// Returns the definition that was replaced.
-    pub async fn replace(&self, node: &Node, topology: Topology) -> Result<Topology> {
+    pub async fn replace(&self, context: &RuntimeContext, topology: Topology) -> Result<Topology> {
         let (_guard, name) = (self.change_lock.lock().await, topology.plan().name().clone());
         let old = self.added_by_call(&name)?;
-        self.apply_call(node, name, topology).await.map(|()| old)
+        self.apply_call(context, name, topology).await.map(|()| old)
     }
 
-    pub async fn remove(&self, node: &Node, name: &Name) -> Result<()> {
+    pub async fn remove(&self, context: &RuntimeContext, name: &Name) -> Result<()> {
         let _guard = self.change_lock.lock().await;
         self.added_by_call(name)?;
-        self.apply(node, [(name.clone(), None)].into());
+        self.apply(context, [(name.clone(), None)].into());
         Ok(())
     }
 
@@ -152,21 +152,21 @@ impl Definitions {
         }
     }
 
-    async fn apply_call(&self, node: &Node, name: Name, topology: Topology) -> Result<()> {
-        let mut capacity = self.capacity_for(node, &[&topology]).await;
-        admit(node, &mut capacity, self.last(&name).as_ref().map(|last| &last.topology), &topology).await?;
-        self.apply(node, [(name, Some((topology, Origin::Call)))].into());
+    async fn apply_call(&self, context: &RuntimeContext, name: Name, topology: Topology) -> Result<()> {
+        let mut capacity = self.capacity_for(context, &[&topology]).await;
+        admit(context, &mut capacity, self.last(&name).as_ref().map(|last| &last.topology), &topology).await?;
+        self.apply(context, [(name, Some((topology, Origin::Call)))].into());
         Ok(())
     }
 
     /// The group's capacity for `candidates`, given all that this instance holds or held when it last ran.
-    pub async fn capacity_for(&self, node: &Node, candidates: &[&Topology]) -> GroupCapacity {
+    pub async fn capacity_for(&self, context: &RuntimeContext, candidates: &[&Topology]) -> GroupCapacity {
         let held = || {
             let table = self.table.lock();
             let saved_files = table.saved.values().filter(|saved| saved.origin != Origin::Call);
             saved_files.chain(table.held.values()).map(|held| held.topology.clone()).collect()
         };
-        GroupCapacity::measure(node, held, candidates).await
+        GroupCapacity::measure(context, held, candidates).await
     }
 
     fn last(&self, name: &Name) -> Option<HeldDefinition> {
@@ -177,7 +177,7 @@ impl Definitions {
     /// Makes the instance hold what `files` define, all in one change. `None` means that the folder could not be read.
     ///
     /// A rejected file removes nothing: the topology that it defined before keeps running.
-    pub async fn apply_folder(&self, node: &Node, files: Option<&FolderFiles>) {
+    pub async fn apply_folder(&self, context: &RuntimeContext, files: Option<&FolderFiles>) {
         let _guard = self.change_lock.lock().await;
         // The file that defined each name until now.
         let owners: BTreeMap<Name, (Topology, PathBuf)> = {
@@ -203,7 +203,7 @@ impl Definitions {
         claims.retain(|_, claims| !claims.valid.is_empty());
         let is_awaited = |file: &PathBuf| files.is_some_and(|files| files.awaited.contains(file));
         let candidates: Vec<_> = claims.values().flat_map(|claims| &claims.valid).map(|(_, it)| *it).collect();
-        let mut capacity = self.capacity_for(node, &candidates).await;
+        let mut capacity = self.capacity_for(context, &candidates).await;
 
         // Choose the holder of each name, and reject the other files that claim it. In order of precedence, the holder
         // is a library call, the previous file, the only file, or the file that the application last ran.
@@ -221,16 +221,16 @@ impl Definitions {
                 _ => {
                     if !std::mem::replace(&mut has_refreshed, true) {
                         // If the log is unreachable, the cached catalog has to do.
-                        let _ = tokio::time::timeout(LOG_TIMEOUT, node.refresh_catalog()).await;
+                        let _ = tokio::time::timeout(LOG_TIMEOUT, context.refresh_catalog()).await;
                     }
-                    claims.running(node, name).map(|file| Origin::File(file.clone()))
+                    claims.running(context, name).map(|file| Origin::File(file.clone()))
                 }
             };
             for &(file, topology) in &claims.valid {
                 let admitted = match &holder {
                     Some(holder @ Origin::File(own)) if own == file => {
                         let admitted =
-                            admit(node, &mut capacity, last.as_ref().map(|last| &last.topology), topology).await;
+                            admit(context, &mut capacity, last.as_ref().map(|last| &last.topology), topology).await;
                         admitted.map(|()| holder.clone()).map_err(|error| error.to_string())
                     }
                     Some(holder) => Err(holder.has_taken(name)),
@@ -248,36 +248,36 @@ impl Definitions {
                 files.is_none() || rejected.contains_key(&file) || is_awaited(&file) || claims.contains_key(&name);
             changes.entry(name).or_insert_with(|| stays.then_some((topology, Origin::File(file))));
         }
-        self.apply(node, changes);
+        self.apply(context, changes);
         if files.is_some() {
-            self.note_rejections(node, rejected);
+            self.note_rejections(context, rejected);
         }
     }
 
-    fn note_rejections(&self, node: &Node, rejected: BTreeMap<PathBuf, String>) {
+    fn note_rejections(&self, context: &RuntimeContext, rejected: BTreeMap<PathBuf, String>) {
         let mut table = self.table.lock();
         for error in
             rejected.iter().filter(|(file, error)| table.rejected.get(*file) != Some(error)).map(|(_, error)| error)
         {
-            node.journal.tell(EventKind::Rejected, None, format!("rejected {error}"));
+            context.event_log.emit(EventKind::Rejected, None, format!("rejected {error}"));
         }
         table.rejected = rejected;
     }
 
     /// Sets or removes the definition of each name, tells the runtime, and updates the saved copies.
-    fn apply(&self, node: &Node, changes: BTreeMap<Name, Option<(Topology, Origin)>>) {
+    fn apply(&self, context: &RuntimeContext, changes: BTreeMap<Name, Option<(Topology, Origin)>>) {
         let (mut amendments, mut changed) = (Vec::new(), Vec::new());
         let mut table = self.table.lock();
         for (name, change) in changes {
             let (held, saved) = (table.held.remove(&name), table.saved.remove(&name));
             let Some((topology, origin)) = change else {
-                amendments.push(Amendment::Remove(name.clone()));
+                amendments.push(DefinitionChange::Remove(name.clone()));
                 changed.push((name, None));
                 continue;
             };
             if held.as_ref().is_none_or(|held| held.topology.plan().revision() != topology.plan().revision()) {
                 topology.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-                amendments.push(Amendment::Define(topology.plan().clone()));
+                amendments.push(DefinitionChange::Define(topology.plan().clone()));
             }
             let (is_first, last) = (held.is_none(), held.or(saved));
             let is_same = last
@@ -285,20 +285,21 @@ impl Definitions {
                 .is_some_and(|last| last.origin == origin && last.topology.document() == topology.document());
             // Keep the older definition whose layout the cluster still runs, if there is one. After a restart the
             // runtime does not know that definition, so it is passed on as retired.
-            let running = node.catalog(|catalog| catalog.entry(&name).map(|entry| entry.layout));
+            let running = context.catalog(|catalog| catalog.entry(&name).map(|entry| entry.layout));
             let is_still_run = |old: &Topology| {
                 Some(old.plan().layout_id()) == running && running != Some(topology.plan().layout_id())
             };
             let earlier =
                 last.into_iter().flat_map(|last| [Some(last.topology), last.earlier]).flatten().find(is_still_run);
-            amendments.extend(earlier.iter().filter(|_| is_first).map(|old| Amendment::Retire(old.plan().clone())));
+            amendments
+                .extend(earlier.iter().filter(|_| is_first).map(|old| DefinitionChange::Retire(old.plan().clone())));
             let held = HeldDefinition { topology, origin, earlier };
             changed.extend((!is_same).then(|| (name.clone(), Some(held.clone()))));
             table.held.insert(name, held);
         }
         drop(table);
         if !amendments.is_empty() {
-            node.amend(amendments);
+            context.change_definitions(amendments);
         }
         for (name, held) in changed {
             let Some(HeldDefinition { topology, origin, earlier }) = held else {
@@ -322,8 +323,8 @@ impl<'a> NameClaims<'a> {
     }
 
     /// The file with the revision that the application last ran as `name`.
-    fn running(&self, node: &Node, name: &Name) -> Option<&'a PathBuf> {
-        let description = node.catalog(|catalog| catalog.description(catalog.entry(name)?.wanted()).cloned())?;
+    fn running(&self, context: &RuntimeContext, name: &Name) -> Option<&'a PathBuf> {
+        let description = context.catalog(|catalog| catalog.description(catalog.entry(name)?.wanted()).cloned())?;
         let same = self.valid.iter().filter(|(_, topology)| description.is_of(topology.plan().revision()));
         // Of exact copies, the one with the shorter name is more likely the one that is edited next.
         same.map(|(file, _)| *file).min_by_key(|file| file.as_os_str().len())

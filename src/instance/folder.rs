@@ -113,7 +113,7 @@ impl FolderLoader {
                     let _ = done.send(());
                 }
                 () = tokio::time::sleep(RECONSIDER_EVERY), if should_recheck => {
-                    core.definitions.apply_folder(&core.node, Some(&self.files)).await;
+                    core.definitions.apply_folder(&core.context, Some(&self.files)).await;
                 }
             }
         }
@@ -123,18 +123,18 @@ impl FolderLoader {
         self.is_readable = snapshot.is_ok();
         match snapshot {
             Ok(snapshot) => {
-                core.node.journal.recovered(READING);
+                core.context.event_log.recovered(READING);
                 for file in snapshot.awaited.difference(&self.files.awaited) {
                     let file = file.display();
                     let message = format!("waiting for {file}: it, or a file that it refers to, is open for writing");
-                    core.node.journal.tell(EventKind::Waiting, None, message);
+                    core.context.event_log.emit(EventKind::Waiting, None, message);
                 }
                 tokio::task::block_in_place(|| self.compile(snapshot));
                 self.warn_of_unused_overrides();
             }
-            Err(error) => core.node.journal.trouble(READING, error),
+            Err(error) => core.context.event_log.trouble(READING, error),
         }
-        core.definitions.apply_folder(&core.node, self.is_readable.then_some(&self.files)).await;
+        core.definitions.apply_folder(&core.context, self.is_readable.then_some(&self.files)).await;
         self.is_waiting.send_replace(self.is_readable && !self.files.awaited.is_empty());
     }
 

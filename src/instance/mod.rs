@@ -26,7 +26,7 @@ pub use query::{Query, Row, Rows};
 
 use crate::error::{Error, ErrorKind};
 use anabranch_engine::plan::{EditPlan, Topology};
-use anabranch_runtime::{Arrival, Board, Events, Node, Runtime, Status};
+use anabranch_runtime::{Arrival, Board, Events, Runtime, RuntimeContext, Status};
 use anabranch_types::Name;
 use definitions::{Definitions, Origin};
 use folder::Folder;
@@ -65,7 +65,7 @@ pub struct Instance {
 
 /// What all handles to an instance share.
 struct Core {
-    node: Arc<Node>,
+    context: Arc<RuntimeContext>,
     io: tokio::runtime::Handle,
     definitions: Definitions,
     folder: Option<Folder>,
@@ -86,7 +86,7 @@ struct Running {
 /// Owns the I/O runtime. Dropping it stops the instance without committing.
 struct Threads {
     io: Option<tokio::runtime::Runtime>,
-    node: Option<Arc<Node>>,
+    context: Option<Arc<RuntimeContext>>,
 }
 
 /// How a new topology came to run on an instance. There are only these two ways, so a `match` needs no other arm.
@@ -129,7 +129,7 @@ impl Instance {
     pub async fn add_named_topology(&self, topology: Topology) -> Result<Added> {
         self.call(|core| async move {
             let name = topology.plan().name().clone();
-            core.definitions.add(&core.node, topology).await?;
+            core.definitions.add(&core.context, topology).await?;
             core.until_started(&name).await
         })
         .await
@@ -139,7 +139,7 @@ impl Instance {
     /// would lose state is refused, unless the new definition allows that.
     pub async fn update_named_topology(&self, topology: Topology) -> Result<Outcome> {
         self.call(|core| async move {
-            let old = core.definitions.replace(&core.node, topology.clone()).await?;
+            let old = core.definitions.replace(&core.context, topology.clone()).await?;
             core.outcome(Some(&old), &topology).await
         })
         .await
@@ -150,7 +150,7 @@ impl Instance {
     pub async fn remove_named_topology(&self, name: &str) -> Result<()> {
         let name = parse_name(name)?;
         self.call(|core| async move {
-            core.definitions.remove(&core.node, &name).await?;
+            core.definitions.remove(&core.context, &name).await?;
             core.until_removed(&name).await;
             Ok(())
         })
@@ -161,9 +161,9 @@ impl Instance {
     pub async fn plan(&self, topology: Topology) -> Result<EditPlan> {
         self.call(|core| async move {
             let held = core.definitions.get(topology.plan().name());
-            let capacity = core.definitions.capacity_for(&core.node, &[&topology]).await;
+            let capacity = core.definitions.capacity_for(&core.context, &[&topology]).await;
             let mut plan =
-                review::review(&core.node, &capacity, held.as_ref().map(|held| &held.topology), &topology).await;
+                review::review(&core.context, &capacity, held.as_ref().map(|held| &held.topology), &topology).await;
             plan.warnings.extend(core.overwrite_warning(topology.plan().name()));
             Ok(plan)
         })
@@ -190,15 +190,15 @@ impl Instance {
 
     /// What this instance is doing now.
     pub fn status(&self) -> Status {
-        let mut status = self.core.node.board.lock().status();
-        status.troubles.extend(self.core.node.log.stall_reason());
+        let mut status = self.core.context.board.lock().status();
+        status.troubles.extend(self.core.context.log.stall_reason());
         status.rejected = self.core.definitions.rejected();
         status
     }
 
     /// Whether every worker has joined the group. A broken topology does not make an instance unready.
     pub fn is_ready(&self) -> bool {
-        self.core.node.board.lock().is_ready()
+        self.core.context.board.lock().is_ready()
     }
 
     /// The events from now on. A listener that falls far behind misses some, and never slows the instance.
@@ -222,7 +222,7 @@ impl Instance {
     /// # instance.shutdown().await?; Ok(()) }
     /// ```
     pub fn events(&self) -> Events {
-        self.core.node.journal.listen()
+        self.core.context.event_log.listen()
     }
 
     /// Waits until all input is processed and committed. It is an error if a file was rejected, or if a topology has
@@ -232,7 +232,7 @@ impl Instance {
             if let Some(folder) = &core.folder {
                 folder.until_closed().await;
             }
-            let mut reasons = core.node.idle().await.stuck;
+            let mut reasons = core.context.idle().await.stuck;
             reasons.extend(core.definitions.rejected().into_iter().map(|file| format!("rejected {}", file.error)));
             if reasons.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::Unfinished, reasons.join("\n"))) }
         })
@@ -242,8 +242,9 @@ impl Instance {
     /// Waits until the instance has stopped. It is an error if it stopped by itself, which it does when another process
     /// joins with the same instance id.
     pub async fn stopped(&self) -> Result<()> {
-        let ousted = self.core.node.board.until(|board| board.is_leaving().then(|| ousted(board))).await;
-        ousted.map_or(Ok(()), Err)
+        let replaced_reason =
+            self.core.context.board.until(|board| board.is_leaving().then(|| replaced_reason(board))).await;
+        replaced_reason.map_or(Ok(()), Err)
     }
 
     /// Commits, hands the tasks over and stops. Calling it again does nothing. The tasks of an instance with an
@@ -256,8 +257,8 @@ impl Instance {
         self.core.io.spawn(async move { core.stop().await }).await.map_err(|_| Error::stopped())?
     }
 
-    pub(crate) fn node(&self) -> &Arc<Node> {
-        &self.core.node
+    pub(crate) fn context(&self) -> &Arc<RuntimeContext> {
+        &self.core.context
     }
 
     /// A handle that does not keep the instance running.
@@ -271,12 +272,12 @@ impl Instance {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let (node, work) = (self.core.node.clone(), work(self.core.clone()));
+        let (context, work) = (self.core.context.clone(), work(self.core.clone()));
         let call = self.core.io.spawn(async move {
             tokio::select! {
                 biased;
-                ousted = node.board.until(|board| board.is_leaving().then(|| ousted(board))) => {
-                    Err(ousted.unwrap_or_else(Error::stopped))
+                replaced_reason = context.board.until(|board| board.is_leaving().then(|| replaced_reason(board))) => {
+                    Err(replaced_reason.unwrap_or_else(Error::stopped))
                 }
                 done = work => done,
             }
@@ -288,7 +289,7 @@ impl Instance {
 impl Core {
     /// Waits until the topology `name` has started here, and says whether that took a rebalance.
     async fn until_started(&self, name: &Name) -> Result<Added> {
-        match self.node.board.until(|board| board.arrival_of(name)).await {
+        match self.context.board.until(|board| board.arrival_of(name)).await {
             Some(Arrival::Unparked { tasks }) => Ok(Added::Unparked { tasks }),
             Some(Arrival::Rebalanced { generation }) => Ok(Added::Rebalanced { generation }),
             None => Err(Error::new(ErrorKind::Conflict, format!("`{name}` was removed before it had started"))),
@@ -302,7 +303,7 @@ impl Core {
             None => self.until_started(name).await.map(Outcome::Added),
             Some(old) if old.revision() == new.revision() => Ok(Outcome::Unchanged),
             Some(_) => {
-                self.node.board.until(|board| board.has_obeyed(name).then_some(())).await;
+                self.context.board.until(|board| board.has_applied(name).then_some(())).await;
                 Ok(Outcome::Updated)
             }
         }
@@ -310,7 +311,7 @@ impl Core {
 
     /// Waits until the tasks of a removed topology have closed, or it has been added again.
     async fn until_removed(&self, name: &Name) {
-        self.node.board.until(|board| (board.has_closed(name) || board.plan(name).is_some()).then_some(())).await;
+        self.context.board.until(|board| (board.has_closed(name) || board.plan(name).is_some()).then_some(())).await;
     }
 
     async fn stop(&self) -> Result<()> {
@@ -324,9 +325,9 @@ impl Core {
                 "the log did not answer in time, so the last work was not committed",
             ));
         }
-        let store = self.node.store.clone();
+        let store = self.context.store.clone();
         // Do not join a stuck worker. It may never end, and its lease to write to the store has been revoked.
-        let is_working = |(number, _): &(u16, _)| !self.node.board.lock().is_stuck(*number);
+        let is_working = |(number, _): &(u16, _)| !self.context.board.lock().is_stuck(*number);
         let workers: Vec<_> = (0..).zip(workers).filter(is_working).map(|(_, worker)| worker).collect();
         let ended = tokio::task::spawn_blocking(move || {
             workers.into_iter().for_each(|worker| drop(worker.join()));
@@ -340,19 +341,19 @@ impl Core {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.node.iter().for_each(|node| node.abandon());
+        self.context.iter().for_each(|context| context.abandon());
         self.io.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
     }
 }
 
 impl std::fmt::Debug for Instance {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Instance({} of {})", self.core.node.config.name, self.core.node.config.app)
+        write!(f, "Instance({} of {})", self.core.context.config.name, self.core.context.config.app)
     }
 }
 
-fn ousted(board: &Board) -> Option<Error> {
-    board.ousted().map(|why| Error::new(ErrorKind::Stopped, why))
+fn replaced_reason(board: &Board) -> Option<Error> {
+    board.replaced_reason().map(|why| Error::new(ErrorKind::Stopped, why))
 }
 
 fn parse_name(name: &str) -> Result<Name> {

@@ -11,7 +11,7 @@ use anabranch_runtime::Status;
 use anabranch_types::ProcessId;
 
 /// The timeout for requests that a healthy instance answers at once. A stalled one must not delay the others' answers.
-pub const PROMPTLY: Duration = Duration::from_secs(2);
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Keeps the connections to the other instances.
 pub struct Peers {
@@ -45,14 +45,14 @@ impl Peers {
 impl Peer {
     /// All but `instance` itself.
     pub fn all(instance: &Instance) -> Vec<Self> {
-        let roster = instance.node().catalog(|catalog| catalog.roster().clone());
+        let roster = instance.context().catalog(|catalog| catalog.roster().clone());
         let peer = |(process, anabranch_coordination::Peer { name, url, .. })| {
             let not_listening = || Code::Unreachable.because(format!("instance `{name}` does not listen on any port"));
             let remote =
                 url.as_deref().ok_or_else(not_listening).and_then(|url| instance.core.peers.remote(url, process));
             Self { process, name, url, remote }
         };
-        roster.into_iter().filter(|(process, _)| *process != instance.node().config.process).map(peer).collect()
+        roster.into_iter().filter(|(process, _)| *process != instance.context().config.process).map(peer).collect()
     }
 
     /// Sends a request, and waits for at most `timeout`.
@@ -70,7 +70,7 @@ impl Peer {
 
     async fn member(self, query: &[(&str, String)]) -> Member {
         let process = self.process.to_string();
-        let error = match self.call::<Status>(PROMPTLY, ("GET", &["v1", "status"]), query, &[]).await {
+        let error = match self.call::<Status>(PEER_TIMEOUT, ("GET", &["v1", "status"]), query, &[]).await {
             Ok(status) => return Member { status, reachable: true, error: None },
             Err(error) => error.message,
         };

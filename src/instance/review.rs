@@ -7,8 +7,8 @@ use tokio::time::timeout;
 
 use super::capacity::GroupCapacity;
 use super::{Error, ErrorKind, Result};
-use anabranch_engine::plan::{Baseline, EditPlan, Plan, Topology};
-use anabranch_runtime::Node;
+use anabranch_engine::plan::{EditBaseline, EditPlan, Plan, Topology};
+use anabranch_runtime::RuntimeContext;
 use anabranch_types::{SizedLayout, Sizing, Topic};
 
 /// How long a check waits for the log. After that the cached catalog has to do, as an edit may be what ends the outage.
@@ -16,34 +16,44 @@ pub const LOG_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Refuses `new` if it would lose state without allowing that, or if the group has no capacity for it. `last` is what
 /// this instance had under the same name.
-pub async fn admit(node: &Node, capacity: &mut GroupCapacity, last: Option<&Topology>, new: &Topology) -> Result<()> {
+pub async fn admit(
+    context: &RuntimeContext,
+    capacity: &mut GroupCapacity,
+    last: Option<&Topology>,
+    new: &Topology,
+) -> Result<()> {
     if last.is_some_and(|last| last.plan().revision() == new.plan().revision()) {
         return Ok(());
     }
-    let plan = review(node, capacity, last, new).await;
+    let plan = review(context, capacity, last, new).await;
     if let Some(refusal) = plan.refusal {
         return Err(Error::new(ErrorKind::Refused, refusal));
     }
     plan.warnings.iter().for_each(|warning| tracing::warn!("`{}`: {warning}", new.name()));
-    capacity.reserve(node, new.plan());
+    capacity.reserve(context, new.plan());
     Ok(())
 }
 
 /// What replacing `last` by `new` would do. It changes nothing.
-pub async fn review(node: &Node, capacity: &GroupCapacity, last: Option<&Topology>, new: &Topology) -> EditPlan {
+pub async fn review(
+    context: &RuntimeContext,
+    capacity: &GroupCapacity,
+    last: Option<&Topology>,
+    new: &Topology,
+) -> EditPlan {
     let (plan, name) = (new.plan(), new.plan().name());
     let mut counts = BTreeMap::new();
-    if node.catalog(|catalog| catalog.entry(name).is_some()) {
-        let _ = timeout(LOG_TIMEOUT, node.refresh_catalog()).await;
-        if node.catalog(|catalog| catalog.entry(name).is_some_and(|entry| entry.layout != plan.layout_id())) {
-            counts = partition_counts(node, [&**plan]).await;
+    if context.catalog(|catalog| catalog.entry(name).is_some()) {
+        let _ = timeout(LOG_TIMEOUT, context.refresh_catalog()).await;
+        if context.catalog(|catalog| catalog.entry(name).is_some_and(|entry| entry.layout != plan.layout_id())) {
+            counts = partition_counts(context, [&**plan]).await;
         }
     }
     let (had_it, is_parked) = {
-        let board = node.board.lock();
+        let board = context.board.lock();
         (last.is_some() || board.has_retired(name), board.expects(plan.layout_id()))
     };
-    let mut edit = node.catalog(|catalog| {
+    let mut edit = context.catalog(|catalog| {
         let entry = catalog.entry(name).filter(|entry| entry.next.as_ref().is_none_or(|next| next.wipe.is_none()));
         let Some((entry, old)) = entry.and_then(|entry| Some((entry, catalog.running(entry)?))) else {
             return EditPlan::of(None, plan);
@@ -62,11 +72,11 @@ pub async fn review(node: &Node, capacity: &GroupCapacity, last: Option<&Topolog
         let old = wanted.map_or(old, |next| SizedLayout { layout: plan.layout(), sizing: &next.sizing });
         let sizing = size(old, plan, &counts);
         let description = catalog.description(old.layout.id()).map(|description| &**description);
-        EditPlan::of(Some(Baseline { old, description, new_sizing: &sizing }), plan)
+        EditPlan::of(Some(EditBaseline { old, description, new_sizing: &sizing }), plan)
     });
     let is_same_layout = last.is_some_and(|last| last.plan().layout_id() == plan.layout_id());
     if !is_same_layout && edit.refusal.is_none() {
-        edit.refusal = capacity.refusal(node, plan);
+        edit.refusal = capacity.refusal(context, plan);
     }
     edit.rebalances = !is_same_layout && !is_parked;
     edit.changes_nothing = last.is_some_and(|last| last.plan().revision() == plan.revision());
@@ -74,10 +84,13 @@ pub async fn review(node: &Node, capacity: &GroupCapacity, last: Option<&Topolog
 }
 
 /// The partition counts of the existing topics that `plans` read. Empty if the log does not answer in time.
-pub async fn partition_counts<'a>(node: &Node, plans: impl IntoIterator<Item = &'a Plan>) -> BTreeMap<Topic, u32> {
+pub async fn partition_counts<'a>(
+    context: &RuntimeContext,
+    plans: impl IntoIterator<Item = &'a Plan>,
+) -> BTreeMap<Topic, u32> {
     let topics: BTreeSet<_> = plans.into_iter().flat_map(|plan| plan.layout().topics().cloned()).collect();
     let topics = Vec::from_iter(topics);
-    let infos = timeout(LOG_TIMEOUT, node.log.describe_topics(&topics)).await.ok().and_then(|infos| infos.ok());
+    let infos = timeout(LOG_TIMEOUT, context.log.describe_topics(&topics)).await.ok().and_then(|infos| infos.ok());
     let counts = topics.into_iter().zip(infos.unwrap_or_default());
     counts.filter_map(|(topic, info)| Some((topic, info.ok()?.partitions))).collect()
 }

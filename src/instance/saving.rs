@@ -32,8 +32,8 @@ impl Instance {
             let (folder, file) = core.file_for(&name)?;
             let topology = tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))?;
             let old = core.definitions.get(&name).map(|held| held.topology);
-            let mut capacity = core.definitions.capacity_for(&core.node, &[&topology]).await;
-            admit(&core.node, &mut capacity, old.as_ref(), &topology).await?;
+            let mut capacity = core.definitions.capacity_for(&core.context, &[&topology]).await;
+            admit(&core.context, &mut capacity, old.as_ref(), &topology).await?;
             let path = folder.path.join(&file);
             let saved = tokio::task::block_in_place(|| {
                 std::fs::create_dir_all(&folder.path).and_then(|()| replace_file(&path, &text, true))

@@ -64,7 +64,7 @@ pub async fn authorized(State(guard): State<Arc<Guard>>, request: Request, next:
 
 /// For the same routes: refuses what is meant for another instance.
 pub async fn addressed(State(instance): State<Instance>, request: Request, next: Next) -> Response {
-    let config = &instance.node().config;
+    let config = &instance.context().config;
     if request.headers().get(PROCESS_HEADER).is_none_or(|meant| *meant == config.process.to_string()) {
         return next.run(request).await;
     }

@@ -60,9 +60,9 @@ pub fn render(instance: &Instance) -> String {
     out.sample("", &[("app", &status.app), ("name", &status.instance), ("version", env!("CARGO_PKG_VERSION"))], 1);
     out.table(&OF_INSTANCE, || [(Vec::new(), &status)]);
     out.family("state_disk_bytes", "gauge", "The disk space that all state takes.");
-    out.sample("", &[], instance.node().store.disk_bytes());
+    out.sample("", &[], instance.context().store.disk_bytes());
 
-    let commits = instance.node().commit_times.lock().clone();
+    let commits = instance.context().commit_times.lock().clone();
     out.family("commit_duration_seconds", "histogram", "How long epochs took to commit.");
     let bounds = COMMIT_BUCKETS_SECONDS.iter().map(ToString::to_string).chain(["+Inf".to_owned()]);
     let mut count = 0;

@@ -84,19 +84,19 @@ impl Port for Server {
     fn serve(self: Box<Self>, instance: Instance) -> BoxFuture<'static, ()> {
         let Self { listener, tls, own_url, guard } = *self;
         tracing::info!("listening on {own_url}");
-        let (journal, router) = (instance.node().journal.clone(), routes::router(instance, guard));
+        let (event_log, router) = (instance.context().event_log.clone(), routes::router(instance, guard));
         Box::pin(async move {
             let mut connections = Connections::default();
             loop {
                 tokio::select! {
                     accepted = listener.accept() => match accepted {
                         Ok((socket, _)) => {
-                            journal.recovered(ACCEPTING);
+                            event_log.recovered(ACCEPTING);
                             connections.admit(|activity| handshake_and_serve(socket, tls.clone(), router.clone(), activity)).await;
                         }
                         Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                         Err(error) => {
-                            journal.trouble(ACCEPTING, error);
+                            event_log.trouble(ACCEPTING, error);
                             // The process may have fewer file descriptors than the limit allows for.
                             if !connections.make_room().await {
                                 tokio::time::sleep(ACCEPT_PAUSE).await;

@@ -4,7 +4,7 @@ use super::compare::{self, Order};
 use super::{Driver, DriverError};
 use anabranch_engine::definition::wording::{advice, quote};
 use anabranch_engine::definition::{Definition, Expectation, Payload, TestCase, TestInput};
-use anabranch_engine::format::{self, Access, Schemas, json};
+use anabranch_engine::format::{self, RegistryAccess, Schemas, json};
 use anabranch_engine::input::{InputRecord, OutputRecord};
 use anabranch_engine::plan::{TopicEncoding, Topology};
 use anabranch_engine::record::{Body, ValueError};
@@ -108,7 +108,7 @@ fn drive(topology: &Topology, definition: &Definition, case: &TestCase) -> Resul
 
 /// The formats as a [`Driver`] with no registry has them.
 fn offline(encoding: &TopicEncoding) -> TopicEncoding {
-    encoding.bound(&Schemas::new(Access::Pretend), "")
+    encoding.bound(&Schemas::new(RegistryAccess::Pretend), "")
 }
 
 /// The record as a producer would have written it.

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use crate::client::Converter;
 use anabranch_engine::definition::wording::unknown;
-use anabranch_engine::format::Access;
+use anabranch_engine::format::RegistryAccess;
+use anabranch_engine::in_memory::{InMemoryTopology, topic_of};
 use anabranch_engine::input::{InputRecord, OutputRecord};
 use anabranch_engine::plan::{SourcePlan, Topology};
-use anabranch_engine::rig::{Rig, topic_of};
 use anabranch_engine::state::Store;
-use anabranch_engine::task::{Failure, Task};
+use anabranch_engine::task::{Task, TaskFailure};
 use anabranch_log::clock::WallClock;
 use anabranch_runtime::registry::{self, SchemaRegistry};
 use anabranch_types::{Partition, Topic};
@@ -31,7 +31,7 @@ use anabranch_types::{Partition, Topic};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Driver {
-    rig: Rig,
+    in_memory: InMemoryTopology,
     is_finished: bool,
     registry: Option<SchemaRegistry>,
 }
@@ -48,7 +48,7 @@ pub enum DriverError {
     Stopped(String),
 }
 
-fn stopped(failure: Failure) -> DriverError {
+fn stopped(failure: TaskFailure) -> DriverError {
     DriverError::Stopped(failure.to_string())
 }
 
@@ -66,10 +66,11 @@ impl Driver {
     }
 
     fn start(topology: &Topology, registry: Option<SchemaRegistry>) -> Result<Self, DriverError> {
-        let mut rig = Rig::start(topology.plan(), |_| 1, false, WallClock::System.now()).map_err(stopped)?;
-        rig.access = if registry.is_some() { Access::ReadOnly } else { Access::Pretend };
-        rig.tasks.iter_mut().for_each(|task| task.set_registry_access(rig.access));
-        Ok(Self { rig, is_finished: false, registry })
+        let mut in_memory =
+            InMemoryTopology::start(topology.plan(), |_| 1, false, WallClock::System.now()).map_err(stopped)?;
+        in_memory.access = if registry.is_some() { RegistryAccess::ReadOnly } else { RegistryAccess::Pretend };
+        in_memory.tasks.iter_mut().for_each(|task| task.set_registry_access(in_memory.access));
+        Ok(Self { in_memory, is_finished: false, registry })
     }
 
     /// Like [`Driver::new`], but with the state in the empty folder `dir`, and with the share of `memory_bytes` that
@@ -80,39 +81,39 @@ impl Driver {
             return Err(invalid(&format_args!("{} is not empty", dir.display())));
         }
         let (mut driver, store_bytes) = (Self::new(topology)?, memory_bytes / 4);
-        driver.rig.store = Store::open(dir, store_bytes).map_err(|error| invalid(&error))?;
-        driver.rig.restart().map_err(stopped)?;
-        let states: usize = driver.rig.tasks.iter().map(|task| task.changelogs().len()).sum();
+        driver.in_memory.store = Store::open(dir, store_bytes).map_err(|error| invalid(&error))?;
+        driver.in_memory.restart().map_err(stopped)?;
+        let states: usize = driver.in_memory.tasks.iter().map(|task| task.changelogs().len()).sum();
         let cache_bytes = (memory_bytes - store_bytes) / 8 * 5 / states.max(1);
-        driver.rig.tasks.iter_mut().for_each(|task| task.set_cache_bytes(cache_bytes));
+        driver.in_memory.tasks.iter_mut().for_each(|task| task.set_cache_bytes(cache_bytes));
         Ok(driver)
     }
 
     /// The names of the topology's sources.
     pub fn sources(&self) -> impl Iterator<Item = &str> {
-        self.rig.plan.sources().iter().map(|source| source.name.as_str())
+        self.in_memory.plan.sources().iter().map(|source| source.name.as_str())
     }
 
     /// Those of [`Driver::sources`] that are tables.
     pub fn tables(&self) -> impl Iterator<Item = &str> {
-        self.rig.plan.sources().iter().filter(|source| source.is_table).map(|source| source.name.as_str())
+        self.in_memory.plan.sources().iter().filter(|source| source.is_table).map(|source| source.name.as_str())
     }
 
     /// Converts between JSON and the formats in which this driver takes the records of `source`.
     pub fn input_converter(&self, source: &str) -> Result<Converter, DriverError> {
         let plan = self.source(source)?;
         let topic = partitions(&plan).next().map(|first| first.topic.to_string()).unwrap_or_default();
-        Ok(Converter::of(&topic, &plan.encoding, self.rig.access, self.registry.clone()))
+        Ok(Converter::of(&topic, &plan.encoding, self.in_memory.access, self.registry.clone()))
     }
 
     /// The same for what it writes to `topic`. There is none for dead letters, which keep the bytes that they came in.
     pub fn output_converter(&self, topic: &str) -> Option<Converter> {
-        let plan = &self.rig.plan;
+        let plan = &self.in_memory.plan;
         let mut outputs = plan.layout().stages.keys().flat_map(|stage| plan.outputs(stage));
         let named = outputs.find(|output| output.topic.as_str() == topic);
         let encoding = named
             .map_or_else(|| plan.routed_encoding(&Topic::parse(topic).ok()?), |output| output.encoding.as_ref())?;
-        Some(Converter::of(topic, encoding, self.rig.access, self.registry.clone()))
+        Some(Converter::of(topic, encoding, self.in_memory.access, self.registry.clone()))
     }
 
     /// Appends a record to the first topic of `source`, and processes it to the end.
@@ -126,7 +127,7 @@ impl Driver {
             return Err(DriverError::Invalid("the input has been finished".into()));
         }
         if let Some(partition) = partitions(&*self.source(source)?).next() {
-            self.rig.produce(&partition, records).map_err(stopped)?;
+            self.in_memory.produce(&partition, records).map_err(stopped)?;
         }
         self.settle()
     }
@@ -137,7 +138,7 @@ impl Driver {
     /// instance for a partition with unread records. So whole files can be pushed one after another.
     pub fn expect_more(&mut self, source: &str, has_more: bool) -> Result<(), DriverError> {
         if let Some(partition) = partitions(&*self.source(source)?).next() {
-            let incomplete = &mut self.rig.incomplete;
+            let incomplete = &mut self.in_memory.incomplete;
             let _is_change = if has_more { incomplete.insert(partition) } else { incomplete.remove(&partition) };
         }
         self.settle()
@@ -162,11 +163,11 @@ impl Driver {
     /// Ends the input, which closes every window.
     pub fn finish(&mut self) -> Result<(), DriverError> {
         self.is_finished = true;
-        self.rig.incomplete.clear();
+        self.in_memory.incomplete.clear();
         // One at a time, because what one source's windows give may be written to the topic of a later one.
-        for source in self.rig.plan.clone().sources() {
+        for source in self.in_memory.plan.clone().sources() {
             for partition in partitions(source) {
-                (0..self.rig.tasks.len()).for_each(|task| self.rig.end_input(task, &partition));
+                (0..self.in_memory.tasks.len()).for_each(|task| self.in_memory.end_input(task, &partition));
             }
             self.settle()?;
         }
@@ -175,40 +176,40 @@ impl Driver {
 
     /// What has been written since the last call, dead letters included. Each topic's records are in order.
     pub fn take_output(&mut self) -> Vec<OutputRecord> {
-        std::mem::take(&mut self.rig.output)
+        std::mem::take(&mut self.in_memory.output)
     }
 
     /// From now on hands each record to `sink` as it is written, instead of keeping it for [`Driver::take_output`].
     /// For output that outgrows memory, as when many windows close at once.
     pub fn send_output_to(&mut self, sink: impl FnMut(OutputRecord) + Send + 'static) {
-        self.rig.sink = Some(Box::new(sink));
+        self.in_memory.sink = Some(Box::new(sink));
     }
 
     /// How many entries the steps store, their bookkeeping included. Only its trend means anything: it shows whether
     /// state is freed.
     pub fn stored_entries(&mut self) -> Result<usize, DriverError> {
-        let counts = self.rig.tasks.iter_mut().map(Task::count_stored_keys);
+        let counts = self.in_memory.tasks.iter_mut().map(Task::count_stored_keys);
         counts.sum::<Result<_, _>>().map_err(|error| stopped(error.into()))
     }
 
     pub(super) fn mute_warnings(&mut self) {
-        self.rig.tasks.iter_mut().for_each(Task::mute_warnings);
+        self.in_memory.tasks.iter_mut().for_each(Task::mute_warnings);
     }
 
     pub(super) fn source(&self, name: &str) -> Result<Arc<SourcePlan>, DriverError> {
-        let found = self.rig.plan.sources().iter().find(|source| source.name.as_str() == name);
+        let found = self.in_memory.plan.sources().iter().find(|source| source.name.as_str() == name);
         found.cloned().ok_or_else(|| DriverError::Invalid(unknown("source", name, self.sources())))
     }
 
     /// Runs the tasks until they have nothing left to do, and fetches any schema that one of them waits for.
     fn settle(&mut self) -> Result<(), DriverError> {
         loop {
-            let outcome = self.rig.settle();
-            if self.rig.tasks.iter().all(|task| task.awaited().is_none()) {
-                self.rig.log.trim();
+            let outcome = self.in_memory.settle();
+            if self.in_memory.tasks.iter().all(|task| task.awaited().is_none()) {
+                self.in_memory.log.trim();
             }
             outcome.map_err(stopped)?;
-            let mut tasks = self.rig.tasks.iter_mut();
+            let mut tasks = self.in_memory.tasks.iter_mut();
             let Some((request, task)) = tasks.find_map(|task| Some((task.awaited()?.clone(), task))) else {
                 return Ok(());
             };

@@ -11,9 +11,9 @@ use fastrand::Rng;
 
 use crate::cluster::run_on_two_instances;
 use anabranch::{InputRecord, OutputRecord, Topology};
-use anabranch_engine::in_memory::Rig;
+use anabranch_engine::in_memory::InMemoryTopology;
 use anabranch_engine::state::Store;
-use anabranch_engine::task::Sealed;
+use anabranch_engine::task::SealedEpoch;
 use anabranch_types::{Millis, Partition, Topic};
 
 /// Far past the times of any test's records, so that `max_ahead` plays no part.
@@ -32,9 +32,9 @@ pub fn seeds(count: u64) -> impl Iterator<Item = u64> {
 pub type Inputs = BTreeMap<&'static str, Vec<Vec<InputRecord>>>;
 
 /// Starts `topology` with as many partitions as `inputs` has, and one for every other topic.
-fn start(topology: &Topology, inputs: &Inputs) -> Rig {
+fn start(topology: &Topology, inputs: &Inputs) -> InMemoryTopology {
     let partitions = |topic: &Topic| inputs.get(topic.as_str()).map_or(1, |partitions| partitions.len() as u32);
-    Rig::start(topology.plan(), partitions, true, NOW).unwrap()
+    InMemoryTopology::start(topology.plan(), partitions, true, NOW).unwrap()
 }
 
 pub fn partitions(inputs: &Inputs) -> impl Iterator<Item = (Partition, &[InputRecord])> {
@@ -66,7 +66,7 @@ pub fn run_loaded(topology: &Topology, inputs: &Inputs, loaded: &str, seed: u64)
     first.into_iter().for_each(|(partition, records)| runner.produce(&partition, records).unwrap());
     let mut waiting: Vec<_> =
         later.into_iter().map(|(partition, records)| (partition, records, random.usize(1..20))).collect();
-    let mut in_flight: Vec<Option<Sealed>> = runner.tasks.iter().map(|_| None).collect();
+    let mut in_flight: Vec<Option<SealedEpoch>> = runner.tasks.iter().map(|_| None).collect();
     // On a backlog the tasks set the speeds. Some get many times the moves of others.
     let (mut rounds, mut turns) = (0, Vec::from_iter(0..runner.tasks.len()));
     if waiting.is_empty() {
@@ -100,7 +100,7 @@ pub fn run_loaded(topology: &Topology, inputs: &Inputs, loaded: &str, seed: u64)
     finish(runner, inputs)
 }
 
-fn make_move(runner: &mut Rig, task: usize, in_flight: &mut Option<Sealed>, random: &mut Rng) {
+fn make_move(runner: &mut InMemoryTopology, task: usize, in_flight: &mut Option<SealedEpoch>, random: &mut Rng) {
     match random.u8(..100) {
         0..8 if runner.observe(task) => {}
         0..30 => runner.fetch(task, random.usize(..runner.tasks[task].inputs().len()), random.u32(1..30)),
@@ -127,7 +127,7 @@ fn make_move(runner: &mut Rig, task: usize, in_flight: &mut Option<Sealed>, rand
     }
 }
 
-fn finish(mut runner: Rig, inputs: &Inputs) -> Vec<OutputRecord> {
+fn finish(mut runner: InMemoryTopology, inputs: &Inputs) -> Vec<OutputRecord> {
     runner.settle().unwrap();
     for (partition, _) in partitions(inputs) {
         (0..runner.tasks.len()).for_each(|task| runner.end_input(task, &partition));

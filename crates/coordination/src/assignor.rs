@@ -7,12 +7,12 @@
 use super::balance::{Eligibility, StageTasks, balance};
 use super::group::{Group, Process};
 use super::lifecycle::InheritedPlacements;
-use super::{Entry, Place, Seat, TargetAssignment, TaskKey, standbys};
+use super::{Placement, TargetAssignment, TaskKey, TopologyEntry, WorkerId, standbys};
 use anabranch_types::Layout;
 
 /// A topology whose tasks may be placed.
 pub struct AssignableTopology<'a> {
-    pub entry: &'a mut Entry,
+    pub entry: &'a mut TopologyEntry,
     pub layout: &'a Layout,
     /// Some instance has a definition of this topology, even if only with an outdated layout.
     pub is_held: bool,
@@ -20,7 +20,7 @@ pub struct AssignableTopology<'a> {
 }
 
 /// Each task's worker, by stage and partition. `None` for a task that needs one.
-type TaskOwners = Vec<Vec<Option<Seat>>>;
+type TaskOwners = Vec<Vec<Option<WorkerId>>>;
 
 /// Rewrites each entry's target, and removes from `topologies` those that leave the assignment.
 ///
@@ -51,9 +51,9 @@ pub fn assign(topologies: &mut Vec<AssignableTopology<'_>>, group: &Group<'_>, m
     }
 
     // Regroup the stages by topology. Standbys come last, since they must avoid the process of their active task.
-    let mut places = worker_ids.into_iter().map(|stage| stage.into_iter().flatten().map(Place::at).collect());
+    let mut placements = worker_ids.into_iter().map(|stage| stage.into_iter().flatten().map(Placement::at).collect());
     let mut targets: Vec<_> =
-        topologies.iter().map(|topology| places.by_ref().take(topology.layout.stages.len()).collect()).collect();
+        topologies.iter().map(|topology| placements.by_ref().take(topology.layout.stages.len()).collect()).collect();
     standbys::place(topologies, &mut targets, group);
     if members_changed {
         standbys::spread(topologies, &mut targets, group);
@@ -66,14 +66,16 @@ pub fn assign(topologies: &mut Vec<AssignableTopology<'_>>, group: &Group<'_>, m
 
 impl AssignableTopology<'_> {
     /// The task's placement before this round: in the last target, or inherited from the previous layout.
-    pub fn earlier_placement(&self, task: TaskKey) -> Option<&Place> {
-        let places = self.entry.target.as_ref().or(self.inherited.as_ref())?;
-        places.get(task.stage as usize)?.get(task.partition as usize)
+    pub fn earlier_placement(&self, task: TaskKey) -> Option<&Placement> {
+        let placements = self.entry.target.as_ref().or(self.inherited.as_ref())?;
+        placements.get(task.stage as usize)?.get(task.partition as usize)
     }
 
     /// Whether the worker `worker_id` may keep a task that the last target gave it.
-    pub fn keeps(&self, task: TaskKey, seat: Seat, group: &Group<'_>) -> bool {
-        let Some((process, (_, member))) = group.process(seat.process).zip(group.member(seat)) else { return false };
+    pub fn keeps(&self, task: TaskKey, worker_id: WorkerId, group: &Group<'_>) -> bool {
+        let Some((process, (_, member))) = group.process(worker_id.process).zip(group.member(worker_id)) else {
+            return false;
+        };
         // A process without the definition keeps the tasks that it has parked, or is about to park, until its park
         // timeout. A member that has restarted keeps only the tasks that it reports holding.
         process.knows(self.entry)
@@ -89,8 +91,8 @@ impl AssignableTopology<'_> {
     /// Marks the tasks whose target has moved to another process. The refiner clears the mark once it lets the task go
     /// there.
     fn mark_pending(&self, target: &mut TargetAssignment) {
-        for (stage, places) in target.iter_mut().enumerate() {
-            for (partition, placement) in places.iter_mut().enumerate() {
+        for (stage, placements) in target.iter_mut().enumerate() {
+            for (partition, placement) in placements.iter_mut().enumerate() {
                 let earlier = self.earlier_placement(self.entry.key(stage, partition));
                 placement.is_pending = earlier
                     .is_some_and(|earlier| earlier.is_pending || earlier.active.process != placement.active.process);
@@ -106,7 +108,7 @@ impl AssignableTopology<'_> {
             return true;
         }
         let is_parked =
-            || self.is_held || entry.places().any(|(task, placement)| self.keeps(task, placement.active, group));
+            || self.is_held || entry.placements().any(|(task, placement)| self.keeps(task, placement.active, group));
         // A process whose reporting member missed this round may know the layout, so the target stays for now.
         entry.target.is_some() && processes().any(|process| process.subscription.is_none())
             || (entry.target.is_some() || self.inherited.is_some())
@@ -116,7 +118,8 @@ impl AssignableTopology<'_> {
 
     /// The workers of the last target that may keep their tasks.
     fn kept_owners(&self, group: &Group<'_>) -> TaskOwners {
-        let kept = |task| Some(self.earlier_placement(task)?.active).filter(|seat| self.keeps(task, *seat, group));
+        let kept =
+            |task| Some(self.earlier_placement(task)?.active).filter(|worker_id| self.keeps(task, *worker_id, group));
         let stage =
             |(stage, count): (usize, &u32)| (0..*count as usize).map(|at| kept(self.entry.key(stage, at))).collect();
         self.entry.sizing.tasks.values().enumerate().map(stage).collect()
@@ -128,7 +131,7 @@ impl AssignableTopology<'_> {
         let eligibility = group.processes.iter().map(|process| {
             let knows = process.knows(self.entry);
             // A process that knows the topology and has none of it has just received the file.
-            let has_none = || !kept.iter().flatten().flatten().any(|seat| seat.process == process.id);
+            let has_none = || !kept.iter().flatten().flatten().any(|worker_id| worker_id.process == process.id);
             Eligibility {
                 open: knows || open_to_all,
                 may_take: knows && (members_changed || has_none()),
@@ -136,20 +139,21 @@ impl AssignableTopology<'_> {
             }
         });
         let eligibility: Vec<_> = eligibility.collect();
-        let stage = |(stage, worker_ids): (usize, &Vec<Option<Seat>>)| {
+        let stage = |(stage, worker_ids): (usize, &Vec<Option<WorkerId>>)| {
             let tasks = || (0..worker_ids.len()).map(|at| (at, self.entry.key(stage, at)));
             let holders = tasks().flat_map(|(at, task)| group.holders(task).iter().map(move |holding| (at, holding)));
             let mut holders: Vec<_> = holders.collect();
             // Order the places that have a task's state from best to worst: the active copy, other copies by their lag,
             // and then state that is only on disk.
             holders.sort_by_key(|(_, holding)| (!holding.hold.is_active(), holding.hold.lag().unwrap_or(u64::MAX)));
-            let copies =
-                holders.into_iter().filter_map(|(at, holding)| Some((at, group.position_of(holding.seat.process)?)));
+            let copies = holders
+                .into_iter()
+                .filter_map(|(at, holding)| Some((at, group.position_of(holding.worker_id.process)?)));
             let disks = group.processes.iter().enumerate().flat_map(|(bin, process)| {
                 tasks().filter(|(_, task)| process.stores(*task)).map(move |(at, _)| (at, bin))
             });
             StageTasks {
-                owners: worker_ids.iter().map(|seat| group.position_of(seat.as_ref()?.process)).collect(),
+                owners: worker_ids.iter().map(|worker_id| group.position_of(worker_id.as_ref()?.process)).collect(),
                 eligibility: eligibility.clone(),
                 stored: copies.chain(disks).collect(),
             }
@@ -173,11 +177,12 @@ fn over_members(
         (0..stage.owners.len()).filter(|task| stage.owners[*task] == Some(position)).collect()
     };
     let tasks: Vec<_> = stages.iter().map(tasks_of).enumerate().filter(|(_, tasks)| !tasks.is_empty()).collect();
-    let member_of = |seat: Seat| process.position_of(seat.worker).filter(|_| seat.process == process.id);
+    let member_of =
+        |worker_id: WorkerId| process.position_of(worker_id.worker).filter(|_| worker_id.process == process.id);
     let within = tasks.iter().map(|(stage, tasks)| {
         let holder = |(at, task): (usize, &usize)| {
             let holders = group.holders(TaskKey { partition: *task as u32, ..firsts[*stage] });
-            Some((at, holders.iter().find_map(|holding| member_of(holding.seat))?))
+            Some((at, holders.iter().find_map(|holding| member_of(holding.worker_id))?))
         };
         StageTasks {
             owners: tasks.iter().map(|task| member_of(worker_ids[*stage][*task]?)).collect(),
@@ -189,7 +194,7 @@ fn over_members(
     balance(&vec![1; process.members.len()], &mut within, spread);
     for ((stage, tasks), balanced) in tasks.iter().zip(within) {
         for (task, member) in tasks.iter().zip(balanced.owners) {
-            worker_ids[*stage][*task] = member.map(|member| process.members[member].1.seat);
+            worker_ids[*stage][*task] = member.map(|member| process.members[member].1.worker_id);
         }
     }
 }

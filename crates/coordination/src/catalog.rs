@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, FormatError, TaskKey, TopologyIndex, Wipe};
+use super::{FormatError, TaskKey, TopologyEntry, TopologyIndex, Wipe};
 use anabranch_types::{Description, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
 
 const VERSION: u8 = 1;
@@ -19,7 +19,7 @@ const WHAT: &str = "a catalog record";
 pub struct Catalog {
     layouts: BTreeMap<LayoutId, Arc<Layout>>,
     descriptions: BTreeMap<LayoutId, Arc<Description>>,
-    entries: BTreeMap<Name, Arc<Entry>>,
+    entries: BTreeMap<Name, Arc<TopologyEntry>>,
     names: BTreeMap<TopologyIndex, Name>,
     roster: Roster,
 }
@@ -29,7 +29,7 @@ pub type Roster = BTreeMap<ProcessId, Peer>;
 
 /// One worker of one process. Unlike a member id, it outlives a restart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Seat {
+pub struct WorkerId {
     pub process: ProcessId,
     pub worker: u16,
 }
@@ -46,11 +46,11 @@ pub struct Peer {
 /// rest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Change {
+pub enum CatalogChange {
     Layout(Arc<Layout>),
     /// The description of the revision that was last published for a layout.
     Description(Arc<Description>),
-    Topology(Arc<Entry>),
+    Topology(Arc<TopologyEntry>),
     Roster(Roster),
     /// Deletes the record with this key.
     #[serde(skip)]
@@ -65,17 +65,17 @@ struct Stored<T> {
 }
 
 impl Catalog {
-    pub fn apply(&mut self, change: Change) {
+    pub fn apply(&mut self, change: CatalogChange) {
         match change {
-            Change::Layout(layout) => drop(self.layouts.insert(layout.id(), layout)),
-            Change::Description(description) => drop(self.descriptions.insert(description.layout, description)),
-            Change::Topology(entry) => {
+            CatalogChange::Layout(layout) => drop(self.layouts.insert(layout.id(), layout)),
+            CatalogChange::Description(description) => drop(self.descriptions.insert(description.layout, description)),
+            CatalogChange::Topology(entry) => {
                 self.remove_entry(entry.name.as_str());
                 self.names.insert(entry.index, entry.name.clone());
                 self.entries.insert(entry.name.clone(), entry);
             }
-            Change::Roster(roster) => self.roster = roster,
-            Change::Forget(key) => self.forget(&key),
+            CatalogChange::Roster(roster) => self.roster = roster,
+            CatalogChange::Forget(key) => self.forget(&key),
         }
     }
 
@@ -103,16 +103,16 @@ impl Catalog {
         self.descriptions.get(&id)
     }
 
-    pub fn entry(&self, name: &Name) -> Option<&Arc<Entry>> {
+    pub fn entry(&self, name: &Name) -> Option<&Arc<TopologyEntry>> {
         self.entries.get(name)
     }
 
-    pub fn entry_at(&self, index: TopologyIndex) -> Option<&Arc<Entry>> {
+    pub fn entry_at(&self, index: TopologyIndex) -> Option<&Arc<TopologyEntry>> {
         self.entries.get(self.names.get(&index)?)
     }
 
     /// In order of name.
-    pub fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
+    pub fn entries(&self) -> impl Iterator<Item = &Arc<TopologyEntry>> {
         self.entries.values()
     }
 
@@ -125,13 +125,13 @@ impl Catalog {
     }
 
     /// The layout that `entry`'s state belongs to.
-    pub fn running<'a>(&'a self, entry: &'a Entry) -> Option<SizedLayout<'a>> {
+    pub fn running<'a>(&'a self, entry: &'a TopologyEntry) -> Option<SizedLayout<'a>> {
         Some(SizedLayout { layout: self.layout(entry.layout)?, sizing: &entry.sizing })
     }
 
     /// The effects of `entry`'s pending change of layout. `None` if there is no such change, or if it wipes all state
     /// anyway.
-    pub fn pending_diff(&self, entry: &Entry) -> Option<LayoutDiff> {
+    pub fn pending_diff(&self, entry: &TopologyEntry) -> Option<LayoutDiff> {
         let next = entry.next.as_ref().filter(|next| next.wipe.is_none())?;
         Some(self.running(entry)?.diff(SizedLayout { layout: self.layout(next.layout)?, sizing: &next.sizing }))
     }
@@ -144,11 +144,13 @@ impl Catalog {
     }
 
     /// The changes that record that `entry`'s cleanup is done. After a purge they delete the entry and its layouts.
-    pub fn cleanup_done(&self, entry: &Entry) -> Vec<Change> {
-        if entry.clearing.as_ref().and_then(|clearing| clearing.wipe) != Some(Wipe::Purge) {
-            return vec![Change::Topology(Arc::new(Entry { clearing: None, ..entry.clone() }))];
+    pub fn cleanup_done(&self, entry: &TopologyEntry) -> Vec<CatalogChange> {
+        if entry.cleanup.as_ref().and_then(|cleanup| cleanup.wipe) != Some(Wipe::Purge) {
+            return vec![CatalogChange::Topology(Arc::new(TopologyEntry { cleanup: None, ..entry.clone() }))];
         }
-        self.without_layouts_of(&entry.name).chain([Change::Forget(format!("topology/{}", entry.name))]).collect()
+        self.without_layouts_of(&entry.name)
+            .chain([CatalogChange::Forget(format!("topology/{}", entry.name))])
+            .collect()
     }
 
     /// Whether any instance has published a layout of `topology`, which need not have run.
@@ -157,13 +159,13 @@ impl Catalog {
     }
 
     /// The changes that forget every layout of `topology`.
-    pub(super) fn without_layouts_of(&self, topology: &Name) -> impl Iterator<Item = Change> {
+    pub(super) fn without_layouts_of(&self, topology: &Name) -> impl Iterator<Item = CatalogChange> {
         let layouts = self.layouts.iter().filter(move |(_, layout)| layout.topology == *topology);
-        layouts.flat_map(|(id, _)| [format!("layout/{id}"), format!("description/{id}")]).map(Change::Forget)
+        layouts.flat_map(|(id, _)| [format!("layout/{id}"), format!("description/{id}")]).map(CatalogChange::Forget)
     }
 }
 
-impl Change {
+impl CatalogChange {
     /// The record's key: a later record with the same one replaces it.
     pub fn key(&self) -> String {
         match self {

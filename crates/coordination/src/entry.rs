@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ResetTo, Seat, TaskKey};
+use super::{ResetTo, TaskKey, WorkerId};
 use anabranch_types::{LayoutId, Name, Sizing, StateSignature, TaskId};
 
 /// A topology's record in the catalog. Only the leader changes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct TopologyEntry {
     pub name: Name,
     /// Distinguishes this topology from an earlier one of the same name, which was purged.
     #[serde(rename = "birth")]
-    pub birth: u64,
+    pub incarnation: u64,
     pub index: TopologyIndex,
     /// The layout that the state belongs to, and the only one whose tasks may run.
     pub layout: LayoutId,
@@ -32,12 +32,12 @@ pub struct Entry {
     /// Steps of an abandoned layout whose changelogs are kept in case the layout returns, each with its signature and
     /// number of partitions.
     #[serde(rename = "shelved")]
-    pub shelved: BTreeMap<Name, (StateSignature, u32)>,
+    pub retained_state: BTreeMap<Name, (StateSignature, u32)>,
     /// The change that takes effect once every task has been released.
-    pub next: Option<Next>,
+    pub next: Option<PendingChange>,
     /// What must be deleted before any task is granted.
     #[serde(rename = "clearing")]
-    pub clearing: Option<Clearing>,
+    pub cleanup: Option<Cleanup>,
     /// Where a source with no progress begins, if not at its own `start`.
     pub start: Option<ResetTo>,
     pub controls: Controls,
@@ -51,14 +51,14 @@ pub struct Entry {
 pub struct TopologyIndex(pub u32);
 
 /// Where each task should finally be, by stage and then partition.
-pub type TargetAssignment = Vec<Vec<Place>>;
+pub type TargetAssignment = Vec<Vec<Placement>>;
 
 /// The workers that should have one task's active copy and its standbys.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Place {
-    pub active: Seat,
+pub struct Placement {
+    pub active: WorkerId,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub standbys: Vec<Seat>,
+    pub standbys: Vec<WorkerId>,
     /// The task has not yet been handed to the process of `active`, so any state on that process's disk may be old.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_pending: bool,
@@ -66,13 +66,13 @@ pub struct Place {
 
 /// A change that needs new tasks: another layout, other partition counts, a reset or a purge.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Next {
+pub struct PendingChange {
     pub layout: LayoutId,
     pub sizing: Arc<Sizing>,
     pub wipe: Option<Wipe>,
     /// The leader fell back to this layout and no user asked for it, so the state of the steps that it lacks is kept.
     #[serde(rename = "shelves")]
-    pub shelves: bool,
+    pub retains_state: bool,
     /// The old layout's drain makes no progress, and the new file does not allow the unread records to be lost.
     pub is_stalled: bool,
     /// The old layout has records to drain, and cannot while the topology is paused.
@@ -89,7 +89,7 @@ pub enum Wipe {
 
 /// The internal topics that must be deleted before a topology's new tasks may start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Clearing {
+pub struct Cleanup {
     /// The steps whose changelogs are deleted.
     pub changelogs: BTreeSet<Name>,
     pub repartitions: BTreeSet<Name>,
@@ -105,20 +105,20 @@ pub struct Controls {
     pub skips: u32,
 }
 
-impl Entry {
-    pub(super) fn new(name: Name, birth: u64, index: TopologyIndex, layout: LayoutId, sizing: Sizing) -> Self {
+impl TopologyEntry {
+    pub(super) fn new(name: Name, incarnation: u64, index: TopologyIndex, layout: LayoutId, sizing: Sizing) -> Self {
         Self {
             name,
-            birth,
+            incarnation,
             index,
             layout,
             sizing: Arc::new(sizing),
             target: None,
             seen: [layout].into(),
             refused: BTreeMap::new(),
-            shelved: BTreeMap::new(),
+            retained_state: BTreeMap::new(),
             next: None,
-            clearing: None,
+            cleanup: None,
             start: None,
             controls: Controls::default(),
             handled: Vec::new(),
@@ -132,12 +132,12 @@ impl Entry {
 
     /// Whether the leader has finished with every change.
     pub fn is_steady(&self) -> bool {
-        self.next.is_none() && self.clearing.is_none()
+        self.next.is_none() && self.cleanup.is_none()
     }
 
     /// Whether the leader has nothing more to do until a user steps in.
     pub fn is_at_rest(&self) -> bool {
-        let is_held_up = |next: &Next| next.wipe.is_none() && (next.is_stalled || next.awaits_resume);
+        let is_held_up = |next: &PendingChange| next.wipe.is_none() && (next.is_stalled || next.awaits_resume);
         self.is_steady() || self.next.as_ref().is_some_and(is_held_up)
     }
 
@@ -153,25 +153,25 @@ impl Entry {
     }
 
     /// The target placement of one of the topology's tasks, while the topology is in the assignment.
-    pub fn placement(&self, task: TaskKey) -> Option<&Place> {
+    pub fn placement(&self, task: TaskKey) -> Option<&Placement> {
         self.target.as_ref()?.get(usize::from(task.stage))?.get(task.partition as usize)
     }
 
     /// Each task in the assignment, with where it should be.
-    pub fn places(&self) -> impl Iterator<Item = (TaskKey, &Place)> {
-        self.target.iter().flatten().enumerate().flat_map(move |(stage, places)| {
-            places.iter().enumerate().map(move |(partition, placement)| (self.key(stage, partition), placement))
+    pub fn placements(&self) -> impl Iterator<Item = (TaskKey, &Placement)> {
+        self.target.iter().flatten().enumerate().flat_map(move |(stage, placements)| {
+            placements.iter().enumerate().map(move |(partition, placement)| (self.key(stage, partition), placement))
         })
     }
 }
 
-impl Place {
-    pub(super) fn at(active: Seat) -> Self {
+impl Placement {
+    pub(super) fn at(active: WorkerId) -> Self {
         Self { active, standbys: Vec::new(), is_pending: false }
     }
 
     /// The worker of the active copy, and then those of the standbys.
-    pub fn worker_ids(&self) -> impl Iterator<Item = Seat> {
+    pub fn worker_ids(&self) -> impl Iterator<Item = WorkerId> {
         std::iter::once(self.active).chain(self.standbys.iter().copied())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Entry, Hold, Peer, ProcessReport, Report, Roster, Seat, TaskKey, TopologyIndex};
+use super::{HeldAs, Peer, ProcessSubscription, Roster, Subscription, TaskKey, TopologyEntry, TopologyIndex, WorkerId};
 use anabranch_types::ProcessId;
 
 /// The members of one round. Processes are sorted by id, so that the order of the subscriptions cannot affect the
@@ -18,33 +18,33 @@ pub struct Group<'a> {
 pub struct Process<'a> {
     pub id: ProcessId,
     /// In order of worker, each with the index of its subscription.
-    pub members: Vec<(usize, &'a Report)>,
+    pub members: Vec<(usize, &'a Subscription)>,
     /// `None` if the process's reporting member missed this round.
-    pub subscription: Option<&'a ProcessReport>,
+    pub subscription: Option<&'a ProcessSubscription>,
 }
 
 /// A member that holds a task, and how.
 #[derive(Clone, Copy)]
 pub struct TaskHolder {
     pub task: TaskKey,
-    pub seat: Seat,
+    pub worker_id: WorkerId,
     /// The index of the member's subscription.
     pub member: usize,
-    pub hold: Hold,
+    pub hold: HeldAs,
 }
 
 impl<'a> Group<'a> {
     /// A worker can have two subscriptions, as when its process restarts during a round. The one that holds more tasks
     /// counts.
-    pub fn of(subscriptions: &'a [Report]) -> Self {
+    pub fn of(subscriptions: &'a [Subscription]) -> Self {
         let mut members: Vec<_> = subscriptions.iter().enumerate().collect();
         members.sort_by_key(|(_, subscription)| {
-            (subscription.seat, std::cmp::Reverse((subscription.held.len(), subscription.serial)))
+            (subscription.worker_id, std::cmp::Reverse((subscription.held.len(), subscription.serial)))
         });
         let holdings = members.iter().flat_map(|&(member, subscription)| {
             subscription.held.iter().map(move |(&task, &hold)| TaskHolder {
                 task,
-                seat: subscription.seat,
+                worker_id: subscription.worker_id,
                 member,
                 hold,
             })
@@ -52,12 +52,13 @@ impl<'a> Group<'a> {
         let mut holdings: Vec<_> = holdings.collect();
         holdings.sort_by_key(|holding| holding.task);
 
-        members.dedup_by_key(|(_, subscription)| subscription.seat);
-        let processes = members.chunk_by(|(_, a), (_, b)| a.seat.process == b.seat.process).map(|members| Process {
-            id: members[0].1.seat.process,
-            members: members.to_vec(),
-            subscription: members.iter().find_map(|(_, member)| member.process.as_ref()),
-        });
+        members.dedup_by_key(|(_, subscription)| subscription.worker_id);
+        let processes =
+            members.chunk_by(|(_, a), (_, b)| a.worker_id.process == b.worker_id.process).map(|members| Process {
+                id: members[0].1.worker_id.process,
+                members: members.to_vec(),
+                subscription: members.iter().find_map(|(_, member)| member.process.as_ref()),
+            });
         Self { processes: processes.collect(), holdings }
     }
 
@@ -70,12 +71,12 @@ impl<'a> Group<'a> {
     }
 
     /// The subscription that counts for `worker_id`, and its index.
-    pub fn member(&self, seat: Seat) -> Option<(usize, &'a Report)> {
-        let process = self.process(seat.process)?;
-        Some(process.members[process.position_of(seat.worker)?])
+    pub fn member(&self, worker_id: WorkerId) -> Option<(usize, &'a Subscription)> {
+        let process = self.process(worker_id.process)?;
+        Some(process.members[process.position_of(worker_id.worker)?])
     }
 
-    pub fn subscriptions(&self) -> impl Iterator<Item = &'a ProcessReport> {
+    pub fn subscriptions(&self) -> impl Iterator<Item = &'a ProcessSubscription> {
         self.processes.iter().filter_map(|process| process.subscription)
     }
 
@@ -93,7 +94,7 @@ impl<'a> Group<'a> {
     pub fn awaits_workers(&self) -> bool {
         self.processes.iter().any(|process| {
             let is_early =
-                |member: &Report| member.generation.is_none() && process.members.len() < member.workers.into();
+                |member: &Subscription| member.generation.is_none() && process.members.len() < member.workers.into();
             process.members.iter().any(|(_, member)| is_early(member))
         })
     }
@@ -102,7 +103,7 @@ impl<'a> Group<'a> {
     /// `earlier`.
     pub fn roster(&self, earlier: &Roster) -> Roster {
         let peer = |process: &Process<'_>| {
-            let workers = process.worker_ids().map(|seat| seat.worker).collect();
+            let workers = process.worker_ids().map(|worker_id| worker_id.worker).collect();
             match process.subscription {
                 Some(subscription) => Peer { name: subscription.name.clone(), url: subscription.url.clone(), workers },
                 None => Peer { workers, ..earlier.get(&process.id).cloned().unwrap_or_default() },
@@ -114,12 +115,12 @@ impl<'a> Group<'a> {
 
 impl Process<'_> {
     /// Whether the process has a definition with the layout that `entry` runs.
-    pub fn knows(&self, entry: &Entry) -> bool {
+    pub fn knows(&self, entry: &TopologyEntry) -> bool {
         self.subscription.is_some_and(|subscription| subscription.known.contains(&entry.layout))
     }
 
     /// Whether the process has had tasks of `entry` parked for the park timeout, and still lacks the definition.
-    pub fn park_timed_out(&self, entry: &Entry) -> bool {
+    pub fn park_timed_out(&self, entry: &TopologyEntry) -> bool {
         self.subscription.is_some_and(|subscription| subscription.overdue.contains(&entry.index)) && !self.knows(entry)
     }
 
@@ -127,11 +128,11 @@ impl Process<'_> {
         self.subscription.is_some_and(|subscription| subscription.stored.contains(&task))
     }
 
-    pub fn worker_ids(&self) -> impl Iterator<Item = Seat> {
-        self.members.iter().map(|(_, member)| member.seat)
+    pub fn worker_ids(&self) -> impl Iterator<Item = WorkerId> {
+        self.members.iter().map(|(_, member)| member.worker_id)
     }
 
     pub fn position_of(&self, worker: u16) -> Option<usize> {
-        self.worker_ids().position(|seat| seat.worker == worker)
+        self.worker_ids().position(|worker_id| worker_id.worker == worker)
     }
 }

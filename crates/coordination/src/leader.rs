@@ -12,17 +12,17 @@ use super::group::Group;
 use super::lifecycle::{self, TopologyLifecycle, held_layouts};
 use super::reconciler::{DesiredPlacement, reconcile};
 use super::refiner::refine;
-use super::{Assignment, Catalog, Change, Entry, Hold, Report, Role, Roster, Seat};
+use super::{Assignment, Catalog, CatalogChange, HeldAs, Role, Roster, Subscription, TopologyEntry, WorkerId};
 use anabranch_types::{Layout, Name, Topic};
 
 /// What the leader needs beside the catalog and the subscriptions.
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub struct LeaderInputs {
     /// The number of partitions of each topic that [`topics_to_size`] names and that exists.
     pub partitions: BTreeMap<Topic, u32>,
     /// The topologies whose drain has finished or stalled. A drain that is still making progress is not listed.
     pub drains: BTreeMap<Name, DrainStatus>,
-    pub warming: Warming,
+    pub warmup_config: WarmupConfig,
 }
 
 /// How the draining of a topology's old layout has ended.
@@ -35,7 +35,7 @@ pub enum DrainStatus {
 
 /// How stateful tasks are moved. With no warm-ups, they move at once.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Warming {
+pub struct WarmupConfig {
     /// How many warm-up copies the whole group may have at once.
     pub max_warmups: usize,
     /// How many changelog offsets a copy may lack and still count as caught up.
@@ -44,13 +44,13 @@ pub struct Warming {
 
 /// What the leader does in one round: it commits the changes, and only then sends the assignments.
 pub struct Decision {
-    pub changes: Vec<Change>,
+    pub changes: Vec<CatalogChange>,
     /// One for each subscription, in the same order.
     pub assignments: Vec<Assignment>,
 }
 
 /// Decides one round of the group.
-pub fn lead(catalog: &Catalog, subscriptions: &[Report], inputs: &Facts) -> Decision {
+pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderInputs) -> Decision {
     let group = Group::of(subscriptions);
     if group.awaits_workers() {
         // Another round is about to start, and would take back most of what this one gave.
@@ -61,7 +61,7 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Report], inputs: &Facts) -> Deci
     let held = held_layouts(catalog, &group);
     let mut lifecycle =
         TopologyLifecycle { catalog, group: &group, inputs, held: &held, unused_index: catalog.unused_index() };
-    let mut entries: Vec<Entry> = catalog.entries().map(|entry| Entry::clone(entry)).collect();
+    let mut entries: Vec<TopologyEntry> = catalog.entries().map(|entry| TopologyEntry::clone(entry)).collect();
     entries.extend(lifecycle.admit());
     entries.sort_by(|a, b| a.name.cmp(&b.name));
 
@@ -83,33 +83,33 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Report], inputs: &Facts) -> Deci
     let roster = group.roster(catalog.roster());
     assign(&mut topologies, &group, !same_workers(&roster, catalog.roster()));
     // A task must not open internal topics that are about to be deleted.
-    topologies.retain(|topology| topology.entry.clearing.is_none());
-    desired_placements.extend(refine(&mut topologies, &group, inputs.warming));
+    topologies.retain(|topology| topology.entry.cleanup.is_none());
+    desired_placements.extend(refine(&mut topologies, &group, inputs.warmup_config));
     let mut assignments = reconcile(&desired_placements, &ending, &group, subscriptions);
-    assignments.iter_mut().for_each(|assignment| assignment.acceptable_lag = inputs.warming.acceptable_lag);
+    assignments.iter_mut().for_each(|assignment| assignment.acceptable_lag = inputs.warmup_config.acceptable_lag);
 
     // Write back only what has changed.
     let changed = entries.into_iter().filter(|entry| catalog.entry(&entry.name).is_none_or(|old| **old != *entry));
-    let mut changes: Vec<_> = changed.map(|entry| Change::Topology(Arc::new(entry))).collect();
+    let mut changes: Vec<_> = changed.map(|entry| CatalogChange::Topology(Arc::new(entry))).collect();
     changes.extend(lifecycle.purged_without_entry().into_iter().flat_map(|name| catalog.without_layouts_of(name)));
     if roster != *catalog.roster() {
-        changes.push(Change::Roster(roster));
+        changes.push(CatalogChange::Roster(roster));
     }
     Decision { changes, assignments }
 }
 
 /// The topics whose partitions must be counted for this round.
-pub fn topics_to_size(catalog: &Catalog, subscriptions: &[Report]) -> BTreeSet<Topic> {
+pub fn topics_to_size(catalog: &Catalog, subscriptions: &[Subscription]) -> BTreeSet<Topic> {
     lifecycle::topics_to_size(catalog, &Group::of(subscriptions))
 }
 
 /// An assignment that lets a member keep what it holds. It answers no subscription, so the member rejoins.
-fn keep_current_tasks(subscription: &Report) -> Assignment {
-    let role = |hold: &Hold| match hold {
-        Hold::Running | Hold::Starting(_) => Some(Role::Active),
-        Hold::Releasing => None,
-        Hold::Standby(_) => Some(Role::Standby),
-        Hold::Warmup(_) | Hold::FailedWarmup => Some(Role::Warmup),
+fn keep_current_tasks(subscription: &Subscription) -> Assignment {
+    let role = |hold: &HeldAs| match hold {
+        HeldAs::Running | HeldAs::Starting(_) => Some(Role::Active),
+        HeldAs::Releasing => None,
+        HeldAs::Standby(_) => Some(Role::Standby),
+        HeldAs::Warmup(_) | HeldAs::FailedWarmup => Some(Role::Warmup),
     };
     let tasks = subscription.held.iter().filter_map(|(task, hold)| Some((*task, role(hold)?))).collect();
     Assignment { tasks, ..Assignment::default() }
@@ -118,7 +118,7 @@ fn keep_current_tasks(subscription: &Report) -> Assignment {
 /// Places the old tasks of the stages that must drain. Each stays where it is if that process still has the old
 /// definition, and otherwise goes to a process that does.
 fn draining_placements(
-    entry: &Entry,
+    entry: &TopologyEntry,
     layout: &Layout,
     draining: &BTreeSet<Name>,
     group: &Group<'_>,
@@ -127,18 +127,19 @@ fn draining_placements(
         process.knows(entry)
             || process.subscription.is_some_and(|subscription| subscription.retired.contains(&entry.layout))
     });
-    let able: Vec<Seat> = able.flat_map(|process| process.worker_ids()).collect();
+    let able: Vec<WorkerId> = able.flat_map(|process| process.worker_ids()).collect();
     let stages = layout.stages.iter().enumerate();
     let draining = stages.filter(|(_, (name, _))| draining.contains(*name));
     let tasks = draining.flat_map(|(stage, (name, _))| {
         (0..entry.sizing.tasks_of(name) as usize).map(move |partition| entry.key(stage, partition))
     });
-    let desired = |(task, spare): (_, &Seat)| {
-        let holders = group.holders(task).iter().filter(|holding| holding.hold.is_active()).map(|holding| holding.seat);
+    let desired = |(task, spare): (_, &WorkerId)| {
+        let holders =
+            group.holders(task).iter().filter(|holding| holding.hold.is_active()).map(|holding| holding.worker_id);
         let placed = entry.placement(task).map(|placement| placement.active);
         DesiredPlacement {
             task,
-            active: holders.chain(placed).find(|seat| able.contains(seat)).unwrap_or(*spare),
+            active: holders.chain(placed).find(|worker_id| able.contains(worker_id)).unwrap_or(*spare),
             copies: Vec::new(),
         }
     };

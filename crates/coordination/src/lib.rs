@@ -23,10 +23,13 @@ mod tests;
 mod versioned;
 
 pub use anabranch_types::ResetTo;
-pub use catalog::{Catalog, Change, Peer, Roster, Seat};
-pub use entry::{Clearing, Controls, Entry, Next, Place, TargetAssignment, TopologyIndex, Wipe};
-pub use leader::{Decision, DrainStatus, Facts, Warming, lead, topics_to_size};
+pub use catalog::{Catalog, CatalogChange, Peer, Roster, WorkerId};
+pub use entry::{Cleanup, Controls, PendingChange, Placement, TargetAssignment, TopologyEntry, TopologyIndex, Wipe};
+pub use leader::{Decision, DrainStatus, LeaderInputs, WarmupConfig, lead, topics_to_size};
 pub use message::MAX_STORED_TASKS;
-pub use message::{Action, Answered, Assignment, Hold, ProcessReport, Report, Request, Role, TaskKey};
+pub use message::{
+    Assignment, ControlAction, ControlRequest, HeldAs, ProcessSubscription, Role, Subscription, SubscriptionSummary,
+    TaskKey,
+};
 pub use size::{Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes, overflow};
 pub use versioned::{FormatError, decode_versioned, encode_versioned};

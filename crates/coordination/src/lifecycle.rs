@@ -11,7 +11,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::group::Group;
-use super::{Action, Catalog, Clearing, DrainStatus, Entry, Facts, Next, Place, Request, ResetTo, TopologyIndex, Wipe};
+use super::{
+    Catalog, Cleanup, ControlAction, ControlRequest, DrainStatus, LeaderInputs, PendingChange, Placement, ResetTo,
+    TopologyEntry, TopologyIndex, Wipe,
+};
 use anabranch_types::{Layout, LayoutId, Name, SizedLayout, Sizing, Topic};
 
 /// Enough to outlast the few rounds in which a request is sent again.
@@ -22,7 +25,7 @@ pub type HeldLayouts<'a> = BTreeMap<&'a Name, Vec<(LayoutId, &'a Layout)>>;
 
 /// By stage and partition, the placements of the previous layout's tasks. The new tasks start from them, to stay near
 /// their state.
-pub type InheritedPlacements = Vec<Vec<Place>>;
+pub type InheritedPlacements = Vec<Vec<Placement>>;
 
 pub fn held_layouts<'a>(catalog: &'a Catalog, group: &Group<'_>) -> HeldLayouts<'a> {
     let mut holders: BTreeMap<LayoutId, usize> = BTreeMap::new();
@@ -52,7 +55,7 @@ pub fn topics_to_size(catalog: &Catalog, group: &Group<'_>) -> BTreeSet<Topic> {
 pub struct TopologyLifecycle<'a> {
     pub catalog: &'a Catalog,
     pub group: &'a Group<'a>,
-    pub inputs: &'a Facts,
+    pub inputs: &'a LeaderInputs,
     pub held: &'a HeldLayouts<'a>,
     pub unused_index: TopologyIndex,
 }
@@ -60,16 +63,16 @@ pub struct TopologyLifecycle<'a> {
 impl TopologyLifecycle<'_> {
     /// Creates entries for the new topologies whose source topics all exist. The others wait, and nothing is recorded
     /// of them.
-    pub fn admit(&mut self) -> Vec<Entry> {
+    pub fn admit(&mut self) -> Vec<TopologyEntry> {
         // The leader has no source of randomness, but no two rounds have the same serials.
         let members = self.group.processes.iter().flat_map(|process| &process.members);
-        let birth = members.fold(0_u64, |sum, (_, subscription)| sum.wrapping_add(subscription.serial));
+        let incarnation = members.fold(0_u64, |sum, (_, subscription)| sum.wrapping_add(subscription.serial));
         let mut admitted = Vec::new();
         for (name, layouts) in self.held.iter().filter(|(name, _)| self.catalog.entry(name).is_none()) {
             let mut sized = layouts.iter().filter_map(|(id, layout)| Some((*id, self.size(None, layout)?)));
             if let Some((id, sizing)) = sized.next() {
                 let passed_over: Vec<_> = sized.map(|(id, _)| id).collect();
-                let mut entry = Entry::new(Name::clone(name), birth, self.new_index(), id, sizing);
+                let mut entry = TopologyEntry::new(Name::clone(name), incarnation, self.new_index(), id, sizing);
                 entry.seen.extend(passed_over);
                 admitted.push(entry);
             }
@@ -80,7 +83,7 @@ impl TopologyLifecycle<'_> {
     /// The topologies that are to be purged and never ran, so that the catalog has only their layouts and descriptions.
     pub fn purged_without_entry(&self) -> BTreeSet<&Name> {
         let requests = self.group.subscriptions().flat_map(|subscription| &subscription.requests);
-        let purges = requests.filter(|request| request.action == Action::Purge && request.birth.is_none());
+        let purges = requests.filter(|request| request.action == ControlAction::Purge && request.incarnation.is_none());
         let names = purges.map(|request| &request.topology);
         names.filter(|name| self.catalog.entry(name).is_none() && self.is_unknown(name)).collect()
     }
@@ -92,7 +95,7 @@ impl TopologyLifecycle<'_> {
 
     /// Moves `entry` one step through its lifecycle. If the entry switches layout, this returns where its old tasks
     /// were.
-    pub fn advance(&mut self, entry: &mut Entry) -> Option<InheritedPlacements> {
+    pub fn advance(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
         let requests = self.group.subscriptions().flat_map(|subscription| &subscription.requests);
         for request in requests.filter(|request| request.topology == entry.name).collect::<Vec<_>>() {
             self.apply_request(entry, request);
@@ -100,7 +103,7 @@ impl TopologyLifecycle<'_> {
 
         // A purge that is under way cannot be called off by a file that arrives.
         let is_purged = |wipe| wipe == Some(Wipe::Purge);
-        if entry.clearing.as_ref().is_some_and(|clearing| is_purged(clearing.wipe)) {
+        if entry.cleanup.as_ref().is_some_and(|cleanup| is_purged(cleanup.wipe)) {
             return None;
         }
         if !entry.next.as_ref().is_some_and(|next| is_purged(next.wipe)) {
@@ -113,12 +116,12 @@ impl TopologyLifecycle<'_> {
         entry.next.iter_mut().for_each(|next| (next.is_stalled, next.awaits_resume) = (is_stalled, awaits_resume));
 
         // Switch only when the old tasks have drained and been released, and the last cleanup is done.
-        let is_free = entry.clearing.is_none() && self.group.holders_of_any(entry.index).is_empty();
+        let is_free = entry.cleanup.is_none() && self.group.holders_of_any(entry.index).is_empty();
         (entry.next.is_some() && is_free && self.to_drain(entry).is_empty()).then(|| self.switch(entry))?
     }
 
     /// The stages that must still drain before `entry` may switch.
-    pub fn to_drain(&self, entry: &Entry) -> BTreeSet<Name> {
+    pub fn to_drain(&self, entry: &TopologyEntry) -> BTreeSet<Name> {
         match self.drain_of(entry) {
             Some(DrainStatus::Empty) => BTreeSet::new(),
             Some(DrainStatus::Stalled) if self.may_lose(entry.wanted()) => BTreeSet::new(),
@@ -128,44 +131,44 @@ impl TopologyLifecycle<'_> {
 
     /// The status of `entry`'s drain. The status was measured before this round, so it is void if the round has changed
     /// what must be drained.
-    fn drain_of(&self, entry: &Entry) -> Option<DrainStatus> {
-        let aim = |entry: &Entry| entry.next.as_ref().map(|next| (next.layout, next.sizing.clone()));
+    fn drain_of(&self, entry: &TopologyEntry) -> Option<DrainStatus> {
+        let aim = |entry: &TopologyEntry| entry.next.as_ref().map(|next| (next.layout, next.sizing.clone()));
         let as_examined = self.catalog.entry(&entry.name).is_some_and(|old| aim(old) == aim(entry));
         self.inputs.drains.get(&entry.name).copied().filter(|_| as_examined)
     }
 
     /// Applies an operator's request, at most once. A declined request is not recorded in `handled`, which is how the
     /// instance that asked learns of the refusal.
-    fn apply_request(&self, entry: &mut Entry, request: &Request) {
-        if Some(entry.birth) != request.birth || entry.handled.contains(&request.id) {
+    fn apply_request(&self, entry: &mut TopologyEntry, request: &ControlRequest) {
+        if Some(entry.incarnation) != request.incarnation || entry.handled.contains(&request.id) {
             return;
         }
         let wanted = self.catalog.layout(entry.wanted());
-        let recreate = |sizing: Option<Sizing>, wipe| Next {
+        let recreate = |sizing: Option<Sizing>, wipe| PendingChange {
             layout: entry.wanted(),
             sizing: sizing
                 .map_or_else(|| entry.next.as_ref().map_or(&entry.sizing, |next| &next.sizing).clone(), Arc::new),
             wipe,
-            shelves: false,
+            retains_state: false,
             is_stalled: false,
             awaits_resume: false,
         };
         match request.action {
-            Action::Pause => entry.controls.paused = true,
-            Action::Resume => entry.controls.paused = false,
-            Action::Restart => entry.controls.restarts += 1,
-            Action::Skip
+            ControlAction::Pause => entry.controls.paused = true,
+            ControlAction::Resume => entry.controls.paused = false,
+            ControlAction::Restart => entry.controls.restarts += 1,
+            ControlAction::Skip
                 if !self.group.subscriptions().any(|subscription| subscription.can_skip.contains(&entry.index)) =>
             {
                 return;
             }
-            Action::Skip => entry.controls.skips += 1,
-            Action::Reset(to) => {
+            ControlAction::Skip => entry.controls.skips += 1,
+            ControlAction::Reset(to) => {
                 entry.next = Some(recreate(wanted.and_then(|layout| self.size(None, layout)), Some(Wipe::Reset(to))));
             }
-            Action::Purge if !self.is_unknown(&entry.name) => return,
-            Action::Purge => entry.next = Some(recreate(None, Some(Wipe::Purge))),
-            Action::Resize => {
+            ControlAction::Purge if !self.is_unknown(&entry.name) => return,
+            ControlAction::Purge => entry.next = Some(recreate(None, Some(Wipe::Purge))),
+            ControlAction::Resize => {
                 let grown = self.catalog.running(entry).and_then(|old| {
                     let sizing = self.size(Some(old), old.layout).filter(|sizing| sizing != old.sizing)?;
                     old.diff(SizedLayout { layout: old.layout, sizing: &sizing }).lost.is_empty().then_some(sizing)
@@ -185,7 +188,7 @@ impl TopologyLifecycle<'_> {
     /// wanted one. An instance that merely starts with an old file rolls nothing back. But once nobody holds the wanted
     /// layout and the wait for it has timed out, every held layout is a candidate. A candidate that would lose state is
     /// recorded as refused.
-    fn choose_layout(&self, entry: &mut Entry) {
+    fn choose_layout(&self, entry: &mut TopologyEntry) {
         let (wanted, held) = (entry.wanted(), self.held.get(&entry.name).map_or(&[][..], Vec::as_slice));
         let refused = std::mem::take(&mut entry.refused);
         if held.iter().all(|(id, _)| *id == wanted) {
@@ -211,12 +214,18 @@ impl TopologyLifecycle<'_> {
         let mut candidates = Vec::new();
         for (id, layout) in held.iter().filter(|(id, _)| *id != wanted && (is_abandoned || is_asked_for(id))) {
             let Some(sizing) = self.size(old, layout) else { continue };
-            let shelves = !is_asked_for(id) && !self.may_lose(*id);
+            let retains_state = !is_asked_for(id) && !self.may_lose(*id);
             // The instance checked its file too, but topics and the catalog may have changed since.
             let mut lost = old.map(|old| old.diff(SizedLayout { layout, sizing: &sizing }).lost).unwrap_or_default();
-            lost.retain(|step, _| !(self.may_lose(*id) || shelves && layout.stage_with_state(step).is_none()));
-            let next =
-                Next { layout: *id, sizing: Arc::new(sizing), wipe, shelves, is_stalled: false, awaits_resume: false };
+            lost.retain(|step, _| !(self.may_lose(*id) || retains_state && layout.stage_with_state(step).is_none()));
+            let next = PendingChange {
+                layout: *id,
+                sizing: Arc::new(sizing),
+                wipe,
+                retains_state,
+                is_stalled: false,
+                awaits_resume: false,
+            };
             candidates.push((!is_edit(id), next, lost));
         }
 
@@ -238,7 +247,7 @@ impl TopologyLifecycle<'_> {
     }
 
     /// Makes `next` the layout that runs, and notes which internal topics must be deleted before it does.
-    fn switch(&mut self, entry: &mut Entry) -> Option<InheritedPlacements> {
+    fn switch(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
         let (old, new) = (self.catalog.layout(entry.layout)?, self.catalog.layout(entry.wanted())?);
         let diff = self.catalog.pending_diff(entry);
         let next = entry.next.take()?;
@@ -246,25 +255,27 @@ impl TopologyLifecycle<'_> {
             Some(diff) => (diff.lost.into_keys().collect(), diff.dropped),
             None => (old.steps().cloned().collect(), old.repartitions().cloned().collect()),
         };
-        let mut clearing = Clearing { changelogs, repartitions, wipe: next.wipe };
+        let mut cleanup = Cleanup { changelogs, repartitions, wipe: next.wipe };
 
         // State that was retained from an abandoned layout is used again if its step returns unchanged, and stays
         // retained if the step is still absent. A changed step or a wipe deletes it.
         let shape = |layout: &Layout, sizing: &Sizing, step: &Name| {
             layout.stage_with_state(step).map(|(stage, signature)| (signature.clone(), sizing.tasks_of(stage)))
         };
-        for (step, shelved) in std::mem::take(&mut entry.shelved) {
+        for (step, retained_state) in std::mem::take(&mut entry.retained_state) {
             match shape(new, &next.sizing, &step) {
-                None if next.wipe.is_none() => drop(entry.shelved.insert(step, shelved)),
-                Some(shape) if shape == shelved && next.wipe.is_none() => {}
-                _ => drop(clearing.changelogs.insert(step)),
+                None if next.wipe.is_none() => drop(entry.retained_state.insert(step, retained_state)),
+                Some(shape) if shape == retained_state && next.wipe.is_none() => {}
+                _ => drop(cleanup.changelogs.insert(step)),
             }
         }
-        if next.shelves && next.wipe.is_none() {
-            let gone = clearing.changelogs.extract_if(.., |step| new.stage_with_state(step).is_none());
-            entry.shelved.extend(gone.filter_map(|step| shape(old, &entry.sizing, &step).map(|shape| (step, shape))));
+        if next.retains_state && next.wipe.is_none() {
+            let gone = cleanup.changelogs.extract_if(.., |step| new.stage_with_state(step).is_none());
+            entry
+                .retained_state
+                .extend(gone.filter_map(|step| shape(old, &entry.sizing, &step).map(|shape| (step, shape))));
         }
-        entry.clearing = (clearing != Clearing::default()).then_some(clearing);
+        entry.cleanup = (cleanup != Cleanup::default()).then_some(cleanup);
         entry.start = match next.wipe {
             Some(Wipe::Reset(to)) => to,
             // Only its partitions have changed, and nothing in the new ones may be skipped.
@@ -274,13 +285,13 @@ impl TopologyLifecycle<'_> {
 
         // A new stage inherits the placements of the old stage that had its state, or else of the one with its name.
         let target = entry.target.take()?;
-        let places = new.stages.iter().map(|(name, stage)| {
+        let placements = new.stages.iter().map(|(name, stage)| {
             let old_name =
                 stage.state.keys().find_map(|step| old.stage_with_state(step)).map_or(name, |(old_name, _)| old_name);
             let before = old.stages.keys().position(|old| old == old_name).and_then(|at| target.get(at));
             before.cloned().unwrap_or_default()
         });
-        Some(places.collect())
+        Some(placements.collect())
     }
 
     fn size(&self, old: Option<SizedLayout<'_>>, layout: &Layout) -> Option<Sizing> {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FormatError, Seat, TopologyIndex, decode_versioned, encode_versioned};
+use super::{FormatError, TopologyIndex, WorkerId, decode_versioned, encode_versioned};
 use anabranch_types::{LayoutId, Name, Offset, ResetTo};
 
 const VERSION: u8 = 1;
@@ -26,8 +26,8 @@ pub struct TaskKey {
 
 /// What a member sends to the leader when it joins a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Report {
-    pub seat: Seat,
+pub struct Subscription {
+    pub worker_id: WorkerId,
     /// How many workers the process has.
     pub workers: u16,
     /// Unique among this worker's subscriptions, across restarts too.
@@ -37,14 +37,14 @@ pub struct Report {
     /// No subscription has been answered since the member started or lost its tasks.
     pub newcomer: bool,
     /// The tasks that the member was assigned, including parked ones, and those that it has not finished closing.
-    pub held: BTreeMap<TaskKey, Hold>,
+    pub held: BTreeMap<TaskKey, HeldAs>,
     /// Sent by one member of each process, the reporting member.
-    pub process: Option<ProcessReport>,
+    pub process: Option<ProcessSubscription>,
 }
 
 /// How a member holds a task. A number is how many changelog offsets its state lacks, if that is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Hold {
+pub enum HeldAs {
     Running,
     /// Active, but parked or still restoring.
     Starting(Option<u64>),
@@ -58,7 +58,7 @@ pub enum Hold {
 
 /// What all the members of a process have in common.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct ProcessReport {
+pub struct ProcessSubscription {
     pub name: String,
     pub url: Option<String>,
     /// The layouts of the definitions that the instance has.
@@ -81,24 +81,24 @@ pub struct ProcessReport {
     /// The layouts whose files ask for another number of standbys.
     pub standbys_of: BTreeMap<LayoutId, u32>,
     /// Sent until they are answered.
-    pub requests: Vec<Request>,
+    pub requests: Vec<ControlRequest>,
 }
 
 /// Something that only the leader can do to a topology.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
+pub struct ControlRequest {
     /// The catalog remembers this id, so a request that is sent twice acts once.
     pub id: u64,
     pub topology: Name,
     /// The incarnation of the entry that the request is for. A purge forgets the handled ids, so without this a
     /// repeated request could act on a later topology of the same name. `None` for a topology that never ran.
-    pub birth: Option<u64>,
-    pub action: Action,
+    pub incarnation: Option<u64>,
+    pub action: ControlAction,
 }
 
 /// What a [`ControlRequest`] asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Action {
+pub enum ControlAction {
     Pause,
     Resume,
     Restart,
@@ -114,7 +114,7 @@ pub enum Action {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
     /// The subscription that this assignment answers. A member rejoins if that is none, or is not its latest.
-    pub answers: Option<Answered>,
+    pub answers: Option<SubscriptionSummary>,
     /// The catalog must be read up to here to make sense of `tasks`.
     pub catalog_end: Offset,
     pub tasks: BTreeMap<TaskKey, Role>,
@@ -128,8 +128,8 @@ pub struct Assignment {
 /// Identifies a subscription. After a restart the group gives a static member its old assignment, and this summary lets
 /// the member tell whether that assignment still fits it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Answered {
-    pub seat: Seat,
+pub struct SubscriptionSummary {
+    pub worker_id: WorkerId,
     pub workers: u16,
     pub serial: u64,
     /// A digest of the layouts that the process knew.
@@ -145,12 +145,12 @@ pub enum Role {
     Standby,
     /// A standby that becomes active once it has caught up. Unlike a warm-up it is not an extra copy, so it does not
     /// count against `max_warmups`.
-    Heir,
+    PromotingStandby,
     /// An extra copy, which replaces the owner or a standby once it has caught up.
     Warmup,
 }
 
-impl Hold {
+impl HeldAs {
     pub fn is_active(self) -> bool {
         matches!(self, Self::Running | Self::Starting(_) | Self::Releasing)
     }
@@ -164,7 +164,7 @@ impl Hold {
     }
 }
 
-impl Report {
+impl Subscription {
     pub fn encode(&self) -> Vec<u8> {
         encode_versioned(VERSION, self)
     }
@@ -173,7 +173,7 @@ impl Report {
         decode_versioned("a member's report", VERSION, bytes)
     }
 
-    pub fn answered(&self) -> Answered {
+    pub fn summary(&self) -> SubscriptionSummary {
         let known = self.process.iter().flat_map(|process| &process.known);
         let digest = known.fold(0_u64, |digest, layout| digest.wrapping_add(layout.0));
         let standbys = self.process.as_ref().map_or(0, |process| {
@@ -182,7 +182,7 @@ impl Report {
             };
             process.standbys_of.iter().fold(process.standbys, mix)
         });
-        Answered { seat: self.seat, workers: self.workers, serial: self.serial, digest, standbys }
+        SubscriptionSummary { worker_id: self.worker_id, workers: self.workers, serial: self.serial, digest, standbys }
     }
 
     /// Forgets the lags in a subscription that was not made for this `generation`. The group reuses the last
@@ -190,7 +190,7 @@ impl Report {
     pub fn discount_if_stale(&mut self, generation: i32) {
         if self.generation.is_some_and(|last| last + 1 != generation) {
             for hold in self.held.values_mut() {
-                if let Hold::Starting(lag) | Hold::Standby(lag) | Hold::Warmup(lag) = hold {
+                if let HeldAs::Starting(lag) | HeldAs::Standby(lag) | HeldAs::Warmup(lag) = hold {
                     *lag = None;
                 }
             }

@@ -4,13 +4,13 @@
 //! after the old owner has reported the release.
 
 use super::group::{Group, TaskHolder};
-use super::{Assignment, Report, Role, Seat, TaskKey, TopologyIndex};
+use super::{Assignment, Role, Subscription, TaskKey, TopologyIndex, WorkerId};
 
 /// Where one task's copies should be for now. No two are in one process.
 pub struct DesiredPlacement {
     pub task: TaskKey,
-    pub active: Seat,
-    pub copies: Vec<(Seat, Role)>,
+    pub active: WorkerId,
+    pub copies: Vec<(WorkerId, Role)>,
 }
 
 /// Returns one assignment for each subscription.
@@ -22,17 +22,19 @@ pub fn reconcile(
     desired_placements: &[DesiredPlacement],
     ending: &[TopologyIndex],
     group: &Group<'_>,
-    subscriptions: &[Report],
+    subscriptions: &[Subscription],
 ) -> Vec<Assignment> {
-    let answer = |subscription: &Report| Assignment { answers: Some(subscription.answered()), ..Assignment::default() };
+    let answer =
+        |subscription: &Subscription| Assignment { answers: Some(subscription.summary()), ..Assignment::default() };
     let mut assignments: Vec<_> = subscriptions.iter().map(answer).collect();
     for desired in desired_placements {
-        for (seat, role) in std::iter::once((desired.active, Role::Active)).chain(desired.copies.iter().copied()) {
-            let Some((member, subscription)) = group.member(seat) else { continue };
+        for (worker_id, role) in std::iter::once((desired.active, Role::Active)).chain(desired.copies.iter().copied()) {
+            let Some((member, subscription)) = group.member(worker_id) else { continue };
             // The members of one process share a store, so they conflict in any roles. Across processes, only two
             // active copies conflict.
             let is_in_the_way = |other: &&TaskHolder| {
-                let clashes = other.seat.process == seat.process || role == Role::Active && other.hold.is_active();
+                let clashes =
+                    other.worker_id.process == worker_id.process || role == Role::Active && other.hold.is_active();
                 other.member != member && clashes
             };
             let mut is_free = true;

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::assignor::AssignableTopology;
 use super::group::{Group, TaskHolder};
 use super::reconciler::DesiredPlacement;
-use super::{Entry, Hold, Place, Role, Seat, TaskKey, Warming};
+use super::{HeldAs, Placement, Role, TaskKey, TopologyEntry, WarmupConfig, WorkerId};
 
 /// A copy that needs one of the `max_warmups` slots. The order of the fields is the priority: future active copies go
 /// before future standbys, and in each group warm-ups that are under way go first.
@@ -18,30 +18,34 @@ struct WarmupCandidate {
     is_new: bool,
     /// The index of its task among the desired placements.
     task_index: usize,
-    seat: Seat,
+    worker_id: WorkerId,
     has_failed: bool,
 }
 
 /// Decides where each task should be for now. Once all state is warm, the result equals the target.
-pub fn refine(topologies: &mut [AssignableTopology<'_>], group: &Group<'_>, warming: Warming) -> Vec<DesiredPlacement> {
+pub fn refine(
+    topologies: &mut [AssignableTopology<'_>],
+    group: &Group<'_>,
+    warmup_config: WarmupConfig,
+) -> Vec<DesiredPlacement> {
     let (mut desired_placements, mut candidates) = (Vec::new(), Vec::new());
     for AssignableTopology { entry, layout, .. } in topologies {
         let is_stateful: Vec<_> = layout.stages.values().map(|stage| !stage.state.is_empty()).collect();
         let first = desired_placements.len();
-        for (task, placement) in entry.places() {
-            let refiner = TaskRefiner { entry, task, placement, holders: group.holders(task), group, warming };
+        for (task, placement) in entry.placements() {
+            let refiner = TaskRefiner { entry, task, placement, holders: group.holders(task), group, warmup_config };
             // Run the task on an interim owner if its target is cold. A stateless task has nothing to wait for.
-            let may_wait = warming.max_warmups > 0 && is_stateful[task.stage as usize];
+            let may_wait = warmup_config.max_warmups > 0 && is_stateful[task.stage as usize];
             let interim_owner = may_wait.then(|| refiner.interim_owner()).flatten();
             let mut desired =
                 DesiredPlacement { task, active: interim_owner.unwrap_or(placement.active), copies: Vec::new() };
-            let standbys = placement.standbys.iter().filter(|seat| seat.process != desired.active.process);
-            desired.copies.extend(standbys.map(|seat| (*seat, Role::Standby)));
+            let standbys = placement.standbys.iter().filter(|worker_id| worker_id.process != desired.active.process);
+            desired.copies.extend(standbys.map(|worker_id| (*worker_id, Role::Standby)));
             // The target must catch up meanwhile: with the standby that it already has, or else as a warm-up.
             match interim_owner.map(|_| refiner.passive_copy_on(placement.active)) {
                 None => {}
-                Some(Some(TaskHolder { seat, hold: Hold::Standby(_), .. })) => {
-                    refiner.promote_standby(&mut desired, seat)
+                Some(Some(TaskHolder { worker_id, hold: HeldAs::Standby(_), .. })) => {
+                    refiner.promote_standby(&mut desired, worker_id)
                 }
                 Some(_) => candidates.push(refiner.warmup_on(placement.active, desired_placements.len())),
             }
@@ -50,7 +54,7 @@ pub fn refine(topologies: &mut [AssignableTopology<'_>], group: &Group<'_>, warm
                     refiner
                         .keep_standbys(&mut desired)
                         .into_iter()
-                        .map(|seat| refiner.warmup_on(seat, desired_placements.len())),
+                        .map(|worker_id| refiner.warmup_on(worker_id, desired_placements.len())),
                 );
             }
             desired_placements.push(desired);
@@ -64,27 +68,29 @@ pub fn refine(topologies: &mut [AssignableTopology<'_>], group: &Group<'_>, warm
     // that get no slot wait for a later round.
     candidates.sort();
     let (failed, healthy): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|to| to.has_failed);
-    for WarmupCandidate { task_index, seat, .. } in healthy.into_iter().take(warming.max_warmups).chain(failed) {
-        desired_placements[task_index].copies.push((seat, Role::Warmup));
+    for WarmupCandidate { task_index, worker_id, .. } in
+        healthy.into_iter().take(warmup_config.max_warmups).chain(failed)
+    {
+        desired_placements[task_index].copies.push((worker_id, Role::Warmup));
     }
     desired_placements
 }
 
 /// Refines one task, from its target placement and the members that hold it now.
 struct TaskRefiner<'a> {
-    entry: &'a Entry,
+    entry: &'a TopologyEntry,
     task: TaskKey,
-    placement: &'a Place,
+    placement: &'a Placement,
     holders: &'a [TaskHolder],
     group: &'a Group<'a>,
-    warming: Warming,
+    warmup_config: WarmupConfig,
 }
 
 impl TaskRefiner<'_> {
     /// The member that should run the task while its target warms up, if there is one.
-    fn interim_owner(&self) -> Option<Seat> {
+    fn interim_owner(&self) -> Option<WorkerId> {
         let target = self.group.process(self.placement.active.process)?;
-        let owner = self.counted().find(|holding| holding.hold.is_active() && holding.hold != Hold::Releasing);
+        let owner = self.counted().find(|holding| holding.hold.is_active() && holding.hold != HeldAs::Releasing);
         let copy = self.passive_copy_on(self.placement.active);
         // The target has caught up, so the task can move.
         if copy.is_some_and(|copy| self.is_warm(&copy)) {
@@ -92,7 +98,7 @@ impl TaskRefiner<'_> {
         }
         // An owner with warm state keeps the task. A move within its own process needs no warm-up.
         if let Some(owner) = owner.filter(|owner| self.is_warm(owner)) {
-            return Some(owner.seat).filter(|seat| seat.process != target.id);
+            return Some(owner.worker_id).filter(|worker_id| worker_id.process != target.id);
         }
         // A target without the definition cannot warm up. It parks the task, as it would a new one.
         if !target.knows(self.entry) {
@@ -100,79 +106,88 @@ impl TaskRefiner<'_> {
         }
         // The target was already handed the task, and has just restarted or is passing the task between its workers.
         // Its state is recent, so it can start at once.
-        let has_state = owner.map_or_else(|| target.stores(self.task), |owner| owner.seat.process == target.id);
+        let has_state = owner.map_or_else(|| target.stores(self.task), |owner| owner.worker_id.process == target.id);
         if has_state && !self.placement.is_pending {
             return None;
         }
         // No owner is warm, so use a warm copy elsewhere. Prefer one that the target drops, to keep the standbys.
-        let is_kept = |copy: &TaskHolder| self.placement.standbys.iter().any(|seat| seat.process == copy.seat.process);
+        let is_kept = |copy: &TaskHolder| {
+            self.placement.standbys.iter().any(|worker_id| worker_id.process == copy.worker_id.process)
+        };
         let copies = || self.counted().filter(|holding| !holding.hold.is_active());
         if let Some(warm) = copies().filter(|copy| self.is_warm(copy)).min_by_key(is_kept) {
-            return Some(warm.seat);
+            return Some(warm.worker_id);
         }
         // The one case in which a copy of unknown lag runs a task: nobody has the task active, the target is known to
         // have no state, and the copy stays as a standby afterwards.
         let is_orphan = self.holders.iter().all(|holding| !holding.hold.is_active());
         let unreported = copies().find(|copy| copy.hold.lag().is_none() && is_kept(copy));
-        unreported.filter(|_| is_orphan && !has_state && copy.is_none()).map(|copy| copy.seat)
+        unreported.filter(|_| is_orphan && !has_state && copy.is_none()).map(|copy| copy.worker_id)
     }
 
     /// The holders whose subscriptions count for their workers, and whose processes have the definition.
     fn counted(&self) -> impl Iterator<Item = TaskHolder> {
         self.holders.iter().copied().filter(|holding| {
-            self.group.member(holding.seat).is_some_and(|(member, _)| member == holding.member)
-                && self.group.process(holding.seat.process).is_some_and(|process| process.knows(self.entry))
+            self.group.member(holding.worker_id).is_some_and(|(member, _)| member == holding.member)
+                && self.group.process(holding.worker_id.process).is_some_and(|process| process.knows(self.entry))
         })
     }
 
     /// The standby or warm-up in the same process as `worker_id`.
-    fn passive_copy_on(&self, seat: Seat) -> Option<TaskHolder> {
-        self.counted().find(|holding| !holding.hold.is_active() && holding.seat.process == seat.process)
+    fn passive_copy_on(&self, worker_id: WorkerId) -> Option<TaskHolder> {
+        self.counted().find(|holding| !holding.hold.is_active() && holding.worker_id.process == worker_id.process)
     }
 
-    fn warmup_on(&self, seat: Seat, task_index: usize) -> WarmupCandidate {
-        let copy = self.passive_copy_on(seat);
+    fn warmup_on(&self, worker_id: WorkerId, task_index: usize) -> WarmupCandidate {
+        let copy = self.passive_copy_on(worker_id);
         WarmupCandidate {
-            is_of_standby: seat != self.placement.active,
+            is_of_standby: worker_id != self.placement.active,
             is_new: copy.is_none(),
             task_index,
-            seat: copy.map_or(seat, |copy| copy.seat),
-            has_failed: copy.is_some_and(|copy| copy.hold == Hold::FailedWarmup),
+            worker_id: copy.map_or(worker_id, |copy| copy.worker_id),
+            has_failed: copy.is_some_and(|copy| copy.hold == HeldAs::FailedWarmup),
         }
     }
 
     /// Replaces each cold standby in `desired` with a holder that the target drops, so that the task keeps a usable
     /// standby meanwhile. Returns the workers of the cold standbys, which need warm-ups.
-    fn keep_standbys(&self, desired: &mut DesiredPlacement) -> Vec<Seat> {
-        let is_warmup = |holding: &TaskHolder| matches!(holding.hold, Hold::Warmup(_) | Hold::FailedWarmup);
+    fn keep_standbys(&self, desired: &mut DesiredPlacement) -> Vec<WorkerId> {
+        let is_warmup = |holding: &TaskHolder| matches!(holding.hold, HeldAs::Warmup(_) | HeldAs::FailedWarmup);
         let is_dropped = |holding: &TaskHolder| {
-            self.placement.worker_ids().chain([desired.active]).all(|seat| seat.process != holding.seat.process)
+            self.placement
+                .worker_ids()
+                .chain([desired.active])
+                .all(|worker_id| worker_id.process != holding.worker_id.process)
         };
         let mut dropped: Vec<_> = self.counted().filter(|holding| is_dropped(holding) && !is_warmup(holding)).collect();
         dropped.sort_by_key(|holding| (holding.hold.is_active(), holding.hold.lag().unwrap_or(u64::MAX)));
         let mut seen = BTreeSet::new();
-        dropped.retain(|holding| seen.insert(holding.seat.process));
+        dropped.retain(|holding| seen.insert(holding.worker_id.process));
 
-        let is_cold = |seat: Seat| {
-            let mut there = self.holders.iter().filter(|holding| holding.seat.process == seat.process);
+        let is_cold = |worker_id: WorkerId| {
+            let mut there = self.holders.iter().filter(|holding| holding.worker_id.process == worker_id.process);
             there.all(|holding| is_warmup(holding) && !self.is_warm(holding))
         };
-        let cold = desired.copies.iter_mut().filter(|(seat, role)| *role == Role::Standby && is_cold(*seat));
-        dropped.into_iter().zip(cold).map(|(holding, (seat, _))| std::mem::replace(seat, holding.seat)).collect()
+        let cold = desired.copies.iter_mut().filter(|(worker_id, role)| *role == Role::Standby && is_cold(*worker_id));
+        dropped
+            .into_iter()
+            .zip(cold)
+            .map(|(holding, (worker_id, _))| std::mem::replace(worker_id, holding.worker_id))
+            .collect()
     }
 
     fn is_warm(&self, holding: &TaskHolder) -> bool {
-        holding.hold.lag().is_some_and(|lag| lag <= self.warming.acceptable_lag)
+        holding.hold.lag().is_some_and(|lag| lag <= self.warmup_config.acceptable_lag)
     }
 
     /// Has the standby on `worker_id` catch up to become active. Meanwhile it counts as one of the task's standbys, and
     /// displaces another if there would be too many.
-    fn promote_standby(&self, desired: &mut DesiredPlacement, seat: Seat) {
+    fn promote_standby(&self, desired: &mut DesiredPlacement, worker_id: WorkerId) {
         if desired.copies.len() >= self.placement.standbys.len().max(1) {
-            let has_copy = |at: &usize| self.holders.iter().any(|holding| holding.seat == desired.copies[*at].0);
+            let has_copy = |at: &usize| self.holders.iter().any(|holding| holding.worker_id == desired.copies[*at].0);
             let spare = (0..desired.copies.len()).min_by_key(has_copy);
             spare.map(|spare| desired.copies.remove(spare));
         }
-        desired.copies.push((seat, Role::Heir));
+        desired.copies.push((worker_id, Role::PromotingStandby));
     }
 }

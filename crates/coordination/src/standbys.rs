@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use super::assignor::AssignableTopology;
 use super::balance::Ratio;
 use super::group::{Group, Process};
-use super::{Place, Seat, TargetAssignment, TaskKey};
+use super::{Placement, TargetAssignment, TaskKey, WorkerId};
 
 /// How many standbys each worker has.
 #[derive(Default)]
-struct Loads(BTreeMap<Seat, usize>);
+struct Loads(BTreeMap<WorkerId, usize>);
 
 /// Adds standbys to `targets`, which has one target for each topology, with only the active copies. With too few
 /// processes, tasks get fewer standbys.
@@ -21,18 +21,20 @@ pub fn place(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssignm
     for (topology, target) in topologies.iter().zip(targets) {
         let wanted = wanted_for(topology, group).min(group.processes.len() - 1);
         let stages = target.iter_mut().zip(topology.layout.stages.values()).enumerate();
-        for (stage, (places, _)) in stages.filter(|(_, (_, stage))| wanted > 0 && !stage.state.is_empty()) {
-            for (partition, placement) in places.iter_mut().enumerate() {
+        for (stage, (placements, _)) in stages.filter(|(_, (_, stage))| wanted > 0 && !stage.state.is_empty()) {
+            for (partition, placement) in placements.iter_mut().enumerate() {
                 let task = topology.entry.key(stage, partition);
                 // The previous owner has the state too. It comes last, because it is no second copy while it still runs
                 // the task.
                 let earlier = topology.earlier_placement(task).into_iter();
-                for seat in earlier.flat_map(|placement| placement.standbys.iter().copied().chain([placement.active])) {
+                for worker_id in
+                    earlier.flat_map(|placement| placement.standbys.iter().copied().chain([placement.active]))
+                {
                     if placement.standbys.len() < wanted
-                        && is_free(placement, seat)
-                        && topology.keeps(task, seat, group)
+                        && is_free(placement, worker_id)
+                        && topology.keeps(task, worker_id, group)
                     {
-                        loads.add(placement, seat);
+                        loads.add(placement, worker_id);
                     }
                 }
                 if placement.standbys.len() < wanted {
@@ -47,9 +49,9 @@ pub fn place(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssignm
         let open_to_all = topology.is_open_to_all(group);
         while placement.standbys.len() < wanted {
             let open = group.processes.iter().filter(|process| open_to_all || process.knows(topology.entry));
-            let free = open.filter(|process| placement.worker_ids().all(|seat| seat.process != process.id));
-            let Some(seat) = loads.best(free, task, group) else { break };
-            loads.add(placement, seat);
+            let free = open.filter(|process| placement.worker_ids().all(|worker_id| worker_id.process != process.id));
+            let Some(worker_id) = loads.best(free, task, group) else { break };
+            loads.add(placement, worker_id);
         }
     }
 }
@@ -57,26 +59,28 @@ pub fn place(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssignm
 /// Moves standbys from processes above the mean load to those below it, so that none moves twice.
 pub fn spread(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssignment], group: &Group<'_>) {
     let (mut loads, mut counts) = (Loads::default(), vec![0; group.processes.len()]);
-    for seat in targets.iter().flatten().flatten().flat_map(|placement| &placement.standbys) {
-        *loads.0.entry(*seat).or_default() += 1;
-        group.position_of(seat.process).into_iter().for_each(|at| counts[at] += 1);
+    for worker_id in targets.iter().flatten().flatten().flat_map(|placement| &placement.standbys) {
+        *loads.0.entry(*worker_id).or_default() += 1;
+        group.position_of(worker_id.process).into_iter().for_each(|at| counts[at] += 1);
     }
     let workers = |at: usize| group.processes[at].members.len();
     let mean = Ratio(counts.iter().sum(), (0..counts.len()).map(workers).sum());
     for (topology, target) in topologies.iter().zip(targets) {
         for placement in target.iter_mut().flatten() {
-            for seat in placement.standbys.clone() {
+            for worker_id in placement.standbys.clone() {
                 let load = |at: usize, more: usize| Ratio(counts[at] + more, workers(at));
-                let Some(from) = group.position_of(seat.process).filter(|at| load(*at, 0) > mean) else { continue };
+                let Some(from) = group.position_of(worker_id.process).filter(|at| load(*at, 0) > mean) else {
+                    continue;
+                };
                 let takers = group.processes.iter().enumerate().filter(|(at, process)| {
                     load(*at, 0) < mean
                         && load(*at, 1) < load(from, 0)
-                        && placement.worker_ids().all(|seat| seat.process != process.id)
+                        && placement.worker_ids().all(|worker_id| worker_id.process != process.id)
                         && process.knows(topology.entry)
                 });
                 let Some((to, process)) = takers.min_by_key(|(at, _)| load(*at, 1)) else { continue };
-                let Some(taker) = process.worker_ids().min_by_key(|seat| loads.of(*seat)) else { continue };
-                placement.standbys.retain(|other| *other != seat);
+                let Some(taker) = process.worker_ids().min_by_key(|worker_id| loads.of(*worker_id)) else { continue };
+                placement.standbys.retain(|other| *other != worker_id);
                 loads.add(placement, taker);
                 counts[from] -= 1;
                 counts[to] += 1;
@@ -95,34 +99,41 @@ fn wanted_for(topology: &AssignableTopology<'_>, group: &Group<'_>) -> usize {
         .unwrap_or(0) as usize
 }
 
-fn is_free(placement: &Place, seat: Seat) -> bool {
-    placement.worker_ids().all(|taken| taken.process != seat.process)
+fn is_free(placement: &Placement, worker_id: WorkerId) -> bool {
+    placement.worker_ids().all(|taken| taken.process != worker_id.process)
 }
 
 impl Loads {
-    fn add(&mut self, placement: &mut Place, seat: Seat) {
-        placement.standbys.push(seat);
+    fn add(&mut self, placement: &mut Placement, worker_id: WorkerId) {
+        placement.standbys.push(worker_id);
         placement.standbys.sort();
-        *self.0.entry(seat).or_default() += 1;
+        *self.0.entry(worker_id).or_default() += 1;
     }
 
-    fn of(&self, seat: Seat) -> usize {
-        self.0.get(&seat).copied().unwrap_or(0)
+    fn of(&self, worker_id: WorkerId) -> usize {
+        self.0.get(&worker_id).copied().unwrap_or(0)
     }
 
     /// Chooses a worker among the `free` processes: one that holds the task already, or else the least loaded worker of
     /// a process that has the state on disk, or else of the least loaded process.
-    fn best<'a>(&self, free: impl Iterator<Item = &'a Process<'a>>, task: TaskKey, group: &Group<'_>) -> Option<Seat> {
+    fn best<'a>(
+        &self,
+        free: impl Iterator<Item = &'a Process<'a>>,
+        task: TaskKey,
+        group: &Group<'_>,
+    ) -> Option<WorkerId> {
         let holders = group.holders(task);
         let choice = |process: &Process<'_>| {
-            let holder = process.worker_ids().find(|seat| holders.iter().any(|holding| holding.seat == *seat));
-            let all =
-                self.0.range(Seat { process: process.id, worker: 0 }..=Seat { process: process.id, worker: u16::MAX });
+            let holder =
+                process.worker_ids().find(|worker_id| holders.iter().any(|holding| holding.worker_id == *worker_id));
+            let all = self.0.range(
+                WorkerId { process: process.id, worker: 0 }..=WorkerId { process: process.id, worker: u16::MAX },
+            );
             let per_mille = all.map(|(_, load)| load * 1000).sum::<usize>() / process.members.len();
             (holder.is_none(), !process.stores(task), per_mille, holder)
         };
         let ((.., holder), process) =
             free.map(|process| (choice(process), process)).min_by_key(|(choice, _)| *choice)?;
-        holder.or_else(|| process.worker_ids().min_by_key(|seat| self.of(*seat)))
+        holder.or_else(|| process.worker_ids().min_by_key(|worker_id| self.of(*worker_id)))
     }
 }

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::{Config, Node};
+use super::{RuntimeConfig, RuntimeContext};
 use anabranch_log::{Log, Recovery, Result, Writer};
 use anabranch_types::batch::Batch;
 use anabranch_types::{Partition, ProcessId};
@@ -33,13 +33,13 @@ struct Appender {
 }
 
 impl Appenders {
-    pub fn new(context: &Node) -> Self {
+    pub fn new(context: &RuntimeContext) -> Self {
         let idle = Self::writer_ids(&context.config, context.config.process).map(|id| Appender { id, writer: None });
         Self { log: context.log.clone(), permits: Semaphore::new(WRITERS as usize), idle: Mutex::new(idle.collect()) }
     }
 
     /// The names of the writers that `process` uses.
-    pub(super) fn writer_ids(config: &Config, process: ProcessId) -> impl Iterator<Item = String> {
+    pub(super) fn writer_ids(config: &RuntimeConfig, process: ProcessId) -> impl Iterator<Item = String> {
         (0..WRITERS).map(move |number| format!("{}-{process}-append-{number}", config.app))
     }
 

@@ -7,13 +7,13 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::backoff::Backoff;
-use super::{Node, drain, globals, lag, sources, state_cleaner};
+use super::{RuntimeContext, drain, globals, lag, sources, state_cleaner};
 
 const TIDY_EVERY: Duration = Duration::from_secs(5);
 
 const PUBLISHING: &str = "write to the catalog";
 
-pub fn start(context: &Arc<Node>, services: &mut JoinSet<()>) {
+pub fn start(context: &Arc<RuntimeContext>, services: &mut JoinSet<()>) {
     let context = context.clone();
     services.spawn(async move {
         tokio::join!(
@@ -31,7 +31,7 @@ pub fn start(context: &Arc<Node>, services: &mut JoinSet<()>) {
 }
 
 /// Puts each new definition in the catalog, so that a leader without the file can place its tasks.
-async fn publish(context: &Node) {
+async fn publish(context: &RuntimeContext) {
     let mut backoff = Backoff::default();
     loop {
         let unpublished = context.board.until(|board| {
@@ -42,15 +42,15 @@ async fn publish(context: &Node) {
         match context.catalog.commit(&changes.concat(), Vec::new(), None).await {
             Ok(()) => {
                 context.board.update(|board| board.published(&plans));
-                context.journal.recovered(PUBLISHING);
+                context.event_log.recovered(PUBLISHING);
                 backoff = Backoff::default();
             }
             Err(error) => {
-                context.journal.trouble(PUBLISHING, error);
+                context.event_log.trouble(PUBLISHING, error);
                 backoff.wait().await;
                 // Another instance may have published the same, or the file may be gone.
                 if context.board.lock().unpublished().next().is_none() {
-                    context.journal.recovered(PUBLISHING);
+                    context.event_log.recovered(PUBLISHING);
                 }
             }
         }
@@ -58,7 +58,7 @@ async fn publish(context: &Node) {
 }
 
 /// At intervals, checks the sources for new partitions and publishes the committed offsets.
-async fn tidy(context: &Node) {
+async fn tidy(context: &RuntimeContext) {
     context.board.until(|board| board.is_ready().then_some(())).await;
     loop {
         sources::check_all(context).await;
@@ -67,7 +67,7 @@ async fn tidy(context: &Node) {
     }
 }
 
-async fn follow_progress(context: &Node) {
+async fn follow_progress(context: &RuntimeContext) {
     loop {
         sleep(TIDY_EVERY).await;
         // Whoever needs the progress meets the same error, and reports it.

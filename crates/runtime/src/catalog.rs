@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Config;
+use super::RuntimeConfig;
 use super::partition_view::{PartitionView, Table};
-use anabranch_coordination::{Catalog, Change, FormatError};
+use anabranch_coordination::{Catalog, CatalogChange, FormatError};
 use anabranch_log::clock::WallClock;
 use anabranch_log::{Fence, Log, LogError, Membership, Recovery, Result, TopicKind, TopicSpec, Writer};
 use anabranch_types::batch::{Batch, BatchWriter, Compression, WireHeaders};
@@ -14,7 +14,7 @@ use anabranch_types::{Partition, ProcessId, Topic, TopicInfo};
 pub struct CatalogTopic {
     pub view: PartitionView<Catalog>,
     log: Arc<dyn Log>,
-    config: Arc<Config>,
+    config: Arc<RuntimeConfig>,
     clock: WallClock,
     max_batch_bytes: usize,
     writer: Arc<tokio::sync::Mutex<Option<Box<dyn Writer>>>>,
@@ -22,7 +22,7 @@ pub struct CatalogTopic {
 
 impl Table for Catalog {
     fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> std::result::Result<(), FormatError> {
-        Change::decode(key, value).map(|change| Catalog::apply(self, change))
+        CatalogChange::decode(key, value).map(|change| Catalog::apply(self, change))
     }
 }
 
@@ -32,12 +32,17 @@ impl CatalogTopic {
     }
 
     /// The name of the writer that `process` uses.
-    pub fn writer_id(config: &Config, process: ProcessId) -> String {
+    pub fn writer_id(config: &RuntimeConfig, process: ProcessId) -> String {
         format!("{}-{process}-catalog", config.app)
     }
 
     /// Ends whatever this process left open when it last ran, and reads the catalog.
-    pub async fn open(log: &Arc<dyn Log>, config: &Arc<Config>, clock: WallClock, info: &TopicInfo) -> Result<Self> {
+    pub async fn open(
+        log: &Arc<dyn Log>,
+        config: &Arc<RuntimeConfig>,
+        clock: WallClock,
+        info: &TopicInfo,
+    ) -> Result<Self> {
         let catalog = Self {
             view: PartitionView::new(log, Partition::new(&config.topics().catalog(), 0)),
             log: log.clone(),
@@ -54,7 +59,7 @@ impl CatalogTopic {
     /// commit is fenced: it fails unless that membership is of the group's current generation.
     pub async fn commit(
         &self,
-        changes: &[Change],
+        changes: &[CatalogChange],
         also: Vec<(Partition, Batch)>,
         leader: Option<&Membership>,
     ) -> Result<()> {
@@ -92,7 +97,7 @@ impl CatalogTopic {
         self.view.catch_up().await
     }
 
-    fn encode(&self, changes: &[Change]) -> Result<Vec<Batch>> {
+    fn encode(&self, changes: &[CatalogChange]) -> Result<Vec<Batch>> {
         let mut writer = BatchWriter::new(Compression::None, self.max_batch_bytes);
         for change in changes {
             let (key, value) = (change.key(), change.encode());
@@ -105,6 +110,6 @@ impl CatalogTopic {
     }
 }
 
-async fn new_writer(log: &dyn Log, config: &Config) -> Result<Box<dyn Writer>> {
+async fn new_writer(log: &dyn Log, config: &RuntimeConfig) -> Result<Box<dyn Writer>> {
     log.writer(&CatalogTopic::writer_id(config, config.process), config.session_timeout).await
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::Node;
+use super::RuntimeContext;
 use anabranch_engine::task::InputKind;
 use anabranch_log::{Recovery, Result};
 use anabranch_types::{Name, Offset, Partition, Progress, TopicId};
@@ -31,7 +31,7 @@ impl CommittedOffsets {
     }
 
     /// Trims and mirrors up to the offsets noted since the last call.
-    pub async fn publish(&self, context: &Node) {
+    pub async fn publish(&self, context: &RuntimeContext) {
         let committed_offsets = std::mem::take(&mut *self.0.lock());
         let read =
             committed_offsets.values().flatten().filter(|(_, committed)| committed.kind == InputKind::Repartition);
@@ -57,7 +57,7 @@ impl CommittedOffsets {
 
 /// Deletes the records that have been read. It skips a topic whose id has changed: an edit or a reset has recreated
 /// that topic, and its records are unread.
-async fn trim(context: &Node, read: Vec<(&Partition, &CommittedOffset)>) -> Result<()> {
+async fn trim(context: &RuntimeContext, read: Vec<(&Partition, &CommittedOffset)>) -> Result<()> {
     if read.is_empty() {
         return Ok(());
     }

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::unread::Unread;
-use super::{Board, EventKind, Node};
-use anabranch_coordination::{Catalog, DrainStatus, Entry};
+use super::{Board, EventKind, RuntimeContext};
+use anabranch_coordination::{Catalog, DrainStatus, TopologyEntry};
 use anabranch_log::Result;
 use anabranch_types::{Input, InternalTopics, Name, Partition};
 
@@ -22,7 +22,7 @@ pub struct DrainTracker(Mutex<BTreeMap<Name, (Option<Unread>, Instant)>>);
 
 impl DrainTracker {
     /// Checks every drain, and returns the topologies whose drain has finished or stalled.
-    pub async fn examine(&self, context: &Node) -> BTreeMap<Name, DrainStatus> {
+    pub async fn examine(&self, context: &RuntimeContext) -> BTreeMap<Name, DrainStatus> {
         let draining: BTreeMap<_, _> = context.catalog(|catalog| {
             catalog
                 .entries()
@@ -53,14 +53,14 @@ impl DrainTracker {
 }
 
 /// Starts a round when a drain has finished or stalled, and at intervals while a cleanup is still to be retried.
-pub async fn watch(context: &Node) {
+pub async fn watch(context: &RuntimeContext) {
     let mut reported = BTreeMap::new();
     loop {
         let is_needed =
             |board: &Board| board.leads() && board.is_group_stable() && board.entries().any(|entry| !entry.is_steady());
         context.board.until(|board| is_needed(board).then_some(())).await;
         let ended = context.drains.examine(context).await;
-        let is_left_over = context.catalog(|catalog| catalog.entries().any(|entry| entry.clearing.is_some()));
+        let is_left_over = context.catalog(|catalog| catalog.entries().any(|entry| entry.cleanup.is_some()));
         // A stall that the leader already knows of needs no further round.
         let is_stalled =
             ended == reported && !ended.is_empty() && ended.values().all(|drain| *drain == DrainStatus::Stalled);
@@ -74,7 +74,7 @@ pub async fn watch(context: &Node) {
                 "nothing has drained the repartition topics that the edit of `{name}` drops; their unread records are \
                  discarded if its file says `on_state_loss: allow`"
             );
-            context.journal.tell(EventKind::Failed, Some(name), message);
+            context.event_log.emit(EventKind::Failed, Some(name), message);
         }
         reported = ended;
         tokio::time::sleep(if is_stalled || is_left_over { POLL_WHEN_STALLED_EVERY } else { POLL_EVERY }).await;
@@ -92,7 +92,7 @@ struct DrainScope {
 }
 
 impl DrainScope {
-    fn of(context: &Node, catalog: &Catalog, entry: &Entry) -> Option<Self> {
+    fn of(context: &RuntimeContext, catalog: &Catalog, entry: &TopologyEntry) -> Option<Self> {
         let diff = catalog.pending_diff(entry).filter(|diff| !diff.draining_stages.is_empty())?;
         let (mut partitions, mut inputs) = (Vec::new(), Vec::new());
         for (name, stage) in
@@ -114,7 +114,7 @@ impl DrainScope {
     }
 
     /// What is left to drain. Records buffered by other steps do not count, since the next layout goes on with them.
-    async fn unread(&self, context: &Node, topology: &Name) -> Result<Unread> {
+    async fn unread(&self, context: &RuntimeContext, topology: &Name) -> Result<Unread> {
         let mut unread = Unread::of(context, topology, &self.partitions).await?;
         unread.add_waiting(&context.progress.read(topology, &self.inputs).await?);
         Ok(unread.waiting_for(|step| self.steps.contains(step)))

@@ -97,7 +97,7 @@ impl Events {
 
 /// Logs events and passes them to listeners. It also tracks the instance's current *troubles*: activities that fail and
 /// are being retried. Each trouble is logged once when it begins, and once when it ends.
-pub struct Journal {
+pub struct EventLog {
     clock: WallClock,
     listeners: broadcast::Sender<Event>,
     recent: Mutex<VecDeque<Event>>,
@@ -114,12 +114,12 @@ struct Trouble {
 /// Reports the failures of one retry loop. Several loops may retry the same activity, and their trouble ends when the
 /// last has succeeded or been dropped.
 pub struct RetryTracker<'a> {
-    journal: &'a Journal,
+    event_log: &'a EventLog,
     activity: &'static str,
     has_failed: bool,
 }
 
-impl Journal {
+impl EventLog {
     pub fn new(clock: WallClock) -> Self {
         Self {
             clock,
@@ -129,7 +129,7 @@ impl Journal {
         }
     }
 
-    pub fn tell(&self, kind: EventKind, topology: Option<&Name>, message: String) {
+    pub fn emit(&self, kind: EventKind, topology: Option<&Name>, message: String) {
         match kind {
             EventKind::Rejected | EventKind::Failed | EventKind::Replaced | EventKind::Trouble => {
                 tracing::error!(target: "anabranch::runtime::journal", "{message}");
@@ -155,7 +155,7 @@ impl Journal {
     }
 
     /// The latest events, and a listener for those that follow them.
-    pub fn recall(&self) -> (Vec<Event>, Events) {
+    pub fn recent_and_listen(&self) -> (Vec<Event>, Events) {
         let recent = self.recent.lock();
         (recent.iter().cloned().collect(), self.listen())
     }
@@ -172,14 +172,14 @@ impl Journal {
         troubles.insert(activity, Trouble { message: message.clone(), failing_loops: known.unwrap_or(0) + more_loops });
         drop(troubles);
         if known.is_none() {
-            self.tell(EventKind::Trouble, None, format!("{message}; trying again"));
+            self.emit(EventKind::Trouble, None, format!("{message}; trying again"));
         }
     }
 
     /// Use this in place of [`Self::trouble`] if several loops may attempt the activity at once, or a loop may be
     /// cancelled.
     pub fn track_retries(&self, activity: &'static str) -> RetryTracker<'_> {
-        RetryTracker { journal: self, activity, has_failed: false }
+        RetryTracker { event_log: self, activity, has_failed: false }
     }
 
     pub fn recovered(&self, activity: &'static str) {
@@ -189,7 +189,7 @@ impl Journal {
     }
 
     fn emit_recovered(&self, activity: &str) {
-        self.tell(EventKind::Recovered, None, format!("able to {activity} again"));
+        self.emit(EventKind::Recovered, None, format!("able to {activity} again"));
     }
 
     pub fn troubles(&self) -> Vec<String> {
@@ -200,12 +200,12 @@ impl Journal {
 impl RetryTracker<'_> {
     pub fn fail(&mut self, cause: impl std::fmt::Display) {
         let is_first = !std::mem::replace(&mut self.has_failed, true);
-        self.journal.record_trouble(self.activity, &cause, is_first.into());
+        self.event_log.record_trouble(self.activity, &cause, is_first.into());
     }
 
     pub fn succeed(&mut self) {
         if self.withdraw() {
-            self.journal.emit_recovered(self.activity);
+            self.event_log.emit_recovered(self.activity);
         }
     }
 
@@ -214,7 +214,7 @@ impl RetryTracker<'_> {
         if !std::mem::take(&mut self.has_failed) {
             return false;
         }
-        let mut troubles = self.journal.troubles.lock();
+        let mut troubles = self.event_log.troubles.lock();
         let Some(trouble) = troubles.get_mut(self.activity) else { return false };
         trouble.failing_loops = trouble.failing_loops.saturating_sub(1);
         trouble.failing_loops == 0 && troubles.remove(self.activity).is_some()
@@ -238,27 +238,27 @@ mod tests {
 
     #[tokio::test]
     async fn a_slow_listener_misses_the_oldest_events_and_goes_on() {
-        let journal = Journal::new(WallClock::System);
-        let mut events = journal.listen();
-        (0..BACKLOG_EVENTS + 5).for_each(|number| journal.tell(EventKind::Added, None, number.to_string()));
+        let event_log = EventLog::new(WallClock::System);
+        let mut events = event_log.listen();
+        (0..BACKLOG_EVENTS + 5).for_each(|number| event_log.emit(EventKind::Added, None, number.to_string()));
         assert_eq!(events.recv().await.unwrap().message, "5");
     }
 
     #[tokio::test]
     async fn a_trouble_ends_with_the_last_retry_loop_even_if_that_is_given_up() {
-        let journal = Journal::new(WallClock::System);
-        let [mut first, mut second] = [(); 2].map(|()| journal.track_retries("read"));
+        let event_log = EventLog::new(WallClock::System);
+        let [mut first, mut second] = [(); 2].map(|()| event_log.track_retries("read"));
         first.fail("away");
         first.fail("away");
         second.fail("still away");
         first.succeed();
-        assert_eq!(journal.troubles(), ["cannot read: still away"]);
+        assert_eq!(event_log.troubles(), ["cannot read: still away"]);
         drop(second);
-        assert!(journal.troubles().is_empty());
+        assert!(event_log.troubles().is_empty());
 
         first.fail("away again");
         first.succeed();
-        let kinds: Vec<_> = journal.recall().0.iter().map(|event| event.kind).collect();
+        let kinds: Vec<_> = event_log.recent_and_listen().0.iter().map(|event| event.kind).collect();
         assert_eq!(kinds, [EventKind::Trouble, EventKind::Trouble, EventKind::Recovered]);
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::Node;
+use super::RuntimeContext;
 use super::metadata::start_position;
 use anabranch_coordination::ResetTo;
 use anabranch_engine::definition::Start;
 use anabranch_log::{Position, Recovery, Result};
 use anabranch_types::{Input, InternalTopics, Layout, Name, Offset, Partition, Topic, TopicId};
 
-impl Node {
+impl RuntimeContext {
     /// Describes each piece of input that a reset of `topology` to the position `to` could not read again. Records
     /// before that position are left out on purpose, and so are not listed.
     pub async fn expired_input(&self, topology: &Name, to: Option<ResetTo>) -> Result<Vec<String>> {

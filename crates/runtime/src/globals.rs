@@ -12,7 +12,7 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::Node;
+use super::RuntimeContext;
 use super::backoff::Backoff;
 use anabranch_engine::definition::Start;
 use anabranch_engine::format::Schemas;
@@ -29,7 +29,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(10);
 const READING: &str = "read a global table";
 
 /// Follows each global table that a task starts to use. Runs until the instance stops.
-pub async fn keep(context: &Node) {
+pub async fn keep(context: &RuntimeContext) {
     let (mut followed, mut followers) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         let new = context.globals.all().into_iter().filter(|table| followed.insert(table.spec.digest));
@@ -43,7 +43,7 @@ pub async fn keep(context: &Node) {
 }
 
 /// Keeps `table` up to date. Returns its digest once no task uses it.
-async fn follow(context: &Node, table: Arc<GlobalTable>) -> u64 {
+async fn follow(context: &RuntimeContext, table: Arc<GlobalTable>) -> u64 {
     let unused = async {
         sleep(CHECK_EVERY).await;
         while !context.globals.release(&table) {
@@ -51,7 +51,7 @@ async fn follow(context: &Node, table: Arc<GlobalTable>) -> u64 {
         }
     };
     let read_anew = async {
-        let (retries, mut backoff) = (Mutex::new(context.journal.track_retries(READING)), Backoff::default());
+        let (retries, mut backoff) = (Mutex::new(context.event_log.track_retries(READING)), Backoff::default());
         loop {
             let outcome = read(context, &table, &|| retries.lock().succeed()).await;
             table.clear();
@@ -69,7 +69,7 @@ async fn follow(context: &Node, table: Arc<GlobalTable>) -> u64 {
 }
 
 /// Reads every partition from the table's `start`. Returns when the topics have grown or were made again.
-async fn read(context: &Node, table: &GlobalTable, on_found: &(dyn Fn() + Sync)) -> Result<()> {
+async fn read(context: &RuntimeContext, table: &GlobalTable, on_found: &(dyn Fn() + Sync)) -> Result<()> {
     let topics = &table.spec.topics;
     let infos = context.metadata.describe(topics.clone()).await?;
     let partitions: Vec<_> = (topics.iter().zip(&infos))
@@ -98,14 +98,14 @@ async fn read(context: &Node, table: &GlobalTable, on_found: &(dyn Fn() + Sync))
 
 /// `loading` counts the partitions that have not reached their `end`.
 async fn read_partition(
-    context: &Node,
+    context: &RuntimeContext,
     table: &GlobalTable,
     partition: &Partition,
     (mut from, end): (Offset, Offset),
     loading: &AtomicUsize,
 ) -> Result<Infallible> {
     let mut schemas = Schemas::new(context.config.registry_access());
-    let (mut is_loaded, mut retries, mut backoff) = (false, context.journal.track_retries(READING), None::<Backoff>);
+    let (mut is_loaded, mut retries, mut backoff) = (false, context.event_log.track_retries(READING), None::<Backoff>);
     loop {
         // The last partition to reach its end marks the whole table as loaded.
         if from >= end && !std::mem::replace(&mut is_loaded, true) && loading.fetch_sub(1, Ordering::SeqCst) == 1 {
@@ -137,7 +137,7 @@ async fn read_partition(
 
 /// Applies `chunk`, after asking the registry for the schemas that it needs.
 async fn apply(
-    context: &Node,
+    context: &RuntimeContext,
     table: &GlobalTable,
     partition: &Partition,
     chunk: &Chunk,

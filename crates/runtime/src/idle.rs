@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::unread::Unread;
-use super::{Node, TopologyState, sources};
-use anabranch_coordination::{Catalog, Entry};
+use super::{RuntimeContext, TopologyState, sources};
+use anabranch_coordination::{Catalog, TopologyEntry};
 use anabranch_types::{Layout, Name, Partition};
 
 const POLL_EVERY: Duration = Duration::from_millis(20);
@@ -23,7 +23,7 @@ fn is_alone(catalog: &Catalog, name: &str) -> bool {
     catalog.roster().len() == 1 && catalog.entry(&Name::new(name)).is_some_and(|entry| entry.refused.is_empty())
 }
 
-impl Node {
+impl RuntimeContext {
     /// Waits until every topology here has either committed all of its input or come to a stop.
     pub async fn idle(&self) -> Idleness {
         let mut last = None;
@@ -74,7 +74,7 @@ impl Node {
         unread.iter().all(Unread::is_empty).then_some((unread, stuck))
     }
 
-    fn inputs(&self, layout: &Layout, entry: &Entry) -> Vec<Partition> {
+    fn inputs(&self, layout: &Layout, entry: &TopologyEntry) -> Vec<Partition> {
         let repartitions = layout.stages.iter().flat_map(|(name, stage)| {
             let topic = |id| (self.config.topics().repartition(&entry.name, id), entry.sizing.tasks_of(name));
             stage.repartitions().map(topic)

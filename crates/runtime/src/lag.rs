@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Node;
+use super::RuntimeContext;
 use super::board::{LagOwner, LagSubject, OffsetRange};
 use super::metadata::start_position;
 use anabranch_engine::definition::Start;
@@ -20,7 +20,7 @@ const MEASURE_EVERY: Duration = Duration::from_secs(2);
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Measures the lag of this instance's tasks at intervals, until the instance stops.
-pub async fn watch(context: &Node) {
+pub async fn watch(context: &RuntimeContext) {
     context.board.until(|board| board.is_ready().then_some(())).await;
     loop {
         let next = Instant::now() + MEASURE_EVERY;
@@ -33,7 +33,7 @@ pub async fn watch(context: &Node) {
     }
 }
 
-async fn measure(context: &Node, subjects: Vec<LagSubject>) -> Result<BTreeMap<LagOwner, Vec<OffsetRange>>> {
+async fn measure(context: &RuntimeContext, subjects: Vec<LagSubject>) -> Result<BTreeMap<LagOwner, Vec<OffsetRange>>> {
     if subjects.is_empty() {
         return Ok(BTreeMap::new());
     }
@@ -52,7 +52,7 @@ async fn measure(context: &Node, subjects: Vec<LagSubject>) -> Result<BTreeMap<L
 }
 
 /// The topics that `subject` reads, each with its number of partitions if the leader has fixed that.
-fn topics_of(context: &Node, subject: &LagSubject) -> Vec<(Topic, Option<u32>)> {
+fn topics_of(context: &RuntimeContext, subject: &LagSubject) -> Vec<(Topic, Option<u32>)> {
     let Some(assigned) = &subject.assigned else {
         return subject
             .plan
@@ -77,7 +77,7 @@ fn topics_of(context: &Node, subject: &LagSubject) -> Vec<(Topic, Option<u32>)> 
 }
 
 /// A task reads the partition with its own number, of each topic that has one.
-fn partitions_of(context: &Node, subject: &LagSubject, infos: &BTreeMap<Topic, TopicInfo>) -> Vec<Partition> {
+fn partitions_of(context: &RuntimeContext, subject: &LagSubject, infos: &BTreeMap<Topic, TopicInfo>) -> Vec<Partition> {
     let mut partitions = Vec::new();
     for (topic, count) in topics_of(context, subject) {
         let count = count.or_else(|| Some(infos.get(&topic)?.partitions)).unwrap_or(0);
@@ -90,7 +90,7 @@ fn partitions_of(context: &Node, subject: &LagSubject, infos: &BTreeMap<Topic, T
     partitions
 }
 
-async fn describe(context: &Node, topics: BTreeSet<Topic>) -> Result<BTreeMap<Topic, TopicInfo>> {
+async fn describe(context: &RuntimeContext, topics: BTreeSet<Topic>) -> Result<BTreeMap<Topic, TopicInfo>> {
     let topics = Vec::from_iter(topics);
     let infos = if topics.is_empty() { Vec::new() } else { context.log.describe_topics(&topics).await? };
     Ok(topics.into_iter().zip(infos).filter_map(|(topic, info)| Some((topic, info.ok()?))).collect())
@@ -99,7 +99,7 @@ async fn describe(context: &Node, topics: BTreeSet<Topic>) -> Result<BTreeMap<To
 /// For each input, the range from the committed offset to the end. Without valid progress, the range begins where the
 /// source would start.
 async fn ranges_of(
-    context: &Node,
+    context: &RuntimeContext,
     subject: &LagSubject,
     inputs: &[Partition],
     ends: &BTreeMap<&Partition, Offset>,

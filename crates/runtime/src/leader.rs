@@ -10,8 +10,10 @@ use futures_util::future::join_all;
 
 use super::catalog::CatalogTopic;
 use super::progress::first_read;
-use super::{Appenders, EventKind, Node};
-use anabranch_coordination::{Change, Decision, Entry, Facts, Report, ResetTo, Seat, Wipe};
+use super::{Appenders, EventKind, RuntimeContext};
+use anabranch_coordination::{
+    CatalogChange, Decision, LeaderInputs, ResetTo, Subscription, TopologyEntry, Wipe, WorkerId,
+};
 use anabranch_log::{MemberId, Membership, Recovery, Result};
 use anabranch_types::{Partition, Progress, Topic, TopicId};
 
@@ -25,7 +27,7 @@ pub const FITTING: &str = "fit the group's messages in 1 MiB";
 /// Leads one round. Returns each member's assignment, after committing the catalog changes that the assignments depend
 /// on.
 pub async fn lead(
-    context: &Node,
+    context: &RuntimeContext,
     membership: &Membership,
     encoded_subscriptions: Vec<(MemberId, Bytes)>,
 ) -> Result<Vec<(MemberId, Bytes)>> {
@@ -52,8 +54,8 @@ pub async fn lead(
         .map(|assignment| anabranch_coordination::Assignment { catalog_end, ..assignment }.encode());
     let messages: Vec<_> = members.into_iter().zip(encoded.map(Bytes::from)).collect();
     match anabranch_coordination::overflow(reported_bytes + total_bytes(&messages), count) {
-        Some(cause) => context.journal.trouble(FITTING, cause),
-        None => context.journal.recovered(FITTING),
+        Some(cause) => context.event_log.trouble(FITTING, cause),
+        None => context.event_log.recovered(FITTING),
     }
     Ok(messages)
 }
@@ -63,9 +65,9 @@ fn total_bytes(messages: &[(MemberId, Bytes)]) -> usize {
 }
 
 /// Decodes the subscriptions. A member whose subscription cannot be decoded is left out, and gets no assignment.
-fn read(membership: &Membership, encoded_subscriptions: Vec<(MemberId, Bytes)>) -> (Vec<MemberId>, Vec<Report>) {
+fn read(membership: &Membership, encoded_subscriptions: Vec<(MemberId, Bytes)>) -> (Vec<MemberId>, Vec<Subscription>) {
     let read = |(member, bytes): (MemberId, Bytes)| {
-        let read = Report::decode(&bytes).inspect_err(
+        let read = Subscription::decode(&bytes).inspect_err(
             |error| tracing::error!(target: "anabranch::runtime::leading", "member {}: {error}", member.0),
         );
         let mut subscription = read.ok()?;
@@ -77,13 +79,13 @@ fn read(membership: &Membership, encoded_subscriptions: Vec<(MemberId, Bytes)>) 
 
 /// Fences the writers of processes that have left the group. An open transaction of theirs would keep the new owners
 /// from reading progress until it timed out.
-async fn end_transactions_of_departed(context: &Node, subscriptions: &[Report]) {
-    let present: BTreeSet<_> = subscriptions.iter().map(|subscription| subscription.seat.process).collect();
+async fn end_transactions_of_departed(context: &RuntimeContext, subscriptions: &[Subscription]) {
+    let present: BTreeSet<_> = subscriptions.iter().map(|subscription| subscription.worker_id.process).collect();
     let mut writers = Vec::new();
     for (&process, peer) in context.catalog.view.table().roster().iter().filter(|(id, _)| !present.contains(id)) {
         writers.push(CatalogTopic::writer_id(&context.config, process));
         writers.extend(Appenders::writer_ids(&context.config, process));
-        writers.extend(peer.workers.iter().map(|&worker| context.config.writer_id(Seat { process, worker })));
+        writers.extend(peer.workers.iter().map(|&worker| context.config.writer_id(WorkerId { process, worker })));
     }
     let session_timeout = context.config.session_timeout;
     // The transactions would time out anyway, so errors are ignored.
@@ -94,11 +96,15 @@ async fn end_transactions_of_departed(context: &Node, subscriptions: &[Report]) 
     .await;
 }
 
-async fn gather_inputs(context: &Node, subscriptions: &[Report]) -> Result<Facts> {
+async fn gather_inputs(context: &RuntimeContext, subscriptions: &[Subscription]) -> Result<LeaderInputs> {
     let topics = context.catalog(|catalog| anabranch_coordination::topics_to_size(catalog, subscriptions));
     let partitions =
         if topics.is_empty() { BTreeMap::new() } else { context.metadata.count_partitions(topics).await? };
-    Ok(Facts { partitions, drains: context.drains.examine(context).await, warming: context.config.warming })
+    Ok(LeaderInputs {
+        partitions,
+        drains: context.drains.examine(context).await,
+        warmup_config: context.config.warmup_config,
+    })
 }
 
 /// Commits `changes`, and does the cleanup that the catalog then asks for. Returns whether to decide again.
@@ -106,39 +112,44 @@ async fn gather_inputs(context: &Node, subscriptions: &[Report]) -> Result<Facts
 /// The log cannot fence the deletion of a topic. So the topics' ids are read first, a fenced commit then proves that
 /// this member was still the leader after that, and only topics with those ids are deleted. A stalled former leader
 /// therefore cannot delete a topic that its successor has recreated.
-async fn apply_changes(context: &Node, membership: &Membership, mut changes: Vec<Change>) -> Result<bool> {
-    let entry_of = |change: &Change| if let Change::Topology(entry) = change { Some(entry.clone()) } else { None };
+async fn apply_changes(
+    context: &RuntimeContext,
+    membership: &Membership,
+    mut changes: Vec<CatalogChange>,
+) -> Result<bool> {
+    let entry_of =
+        |change: &CatalogChange| if let CatalogChange::Topology(entry) = change { Some(entry.clone()) } else { None };
     let changed: Vec<_> = changes.iter().filter_map(entry_of).collect();
     // An entry whose cleanup failed in an earlier round is written again, so that the retry has a fenced commit too.
     let is_left_over =
-        |entry: &&Arc<Entry>| entry.clearing.is_some() && changed.iter().all(|new| new.name != entry.name);
+        |entry: &&Arc<TopologyEntry>| entry.cleanup.is_some() && changed.iter().all(|new| new.name != entry.name);
     let left_over: Vec<_> = context.catalog(|catalog| catalog.entries().filter(is_left_over).cloned().collect());
-    changes.extend(left_over.iter().cloned().map(Change::Topology));
+    changes.extend(left_over.iter().cloned().map(CatalogChange::Topology));
     if changes.is_empty() {
         return Ok(false);
     }
-    let clearing: Vec<_> = changed.iter().chain(&left_over).filter(|entry| entry.clearing.is_some()).collect();
-    let to_delete = join_all(clearing.iter().map(|entry| topics_to_delete(context, entry))).await;
+    let cleanup: Vec<_> = changed.iter().chain(&left_over).filter(|entry| entry.cleanup.is_some()).collect();
+    let to_delete = join_all(cleanup.iter().map(|entry| topics_to_delete(context, entry))).await;
     context.catalog.commit(&changes, Vec::new(), Some(membership)).await?;
 
     let mut has_moved_on = changed.iter().any(|entry| entry.next.is_some());
-    for (entry, topics) in clearing.into_iter().zip(to_delete) {
+    for (entry, topics) in cleanup.into_iter().zip(to_delete) {
         match async { clean_up(context, membership, entry, &topics?).await }.await {
             Ok(()) => has_moved_on = true,
             Err(error) if error.recovery == Recovery::Rejoin => return Err(error),
             // Only this topology waits, and a later round tries again.
-            Err(error) => context.journal.trouble(DELETING, format!("of `{}`: {error}", entry.name)),
+            Err(error) => context.event_log.trouble(DELETING, format!("of `{}`: {error}", entry.name)),
         }
     }
     Ok(has_moved_on)
 }
 
 /// The existing topics that `entry`'s cleanup deletes, with their present ids.
-async fn topics_to_delete(context: &Node, entry: &Entry) -> Result<Vec<(Topic, TopicId)>> {
+async fn topics_to_delete(context: &RuntimeContext, entry: &TopologyEntry) -> Result<Vec<(Topic, TopicId)>> {
     let (names, mut topics) = (context.config.topics(), Vec::new());
-    if let Some(clearing) = &entry.clearing {
-        topics.extend(clearing.changelogs.iter().map(|step| names.changelog(&entry.name, step)));
-        topics.extend(clearing.repartitions.iter().map(|id| names.repartition(&entry.name, id)));
+    if let Some(cleanup) = &entry.cleanup {
+        topics.extend(cleanup.changelogs.iter().map(|step| names.changelog(&entry.name, step)));
+        topics.extend(cleanup.repartitions.iter().map(|id| names.repartition(&entry.name, id)));
     }
     let infos = context.log.describe_topics(&topics).await?;
     let existing = topics.into_iter().zip(infos).filter_map(|(topic, info)| match info {
@@ -149,25 +160,30 @@ async fn topics_to_delete(context: &Node, entry: &Entry) -> Result<Vec<(Topic, T
 }
 
 /// Deletes `topics` and the progress that is no longer valid, and records that the cleanup is done.
-async fn clean_up(context: &Node, membership: &Membership, entry: &Entry, topics: &[(Topic, TopicId)]) -> Result<()> {
+async fn clean_up(
+    context: &RuntimeContext,
+    membership: &Membership,
+    entry: &TopologyEntry,
+    topics: &[(Topic, TopicId)],
+) -> Result<()> {
     context.log.delete_topics(topics).await?;
-    let (names, clearing) = (context.config.topics(), entry.clearing.clone().unwrap_or_default());
-    let dropped: Vec<_> = clearing.repartitions.iter().map(|id| names.repartition(&entry.name, id)).collect();
+    let (names, cleanup) = (context.config.topics(), entry.cleanup.clone().unwrap_or_default());
+    let dropped: Vec<_> = cleanup.repartitions.iter().map(|id| names.repartition(&entry.name, id)).collect();
     let mut obsolete = context.progress.inputs_of(&entry.name).await?;
-    obsolete.retain(|input| clearing.wipe.is_some() || dropped.contains(&input.topic));
+    obsolete.retain(|input| cleanup.wipe.is_some() || dropped.contains(&input.topic));
     let mut progress: BTreeMap<_, _> = obsolete.into_iter().map(|input| (input, None)).collect();
-    if let Some(Wipe::Reset(Some(to))) = clearing.wipe {
+    if let Some(Wipe::Reset(Some(to))) = cleanup.wipe {
         progress.extend(sources_at(context, entry, to).await?.into_iter().map(|(input, start)| (input, Some(start))));
     }
     // The progress changes in the same transaction that ends the cleanup, so no new task can see the old progress.
     let records = progress.iter().map(|(input, progress)| (&entry.name, input, progress.as_ref()));
     let batches = context.progress.batches(records, context.clock.now())?;
     context.catalog.commit(&context.catalog(|catalog| catalog.cleanup_done(entry)), batches, Some(membership)).await?;
-    context.journal.recovered(DELETING);
-    if !clearing.changelogs.is_empty() {
-        let steps: Vec<_> = clearing.changelogs.iter().map(|step| format!("`{step}`")).collect();
+    context.event_log.recovered(DELETING);
+    if !cleanup.changelogs.is_empty() {
+        let steps: Vec<_> = cleanup.changelogs.iter().map(|step| format!("`{step}`")).collect();
         let message = format!("deleted the state of {} in `{}`", steps.join(", "), entry.name);
-        context.journal.tell(EventKind::Edited, Some(&entry.name), message);
+        context.event_log.emit(EventKind::Edited, Some(&entry.name), message);
     }
     Ok(())
 }
@@ -175,7 +191,11 @@ async fn clean_up(context: &Node, membership: &Membership, entry: &Entry, topics
 /// The progress records that put every source at a reset's position. Recording the position now makes "latest" mean the
 /// time of the reset, and not the time when a parked or removed task next opens. A new layout that arrives before then
 /// also goes on from there.
-async fn sources_at(context: &Node, entry: &Entry, to: ResetTo) -> Result<Vec<(Partition, Progress)>> {
+async fn sources_at(
+    context: &RuntimeContext,
+    entry: &TopologyEntry,
+    to: ResetTo,
+) -> Result<Vec<(Partition, Progress)>> {
     let mut starts = Vec::new();
     for topic in entry.sizing.topics.keys() {
         let info = match context.metadata.describe(vec![topic.clone()]).await {

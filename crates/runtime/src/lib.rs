@@ -45,16 +45,16 @@ use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
 
 pub use appenders::Appenders;
-pub use board::{Amendment, Arrival, Board};
+pub use board::{Arrival, Board, DefinitionChange};
 pub use commit_times::COMMIT_BUCKETS_SECONDS;
-pub use event_log::{Event, EventKind, Events, Journal};
-pub use query::{Location, QueryError};
+pub use event_log::{Event, EventKind, EventLog, Events};
+pub use query::{QueryError, StateLocation};
 pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
 use crate::registry::SchemaRegistry;
-use anabranch_coordination::{Action, Catalog, Seat, Warming};
-use anabranch_engine::format::Access;
-use anabranch_engine::operator::table::Globals;
+use anabranch_coordination::{Catalog, ControlAction, WarmupConfig, WorkerId};
+use anabranch_engine::format::RegistryAccess;
+use anabranch_engine::operator::table::GlobalTables;
 use anabranch_engine::state::Store;
 use anabranch_log::clock::WallClock;
 use anabranch_log::{Log, Result};
@@ -68,7 +68,7 @@ use worker::Worker;
 
 /// The settings of one instance.
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct RuntimeConfig {
     pub app: Name,
     pub process: ProcessId,
     /// Differs from one start of the process to the next. Subscription serials and request ids count up from it.
@@ -83,40 +83,40 @@ pub struct Config {
     /// For buffers and decoded state. The store has its own part of the budget.
     pub memory_bytes: usize,
     pub standbys: u32,
-    pub warming: Warming,
+    pub warmup_config: WarmupConfig,
     pub schema_registry: Option<SchemaRegistry>,
 }
 
-impl Config {
+impl RuntimeConfig {
     fn topics(&self) -> InternalTopics {
         InternalTopics::of(&self.app)
     }
 
-    pub fn seat(&self, worker: u16) -> Seat {
-        Seat { process: self.process, worker }
+    pub fn worker_id(&self, worker: u16) -> WorkerId {
+        WorkerId { process: self.process, worker }
     }
 
-    fn registry_access(&self) -> Access {
-        if self.schema_registry.is_some() { Access::Full } else { Access::None }
+    fn registry_access(&self) -> RegistryAccess {
+        if self.schema_registry.is_some() { RegistryAccess::Full } else { RegistryAccess::None }
     }
 
     /// The transactional id of a worker's writer.
-    pub fn writer_id(&self, seat: Seat) -> String {
-        format!("{}-{}-{}", self.app, seat.process, seat.worker)
+    pub fn writer_id(&self, worker_id: WorkerId) -> String {
+        format!("{}-{}-{}", self.app, worker_id.process, worker_id.worker)
     }
 }
 
 /// What the parts of a running instance share.
 ///
 /// To avoid a deadlock, code that needs both locks must take the board's before the catalog's.
-pub struct Node {
-    pub config: Arc<Config>,
+pub struct RuntimeContext {
+    pub config: Arc<RuntimeConfig>,
     pub log: Arc<dyn Log>,
     pub store: Store,
-    pub journal: Arc<Journal>,
+    pub event_log: Arc<EventLog>,
     pub board: SharedBoard,
     pub metadata: TopicMetadata,
-    pub globals: Globals,
+    pub globals: GlobalTables,
     pub taps: anabranch_engine::operator::Taps,
     pub commit_times: parking_lot::Mutex<commit_times::CommitTimes>,
     /// By worker.
@@ -133,25 +133,25 @@ pub struct Node {
 
 /// Owns an instance's background work. Dropping it stops all of that at once, as a crash would.
 pub struct Runtime {
-    pub node: Arc<Node>,
+    pub context: Arc<RuntimeContext>,
     services: JoinSet<()>,
     members: JoinSet<()>,
 }
 
 impl Runtime {
     /// Reads the catalog. Nothing runs until [`Self::join`], so the first definitions can be given in between.
-    pub async fn open(config: Config, log: Arc<dyn Log>, store: Store, clock: WallClock) -> Result<Self> {
+    pub async fn open(config: RuntimeConfig, log: Arc<dyn Log>, store: Store, clock: WallClock) -> Result<Self> {
         let (config, mut services) = (Arc::new(config), JoinSet::new());
         let metadata = TopicMetadata::start(&log, &mut services);
         let topics = config.topics();
         let specs = vec![CatalogTopic::spec(topics.catalog()), ProgressTopic::spec(topics.progress())];
         let infos = metadata.ensure(specs).await?;
-        let journal = Arc::new(Journal::new(clock));
-        let node = Node {
+        let event_log = Arc::new(EventLog::new(clock));
+        let context = RuntimeContext {
             catalog: CatalogTopic::open(&log, &config, clock, &infos[0]).await?,
             progress: ProgressTopic::new(&log, &topics.progress(), &infos[1]),
-            board: SharedBoard::new(&config, &journal),
-            globals: Globals::default(),
+            board: SharedBoard::new(&config, &event_log),
+            globals: GlobalTables::default(),
             drains: drain::DrainTracker::default(),
             taps: Default::default(),
             commit_times: Default::default(),
@@ -162,45 +162,45 @@ impl Runtime {
             config,
             log,
             store,
-            journal,
+            event_log,
             metadata,
             clock,
         };
-        Ok(Self { node: Arc::new(node), services, members: JoinSet::new() })
+        Ok(Self { context: Arc::new(context), services, members: JoinSet::new() })
     }
 
     /// Joins the group, and returns one future for each worker. The caller must run them, and should expect each to
     /// keep its thread busy.
     pub fn join(&mut self) -> Vec<BoxFuture<'static, ()>> {
-        background::start(&self.node, &mut self.services);
-        let numbers = 0..self.node.config.workers;
+        background::start(&self.context, &mut self.services);
+        let numbers = 0..self.context.config.workers;
         for worker in numbers.clone() {
-            self.members.spawn(membership::keep(self.node.clone(), worker));
+            self.members.spawn(membership::keep(self.context.clone(), worker));
         }
-        numbers.map(|number| Box::pin(Worker::new(self.node.clone(), number).run()) as _).collect()
+        numbers.map(|number| Box::pin(Worker::new(self.context.clone(), number).run()) as _).collect()
     }
 
     /// Commits what has been done, closes the tasks and leaves the group. Returns false if the log did not answer in
     /// time, in which case the next owners do that work again.
     pub async fn stop(mut self) -> bool {
-        let (board, session_timeout) = (&self.node.board, self.node.config.session_timeout);
+        let (board, session_timeout) = (&self.context.board, self.context.config.session_timeout);
         // Close the tasks before leaving, since only a member of the group can commit.
         board.update(Board::wind_down);
         let closed =
             tokio::time::timeout(session_timeout, board.until(|board| board.has_no_open_tasks().then_some(()))).await;
         board.update(Board::leave);
         let leaving =
-            futures_util::future::join(self.members.join_all(), self.node.committed_offsets.publish(&self.node));
+            futures_util::future::join(self.members.join_all(), self.context.committed_offsets.publish(&self.context));
         let left = tokio::time::timeout(session_timeout, leaving).await;
         self.services.shutdown().await;
         closed.is_ok() && left.is_ok()
     }
 }
 
-impl Node {
+impl RuntimeContext {
     /// Applies changes of definitions that arrived together, so that they can share one rebalance.
-    pub fn amend(&self, amendments: Vec<Amendment>) {
-        self.board.update(|board| board.amend(amendments, &self.catalog.view.table()));
+    pub fn change_definitions(&self, changes: Vec<DefinitionChange>) {
+        self.board.update(|board| board.change_definitions(changes, &self.catalog.view.table()));
     }
 
     fn watchdog(&self, worker: u16) -> &WorkerWatchdog {
@@ -224,20 +224,20 @@ impl Node {
 
     /// Sends a request to the leader, and waits until the result is in effect here. Returns false if the leader
     /// declined.
-    pub async fn request(&self, topology: &Name, action: Action) -> bool {
-        let birth = self.catalog(|catalog| catalog.entry(topology).map(|entry| entry.birth));
-        if birth.is_none() && action != Action::Purge {
+    pub async fn request(&self, topology: &Name, action: ControlAction) -> bool {
+        let incarnation = self.catalog(|catalog| catalog.entry(topology).map(|entry| entry.incarnation));
+        if incarnation.is_none() && action != ControlAction::Purge {
             return false;
         }
-        let request = self.board.update(|board| board.request(topology, birth, action));
+        let request = self.board.update(|board| board.request(topology, incarnation, action));
         let granted = self.board.until(|board| board.verdict_on(&request)).await;
         // A topology that never ran has no entry to record the request in, so look for the purge's effect.
-        if birth.is_none() {
+        if incarnation.is_none() {
             return self.catalog(|catalog| !catalog.describes(topology));
         }
         let is_in_effect = |board: &Board| match action {
-            Action::Reset(_) | Action::Purge | Action::Resize => board.has_settled(topology),
-            _ => board.is_between_rebalances() && board.has_obeyed(topology),
+            ControlAction::Reset(_) | ControlAction::Purge | ControlAction::Resize => board.has_settled(topology),
+            _ => board.is_between_rebalances() && board.has_applied(topology),
         };
         self.board.until(|board| (!granted || is_in_effect(board)).then_some(())).await;
         granted

@@ -7,14 +7,14 @@ use tokio::time::Instant;
 
 use super::backoff::Backoff;
 use super::board::Rejoin;
-use super::{Board, Node, leader};
+use super::{Board, RuntimeContext, leader};
 use anabranch_coordination::{Assignment, TaskKey};
 use anabranch_log::{LogError, Member, MemberConfig, Recovery, Result};
 
 const ACTIVITY: &str = "take part in the group";
 
 /// Runs until the instance stops.
-pub async fn keep(context: Arc<Node>, worker: u16) {
+pub async fn keep(context: Arc<RuntimeContext>, worker: u16) {
     let config = &context.config;
     let mut member = context.log.clone().member(MemberConfig {
         group: config.app.to_string(),
@@ -35,7 +35,7 @@ pub async fn keep(context: Arc<Node>, worker: u16) {
 
 /// Takes part in the group while the worker responds. A stuck worker's member leaves, so that its tasks move, and joins
 /// again if the worker recovers.
-async fn while_working(context: &Node, worker: u16, member: &mut dyn Member) {
+async fn while_working(context: &RuntimeContext, worker: u16, member: &mut dyn Member) {
     let watchdog = context.watchdog(worker);
     loop {
         tokio::select! {
@@ -54,7 +54,7 @@ async fn while_working(context: &Node, worker: u16, member: &mut dyn Member) {
     }
 }
 
-async fn rounds(context: &Node, worker: u16, member: &mut dyn Member) {
+async fn rounds(context: &RuntimeContext, worker: u16, member: &mut dyn Member) {
     context.board.until(|board| board.may_join(worker).then_some(())).await;
     let mut backoff = Backoff::default();
     loop {
@@ -71,7 +71,7 @@ async fn rounds(context: &Node, worker: u16, member: &mut dyn Member) {
 }
 
 /// Takes part in one rebalance, and then heartbeats until there is a reason for the next.
-async fn round(context: &Node, worker: u16, member: &mut dyn Member, backoff: &mut Backoff) -> Result<()> {
+async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, backoff: &mut Backoff) -> Result<()> {
     let subscription = context.board.update(|board| board.subscription(worker, || stored_tasks(context)));
     let joined = member.join(subscription.encode().into()).await?;
     context.board.update(|board| board.joined(worker, joined.membership.clone(), joined.subscriptions.is_some()));
@@ -85,9 +85,9 @@ async fn round(context: &Node, worker: u16, member: &mut dyn Member, backoff: &m
     })?;
     while_member(member, context.catalog.view.reach(assignment.catalog_end)).await?;
     context.board.update(|board| board.synced(worker, assignment, &context.catalog.view.table()));
-    context.journal.recovered(ACTIVITY);
+    context.event_log.recovered(ACTIVITY);
     if !context.board.lock().leads() {
-        context.journal.recovered(leader::FITTING);
+        context.event_log.recovered(leader::FITTING);
     }
     *backoff = Backoff::default();
 
@@ -98,7 +98,7 @@ async fn round(context: &Node, worker: u16, member: &mut dyn Member, backoff: &m
                 pause_after(context, error, backoff).await;
                 let probe = tokio::time::timeout(context.config.session_timeout / 2, context.catalog.view.catch_up());
                 if while_member(member, async { Ok(probe.await) }).await.is_ok_and(|read| matches!(read, Ok(Ok(())))) {
-                    context.journal.recovered(ACTIVITY);
+                    context.event_log.recovered(ACTIVITY);
                 }
             }
             ended => return ended,
@@ -116,8 +116,8 @@ fn read_assignment(bytes: &[u8]) -> Result<Assignment> {
 }
 
 /// Reports the trouble, and backs off for less than would cost the member its session.
-async fn pause_after(context: &Node, error: LogError, backoff: &mut Backoff) {
-    context.journal.trouble(ACTIVITY, error);
+async fn pause_after(context: &RuntimeContext, error: LogError, backoff: &mut Backoff) {
+    context.event_log.trouble(ACTIVITY, error);
     tokio::time::sleep(backoff.next().min(context.config.session_timeout / 4)).await;
 }
 
@@ -130,7 +130,7 @@ async fn while_member<T>(member: &mut dyn Member, work: impl Future<Output = Res
     }
 }
 
-async fn reason_to_rejoin(context: &Node, worker: u16) -> Result<()> {
+async fn reason_to_rejoin(context: &RuntimeContext, worker: u16) -> Result<()> {
     let mut planned = Rejoin::Never;
     loop {
         let changed = context.board.until(move |board| Some(board.rejoin(worker)).filter(|rejoin| *rejoin != planned));
@@ -145,9 +145,9 @@ async fn reason_to_rejoin(context: &Node, worker: u16) -> Result<()> {
     Ok(())
 }
 
-fn stored_tasks(context: &Node) -> BTreeSet<TaskKey> {
-    let (holdings, catalog) = (context.store.holdings(), context.catalog.view.table());
-    holdings
+fn stored_tasks(context: &RuntimeContext) -> BTreeSet<TaskKey> {
+    let (stored_states, catalog) = (context.store.stored_states(), context.catalog.view.table());
+    stored_states
         .iter()
         .filter_map(|(topology, step, partition)| catalog.task_with_state(topology, step, *partition))
         .collect()

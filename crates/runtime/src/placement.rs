@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::sleep;
 
-use super::Node;
+use super::RuntimeContext;
 use super::backoff::Backoff;
 use anabranch_engine::definition::Start;
 use anabranch_engine::operator::table::{PlacedTopic, PlacementCheck};
@@ -24,7 +24,7 @@ const UNUSED_AFTER: Duration = Duration::from_secs(10);
 /// How often to look whether a misplaced record has been skipped.
 const SKIP_POLL: Duration = Duration::from_secs(1);
 
-pub async fn keep(context: &Node) {
+pub async fn keep(context: &RuntimeContext) {
     let (checks, mut followed, mut followers) = (context.globals.placement(), Vec::new(), FuturesUnordered::new());
     loop {
         for check in checks.all() {
@@ -42,7 +42,7 @@ pub async fn keep(context: &Node) {
 }
 
 /// Returns once no task uses the check.
-async fn follow(context: &Node, check: Arc<PlacementCheck>) -> PlacedTopic {
+async fn follow(context: &RuntimeContext, check: Arc<PlacementCheck>) -> PlacedTopic {
     let unused = async {
         sleep(UNUSED_AFTER).await;
         while !context.globals.placement().release(&check) {
@@ -58,7 +58,7 @@ async fn follow(context: &Node, check: Arc<PlacementCheck>) -> PlacedTopic {
     check.of.clone()
 }
 
-async fn follow_partition(context: &Node, check: &PlacementCheck, index: u32) {
+async fn follow_partition(context: &RuntimeContext, check: &PlacementCheck, index: u32) {
     let (partition, mut backoff) = (Partition::new(&check.of.topic, index), Backoff::default());
     // The partition's own task meets the same errors, and reports them.
     while let Err(error) = read(context, check, &partition).await {
@@ -68,7 +68,7 @@ async fn follow_partition(context: &Node, check: &PlacementCheck, index: u32) {
 }
 
 /// Checks the keys of one partition, from where its own task has got to. Returns only with an error.
-async fn read(context: &Node, check: &PlacementCheck, partition: &Partition) -> Result<()> {
+async fn read(context: &RuntimeContext, check: &PlacementCheck, partition: &Partition) -> Result<()> {
     let start = match check.of.start {
         Start::Earliest => Position::Earliest,
         Start::Latest => Position::End,
@@ -102,7 +102,7 @@ async fn read(context: &Node, check: &PlacementCheck, partition: &Partition) -> 
 }
 
 /// The partition's own task has checked the keys before this offset.
-async fn committed(context: &Node, check: &PlacementCheck, partition: &Partition) -> Result<Option<Offset>> {
+async fn committed(context: &RuntimeContext, check: &PlacementCheck, partition: &Partition) -> Result<Option<Offset>> {
     let progress = context.progress.read(&check.of.topology, std::slice::from_ref(partition)).await?.pop().flatten();
     Ok(progress.filter(|progress| progress.table == check.of.table).map(|progress| progress.next))
 }

@@ -10,11 +10,11 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::block_in_place;
 use tokio::time::{Duration, timeout};
 
-use super::Node;
+use super::RuntimeContext;
 use anabranch_coordination::TaskKey;
 use anabranch_engine::definition::wording::unknown;
 use anabranch_engine::operator::rows::{Page, Selection, group_of};
-use anabranch_engine::plan::{Plan, Shared};
+use anabranch_engine::plan::{Plan, ReplicatedTable};
 use anabranch_types::partition_for;
 use anabranch_types::{Layout, Name, ProcessId, Sizing, StateSignature, Topic};
 
@@ -24,7 +24,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_EVERY: Duration = Duration::from_millis(10);
 
 /// One partition of a step's state.
-pub struct Location {
+pub struct StateLocation {
     task: TaskKey,
     step: Name,
     pub partition: u32,
@@ -72,9 +72,9 @@ impl QueryQueue {
     }
 }
 
-impl Node {
+impl RuntimeContext {
     /// The partitions of the step or table `id` that may hold `key`.
-    pub fn locate(&self, topology: &str, id: &str, key: Option<&str>) -> Result<Vec<Location>, QueryError> {
+    pub fn locate(&self, topology: &str, id: &str, key: Option<&str>) -> Result<Vec<StateLocation>, QueryError> {
         self.catalog(|catalog| {
             let found = catalog.entry(&Name::new(topology)).and_then(|entry| Some((entry, catalog.running(entry)?)));
             let absent = || QueryError::Unknown(format!("there is no topology `{}`", topology.escape_debug()));
@@ -88,7 +88,7 @@ impl Node {
             let location = |partition: u32| {
                 let task = entry.key(stage, partition as usize);
                 let target = entry.placement(task).map(|placement| placement.active.process);
-                Location { task, step: step.clone(), partition, target }
+                StateLocation { task, step: step.clone(), partition, target }
             };
             Ok(home.map_or(0..tasks, |home| home..home + 1).map(location).collect())
         })
@@ -98,8 +98,8 @@ impl Node {
     /// query.
     pub async fn read_whole(&self, plan: &Plan, id: &str, selection: &Selection) -> Option<Result<Page, QueryError>> {
         let table = match plan.shared(&Name::new(id))? {
-            Shared::File(table, _) => return Some(Ok(block_in_place(|| table.pick(selection)))),
-            Shared::Global { index, .. } => self.globals.get(&plan.globals()[*index]),
+            ReplicatedTable::File(table, _) => return Some(Ok(block_in_place(|| table.pick(selection)))),
+            ReplicatedTable::Global { index, .. } => self.globals.get(&plan.globals()[*index]),
         };
         let loaded = timeout(QUERY_TIMEOUT, async {
             while !table.is_loaded() {
@@ -111,7 +111,7 @@ impl Node {
     }
 
     /// Reads from the copy on this instance.
-    pub async fn read(&self, location: &Location, selection: Selection, allows_stale: bool) -> Answer {
+    pub async fn read(&self, location: &StateLocation, selection: Selection, allows_stale: bool) -> Answer {
         let elsewhere = |reason: &str| QueryError::Elsewhere(reason.to_owned());
         let worker = self.board.lock().worker_with(location.task);
         let queue = &self.query_queues[worker.ok_or_else(|| elsewhere("its task is not open on any instance"))?];

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Node;
+use super::RuntimeContext;
 use super::metadata::spec_of;
-use anabranch_coordination::{Action, Entry};
+use anabranch_coordination::{ControlAction, TopologyEntry};
 use anabranch_engine::plan::Plan;
 use anabranch_log::{Result, TopicSpec};
 use anabranch_types::{Input, SizedLayout, Topic};
@@ -14,7 +14,7 @@ use anabranch_types::{Input, SizedLayout, Topic};
 const POLL_MISSING_EVERY: Duration = Duration::from_millis(250);
 
 /// Polls for the missing topics that keep a topology from being placed.
-pub async fn await_topics(context: &Node) {
+pub async fn await_topics(context: &RuntimeContext) {
     loop {
         let unplaced = context
             .board
@@ -64,8 +64,8 @@ fn own_inputs(plan: &Plan, counts: &BTreeMap<Topic, u32>) -> Vec<TopicSpec> {
 }
 
 /// Checks whether the source topics of the running topologies have gained partitions.
-pub async fn check_all(context: &Node) {
-    let is_running = |plan: &Plan, entry: &Entry| entry.is_steady() && entry.layout == plan.layout_id();
+pub async fn check_all(context: &RuntimeContext) {
+    let is_running = |plan: &Plan, entry: &TopologyEntry| entry.is_steady() && entry.layout == plan.layout_id();
     let (plans, entries): (Vec<_>, Vec<_>) = {
         let board = context.board.lock();
         let placed = board.plans().filter_map(|(plan, entry)| Some((plan.clone(), entry?.clone())));
@@ -78,13 +78,15 @@ pub async fn check_all(context: &Node) {
 
 /// Asks the leader for new tasks if a source has new partitions. If that would move keys away from their state, it
 /// stops the topology instead.
-fn check_growth(context: &Node, plan: &Plan, entry: &Entry, counts: &BTreeMap<Topic, u32>) {
+fn check_growth(context: &RuntimeContext, plan: &Plan, entry: &TopologyEntry, counts: &BTreeMap<Topic, u32>) {
     let has_grown = |(topic, count): &(&Topic, &u32)| counts.get(*topic).is_some_and(|now| now > count);
     let Some((topic, count)) = entry.sizing.topics.iter().find(has_grown) else { return };
     let old = SizedLayout { layout: plan.layout(), sizing: &entry.sizing };
     let Ok(sizing) = old.size_next(old.layout, |topic| counts.get(topic).copied()) else { return };
     match old.diff(SizedLayout { sizing: &sizing, ..old }).lost.into_keys().next() {
-        None => drop(context.board.update(|board| board.request(&entry.name, Some(entry.birth), Action::Resize))),
+        None => drop(
+            context.board.update(|board| board.request(&entry.name, Some(entry.incarnation), ControlAction::Resize)),
+        ),
         Some(step) => {
             let fault = format!(
                 "topic `{topic}` has grown from {count} to {} partitions, which moves keys away from the state of \
@@ -97,7 +99,7 @@ fn check_growth(context: &Node, plan: &Plan, entry: &Entry, counts: &BTreeMap<To
 }
 
 /// The partition counts of the existing topics that `plans` read.
-async fn count_partitions(context: &Node, plans: &[Arc<Plan>]) -> Result<BTreeMap<Topic, u32>> {
+async fn count_partitions(context: &RuntimeContext, plans: &[Arc<Plan>]) -> Result<BTreeMap<Topic, u32>> {
     let topics: BTreeSet<_> = plans.iter().flat_map(|plan| plan.layout().topics()).cloned().collect();
     context.metadata.count_partitions(topics).await
 }

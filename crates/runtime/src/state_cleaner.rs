@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Board, Node};
-use anabranch_coordination::{Entry, TaskKey};
+use super::{Board, RuntimeContext};
+use anabranch_coordination::{TaskKey, TopologyEntry};
 use anabranch_engine::state::StateId;
 use anabranch_log::TOMBSTONE_RETENTION;
 use anabranch_types::Millis;
 
 const CLEAN_EVERY: Duration = Duration::from_secs(5);
 
-pub async fn run(context: &Node) {
+pub async fn run(context: &RuntimeContext) {
     loop {
         sleep(CLEAN_EVERY).await;
-        for id in context.store.holdings() {
+        for id in context.store.stored_states() {
             // While the board is locked no worker can be given a task, so none opens this state meanwhile.
             let forget =
                 |board: &Board| is_obsolete(context, board, &id).then(|| context.store.try_forget(&id)).flatten();
@@ -31,7 +31,7 @@ pub async fn run(context: &Node) {
     }
 }
 
-fn is_obsolete(context: &Node, board: &Board, id @ (topology, step, partition): &StateId) -> bool {
+fn is_obsolete(context: &RuntimeContext, board: &Board, id @ (topology, step, partition): &StateId) -> bool {
     let owner = context
         .catalog(|catalog| catalog.entry(topology).cloned().zip(catalog.task_with_state(topology, step, *partition)));
     match owner.filter(|(entry, task)| entry.task_id(*task).is_some()) {
@@ -42,13 +42,13 @@ fn is_obsolete(context: &Node, board: &Board, id @ (topology, step, partition): 
 
 /// Whether `task` belongs to other processes, and its state here is older than the changelog's tombstones. Such state
 /// may have missed deletes, so it would be rebuilt anyway.
-fn is_long_gone(context: &Node, board: &Board, entry: &Entry, task: TaskKey, id: &StateId) -> bool {
+fn is_long_gone(context: &RuntimeContext, board: &Board, entry: &TopologyEntry, task: TaskKey, id: &StateId) -> bool {
     let is_stale = |time: Millis| context.clock.now().saturating_sub(time) >= TOMBSTONE_RETENTION;
     // Until this process has joined, the target was computed without it, and the task may yet come back.
     board.is_ready()
-        && entry
-            .placement(task)
-            .is_some_and(|placement| placement.worker_ids().all(|seat| seat.process != context.config.process))
-        && context.store.followed_at(id).is_none_or(is_stale)
+        && entry.placement(task).is_some_and(|placement| {
+            placement.worker_ids().all(|worker_id| worker_id.process != context.config.process)
+        })
+        && context.store.caught_up_at(id).is_none_or(is_stale)
         && !board.may_use_state_of(&entry.name, task)
 }

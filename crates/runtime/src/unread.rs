@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Node;
+use super::RuntimeContext;
 use anabranch_log::{Fetch, Position, Recovery, Result};
 use anabranch_types::{Name, Offset, Partition, Progress};
 
@@ -18,7 +18,7 @@ pub struct Unread {
 
 impl Unread {
     /// A topic that does not exist yet holds nothing.
-    pub async fn of(context: &Node, topology: &Name, partitions: &[Partition]) -> Result<Self> {
+    pub async fn of(context: &RuntimeContext, topology: &Name, partitions: &[Partition]) -> Result<Self> {
         // Read the progress first, so that the ends include every record that was committed with it.
         let progress = context.progress.read(topology, partitions).await?;
         let mut unread = Self { ends: Vec::new(), firsts: Vec::new(), waiting: BTreeMap::new() };
@@ -58,7 +58,7 @@ impl Unread {
 
 /// Whether `from..end` holds a record. Comparing offsets would not do, since transaction markers and aborted records
 /// take up offsets too. A transaction that is still open counts as records.
-async fn has_records(context: &Node, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
+async fn has_records(context: &RuntimeContext, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
     while from < end {
         let chunk = context.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
         if chunk.next == from || chunk.records().next().is_some() {

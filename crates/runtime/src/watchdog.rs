@@ -26,7 +26,7 @@ pub struct WorkerWatchdog {
 impl WorkerWatchdog {
     pub fn new(store: &Store, session_timeout: Duration) -> Self {
         let (ping, answer, stuck_timeout) = (Notify::new(), Notify::new(), session_timeout.max(MIN_STUCK_TIMEOUT));
-        Self { ping, answer, store: Mutex::new(store.lend()), stuck_timeout }
+        Self { ping, answer, store: Mutex::new(store.with_new_lease()), stuck_timeout }
     }
 
     /// Waits for a ping and answers it. The worker polls this in its main loop. Cancel-safe.
@@ -65,7 +65,7 @@ impl WorkerWatchdog {
     /// more, so another worker may open them.
     pub fn revoke_store(&self) {
         let mut store = self.store.lock();
-        store.recall();
-        *store = store.lend();
+        store.revoke_lease();
+        *store = store.with_new_lease();
     }
 }

@@ -19,11 +19,11 @@ pub struct Description {
     pub accumulators: Accumulators,
 }
 
-pub type Accumulators = BTreeMap<Name, BTreeMap<String, Vec<Accumulated>>>;
+pub type Accumulators = BTreeMap<Name, BTreeMap<String, Vec<AccumulatorCall>>>;
 
 /// One call of an aggregate function.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Accumulated {
+pub struct AccumulatorCall {
     pub function: String,
     /// In their canonical form, or a digest of that if it is long or holds a variable.
     pub arguments: String,

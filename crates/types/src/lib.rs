@@ -19,7 +19,7 @@ mod timestamps;
 mod topics;
 mod watermark;
 
-pub use description::{Accumulated, Accumulators, Description};
+pub use description::{AccumulatorCall, Accumulators, Description};
 pub use diff::{LayoutDiff, SizedLayout};
 pub use digest::digest_of;
 pub use id::{LayoutId, Name, Offset, Partition, ProcessId, Revision, TaskId, Topic, TopicId};
@@ -28,7 +28,7 @@ pub use order::OrderKey;
 pub use partitioner::partition_for;
 pub use position::{Position, ResetTo};
 pub use progress::Progress;
-pub use timestamps::{NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, Timestamps, WatermarkMove};
+pub use timestamps::{NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, TimestampTracker, WatermarkMove};
 pub use topics::{InternalTopics, RecordRules, Retention, TopicInfo};
 pub use watermark::Watermark;
 

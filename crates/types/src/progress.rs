@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Millis, Name, Offset, OrderKey, Timestamps, TopicId, Watermark};
+use super::{Millis, Name, Offset, OrderKey, TimestampTracker, TopicId, Watermark};
 
 /// A checkpoint of one input partition. It plays the part of a consumer's committed offset, and is committed in the
 /// same transaction as the output and state that the input produced.
@@ -27,5 +27,5 @@ pub struct Progress {
     pub held: Vec<(Name, OrderKey)>,
     /// For each step: how many records the task has read that are still buffered for event-time order.
     pub waiting: Vec<(Name, u64)>,
-    pub timestamps: Timestamps,
+    pub timestamps: TimestampTracker,
 }

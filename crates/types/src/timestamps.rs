@@ -29,7 +29,7 @@ const PLACEHOLDER_MS: Millis = 25 * 365 * NEAR_MS;
 /// Tracks how the timestamps of one partition's records compare with their event times. A record *agrees* if its event
 /// time is at most `max_ahead` past its timestamp.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Timestamps {
+pub struct TimestampTracker {
     /// At least one record has agreed.
     pub have_agreed: bool,
     /// Rises with each record that agrees, and falls with each that is ahead by no more than `NEAR_MS`.
@@ -51,7 +51,7 @@ pub enum WatermarkMove {
     Undecided,
 }
 
-impl Timestamps {
+impl TimestampTracker {
     /// Decides what the next record does to the watermark, from its event `time`, its Kafka `timestamp` and the
     /// wall-clock time `now`.
     #[inline]

@@ -11,11 +11,11 @@ use tokio::time::{Duration, Instant};
 
 pub use rows::{Part, Query, Row, Rows};
 
-use super::peers::{PROMPTLY, Peer};
+use super::peers::{PEER_TIMEOUT, Peer};
 use super::{Error, ErrorKind, Instance};
 use crate::http::{ApiError, Code};
 use anabranch_engine::operator::rows::Selection;
-use anabranch_runtime::{Location, QueryError};
+use anabranch_runtime::{QueryError, StateLocation};
 use rows::{MAX_LIMIT, PageMerger};
 
 const PARTITIONS_AT_ONCE: usize = 8;
@@ -68,12 +68,12 @@ async fn gather(instance: &Instance, name: &str, id: &str, query: &Query) -> Res
     let whole = match instance.topology(name) {
         Some(topology) => {
             let part = read_whole(instance, name, id, &first).await?;
-            if part.is_none() && instance.node().catalog(|catalog| catalog.entry(topology.plan().name()).is_none()) {
+            if part.is_none() && instance.context().catalog(|catalog| catalog.entry(topology.plan().name()).is_none()) {
                 return Err(Error::new(ErrorKind::Refused, format!("`{name}` has not run yet")));
             }
             part
         }
-        None if instance.node().locate(name, id, None).is_err() => ask_for_whole(instance, name, id, &first).await,
+        None if instance.context().locate(name, id, None).is_err() => ask_for_whole(instance, name, id, &first).await,
         None => None,
     };
     if let Some(part) = whole {
@@ -93,7 +93,7 @@ async fn gather(instance: &Instance, name: &str, id: &str, query: &Query) -> Res
 /// Reads `id` here, if it is a `global` or `file` table of a definition that this instance holds.
 async fn read_whole(instance: &Instance, name: &str, id: &str, selection: &Selection) -> Result<Option<Part>, Error> {
     let Some(topology) = instance.topology(name) else { return Ok(None) };
-    let page = instance.node().read_whole(topology.plan(), id, selection).await.transpose()?;
+    let page = instance.context().read_whole(topology.plan(), id, selection).await.transpose()?;
     Ok(page.map(|page| Part { page, stale: false }))
 }
 
@@ -107,12 +107,12 @@ async fn ask_for_whole(instance: &Instance, name: &str, id: &str, selection: &Se
         ("whole", true.to_string()),
     ];
     let calls: Vec<_> =
-        peers.iter().map(|peer| Box::pin(peer.call(2 * PROMPTLY, ("GET", &path), &query, &[]))).collect();
+        peers.iter().map(|peer| Box::pin(peer.call(2 * PEER_TIMEOUT, ("GET", &path), &query, &[]))).collect();
     if calls.is_empty() { None } else { select_ok(calls).await.ok().map(|(part, _)| part) }
 }
 
 async fn gather_once(instance: &Instance, name: &str, id: &str, query: &Query, limit: usize) -> Result<Rows, Error> {
-    let locations = instance.node().locate(name, id, query.key.as_deref())?;
+    let locations = instance.context().locate(name, id, query.key.as_deref())?;
     let asked = stream::iter(locations).map(|location| async move {
         let part = ask(instance, (name, id), &location, query.selection(location.partition)?, query.stale).await?;
         Ok::<_, Error>((location.partition, part))
@@ -128,13 +128,13 @@ async fn gather_once(instance: &Instance, name: &str, id: &str, query: &Query, l
 async fn ask(
     instance: &Instance,
     (name, id): (&str, &str),
-    location: &Location,
+    location: &StateLocation,
     selection: Selection,
     stale: bool,
 ) -> Result<Part, Error> {
     let (deadline, partition) = (Instant::now() + HANDOVER_TIME, location.partition.to_string());
     loop {
-        let reason = match instance.node().read(location, selection.clone(), stale).await {
+        let reason = match instance.context().read(location, selection.clone(), stale).await {
             Ok((page, stale)) => return Ok(Part { page, stale }),
             Err(QueryError::Elsewhere(reason)) => reason,
             Err(error) => return Err(error.into()),
@@ -145,7 +145,7 @@ async fn ask(
         // With `stale` nobody is preferred, so that a dead owner holds nothing up.
         let (likely, others) = peers.iter().partition(|peer| Some(peer.process) == location.target && !stale);
         for peers in [likely, others].into_iter().filter(|peers: &Vec<&Peer>| !peers.is_empty()) {
-            let calls = peers.iter().map(|peer| Box::pin(peer.call::<Part>(PROMPTLY, ("GET", &path), &query, &[])));
+            let calls = peers.iter().map(|peer| Box::pin(peer.call::<Part>(PEER_TIMEOUT, ("GET", &path), &query, &[])));
             match select_ok(calls.collect::<Vec<_>>()).await {
                 Ok((part, _)) => return Ok(part),
                 Err(error) if error.is(Code::Invalid) => return Err(Error::new(ErrorKind::Invalid, error.message)),
@@ -153,7 +153,7 @@ async fn ask(
             }
         }
         if Instant::now() >= deadline {
-            let is_meant_here = location.target == Some(instance.node().config.process);
+            let is_meant_here = location.target == Some(instance.context().config.process);
             let reason = trouble.filter(|_| !is_meant_here).unwrap_or(reason);
             let message = format!("partition {partition} of `{id}` cannot be read just now: {reason}");
             return Err(Error::new(ErrorKind::Unavailable, message));
@@ -177,10 +177,10 @@ pub async fn answer(
         let absent = || Code::NotFound.because(format!("there is no whole table `{}` here", id.escape_debug()));
         return read_whole(instance, name, id, &selection).await?.ok_or_else(absent);
     }
-    let locations = instance.node().locate(name, id, None).map_err(Error::from)?;
+    let locations = instance.context().locate(name, id, None).map_err(Error::from)?;
     let location = locations.iter().find(|location| location.partition == partition);
     let location = location.ok_or_else(|| Code::NotFound.because(format!("`{id}` has no partition {partition}")))?;
-    let (page, stale) = instance.node().read(location, selection, query.stale).await.map_err(Error::from)?;
+    let (page, stale) = instance.context().read(location, selection, query.stale).await.map_err(Error::from)?;
     Ok(Part { page, stale })
 }
 

@@ -27,7 +27,7 @@ async fn a_remove_right_after_an_add_returns_once_the_tasks_have_closed() {
         let (added, removed) = tokio::join!(instance.add_named_topology(counter("t")), remove);
         assert!(added.is_ok() || added.unwrap_err().to_string() == "`t` was removed before it had started");
         removed.unwrap();
-        assert!(instance.core.node.board.lock().has_closed(&Name::new("t")));
+        assert!(instance.core.context.board.lock().has_closed(&Name::new("t")));
     }
     instance.add_named_topology(counter("t")).await.unwrap();
     assert_eq!(site.result(&instance, "t").await, r#"{"n":1003}"#);
@@ -96,9 +96,9 @@ async fn dropping_the_last_handle_ends_the_instance() {
     let site = Site::new().await;
     let instance = site.start().await;
     instance.add_named_topology(counter("t")).await.unwrap();
-    let node = Arc::downgrade(&instance.core.node);
+    let context = Arc::downgrade(&instance.core.context);
     drop(instance);
-    until(|| node.strong_count() == 0).await;
+    until(|| context.strong_count() == 0).await;
 }
 
 #[tokio::test]

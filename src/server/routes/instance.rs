@@ -70,8 +70,8 @@ pub async fn cluster(api: State, Query(params): Query<StatusParams>) -> Json<Clu
 }
 
 pub async fn events(api: State, Query(EventParams { all, history }): Query<EventParams>) -> Result<EventStream> {
-    let node = api.instance.node();
-    let ((past, mut news), instance) = (node.journal.recall(), node.config.name.clone());
+    let context = api.instance.context();
+    let ((past, mut news), instance) = (context.event_log.recent_and_listen(), context.config.name.clone());
     let mut stream = EventStream::open(&api.streams, |sender| async move {
         for item in past.into_iter().filter(|_| history) {
             sender.send(&Sourced { instance: instance.clone(), item }).await;

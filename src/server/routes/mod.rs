@@ -43,7 +43,7 @@ pub fn router(instance: Instance, guard: Guard) -> Router {
     of_instance(&mut routes);
     of_topologies(&mut routes);
     of_records(&mut routes);
-    let (appenders, mut background) = (Arc::new(Appenders::new(instance.node())), JoinSet::new());
+    let (appenders, mut background) = (Arc::new(Appenders::new(instance.context())), JoinSet::new());
     let starting = appenders.clone();
     background.spawn(async move { starting.end_earlier_transactions().await });
     let (streams, description) = (Arc::new(Semaphore::new(MAX_STREAMS)), routes.document());

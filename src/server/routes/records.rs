@@ -13,7 +13,7 @@ use crate::http::{ApiError, Code};
 use crate::instance::query::{self, Part, PartQuery, Rows};
 use crate::server::stream::EventStream;
 use anabranch_engine::definition::wording::unknown;
-use anabranch_engine::format::{self, Access, json};
+use anabranch_engine::format::{self, RegistryAccess, json};
 use anabranch_engine::input::{FileFormat, InputRecord, ReadOptions, Reader, Stamp};
 use anabranch_engine::plan::TopicEncoding;
 use anabranch_engine::record;
@@ -89,8 +89,9 @@ pub async fn tap(api: State, Path(name): Path<String>, Query(params): Query<TapP
             point
         }
     };
-    let node = api.instance.node();
-    let (mut listener, instance) = (node.taps.listen(Name::new(&name), point.clone(), rate), node.config.name.clone());
+    let context = api.instance.context();
+    let (mut listener, instance) =
+        (context.taps.listen(Name::new(&name), point.clone(), rate), context.config.name.clone());
     let mut stream = EventStream::open(&api.streams, |sender| async move {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -126,8 +127,8 @@ pub async fn append(
         [] => return Err(Code::Conflict.failure(format!("`{source}` reads no topic"))),
         _ => return Err(Code::Invalid.failure(format!("`{source}` reads several topics; choose one with `topic`"))),
     };
-    let registry = api.instance.node().config.schema_registry.clone();
-    let access = if registry.is_some() { Access::Full } else { Access::None };
+    let registry = api.instance.context().config.schema_registry.clone();
+    let access = if registry.is_some() { RegistryAccess::Full } else { RegistryAccess::None };
     let converter = Converter::of(&topic, &plan.encoding, access, registry);
     let records = tokio::task::block_in_place(|| params.read(&lines, &plan.encoding, converter))?;
     let refusal = |error: ClientError| match error {
@@ -136,7 +137,7 @@ pub async fn append(
         _ => Code::Unavailable.failure(error.to_string()),
     };
     let count = records.len() as u64;
-    let batches = Client::of(api.instance.node().log.clone()).batches(&topic, records).await.map_err(refusal)?;
+    let batches = Client::of(api.instance.context().log.clone()).batches(&topic, records).await.map_err(refusal)?;
     let committed = api.appenders.clone().commit(batches).await;
     let committed = committed.ok_or_else(|| Code::Unavailable.because("the instance has stopped"))?;
     committed.map_err(|error| refusal(ClientError::of_commit(error)))?;

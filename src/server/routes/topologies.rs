@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Api, Body, NoQuery, Path, Query, Result, State};
 use crate::error::Error;
 use crate::http::{ApiError, Change, Code, Failure, InstanceOutcome};
-use crate::instance::peers::{PROMPTLY, Peer};
+use crate::instance::peers::{PEER_TIMEOUT, Peer};
 use crate::instance::{Added, Instance, Outcome};
 use anabranch_engine::plan::{EditPlan, Graph, Topology};
 
@@ -91,7 +91,7 @@ pub async fn find(api: &Api, name: &str, anywhere: bool) -> Result<Shown> {
     if let Some(topology) = api.instance.topology(name) {
         return Ok(Shown {
             summary: summary(&api.instance, &topology),
-            instance: api.instance.node().config.name.clone(),
+            instance: api.instance.context().config.name.clone(),
             text: topology.document().text.clone(),
             warnings: topology.warnings().iter().map(ToString::to_string).collect(),
             graph: tokio::task::block_in_place(|| topology.graph()).map_err(Error::from)?,
@@ -101,7 +101,7 @@ pub async fn find(api: &Api, name: &str, anywhere: bool) -> Result<Shown> {
     if !anywhere || peers.is_empty() {
         return Err(absent(name));
     }
-    let calls: Vec<_> = peers.iter().map(|peer| Box::pin(peer.call(PROMPTLY, ("GET", &path), &[], &[]))).collect();
+    let calls: Vec<_> = peers.iter().map(|peer| Box::pin(peer.call(PEER_TIMEOUT, ("GET", &path), &[], &[]))).collect();
     select_ok(calls).await.map(|(shown, _)| shown).map_err(|_| absent(name))
 }
 
@@ -180,7 +180,7 @@ async fn everywhere(api: &Api, name: String, here: Attempt, text: Option<Bytes>)
     };
     let mut instances = join_all(Peer::all(&api.instance).into_iter().map(ask)).await;
     let revision = here.as_ref().ok().and_then(|change| change.revision.clone());
-    let own = outcome_on(api.instance.node().config.name.clone(), here);
+    let own = outcome_on(api.instance.context().config.name.clone(), here);
     let outcome = own.outcome.clone();
     instances.push(own);
     instances.sort_by(|a, b| a.instance.cmp(&b.instance));

@@ -3,11 +3,11 @@
 use super::model::Shape;
 use super::*;
 
-fn with_policy(policy: &str, options: &str) -> Rig {
+fn with_policy(policy: &str, options: &str) -> InMemoryTopology {
     start(&Topology::from_yaml(&format!("{}errors: {policy}", file("sources", options))).unwrap())
 }
 
-fn restart_without_disk(runner: &mut Rig) {
+fn restart_without_disk(runner: &mut InMemoryTopology) {
     runner.store = anabranch_engine::state::Store::in_memory();
     runner.tasks = runner.tasks.iter().map(|task| runner.open(task.id().clone()).unwrap()).collect();
 }

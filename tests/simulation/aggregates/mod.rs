@@ -14,7 +14,7 @@ use serde_json::Value as Json;
 
 use crate::shuffle::{self, NOW};
 use anabranch::{InputRecord, OutputRecord, Topology};
-use anabranch_engine::in_memory::Rig;
+use anabranch_engine::in_memory::InMemoryTopology;
 use anabranch_types::{Millis, Offset, Partition, Topic};
 
 /// A topology that takes the events of the topic `in` through an aggregate with these options, to the topic `out`.
@@ -33,8 +33,8 @@ fn file(section: &str, options: &str) -> String {
 }
 
 /// With one partition.
-fn start(topology: &Topology) -> Rig {
-    Rig::start(topology.plan(), |_| 1, true, NOW).unwrap()
+fn start(topology: &Topology) -> InMemoryTopology {
+    InMemoryTopology::start(topology.plan(), |_| 1, true, NOW).unwrap()
 }
 
 /// An empty `value` is a tombstone.
@@ -48,30 +48,30 @@ fn input() -> Partition {
 }
 
 /// Processes `records` to the end, with time enough for a watermark to cross a repartition alone.
-fn feed(runner: &mut Rig, records: &[InputRecord]) {
+fn feed(runner: &mut InMemoryTopology, records: &[InputRecord]) {
     runner.produce(&input(), records).unwrap();
     runner.settle().unwrap();
     runner.now += 1000;
     runner.settle().unwrap();
 }
 
-fn send(runner: &mut Rig, records: &[(&str, Millis, &str)]) {
+fn send(runner: &mut InMemoryTopology, records: &[(&str, Millis, &str)]) {
     feed(runner, &Vec::from_iter(records.iter().map(|(key, time, value)| record(key, *time, value))));
 }
 
-fn end(runner: &mut Rig) {
+fn end(runner: &mut InMemoryTopology) {
     (0..runner.tasks.len()).for_each(|task| runner.end_input(task, &input()));
     feed(runner, &[]);
 }
 
-fn swap(runner: &mut Rig, topology: &Topology) {
+fn swap(runner: &mut InMemoryTopology, topology: &Topology) {
     assert_eq!(topology.plan().layout_id(), runner.plan.layout_id());
     runner.plan = topology.plan().clone();
     runner.tasks.iter_mut().for_each(|task| task.swap(runner.plan.clone(), &runner.topics, runner.now).unwrap());
 }
 
 /// The key and value of each record written to `out` since the last call.
-fn drain(runner: &mut Rig) -> Vec<String> {
+fn drain(runner: &mut InMemoryTopology) -> Vec<String> {
     let text = |bytes: Option<Vec<u8>>| bytes.map_or("null".into(), |bytes| String::from_utf8(bytes).unwrap());
     let records = runner.output.drain(..).filter(|record| record.topic == "out");
     records.map(|record| format!("{} {}", text(record.key), text(record.value))).collect()
@@ -89,7 +89,7 @@ struct Usage {
     written_bytes: usize,
 }
 
-fn usage(runner: &Rig) -> Usage {
+fn usage(runner: &InMemoryTopology) -> Usage {
     let mut usage = Usage { live_keys: 0, largest_value_bytes: 0, written_bytes: 0 };
     for (changelog, _) in runner.tasks.iter().flat_map(|task| task.changelogs()) {
         let (chunk, mut is_live) = (runner.log.read(&changelog, Offset(0), u32::MAX), BTreeMap::new());

@@ -93,7 +93,7 @@ fn f3_state_that_is_ahead_of_its_changelog_is_rebuilt() {
         world.run_on(&["a"]).await;
         world.stop("a").await;
         let mut state = world.local_state("a").await;
-        state.reach(Offset(1000)).and_then(|()| state.write()).unwrap();
+        state.advance_to(Offset(1000)).and_then(|()| state.write()).unwrap();
         world.start_all(&["a"]).await;
         world.assert_exact("t").await;
         assert_eq!(world.corrupted(), [TASK]);
@@ -108,9 +108,9 @@ fn f3_an_unreadable_value_restarts_only_its_own_task() {
         world.stop("a").await;
         let mut state = world.local_state("a").await;
         let (keys, offset) = (state.keys(&[], &[u8::MAX], 100).unwrap(), state.offset().unwrap());
-        state.wipe().and_then(|()| state.sight_end(offset, world.clock.now())).unwrap();
+        state.wipe().and_then(|()| state.observe_end(offset, world.clock.now())).unwrap();
         keys.iter().for_each(|key| state.restore(key, Some(&[u8::MAX; 3])));
-        state.reach(offset).unwrap();
+        state.advance_to(offset).unwrap();
 
         world.start_all(&["a"]).await;
         let generation = world.generation();
@@ -156,7 +156,7 @@ fn f3_a_disk_that_missed_a_reset_is_rebuilt() {
         world.assert_exact("t").await;
         let task = world.in_role("b", TaskRole::Active).remove(0);
         world.stop("b").await;
-        assert!(world.ask("a", "t", Action::Reset(None)).await);
+        assert!(world.ask("a", "t", ControlAction::Reset(None)).await);
         // The new changelog grows past the old offset, so that only its id tells the two apart.
         for _ in 0..4 {
             world.feed("t", 10).await;
@@ -211,7 +211,7 @@ fn the_state_of_a_task_that_has_moved_away_is_deleted_once_it_is_too_old_to_use(
         world.run_on(&["a"]).await;
         world.add_host("b").await;
         world.assert_exact("t").await;
-        let on_disk = |world: &World| world.hosts["a"].store.holdings().len();
+        let on_disk = |world: &World| world.hosts["a"].store.stored_states().len();
         world.pass_hours(23).await;
         assert_eq!((on_disk(world), world.states("a", "t").len()), (2, 2));
         world.pass_hours(2).await;
@@ -228,6 +228,6 @@ fn the_state_of_a_topology_that_runs_nowhere_is_kept() {
         world.run_on(&["a"]).await;
         world.take("a", "t");
         world.pass_hours(26).await;
-        assert_eq!(world.host("a").store.holdings().len(), 2);
+        assert_eq!(world.host("a").store.stored_states().len(), 2);
     });
 }

@@ -21,7 +21,7 @@ fn cautious(file: Pipeline) -> Topology {
 }
 
 fn layout_on(world: &World, host: &str) -> anabranch_types::LayoutId {
-    world.node(host).catalog(|catalog| catalog.entry(&Name::new("t")).unwrap().layout)
+    world.context(host).catalog(|catalog| catalog.entry(&Name::new("t")).unwrap().layout)
 }
 
 #[test]
@@ -180,12 +180,12 @@ fn e7_what_nobody_can_drain_is_lost_only_if_the_file_allows_it() {
 fn e7_a_paused_topology_is_drained_after_its_resume_however_late_that_is() {
     simulate(1, async |world| {
         with_backlog_in_sums(world).await;
-        assert!(world.ask("a", "t", Action::Pause).await);
+        assert!(world.ask("a", "t", ControlAction::Pause).await);
         world.network.0.lock().forbidden.clear();
         ["a", "b"].into_iter().for_each(|host| world.give(host, &[&PLAIN.file()]));
         world.pass(PARK_TIMEOUT * 3).await;
-        assert!(world.node("a").board.lock().arrival_of(&Name::new("t")).is_some(), "an add would have returned");
-        assert!(world.ask("b", "t", Action::Resume).await);
+        assert!(world.context("a").board.lock().arrival_of(&Name::new("t")).is_some(), "an add would have returned");
+        assert!(world.ask("b", "t", ControlAction::Resume).await);
         world.until("the switch", |world| layout_on(world, "a") == PLAIN.file().plan().layout_id()).await;
         assert_eq!(world.latest("t-sums").await["all"], 40);
     });
@@ -234,7 +234,7 @@ fn e10_a_reset_to_latest_is_to_that_moment_even_if_no_task_runs() {
         ["a", "b"].into_iter().for_each(|host| world.take(host, "t"));
         world.settle().await;
         world.feed("t", 7).await;
-        assert!(world.ask("a", "t", Action::Reset(Some(ResetTo::Latest))).await);
+        assert!(world.ask("a", "t", ControlAction::Reset(Some(ResetTo::Latest))).await);
         world.feed("t", 5).await;
         world.give_all(&PLAIN.file()).await;
         assert_eq!(world.copied("t").await, 25);
@@ -290,7 +290,7 @@ fn e8_reordering_stateful_steps_and_sources_keeps_their_state() {
 fn e10_a_pause_holds_on_every_instance_and_across_restarts() {
     simulate(1, async |world| {
         running(world, PLAIN).await;
-        assert!(world.ask("b", "t", Action::Pause).await);
+        assert!(world.ask("b", "t", ControlAction::Pause).await);
         assert_eq!(world.states("b", "t"), [Paused; 2]);
         for host in ["a", "b"] {
             world.stop(host).await;
@@ -298,7 +298,7 @@ fn e10_a_pause_holds_on_every_instance_and_across_restarts() {
         world.feed("t", 20).await;
         world.start_all(&["a", "b"]).await;
         assert_eq!((world.copied("t").await, world.state("a", "t")), (20, Some(TopologyState::Paused)));
-        assert!(world.ask("a", "t", Action::Resume).await);
+        assert!(world.ask("a", "t", ControlAction::Resume).await);
         world.assert_exact("t").await;
     });
 }
@@ -307,11 +307,11 @@ fn e10_a_pause_holds_on_every_instance_and_across_restarts() {
 fn e10_a_reset_empties_the_state_and_moves_the_inputs() {
     simulate(1, async |world| {
         running(world, PLAIN).await;
-        assert!(world.ask("b", "t", Action::Reset(None)).await);
+        assert!(world.ask("b", "t", ControlAction::Reset(None)).await);
         world.settle().await;
         assert_eq!((world.copied("t").await, world.flaw("t", 1).await), (40, None));
 
-        assert!(world.ask("a", "t", Action::Reset(Some(ResetTo::Latest))).await);
+        assert!(world.ask("a", "t", ControlAction::Reset(Some(ResetTo::Latest))).await);
         world.settle().await;
         world.feed("t", 5).await;
         world.settle().await;
@@ -325,15 +325,17 @@ fn e10_a_purge_is_refused_while_anyone_knows_the_topology_and_then_leaves_nothin
     simulate(1, async |world| {
         running(world, SUMMING).await;
         world.take("a", "t");
-        assert!(!world.ask("a", "t", Action::Purge).await);
+        assert!(!world.ask("a", "t", ControlAction::Purge).await);
         world.take("b", "t");
-        assert!(world.ask("a", "t", Action::Purge).await);
+        assert!(world.ask("a", "t", ControlAction::Purge).await);
         world.settle().await;
         assert!(!world.topics().await.iter().any(|topic| topic.starts_with("app.t.")));
         assert_eq!((world.state("a", "t"), world.state("b", "t")), (None, None));
-        assert_eq!(world.node("a").progress.inputs_of(&Name::new("t")).await.unwrap(), []);
+        assert_eq!(world.context("a").progress.inputs_of(&Name::new("t")).await.unwrap(), []);
         world
-            .until("the disks to be swept", |world| world.hosts.values().all(|host| host.store.holdings().is_empty()))
+            .until("the disks to be swept", |world| {
+                world.hosts.values().all(|host| host.store.stored_states().is_empty())
+            })
             .await;
 
         world.give_all(&PLAIN.file()).await;
@@ -351,13 +353,13 @@ fn a_failed_task_stops_at_its_record_until_that_is_skipped() {
         assert!(world.has_logged("task t/in/0 failed: topic `t-in` partition 0 offset 10"));
         assert_eq!(world.copied("t").await, 30);
 
-        assert!(world.ask("a", "t", Action::Restart).await);
+        assert!(world.ask("a", "t", ControlAction::Restart).await);
         world.settle().await;
         assert_eq!(
             [world.states("a", "t"), world.states("b", "t")].concat().iter().filter(|state| **state == Failed).count(),
             1
         );
-        assert!(world.ask("b", "t", Action::Skip).await);
+        assert!(world.ask("b", "t", ControlAction::Skip).await);
         world.assert_exact("t").await;
     });
 }
@@ -367,16 +369,16 @@ fn a_skip_is_granted_wherever_the_task_has_failed_and_only_then() {
     simulate(1, async |world| {
         running(world, PLAIN).await;
         for partition in [0, 1] {
-            assert!(!world.ask("a", "t", Action::Skip).await);
+            assert!(!world.ask("a", "t", ControlAction::Skip).await);
             world.append("t-in", vec![(partition, "{".into())]).await;
             world.settle().await;
-            assert!(world.ask("a", "t", Action::Skip).await);
+            assert!(world.ask("a", "t", ControlAction::Skip).await);
             world.assert_exact("t").await;
         }
         world.network.0.lock().forbidden.insert(Topic::new("t-copy"));
         world.feed("t", 2).await;
         world.until("the failure", |world| world.state("a", "t") == Some(TopologyState::Failed)).await;
-        assert!(!world.ask("a", "t", Action::Skip).await, "a refused output is no record to pass over");
+        assert!(!world.ask("a", "t", ControlAction::Skip).await, "a refused output is no record to pass over");
     });
 }
 
@@ -388,7 +390,7 @@ fn e10_a_reset_to_a_time_outlasts_a_restart_and_a_new_layout() {
         world.settle().await;
         let time = world.clock.now();
         world.feed("t", 10).await;
-        assert!(world.ask("a", "t", Action::Reset(Some(ResetTo::Time(time)))).await);
+        assert!(world.ask("a", "t", ControlAction::Reset(Some(ResetTo::Time(time)))).await);
         for host in ["a", "b"] {
             world.stop(host).await;
         }
@@ -403,11 +405,11 @@ fn e10_a_topology_that_never_ran_is_purged_once_nobody_knows_it() {
     simulate(1, async |world| {
         world.start_all(&["a", "b"]).await;
         world.give_all(&PLAIN.file()).await;
-        let is_described = |world: &World| world.node("a").catalog(|catalog| catalog.describes(&Name::new("t")));
+        let is_described = |world: &World| world.context("a").catalog(|catalog| catalog.describes(&Name::new("t")));
         world.take("a", "t");
-        assert!(!world.ask("a", "t", Action::Purge).await && is_described(world));
+        assert!(!world.ask("a", "t", ControlAction::Purge).await && is_described(world));
         world.take("b", "t");
-        assert!(world.ask("a", "t", Action::Purge).await && !is_described(world));
+        assert!(world.ask("a", "t", ControlAction::Purge).await && !is_described(world));
         world.feed("t", 20).await;
         world.give_all(&PLAIN.file()).await;
         world.assert_exact("t").await;

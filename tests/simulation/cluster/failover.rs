@@ -108,7 +108,8 @@ fn a3_a_restart_with_an_empty_disk_never_holds_a_task_twice() {
 
         world.link("a").joins[0].open();
         let has_joined = |board: &Board| board.granted().iter().any(|(_, worker, _)| *worker == 0);
-        let copied = world.node("a").board.until(|board| has_joined(board).then(|| (board.status(), board.granted())));
+        let copied =
+            world.context("a").board.until(|board| has_joined(board).then(|| (board.status(), board.granted())));
         let (status, mut granted) = copied.await;
         granted.retain(|(id, ..)| *id == task);
         assert_eq!((status.generation, granted), (generation, vec![(task.clone(), 1, Role::Standby)]));
@@ -125,7 +126,7 @@ fn a_refused_commit_goes_on_when_the_group_gives_the_same_generation_again() {
         world.run_on(&["a"]).await;
         let lost = world.generation() + 1;
         world.link("a").syncs.close();
-        world.node("a").board.update(Board::call_round);
+        world.context("a").board.update(Board::call_round);
         world.pass(SESSION_TIMEOUT / 8).await;
 
         *world.link("a").lost_generation.lock() = Some(lost);
@@ -151,7 +152,7 @@ fn a_process_whose_instance_id_is_taken_stops() {
         world.pass(2 * SESSION_TIMEOUT).await;
         world.assert_exact("t").await;
         assert_eq!(world.generation(), generation);
-        let why = old.runtime.node.board.lock().ousted().unwrap().to_owned();
+        let why = old.runtime.context.board.lock().ousted().unwrap().to_owned();
         assert!(why.starts_with("another process has joined as instance `a`"), "{why}");
         assert_eq!(old.futures.join_all().await.len(), 2, "its workers have ended");
     });
@@ -244,7 +245,7 @@ fn a5_a_warm_up_waits_for_its_global_tables() {
         assert_eq!((task.state, world.copy("a", &task.id).role), (TaskState::Restoring, TaskRole::Active));
 
         // Nothing but the table tells the copy of this.
-        let table = world.node("b").globals.all().remove(0);
+        let table = world.context("b").globals.all().remove(0);
         table.set_loaded();
         world.until("the move", |world| world.copy("b", &task.id).role == TaskRole::Active).await;
     });
@@ -372,9 +373,9 @@ fn the_leader_tells_when_the_groups_messages_outgrow_their_record() {
 fn the_leader_ends_the_open_transaction_of_a_process_that_has_gone() {
     simulate(1, async |world| {
         world.run_on(&["a", "b"]).await;
-        let config = world.node("b").config.clone();
+        let config = world.context("b").config.clone();
         world.crash("b");
-        let mut left_open = world.log.writer(&config.writer_id(config.seat(0)), STEP_TIMEOUT).await.unwrap();
+        let mut left_open = world.log.writer(&config.writer_id(config.worker_id(0)), STEP_TIMEOUT).await.unwrap();
         let mut batch = BatchWriter::new(Compression::None, 1 << 20);
         batch.push(world.clock.now(), None, Some(br#"{"n": 1}"#), WireHeaders::default()).unwrap();
         left_open.append(&[(Partition::new(&Topic::new("t-copy"), 1), batch.finish().remove(0))]).await.unwrap();

@@ -36,7 +36,7 @@ fn a1_a_member_whose_subscription_the_leader_cannot_read_gives_up_its_tasks_and_
     simulate(1, async |world| {
         world.run_on(&["a", "b"]).await;
         world.link("b").is_newer.store(true, std::sync::atomic::Ordering::Relaxed);
-        world.node("b").board.update(anabranch_runtime::Board::call_round);
+        world.context("b").board.update(anabranch_runtime::Board::call_round);
         world.until("the takeover", |world| world.states("a", "t") == [TaskState::Running; 4]).await;
         assert!(world.has_logged("dropped its 2 tasks") && world.has_logged("if it runs an older release, upgrade it"));
         world.feed("t", 20).await;
@@ -64,7 +64,7 @@ fn f1_a_fence_refused_during_a_rebalance_is_no_migration() {
         world.network.0.lock().max_delay_ms = 8;
         for _ in 0..100 {
             world.feed("t", 2).await;
-            world.node("b").board.update(anabranch_runtime::Board::call_round);
+            world.context("b").board.update(anabranch_runtime::Board::call_round);
             world.tick().await;
         }
         world.assert_exact("t").await;
@@ -81,7 +81,7 @@ fn f1_a_static_member_that_missed_a_round_drops_its_tasks() {
         world.run_on(&["a", "b"]).await;
         let generation = world.generation();
         world.link("b").joins[0].close();
-        world.node("a").board.update(anabranch_runtime::Board::call_round);
+        world.context("a").board.update(anabranch_runtime::Board::call_round);
         world.until("a round without `b`", |world| world.generation() > generation).await;
         world.feed("t", 20).await;
         world.link("b").joins[0].open();
@@ -130,7 +130,7 @@ fn f4_an_output_that_is_deleted_stops_only_its_own_tasks_which_make_it_again() {
         world.run_on(&["a"]).await;
         world.feed("u", 20).await;
         world.give_all(&pipeline("u").file()).await;
-        let id = world.node("a").directory.describe(vec![Topic::new("u-copy")]).await.unwrap()[0].id;
+        let id = world.context("a").directory.describe(vec![Topic::new("u-copy")]).await.unwrap()[0].id;
         world.log.delete_topics(&[(Topic::new("u-copy"), id)]).await.unwrap();
         world.feed("u", 20).await;
         world.assert_exact("t").await;
@@ -176,7 +176,7 @@ fn f4_a_neighbour_commits_while_another_topology_restores() {
 
         // A removal does not wait for the restore either.
         world.take("a", "u");
-        world.until("its tasks to close", |world| world.node("a").board.lock().has_closed(&Name::new("u"))).await;
+        world.until("its tasks to close", |world| world.context("a").board.lock().has_closed(&Name::new("u"))).await;
         world.network.0.lock().unreadable.clear();
         world.give("a", &[&pipeline("u").file()]);
         world.assert_exact("u").await;
@@ -228,7 +228,7 @@ fn f6_a_source_that_grows_gets_new_tasks_unless_state_is_placed_by_it() {
         world.assert_exact("t").await;
         let error = world.status("a").topology("u").unwrap().error.clone().unwrap();
         assert!(error.contains("topic `t-in` has grown from 1 to 2 partitions"), "{error}");
-        assert!(world.ask("a", "u", Action::Reset(None)).await);
+        assert!(world.ask("a", "u", ControlAction::Reset(None)).await);
         assert_eq!(world.states("a", "u"), [TaskState::Running; 2]);
     });
 }
@@ -237,7 +237,7 @@ fn f6_a_source_that_grows_gets_new_tasks_unless_state_is_placed_by_it() {
 fn f6_a_topic_that_was_made_anew_is_reported() {
     simulate(1, async |world| {
         world.run_on(&["a"]).await;
-        let id = world.node("a").directory.describe(vec![Topic::new("t-in")]).await.unwrap()[0].id;
+        let id = world.context("a").directory.describe(vec![Topic::new("t-in")]).await.unwrap()[0].id;
         world.log.delete_topics(&[(Topic::new("t-in"), id)]).await.unwrap();
         world.feed("t", 100).await;
         world.until("the report", |world| world.has_logged("topic `t-in` was deleted and made again")).await;
@@ -256,7 +256,7 @@ fn f6_input_that_expired_unread_is_reported_until_it_is_skipped() {
         world.start_all(&["a"]).await;
         assert!(world.has_logged("now starts at offset 15, and the records from offset 10 were deleted unread"));
         assert_eq!(world.copied("t").await, 30);
-        assert!(world.ask("a", "t", Action::Skip).await);
+        assert!(world.ask("a", "t", ControlAction::Skip).await);
         world.settle().await;
         assert_eq!((world.state("a", "t"), world.copied("t").await), (Some(TopologyState::Running), 35));
     });

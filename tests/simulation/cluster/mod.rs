@@ -22,12 +22,14 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use anabranch_coordination::{Action, Warming};
+use anabranch_coordination::{ControlAction, WarmupConfig};
 use anabranch_engine::plan::Topology;
 use anabranch_engine::state::Store;
 use anabranch_log::clock::WallClock;
 use anabranch_log::embedded::Embedded;
-use anabranch_runtime::{Amendment, Config, Events, Node, Runtime, Status, TaskRole, TaskState, TopologyState};
+use anabranch_runtime::{
+    DefinitionChange, Events, Runtime, RuntimeConfig, RuntimeContext, Status, TaskRole, TaskState, TopologyState,
+};
 use anabranch_types::{Millis, Name, ProcessId};
 use link::{Link, Network};
 pub use models::run_on_two_instances;
@@ -115,8 +117,8 @@ impl World {
         self.hosts.entry(name).or_insert_with(new)
     }
 
-    fn node(&self, host: &str) -> &Arc<Node> {
-        &self.hosts[host].running.as_ref().unwrap().runtime.node
+    fn context(&self, host: &str) -> &Arc<RuntimeContext> {
+        &self.hosts[host].running.as_ref().unwrap().runtime.context
     }
 
     fn link(&self, host: &str) -> &Link {
@@ -131,7 +133,7 @@ impl World {
         self.record(format_args!("start {name}"));
         self.boots += 1;
         let Settings { workers, standbys, max_warmups, is_static } = self.settings;
-        let config = Config {
+        let config = RuntimeConfig {
             schema_registry: None,
             app: Name::new("app"),
             process: self.host(name).process,
@@ -144,12 +146,14 @@ impl World {
             park_timeout: PARK_TIMEOUT,
             memory_bytes: 8 << 20,
             standbys,
-            warming: Warming { max_warmups, acceptable_lag: 10 },
+            warmup_config: WarmupConfig { max_warmups, acceptable_lag: 10 },
         };
         let (link, store) = (Link::new(&self.log, &self.network), self.host(name).store.clone());
         let mut runtime = Runtime::open(config, link.clone(), store, self.clock).await.unwrap();
-        let events = runtime.node.journal.listen();
-        runtime.node.amend(self.host(name).files.values().map(|file| Amendment::Define(file.plan().clone())).collect());
+        let events = runtime.context.event_log.listen();
+        runtime.context.change_definitions(
+            self.host(name).files.values().map(|file| DefinitionChange::Define(file.plan().clone())).collect(),
+        );
         let guard = |(number, worker)| {
             let link: Arc<Link> = link.clone();
             async move { link.workers[number as usize].guard(worker).await }
@@ -193,7 +197,10 @@ impl World {
             self.host(name).files.insert(file.plan().name().clone(), Topology::clone(file));
         }
         if let Some(process) = &self.host(name).running {
-            process.runtime.node.amend(files.iter().map(|file| Amendment::Define(file.plan().clone())).collect());
+            process
+                .runtime
+                .context
+                .change_definitions(files.iter().map(|file| DefinitionChange::Define(file.plan().clone())).collect());
         }
     }
 
@@ -208,13 +215,13 @@ impl World {
         self.record(format_args!("take {topology} from {name}"));
         let host = self.host(name);
         host.files.remove(topology);
-        host.running
-            .iter()
-            .for_each(|process| process.runtime.node.amend(vec![Amendment::Remove(Name::new(topology))]));
+        host.running.iter().for_each(|process| {
+            process.runtime.context.change_definitions(vec![DefinitionChange::Remove(Name::new(topology))])
+        });
     }
 
     /// Returns whether the leader granted it.
-    async fn ask(&mut self, name: &'static str, topology: &str, action: Action) -> bool {
+    async fn ask(&mut self, name: &'static str, topology: &str, action: ControlAction) -> bool {
         let answer = self.begin_asking(name, topology, action);
         self.until("the answer", |_| !answer.is_empty()).await;
         answer.await.unwrap()
@@ -224,14 +231,14 @@ impl World {
         &mut self,
         name: &'static str,
         topology: &str,
-        action: Action,
+        action: ControlAction,
     ) -> tokio::sync::oneshot::Receiver<bool> {
         self.record(format_args!("ask {name} to {action:?} {topology}"));
         let ((reply, answer), topology) = (tokio::sync::oneshot::channel(), Name::new(topology));
         let process = self.host(name).running.as_mut().unwrap();
-        let node = process.runtime.node.clone();
+        let context = process.runtime.context.clone();
         process.futures.spawn(async move {
-            let _ = reply.send(node.request(&topology, action).await);
+            let _ = reply.send(context.request(&topology, action).await);
         });
         answer
     }
@@ -261,11 +268,11 @@ impl World {
     async fn settle(&mut self) {
         let is_settled = |world: &Self| {
             let generation = world.generation();
-            let is_idle = |node: &Arc<Node>| {
-                let board = node.board.lock();
+            let is_idle = |context: &Arc<RuntimeContext>| {
+                let board = context.board.lock();
                 board.is_group_stable() && board.are_tasks_idle() && board.status().generation == generation
             };
-            world.running().iter().all(|name| is_idle(world.node(name)))
+            world.running().iter().all(|name| is_idle(world.context(name)))
         };
         let mut idle_ticks = 0;
         let end = Instant::now() + STEP_TIMEOUT;
@@ -294,7 +301,7 @@ impl World {
         let (mut owned, mut layouts) = (BTreeSet::new(), BTreeMap::new());
         for name in self.running() {
             let mut here = BTreeSet::new();
-            for (generation, assigned, is_active) in self.node(name).board.lock().open_tasks() {
+            for (generation, assigned, is_active) in self.context(name).board.lock().open_tasks() {
                 assert!(here.insert((assigned.id.clone(), assigned.layout)), "{name} holds {} twice", assigned.id);
                 if is_active {
                     assert!(owned.insert((generation, assigned.id.clone())), "{} has two owners", assigned.id);
@@ -306,7 +313,7 @@ impl World {
     }
 
     fn status(&self, name: &str) -> Status {
-        self.node(name).board.lock().status()
+        self.context(name).board.lock().status()
     }
 
     fn generation(&self) -> i32 {

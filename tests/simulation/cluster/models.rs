@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::*;
 use crate::shuffle::{Inputs, partitions};
 use anabranch::{InputRecord, OutputRecord};
-use anabranch_engine::rig::batches_of;
+use anabranch_engine::in_memory::batches_of;
 use anabranch_log::{Log, TopicKind, TopicSpec};
 use anabranch_types::{Input, Partition, Topic};
 

@@ -107,12 +107,12 @@ impl Schedule {
             }
             17 => {
                 HOSTS.into_iter().for_each(|host| world.take(host, latest.name));
-                self.wipes[which].ask(world, host, latest.name, Action::Purge);
+                self.wipes[which].ask(world, host, latest.name, ControlAction::Purge);
             }
             19 | 22 => {
                 let (written_at, _) = *random.choice(&world.writes[latest.name]).unwrap();
                 let places = [None, Some(ResetTo::Earliest), Some(ResetTo::Latest), Some(ResetTo::Time(written_at))];
-                self.wipes[which].ask(world, host, latest.name, Action::Reset(random.choice(places).unwrap()));
+                self.wipes[which].ask(world, host, latest.name, ControlAction::Reset(random.choice(places).unwrap()));
             }
             20 => {
                 // Back within the session, so a static member is handed its old assignment.
@@ -134,7 +134,8 @@ impl Schedule {
                 world.link(host).workers[worker].open();
             }
             _ => {
-                let action = random.choice([Action::Pause, Action::Resume, Action::Restart]).unwrap();
+                let action =
+                    random.choice([ControlAction::Pause, ControlAction::Resume, ControlAction::Restart]).unwrap();
                 drop(world.begin_asking(host, latest.name, action));
             }
         }
@@ -158,7 +159,7 @@ impl Schedule {
             .until("the files to be taken up", |world| all_are(world, &[TopologyState::Running, TopologyState::Paused]))
             .await;
         for name in NAMES {
-            assert!(world.ask("a", name, Action::Resume).await);
+            assert!(world.ask("a", name, ControlAction::Resume).await);
         }
         world.until("every task to run", |world| all_are(world, &[TopologyState::Running])).await;
         world.settle().await;

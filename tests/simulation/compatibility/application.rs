@@ -12,12 +12,12 @@ use super::input::{self, Line, START};
 use super::stopped::Stopped;
 use super::{App, LIBRARY, SHOP, answers, extensions, generations, topologies};
 use anabranch::{EventKind, Instance, InstanceBuilder, Query, Status};
-use anabranch_coordination::{Catalog, Change, Warming};
-use anabranch_engine::operator::repartition::{Content, Envelope, Packed};
+use anabranch_coordination::{Catalog, CatalogChange, WarmupConfig};
+use anabranch_engine::operator::repartition::{Content, Envelope, PackedRecord};
 use anabranch_engine::state::Store;
 use anabranch_log::clock::WallClock;
 use anabranch_log::embedded::Embedded;
-use anabranch_runtime::{Amendment, Config, Runtime};
+use anabranch_runtime::{DefinitionChange, Runtime, RuntimeConfig};
 use anabranch_types::{Millis, Name, ProcessId};
 
 const MINUTE: Millis = 60_000;
@@ -72,7 +72,7 @@ async fn resume_from(fixtures: &Path, age: Millis, run: &impl AsyncFn(&Stopped))
 /// Runs `app` on its own state, `age` after it stopped. Gives the changelog offsets that it read, and how many states
 /// it threw away.
 async fn run_at(copy: &Stopped, app: App, process: ProcessId, age: Millis) -> (u64, usize) {
-    let config = Config {
+    let config = RuntimeConfig {
         app: Name::new(app.name),
         process,
         boot: 1,
@@ -84,18 +84,20 @@ async fn run_at(copy: &Stopped, app: App, process: ProcessId, age: Millis) -> (u
         park_timeout: PATIENCE,
         memory_bytes: 64 << 20,
         standbys: 0,
-        warming: Warming { max_warmups: 0, acceptable_lag: 0 },
+        warmup_config: WarmupConfig { max_warmups: 0, acceptable_lag: 0 },
         schema_registry: None,
     };
     let store = Store::open(&copy.dir().join(app.home).join("store"), 8 << 20).unwrap();
     let clock = WallClock::Simulated { origin: Instant::now(), start: copy.stop.time + age };
     let mut runtime = Runtime::open(config, Embedded::open(copy.dir()).unwrap(), store, clock).await.unwrap();
-    let (node, topologies) = (runtime.node.clone(), topologies(&copy.fixtures.join(app.folder)));
-    let mut events = node.journal.listen();
-    node.amend(topologies.iter().map(|topology| Amendment::Define(topology.plan().clone())).collect());
+    let (context, topologies) = (runtime.context.clone(), topologies(&copy.fixtures.join(app.folder)));
+    let mut events = context.event_log.listen();
+    context.change_definitions(
+        topologies.iter().map(|topology| DefinitionChange::Define(topology.plan().clone())).collect(),
+    );
     let _workers: JoinSet<()> = runtime.join().into_iter().collect();
-    assert_eq!(node.idle().await.stuck, [""; 0]);
-    let restored = restored(&node.board.lock().status());
+    assert_eq!(context.idle().await.stuck, [""; 0]);
+    let restored = restored(&context.board.lock().status());
     assert!(runtime.stop().await);
     (restored, std::iter::from_fn(|| events.try_recv()).filter(|event| event.kind == EventKind::Corrupted).count())
 }
@@ -199,7 +201,7 @@ async fn the_catalog_has_each_layout_and_the_roster() {
     for fixtures in generations() {
         let (copy, mut catalog) = (Stopped::since(&fixtures, MINUTE).await, Catalog::default());
         for record in copy.records("shop.catalog").await {
-            let change = Change::decode(record.key.as_deref().unwrap(), record.value.as_deref()).unwrap();
+            let change = CatalogChange::decode(record.key.as_deref().unwrap(), record.value.as_deref()).unwrap();
             assert_eq!(Some(change.key().into()), record.key);
             catalog.apply(change);
         }
@@ -238,8 +240,8 @@ async fn every_step_has_state_and_repartition_records_are_unread() {
             for record in copy.records(&topic).await {
                 let kind = match Envelope::decode(record.value.as_deref()).unwrap().content {
                     Content::Watermark(_) => "clock",
-                    Content::Record(Packed { retraction: false, .. }) => "record",
-                    Content::Record(Packed { retraction: true, .. }) => "retraction",
+                    Content::Record(PackedRecord { retraction: false, .. }) => "record",
+                    Content::Record(PackedRecord { retraction: true, .. }) => "retraction",
                     Content::Loaded => "loaded",
                     Content::Retired { .. } => "retired",
                     Content::Handover { .. } => "handover",

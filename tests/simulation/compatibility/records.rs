@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use super::{generations, samples};
-use anabranch_coordination::{Assignment, Change, Report};
-use anabranch_engine::operator::repartition::{Content, Envelope, Packed};
+use anabranch_coordination::{Assignment, CatalogChange, Subscription};
+use anabranch_engine::operator::repartition::{Content, Envelope, PackedRecord};
 use anabranch_engine::record::binary;
 use anabranch_runtime::progress;
 use anabranch_types::{OrderKey, Progress};
@@ -17,9 +17,9 @@ fn stored(fixtures: &Path, name: &str) -> Vec<u8> {
 #[test]
 fn group_messages_are_read() {
     for fixtures in generations() {
-        let report = Report::decode(&stored(&fixtures, "group-report")).unwrap();
+        let report = Subscription::decode(&stored(&fixtures, "group-report")).unwrap();
         let assignment = Assignment::decode(&stored(&fixtures, "group-assignment")).unwrap();
-        assert_eq!(assignment.answers, Some(report.answered()));
+        assert_eq!(assignment.answers, Some(report.summary()));
         assert_eq!((report, assignment), (samples::report(), samples::assignment()));
     }
 }
@@ -28,7 +28,7 @@ fn group_messages_are_read() {
 fn catalog_records_are_read() {
     for fixtures in generations() {
         for (name, key, change) in samples::catalog() {
-            assert_eq!(Change::decode(key.as_bytes(), Some(&stored(&fixtures, name))).unwrap(), change);
+            assert_eq!(CatalogChange::decode(key.as_bytes(), Some(&stored(&fixtures, name))).unwrap(), change);
             assert!(change.key().starts_with(key), "{}", change.key());
         }
     }
@@ -51,7 +51,13 @@ fn repartition_records_and_their_values_are_read() {
         assert_eq!(envelopes.each_ref().map(|envelope| envelope.order), [None, Some(order), None, None]);
         let [
             Content::Watermark(samples::WATERMARK),
-            Content::Record(Packed { time: -5, watermark_lead: 6, retraction: true, attachment: b"a", mut value }),
+            Content::Record(PackedRecord {
+                time: -5,
+                watermark_lead: 6,
+                retraction: true,
+                attachment: b"a",
+                mut value,
+            }),
             Content::Loaded,
             Content::Retired { time: 7, attachment: b"b" },
         ] = envelopes.map(|envelope| envelope.content)

@@ -5,15 +5,18 @@ use std::sync::Arc;
 use rust_decimal::Decimal;
 
 use anabranch_coordination::{
-    Action, Answered, Assignment, Change, Clearing, Controls, Entry, Hold, Next, Peer, Place,
+    Assignment, CatalogChange, Cleanup, ControlAction, Controls, HeldAs, Peer, PendingChange, Placement,
+    SubscriptionSummary, TopologyEntry,
 };
-use anabranch_coordination::{ProcessReport, Report, Request, ResetTo, Role, Seat, TaskKey, TopologyIndex, Wipe};
-use anabranch_engine::operator::repartition::{Content, Envelope, Packed};
+use anabranch_coordination::{
+    ControlRequest, ProcessSubscription, ResetTo, Role, Subscription, TaskKey, TopologyIndex, Wipe, WorkerId,
+};
+use anabranch_engine::operator::repartition::{Content, Envelope, PackedRecord};
 use anabranch_engine::record::{Duration, Number, Timestamp, Value, binary};
 use anabranch_types::{
-    Accumulated, Description, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress, Watermark,
+    AccumulatorCall, Description, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress, Watermark,
 };
-use anabranch_types::{OrderKey, Revision, Sizing, StageLayout, StateSignature, Timestamps, Topic, TopicId};
+use anabranch_types::{OrderKey, Revision, Sizing, StageLayout, StateSignature, TimestampTracker, Topic, TopicId};
 
 /// Each file's name, and its content as this release writes it.
 pub fn encoded() -> Vec<(String, Vec<u8>)> {
@@ -28,7 +31,13 @@ pub fn encoded() -> Vec<(String, Vec<u8>)> {
         ("clock", Content::Watermark(WATERMARK)),
         (
             "record",
-            Content::Record(Packed { time: -5, watermark_lead: 6, retraction: true, attachment: b"a", value: &stored }),
+            Content::Record(PackedRecord {
+                time: -5,
+                watermark_lead: 6,
+                retraction: true,
+                attachment: b"a",
+                value: &stored,
+            }),
         ),
         ("loaded", Content::Loaded),
         ("retired", Content::Retired { time: 7, attachment: b"b" }),
@@ -45,19 +54,27 @@ pub const WATERMARK: Watermark = Watermark { time: 1_748_764_800_000, idle: true
 pub const ORDER: OrderKey =
     OrderKey { watermark: 1_748_764_700_000, topic: 2, partition: 301, offset: Offset(1 << 33) };
 
-fn seat(worker: u16) -> Seat {
-    Seat { process: ProcessId(0xfedc_ba98_7654_3210), worker }
+fn worker_id(worker: u16) -> WorkerId {
+    WorkerId { process: ProcessId(0xfedc_ba98_7654_3210), worker }
 }
 
 fn task(partition: u32) -> TaskKey {
     TaskKey { topology: TopologyIndex(200), stage: 130, partition }
 }
 
-pub fn report() -> Report {
-    let resets = [None, Some(ResetTo::Earliest), Some(ResetTo::Latest), Some(ResetTo::Time(-9))].map(Action::Reset);
-    let actions = [Action::Pause, Action::Resume, Action::Restart, Action::Skip, Action::Purge, Action::Resize];
-    let request = |(id, action)| Request { id, topology: Name::new("sales"), birth: Some(77), action };
-    let process = ProcessReport {
+pub fn report() -> Subscription {
+    let resets =
+        [None, Some(ResetTo::Earliest), Some(ResetTo::Latest), Some(ResetTo::Time(-9))].map(ControlAction::Reset);
+    let actions = [
+        ControlAction::Pause,
+        ControlAction::Resume,
+        ControlAction::Restart,
+        ControlAction::Skip,
+        ControlAction::Purge,
+        ControlAction::Resize,
+    ];
+    let request = |(id, action)| ControlRequest { id, topology: Name::new("sales"), incarnation: Some(77), action };
+    let process = ProcessSubscription {
         name: "one".into(),
         url: Some("http://localhost:7420".into()),
         known: [LayoutId(1), LayoutId(u64::MAX)].into(),
@@ -72,23 +89,31 @@ pub fn report() -> Report {
         requests: (1000..).zip(actions.into_iter().chain(resets)).map(request).collect(),
     };
     let holds = [
-        Hold::Running,
-        Hold::Starting(None),
-        Hold::Releasing,
-        Hold::Standby(Some(12)),
-        Hold::Warmup(Some(13)),
-        Hold::FailedWarmup,
+        HeldAs::Running,
+        HeldAs::Starting(None),
+        HeldAs::Releasing,
+        HeldAs::Standby(Some(12)),
+        HeldAs::Warmup(Some(13)),
+        HeldAs::FailedWarmup,
     ];
     let held = (0..).map(task).zip(holds).collect();
-    Report { seat: seat(1), workers: 2, serial: 3, generation: Some(4), newcomer: true, held, process: Some(process) }
+    Subscription {
+        worker_id: worker_id(1),
+        workers: 2,
+        serial: 3,
+        generation: Some(4),
+        newcomer: true,
+        held,
+        process: Some(process),
+    }
 }
 
 /// The answer to [`report`].
 pub fn assignment() -> Assignment {
     Assignment {
-        answers: Some(Answered { seat: seat(1), workers: 2, serial: 3, digest: 0, standbys: 141 }),
+        answers: Some(SubscriptionSummary { worker_id: worker_id(1), workers: 2, serial: 3, digest: 0, standbys: 141 }),
         catalog_end: Offset(500),
-        tasks: (0..).map(task).zip([Role::Active, Role::Standby, Role::Heir, Role::Warmup]).collect(),
+        tasks: (0..).map(task).zip([Role::Active, Role::Standby, Role::PromotingStandby, Role::Warmup]).collect(),
         rejoin: true,
         acceptable_lag: 10_000,
     }
@@ -105,7 +130,7 @@ pub fn progress() -> Progress {
         table: Some(u64::MAX - 5),
         held: vec![(Name::new("forth"), ORDER)],
         waiting: vec![(Name::new("streak"), 500)],
-        timestamps: Timestamps { have_agreed: true, credit: 8, records_ahead: 600, highest_ahead: Some(-7) },
+        timestamps: TimestampTracker { have_agreed: true, credit: 8, records_ahead: 600, highest_ahead: Some(-7) },
     }
 }
 
@@ -130,7 +155,7 @@ pub fn value() -> Value {
 }
 
 /// Each with its file's name, and how its record's key begins.
-pub fn catalog() -> Vec<(&'static str, &'static str, Change)> {
+pub fn catalog() -> Vec<(&'static str, &'static str, CatalogChange)> {
     let (name, step) = (Name::new("sales"), Name::new("totals"));
     let [kind, keyed_by, partitioned_by, window] = ["aggregate", "value.shop", "key", "tumbling"].map(String::from);
     let signature = StateSignature { kind, keyed_by, partitioned_by, window };
@@ -141,32 +166,32 @@ pub fn catalog() -> Vec<(&'static str, &'static str, Change)> {
         state: [(step.clone(), signature.clone())].into(),
     };
     let layout = Layout { topology: name.clone(), stages: [(Name::new("orders"), stage)].into() };
-    let call = Accumulated { function: "sum".into(), arguments: "value.total".into() };
+    let call = AccumulatorCall { function: "sum".into(), arguments: "value.total".into() };
     let accumulators = [(step.clone(), [("total".into(), vec![call])].into())].into();
     let sizing = Arc::new(Sizing { topics: [(Topic::new("orders"), 2)].into(), tasks: [(step.clone(), 3)].into() });
-    let places = vec![
-        Place { active: seat(0), standbys: Vec::new(), is_pending: false },
-        Place { active: seat(1), standbys: vec![seat(2)], is_pending: true },
+    let placements = vec![
+        Placement { active: worker_id(0), standbys: Vec::new(), is_pending: false },
+        Placement { active: worker_id(1), standbys: vec![worker_id(2)], is_pending: true },
     ];
-    let entry = Entry {
+    let entry = TopologyEntry {
         name,
-        birth: 77,
+        incarnation: 77,
         index: TopologyIndex(200),
         layout: LayoutId(1),
         sizing: sizing.clone(),
-        target: Some(vec![places]),
+        target: Some(vec![placements]),
         seen: [LayoutId(1), LayoutId(2)].into(),
         refused: [(LayoutId(3), [(step.clone(), "its window changes".into())].into())].into(),
-        shelved: [(Name::new("old"), (signature, 4))].into(),
-        next: Some(Next {
+        retained_state: [(Name::new("old"), (signature, 4))].into(),
+        next: Some(PendingChange {
             layout: LayoutId(2),
             sizing,
             wipe: Some(Wipe::Reset(Some(ResetTo::Time(5)))),
-            shelves: true,
+            retains_state: true,
             is_stalled: false,
             awaits_resume: true,
         }),
-        clearing: Some(Clearing {
+        cleanup: Some(Cleanup {
             changelogs: [step].into(),
             repartitions: [Name::new("forth")].into(),
             wipe: Some(Wipe::Purge),
@@ -178,9 +203,9 @@ pub fn catalog() -> Vec<(&'static str, &'static str, Change)> {
     let peer = Peer { name: "one".into(), url: Some("http://localhost:7420".into()), workers: [0, 1].into() };
     let description = Description::new(LayoutId(1), Revision(u64::MAX), accumulators);
     vec![
-        ("catalog-layout", "layout/", Change::Layout(layout.into())),
-        ("catalog-description", "description/0000000000000001", Change::Description(description.into())),
-        ("catalog-topology", "topology/sales", Change::Topology(entry.into())),
-        ("catalog-roster", "roster", Change::Roster([(seat(0).process, peer)].into())),
+        ("catalog-layout", "layout/", CatalogChange::Layout(layout.into())),
+        ("catalog-description", "description/0000000000000001", CatalogChange::Description(description.into())),
+        ("catalog-topology", "topology/sales", CatalogChange::Topology(entry.into())),
+        ("catalog-roster", "roster", CatalogChange::Roster([(worker_id(0).process, peer)].into())),
     ]
 }

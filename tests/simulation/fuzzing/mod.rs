@@ -6,11 +6,12 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 
-use anabranch_coordination::{Assignment, Catalog, Change, Report, decode_versioned};
+use anabranch_coordination::{Assignment, Catalog, CatalogChange, Subscription, decode_versioned};
 use anabranch_engine::format::{
-    self, Access, Codec, Csv, Decoder, Framed, Json, Local, Origin, Projection, Registered, Schemas,
+    self, Codec, Csv, Decoder, Framed, Json, LocalSchema, Projection, RegisteredSchema, RegistryAccess, SchemaOrigin,
+    Schemas,
 };
-use anabranch_engine::operator::repartition::{Content, Envelope, Packed};
+use anabranch_engine::operator::repartition::{Content, Envelope, PackedRecord};
 use anabranch_engine::record::{Body, SchemaFile, SchemaKind, SchemaRequest, SchemaText, Value, binary};
 use anabranch_engine::state::{State, Store};
 use anabranch_types::batch::{self, BatchWriter, Compression, HeadersBuf};
@@ -114,10 +115,10 @@ fn csv(input: &[u8]) {
     }
 }
 
-fn schema(kind: SchemaKind, text: &[u8]) -> Option<Local> {
+fn schema(kind: SchemaKind, text: &[u8]) -> Option<LocalSchema> {
     let text = str::from_utf8(text).ok()?;
     let read = &mut |name: &str| if name == "order.proto" { Ok(text.into()) } else { Err("it is missing".into()) };
-    Local::load(kind, "order.proto", None, read).ok()
+    LocalSchema::load(kind, "order.proto", None, read).ok()
 }
 
 fn order_in(codec: &Arc<dyn Codec>) -> Vec<u8> {
@@ -134,12 +135,13 @@ fn avro(input: &[u8]) {
     let Some(reader) = rest.first().and_then(|text| schema(SchemaKind::Avro, text)) else { return };
     let file = SchemaFile { name: "writer".into(), text: String::from_utf8_lossy(text).into(), references: Vec::new() };
     let parsed = format::Schema::parse(&SchemaText { kind: SchemaKind::Avro, files: vec![file] });
-    let mut schemas = Schemas::new(Access::Full);
+    let mut schemas = Schemas::new(RegistryAccess::Full);
     schemas.learn(
         SchemaRequest::Id { id: 1, subject: "subject".into() },
-        Some(Registered { id: 1, context: None, schema: parsed.expect("it was parsed").into() }),
+        Some(RegisteredSchema { id: 1, context: None, schema: parsed.expect("it was parsed").into() }),
     );
-    let codec = Framed::new(Origin::Local(reader.into())).bind(&schemas, "subject").expect("it uses schemas");
+    let codec =
+        Framed::new(SchemaOrigin::LocalSchema(reader.into())).bind(&schemas, "subject").expect("it uses schemas");
     read_both_ways(&mut decoder(&codec), &*codec, &[&[0, 0, 0, 0, 1], bytes].concat());
 }
 
@@ -205,11 +207,11 @@ fn batch_seeds() -> Vec<Vec<u8>> {
 /// As a repartition record, and as a bare value, whose length then need not be right.
 fn repartition(input: &[u8]) {
     let inner = match Envelope::decode(Some(input)) {
-        Ok(Envelope { content: Content::Record(Packed { value, .. }), .. }) => value,
+        Ok(Envelope { content: Content::Record(PackedRecord { value, .. }), .. }) => value,
         _ => input,
     };
-    let Ok(kept) = format::Kept::read(&mut &*inner) else { return };
-    drop(format::Kept::write(&kept.body(), kept.wire_key(), &mut Vec::new()));
+    let Ok(kept) = format::RetainedValue::read(&mut &*inner) else { return };
+    drop(format::RetainedValue::write(&kept.body(), kept.wire_key(), &mut Vec::new()));
     let value = kept.value();
     let mut written = Vec::new();
     binary::write(value, &mut written);
@@ -220,19 +222,19 @@ fn repartition(input: &[u8]) {
 
 /// As each of the group's messages, as progress, and as a catalog record.
 fn cluster(input: &[u8]) {
-    if let Ok(report) = Report::decode(input) {
-        assert_eq!(Report::decode(&report.encode()).ok(), Some(report));
+    if let Ok(report) = Subscription::decode(input) {
+        assert_eq!(Subscription::decode(&report.encode()).ok(), Some(report));
     }
     if let Ok(assignment) = Assignment::decode(input) {
         assert_eq!(Assignment::decode(&assignment.encode()).ok(), Some(assignment));
     }
     drop(decode_versioned::<Progress>("progress", 1, input));
     let mut catalog = Catalog::default();
-    if let Ok(change) = Change::decode(b"", Some(input)) {
-        assert_eq!(Change::decode(b"", change.encode().as_deref()).ok().as_ref(), Some(&change));
+    if let Ok(change) = CatalogChange::decode(b"", Some(input)) {
+        assert_eq!(CatalogChange::decode(b"", change.encode().as_deref()).ok().as_ref(), Some(&change));
         catalog.apply(change);
     }
-    catalog.apply(Change::decode(input, None).expect("any key can be deleted"));
+    catalog.apply(CatalogChange::decode(input, None).expect("any key can be deleted"));
 }
 
 fn open_state(dir: &Path) -> State {
@@ -244,7 +246,7 @@ fn open_state(dir: &Path) -> State {
 pub fn write_state(dir: &Path, value_bytes: usize) {
     let mut state = open_state(dir);
     (0..4).for_each(|key| state.restore(&[b'k', key], Some(&vec![key; value_bytes])));
-    state.reach(Offset(4)).and_then(|()| state.write()).expect("the folder can be written");
+    state.advance_to(Offset(4)).and_then(|()| state.write()).expect("the folder can be written");
 }
 
 /// Lists and reads whatever the store in `dir` has of that state.

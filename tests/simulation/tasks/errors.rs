@@ -49,7 +49,7 @@ fn events_wait_for_table_changes_that_are_fetched_again() {
     let table = runner.tasks[0].inputs().iter().position(|input| input.table.is_some()).unwrap();
     runner.produce(&Partition::new(&Topic::new("rows"), 0), &vec![record("k", 0, "7"); 50]).unwrap();
     send(&mut runner, 0, &[("k", 0, "{}")]);
-    let work = |runner: &mut Rig| {
+    let work = |runner: &mut InMemoryTopology| {
         while runner.tasks[0].is_ready(runner.now) {
             runner.tasks[0].work(runner.now);
         }

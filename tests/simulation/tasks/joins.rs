@@ -23,7 +23,7 @@ fn joining(options: &str, rest: &str) -> Topology {
     .unwrap()
 }
 
-fn send_other(runner: &mut Rig, key: &str, time: Millis, value: &str) {
+fn send_other(runner: &mut InMemoryTopology, key: &str, time: Millis, value: &str) {
     runner.produce(&Partition::new(&Topic::new("other"), 0), [&record(key, time, value)]).unwrap();
 }
 
@@ -249,11 +249,12 @@ fn an_event_that_cannot_be_joined_or_kept_follows_the_policy_and_is_not_held() {
 #[test]
 fn a_join_never_misses_silently() {
     let topology = joining("within: 1s", "");
-    let unequal = Rig::start(topology.plan(), |topic| if topic.as_str() == "in" { 6 } else { 1 }, true, NOW);
+    let unequal =
+        InMemoryTopology::start(topology.plan(), |topic| if topic.as_str() == "in" { 6 } else { 1 }, true, NOW);
     let refusal = unequal.err().unwrap().to_string();
     assert!(["`in`", "`other`", "`repartition: true`"].iter().all(|part| refusal.contains(part)), "{refusal}");
 
-    let mut runner = Rig::start(topology.plan(), |_| 2, true, NOW).unwrap();
+    let mut runner = InMemoryTopology::start(topology.plan(), |_| 2, true, NOW).unwrap();
     let stray = (0..).map(|key| format!("k{key}")).find(|key| partition_for(key.as_bytes(), 2) == 1).unwrap();
     send_other(&mut runner, &stray, 0, "1");
     let refusal = runner.settle().unwrap_err().to_string();

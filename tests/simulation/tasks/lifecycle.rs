@@ -2,7 +2,7 @@
 
 use super::*;
 use anabranch_engine::state::Store;
-use anabranch_engine::task::{Resume, Task};
+use anabranch_engine::task::{StartPosition, Task};
 use anabranch_types::{Offset, Progress, TopicId};
 
 const COUNT: &str = " f: {from: in, steps: [aggregate: {id: n, fields: {n: count()}}, map: value.n], to: out}";
@@ -53,7 +53,7 @@ fn a_wiped_copy_is_restored_from_the_start() {
     let mut task = runner.create(id).unwrap();
     assert_eq!(task.changelogs()[0].1, Some(Offset(2)));
     task.wipe(0).unwrap();
-    assert_eq!((task.changelogs()[0].1, runner.store.holdings()), (None, vec![]));
+    assert_eq!((task.changelogs()[0].1, runner.store.stored_states()), (None, vec![]));
 }
 
 #[test]
@@ -97,9 +97,9 @@ fn a_fresh_start_is_committed_and_a_remade_topic_is_noticed() {
         task.start(vec![resume], NOW);
         task
     };
-    let (_, progress) = started(Resume::Fresh(Offset(40))).seal(NOW).unwrap().progress.remove(0);
+    let (_, progress) = started(StartPosition::Fresh(Offset(40))).seal(NOW).unwrap().progress.remove(0);
     assert_eq!((progress.next, progress.topic_id), (Offset(40), TopicId([1; 16])));
-    let task = started(Resume::Committed(Progress { topic_id: TopicId([2; 16]), ..progress }));
+    let task = started(StartPosition::Committed(Progress { topic_id: TopicId([2; 16]), ..progress }));
     assert!(task.failure().unwrap().cause.contains("`in` was deleted and made again"));
 }
 

@@ -210,7 +210,8 @@ flows: {{out: {{from: in, steps: [lookup: {{table: users, as: user, {options}}},
 /// Gives every key a row and then an event, and counts the matches.
 fn matches(topology: &Topology, events: (u32, bool), users: (u32, bool)) -> Result<usize, String> {
     let counts = |topic: &Topic| if topic.as_str() == "in" { events.0 } else { users.0 };
-    let mut runner = Rig::start(topology.plan(), counts, true, NOW).map_err(|failure| failure.to_string())?;
+    let mut runner =
+        InMemoryTopology::start(topology.plan(), counts, true, NOW).map_err(|failure| failure.to_string())?;
     let changes: Vec<_> = (0..30).map(|key| (key.to_string(), 0, json!({"id": key}))).collect();
     for (topic, (count, by_murmur2)) in [("in", events), ("users", users)] {
         for (index, records) in (0..).zip(spread(&changes, count, by_murmur2)) {
@@ -241,7 +242,7 @@ fn unequal_counts_and_foreign_placement_are_refused_and_the_advice_works() {
 
 #[test]
 fn keys_that_were_hashed_as_numbers_meet_keys_that_were_hashed_as_text() {
-    let mut runner = Rig::start(enriching("", "key_format: long", "").plan(), |_| 4, true, NOW).unwrap();
+    let mut runner = InMemoryTopology::start(enriching("", "key_format: long", "").plan(), |_| 4, true, NOW).unwrap();
     for id in 0..30_i64 {
         for (topic, key) in [("users", id.to_be_bytes().to_vec()), ("in", id.to_string().into())] {
             let partition = Partition::new(&Topic::new(topic), anabranch_types::partition_for(&key, 4));

@@ -19,7 +19,7 @@ mod windowed_rows;
 
 use crate::shuffle::NOW;
 use anabranch::{InputRecord, Topology};
-use anabranch_engine::in_memory::Rig;
+use anabranch_engine::in_memory::InMemoryTopology;
 use anabranch_types::{Millis, Partition, Topic};
 
 /// A topology that reads the topic `in`, with more `options` for that source, and these flows and other sections.
@@ -27,8 +27,9 @@ fn topology(options: &str, rest: &str) -> Topology {
     Topology::from_yaml(&format!("name: t\nsources: {{in: {{topic: in, {options}}}}}\nflows:\n{rest}")).unwrap()
 }
 
-fn start(topology: &Topology, partitions: u32) -> Rig {
-    Rig::start(topology.plan(), |topic| if topic.as_str() == "in" { partitions } else { 1 }, true, NOW).unwrap()
+fn start(topology: &Topology, partitions: u32) -> InMemoryTopology {
+    InMemoryTopology::start(topology.plan(), |topic| if topic.as_str() == "in" { partitions } else { 1 }, true, NOW)
+        .unwrap()
 }
 
 fn record(key: &str, time: Millis, value: &str) -> InputRecord {
@@ -36,19 +37,19 @@ fn record(key: &str, time: Millis, value: &str) -> InputRecord {
 }
 
 /// Appends records, each a key, a time and a value, to a partition of `in`.
-fn send(runner: &mut Rig, partition: u32, records: &[(&str, Millis, &str)]) {
+fn send(runner: &mut InMemoryTopology, partition: u32, records: &[(&str, Millis, &str)]) {
     let records: Vec<_> = records.iter().map(|(key, time, value)| record(key, *time, value)).collect();
     runner.produce(&Partition::new(&Topic::new("in"), partition), &records).unwrap();
 }
 
 /// The values committed to `topic` so far, in order.
-fn values(runner: &Rig, topic: &str) -> Vec<String> {
+fn values(runner: &InMemoryTopology, topic: &str) -> Vec<String> {
     let records = runner.output.iter().filter(|record| record.topic == topic);
     records.map(|record| String::from_utf8_lossy(record.value.as_deref().unwrap_or(b"null")).into_owned()).collect()
 }
 
 /// Lets `millis` pass on the wall clock, a little at a time.
-fn wait(runner: &mut Rig, millis: Millis) {
+fn wait(runner: &mut InMemoryTopology, millis: Millis) {
     for _ in 0..=millis / 500 {
         runner.settle().unwrap();
         runner.now += 500;
@@ -56,12 +57,12 @@ fn wait(runner: &mut Rig, millis: Millis) {
     runner.now -= 500;
 }
 
-fn swap(runner: &mut Rig, topology: &Topology) {
+fn swap(runner: &mut InMemoryTopology, topology: &Topology) {
     runner.plan = topology.plan().clone();
     runner.tasks.iter_mut().for_each(|task| task.swap(runner.plan.clone(), &runner.topics, runner.now).unwrap());
 }
 
 /// Replaces every task by one that knows only what was committed.
-fn restart(runner: &mut Rig) {
+fn restart(runner: &mut InMemoryTopology) {
     runner.restart().unwrap();
 }

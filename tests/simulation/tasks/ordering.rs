@@ -147,7 +147,7 @@ fn listing(before: &str, update: &str) -> Topology {
     stepping("in", &format!("{before} fold: {{id: f, by: {{}}, update: '{update}', as: s}}, map: value.s"), "")
 }
 
-fn send_numbers(runner: &mut Rig, partition: u32, numbers: impl IntoIterator<Item = u32>) {
+fn send_numbers(runner: &mut InMemoryTopology, partition: u32, numbers: impl IntoIterator<Item = u32>) {
     let records: Vec<_> = numbers.into_iter().map(|n| event(n.into(), 0, n)).collect();
     runner.produce(&Partition::new(&Topic::new("in"), partition), &records).unwrap();
 }

@@ -11,7 +11,7 @@ fn routing(errors: &str) -> Topology {
 }
 
 /// Runs the only task as if no topic but those of the topology existed. Gives the topics that it asked after.
-fn settle_with_no_topics(runner: &mut Rig) -> Vec<String> {
+fn settle_with_no_topics(runner: &mut InMemoryTopology) -> Vec<String> {
     let mut asked = Vec::new();
     runner.fetch(0, 0, u32::MAX);
     loop {

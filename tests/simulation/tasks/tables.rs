@@ -173,7 +173,7 @@ fn topologies_that_read_one_file_in_one_way_share_its_rows() {
         );
         let document = anabranch::Document::new("t.yaml", text).with_file("t.csv", format!("id,name\n{file}"));
         let topology = Topology::compile(document, &Default::default()).unwrap();
-        let Some(anabranch_engine::plan::Shared::File(rows, _)) =
+        let Some(anabranch_engine::plan::ReplicatedTable::File(rows, _)) =
             topology.plan().shared(&anabranch_types::Name::new(table))
         else {
             panic!("`{table}` is from a file");
@@ -253,7 +253,7 @@ fn an_id_in_a_csv_file_matches_with_any_number_of_zeros_after_its_point() {
                  flows: {f: {from: in, steps: [lookup: {table: ids, as: row}], to: out}}}";
     let document = anabranch::Document::new("t.yaml", text).with_file("t.csv", "id\n3.00\n4\n5.0\n6.50\n");
     let topology = Topology::compile(document, &Default::default()).unwrap();
-    let Some(anabranch_engine::plan::Shared::File(rows, _)) =
+    let Some(anabranch_engine::plan::ReplicatedTable::File(rows, _)) =
         topology.plan().shared(&anabranch_types::Name::new("ids"))
     else {
         panic!("`ids` is from a file");

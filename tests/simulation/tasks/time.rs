@@ -9,7 +9,7 @@ const SECONDS: &str = " f:
   steps: [aggregate: {id: n, by: {}, window: {tumbling: 1s, grace: 0s}, emit: final, fields: {n: sum(value)}}, map: value.n]
   to: out";
 
-fn late(runner: &Rig) -> u64 {
+fn late(runner: &InMemoryTopology) -> u64 {
     runner.tasks.iter().flat_map(|task| task.report().counters.late.into_values()).sum()
 }
 

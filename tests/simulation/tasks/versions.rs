@@ -18,7 +18,7 @@ fn looking_up(table: &str, history: &str, shape: &str) -> Topology {
     ))
 }
 
-fn change(runner: &mut Rig, records: &[(&str, Millis, &str)]) {
+fn change(runner: &mut InMemoryTopology, records: &[(&str, Millis, &str)]) {
     let as_record = |(key, time, value): &(&str, Millis, &str)| InputRecord {
         value: (!value.is_empty()).then(|| value.as_bytes().into()),
         ..record(key, *time, "")

@@ -74,8 +74,9 @@ fn a_window_is_kept_until_the_window_that_it_looks_up_has_closed_too() {
 
 #[test]
 fn only_open_windows_follow_a_table_and_closed_ones_can_still_be_looked_up() {
-    let user =
-        |runner: &mut Rig, value| runner.produce(&Partition::new(&Topic::new("users"), 0), [&record("u", 0, value)]);
+    let user = |runner: &mut InMemoryTopology, value| {
+        runner.produce(&Partition::new(&Topic::new("users"), 0), [&record("u", 0, value)])
+    };
     let mut runner =
         start(&after_windows("{tumbling: 1s}", "lookup: {table: users, key: value.user, as: r}, map: value.r"), 1);
     user(&mut runner, "1").unwrap();

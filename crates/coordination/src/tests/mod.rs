@@ -16,8 +16,8 @@ use anabranch_types::{Input, Layout, Name, ProcessId, StageLayout, StateSignatur
 #[derive(Clone, Default)]
 struct Cluster {
     catalog: Catalog,
-    subscriptions: Vec<Report>,
-    inputs: Facts,
+    subscriptions: Vec<Subscription>,
+    inputs: LeaderInputs,
     /// Of the last round.
     assignments: Vec<Assignment>,
 }
@@ -42,23 +42,24 @@ fn cluster(workers: &[u16]) -> Cluster {
 
 impl Cluster {
     fn start(&mut self, process: u64, workers: u16) {
-        self.subscriptions.extend((0..workers).map(|worker| Report {
-            seat: Seat { process: ProcessId(process), worker },
+        self.subscriptions.extend((0..workers).map(|worker| Subscription {
+            worker_id: WorkerId { process: ProcessId(process), worker },
             workers,
             serial: 1,
             generation: None,
             newcomer: true,
             held: BTreeMap::new(),
-            process: (worker == 0).then(ProcessReport::default),
+            process: (worker == 0).then(ProcessSubscription::default),
         }));
     }
 
     fn stop(&mut self, process: u64) {
-        self.subscriptions.retain(|subscription| subscription.seat.process.0 != process);
+        self.subscriptions.retain(|subscription| subscription.worker_id.process.0 != process);
     }
 
-    fn process(&mut self, process: u64) -> &mut ProcessReport {
-        let mut members = self.subscriptions.iter_mut().filter(|subscription| subscription.seat.process.0 == process);
+    fn process(&mut self, process: u64) -> &mut ProcessSubscription {
+        let mut members =
+            self.subscriptions.iter_mut().filter(|subscription| subscription.worker_id.process.0 == process);
         members.find_map(|subscription| subscription.process.as_mut()).unwrap()
     }
 
@@ -68,7 +69,7 @@ impl Cluster {
     }
 
     fn give(&mut self, processes: &[u64], layout: &Layout) {
-        self.catalog.apply(Change::Layout(Arc::new(layout.clone())));
+        self.catalog.apply(CatalogChange::Layout(Arc::new(layout.clone())));
         for process in processes {
             self.process(*process).known.insert(layout.id());
         }
@@ -83,7 +84,7 @@ impl Cluster {
         self.process(process).overdue.insert(index);
     }
 
-    fn entry(&self, name: &str) -> &Entry {
+    fn entry(&self, name: &str) -> &TopologyEntry {
         self.catalog.entry(&Name::new(name)).unwrap()
     }
 
@@ -96,19 +97,19 @@ impl Cluster {
         let Decision { changes, assignments } = lead(&self.catalog, &self.subscriptions, &self.inputs);
         self.assert_safe(&assignments);
         for change in changes {
-            self.catalog.apply(Change::decode(change.key().as_bytes(), change.encode().as_deref()).unwrap());
+            self.catalog.apply(CatalogChange::decode(change.key().as_bytes(), change.encode().as_deref()).unwrap());
         }
         let mut again = false;
         for (subscription, assignment) in self.subscriptions.iter_mut().zip(&assignments) {
-            again |= assignment.rejoin || assignment.answers != Some(subscription.answered());
+            again |= assignment.rejoin || assignment.answers != Some(subscription.summary());
             subscription.newcomer &= assignment.answers.is_none();
             let hold = |(task, role): (&TaskKey, &Role)| {
                 let lag =
                     subscription.held.get(task).and_then(|hold| if hold.is_active() { Some(0) } else { hold.lag() });
                 match role {
-                    Role::Active => (*task, Hold::Running),
-                    Role::Standby | Role::Heir => (*task, Hold::Standby(lag)),
-                    Role::Warmup => (*task, Hold::Warmup(lag)),
+                    Role::Active => (*task, HeldAs::Running),
+                    Role::Standby | Role::PromotingStandby => (*task, HeldAs::Standby(lag)),
+                    Role::Warmup => (*task, HeldAs::Warmup(lag)),
                 }
             };
             subscription.held = assignment.tasks.iter().map(hold).collect();
@@ -134,7 +135,7 @@ impl Cluster {
                 for (other, is_active) in holders[task].iter().filter(|(other, _)| *other != member) {
                     assert!(!(*is_active && *role == Role::Active), "{task:?} has two owners");
                     assert_ne!(
-                        self.subscriptions[member].seat.process, self.subscriptions[*other].seat.process,
+                        self.subscriptions[member].worker_id.process, self.subscriptions[*other].worker_id.process,
                         "{task:?} twice"
                     );
                 }
@@ -151,7 +152,7 @@ impl Cluster {
         for _ in 0..100 {
             self.settle();
             for hold in self.subscriptions.iter_mut().flat_map(|subscription| subscription.held.values_mut()) {
-                if let Hold::Standby(lag) | Hold::Warmup(lag) = hold {
+                if let HeldAs::Standby(lag) | HeldAs::Warmup(lag) = hold {
                     *lag = Some(0);
                 }
             }
@@ -163,13 +164,13 @@ impl Cluster {
         panic!("the warm-ups do not end");
     }
 
-    fn owners(&self) -> BTreeMap<TaskKey, Seat> {
-        let active = |subscription: &Report| {
+    fn owners(&self) -> BTreeMap<TaskKey, WorkerId> {
+        let active = |subscription: &Subscription| {
             subscription
                 .held
                 .iter()
                 .filter(|(_, hold)| hold.is_active())
-                .map(|(task, _)| (*task, subscription.seat))
+                .map(|(task, _)| (*task, subscription.worker_id))
                 .collect::<Vec<_>>()
         };
         self.subscriptions.iter().flat_map(active).collect()
@@ -178,7 +179,11 @@ impl Cluster {
     /// The process that holds each partition of `name`.
     fn processes_of(&self, name: &str) -> Vec<u64> {
         let index = self.index(name);
-        self.owners().iter().filter(|(task, _)| task.topology == index).map(|(_, seat)| seat.process.0).collect()
+        self.owners()
+            .iter()
+            .filter(|(task, _)| task.topology == index)
+            .map(|(_, worker_id)| worker_id.process.0)
+            .collect()
     }
 
     fn count(&self, name: &str, process: u64) -> usize {

@@ -75,7 +75,7 @@ fn p8_adding_or_removing_a_topology_moves_no_task_of_another() {
         let before = cluster.owners();
         cluster.add(&[1, 2, 3], &format!("t{number}"), 1 + number % 5);
         assert_eq!(cluster.settle(), 1);
-        assert!(before.iter().all(|(task, seat)| cluster.owners()[task] == *seat));
+        assert!(before.iter().all(|(task, worker_id)| cluster.owners()[task] == *worker_id));
     }
     for name in ["t0", "t5", "t10", "t1", "t6"] {
         let (mut expected, index) = (cluster.owners(), cluster.index(name));
@@ -138,7 +138,7 @@ fn a4_small_topologies_spread_to_a_new_process_and_the_old_ones_swap_nothing() {
     names.iter().for_each(|name| cluster.add(&[3], name, 1));
     cluster.settle();
     assert!(cluster.subscriptions.iter().all(|subscription| subscription.held.len() == 4));
-    assert!(cluster.owners().iter().all(|(task, seat)| before[task] == *seat || seat.process.0 == 3));
+    assert!(cluster.owners().iter().all(|(task, worker_id)| before[task] == *worker_id || worker_id.process.0 == 3));
 }
 
 #[test]
@@ -183,14 +183,14 @@ fn a4_random_groups_stay_even_and_ignore_the_order_of_subscriptions() {
         let (mut cluster, mut topologies) = (cluster(&[2]), Vec::new());
         for step in 2..14 {
             let processes: BTreeSet<_> =
-                cluster.subscriptions.iter().map(|subscription| subscription.seat.process.0).collect();
+                cluster.subscriptions.iter().map(|subscription| subscription.worker_id.process.0).collect();
             match random.u8(0..4) {
                 0 if processes.len() > 1 => cluster.stop(*random.choice(&processes).unwrap()),
                 1 => cluster.start(step, random.u16(1..5)),
                 _ => topologies.push((format!("t{step}"), random.u32(1..13))),
             }
             let weights: BTreeMap<_, _> =
-                cluster.subscriptions.iter().map(|r| (r.seat.process.0, r.workers as usize)).collect();
+                cluster.subscriptions.iter().map(|r| (r.worker_id.process.0, r.workers as usize)).collect();
             for (name, partitions) in &topologies {
                 cluster.add(&weights.keys().copied().collect::<Vec<_>>(), name, *partitions);
             }
@@ -221,9 +221,11 @@ fn messages_round_trip_and_newer_ones_are_refused_by_name() {
     cluster.add(&[1], "t", 3);
     cluster.settle();
     let mut bytes = cluster.subscriptions[0].encode();
-    assert_eq!(Report::decode(&bytes).unwrap(), cluster.subscriptions[0]);
+    assert_eq!(Subscription::decode(&bytes).unwrap(), cluster.subscriptions[0]);
     bytes[0] = 9;
-    assert!(Report::decode(&bytes).unwrap_err().to_string().starts_with("a member's report has format version 9"));
-    let newer = Change::decode(b"roster", Some(br#"{"version": 9, "record": {"other": 1}}"#)).unwrap_err();
+    assert!(
+        Subscription::decode(&bytes).unwrap_err().to_string().starts_with("a member's report has format version 9")
+    );
+    let newer = CatalogChange::decode(b"roster", Some(br#"{"version": 9, "record": {"other": 1}}"#)).unwrap_err();
     assert!(newer.to_string().starts_with("a catalog record has format version 9"));
 }

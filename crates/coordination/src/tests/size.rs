@@ -10,12 +10,12 @@ fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
     layouts.iter().for_each(|layout| cluster.add(&[], layout.topology.as_str(), 8));
     let ids = Vec::from_iter(layouts.iter().map(Layout::id));
     for &process in &processes {
-        *cluster.process(process) = ProcessReport {
+        *cluster.process(process) = ProcessSubscription {
             name: format!("anabranch-{process}"),
             url: Some(format!("http://anabranch-{process}.anabranch.production.svc.cluster.local:7420")),
             known: ids.iter().copied().collect(),
             standbys_of: ids.iter().map(|id| (*id, 1)).collect(),
-            ..ProcessReport::default()
+            ..ProcessSubscription::default()
         };
     }
     assert!(!cluster.round());
@@ -26,9 +26,9 @@ fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
     processes.iter().for_each(|process| cluster.process(*process).stored.extend(&stored));
     let mut bytes = 0;
     for (subscription, assignment) in cluster.subscriptions.iter_mut().zip(&cluster.assignments) {
-        subscription.held.values_mut().for_each(|hold| *hold = Hold::Standby(Some(100_000_000)));
+        subscription.held.values_mut().for_each(|hold| *hold = HeldAs::Standby(Some(100_000_000)));
         subscription.serial = u64::MAX;
-        let assignment = Assignment { answers: Some(subscription.answered()), ..assignment.clone() };
+        let assignment = Assignment { answers: Some(subscription.summary()), ..assignment.clone() };
         bytes += subscription.encode().len() + assignment.encode().len() + BROKERS_BYTES_PER_MEMBER;
     }
     let estimate = group_bytes(&cluster.catalog, 0, Growth::default());

@@ -1,13 +1,13 @@
 //! Where standbys go, and what members that restart keep.
 
-use super::Hold::{Releasing, Running, Standby, Starting, Warmup};
+use super::HeldAs::{Releasing, Running, Standby, Starting, Warmup};
 use super::script::{BEHIND, WARM, given};
 use super::*;
 
 /// Processes of one worker, which all know `t`.
 fn with_standbys(processes: u64, partitions: u32, standbys: u32) -> Cluster {
     let mut cluster = cluster(&vec![1; processes as usize]);
-    cluster.inputs.warming = Warming { max_warmups: 2, acceptable_lag: 0 };
+    cluster.inputs.warmup_config = WarmupConfig { max_warmups: 2, acceptable_lag: 0 };
     cluster.process(1).standbys = standbys;
     cluster.add(&Vec::from_iter(1..=processes), "t", partitions);
     cluster.settle();
@@ -19,7 +19,7 @@ impl Cluster {
         let held = self
             .subscriptions
             .iter()
-            .flat_map(|subscription| subscription.held.iter().map(|held| (held, subscription.seat.process.0)));
+            .flat_map(|subscription| subscription.held.iter().map(|held| (held, subscription.worker_id.process.0)));
         held.filter(|((_, hold), _)| matches!(hold, Standby(_))).map(|((task, _), process)| (*task, process)).collect()
     }
 }
@@ -59,7 +59,7 @@ fn a3_a_process_that_comes_back_during_a_round_gets_the_same_tasks() {
     cluster.add(&[2], "t", 6);
     cluster.process(2).stored = stored;
     assert_eq!(cluster.settle(), 1);
-    cluster.subscriptions.sort_by_key(|subscription| subscription.seat);
+    cluster.subscriptions.sort_by_key(|subscription| subscription.worker_id);
     assert_eq!((cluster.owners(), cluster.standbys()), (owners, standbys));
 }
 
@@ -99,8 +99,8 @@ fn a4_standbys_are_even_and_take_over_from_an_owner_that_has_gone() {
     let (owners, standbys) = (cluster.owners(), cluster.standbys());
     cluster.stop(1);
     assert_eq!(cluster.settle(), 1);
-    for (task, seat) in cluster.owners() {
-        assert!(owners[&task] == seat || standbys.contains(&(task, seat.process.0)), "{task:?} started cold");
+    for (task, worker_id) in cluster.owners() {
+        assert!(owners[&task] == worker_id || standbys.contains(&(task, worker_id.process.0)), "{task:?} started cold");
     }
 }
 
@@ -135,7 +135,7 @@ fn a4_standbys_spread_to_new_processes() {
 #[test]
 fn a5_a_standby_stays_until_its_successor_is_warm_and_gives_way_to_the_move_of_an_active() {
     let mut cluster = given("1 3", &[("1", Running), ("2", Standby(WARM))]).and("u", "4", &[("1", Running)]);
-    cluster.inputs.warming.max_warmups = 1;
+    cluster.inputs.warmup_config.max_warmups = 1;
     assert_eq!(cluster.next(), "1 active, 2 standby");
     cluster.hold("4", "u", Warmup(WARM));
     assert_eq!(cluster.next(), "1 active, 2 standby, 3 warmup");

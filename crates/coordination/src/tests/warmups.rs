@@ -1,6 +1,6 @@
 //! Moves that wait for warm state, and copies that do not say how far they are.
 
-use super::Hold::{FailedWarmup, Releasing, Running, Standby, Starting, Warmup};
+use super::HeldAs::{FailedWarmup, Releasing, Running, Standby, Starting, Warmup};
 use super::script::{BEHIND, WARM, given};
 use super::*;
 
@@ -20,7 +20,7 @@ fn a5_a_task_stays_with_its_owner_until_the_target_is_within_the_acceptable_lag(
 #[test]
 fn a5_a_new_process_warms_up_before_it_takes_its_share() {
     let mut cluster = cluster(&[1]);
-    cluster.inputs.warming = Warming { max_warmups: 2, acceptable_lag: 0 };
+    cluster.inputs.warmup_config = WarmupConfig { max_warmups: 2, acceptable_lag: 0 };
     cluster.add(&[1], "t", 4);
     cluster.settle();
     cluster.start(2, 1);
@@ -35,7 +35,7 @@ fn a5_a_new_process_warms_up_before_it_takes_its_share() {
 #[test]
 fn a5_a_full_budget_makes_a_move_wait_and_a_freed_slot_is_used_at_once() {
     let mut cluster = given("2", &[("1", Running)]).and("u", "3", &[("1", Running)]);
-    cluster.inputs.warming.max_warmups = 1;
+    cluster.inputs.warmup_config.max_warmups = 1;
     assert_eq!((cluster.next(), cluster.roles("u")), ("1 active, 2 warmup".into(), "1 active".into()));
     cluster.hold("2", "t", Warmup(WARM));
     assert_eq!((cluster.next(), cluster.roles("u")), ("2 standby".into(), "1 active, 3 warmup".into()));
@@ -44,21 +44,21 @@ fn a5_a_full_budget_makes_a_move_wait_and_a_freed_slot_is_used_at_once() {
 #[test]
 fn a5_a_warm_up_that_is_under_way_keeps_its_slot() {
     let mut cluster = given("2", &[("1", Running)]).and("u", "3", &[("1", Running), ("3", Warmup(BEHIND))]);
-    cluster.inputs.warming.max_warmups = 1;
+    cluster.inputs.warmup_config.max_warmups = 1;
     assert_eq!((cluster.next(), cluster.roles("u")), ("1 active".into(), "1 active, 3 warmup".into()));
 }
 
 #[test]
 fn a5_with_no_warm_ups_a_task_moves_cold() {
     let mut cluster = given("2", &[("1", Running)]);
-    cluster.inputs.warming.max_warmups = 0;
+    cluster.inputs.warmup_config.max_warmups = 0;
     assert_eq!([cluster.next(), cluster.next()], ["", "2 active"]);
 }
 
 #[test]
 fn a5_a_task_with_a_new_target_drops_its_old_warm_up_for_another() {
     let mut cluster = given("3", &[("1", Running), ("2", Warmup(BEHIND))]);
-    cluster.inputs.warming.max_warmups = 1;
+    cluster.inputs.warmup_config.max_warmups = 1;
     assert_eq!(cluster.next(), "1 active, 3 warmup");
 }
 
@@ -66,7 +66,7 @@ fn a5_a_task_with_a_new_target_drops_its_old_warm_up_for_another() {
 fn a5_a_lagging_standby_on_the_target_is_borrowed_and_takes_no_slot() {
     for copy in ["2", "2.1"] {
         let mut cluster = given("2 1", &[("1", Running), (copy, Standby(BEHIND))]).and("u", "3", &[("1", Running)]);
-        cluster.inputs.warming.max_warmups = 1;
+        cluster.inputs.warmup_config.max_warmups = 1;
         assert_eq!(cluster.next(), format!("1 active, {copy} promoting"));
         assert_eq!(cluster.roles("u"), "1 active, 3 warmup");
     }
@@ -113,17 +113,17 @@ fn a5_a_warm_copy_elsewhere_runs_an_orphan_meanwhile() {
 #[test]
 fn a5_a_warm_standby_beats_the_old_disk_of_a_new_target() {
     let mut cluster = cluster(&[1; 3]);
-    cluster.inputs.warming = Warming { max_warmups: 2, acceptable_lag: 0 };
+    cluster.inputs.warmup_config = WarmupConfig { max_warmups: 2, acceptable_lag: 0 };
     cluster.process(1).standbys = 1;
     cluster.add(&[1, 2, 3], "t", 6);
     cluster.settle();
     // Process 1 has both standbys of process 2, and room for only one of its tasks.
     let mut entry = cluster.entry("t").clone();
-    let worker_ids = Vec::from_iter(cluster.subscriptions.iter().map(|subscription| subscription.seat));
+    let worker_ids = Vec::from_iter(cluster.subscriptions.iter().map(|subscription| subscription.worker_id));
     for placement in entry.target.iter_mut().flatten().flatten() {
         placement.standbys = vec![worker_ids[if placement.active == worker_ids[0] { 2 } else { 0 }]];
     }
-    cluster.catalog.apply(Change::Topology(Arc::new(entry)));
+    cluster.catalog.apply(CatalogChange::Topology(Arc::new(entry)));
     cluster.catch_up();
     cluster.process(3).stored = cluster.subscriptions[1].held.keys().copied().collect();
 
@@ -138,7 +138,7 @@ fn a5_a_warm_standby_beats_the_old_disk_of_a_new_target() {
 fn a5_a_warm_standby_beats_a_static_member_that_lost_its_disk() {
     let mut cluster = given("2 3", &[("3", Standby(WARM)), ("4", Starting(None))]).and("u", "3", &[("1", Running)]);
     cluster.hold("3", "u", Warmup(BEHIND));
-    cluster.inputs.warming.max_warmups = 1;
+    cluster.inputs.warmup_config.max_warmups = 1;
     cluster.stop(2);
     assert_eq!(cluster.next(), "3 standby", "it lets go, and has to wait for a slot");
     cluster.store(4, "t");
@@ -167,7 +167,7 @@ fn a5_a_running_task_is_not_revoked_for_a_target_that_lacks_the_definition() {
 #[test]
 fn f4_a_warm_up_that_has_failed_goes_on_trying_without_a_slot() {
     let mut cluster = given("2", &[("1", Running), ("2", FailedWarmup)]).and("u", "3", &[("1", Running)]);
-    cluster.inputs.warming.max_warmups = 1;
+    cluster.inputs.warmup_config.max_warmups = 1;
     assert_eq!((cluster.next(), cluster.roles("u")), ("1 active, 2 warmup".into(), "1 active, 3 warmup".into()));
 }
 
@@ -237,7 +237,7 @@ fn a7_not_if_the_target_owner_cannot_warm_up() {
     assert_eq!(cluster.next(), "2 active, 3 standby", "it lacks the definition");
 
     let mut cluster = given("2 3", &[("3", Standby(None))]);
-    cluster.inputs.warming.max_warmups = 0;
+    cluster.inputs.warmup_config.max_warmups = 0;
     assert_eq!(cluster.next(), "2 active, 3 standby", "warm-ups are off");
 }
 

@@ -7,7 +7,7 @@ use cel::common::ast::{CallExpr, EntryExpr, Expr as Syntax, IdedExpr, ListExpr, 
 use super::error::suggestion;
 use super::node::{EvalResult, ExprNode, Frame};
 use super::syntax::{self, Tree, identifier};
-use super::{AggregateCall, Binding, Budget, CompileError, Env, EvalError, Expr, Program, Scope};
+use super::{AggregateCall, Binding, CompileError, Env, EvalBudget, EvalError, Expr, Program, Scope};
 use super::{access, aggregate, functions, macros};
 use crate::format::Projection;
 use crate::record::{Map, Value};
@@ -48,7 +48,7 @@ pub(super) struct Compiler<'a> {
     /// Counts the nodes so far that depend on a record or a macro's variable. A subtree that adds none is a constant.
     pub non_constants: usize,
     calls: Vec<AggregateCall>,
-    folding: Budget,
+    folding: EvalBudget,
 }
 
 /// A call, with any namespace joined to its name.
@@ -71,7 +71,7 @@ impl<'a> Compiler<'a> {
             steps: 0,
             non_constants: 0,
             calls: Vec::new(),
-            folding: Budget::of(MAX_FOLDING_STEPS),
+            folding: EvalBudget::of(MAX_FOLDING_STEPS),
         }
     }
 

@@ -30,13 +30,13 @@ pub struct Env<'a> {
     pub window_end: Millis,
     /// The results of the calls that [`Expr::compile_aggregate`](super::Expr::compile_aggregate) gave, in its order.
     pub aggregates: &'a [Value],
-    pub budget: &'a Budget,
+    pub budget: &'a EvalBudget,
 }
 
 impl<'a> Env<'a> {
     /// An environment in which everything is null, zero or empty.
     #[inline]
-    pub fn new(budget: &'a Budget) -> Self {
+    pub fn new(budget: &'a EvalBudget) -> Self {
         Self {
             key: None,
             value: &Body::Null,
@@ -64,13 +64,13 @@ pub struct Source<'a> {
 /// Counts the work of all the expressions on one record, and stops them at a limit. It counts steps rather than time,
 /// so a record has the same result on every machine. Make a new one, or reset it, before each record.
 #[derive(Clone, Debug, Default)]
-pub struct Budget {
+pub struct EvalBudget {
     steps: Cell<usize>,
     /// Calls of `random()`, each of which must give another number.
     draws: Cell<u64>,
 }
 
-impl Budget {
+impl EvalBudget {
     /// A budget with only `steps` left.
     pub(super) fn of(steps: usize) -> Self {
         Self { steps: Cell::new(MAX_STEPS - steps), draws: Cell::new(0) }

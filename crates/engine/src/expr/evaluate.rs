@@ -1,6 +1,6 @@
 //! One expression on its own, outside any topology.
 
-use super::{Binding, Budget, Env, Expr, Scope};
+use super::{Binding, Env, EvalBudget, Expr, Scope};
 use crate::format::json;
 use crate::record::{Body, Value};
 
@@ -45,7 +45,7 @@ pub fn evaluate(expr: &str, value_json: Option<&str>) -> Result<String, Expressi
     let value = value.map_err(|error| ExpressionError::BadValue(error.to_string()))?;
     let mut out = Vec::new();
     compiled
-        .eval(&Env { value: &Body::Owned(&value), ..Env::new(&Budget::default()) })
+        .eval(&Env { value: &Body::Owned(&value), ..Env::new(&EvalBudget::default()) })
         .and_then(|result| result.write_json(&mut out))
         .map_err(|error| ExpressionError::Failed(error.to_string()))?;
     Ok(String::from_utf8_lossy(&out).into_owned())

@@ -29,7 +29,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use aggregate::AggregateCall;
-pub use env::{Budget, Env, Source};
+pub use env::{Env, EvalBudget, Source};
 pub use error::CompileError;
 pub use evaluate::{ExpressionError, evaluate};
 pub use functions::{HostFunction, panic_text};

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use cel::common::ast::{Expr as Syntax, IdedExpr, operators as op};
 use smol_str::SmolStrBuilder;
 
-use super::Budget;
+use super::EvalBudget;
 use super::EvalError;
 use super::access::{self, Mode};
 use super::compile::{Call, CompileResult, Compiler};
@@ -91,7 +91,7 @@ fn logic<const DECISIVE: bool>(left: ExprNode, right: ExprNode) -> ExprNode {
 fn binary_closure<T>(
     left: ExprNode,
     right: ExprNode,
-    apply: impl Fn(&Value, &Value, &Budget) -> EvalResult<T> + Send + Sync + 'static,
+    apply: impl Fn(&Value, &Value, &EvalBudget) -> EvalResult<T> + Send + Sync + 'static,
 ) -> Closure<T> {
     match (left, right) {
         (ExprNode::Field(name), ExprNode::Constant(constant)) => {
@@ -115,7 +115,7 @@ fn equality(left: ExprNode, right: ExprNode, wanted: bool) -> ExprNode {
 }
 
 #[inline]
-pub(super) fn equal(a: &Value, b: &Value, budget: &Budget) -> EvalResult<bool> {
+pub(super) fn equal(a: &Value, b: &Value, budget: &EvalBudget) -> EvalResult<bool> {
     match (a, b) {
         (Value::Int(a), Value::Int(b)) => Ok(a == b),
         (Value::Text(a), Value::Text(b)) => budget.spend_bytes(a.len().min(b.len())).map(|()| a == b),
@@ -139,7 +139,7 @@ fn comparison(left: ExprNode, right: ExprNode, accepts: impl Fn(Ordering) -> boo
     }))
 }
 
-fn contains(item: &Value, container: &Value, budget: &Budget) -> EvalResult<bool> {
+fn contains(item: &Value, container: &Value, budget: &EvalBudget) -> EvalResult<bool> {
     match container {
         Value::List(items) => {
             for other in items.iter() {
@@ -160,7 +160,7 @@ fn arithmetic(
     left: ExprNode,
     right: ExprNode,
     integers: impl Fn(i64, i64) -> Option<i64> + Send + Sync + 'static,
-    general: impl Fn(&Value, &Value, &Budget) -> EvalResult + Send + Sync + 'static,
+    general: impl Fn(&Value, &Value, &EvalBudget) -> EvalResult + Send + Sync + 'static,
 ) -> ExprNode {
     ExprNode::Any(binary_closure(left, right, move |a, b, budget| {
         if let (Value::Int(a), Value::Int(b)) = (a, b)
@@ -172,7 +172,7 @@ fn arithmetic(
     }))
 }
 
-fn add(a: &Value, b: &Value, budget: &Budget) -> EvalResult {
+fn add(a: &Value, b: &Value, budget: &EvalBudget) -> EvalResult {
     match (a, b) {
         (Value::Text(a), Value::Text(b)) => {
             budget.spend_bytes(a.len() + b.len())?;

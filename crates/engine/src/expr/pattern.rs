@@ -19,7 +19,7 @@ use regex_syntax::hir::translate::Translator;
 use regex_syntax::hir::{Hir, HirKind};
 
 use super::node::EvalResult;
-use super::{Budget, EvalError};
+use super::{EvalBudget, EvalError};
 
 const MAX_PATTERN_BYTES: usize = 16 << 10;
 const MAX_COMPILED_BYTES: usize = 2 << 20;
@@ -129,7 +129,7 @@ impl Pattern {
     }
 
     /// Whether it matches anywhere in `text`.
-    pub(super) fn test(&self, text: &str, budget: &Budget) -> EvalResult<bool> {
+    pub(super) fn test(&self, text: &str, budget: &EvalBudget) -> EvalResult<bool> {
         if self.worst_case(text.len()) > SHORT_SEARCH {
             return Ok(!self.find(Input::new(text).earliest(true), 1, budget)?.is_empty());
         }
@@ -138,7 +138,7 @@ impl Pattern {
     }
 
     /// The groups of the first match.
-    pub(super) fn first(&self, text: &str, budget: &Budget) -> EvalResult<Option<Captures>> {
+    pub(super) fn first(&self, text: &str, budget: &EvalBudget) -> EvalResult<Option<Captures>> {
         let mut input = Input::new(text);
         if self.worst_case(text.len()) > SHORT_SEARCH {
             let Some(found) = self.find(input.clone(), 1, budget)?.pop() else { return Ok(None) };
@@ -148,12 +148,12 @@ impl Pattern {
     }
 
     /// Every match, from left to right.
-    pub(super) fn all(&self, text: &str, budget: &Budget) -> EvalResult<Vec<Range<usize>>> {
+    pub(super) fn all(&self, text: &str, budget: &EvalBudget) -> EvalResult<Vec<Range<usize>>> {
         self.find(Input::new(text), usize::MAX, budget)
     }
 
     /// The groups of a match that [`Self::all`] has `found`.
-    pub(super) fn groups(&self, text: &str, found: Range<usize>, budget: &Budget) -> EvalResult<Captures> {
+    pub(super) fn groups(&self, text: &str, found: Range<usize>, budget: &EvalBudget) -> EvalResult<Captures> {
         self.search_groups(&Input::new(text).range(found).anchored(Anchored::Yes), budget)
     }
 
@@ -161,7 +161,7 @@ impl Pattern {
         text_bytes.saturating_mul(self.positions)
     }
 
-    fn search_groups(&self, input: &Input<'_>, budget: &Budget) -> EvalResult<Captures> {
+    fn search_groups(&self, input: &Input<'_>, budget: &EvalBudget) -> EvalResult<Captures> {
         // Each position carries the bounds of all groups along.
         let weight = 1 + self.regex.captures_len() / 32;
         budget.spend_bytes(self.worst_case(input.get_span().len()).saturating_mul(weight))?;
@@ -171,7 +171,7 @@ impl Pattern {
     }
 
     /// Up to `limit` matches.
-    fn find(&self, input: Input<'_>, limit: usize, budget: &Budget) -> EvalResult<Vec<Range<usize>>> {
+    fn find(&self, input: Input<'_>, limit: usize, budget: &EvalBudget) -> EvalResult<Vec<Range<usize>>> {
         budget.spend_bytes(self.worst_case(input.get_span().len()).min(SHORT_SEARCH))?;
         self.with_cache(|cache| {
             if let Some(dfa) = self.dfa.get_or_init(|| build_dfa(&self.source)) {
@@ -235,7 +235,7 @@ fn find_by_dfa(
     cache: &mut hybrid::regex::Cache,
     input: Input<'_>,
     limit: usize,
-    budget: &Budget,
+    budget: &EvalBudget,
 ) -> Option<Vec<Range<usize>>> {
     let (mut searcher, mut found) = (Searcher::new(input), Vec::new());
     while found.len() < limit {

@@ -67,14 +67,14 @@ impl<'a> Payload<'a> {
 
 /// A schema from a file. As a codec, it knows nothing of the registry.
 #[derive(Clone, Debug)]
-pub struct Local {
+pub struct LocalSchema {
     name: String,
     pub(super) text: Arc<SchemaText>,
     pub(super) schema: Arc<Schema>,
     pub(super) message: Option<MessageId>,
 }
 
-impl Local {
+impl LocalSchema {
     /// Reads the schema in the file `name`. `read` gives the text of that file, and of those that it imports.
     pub fn load(
         kind: SchemaKind,
@@ -129,7 +129,7 @@ fn gather(
     Ok(())
 }
 
-impl Encoding for Local {
+impl Encoding for LocalSchema {
     fn name(&self) -> &str {
         &self.name
     }
@@ -143,7 +143,7 @@ impl Encoding for Local {
     }
 }
 
-impl Codec for Local {
+impl Codec for LocalSchema {
     fn project(&self, bytes: &[u8], decoded: &mut Decoded, _: &mut Vec<u8>) -> Result<(), ValueError> {
         self.payload().project(bytes, decoded)
     }

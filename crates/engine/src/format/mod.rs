@@ -32,15 +32,15 @@ use std::sync::Arc;
 
 pub use self::csv::Csv;
 pub use coercion::Coercion;
-pub use framed::{Framed, Origin};
+pub use framed::{Framed, SchemaOrigin};
 pub use json::Json;
 pub use key::KeyFormat;
-pub use local::{Local, MAX_SCHEMA_FILES};
+pub use local::{LocalSchema, MAX_SCHEMA_FILES};
 pub use notation::{Notation, has_two_readings, plain_number};
 pub use plain::{Bytes, Text, is_binary};
 pub use projection::Projection;
-pub use retained::{Kept, KeptReader};
-pub use schemas::{Access, Answer, Registered, Schema, Schemas, require};
+pub use retained::{RetainedValue, RetainedValueReader};
+pub use schemas::{Answer, RegisteredSchema, RegistryAccess, Schema, Schemas, require};
 
 use crate::record::{Body, Decoded, Encoding, MAX_RECORD_BYTES, Raw, Value, ValueError, too_large};
 

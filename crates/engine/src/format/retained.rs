@@ -16,7 +16,7 @@ use crate::record::{Body, Encoding, Field, FieldSlot, FieldSpan, Map, OriginalRe
 
 /// A value that a step retains in order to emit it later, with its original bytes and those of its key.
 #[derive(Clone, Debug, Default)]
-pub struct Kept {
+pub struct RetainedValue {
     value: Value,
     wire: Option<Arc<Wire>>,
 }
@@ -27,13 +27,13 @@ struct Wire {
     original: Option<OriginalRecord>,
 }
 
-impl From<Value> for Kept {
+impl From<Value> for RetainedValue {
     fn from(value: Value) -> Self {
         Self { value, wire: None }
     }
 }
 
-impl Kept {
+impl RetainedValue {
     #[inline]
     fn new(value: Value, key: Option<Box<WireKey>>, original: Option<OriginalRecord>) -> Self {
         Self { value, wire: (key.is_some() || original.is_some()).then(|| Arc::new(Wire { key, original })) }
@@ -47,7 +47,7 @@ impl Kept {
         Ok(Self::new(value, key.cloned().map(Box::new), original))
     }
 
-    /// Like [`Kept::of`], for the row of a table. Tables can be large, so this leaves out the original bytes wherever
+    /// Like [`RetainedValue::of`], for the row of a table. Tables can be large, so this leaves out the original bytes wherever
     /// the value and the key's text say as much.
     pub fn of_row(body: &Body<'_>, key: Option<&WireKey>) -> Result<Self, ValueError> {
         let key = key.filter(|key| !key.follows_from_text());
@@ -106,7 +106,7 @@ impl Kept {
         }
     }
 
-    /// Reads what [`Kept::write`] wrote from the front of `input`.
+    /// Reads what [`RetainedValue::write`] wrote from the front of `input`.
     #[inline]
     pub fn read(input: &mut &[u8]) -> Result<Self, ValueError> {
         let key = WireKey::read(input).ok_or_else(binary::damaged)?;
@@ -119,18 +119,18 @@ impl Kept {
 
 /// Reads stored values for a step that only passes them on. Unchanged JSON is decoded no further than later steps need.
 #[derive(Clone)]
-pub struct KeptReader {
+pub struct RetainedValueReader {
     json: Decoder,
     bytes: Vec<u8>,
     is_json: bool,
     /// The key, and unless `is_json` the value.
-    kept: Kept,
+    kept: RetainedValue,
 }
 
-impl KeptReader {
+impl RetainedValueReader {
     pub fn new(projection: &Projection) -> Self {
         let json = Decoder::new(Arc::new(Json), projection);
-        Self { json, bytes: Vec::new(), is_json: false, kept: Kept::default() }
+        Self { json, bytes: Vec::new(), is_json: false, kept: RetainedValue::default() }
     }
 
     /// Copies the stored form in `input`, so that the state which holds it is free to change.
@@ -142,9 +142,9 @@ impl KeptReader {
         self.kept = match json {
             Some(json) => {
                 json.clone_into(&mut self.bytes);
-                Kept::new(Value::Null, key, None)
+                RetainedValue::new(Value::Null, key, None)
             }
-            None => Kept::read(&mut input)?,
+            None => RetainedValue::read(&mut input)?,
         };
         Ok(())
     }
@@ -270,7 +270,7 @@ fn read_original(input: &mut &[u8]) -> Option<OriginalRecord> {
 }
 
 /// With no key and no original bytes, this is the form that a [`Value`] has.
-impl Serialize for Kept {
+impl Serialize for RetainedValue {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut bytes = Vec::new();
         if Self::write(&self.body(), self.wire_key(), &mut bytes).is_err() {
@@ -283,7 +283,7 @@ impl Serialize for Kept {
     }
 }
 
-impl<'de> Deserialize<'de> for Kept {
+impl<'de> Deserialize<'de> for RetainedValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::read(&mut &*bytes::Bytes::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }

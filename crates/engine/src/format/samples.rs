@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::{Codec, Decoder, Local, Projection, encode, json};
+use super::{Codec, Decoder, LocalSchema, Projection, encode, json};
 use crate::record::{Body, MAX_RECORD_BYTES, SchemaKind, arbitrary};
 
 /// The schema in the first of `files`, which are names and texts.
-pub fn local(kind: SchemaKind, files: &[(&str, &str)], message: Option<&str>) -> Result<Local, String> {
-    Local::load(kind, files[0].0, message, &mut |name| {
+pub fn local(kind: SchemaKind, files: &[(&str, &str)], message: Option<&str>) -> Result<LocalSchema, String> {
+    LocalSchema::load(kind, files[0].0, message, &mut |name| {
         files.iter().find(|file| file.0 == name).map(|file| file.1.to_owned()).ok_or(format!("there is no {name}"))
     })
 }
 
-pub fn avro(schema: &str) -> Local {
+pub fn avro(schema: &str) -> LocalSchema {
     local(SchemaKind::Avro, &[("a.avsc", schema)], None).unwrap()
 }
 
 /// The message `M` among these proto3 declarations, which may use the well-known types.
-pub fn protobuf(declarations: &str) -> Local {
+pub fn protobuf(declarations: &str) -> LocalSchema {
     let google = ["protobuf/timestamp", "protobuf/duration", "protobuf/struct", "protobuf/wrappers", "type/date"];
     let imports: String = google.map(|name| format!("import 'google/{name}.proto';")).concat();
     let decimals = "import 'confluent/type/decimal.proto'; import 'google/type/decimal.proto';";

@@ -56,7 +56,7 @@ pub(super) fn left_out(kind: SchemaKind) -> String {
 
 /// A schema in the registry.
 #[derive(Clone, Debug)]
-pub struct Registered {
+pub struct RegisteredSchema {
     pub id: u32,
     /// The part of the registry in which `id` has this meaning, unless that is the default one.
     pub context: Option<String>,
@@ -64,11 +64,11 @@ pub struct Registered {
 }
 
 /// `None` if the registry says that it has no such schema.
-pub type Answer = Option<Registered>;
+pub type Answer = Option<RegisteredSchema>;
 
 /// What can be asked of the registry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Access {
+pub enum RegistryAccess {
     /// There is no registry. Local schemas are used without framing, and no other schema can be had.
     #[default]
     None,
@@ -85,7 +85,7 @@ pub enum Access {
 /// the same schemas as the first run did.
 #[derive(Clone, Debug, Default)]
 pub struct Schemas {
-    pub access: Access,
+    pub access: RegistryAccess,
     /// Which conversions are allowed when values are written.
     pub coercion: Coercion,
     /// By the subject that it was asked for under, and its id.
@@ -96,7 +96,7 @@ pub struct Schemas {
 }
 
 impl Schemas {
-    pub fn new(access: Access) -> Self {
+    pub fn new(access: RegistryAccess) -> Self {
         Self { access, ..Self::default() }
     }
 
@@ -157,7 +157,7 @@ impl Schemas {
     }
 
     /// Every schema at hand, with the subject that it was asked for under.
-    pub(super) fn registered(&self) -> impl Iterator<Item = (&str, &Registered)> {
+    pub(super) fn registered(&self) -> impl Iterator<Item = (&str, &RegisteredSchema)> {
         self.by_id.iter().filter_map(|((subject, _), answer)| Some((subject.as_str(), answer.as_ref()?)))
     }
 

@@ -10,13 +10,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use self::log::MemoryLog;
-use crate::format::Access;
+use crate::format::RegistryAccess;
 use crate::input::{InputRecord, OutputRecord, output_record};
-use crate::operator::table::Globals;
+use crate::operator::table::GlobalTables;
 use crate::plan::Plan;
 use crate::record::MAX_RECORD_BYTES;
 use crate::state::Store;
-use crate::task::{Failure, Resume, Sealed, Snapshot, Task, TaskSetup};
+use crate::task::{LogSnapshot, SealedEpoch, StartPosition, Task, TaskFailure, TaskSetup};
 use anabranch_types::batch::{Batch, BatchWriter, Compression, HeadersBuf};
 use anabranch_types::{Input, InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId};
 use anabranch_types::{RecordRules, Topic, TopicInfo};
@@ -26,7 +26,7 @@ const MAX_BATCH_BYTES: usize = MAX_RECORD_BYTES + (1 << 20);
 const MAX_EPOCH_BYTES: usize = 4 << 20;
 
 /// A running topology with its own log and store. Tasks are identified by their position in `tasks`.
-pub struct Rig {
+pub struct InMemoryTopology {
     pub plan: Arc<Plan>,
     pub tasks: Vec<Task>,
     pub log: MemoryLog,
@@ -40,10 +40,10 @@ pub struct Rig {
     /// restored.
     pub sink: Option<Box<dyn FnMut(OutputRecord) + Send>>,
     /// What new tasks are told of the Schema Registry.
-    pub access: Access,
+    pub access: RegistryAccess,
     /// Partitions that snapshots show with one more record than they have, as if that record were yet to be read.
     pub incomplete: BTreeSet<Partition>,
-    globals: Globals,
+    globals: GlobalTables,
     /// How far each global table has been read.
     global_offsets: BTreeMap<(u64, Partition), Offset>,
     sizing: Arc<Sizing>,
@@ -54,14 +54,14 @@ pub struct Rig {
     is_paced: bool,
 }
 
-impl Rig {
+impl InMemoryTopology {
     /// Starts every task, with `partitions_of` each topic of the user's.
     pub fn start(
         plan: &Arc<Plan>,
         partitions_of: impl Fn(&Topic) -> u32,
         is_paced: bool,
         now: Millis,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, TaskFailure> {
         let mut layout = (**plan.layout()).clone();
         for stage in layout.stages.values_mut().filter(|_| !is_paced) {
             // A generator that is fed is like any topic.
@@ -71,7 +71,7 @@ impl Rig {
             };
             stage.inputs = std::mem::take(&mut stage.inputs).into_iter().map(as_fed).collect();
         }
-        let sizing = layout.size(|topic| Some(partitions_of(topic))).map_err(Failure::new)?;
+        let sizing = layout.size(|topic| Some(partitions_of(topic))).map_err(TaskFailure::new)?;
         let mut topology = Self {
             plan: plan.clone(),
             tasks: Vec::new(),
@@ -81,9 +81,9 @@ impl Rig {
             now,
             output: Vec::new(),
             sink: None,
-            access: Access::None,
+            access: RegistryAccess::None,
             incomplete: BTreeSet::new(),
-            globals: Globals::default(),
+            globals: GlobalTables::default(),
             global_offsets: BTreeMap::new(),
             sizing: Arc::new(sizing),
             progress: BTreeMap::new(),
@@ -94,26 +94,26 @@ impl Rig {
     }
 
     /// Replaces every task by one that knows only what was committed.
-    pub fn restart(&mut self) -> Result<(), Failure> {
+    pub fn restart(&mut self) -> Result<(), TaskFailure> {
         self.tasks = self.tasks.iter().map(|task| self.open(task.id().clone())).collect::<Result<_, _>>()?;
         Ok(())
     }
 
     /// Goes on with a layout that has more steps. Their topics have one partition, as all must.
-    pub fn extend(&mut self, plan: &Arc<Plan>) -> Result<(), Failure> {
-        let sizing = plan.layout().size(|_| Some(1)).map_err(Failure::new)?;
+    pub fn extend(&mut self, plan: &Arc<Plan>) -> Result<(), TaskFailure> {
+        let sizing = plan.layout().size(|_| Some(1)).map_err(TaskFailure::new)?;
         (self.topics, self.plan, self.sizing) = (topics(plan, &sizing, |_| 1), plan.clone(), Arc::new(sizing));
         self.open_all()
     }
 
-    fn open_all(&mut self) -> Result<(), Failure> {
+    fn open_all(&mut self) -> Result<(), TaskFailure> {
         self.tasks = self.sizing.task_ids(self.plan.name()).map(|id| self.open(id)).collect::<Result<_, _>>()?;
         let partitions = |task: &Task| task.inputs().into_iter().map(|input| input.partition).collect();
         self.inputs = self.tasks.iter().map(partitions).collect();
         Ok(())
     }
 
-    pub fn create(&self, id: TaskId) -> Result<Task, Failure> {
+    pub fn create(&self, id: TaskId) -> Result<Task, TaskFailure> {
         let (plan, sizing, store) = (self.plan.clone(), self.sizing.clone(), self.store.clone());
         Task::create(TaskSetup {
             app: Name::new(APP),
@@ -127,7 +127,7 @@ impl Rig {
     }
 
     /// Creates a task, restores it, and starts it from what is committed.
-    pub fn open(&self, id: TaskId) -> Result<Task, Failure> {
+    pub fn open(&self, id: TaskId) -> Result<Task, TaskFailure> {
         let mut task = self.create(id)?;
         task.set_registry_access(self.access);
         if !self.is_paced {
@@ -141,7 +141,9 @@ impl Rig {
             .into_iter()
             .map(|input| self.progress.get(&input.partition).filter(|progress| input.goes_on_from(progress)).cloned());
         task.start(
-            committed.map(|progress| progress.map_or(Resume::Fresh(Offset(0)), Resume::Committed)).collect(),
+            committed
+                .map(|progress| progress.map_or(StartPosition::Fresh(Offset(0)), StartPosition::Committed))
+                .collect(),
             self.now,
         );
         Ok(task)
@@ -151,10 +153,10 @@ impl Rig {
         &mut self,
         partition: &Partition,
         records: impl IntoIterator<Item = &'a InputRecord>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), TaskFailure> {
         batches_of(records)?
             .into_iter()
-            .try_for_each(|batch| self.log.append(partition, batch).map(drop).map_err(Failure::new))
+            .try_for_each(|batch| self.log.append(partition, batch).map(drop).map_err(TaskFailure::new))
     }
 
     /// Tells a task that `partition` has no more, if it reads it.
@@ -181,10 +183,10 @@ impl Rig {
         }
     }
 
-    pub fn snapshot(&self, task: usize) -> Snapshot {
+    pub fn snapshot(&self, task: usize) -> LogSnapshot {
         let partitions = || self.tasks[task].watched().iter().map(|watched| &watched.partition);
         let end = |partition| Offset(self.log.end(partition).0 + i64::from(self.incomplete.contains(partition)));
-        Snapshot {
+        LogSnapshot {
             progress: partitions().map(|partition| self.progress.get(partition).cloned()).collect(),
             ends: partitions().map(end).collect(),
         }
@@ -214,10 +216,10 @@ impl Rig {
         }
     }
 
-    pub fn commit(&mut self, task: usize, sealed: Sealed) -> Result<(), Failure> {
+    pub fn commit(&mut self, task: usize, sealed: SealedEpoch) -> Result<(), TaskFailure> {
         let (mut ends, internal) = (BTreeMap::new(), InternalTopics::of(&Name::new(APP)));
         for (partition, batch) in sealed.writes {
-            let batch = self.log.append(&partition, batch).map_err(Failure::new)?;
+            let batch = self.log.append(&partition, batch).map_err(TaskFailure::new)?;
             let start = self.output.len();
             if !internal.includes(&partition.topic) {
                 collect(&partition, &batch, &mut self.output)?;
@@ -245,7 +247,7 @@ impl Rig {
     }
 
     /// Runs the tasks until none has anything to do at this time. Gives the failure of the first that has stopped.
-    pub fn settle(&mut self) -> Result<(), Failure> {
+    pub fn settle(&mut self) -> Result<(), TaskFailure> {
         let mut is_busy = true;
         while std::mem::take(&mut is_busy) {
             self.follow_globals();
@@ -296,19 +298,21 @@ fn topic_info(partitions: u32) -> TopicInfo {
     TopicInfo { partitions, max_batch_bytes: MAX_BATCH_BYTES, ..TopicInfo::default() }
 }
 
-fn collect(partition: &Partition, batch: &Batch, output: &mut Vec<OutputRecord>) -> Result<(), Failure> {
+fn collect(partition: &Partition, batch: &Batch, output: &mut Vec<OutputRecord>) -> Result<(), TaskFailure> {
     for record in batch.records() {
-        output.push(output_record(partition, &record.map_err(Failure::new)?));
+        output.push(output_record(partition, &record.map_err(TaskFailure::new)?));
     }
     Ok(())
 }
 
-pub fn batches_of<'a>(records: impl IntoIterator<Item = &'a InputRecord>) -> Result<Vec<Batch>, Failure> {
+pub fn batches_of<'a>(records: impl IntoIterator<Item = &'a InputRecord>) -> Result<Vec<Batch>, TaskFailure> {
     let (mut writer, mut headers) = (BatchWriter::new(Compression::None, usize::MAX), HeadersBuf::default());
     for InputRecord { key, value, time, headers: own } in records {
         headers.clear();
         own.iter().for_each(|(name, value)| headers.push(name.as_bytes(), value.as_deref()));
-        writer.push(time.unwrap_or(0), key.as_deref(), value.as_deref(), headers.as_wire()).map_err(Failure::new)?;
+        writer
+            .push(time.unwrap_or(0), key.as_deref(), value.as_deref(), headers.as_wire())
+            .map_err(TaskFailure::new)?;
     }
     Ok(writer.finish())
 }

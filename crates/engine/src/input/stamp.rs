@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::records::InputRecord;
-use crate::expr::{Binding, Budget, Env, Expr, ExpressionError, Scope};
+use crate::expr::{Binding, Env, EvalBudget, Expr, ExpressionError, Scope};
 use crate::format::{Decoder, Json, Projection, Text};
 use crate::record::TimeUnit;
 use anabranch_types::batch::HeadersBuf;
@@ -56,7 +56,7 @@ impl Stamp {
         let value = value.map_err(|error| format!("cannot compute a key or time from this value: {error}"))?;
         let mut headers = HeadersBuf::default();
         record.headers.iter().for_each(|(name, value)| headers.push(name.as_bytes(), value.as_deref()));
-        let budget = Budget::default();
+        let budget = EvalBudget::default();
         let (key, timestamp) = (record.key.as_deref(), record.time.unwrap_or(0));
         let env = Env { key, value: &value, timestamp, headers: headers.as_wire(), ..Env::new(&budget) };
 

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use super::scan::{SCAN_KEYS, rest_from};
 use super::stored::PostcardValue;
 use super::{NodeId, OperatorContext, OperatorError};
-use crate::state::{Blob, Slot, State, StateError};
+use crate::state::{Blob, CacheSlot, State, StateError};
 
 /// The whole key of [`Filled`] in the state of the step that holds the rows.
 const FILLED: u8 = 253;
 
-/// The [`Consumer::digest`](super::Consumer::digest) of each step that has every row.
+/// The [`RowConsumer::digest`](super::Consumer::digest) of each step that has every row.
 #[derive(Serialize, Deserialize)]
 struct Filled(Vec<u64>);
 
@@ -26,7 +26,7 @@ impl PostcardValue for Filled {
     }
 }
 
-fn find_filled(state: &mut State) -> Result<Slot, StateError> {
+fn find_filled(state: &mut State) -> Result<CacheSlot, StateError> {
     state.find(&[FILLED], Filled::decode)
 }
 

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use super::graph::{GraphNode, NodeInfo, deliver};
 use super::table::GlobalTable;
-use super::{Failure, NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, Tap};
-use crate::expr::{Budget, Env, Secrets, Source};
+use super::{NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, Tap, TaskFailure};
+use crate::expr::{Env, EvalBudget, Secrets, Source};
 use crate::format::Schemas;
 use crate::record::ValueError;
 use crate::state::State;
 use anabranch_types::batch::WireHeaders;
-use anabranch_types::{Millis, Offset, OrderKey, Partition, TaskId, Timestamps, Topic, Watermark};
+use anabranch_types::{Millis, Offset, OrderKey, Partition, TaskId, TimestampTracker, Topic, Watermark};
 
 /// Writing this many bytes costs one step of a record's evaluation budget. The budget thereby also bounds the output
 /// that one record can be multiplied into.
@@ -61,10 +61,10 @@ pub struct TaskContext {
     /// A step is taking out state for a handover, so a row that it deletes is only moving to another key.
     pub is_moving_out: bool,
     /// The evaluation steps that the current record has left.
-    pub budget: Budget,
+    pub budget: EvalBudget,
     /// Set when an earlier attempt showed that the next record exceeds its budget. That record then goes straight to
     /// the error policy, with this failure.
-    pub over_budget: Option<Box<Failure>>,
+    pub over_budget: Option<Box<TaskFailure>>,
     /// Whether the current record came from an input or a reorder queue. A replay can stop just before such a record,
     /// and so reject it as a whole.
     pub can_replay_record: bool,
@@ -82,7 +82,7 @@ pub struct InputPosition {
     pub partitions: u32,
     /// Its partition's watermark, which a source moves.
     pub watermark: Millis,
-    pub timestamps: Timestamps,
+    pub timestamps: TimestampTracker,
     /// The [`OrderKey::topic`] of a source's topic.
     pub rank: u32,
 }
@@ -123,7 +123,7 @@ impl TaskContext {
                 offset: Offset(-1),
                 partitions: 1,
                 watermark: Millis::MIN,
-                timestamps: Timestamps::default(),
+                timestamps: TimestampTracker::default(),
                 rank: 0,
             },
             now: 0,
@@ -136,7 +136,7 @@ impl TaskContext {
             replaying: false,
             is_new: false,
             is_moving_out: false,
-            budget: Budget::default(),
+            budget: EvalBudget::default(),
             over_budget: None,
             can_replay_record: false,
             taps: Vec::new(),

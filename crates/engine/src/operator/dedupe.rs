@@ -9,7 +9,7 @@ use super::keyed::{storable_key, with_original_key};
 use super::queryable::{KeyFinder, QueryableState, StateRow, instant, object};
 use super::stored::StoredTime;
 use super::{Advance, Needs, Operator, OperatorContext, OperatorError, Port, Record};
-use crate::state::{Slot, State, StateError, ordered};
+use crate::state::{CacheSlot, State, StateError, sortable_time};
 use anabranch_types::Millis;
 
 /// The tag of the stored keys. The span's number and the step's key follow, and the value is the time of the event that
@@ -32,10 +32,10 @@ impl Dedupe {
         time.div_euclid(self.within + 1)
     }
 
-    fn find(&mut self, span: i64, key: &[u8], state: &mut State) -> Result<Slot, StateError> {
+    fn find(&mut self, span: i64, key: &[u8], state: &mut State) -> Result<CacheSlot, StateError> {
         self.key.clear();
         self.key.push(PASSED);
-        self.key.extend_from_slice(&ordered(span));
+        self.key.extend_from_slice(&sortable_time(span));
         self.key.extend_from_slice(key);
         state.find(&self.key, StoredTime::decode)
     }

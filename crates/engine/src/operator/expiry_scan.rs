@@ -2,7 +2,7 @@
 
 use super::scan::SCAN_KEYS;
 use super::{OperatorContext, OperatorError};
-use crate::state::{ordered, unordered};
+use crate::state::{sortable_time, split_sortable_time};
 use anabranch_types::Millis;
 
 /// A scan that only moves forward, so it never passes over deleted keys twice. Its position is not stored, because
@@ -15,12 +15,12 @@ pub struct ExpiryScan {
 
 impl ExpiryScan {
     pub fn new(kind: u8) -> Self {
-        Self { kind, from: [&[kind][..], &ordered(Millis::MIN)].concat() }
+        Self { kind, from: [&[kind][..], &sortable_time(Millis::MIN)].concat() }
     }
 
     /// The time before which no key is left.
     pub fn reached(&self) -> Millis {
-        unordered(&self.from[1..]).map_or(Millis::MIN, |(time, _)| time)
+        split_sortable_time(&self.from[1..]).map_or(Millis::MIN, |(time, _)| time)
     }
 
     /// Hands each key with a time below `before` to `remove`. Returns false if the slice's quota ran out.
@@ -31,7 +31,7 @@ impl ExpiryScan {
         mut remove: impl FnMut(&[u8], &mut OperatorContext<'_>) -> Result<(), OperatorError>,
     ) -> Result<bool, OperatorError> {
         while self.reached() < before && cx.quota_left() > 0 {
-            let (to, limit) = ([&[self.kind][..], &ordered(before)].concat(), cx.quota_left().min(SCAN_KEYS));
+            let (to, limit) = ([&[self.kind][..], &sortable_time(before)].concat(), cx.quota_left().min(SCAN_KEYS));
             let keys = cx.state_mut().keys(&self.from, &to, limit)?;
             for key in &keys {
                 cx.spend_quota();

@@ -15,7 +15,7 @@ pub enum OperatorError {
     /// The record that was pushed is bad. The graph applies the error policy at the operator that returned this.
     Record(ValueError),
     /// The task must stop before this record or result, whatever the policy.
-    Stop(Box<Failure>),
+    Stop(Box<TaskFailure>),
     /// The local store has failed.
     State(Box<StateError>),
 }
@@ -34,7 +34,7 @@ impl From<StateError> for OperatorError {
 
 /// Why a task has stopped.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Failure {
+pub struct TaskFailure {
     /// The record that failed or, for a window's result, the last one read.
     pub record: Option<(Partition, Offset)>,
     pub flow: Option<Name>,
@@ -55,7 +55,7 @@ pub struct Failure {
     pub awaited: Option<SchemaRequest>,
 }
 
-impl Failure {
+impl TaskFailure {
     /// A failure that belongs to no record or step.
     pub fn new(cause: impl ToString) -> Self {
         Self {
@@ -73,14 +73,14 @@ impl Failure {
     }
 }
 
-impl From<StateError> for Failure {
+impl From<StateError> for TaskFailure {
     fn from(error: StateError) -> Self {
         let corrupted = matches!(error, StateError::Unreadable { .. });
         Self { transient: !matches!(error, StateError::Newer { .. }), corrupted, ..Self::new(error) }
     }
 }
 
-impl From<OperatorError> for Failure {
+impl From<OperatorError> for TaskFailure {
     fn from(error: OperatorError) -> Self {
         match error {
             OperatorError::Record(error) => Self::new(error),
@@ -90,7 +90,7 @@ impl From<OperatorError> for Failure {
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for TaskFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some((partition, offset)) = &self.record {
             write!(f, "{partition} offset {offset}: ")?;

@@ -16,7 +16,7 @@ use super::stored::check_size;
 use super::{Advance, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::expr::{Env, Shape};
 use crate::record::{Body, Value, ValueError, WireKey, binary};
-use crate::state::{Slot, State, StateError, Stored, Timers};
+use crate::state::{CacheSlot, State, StateError, Stored, Timers};
 use anabranch_types::{Millis, OrderKey};
 
 /// The tag of the stored keys. The step's key follows.
@@ -82,7 +82,7 @@ impl Fold {
         Self { spec: Arc::new(spec), timers: Timers::default(), floor: ResultTimeFloor::default(), key: Vec::new() }
     }
 
-    fn find(&mut self, key: &[u8], state: &mut State) -> Result<Slot, StateError> {
+    fn find(&mut self, key: &[u8], state: &mut State) -> Result<CacheSlot, StateError> {
         self.key.clear();
         self.key.push(STATES);
         self.key.extend_from_slice(key);
@@ -141,7 +141,7 @@ impl Fold {
         Ok(())
     }
 
-    fn remove(&mut self, key: &[u8], slot: Slot, state: &mut State) -> Result<Option<Box<FoldState>>, StateError> {
+    fn remove(&mut self, key: &[u8], slot: CacheSlot, state: &mut State) -> Result<Option<Box<FoldState>>, StateError> {
         let Some(timer) = state.get::<FoldState>(slot).map(|folded| folded.timer) else { return Ok(None) };
         self.timers.cancel(state, timer, key)?;
         Ok(state.take(slot))
@@ -152,7 +152,7 @@ impl Fold {
     fn time_out(
         &mut self,
         key: &[u8],
-        slot: Slot,
+        slot: CacheSlot,
         after: Option<(Millis, OrderKey)>,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {

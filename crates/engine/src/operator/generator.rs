@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::expr::{Budget, Env, Expr, Shape};
+use crate::expr::{Env, EvalBudget, Expr, Shape};
 use crate::format::{self, Codec, KeyFormat};
 use crate::record::{Body, ValueError};
 use anabranch_types::Millis;
@@ -21,7 +21,7 @@ pub struct Generator {
 impl Generator {
     /// The key and value of the record numbered `sequence`.
     pub fn make(&self, sequence: i64, time: Millis) -> Result<[Option<Vec<u8>>; 2], ValueError> {
-        let budget = Budget::default();
+        let budget = EvalBudget::default();
         let env = Env { sequence, timestamp: time, ..Env::new(&budget) };
         let (mut key, mut buffer) = (Vec::new(), Vec::new());
         let has_key = self.key.as_ref().map_or(Ok(false), |expr| expr.eval(&env)?.write_key(&mut key))?;

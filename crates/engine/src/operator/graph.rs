@@ -29,7 +29,7 @@ pub struct Wiring {
     /// The node whose rows this one looks up. That node's watermark does not hold this node's back.
     pub side: Option<NodeId>,
     /// If the step holds rows: the later steps that keep state from them.
-    pub consumers: Vec<Consumer>,
+    pub consumers: Vec<RowConsumer>,
     /// An index into the task's states.
     pub state: Option<usize>,
     /// An index into the outbox.
@@ -53,7 +53,7 @@ pub enum OrderUse {
 
 /// A step that keeps state derived from another step's rows, and so needs a backfill when an edit adds it.
 #[derive(Debug)]
-pub struct Consumer {
+pub struct RowConsumer {
     /// A digest of the step's id and signature.
     pub digest: u64,
     /// The links from the step that holds the rows to this step.

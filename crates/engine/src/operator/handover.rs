@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::repartition::Packed;
+use super::repartition::PackedRecord;
 use super::scan::{SCAN_KEYS, rest_from};
 use super::stored::{PostcardValue, StoredBytes};
 use super::table::unwrapped_key;
@@ -56,14 +56,14 @@ pub trait MovableState {
 
 /// How a step's keys have changed since the release that stored them.
 #[derive(Clone, Debug)]
-pub enum Respelling {
+pub enum KeyChange {
     /// The fields of objects are now in this order.
     Ordered(FieldOrder),
     /// The keys of a Debezium table have lost Kafka Connect's wrapping.
     Unwrapped,
 }
 
-impl Respelling {
+impl KeyChange {
     fn new_key(&self, old: &[u8]) -> Option<Vec<u8>> {
         match self {
             Self::Ordered(order) => order.rewrite(old),
@@ -80,7 +80,7 @@ impl Respelling {
 #[derive(Clone, Debug)]
 pub struct Handover {
     pub step: Name,
-    pub respelling: Respelling,
+    pub key_change: KeyChange,
     /// The repartition topic that partitions the step's records.
     pub topic: Name,
     /// That topic's index in the outbox.
@@ -148,12 +148,12 @@ struct CarriedRecord<'a> {
     key: &'a [u8],
     headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
     order: OrderKey,
-    packed: Packed<'a>,
+    packed: PackedRecord<'a>,
 }
 
 fn pack(port: Port, key: &[u8], record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Vec<u8>, OperatorError> {
     let (mut value, headers, order) = (Vec::new(), record.headers.iter().collect(), cx.order_of(record));
-    Ok(encode(&CarriedRecord { port: port.0, key, headers, order, packed: Packed::of(record, &mut value)? }))
+    Ok(encode(&CarriedRecord { port: port.0, key, headers, order, packed: PackedRecord::of(record, &mut value)? }))
 }
 
 /// Gives a record from [`pack`] to `take`, and applies the error policy if it fails.
@@ -212,13 +212,13 @@ impl Handover {
         record: &Record<'_>,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {
-        let Some(key) = record.key.filter(|key| self.respelling.may_have_moved(key)) else {
+        let Some(key) = record.key.filter(|key| self.key_change.may_have_moved(key)) else {
             return step.push(port, record, cx);
         };
         if step.movable().is_some_and(|step| step.follows_rows(port)) {
             // Changes to rows are not held, so that a moved row is in place before the records that look it up. The
             // delete of a row that is only moving is dropped.
-            if self.respelling.new_key(key).is_none() {
+            if self.key_change.new_key(key).is_none() {
                 return step.push(port, record, cx);
             }
             if cx.shared.is_moving_out && record.value.is_null() {
@@ -232,7 +232,7 @@ impl Handover {
             | HandoverPhase::AwaitingBarrier
             | HandoverPhase::BarrierReceived
             | HandoverPhase::Draining(_)
-                if self.respelling.new_key(key).is_some() =>
+                if self.key_change.new_key(key).is_some() =>
             {
                 step.push(port, record, cx)
             }
@@ -362,7 +362,7 @@ impl Handover {
         for stored in &keys {
             cx.spend_quota();
             let old = step.key_of(stored, cx.state_mut())?;
-            let Some(new) = self.respelling.new_key(&old) else { continue };
+            let Some(new) = self.key_change.new_key(&old) else { continue };
             cx.shared.is_moving_out = true;
             let parts = step.extract(stored, cx);
             cx.shared.is_moving_out = false;

@@ -3,9 +3,9 @@
 use super::{KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 
 #[derive(Clone)]
-pub struct Pass;
+pub struct PassThrough;
 
-impl Operator for Pass {
+impl Operator for PassThrough {
     fn prepare(&mut self, after: Needs) -> Needs {
         after
     }

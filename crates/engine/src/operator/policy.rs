@@ -4,7 +4,7 @@
 //! is written to a topic in the same transaction as the output. A late record never stops the task by itself.
 
 use super::context::InputPosition;
-use super::{Failure, OperatorContext, OperatorError, Record};
+use super::{OperatorContext, OperatorError, Record, TaskFailure};
 use crate::format::{self, Json};
 use crate::record::{Body, ValueError};
 use anabranch_types::batch::{HeadersBuf, WireHeaders};
@@ -29,21 +29,21 @@ impl OperatorContext<'_> {
     /// Applies the error policy to `record`, which failed at this step.
     #[cold]
     pub fn reject(&mut self, record: &Record<'_>, error: &ValueError) -> Result<(), OperatorError> {
-        let failure = Failure { awaited: error.awaited().cloned(), ..self.failure(error) };
+        let failure = TaskFailure { awaited: error.awaited().cloned(), ..self.failure(error) };
         // A record that has used up its budget may have emitted some of its results. Stop, so that the task undoes them
         // and then applies the policy to the whole record.
         if self.shared.can_replay_record && self.shared.policy != Policy::Fail && self.spend(0).is_err() {
-            return Err(OperatorError::Stop(Box::new(Failure { is_over_budget: true, ..failure })));
+            return Err(OperatorError::Stop(Box::new(TaskFailure { is_over_budget: true, ..failure })));
         }
         self.apply_policy(record, failure)
     }
 
     #[cold]
-    pub(super) fn apply_policy(&mut self, record: &Record<'_>, failure: Failure) -> Result<(), OperatorError> {
+    pub(super) fn apply_policy(&mut self, record: &Record<'_>, failure: TaskFailure) -> Result<(), OperatorError> {
         match self.shared.policy {
             // A record that only waits for a schema is not bad, and must not be skipped.
             _ if failure.awaited.is_some() => return Err(OperatorError::Stop(Box::new(failure))),
-            Policy::Fail => return Err(OperatorError::Stop(Box::new(Failure { is_by_policy: true, ..failure }))),
+            Policy::Fail => return Err(OperatorError::Stop(Box::new(TaskFailure { is_by_policy: true, ..failure }))),
             Policy::Skip => {
                 self.shared.counters.skipped += 1;
                 self.warn("skipped a record", &failure);
@@ -81,24 +81,24 @@ impl OperatorContext<'_> {
         OperatorError::Stop(Box::new(self.failure(cause)))
     }
 
-    fn failure(&self, cause: impl ToString) -> Failure {
+    fn failure(&self, cause: impl ToString) -> TaskFailure {
         let position = &self.shared.position;
-        Failure {
+        TaskFailure {
             record: (position.offset >= Offset(0)).then(|| (position.partition.clone(), position.offset)),
             flow: self.info.wiring.flow.clone(),
             step: Some(self.info.wiring.step.clone()),
-            ..Failure::new(self.shared.secrets.hide(cause.to_string()))
+            ..TaskFailure::new(self.shared.secrets.hide(cause.to_string()))
         }
     }
 
-    fn warn(&mut self, outcome: &str, failure: &Failure) {
+    fn warn(&mut self, outcome: &str, failure: &TaskFailure) {
         if self.shared.now >= self.shared.warnings_muted_until {
             self.shared.warnings_muted_until = self.shared.now + WARNING_INTERVAL_MS;
             tracing::warn!(target: "anabranch::operator::policy", "{} {outcome}: {failure}", self.shared.task);
         }
     }
 
-    fn dead_letter(&mut self, record: &Record<'_>, failure: &Failure) -> Result<(), OperatorError> {
+    fn dead_letter(&mut self, record: &Record<'_>, failure: &TaskFailure) -> Result<(), OperatorError> {
         let Policy::DeadLetter { output, payload } = self.shared.policy else { return Ok(()) };
         // Prefer the record as it was read, so that it can be produced again once the cause is fixed.
         let (mut buffer, mut omission) = (Vec::new(), None);
@@ -156,7 +156,7 @@ impl OperatorContext<'_> {
     fn error_headers(
         &self,
         own: WireHeaders<'_>,
-        failure: &Failure,
+        failure: &TaskFailure,
         refused_time: Option<&str>,
         omission: Option<&str>,
     ) -> HeadersBuf {

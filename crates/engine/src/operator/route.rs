@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Failure, Needs, Operator, OperatorContext, OperatorError, Port, Record};
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record, TaskFailure};
 use crate::expr::{Expr, Pattern};
 use crate::format::{self, Codec, KeyFormat};
 use crate::record::{Value, ValueError, excerpt};
@@ -95,8 +95,8 @@ impl Route {
             return Err(refuse(refusal.reason));
         }
         routes.outputs.get(&topic).copied().ok_or_else(|| {
-            let failure = Failure::new(format_args!("it is not yet known whether topic `{topic}` exists"));
-            OperatorError::Stop(Box::new(Failure { unknown_topic: Some(topic), ..failure }))
+            let failure = TaskFailure::new(format_args!("it is not yet known whether topic `{topic}` exists"));
+            OperatorError::Stop(Box::new(TaskFailure { unknown_topic: Some(topic), ..failure }))
         })
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::OperatorContext;
-use crate::format::Kept;
+use crate::format::RetainedValue;
 use crate::record::{Value, ValueError, binary};
 use crate::state::Stored;
 use anabranch_types::Millis;
@@ -93,11 +93,15 @@ pub fn check_size(key_bytes: usize, value: &Value, cx: &OperatorContext<'_>) -> 
 
 /// Like [`check_size`], for a record's value. If the value only fits without its original bytes, those are dropped.
 #[inline]
-pub fn fit_to_changelog(key: &[u8], kept: Kept, cx: &OperatorContext<'_>) -> Result<Kept, ValueError> {
+pub fn fit_to_changelog(
+    key: &[u8],
+    kept: RetainedValue,
+    cx: &OperatorContext<'_>,
+) -> Result<RetainedValue, ValueError> {
     if cx.has_room_for(key.len() + kept.value().weight() * MAX_BYTES_PER_WEIGHT + kept.wire_bytes()) {
         return Ok(kept);
     }
-    let check = |kept: Kept| {
+    let check = |kept: RetainedValue| {
         let mut encoded = Vec::new();
         binary::put(&kept, &mut encoded);
         cx.check_room_for(key.len() + encoded.len()).map(|()| kept)

@@ -18,17 +18,18 @@ use crate::definition::{self, Emit, WindowKind};
 use crate::expr::{AggregateCall, Binding, Expr, Scope};
 use crate::operator::Port;
 use crate::operator::aggregate::{
-    Aggregate, CHANGES, CONTRIBUTIONS, Call, Combine, EVENTS, Grid, Output, Rows, Spec, Window,
+    Aggregate, AggregateSpec, CHANGES, CONTRIBUTIONS, Combine, CompiledCall, EVENTS, FieldSource, Grid, RowContributor,
+    Window,
 };
-use anabranch_types::{Accumulated, StateSignature};
+use anabranch_types::{AccumulatorCall, StateSignature};
 
 /// An aggregate's `fields`, split into the calls of aggregate functions and the outputs computed from their results.
 #[derive(Default)]
 struct CompiledFields {
-    calls: Vec<Call>,
-    outputs: Vec<(SmolStr, Output)>,
+    calls: Vec<CompiledCall>,
+    outputs: Vec<(SmolStr, FieldSource)>,
     /// What each field accumulates. An edit compares this with the same of the previous revision.
-    described: BTreeMap<String, Vec<Accumulated>>,
+    described: BTreeMap<String, Vec<AccumulatorCall>>,
 }
 
 impl Planner<'_> {
@@ -48,7 +49,15 @@ impl Planner<'_> {
         if grouping.is_own_key() {
             self.sort_key_fields(input, &order);
         }
-        let spec = Spec { grouping, order, calls: calls.into(), fields: outputs, window, emits_updates, ttl: step.ttl };
+        let spec = AggregateSpec {
+            grouping,
+            order,
+            calls: calls.into(),
+            fields: outputs,
+            window,
+            emits_updates,
+            ttl: step.ttl,
+        };
         let spec = Arc::new(spec);
 
         // Plan the half that runs where the input is, before any repartition.
@@ -70,7 +79,7 @@ impl Planner<'_> {
             // so that an edit which discards one also discards the other.
             let id = self.derived_id(&step.id, "rows", &site.at)?;
             let role = NodeRole::Stateful { id, signature: signature.clone(), uses_time: false };
-            let contributions = self.add(&[(input, Port::default())], site, role, Rows::new(spec.clone()))?;
+            let contributions = self.add(&[(input, Port::default())], site, role, RowContributor::new(spec.clone()))?;
             (Stream { rows: false, ..contributions }, CHANGES)
         } else if is_partitioned {
             (input.clone(), EVENTS)
@@ -130,12 +139,12 @@ impl Planner<'_> {
             fields.described.insert(field.name.to_string(), calls.iter().map(describe_call).collect());
             let first = fields.calls.len();
             for call in &calls {
-                let compiled = Call::new(call.function, &call.args, &field.name, &fields.calls[first..]);
+                let compiled = CompiledCall::new(call.function, &call.args, &field.name, &fields.calls[first..]);
                 fields.calls.push(compiled.map_err(|message| refuse(call.offset, message))?);
             }
             let output = match &calls[..] {
-                [only] if is_just(only, &expr) => Output::Call(first),
-                _ => Output::Computed(expr, first..fields.calls.len()),
+                [only] if is_just(only, &expr) => FieldSource::CompiledCall(first),
+                _ => FieldSource::Computed(expr, first..fields.calls.len()),
             };
             fields.outputs.push((field.name.as_str().into(), output));
         }

@@ -8,24 +8,24 @@ use petgraph::visit::EdgeRef;
 
 use super::Target;
 use super::planner::{Edge, LogicalGraph, NodeRole};
-use crate::operator::{Consumer, NodeId};
+use crate::operator::{NodeId, RowConsumer};
 use anabranch_types::digest_of;
 
 /// The consumers of the rows that `holder` stores, if it stores any. `id` gives a node's position in its stage.
-pub fn of(graph: &LogicalGraph, holder: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<Consumer> {
+pub fn of(graph: &LogicalGraph, holder: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<RowConsumer> {
     match graph[holder].backfill_outlet {
         None => Vec::new(),
         Some(outlet) if outlet == holder => after(graph, outlet, id),
         // The rows emerge in another stage, whose paths this node cannot open or close.
         Some(outlet) => {
-            let remote = |consumer: Consumer| Consumer { path: Vec::new(), forks: Vec::new(), ..consumer };
+            let remote = |consumer: RowConsumer| RowConsumer { path: Vec::new(), forks: Vec::new(), ..consumer };
             after(graph, outlet, id).into_iter().map(remote).collect()
         }
     }
 }
 
 /// Searches depth first from `outlet`, and ends each path at the first state that it reaches.
-fn after(graph: &LogicalGraph, outlet: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<Consumer> {
+fn after(graph: &LogicalGraph, outlet: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<RowConsumer> {
     let edges = |from: NodeIndex| {
         let delivers = graph.edges(from).filter(|edge| matches!(edge.weight(), Edge::Local(_) | Edge::Side(Some(_))));
         delivers.map(move |edge| (from, edge.target()))
@@ -37,7 +37,7 @@ fn after(graph: &LogicalGraph, outlet: NodeIndex, id: impl Fn(NodeIndex) -> Node
         let (_, node) = path[path.len() - 1];
         if let Some(digest) = state_at(graph, node) {
             let forks = path.iter().flat_map(|(from, _)| edges(*from)).map(ids).collect();
-            consumers.push(Consumer { digest, path: path.into_iter().map(ids).collect(), forks });
+            consumers.push(RowConsumer { digest, path: path.into_iter().map(ids).collect(), forks });
         } else if graph[node].emits_rows {
             paths.extend(edges(node).map(|edge| [&path[..], &[edge]].concat()));
         }

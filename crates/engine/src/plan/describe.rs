@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::definition::WindowKind;
 use crate::expr::{AggregateCall, Binding, Expr};
 use crate::operator::aggregate::Grouping;
-use anabranch_types::Accumulated;
+use anabranch_types::AccumulatorCall;
 
 /// Describes the key that `expr` computes. `input_key` describes the key of the records that `expr` reads.
 pub fn describe_key(expr: &Expr, input_key: &str) -> String {
@@ -46,9 +46,9 @@ pub fn describe_window(kind: &WindowKind) -> String {
     format!("{size}ms every {every}ms{}", zone.as_ref().map_or(String::new(), |zone| format!(" in {zone}")))
 }
 
-pub fn describe_call(call: &AggregateCall) -> Accumulated {
+pub fn describe_call(call: &AggregateCall) -> AccumulatorCall {
     let arguments: Vec<_> = call.args.iter().map(Expr::canonical).collect();
-    Accumulated { function: call.function.to_string(), arguments: publishable(arguments.join(", "), &call.args) }
+    AccumulatorCall { function: call.function.to_string(), arguments: publishable(arguments.join(", "), &call.args) }
 }
 
 /// Makes `text`, which describes `exprs`, safe for the catalog. If the expressions read variables, the text contains

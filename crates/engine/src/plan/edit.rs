@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Plan, Topology};
-use anabranch_types::{Accumulated, Description, Name, SizedLayout, Sizing};
+use anabranch_types::{AccumulatorCall, Description, Name, SizedLayout, Sizing};
 
 /// What would happen if a definition replaced the one before it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -68,14 +68,14 @@ pub enum Fate {
 }
 
 /// The topology as it is before an edit, which the new plan is compared with.
-pub struct Baseline<'a> {
+pub struct EditBaseline<'a> {
     pub old: SizedLayout<'a>,
     pub description: Option<&'a Description>,
     /// The partition counts that the new definition would get.
     pub new_sizing: &'a Sizing,
 }
 
-type AccumulatorsByField = BTreeMap<String, Vec<Accumulated>>;
+type AccumulatorsByField = BTreeMap<String, Vec<AccumulatorCall>>;
 
 impl Topology {
     /// What replacing `old` with this definition would do, if their topics keep their partition counts.
@@ -84,7 +84,7 @@ impl Topology {
         let [old_sizing, new_sizing] = [old, new].map(|plan| plan.layout().size(|_| Some(1)).unwrap_or_default());
         let sized = SizedLayout { layout: old.layout(), sizing: &old_sizing };
         let new_sizing = sized.size_next(new.layout(), |_| Some(1)).unwrap_or(new_sizing);
-        let baseline = Baseline { old: sized, description: Some(old.description()), new_sizing: &new_sizing };
+        let baseline = EditBaseline { old: sized, description: Some(old.description()), new_sizing: &new_sizing };
         let is_same_name = old.name() == new.name();
         let mut edit = EditPlan::of(is_same_name.then_some(baseline), new);
         if !is_same_name {
@@ -101,13 +101,13 @@ impl Topology {
 impl EditPlan {
     /// Compares `new` with `baseline`, which is `None` if no topology of this name is stored.
     #[doc(hidden)]
-    pub fn of(baseline: Option<Baseline<'_>>, new: &Plan) -> Self {
+    pub fn of(baseline: Option<EditBaseline<'_>>, new: &Plan) -> Self {
         let mut edit = Self::named(new);
 
         // Every step starts as new. For a step that the old layout has too, the layouts decide whether its whole state
         // is lost. If it is not, an aggregate may still lose or change single fields.
         let mut fates: BTreeMap<&Name, _> = new.layout().steps().map(|step| (step, (Fate::New, None))).collect();
-        if let Some(Baseline { old, description, new_sizing }) = baseline {
+        if let Some(EditBaseline { old, description, new_sizing }) = baseline {
             let mut diff = old.diff(SizedLayout { layout: new.layout(), sizing: new_sizing });
             for step in old.layout.steps() {
                 let fields = description
@@ -167,7 +167,7 @@ impl EditPlan {
 /// accumulator, and a new function loses it.
 fn fate_of_fields(old: &AccumulatorsByField, new: &AccumulatorsByField) -> (Fate, Option<String>) {
     let (mut lost, mut changed) = (Vec::new(), Vec::new());
-    let functions = |calls: &[Accumulated]| calls.iter().map(|call| call.function.clone()).collect::<Vec<_>>();
+    let functions = |calls: &[AccumulatorCall]| calls.iter().map(|call| call.function.clone()).collect::<Vec<_>>();
     for (field, calls) in new {
         let Some(before) = old.get(field) else {
             changed.push(format!("the new field `{field}` starts empty"));

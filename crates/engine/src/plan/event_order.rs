@@ -16,7 +16,7 @@ use crate::operator::OrderUse;
 use anabranch_types::{Input, Millis, Name, Sizing};
 
 /// The inputs whose records can reach one step that needs event-time order.
-pub struct Upstream {
+pub struct OrderedStepInputs {
     pub step: Name,
     /// The inputs of the step's own stage. A task of that stage gets only its own partition of each.
     pub local: BTreeSet<Input>,
@@ -30,7 +30,7 @@ pub struct Upstream {
     pub feeds_lookup: bool,
 }
 
-impl Upstream {
+impl OrderedStepInputs {
     /// The longest `idle_after` among the sources.
     pub fn idle_after(&self, plan: &Plan) -> Millis {
         let is_upstream = |input: &Input| self.local.contains(input) || self.remote[0].contains(input);
@@ -47,7 +47,7 @@ impl Upstream {
 
 /// The result of the analysis, for a whole topology.
 pub struct OrderAnalysis {
-    pub upstreams: Vec<Upstream>,
+    pub upstreams: Vec<OrderedStepInputs>,
     /// By node: what the ordered steps after that node need from it.
     pub uses: Vec<OrderUse>,
 }
@@ -84,7 +84,13 @@ impl OrderAnalysis {
             let NodeRole::Reorder(step) = &graph[node].role else { return None };
             let (local, remote) = inputs_of(graph, node, &depths);
             let single_path = single_path(graph, node).map(|senders| senders.into_iter().map(&stage_of).collect());
-            Some(Upstream { step: step.clone(), local, remote, single_path, feeds_lookup: feeds_lookup[node.index()] })
+            Some(OrderedStepInputs {
+                step: step.clone(),
+                local,
+                remote,
+                single_path,
+                feeds_lookup: feeds_lookup[node.index()],
+            })
         });
         Self { upstreams: upstreams.collect(), uses }
     }
@@ -99,7 +105,7 @@ fn feeders(graph: &LogicalGraph, node: NodeIndex) -> impl Iterator<Item = (NodeI
     })
 }
 
-/// Walks upstream from `step`, and returns its [`Upstream::local`] and [`Upstream::remote`].
+/// Walks upstream from `step`, and returns its [`OrderedStepInputs::local`] and [`OrderedStepInputs::remote`].
 fn inputs_of(graph: &LogicalGraph, step: NodeIndex, depths: &[usize]) -> (BTreeSet<Input>, Vec<BTreeSet<Input>>) {
     let (mut local, mut remote) = (BTreeSet::new(), BTreeMap::from([(0, BTreeSet::new())]));
     let (mut seen, mut to_visit) = (BTreeSet::new(), vec![(step, false)]);

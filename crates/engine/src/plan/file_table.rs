@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::planner::Planner;
-use super::table::Shared;
+use super::table::ReplicatedTable;
 use super::{Result, files};
 use crate::definition::wording::advice;
 use crate::definition::{Format, Located, Source, SourceKind};
-use crate::expr::{self, Budget, Expr};
+use crate::expr::{self, EvalBudget, Expr};
 use crate::format::json;
 use crate::input::{Content, DecimalMark, FileFormat, ReadOptions, Reader};
 use crate::operator::table::{FileTable, FileTableBuilder, RowReader};
@@ -68,7 +68,7 @@ impl Planner<'_> {
             all.insert(digest, (Arc::downgrade(&loaded), warnings.clone()));
         }
         self.warnings.extend(warnings.into_iter().map(|warning| self.definition.diagnostic(at, warning)));
-        self.shared.insert(table.name.clone(), Shared::File(loaded, order));
+        self.shared.insert(table.name.clone(), ReplicatedTable::File(loaded, order));
         Ok(())
     }
 
@@ -159,7 +159,7 @@ fn load(
         let wire = WireRecord { offset, timestamp: 0, key: None, value, headers: WireHeaders::default() };
         let source = expr::Source { topic: name, partition: 0, offset: offset.0 };
         let added = rows
-            .read(&wire, source, &Budget::default())
+            .read(&wire, source, &EvalBudget::default())
             .and_then(|change| change.map_or(Ok(()), |change| table.add(&change)));
         added.map_err(|error| format!("{name}:{line}: {error}{}", column_hint(&error.to_string(), value, &spec)))?;
         offset = offset.next();

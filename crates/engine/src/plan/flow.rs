@@ -7,7 +7,9 @@ use super::planner::{NodeRole, Planner, StepSite};
 use super::stream::Stream;
 use super::{Output, Result, Target};
 use crate::definition::{self, Destination, FieldPath, Flow, StepKind};
-use crate::operator::{Changes, FieldOrder, Filter, FlatMap, KeyBy, Log, Map, Pass, Port, SetFields, SetHeaders, Sink};
+use crate::operator::{
+    Changes, FieldOrder, Filter, FlatMap, KeyBy, Log, Map, PassThrough, Port, SetFields, SetHeaders, Sink,
+};
 use crate::record::Path;
 use anabranch_types::Name;
 
@@ -39,7 +41,7 @@ impl Planner<'_> {
             return Err(self.error(&name.at, format!("`{name}` carries rows, and only events can be merged")));
         }
         let ports: Vec<_> = inputs.iter().map(|input| (input, Port::default())).collect();
-        let merged = self.add(&ports, site, NodeRole::Plain, Pass)?;
+        let merged = self.add(&ports, site, NodeRole::Plain, PassThrough)?;
         let mut keys: Vec<_> = inputs.iter().map(|input| input.key.as_str()).collect();
         keys.sort_unstable();
         keys.dedup();

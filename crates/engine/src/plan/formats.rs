@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::planner::Planner;
 use super::{Result, files};
 use crate::definition::{self, Format, Located};
-use crate::format::{self, Codec, Csv, Framed, KeyFormat, Local, Origin, Schemas};
+use crate::format::{self, Codec, Csv, Framed, KeyFormat, LocalSchema, SchemaOrigin, Schemas};
 use crate::record::SchemaKind;
 
 /// Gives the text of a schema file, or a message that names it.
@@ -72,9 +72,9 @@ pub fn codec(format: &Format, has_topic: bool, read: ReadFile<'_>) -> std::resul
     format::require(kind)?;
     let local = path.as_ref().map(|path| load(kind, path, message.as_deref(), read)).transpose()?;
     Ok(match (local, has_topic) {
-        (Some(local), true) => Arc::new(Framed::new(Origin::Local(Arc::new(local)))),
+        (Some(local), true) => Arc::new(Framed::new(SchemaOrigin::LocalSchema(Arc::new(local)))),
         (Some(local), false) => Arc::new(local),
-        (None, true) => Arc::new(Framed::new(Origin::Registry { kind: Some(kind), message })),
+        (None, true) => Arc::new(Framed::new(SchemaOrigin::Registry { kind: Some(kind), message })),
         // With neither a schema file nor a registry there is no schema, so the records are held as JSON.
         (None, false) => Arc::new(format::Json),
     })
@@ -86,7 +86,7 @@ fn load(
     path: &Path,
     message: Option<&str>,
     read: ReadFile<'_>,
-) -> std::result::Result<Local, String> {
+) -> std::result::Result<LocalSchema, String> {
     let own = path.file_name().unwrap_or_default().to_string_lossy();
     let mut find = |name: &str| {
         let mut attempts = path.ancestors().skip(1).map(|folder| read(&folder.join(name)));
@@ -95,5 +95,5 @@ fn load(
             found => found,
         }
     };
-    Local::load(kind, &own, message, &mut find)
+    LocalSchema::load(kind, &own, message, &mut find)
 }

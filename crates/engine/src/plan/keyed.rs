@@ -58,7 +58,7 @@ impl Planner<'_> {
         let role = keyed.role(&step.id, "fold", String::new(), step.timeout.is_some());
         let events = self.add_key_preserving(&keyed, site, role, Fold::new(spec))?;
         Ok(if step.on_timeout.is_some() {
-            Stream { has_source: false, lineage: WatermarkOrigin::Mixed, ..events }
+            Stream { has_source: false, watermark_origin: WatermarkOrigin::Mixed, ..events }
         } else {
             events
         })
@@ -112,7 +112,12 @@ impl Planner<'_> {
             merged = self.add(&[(input, Port::default())], site, NodeRole::Reorder(id.clone()), Reorder::default())?;
         }
         // After the reorder buffer, the records are in one order, as if they came from a single partition.
-        self.add(&[(&Stream { lineage: WatermarkOrigin::Partition, ..merged }, Port::default())], site, role, step)
+        self.add(
+            &[(&Stream { watermark_origin: WatermarkOrigin::Partition, ..merged }, Port::default())],
+            site,
+            role,
+            step,
+        )
     }
 
     /// Like [`Self::add_in_order`], for a step whose output events keep their original keys and watermarks.
@@ -128,7 +133,7 @@ impl Planner<'_> {
 
         // The events get their original keys back, so they stay partitioned by key only if the step used those keys.
         let partitioning = events.partitioning.clone().filter(|_| keyed.is_own_key);
-        Ok(Stream { partitioning, lineage: keyed.stream.lineage, ..events })
+        Ok(Stream { partitioning, watermark_origin: keyed.stream.watermark_origin, ..events })
     }
 }
 

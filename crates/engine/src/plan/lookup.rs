@@ -16,11 +16,13 @@ use super::Result;
 use super::describe::describe_key;
 use super::planner::{Edge, NodeRole, Planner, StepSite};
 use super::stream::{Partitioning, RowOrigin, Stream};
-use super::table::Shared;
+use super::table::ReplicatedTable;
 use crate::definition::{KeyFormat, Lookup, LookupKind, LookupTime};
 use crate::operator::lookup::foreign::{Match, Resolve, Subscribe};
-use crate::operator::lookup::{ByOwnKey, InFile, Key, Latest, RECORDS, Rows, Spec, Swap, TABLE, Versioned};
-use crate::operator::repartition::Sender;
+use crate::operator::lookup::{
+    ByOwnKey, InFile, Latest, LookupKey, LookupSpec, RECORDS, RowSource, SwapKey, TABLE, Versioned,
+};
+use crate::operator::repartition::RepartitionSender;
 use crate::operator::table::{FileTable, KeyCheck, KeyOrigin};
 use crate::operator::{KeyExpr, Operator, Port};
 use anabranch_types::{Millis, Name, StateSignature};
@@ -31,16 +33,16 @@ impl Planner<'_> {
         let key = self.optional_expr(step.key.as_ref(), &self.scope_of(input))?;
         let key = key.filter(|expr| expr.canonical() != "key");
         let (order, rows) = match self.shared.get(&step.table.value).cloned() {
-            Some(Shared::File(_, order)) => (order, None),
-            Some(Shared::Global { changes, .. }) => (changes.field_order.clone(), Some(changes)),
+            Some(ReplicatedTable::File(_, order)) => (order, None),
+            Some(ReplicatedTable::Global { changes, .. }) => (changes.field_order.clone(), Some(changes)),
             None => self.table_rows(step).map(|rows| (rows.field_order.clone(), Some(rows)))?,
         };
         let check = rows.map(|rows| self.check_keys(input, &rows, step, key.is_none(), site)).transpose()?.flatten();
         if key.is_none() {
             self.sort_key_fields(input, &order);
         }
-        let key = key.map_or(Key::Own, |expr| Key::Computed(KeyExpr { expr, order }));
-        let spec = Spec { key, field: step.field.as_str().into(), keeps_misses: step.kind == LookupKind::Left };
+        let key = key.map_or(LookupKey::Own, |expr| LookupKey::Computed(KeyExpr { expr, order }));
+        let spec = LookupSpec { key, field: step.field.as_str().into(), keeps_misses: step.kind == LookupKind::Left };
         let history = if let LookupTime::EventTime { history } = step.time { Some(history) } else { None };
         if input.rows && history.is_some() {
             let advice = "a lookup on rows follows both sides, so remove `at`, or put `changes` before it";
@@ -49,20 +51,22 @@ impl Planner<'_> {
 
         // Only a lookup of events in the latest rows runs the key check itself. The others get a branch that runs it.
         if let Some(check) = check.as_ref().filter(|_| input.rows || history.is_some()) {
-            let key = if let Key::Computed(key) = &spec.key { Some(key.clone()) } else { None };
+            let key = if let LookupKey::Computed(key) = &spec.key { Some(key.clone()) } else { None };
             self.append(input, site, check.of_records(key))?;
         }
         match (self.shared.get(&step.table.value).cloned(), input.rows, history) {
-            (Some(Shared::File(table, _)), true, _) => self.lookup_rows_in_file(input, step, spec, table, site),
-            (Some(Shared::File(table, _)), false, _) => {
-                self.append(input, site, Latest::new(spec, Rows::File { table, history }, None))
+            (Some(ReplicatedTable::File(table, _)), true, _) => {
+                self.lookup_rows_in_file(input, step, spec, table, site)
             }
-            (Some(Shared::Global { index, .. }), false, None) => {
-                let results = self.append(input, site, Latest::new(spec, Rows::Global(index), check))?;
+            (Some(ReplicatedTable::File(table, _)), false, _) => {
+                self.append(input, site, Latest::new(spec, RowSource::File { table, history }, None))
+            }
+            (Some(ReplicatedTable::Global { index, .. }), false, None) => {
+                let results = self.append(input, site, Latest::new(spec, RowSource::Global(index), check))?;
                 self.graph[results.node].role = NodeRole::Global(index);
                 Ok(results)
             }
-            (_, true, _) if matches!(spec.key, Key::Own) => self.lookup_rows_by_own_key(input, step, spec, site),
+            (_, true, _) if matches!(spec.key, LookupKey::Own) => self.lookup_rows_by_own_key(input, step, spec, site),
             (_, true, _) => self.lookup_rows_by_foreign_key(input, step, spec, site),
             (_, false, _) => self.lookup_events(input, step, spec, history, check, site),
         }
@@ -73,12 +77,12 @@ impl Planner<'_> {
         &mut self,
         input: &Stream,
         step: &Lookup,
-        spec: Spec,
+        spec: LookupSpec,
         history: Option<Millis>,
         check: Option<KeyCheck>,
         site: &StepSite,
     ) -> Result<Stream> {
-        let (id, is_own_key) = (&step.id.value, matches!(spec.key, Key::Own));
+        let (id, is_own_key) = (&step.id.value, matches!(spec.key, LookupKey::Own));
         let rows = self.table_rows(step)?;
 
         // Bring the events and the rows to the same tasks. An event with a computed lookup key is repartitioned under
@@ -90,8 +94,8 @@ impl Planner<'_> {
         } else if is_own_key {
             (self.partition_by_own_key(input, id, site)?, spec)
         } else {
-            let rekeyed = self.append(input, site, Swap::new(spec.clone()))?;
-            (self.repartition(&rekeyed, site, id, Port::default())?, Spec { key: Key::Swapped, ..spec })
+            let rekeyed = self.append(input, site, SwapKey::new(spec.clone()))?;
+            (self.repartition(&rekeyed, site, id, Port::default())?, LookupSpec { key: LookupKey::Swapped, ..spec })
         };
         self.register_lookup(&events, &partitioned, site);
 
@@ -123,7 +127,7 @@ impl Planner<'_> {
                     (&partitioned, None),
                     site,
                     role,
-                    Latest::new(spec, Rows::Local, check),
+                    Latest::new(spec, RowSource::Local, check),
                 )?
             }
 
@@ -136,7 +140,7 @@ impl Planner<'_> {
                     (&copy, None),
                     site,
                     NodeRole::Reader(id.clone()),
-                    Latest::new(spec, Rows::Local, check),
+                    Latest::new(spec, RowSource::Local, check),
                 )?
             }
         };
@@ -145,7 +149,13 @@ impl Planner<'_> {
     }
 
     /// Plans a join of two tables on their keys. A change on either side updates the result.
-    fn lookup_rows_by_own_key(&mut self, input: &Stream, step: &Lookup, spec: Spec, site: &StepSite) -> Result<Stream> {
+    fn lookup_rows_by_own_key(
+        &mut self,
+        input: &Stream,
+        step: &Lookup,
+        spec: LookupSpec,
+        site: &StepSite,
+    ) -> Result<Stream> {
         let (id, rows) = (&step.id.value, self.table_rows(step)?);
         let (left, right) = match self.are_copartitioned(input, &rows) {
             true => (input.clone(), rows),
@@ -170,7 +180,7 @@ impl Planner<'_> {
         &mut self,
         input: &Stream,
         step: &Lookup,
-        spec: Spec,
+        spec: LookupSpec,
         site: &StepSite,
     ) -> Result<Stream> {
         let (id, rows) = (&step.id.value, self.table_rows(step)?);
@@ -193,7 +203,8 @@ impl Planner<'_> {
         self.mark_key_migration(&matched, &left, &right.field_order);
 
         // The way back. The side input puts the last node in the stage of the first, whose state it shares.
-        let answers = self.repartition_with(&matched, site, &matches, Port::default(), Sender::replying())?;
+        let answers =
+            self.repartition_with(&matched, site, &matches, Port::default(), RepartitionSender::replying())?;
         let results = self.add_with_side_input(
             &answers,
             (&subscribed, None),
@@ -215,7 +226,7 @@ impl Planner<'_> {
         &mut self,
         input: &Stream,
         step: &Lookup,
-        spec: Spec,
+        spec: LookupSpec,
         table: Arc<FileTable>,
         site: &StepSite,
     ) -> Result<Stream> {
@@ -328,9 +339,9 @@ impl Planner<'_> {
     }
 }
 
-fn describe_lookup(spec: &Spec, input: &Stream) -> String {
+fn describe_lookup(spec: &LookupSpec, input: &Stream) -> String {
     match &spec.key {
-        Key::Computed(key) => format!("{}, for {}", describe_key(&key.expr, &input.key), input.key),
+        LookupKey::Computed(key) => format!("{}, for {}", describe_key(&key.expr, &input.key), input.key),
         _ => input.key.clone(),
     }
 }

@@ -47,15 +47,15 @@ mod topology;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-pub use edit::{Baseline, EditPlan, Fate, StepPlan};
-pub use event_order::Upstream;
+pub use edit::{EditBaseline, EditPlan, Fate, StepPlan};
+pub use event_order::OrderedStepInputs;
 pub use extensions::{Extensions, Function};
 pub use files::{Read, read_files, text_of};
 pub use formats::{TopicEncoding, codec, key_codec};
 pub use graph::{Graph, GraphEdge, GraphNode};
 pub use load_order::LoadOrder;
-pub use stage::{Inlet, Output, PortPlan, SourcePlan, Stage, Target};
-pub use table::{Shared, TableState};
+pub use stage::{EntryPoint, Output, PortPlan, SourcePlan, Stage, Target};
+pub use table::{ReplicatedTable, TableState};
 pub use topology::Topology;
 
 use crate::definition::{self, Definition, Diagnostic, Origin};
@@ -82,10 +82,10 @@ pub struct Plan {
     sources: Vec<Arc<SourcePlan>>,
     copartition_checks: Vec<CopartitionCheck>,
     loading: LoadOrder,
-    upstreams: Vec<Upstream>,
+    upstreams: Vec<OrderedStepInputs>,
     globals: Vec<Arc<GlobalSpec>>,
     table_states: BTreeMap<Name, TableState>,
-    shared: BTreeMap<Name, Shared>,
+    shared: BTreeMap<Name, ReplicatedTable>,
     dynamic_outputs: Vec<DynamicOutput>,
     compression: Compression,
     secrets: Arc<Secrets>,
@@ -192,7 +192,7 @@ impl Plan {
     }
 
     /// Refuses partition counts with which a join or a lookup would miss matches.
-    pub fn check_alignment(&self, sizing: &Sizing) -> std::result::Result<(), String> {
+    pub fn check_copartitioning(&self, sizing: &Sizing) -> std::result::Result<(), String> {
         self.copartition_checks.iter().try_for_each(|check| check.check(&self.layout, sizing))
     }
 
@@ -202,7 +202,7 @@ impl Plan {
     }
 
     /// The inputs of each step that takes its records in event-time order.
-    pub fn upstreams(&self) -> &[Upstream] {
+    pub fn upstreams(&self) -> &[OrderedStepInputs] {
         &self.upstreams
     }
 
@@ -222,7 +222,7 @@ impl Plan {
     }
 
     /// The table `name`, if every instance holds a full copy of it.
-    pub fn shared(&self, name: &Name) -> Option<&Shared> {
+    pub fn shared(&self, name: &Name) -> Option<&ReplicatedTable> {
         self.shared.get(name)
     }
 

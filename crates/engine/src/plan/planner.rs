@@ -11,14 +11,14 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use super::copartition::CopartitionCheck;
 use super::route::DynamicOutput;
 use super::stream::{Partitioning, Stream, WatermarkOrigin};
-use super::table::{Shared, TableState};
+use super::table::{ReplicatedTable, TableState};
 use super::{Extensions, Result, SourcePlan, Target, lower};
 use crate::definition::{At, Definition, Diagnostic};
 use crate::expr::Scope;
-use crate::operator::handover::Respelling;
-use crate::operator::repartition::Sender;
+use crate::operator::handover::KeyChange;
+use crate::operator::repartition::RepartitionSender;
 use crate::operator::table::GlobalSpec;
-use crate::operator::{FieldOrder, Operator, Pass, Port};
+use crate::operator::{FieldOrder, Operator, PassThrough, Port};
 use anabranch_types::{Accumulators, Name, StateSignature, Topic};
 
 /// Each step pushes a record to the next by a nested call, so this limit bounds the depth of the stack.
@@ -39,7 +39,7 @@ pub struct Planner<'a> {
     pub scope: Scope,
     pub copartition_checks: Vec<CopartitionCheck>,
     /// The tables of which every instance holds a full copy.
-    pub shared: BTreeMap<Name, Shared>,
+    pub shared: BTreeMap<Name, ReplicatedTable>,
     pub globals: Vec<Arc<GlobalSpec>>,
     /// The state of each partitioned table, by the table's name.
     pub table_states: BTreeMap<Name, TableState>,
@@ -59,7 +59,7 @@ pub struct LogicalNode {
     pub points: Vec<String>,
     pub role: NodeRole,
     /// Where the watermarks of the records that reach this node come from.
-    pub lineage: WatermarkOrigin,
+    pub watermark_origin: WatermarkOrigin,
     /// Whether a later node takes this node's output as rows, rather than as events.
     pub emits_rows: bool,
     /// Set if this node stores rows and can send them again, to backfill a step that an edit adds. The value is the
@@ -67,7 +67,7 @@ pub struct LogicalNode {
     pub backfill_outlet: Option<NodeIndex>,
     /// Set if an earlier release may have stored this node's state under other keys. It says how the keys have changed,
     /// and through which repartition topic the state moves to its new tasks.
-    pub key_migration: Option<(Respelling, Name)>,
+    pub key_migration: Option<(KeyChange, Name)>,
 }
 
 /// What a node is connected to, apart from other nodes: a topic, a state or a global table.
@@ -158,8 +158,8 @@ impl<'a> Planner<'a> {
             return Err(self.error(&site.at, format!("a record would pass more than the limit of {MAX_DEPTH} steps")));
         }
         let (first, is_stateful) = (inputs[0].0, matches!(role, NodeRole::Stateful { .. }));
-        let lineage = if inputs.len() == 1 { first.lineage } else { WatermarkOrigin::Mixed };
-        let node = self.add_node(site, role, lineage, operator);
+        let watermark_origin = if inputs.len() == 1 { first.watermark_origin } else { WatermarkOrigin::Mixed };
+        let node = self.add_node(site, role, watermark_origin, operator);
         for (input, port) in inputs {
             self.graph.add_edge(input.node, node, Edge::Local(*port));
             self.graph[input.node].emits_rows |= input.rows;
@@ -169,7 +169,7 @@ impl<'a> Planner<'a> {
             node,
             depth,
             has_binary_keys,
-            lineage: if is_stateful { WatermarkOrigin::Mixed } else { lineage },
+            watermark_origin: if is_stateful { WatermarkOrigin::Mixed } else { watermark_origin },
             ..first.clone()
         })
     }
@@ -179,7 +179,7 @@ impl<'a> Planner<'a> {
         &mut self,
         site: &StepSite,
         role: NodeRole,
-        lineage: WatermarkOrigin,
+        watermark_origin: WatermarkOrigin,
         operator: impl Operator + 'static,
     ) -> NodeIndex {
         self.graph.add_node(LogicalNode {
@@ -187,7 +187,7 @@ impl<'a> Planner<'a> {
             site: site.clone(),
             points: Vec::new(),
             role,
-            lineage,
+            watermark_origin,
             emits_rows: false,
             backfill_outlet: None,
             key_migration: None,
@@ -207,7 +207,7 @@ impl<'a> Planner<'a> {
     /// earlier release did not sort them, so it may have left a key's state in another task.
     pub fn mark_key_migration(&mut self, step: &Stream, partitioned: &Stream, order: &FieldOrder) {
         if let (Some(Partitioning::Repartition(topic)), FieldOrder::Sorted(_)) = (&partitioned.partitioning, order) {
-            self.graph[step.node].key_migration = Some((Respelling::Ordered(order.clone()), topic.clone()));
+            self.graph[step.node].key_migration = Some((KeyChange::Ordered(order.clone()), topic.clone()));
         }
     }
 
@@ -221,7 +221,7 @@ impl<'a> Planner<'a> {
     ///
     /// A step may send several streams through its topic, on ports numbered from 0. They all arrive in one stage.
     pub fn repartition(&mut self, input: &Stream, site: &StepSite, id: &Name, port: Port) -> Result<Stream> {
-        self.repartition_with(input, site, id, port, Sender::new(port))
+        self.repartition_with(input, site, id, port, RepartitionSender::new(port))
     }
 
     /// As [`Self::repartition`], with a `sender` that may choose partitions in its own way.
@@ -231,18 +231,21 @@ impl<'a> Planner<'a> {
         site: &StepSite,
         id: &Name,
         port: Port,
-        sender: Sender,
+        sender: RepartitionSender,
     ) -> Result<Stream> {
         let writer = NodeRole::Writer(Target::Repartition(id.clone()));
         let sender = self.add(&[(input, Port::default())], site, writer, sender)?;
-        let lineage =
-            if input.lineage == WatermarkOrigin::Mixed { WatermarkOrigin::Mixed } else { WatermarkOrigin::Topic };
-        let node = self.add_node(site, NodeRole::Receiver(id.clone(), port), lineage, Pass);
+        let watermark_origin = if input.watermark_origin == WatermarkOrigin::Mixed {
+            WatermarkOrigin::Mixed
+        } else {
+            WatermarkOrigin::Topic
+        };
+        let node = self.add_node(site, NodeRole::Receiver(id.clone(), port), watermark_origin, PassThrough);
         self.graph.add_edge(sender.node, node, Edge::Repartition);
 
         // The depth starts again, since the receiver is called by its own task and not by the sender.
         let partitioning = Some(Partitioning::Repartition(id.clone()));
-        Ok(Stream { node, partitioning, has_source: false, lineage, depth: 1, ..sender })
+        Ok(Stream { node, partitioning, has_source: false, watermark_origin, depth: 1, ..sender })
     }
 
     /// The id for an additional state or repartition topic of `owner`. It contains a dot, which no step's id can.

@@ -48,7 +48,7 @@ impl Planner<'_> {
             [Input::Topic(topic)] if keeps_partitioning => Some(Partitioning::Topic(topic.clone())),
             _ => None,
         };
-        let lineage = if inputs.len() == 1 { WatermarkOrigin::Partition } else { WatermarkOrigin::Mixed };
+        let watermark_origin = if inputs.len() == 1 { WatermarkOrigin::Partition } else { WatermarkOrigin::Mixed };
         let plan = Arc::new(SourcePlan {
             name: source.name.clone(),
             is_table,
@@ -62,8 +62,10 @@ impl Planner<'_> {
         let step = format!("{} {}", if is_table { "table" } else { "source" }, source.name);
         let (site, role) = (StepSite { flow: None, step, at: source.at }, NodeRole::Source(plan.clone()));
         let node = match is_table {
-            true => self.add_node(&site, role, lineage, TableSource::new(self.row_reader(source, &plan.encoding)?)),
-            false => self.add_node(&site, role, lineage, Source::new(spec)),
+            true => {
+                self.add_node(&site, role, watermark_origin, TableSource::new(self.row_reader(source, &plan.encoding)?))
+            }
+            false => self.add_node(&site, role, watermark_origin, Source::new(spec)),
         };
         self.graph[node].points.push(source.name.to_string());
         let stream = Stream {
@@ -76,7 +78,7 @@ impl Planner<'_> {
             partitioning,
             has_binary_keys: has_binary_keys(source),
             has_source: true,
-            lineage,
+            watermark_origin,
             depth: 1,
         };
         if is_table {

@@ -10,10 +10,10 @@ use petgraph::graph::NodeIndex;
 use petgraph::unionfind::UnionFind;
 use petgraph::visit::EdgeRef;
 
-use super::event_order::{OrderAnalysis, Upstream};
+use super::event_order::{OrderAnalysis, OrderedStepInputs};
 use super::planner::{Edge, LogicalGraph, NodeRole};
 use super::stage::StageNode;
-use super::{Inlet, Output, PortPlan, Stage, Target, consumers};
+use super::{EntryPoint, Output, PortPlan, Stage, Target, consumers};
 use crate::definition::{Definition, ErrorPolicy};
 use crate::operator::handover::Handover;
 use crate::operator::{Needs, NodeId, OrderUse, Policy, Wiring};
@@ -38,7 +38,7 @@ pub fn into_stages(
     definition: &Definition,
     mut graph: LogicalGraph,
     lookups: &[(NodeIndex, NodeIndex)],
-) -> (Layout, BTreeMap<Name, Arc<Stage>>, Vec<Upstream>) {
+) -> (Layout, BTreeMap<Name, Arc<Stage>>, Vec<OrderedStepInputs>) {
     let (needs, components, outputs) = (prepare(&mut graph), group_into_stages(&graph), outputs(definition, &graph));
     let stage_positions = components
         .iter()
@@ -173,16 +173,16 @@ impl StageSplitter {
         let states: Vec<_> = layout.state.keys().cloned().collect();
         let mut targets = Targets::default();
         let mut globals = Vec::new();
-        let (mut nodes, mut timed_steps, mut kept_watermarks) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut nodes, mut timed_steps, mut committed_watermarks) = (Vec::new(), Vec::new(), Vec::new());
         let mut ordered_senders = Vec::new();
         for (id, node) in members.iter().enumerate() {
             let (logical, mut wiring) = (&self.graph[*node], self.wiring(*node));
             match &logical.role {
                 NodeRole::Stateful { id: step, uses_time, .. } => {
                     wiring.state = states.binary_search(step).ok();
-                    wiring.handover = logical.key_migration.clone().map(|(respelling, topic)| {
+                    wiring.handover = logical.key_migration.clone().map(|(key_change, topic)| {
                         let output = targets.position(Target::Repartition(topic.clone()));
-                        Handover { step: step.clone(), respelling, topic, output }
+                        Handover { step: step.clone(), key_change, topic, output }
                     });
                     timed_steps.extend(uses_time.then(|| (step.clone(), id)));
                 }
@@ -196,17 +196,17 @@ impl StageSplitter {
                     ordered_senders.extend((wiring.order_use != OrderUse::None).then(|| (topic.clone(), id)));
                 }
                 NodeRole::Source(source) if source.advance_when_idle && self.needs[node.index()].time => {
-                    kept_watermarks.push((Name::new(&logical.site.step), id));
+                    committed_watermarks.push((Name::new(&logical.site.step), id));
                 }
                 _ => {}
             }
             nodes.push(StageNode {
                 operator: logical.operator.fork(),
                 wiring: Arc::new(wiring),
-                lineage: logical.lineage,
+                watermark_origin: logical.watermark_origin,
             });
         }
-        kept_watermarks.extend(timed_steps.iter().cloned());
+        committed_watermarks.extend(timed_steps.iter().cloned());
         let policy = match errors {
             ErrorPolicy::Fail => Policy::Fail,
             ErrorPolicy::Skip => Policy::Skip,
@@ -215,17 +215,17 @@ impl StageSplitter {
             }
         };
         let uses_time = members.iter().any(|node| self.needs[node.index()].time);
-        let (inlets, targets) = (self.inlets(members), targets.in_order);
+        let (entry_points, targets) = (self.entry_points(members), targets.in_order);
         Stage {
             nodes,
-            inlets,
+            entry_points,
             states,
             globals,
             targets,
             policy,
             uses_time,
             timed_steps,
-            kept_watermarks,
+            committed_watermarks,
             ordered_senders,
         }
     }
@@ -266,13 +266,13 @@ impl StageSplitter {
     }
 
     /// For each input of the stage, the node at which its records enter.
-    fn inlets(&self, members: &[NodeIndex]) -> BTreeMap<Input, Inlet> {
-        let (mut inlets, mut ports) = (BTreeMap::new(), BTreeMap::<_, BTreeMap<_, _>>::new());
+    fn entry_points(&self, members: &[NodeIndex]) -> BTreeMap<Input, EntryPoint> {
+        let (mut entry_points, mut ports) = (BTreeMap::new(), BTreeMap::<_, BTreeMap<_, _>>::new());
         for (entry, node) in members.iter().enumerate() {
             match &self.graph[*node].role {
                 NodeRole::Source(source) => {
-                    let inlet = Inlet::Source { source: source.clone(), entry };
-                    inlets.extend(source.inputs.iter().map(|input| (input.clone(), inlet.clone())));
+                    let entry_point = EntryPoint::Source { source: source.clone(), entry };
+                    entry_points.extend(source.inputs.iter().map(|input| (input.clone(), entry_point.clone())));
                 }
                 NodeRole::Receiver(id, port) => {
                     let senders = self
@@ -285,8 +285,8 @@ impl StageSplitter {
             }
         }
         for (id, ports) in ports {
-            inlets.insert(Input::Repartition(id.clone()), Inlet::Repartition(ports.into_values().collect()));
+            entry_points.insert(Input::Repartition(id.clone()), EntryPoint::Repartition(ports.into_values().collect()));
         }
-        inlets
+        entry_points
     }
 }

@@ -13,7 +13,7 @@ use anabranch_types::{Input, InternalTopics, Millis, Name, Retention, Topic};
 pub struct Stage {
     /// In topological order: records move only from earlier nodes to later ones.
     pub nodes: Vec<StageNode>,
-    pub inlets: BTreeMap<Input, Inlet>,
+    pub entry_points: BTreeMap<Input, EntryPoint>,
     /// The ids of the stateful steps, sorted, so that every revision of a layout numbers them alike.
     pub states: Vec<Name>,
     /// The global tables that the stage looks up, as indices into [`Plan::globals`].
@@ -27,7 +27,7 @@ pub struct Stage {
     pub timed_steps: Vec<(Name, NodeId)>,
     /// The nodes whose watermarks are committed with the task's progress. Idleness can advance them beyond the
     /// watermarks of their inputs, so they could not be derived again after a restart.
-    pub kept_watermarks: Vec<(Name, NodeId)>,
+    pub committed_watermarks: Vec<(Name, NodeId)>,
     /// The nodes that write to a repartition topic on the way to a step that depends on order, with the topic's id.
     pub ordered_senders: Vec<(Name, NodeId)>,
 }
@@ -37,17 +37,17 @@ pub struct StageNode {
     pub operator: Box<dyn Operator>,
     pub wiring: Arc<Wiring>,
     /// Where the watermarks of the records that reach this node come from.
-    pub lineage: WatermarkOrigin,
+    pub watermark_origin: WatermarkOrigin,
 }
 
 /// Where the records of one input enter the stage.
 #[derive(Clone)]
-pub enum Inlet {
+pub enum EntryPoint {
     Source { source: Arc<SourcePlan>, entry: NodeId },
     Repartition(Vec<PortPlan>),
 }
 
-impl Inlet {
+impl EntryPoint {
     /// The ports of a repartition topic, in order. A source has none.
     pub fn ports(&self) -> &[PortPlan] {
         if let Self::Repartition(ports) = self { ports } else { &[] }

@@ -29,7 +29,7 @@ pub struct Stream {
     pub has_binary_keys: bool,
     /// Whether expressions can still read `source.*`. A repartition loses it, as do most stateful steps.
     pub has_source: bool,
-    pub lineage: WatermarkOrigin,
+    pub watermark_origin: WatermarkOrigin,
     /// The most nodes that a record can have passed since it entered the stage.
     pub depth: usize,
 }

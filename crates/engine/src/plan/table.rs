@@ -8,15 +8,15 @@ use super::source::is_debezium;
 use super::stream::{Partitioning, Stream};
 use super::{Result, SourcePlan};
 use crate::definition::{self, KeyFormat, Located, Origin, SourceKind};
-use crate::operator::handover::Respelling;
-use crate::operator::repartition::Sender;
-use crate::operator::table::{FileTable, GlobalSpec, Spread, Table, is_for_all};
+use crate::operator::handover::KeyChange;
+use crate::operator::repartition::RepartitionSender;
+use crate::operator::table::{FileTable, GlobalSpec, NotifyOldKeyOwners, Table, is_broadcast};
 use crate::operator::{FieldOrder, Port};
 use anabranch_types::{Input, Millis, Name, StateSignature, digest_of};
 
 /// A table of which every instance holds a full copy.
 #[derive(Clone)]
-pub enum Shared {
+pub enum ReplicatedTable {
     File(Arc<FileTable>, FieldOrder),
     /// A table with `global: true`. If a step needs its changes or its history, it is also stored in partitions, from
     /// the stream `changes`.
@@ -51,7 +51,7 @@ impl Planner<'_> {
         if !matches!(table.kind, SourceKind::Table { global: true, .. }) || source.generator.is_some() {
             return self.partitioned_table(table, &changes, &site).map(drop);
         }
-        self.shared.insert(table.name.clone(), Shared::Global { index: self.globals.len(), changes, site });
+        self.shared.insert(table.name.clone(), ReplicatedTable::Global { index: self.globals.len(), changes, site });
         self.globals.push(Arc::new(GlobalSpec {
             digest: digest_of(&(table, &self.definition.vars, &self.definition.files)),
             topics: source.inputs.iter().filter_map(Input::topic).cloned().collect(),
@@ -69,7 +69,9 @@ impl Planner<'_> {
             return Ok(stream.clone());
         }
         match (self.shared.get(&name.value).cloned(), self.definition.source(&name.value)) {
-            (Some(Shared::Global { changes, site, .. }), Some(table)) => self.partitioned_table(table, &changes, &site),
+            (Some(ReplicatedTable::Global { changes, site, .. }), Some(table)) => {
+                self.partitioned_table(table, &changes, &site)
+            }
             _ => Err(self.error(
                 &name.at,
                 format!("`{name}` is a table from a `file`, which has no changes to follow; it can only be looked up"),
@@ -87,8 +89,14 @@ impl Planner<'_> {
         let partitioned = match changes.partitioning {
             Some(_) => changes.clone(),
             None if tracks_primary_keys => {
-                let spread = self.append(changes, site, Spread::default())?;
-                self.repartition_with(&spread, site, &id, Port::default(), Sender::broadcasting(is_for_all))?
+                let spread = self.append(changes, site, NotifyOldKeyOwners::default())?;
+                self.repartition_with(
+                    &spread,
+                    site,
+                    &id,
+                    Port::default(),
+                    RepartitionSender::broadcasting(is_broadcast),
+                )?
             }
             None => self.repartition(changes, site, &id, Port::default())?,
         };
@@ -108,7 +116,7 @@ impl Planner<'_> {
             && table.key.is_none()
             && matches!(table.key_format.value, KeyFormat::Text | KeyFormat::Bytes)
         {
-            self.graph[rows.node].key_migration = Some((Respelling::Unwrapped, id.clone()));
+            self.graph[rows.node].key_migration = Some((KeyChange::Unwrapped, id.clone()));
         }
         let digest = digest_of(&(&id, &rows.key, rows.partitioning.as_ref().map(Partitioning::to_string), origin));
         self.table_states

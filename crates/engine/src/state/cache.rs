@@ -20,7 +20,7 @@ const WARM_DEPTH: u8 = 3;
 /// A handle to a cached key, which saves looking the key up again. It is valid until the next trim. If its value was
 /// changed, it is valid until it is released or the epoch ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot(u32);
+pub struct CacheSlot(u32);
 
 pub struct CacheEntry {
     pub key: Blob,
@@ -51,10 +51,10 @@ impl CacheEntry {
 pub struct Cache {
     /// Holds each key's hash too, so that growing the table reads no entry. That would stop the worker for tens of
     /// milliseconds.
-    table: HashTable<(Slot, u32)>,
+    table: HashTable<(CacheSlot, u32)>,
     hasher: RandomState,
     entries: Vec<Option<CacheEntry>>,
-    free: Vec<Slot>,
+    free: Vec<CacheSlot>,
     clock_hand: usize,
     size_bytes: usize,
 }
@@ -65,9 +65,9 @@ impl Cache {
     }
 
     #[inline]
-    pub fn find(&self, key: &[u8]) -> Option<Slot> {
+    pub fn find(&self, key: &[u8]) -> Option<CacheSlot> {
         let hash = self.hash(key);
-        let is_it = |(slot, other): &(Slot, u32)| *other == hash && same_name(&self.entry(*slot).key, key);
+        let is_it = |(slot, other): &(CacheSlot, u32)| *other == hash && same_name(&self.entry(*slot).key, key);
         self.table.find(spread(hash), is_it).map(|(slot, _)| *slot)
     }
 
@@ -103,23 +103,23 @@ impl Cache {
     }
 
     #[inline]
-    pub fn entry(&self, slot: Slot) -> &CacheEntry {
+    pub fn entry(&self, slot: CacheSlot) -> &CacheEntry {
         self.entries[slot.0 as usize].as_ref().expect("a slot is not kept past its eviction")
     }
 
     /// Also counts as a use.
     #[inline]
-    pub fn entry_mut(&mut self, slot: Slot) -> &mut CacheEntry {
+    pub fn entry_mut(&mut self, slot: CacheSlot) -> &mut CacheEntry {
         let entry = self.entries[slot.0 as usize].as_mut().expect("a slot is not kept past its eviction");
         entry.used = true;
         entry
     }
 
     /// Adds a key that is not cached.
-    pub fn insert(&mut self, key: &[u8], value: Option<Box<dyn Stored>>) -> Slot {
+    pub fn insert(&mut self, key: &[u8], value: Option<Box<dyn Stored>>) -> CacheSlot {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.entries.push(None);
-            Slot(self.entries.len() as u32 - 1)
+            CacheSlot(self.entries.len() as u32 - 1)
         });
         let existed = value.is_some();
         let entry = CacheEntry {
@@ -140,14 +140,14 @@ impl Cache {
     }
 
     /// Accounts for a value that may have changed size.
-    pub fn measure(&mut self, slot: Slot) {
+    pub fn measure(&mut self, slot: CacheSlot) {
         let entry = self.entry_mut(slot);
         let now = ENTRY_OVERHEAD_BYTES + entry.key.len() + entry.value.as_ref().map_or(0, |value| value.size_bytes());
         let before = std::mem::replace(&mut entry.size_bytes, now as u32);
         self.size_bytes = self.size_bytes + now - before as usize;
     }
 
-    pub fn remove(&mut self, slot: Slot) {
+    pub fn remove(&mut self, slot: CacheSlot) {
         let Some(entry) = self.entries[slot.0 as usize].take() else { return };
         if let Ok(found) = self.table.find_entry(spread(self.hash(&entry.key)), |(other, _)| *other == slot) {
             found.remove();
@@ -166,7 +166,7 @@ impl Cache {
             self.clock_hand = (self.clock_hand + 1) % self.entries.len();
             match &mut self.entries[self.clock_hand] {
                 Some(entry) if entry.used => entry.used = false,
-                Some(entry) if !entry.changed => self.remove(Slot(self.clock_hand as u32)),
+                Some(entry) if !entry.changed => self.remove(CacheSlot(self.clock_hand as u32)),
                 _ => {}
             }
         }

@@ -25,10 +25,10 @@ mod timers;
 use std::any::Any;
 use std::path::PathBuf;
 
-pub use cache::{Slot, WARM_KEYS};
+pub use cache::{CacheSlot, WARM_KEYS};
 pub use keyed::State;
 pub use store::{StateId, Store};
-pub use timers::{Timers, ordered, unordered};
+pub use timers::{Timers, sortable_time, split_sortable_time};
 
 /// Immutable bytes that are cheap to clone, and inline when short.
 pub type Blob = byteview::ByteView;

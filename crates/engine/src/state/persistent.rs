@@ -13,7 +13,7 @@ pub(super) struct PersistentStore {
     tree: Arc<LsmTree>,
     changelog: TopicId,
     checkpoint: Option<Checkpoint>,
-    was_foreign: bool,
+    was_from_other_changelog: bool,
     /// Set once damage has wiped the tree, and returned by every later read and write. The layers above still rely on
     /// the wiped entries, so their next write would store a part of the state as if it were the whole.
     corruption: Option<StateError>,
@@ -26,21 +26,22 @@ impl PersistentStore {
         store.0.revoked.wait_for_writes();
         let tree = store.0.disk.tree(&id);
         let checkpoint = tree.checkpoint();
-        let was_foreign = checkpoint.is_some_and(|checkpoint| checkpoint.changelog != changelog);
-        let mut persistent = Self { store: store.clone(), tree, changelog, checkpoint, was_foreign, corruption: None };
-        if was_foreign {
+        let was_from_other_changelog = checkpoint.is_some_and(|checkpoint| checkpoint.changelog != changelog);
+        let mut persistent =
+            Self { store: store.clone(), tree, changelog, checkpoint, was_from_other_changelog, corruption: None };
+        if was_from_other_changelog {
             persistent.wipe()?;
         }
         Ok(persistent)
     }
 
     /// The [`Checkpoint::caught_up_at`] of the last write, or 0.
-    pub fn followed_at(&self) -> Millis {
-        self.checkpoint.map_or(0, |checkpoint| checkpoint.followed_at)
+    pub fn caught_up_at(&self) -> Millis {
+        self.checkpoint.map_or(0, |checkpoint| checkpoint.caught_up_at)
     }
 
-    pub fn was_foreign(&self) -> bool {
-        self.was_foreign
+    pub fn was_from_other_changelog(&self) -> bool {
+        self.was_from_other_changelog
     }
 
     pub fn offset(&self) -> Option<Offset> {
@@ -69,10 +70,10 @@ impl PersistentStore {
         &mut self,
         changes: impl Iterator<Item = (&'a Blob, Option<&'a Blob>)>,
         offset: Offset,
-        followed_at: Millis,
+        caught_up_at: Millis,
     ) -> Result<(), StateError> {
         self.corruption.clone().map_or(Ok(()), Err)?;
-        let checkpoint = Checkpoint { changelog: self.changelog, offset, followed_at };
+        let checkpoint = Checkpoint { changelog: self.changelog, offset, caught_up_at };
         let written = self.store.permit().map(|_permit| self.tree.write(changes, checkpoint))?;
         written.map_err(|error| self.handle_error("write", error))?;
         self.checkpoint = Some(checkpoint);

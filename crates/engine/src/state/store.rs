@@ -41,13 +41,13 @@ impl Store {
     }
 
     /// A handle to the same state, with a write lease that can be revoked separately.
-    pub fn lend(&self) -> Self {
+    pub fn with_new_lease(&self) -> Self {
         Self(self.0.clone(), Arc::default())
     }
 
     /// Revokes the lease of this handle and its clones. A write already under way may finish, but opening a state waits
     /// for that.
-    pub fn recall(&self) {
+    pub fn revoke_lease(&self) {
         self.0.revoked.add(&self.1);
     }
 
@@ -66,13 +66,13 @@ impl Store {
     }
 
     /// The states of which the disk holds a copy, in order.
-    pub fn holdings(&self) -> Vec<StateId> {
+    pub fn stored_states(&self) -> Vec<StateId> {
         self.0.disk.trees().iter().map(|tree| tree.id.clone()).collect()
     }
 
     /// When the copy on disk was last known to be caught up with its changelog. None if there is no copy.
-    pub fn followed_at(&self, id: &StateId) -> Option<Millis> {
-        self.0.disk.tree(id).checkpoint().map(|checkpoint| checkpoint.followed_at)
+    pub fn caught_up_at(&self, id: &StateId) -> Option<Millis> {
+        self.0.disk.tree(id).checkpoint().map(|checkpoint| checkpoint.caught_up_at)
     }
 
     /// Forgets a state that nobody has open, and returns its files for the caller to delete. Returns `None` rather than

@@ -113,7 +113,7 @@ fn follows_the_model(store: &Store, seed: u64) {
                 for (key, value) in &changelog[state.offset().unwrap_or_default().0 as usize..] {
                     state.restore(key, value.as_deref());
                 }
-                state.reach(Offset(changelog.len() as i64)).unwrap();
+                state.advance_to(Offset(changelog.len() as i64)).unwrap();
                 (current, at_seal, in_flight) = (committed.clone(), committed.clone(), None);
             }
         }
@@ -141,7 +141,7 @@ fn only_committed_changes_survive_a_restart() {
     drop(state);
 
     let store = Store::open(dir.path(), 8 << 20).unwrap();
-    assert_eq!(store.holdings(), [id("totals")]);
+    assert_eq!(store.stored_states(), [id("totals")]);
     let mut state = open(&store, "totals");
     assert_eq!(state.offset(), Some(Offset(7)));
     assert_eq!(state.keys(b"a", b"z", 9).unwrap(), [Blob::from("committed")]);
@@ -155,7 +155,7 @@ fn state_from_another_changelog_is_wiped() {
     commit(&mut state, 1).unwrap();
 
     let mut state = State::open(&store, id("totals"), TopicId([2; 16])).unwrap();
-    assert_eq!((state.offset(), store.holdings()), (None, vec![]));
+    assert_eq!((state.offset(), store.stored_states()), (None, vec![]));
     commit(&mut state, 0).unwrap();
     assert_eq!(get(&mut state, b"old"), None);
 }
@@ -172,7 +172,7 @@ fn f7_an_unreadable_store_starts_afresh() {
     scribble(&dir.path().join("runs"));
 
     let store = Store::open(dir.path(), 8 << 20).unwrap();
-    assert_eq!((open(&store, "totals").offset(), store.holdings()), (None, vec![]));
+    assert_eq!((open(&store, "totals").offset(), store.stored_states()), (None, vec![]));
 }
 
 #[test]
@@ -220,7 +220,7 @@ fn f3_damage_in_one_file_costs_only_its_own_state() {
 
     let error = open(&store, "totals").find(b"key", decode).unwrap_err();
     assert!(matches!(error, StateError::Unreadable { .. }) && error.to_string().contains("runs/0"), "{error}");
-    assert_eq!((store.holdings(), get(&mut open(&store, "other"), b"key")), (vec![id("other")], Some(5)));
+    assert_eq!((store.stored_states(), get(&mut open(&store, "other"), b"key")), (vec![id("other")], Some(5)));
 }
 
 #[test]
@@ -285,9 +285,9 @@ fn f3_a_state_with_an_undecodable_value_stays_wiped_when_it_is_closed() {
     put(&mut neighbour, b"kept", 1);
     commit(&mut neighbour, 1).unwrap();
     state.restore(b"bad", Some(b"?"));
-    state.reach(Offset(1)).unwrap();
+    state.advance_to(Offset(1)).unwrap();
     state.restore(b"late", Some(&[0; 8]));
-    state.reach(Offset(2)).unwrap();
+    state.advance_to(Offset(2)).unwrap();
 
     assert!(matches!(state.find(b"bad", decode), Err(StateError::Unreadable { .. })));
     state.write().unwrap_err();
@@ -300,28 +300,28 @@ fn f3_a_state_is_dated_by_the_last_end_that_it_reached() {
     const HOUR: i64 = 3_600_000;
     let store = Store::in_memory();
     let mut state = open(&store, "totals");
-    state.sight_end(Offset(5), HOUR).unwrap();
-    state.reach(Offset(2)).unwrap();
-    state.sight_end(Offset(6), 2 * HOUR).unwrap();
-    state.sight_end(Offset(9), 3 * HOUR).unwrap();
-    assert_eq!(open(&store, "totals").followed_at(), Some(HOUR));
+    state.observe_end(Offset(5), HOUR).unwrap();
+    state.advance_to(Offset(2)).unwrap();
+    state.observe_end(Offset(6), 2 * HOUR).unwrap();
+    state.observe_end(Offset(9), 3 * HOUR).unwrap();
+    assert_eq!(open(&store, "totals").caught_up_at(), Some(HOUR));
 
-    state.reach(Offset(7)).unwrap();
+    state.advance_to(Offset(7)).unwrap();
     let after_a_crash = open(&store, "totals");
-    assert_eq!((after_a_crash.offset(), after_a_crash.followed_at()), (Some(Offset(7)), Some(2 * HOUR)));
+    assert_eq!((after_a_crash.offset(), after_a_crash.caught_up_at()), (Some(Offset(7)), Some(2 * HOUR)));
 }
 
 #[test]
 fn a_handle_whose_lease_was_revoked_never_writes_again() {
     let store = Store::in_memory();
-    let lent = store.lend();
+    let lent = store.with_new_lease();
     let mut stuck = open(&lent, "totals");
     put(&mut stuck, b"key", 1);
     commit(&mut stuck, 1).unwrap();
     put(&mut stuck, b"key", 2);
 
-    lent.recall();
-    let mut sibling = open(&store.lend(), "totals");
+    lent.revoke_lease();
+    let mut sibling = open(&store.with_new_lease(), "totals");
     put(&mut sibling, b"key", 3);
     commit(&mut sibling, 3).unwrap();
 

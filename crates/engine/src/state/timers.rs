@@ -7,12 +7,12 @@ use anabranch_types::Millis;
 const TIMERS: u8 = 254;
 
 /// Encodes a time so that the bytes sort in the order of the times, negative ones included.
-pub fn ordered(time: Millis) -> [u8; 8] {
+pub fn sortable_time(time: Millis) -> [u8; 8] {
     (time ^ Millis::MIN).to_be_bytes()
 }
 
-/// Splits off a time that [`ordered`] wrote.
-pub fn unordered(bytes: &[u8]) -> Option<(Millis, &[u8])> {
+/// Splits off a time that [`sortable_time`] wrote.
+pub fn split_sortable_time(bytes: &[u8]) -> Option<(Millis, &[u8])> {
     let (time, rest) = bytes.split_first_chunk()?;
     Some((Millis::from_be_bytes(*time) ^ Millis::MIN, rest))
 }
@@ -42,18 +42,18 @@ impl Timers {
     /// The first `limit` timers at or before `until`, in order. They stay set until they are cancelled.
     pub fn due(&mut self, state: &mut State, until: Millis, limit: usize) -> Result<Vec<(Millis, Blob)>, StateError> {
         let floor = self.floor.get_or_insert_with(|| timer_key(Millis::MIN, &[]));
-        if unordered(&floor[1..]).is_none_or(|(earliest, _)| earliest > until) {
+        if split_sortable_time(&floor[1..]).is_none_or(|(earliest, _)| earliest > until) {
             return Ok(Vec::new());
         }
         let end = [TIMERS + 1];
         let timers = state.keys(floor, &end, limit)?;
         // The next scan starts here, and so skips the tombstones of the timers that have already fired.
         *floor = timers.first().cloned().unwrap_or_else(|| end[..].into());
-        let parsed = timers.iter().filter_map(|timer| unordered(&timer[1..]));
+        let parsed = timers.iter().filter_map(|timer| split_sortable_time(&timer[1..]));
         Ok(parsed.take_while(|(time, _)| *time <= until).map(|(time, key)| (time, key.into())).collect())
     }
 }
 
 fn timer_key(time: Millis, key: &[u8]) -> Blob {
-    [&[TIMERS][..], &ordered(time), key].concat().into()
+    [&[TIMERS][..], &sortable_time(time), key].concat().into()
 }

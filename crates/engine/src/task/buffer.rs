@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::operator::{Failure, OperatorError};
+use crate::operator::{OperatorError, TaskFailure};
 use anabranch_types::batch::{Chunk, ChunkCursor, WireRecord};
 use anabranch_types::{Offset, Partition};
 
@@ -101,7 +101,7 @@ impl InputBuffer {
                 Some(_) if !wants_more || *next >= limit => break,
                 Some(Err(error)) => {
                     let record = Some((partition.clone(), *next));
-                    return Err(OperatorError::Stop(Box::new(Failure { record, ..Failure::new(error) })));
+                    return Err(OperatorError::Stop(Box::new(TaskFailure { record, ..TaskFailure::new(error) })));
                 }
                 Some(Ok(record)) => {
                     *next = record.offset;

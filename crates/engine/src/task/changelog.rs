@@ -3,7 +3,7 @@
 //! A record's key is the key in the state. Its value is a version byte and the stored value, or a tombstone for a
 //! delete.
 
-use crate::operator::Failure;
+use crate::operator::TaskFailure;
 use crate::state::{Blob, MAX_KEY_BYTES, State};
 use anabranch_types::batch::{Batch, BatchWriter, Chunk, Compression, WireHeaders};
 use anabranch_types::{Millis, Partition, TopicInfo};
@@ -27,22 +27,24 @@ impl Changelog {
         compression: Compression,
         now: Millis,
         writes: &mut Vec<(Partition, Batch)>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), TaskFailure> {
         let (mut writer, mut buffer) = (BatchWriter::new(compression, self.info.max_batch_bytes), vec![FORMAT_VERSION]);
         for (key, value) in changes {
             buffer.truncate(1);
             buffer.extend_from_slice(value.as_deref().unwrap_or_default());
             writer.push(now, Some(key), value.is_some().then_some(&buffer), WireHeaders::default()).map_err(
-                |error| Failure::new(format!("the state of one key is too large for {}: {error}", self.partition)),
+                |error| TaskFailure::new(format!("the state of one key is too large for {}: {error}", self.partition)),
             )?;
         }
         writes.extend(writer.finish().into_iter().map(|batch| (self.partition.clone(), batch)));
         Ok(())
     }
 
-    pub fn restore(&self, chunk: &Chunk, state: &mut State) -> Result<(), Failure> {
-        let fail =
-            |offset, cause: String| Failure { record: Some((self.partition.clone(), offset)), ..Failure::new(cause) };
+    pub fn restore(&self, chunk: &Chunk, state: &mut State) -> Result<(), TaskFailure> {
+        let fail = |offset, cause: String| TaskFailure {
+            record: Some((self.partition.clone(), offset)),
+            ..TaskFailure::new(cause)
+        };
         for record in chunk.records() {
             let record = record.map_err(|error| fail(error.offset, error.to_string()))?;
             match (record.key.filter(|key| key.len() <= MAX_STORED_KEY_BYTES), record.value) {
@@ -60,6 +62,6 @@ impl Changelog {
                 }
             }
         }
-        Ok(state.reach(chunk.next)?)
+        Ok(state.advance_to(chunk.next)?)
     }
 }

@@ -5,7 +5,7 @@
 //! but cannot seal that one until the first is committed.
 
 use super::input::InputPartition;
-use super::{Sealed, Task};
+use super::{SealedEpoch, Task};
 use crate::operator::TaskContext;
 use crate::state::State;
 use anabranch_types::{Millis, Offset, Partition};
@@ -53,7 +53,7 @@ impl Task {
     }
 
     /// Ends the open epoch. Gives nothing if it is empty, or if the one before is still in flight.
-    pub fn seal(&mut self, now: Millis) -> Option<Sealed> {
+    pub fn seal(&mut self, now: Millis) -> Option<SealedEpoch> {
         if self.in_flight || !self.has_unsealed() {
             return None;
         }
@@ -91,7 +91,7 @@ impl Task {
         self.sealed_counters.clone_from(&self.shared.counters);
         self.in_flight = !(writes.is_empty() && progress.is_empty());
         self.expire_schemas(now);
-        self.in_flight.then_some(Sealed { writes, progress })
+        self.in_flight.then_some(SealedEpoch { writes, progress })
     }
 
     /// Learns that the sealed epoch is committed, so that its state changes may go to disk. `ends` has the offset after

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::{Failure, Task};
+use super::{Task, TaskFailure};
 use crate::operator::Tap;
 use crate::operator::rows::{Page, Selection};
 use crate::state::StateError;
@@ -11,13 +11,13 @@ use anabranch_types::Name;
 
 impl Task {
     /// Reads one page of the committed rows of `step`. Returns None if the step has no rows to show.
-    pub fn query(&mut self, step: &Name, selection: &Selection) -> Result<Option<Page>, Failure> {
+    pub fn query(&mut self, step: &Name, selection: &Selection) -> Result<Option<Page>, TaskFailure> {
         let Ok(at) = self.stage.states.binary_search(step) else { return Ok(None) };
         let mut keepers = self.stage.nodes.iter().filter(|node| node.wiring.state == Some(at));
         let Some(rows) = keepers.find_map(|node| node.operator.queryable()) else { return Ok(None) };
         let committed = self.shared.states[at].committed();
         let read = catch_unwind(AssertUnwindSafe(|| selection.read(rows, committed.state)));
-        Ok(Some(read.map_err(|_| Failure::new("a step panicked while it showed its state"))??))
+        Ok(Some(read.map_err(|_| TaskFailure::new("a step panicked while it showed its state"))??))
     }
 
     /// How many keys its steps store, their bookkeeping included. It reads them all.

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use super::input::InputPartition;
 use super::{Task, TaskInput};
 use crate::format::KeyFormat;
-use crate::operator::table::{Globals, PlacedTopic, PlacementCheck};
-use crate::operator::{Failure, OperatorError, Port, repartition};
-use crate::plan::{Inlet, Plan, Stage, Target};
+use crate::operator::table::{GlobalTables, PlacedTopic, PlacementCheck};
+use crate::operator::{OperatorError, Port, TaskFailure, repartition};
+use crate::plan::{EntryPoint, Plan, Stage, Target};
 use anabranch_types::Millis;
 
 /// How often a task checks whether its global tables are loaded, and its placement checks have passed.
@@ -43,7 +43,7 @@ struct Announcement {
 }
 
 impl TableLoading {
-    pub fn new(plan: &Plan, stage: &Stage, inputs: &[InputPartition], globals: &Globals) -> Self {
+    pub fn new(plan: &Plan, stage: &Stage, inputs: &[InputPartition], globals: &GlobalTables) -> Self {
         let positions = |wanted: &BTreeSet<anabranch_types::Input>| {
             (0..inputs.len()).filter(|at| wanted.contains(&inputs[*at].key)).collect::<Vec<_>>()
         };
@@ -52,7 +52,7 @@ impl TableLoading {
             .loading()
             .senders
             .iter()
-            .filter(|sender| sender.inputs.iter().all(|key| stage.inlets.contains_key(key)));
+            .filter(|sender| sender.inputs.iter().all(|key| stage.entry_points.contains_key(key)));
         let announcements = own.filter_map(|sender| {
             let is_its = |target: &Target| matches!(target, Target::Repartition(id) if *id == sender.repartition);
             let output = stage.targets.iter().position(is_its)?;
@@ -107,8 +107,8 @@ impl Task {
     /// unchecked, and an edit can add a lookup to it. A producer with another partitioner misplaces most keys, so a few
     /// are enough to tell.
     fn check_stored_keys(&mut self, input: usize) -> Result<(), OperatorError> {
-        let (Some(check), Some(Inlet::Source { source, .. })) =
-            (&self.loading.checks[input], self.stage.inlets.get(&self.inputs[input].key))
+        let (Some(check), Some(EntryPoint::Source { source, .. })) =
+            (&self.loading.checks[input], self.stage.entry_points.get(&self.inputs[input].key))
         else {
             return Ok(());
         };
@@ -119,7 +119,7 @@ impl Task {
         let Some(key) = check.misplaced_row(self.shared.task.partition, &mut self.shared.states[state])? else {
             return Ok(());
         };
-        Err(OperatorError::Stop(Box::new(Failure::new(format!(
+        Err(OperatorError::Stop(Box::new(TaskFailure::new(format!(
             "table {}: the stored key {key} belongs in another partition, so topic `{}` is not placed by murmur2 of its \
              keys; set `repartition: true` on this table, and then reset the topology",
             source.name, check.of.topic,

@@ -34,13 +34,13 @@ mod work;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use ordering::{Snapshot, StepQueue, Watched};
+pub use ordering::{LogSnapshot, StepQueue, WatchedPartition};
 pub use report::TaskReport;
 
-pub use crate::operator::{Counters, Failure};
+pub use crate::operator::{Counters, TaskFailure};
 
 use crate::definition::Start;
-use crate::operator::table::{GlobalTable, Globals};
+use crate::operator::table::{GlobalTable, GlobalTables};
 use crate::operator::{Graph, Outbox, TaskContext};
 use crate::plan::{Plan, Stage};
 use crate::state::{State, Store};
@@ -62,7 +62,7 @@ pub struct TaskSetup {
     pub plan: Arc<Plan>,
     pub sizing: Arc<Sizing>,
     pub store: Store,
-    pub globals: Globals,
+    pub globals: GlobalTables,
     /// Every topic that the task reads or writes, internal ones included.
     pub topics: BTreeMap<Topic, TopicInfo>,
 }
@@ -98,7 +98,7 @@ pub enum InputKind {
 
 /// Where an input starts reading.
 #[derive(Clone, Debug)]
-pub enum Resume {
+pub enum StartPosition {
     Committed(Progress),
     /// There is no progress, and the input's `start` is at this offset.
     Fresh(Offset),
@@ -106,7 +106,7 @@ pub enum Resume {
 
 /// One epoch, to be committed whole or not at all.
 #[derive(Debug)]
-pub struct Sealed {
+pub struct SealedEpoch {
     /// Output, repartition and changelog batches. Those of one partition are in order.
     pub writes: Vec<(Partition, Batch)>,
     /// The new progress of each input that has moved.
@@ -123,7 +123,7 @@ pub struct Task {
     inputs: Vec<InputPartition>,
     loading: TableLoading,
     ordering: EventTimeOrdering,
-    globals: Globals,
+    globals: GlobalTables,
     /// One for each of the task's states.
     changelogs: Vec<Changelog>,
     graph: Graph,
@@ -144,14 +144,14 @@ pub struct Task {
     /// Whether work must pause until the next seal: a record was skipped that a replay would meet again, a replay was
     /// cut short, or a source is too far ahead of the others.
     awaits_seal: bool,
-    failure: Option<Failure>,
+    failure: Option<TaskFailure>,
 }
 
 impl Task {
     /// Opens the task's local state.
-    pub fn create(setup: TaskSetup) -> Result<Self, Failure> {
+    pub fn create(setup: TaskSetup) -> Result<Self, TaskFailure> {
         let TaskSetup { app, id, plan, sizing, store, globals, topics } = setup;
-        plan.check_alignment(&sizing).map_err(Failure::new)?;
+        plan.check_copartitioning(&sizing).map_err(TaskFailure::new)?;
         let (internal, stage) = (InternalTopics::of(&app), stage_of(&plan, &id)?);
         let mut shared = TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
         shared.standalone_watermark_interval = STANDALONE_WATERMARK_INTERVAL_MS;
@@ -199,10 +199,10 @@ impl Task {
     }
 
     /// Begins to run, with one `StartPosition` for each input. Errors from here on show in [`Task::failure`].
-    pub fn start(&mut self, resumes: Vec<Resume>, now: Millis) {
+    pub fn start(&mut self, resumes: Vec<StartPosition>, now: Millis) {
         (self.started, self.shared.now) = (true, now);
         self.plan_ordering();
-        self.shared.is_new = resumes.iter().all(|resume| matches!(resume, Resume::Fresh(_)));
+        self.shared.is_new = resumes.iter().all(|resume| matches!(resume, StartPosition::Fresh(_)));
         match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
             Ok(()) => self.run_guarded(Self::rewind),
             Err(failure) => self.failure = Some(failure),
@@ -235,11 +235,16 @@ impl Task {
     }
 
     /// Goes on with another revision of the same layout, and clears a failure. Work that was not sealed is done again.
-    pub fn swap(&mut self, plan: Arc<Plan>, topics: &BTreeMap<Topic, TopicInfo>, now: Millis) -> Result<(), Failure> {
+    pub fn swap(
+        &mut self,
+        plan: Arc<Plan>,
+        topics: &BTreeMap<Topic, TopicInfo>,
+        now: Millis,
+    ) -> Result<(), TaskFailure> {
         if plan.layout_id() != self.plan.layout_id() {
-            return Err(Failure::new("a running task cannot change its layout"));
+            return Err(TaskFailure::new("a running task cannot change its layout"));
         }
-        plan.check_alignment(&self.sizing).map_err(Failure::new)?;
+        plan.check_copartitioning(&self.sizing).map_err(TaskFailure::new)?;
         let stage = stage_of(&plan, self.id())?;
         self.shared.outbox = outbox(&plan, &stage, &self.internal, topics)?;
         (self.shared.policy, self.shared.now) = (stage.policy, now);
@@ -259,7 +264,7 @@ impl Task {
     }
 
     /// Why the task has failed, if it has. Waiting for a schema or for a topic's details is not a failure.
-    pub fn failure(&self) -> Option<&Failure> {
+    pub fn failure(&self) -> Option<&TaskFailure> {
         self.failure.as_ref().filter(|failure| failure.unknown_topic.is_none() && failure.awaited.is_none())
     }
 
@@ -301,7 +306,7 @@ impl Task {
     /// Discards buffered records and all that is not committed, and puts committed state on disk.
     ///
     /// Dropping a task is as safe, and so is an error here: the next start only has more to restore.
-    pub fn close(mut self) -> Result<(), Failure> {
+    pub fn close(mut self) -> Result<(), TaskFailure> {
         Ok(self.shared.states.iter_mut().try_for_each(State::write)?)
     }
 
@@ -330,16 +335,16 @@ impl Task {
     }
 }
 
-fn stage_of(plan: &Plan, id: &TaskId) -> Result<Arc<Stage>, Failure> {
-    plan.stage(&id.stage).cloned().ok_or_else(|| Failure::new(format!("the topology has no stage `{}`", id.stage)))
+fn stage_of(plan: &Plan, id: &TaskId) -> Result<Arc<Stage>, TaskFailure> {
+    plan.stage(&id.stage).cloned().ok_or_else(|| TaskFailure::new(format!("the topology has no stage `{}`", id.stage)))
 }
 
-fn globals_of(plan: &Plan, stage: &Stage, globals: &Globals) -> Vec<Option<Arc<GlobalTable>>> {
+fn globals_of(plan: &Plan, stage: &Stage, globals: &GlobalTables) -> Vec<Option<Arc<GlobalTable>>> {
     plan.globals().iter().enumerate().map(|(at, spec)| stage.globals.contains(&at).then(|| globals.get(spec))).collect()
 }
 
-fn info_of(topics: &BTreeMap<Topic, TopicInfo>, topic: &Topic) -> Result<TopicInfo, Failure> {
-    topics.get(topic).cloned().ok_or_else(|| Failure::new(format!("topic `{topic}` does not exist")))
+fn info_of(topics: &BTreeMap<Topic, TopicInfo>, topic: &Topic) -> Result<TopicInfo, TaskFailure> {
+    topics.get(topic).cloned().ok_or_else(|| TaskFailure::new(format!("topic `{topic}` does not exist")))
 }
 
 fn outbox(
@@ -347,7 +352,7 @@ fn outbox(
     stage: &Stage,
     internal: &InternalTopics,
     topics: &BTreeMap<Topic, TopicInfo>,
-) -> Result<Outbox, Failure> {
+) -> Result<Outbox, TaskFailure> {
     let names = stage.targets.iter().map(|target| target.topic(internal, plan.name()));
     let outputs = names.map(|topic| info_of(topics, &topic).map(|info| (topic, info)));
     Ok(Outbox::new(outputs.collect::<Result<Vec<_>, _>>()?, plan.compression()))

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::input::InputPartition;
 use super::work::{SLICE_RECORDS, SLICE_RESULTS};
-use super::{Failure, Task};
+use super::{Task, TaskFailure};
 use crate::expr::panic_text;
 use crate::operator::{Graph, OperatorError, Policy};
 use crate::state::State;
@@ -26,7 +26,7 @@ impl Task {
         match catch_unwind(AssertUnwindSafe(|| action(self))) {
             Ok(Ok(())) => {}
             Ok(Err(error)) => self.discard_and_fail(error.into()),
-            Err(panic) => self.discard_and_fail(Failure::new(format!("a step panicked: {}", panic_text(&*panic)))),
+            Err(panic) => self.discard_and_fail(TaskFailure::new(format!("a step panicked: {}", panic_text(&*panic)))),
         }
         self.awaits_seal |= std::mem::take(&mut self.shared.replaying) && self.shared.size_bytes() >= MAX_REPLAY_BYTES;
         self.inputs.iter_mut().for_each(|input| input.limit = None);
@@ -45,14 +45,14 @@ impl Task {
 
     /// Whether the task has stopped at something that [`Task::skip`] can pass over.
     pub fn can_skip(&self) -> bool {
-        let Some(Failure { record: Some(record), is_by_policy, .. }) = self.failure() else { return false };
+        let Some(TaskFailure { record: Some(record), is_by_policy, .. }) = self.failure() else { return false };
         *is_by_policy || self.inputs.iter().any(|input| input.stands_at(record))
     }
 
     /// Passes over the record, or the window's result, at which the task has stopped.
     pub fn skip(&mut self) {
         let can_skip = self.can_skip();
-        let Some(Failure { record: Some(record), .. }) = self.failure.take_if(|_| can_skip) else { return };
+        let Some(TaskFailure { record: Some(record), .. }) = self.failure.take_if(|_| can_skip) else { return };
         // A replay of this epoch would meet the record again, so the skip is sealed before any more work.
         self.awaits_seal = true;
         self.run_guarded(|task| match task.inputs.iter_mut().find(|input| input.stands_at(&record)) {
@@ -69,7 +69,7 @@ impl Task {
     }
 
     /// Stops the task as it was at the last seal.
-    pub(super) fn discard_and_fail(&mut self, failure: Failure) {
+    pub(super) fn discard_and_fail(&mut self, failure: TaskFailure) {
         self.discard_epoch();
         self.failure = Some(failure);
     }
@@ -93,9 +93,9 @@ impl Task {
         let kept = self.inputs.iter().flat_map(|input| &input.progress.steps);
         let has_one_sender = self.inputs.iter().all(|input| input.senders() <= 1);
         for (id, node) in self.stage.nodes.iter().enumerate() {
-            let name = self.stage.kept_watermarks.iter().find(|(_, kept)| *kept == id).map(|(name, _)| name);
+            let name = self.stage.committed_watermarks.iter().find(|(_, kept)| *kept == id).map(|(name, _)| name);
             let time = kept.clone().filter(|(step, _)| Some(step) == name).map(|(_, time)| *time).max();
-            let has_one_origin = node.lineage.is_one_partition(has_one_sender);
+            let has_one_origin = node.watermark_origin.is_one_partition(has_one_sender);
             self.graph.add(node.operator.fork(), node.wiring.clone(), time.unwrap_or(Millis::MIN), has_one_origin);
         }
         if let Some(first) = self.inputs.first() {
@@ -116,14 +116,14 @@ impl Task {
         };
         match failure {
             _ if !is_complete => {}
-            Failure { is_over_budget: true, .. } => self.reject_unprocessed(failure)?,
+            TaskFailure { is_over_budget: true, .. } => self.reject_unprocessed(failure)?,
             _ => self.failure = Some(failure),
         }
         Ok(())
     }
 
     /// Applies the error policy to the next record without processing it, so that none of its results comes out.
-    fn reject_unprocessed(&mut self, failure: Failure) -> Result<(), OperatorError> {
+    fn reject_unprocessed(&mut self, failure: TaskFailure) -> Result<(), OperatorError> {
         let is_at_fault =
             |input: &&mut InputPartition| failure.record.as_ref().is_some_and(|record| input.stands_at(record));
         let input = self.inputs.iter_mut().find(is_at_fault);
@@ -147,7 +147,7 @@ impl Task {
 
     /// Limits each input to what it has read, and returns the failure. Returns None if the input must be fetched again
     /// first. An error of the store is returned as an error, because a replay cannot help.
-    fn begin_replay(&mut self, error: OperatorError) -> Result<Option<Failure>, OperatorError> {
+    fn begin_replay(&mut self, error: OperatorError) -> Result<Option<TaskFailure>, OperatorError> {
         let OperatorError::Stop(failure) = error else { return Err(error) };
         if self.inputs.iter().any(InputPartition::has_forgotten) {
             self.inputs.iter_mut().for_each(InputPartition::keep_for_replay);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::input::InputPartition;
-use super::{Failure, Task};
+use super::{Task, TaskFailure};
 use crate::state::State;
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Millis, Offset, Partition, Topic, TopicInfo};
@@ -16,12 +16,12 @@ impl Task {
     }
 
     /// Applies the next part of a changelog. Only before `start`.
-    pub fn restore(&mut self, changelog: usize, chunk: Chunk) -> Result<(), Failure> {
+    pub fn restore(&mut self, changelog: usize, chunk: Chunk) -> Result<(), TaskFailure> {
         self.changelogs[changelog].restore(&chunk, &mut self.shared.states[changelog])
     }
 
     /// Empties the local copy of a changelog, to restore it from its earliest offset. Only before `start`.
-    pub fn wipe(&mut self, changelog: usize) -> Result<(), Failure> {
+    pub fn wipe(&mut self, changelog: usize) -> Result<(), TaskFailure> {
         Ok(self.shared.states[changelog].wipe()?)
     }
 
@@ -31,12 +31,12 @@ impl Task {
     }
 
     /// Notes that at `time` a changelog had no record from `end` on.
-    pub fn sight_end(&mut self, changelog: usize, end: Offset, time: Millis) -> Result<(), Failure> {
-        Ok(self.shared.states[changelog].sight_end(end, time)?)
+    pub fn observe_end(&mut self, changelog: usize, end: Offset, time: Millis) -> Result<(), TaskFailure> {
+        Ok(self.shared.states[changelog].observe_end(end, time)?)
     }
 
     /// Turns a running task into a standby, with its state still open. All that the task did must be committed.
-    pub fn stand_by(&mut self, topics: &BTreeMap<Topic, TopicInfo>) -> Result<(), Failure> {
+    pub fn stand_by(&mut self, topics: &BTreeMap<Topic, TopicInfo>) -> Result<(), TaskFailure> {
         self.inputs = InputPartition::all_of(&self.plan, &self.stage, self.id(), &self.sizing, &self.internal, topics)?;
         (self.graph, self.waking, self.next_input) = Default::default();
         self.loading.rewind();

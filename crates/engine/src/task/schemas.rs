@@ -4,13 +4,13 @@
 //! failed: the record cannot be skipped, and the task goes on once the caller has supplied the schema.
 
 use super::Task;
-use crate::format::{Access, Answer, Schemas};
+use crate::format::{Answer, RegistryAccess, Schemas};
 use crate::record::SchemaRequest;
 use anabranch_types::Millis;
 
 impl Task {
     /// Says what can be asked of the registry. The default is that there is none.
-    pub fn set_registry_access(&mut self, access: Access) {
+    pub fn set_registry_access(&mut self, access: RegistryAccess) {
         self.shared.schemas = Schemas::new(access);
         if self.is_running() {
             self.run_guarded(Self::rewind);

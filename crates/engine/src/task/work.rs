@@ -114,8 +114,10 @@ impl Task {
 
         // The steps' watermarks are committed with the first input's progress, so that they survive a restart.
         if let Some(first) = inputs.first_mut() {
-            let reached =
-                stage.kept_watermarks.iter().filter_map(|(name, id)| Some((name, graph.watermark(*id).reached()?)));
+            let reached = stage
+                .committed_watermarks
+                .iter()
+                .filter_map(|(name, id)| Some((name, graph.watermark(*id).reached()?)));
             first.progress.steps.clear();
             first.progress.steps.extend(reached.map(|(name, time)| (name.clone(), time)));
         }

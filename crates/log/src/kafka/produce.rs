@@ -20,7 +20,7 @@ use super::net::{Connection, Frame, Pool, RequestOptions, millis};
 use super::retry_budget::RetryBudget;
 use super::transaction::Producer;
 use crate::Result;
-use anabranch_types::batch::{Batch, HEADER_BYTES, Stamp};
+use anabranch_types::batch::{Batch, HEADER_BYTES, ProducerState};
 use anabranch_types::{Offset, Partition};
 
 /// Bounds one round of requests: far below the largest request that a broker takes, and enough to hide a round trip.
@@ -147,7 +147,7 @@ impl Sender {
         });
         let stamp = |(partition, batch): &'a (Partition, Batch)| {
             let sequence = self.sequences.1.entry(partition.clone()).or_default();
-            let (header, body) = batch.stamped(Stamp {
+            let (header, body) = batch.encoded_with(ProducerState {
                 producer_id: producer.id,
                 producer_epoch: producer.epoch,
                 base_sequence: *sequence,

@@ -8,12 +8,12 @@ use tokio::time::Instant;
 use super::{AssignedTask, Board, of_topology};
 use crate::event_log::tasks;
 use crate::{EventKind, TaskState};
-use anabranch_coordination::{Catalog, Change, Entry, Role};
+use anabranch_coordination::{Catalog, CatalogChange, Role, TopologyEntry};
 use anabranch_engine::plan::Plan;
 use anabranch_types::{LayoutId, Name, Topic};
 
 /// A change to the set of definitions that an instance has.
-pub enum Amendment {
+pub enum DefinitionChange {
     /// Adds a topology, or replaces the definition of that name.
     Define(Arc<Plan>),
     /// An earlier definition, which an instance that has just started can drain with.
@@ -46,14 +46,14 @@ pub(super) struct KnownTopology {
 }
 
 impl Board {
-    pub(crate) fn amend(&mut self, amendments: Vec<Amendment>, catalog: &Catalog) {
-        for amendment in amendments {
-            match amendment {
-                Amendment::Define(plan) => self.define(plan, catalog),
-                Amendment::Retire(plan) => self.retire(plan),
-                Amendment::Remove(name) => {
+    pub(crate) fn change_definitions(&mut self, changes: Vec<DefinitionChange>, catalog: &Catalog) {
+        for change in changes {
+            match change {
+                DefinitionChange::Define(plan) => self.define(plan, catalog),
+                DefinitionChange::Retire(plan) => self.retire(plan),
+                DefinitionChange::Remove(name) => {
                     if let Some(known) = self.known.remove(&name) {
-                        self.journal.tell(EventKind::Removed, Some(&name), format!("removed `{name}`"));
+                        self.event_log.emit(EventKind::Removed, Some(&name), format!("removed `{name}`"));
                         self.retire(known.plan);
                     }
                 }
@@ -69,7 +69,11 @@ impl Board {
         match self.known.remove(&name) {
             Some(old) if old.plan.layout_id() == layout => {
                 if old.plan.revision() != revision {
-                    self.journal.tell(EventKind::Edited, Some(&name), format!("edited `{name}`: revision {revision}"));
+                    self.event_log.emit(
+                        EventKind::Edited,
+                        Some(&name),
+                        format!("edited `{name}`: revision {revision}"),
+                    );
                 }
                 // Only the leader can act on these two.
                 let is_held_back =
@@ -82,13 +86,13 @@ impl Board {
             }
             Some(old) => {
                 let message = format!("edited `{name}`: revision {revision}, with the new layout {layout}");
-                self.journal.tell(EventKind::Edited, Some(&name), message);
+                self.event_log.emit(EventKind::Edited, Some(&name), message);
                 edited_from = old.edited_from;
                 edited_from.insert(old.plan.layout_id());
                 self.retire(old.plan);
             }
             None => {
-                self.journal.tell(EventKind::Added, Some(&name), format!("added `{name}`: revision {revision}"));
+                self.event_log.emit(EventKind::Added, Some(&name), format!("added `{name}`: revision {revision}"));
                 // A file that was removed and then put back in another form is an edit too.
                 let last = self.retired.get(&name).and_then(|plans| plans.last());
                 edited_from.extend(
@@ -131,7 +135,7 @@ impl Board {
         for (name, known) in self.known.iter_mut().filter(|(_, known)| known.arrival.is_none()) {
             if let Some(&count) = self.expected.get(&known.plan.layout_id()) {
                 let message = format!("unparked {} of `{name}` without a rebalance", tasks(count));
-                self.journal.tell(EventKind::Unparked, Some(name), message);
+                self.event_log.emit(EventKind::Unparked, Some(name), message);
                 known.arrival = Some(Arrival::Unparked { tasks: count });
                 known.edited_from.clear();
             }
@@ -157,7 +161,7 @@ impl Board {
                 };
                 let message =
                     format!("parked {} of `{name}` for up to {:?}: {why}", tasks(count), self.config.park_timeout);
-                self.journal.tell(EventKind::Parked, Some(&name), message);
+                self.event_log.emit(EventKind::Parked, Some(&name), message);
                 Instant::now()
             });
         }
@@ -175,7 +179,7 @@ impl Board {
     }
 
     /// Each definition, with its entry in the catalog as of the last rebalance.
-    pub fn plans(&self) -> impl Iterator<Item = (&Arc<Plan>, Option<&Arc<Entry>>)> {
+    pub fn plans(&self) -> impl Iterator<Item = (&Arc<Plan>, Option<&Arc<TopologyEntry>>)> {
         self.known.iter().map(|(name, known)| (&known.plan, self.entries.get(name)))
     }
 
@@ -189,15 +193,18 @@ impl Board {
         self.expected.contains_key(&layout)
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
+    pub fn entries(&self) -> impl Iterator<Item = &Arc<TopologyEntry>> {
         self.entries.values()
     }
 
     /// The definitions that the catalog does not describe yet.
-    pub(crate) fn unpublished(&self) -> impl Iterator<Item = (&Arc<Plan>, Vec<Change>)> {
+    pub(crate) fn unpublished(&self) -> impl Iterator<Item = (&Arc<Plan>, Vec<CatalogChange>)> {
         self.known.values().filter(|known| !(known.is_published && known.is_described)).map(|known| {
-            let layout = (!known.is_published).then(|| Change::Layout(known.plan.layout().clone()));
-            (&known.plan, layout.into_iter().chain([Change::Description(known.plan.description().clone())]).collect())
+            let layout = (!known.is_published).then(|| CatalogChange::Layout(known.plan.layout().clone()));
+            (
+                &known.plan,
+                layout.into_iter().chain([CatalogChange::Description(known.plan.description().clone())]).collect(),
+            )
         })
     }
 
@@ -213,7 +220,7 @@ impl Board {
     /// The definitions that the leader has heard of and has not taken up, which a missing topic would explain.
     pub(crate) fn unplaced(&self) -> impl Iterator<Item = &Arc<Plan>> {
         let is_taken_up = |name, known: &KnownTopology| {
-            let is_seen = |entry: &Arc<Entry>| entry.seen.contains(&known.plan.layout_id());
+            let is_seen = |entry: &Arc<TopologyEntry>| entry.seen.contains(&known.plan.layout_id());
             self.entries.get(name).is_some_and(is_seen)
         };
         let unplaced = self.known.iter().filter(move |(name, known)| known.is_answered && !is_taken_up(*name, known));
@@ -227,7 +234,7 @@ impl Board {
             return;
         };
         if let Some(topic) = missing.as_ref().filter(|_| known.missing != missing) {
-            self.journal.tell(EventKind::Waiting, Some(name), format!("`{name}` waits for topic `{topic}` to exist"));
+            self.event_log.emit(EventKind::Waiting, Some(name), format!("`{name}` waits for topic `{topic}` to exist"));
         }
         known.is_answered &= missing.is_some();
         known.missing = missing;
@@ -239,7 +246,7 @@ impl Board {
         let is_news = |known: &&mut KnownTopology| known.plan.layout_id() == plan.layout_id() && known.fault != fault;
         if let Some(known) = self.known.get_mut(name).filter(is_news) {
             if let Some(fault) = &fault {
-                self.journal.tell(EventKind::Failed, Some(name), format!("`{name}` has stopped: {fault}"));
+                self.event_log.emit(EventKind::Failed, Some(name), format!("`{name}` has stopped: {fault}"));
             }
             known.fault = fault;
             self.notify_workers();
@@ -258,11 +265,11 @@ impl Board {
     /// Whether the leader has finished with `name`, and each of its tasks here does as it was last told.
     pub fn has_settled(&self, name: &Name) -> bool {
         let Some(entry) = self.entries.get(name) else { return self.has_closed(name) };
-        entry.is_at_rest() && self.is_between_rebalances() && self.has_obeyed(name)
+        entry.is_at_rest() && self.is_between_rebalances() && self.has_applied(name)
     }
 
     /// Whether each task of `name` here is parked, or has taken up the present revision and controls.
-    pub fn has_obeyed(&self, name: &Name) -> bool {
+    pub fn has_applied(&self, name: &Name) -> bool {
         let Some(entry) = self.entries.get(name) else { return true };
         self.members.iter().all(|member| {
             of_topology(&member.assigned, entry.index).all(|(task, assigned)| {

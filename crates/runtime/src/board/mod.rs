@@ -27,14 +27,14 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-pub use definitions::{Amendment, Arrival};
+pub use definitions::{Arrival, DefinitionChange};
 pub use desired_tasks::{AssignedTask, DesiredTask, Halt, TaskView};
 pub use input_lag::{LagOwner, LagSubject, OffsetRange};
 pub use ownership_epoch::OwnershipEpoch;
 pub use rejoin::Rejoin;
 
-use super::{Config, EventKind, Journal};
-use anabranch_coordination::{Entry, Request, TaskKey, TopologyIndex};
+use super::{EventKind, EventLog, RuntimeConfig};
+use anabranch_coordination::{ControlRequest, TaskKey, TopologyEntry, TopologyIndex};
 use anabranch_engine::plan::Plan;
 use anabranch_log::Membership;
 use anabranch_types::{LayoutId, Name};
@@ -43,20 +43,20 @@ use desired_tasks::OpenTask;
 use subscription::Sent;
 
 pub struct Board {
-    config: Arc<Config>,
-    journal: Arc<Journal>,
+    config: Arc<RuntimeConfig>,
+    event_log: Arc<EventLog>,
     known: BTreeMap<Name, KnownTopology>,
     /// Definitions that were replaced or removed, while the cluster may still need them to drain with.
     retired: BTreeMap<Name, Vec<Arc<Plan>>>,
     /// The catalog as of the reporting member's last assignment.
-    entries: BTreeMap<Name, Arc<Entry>>,
+    entries: BTreeMap<Name, Arc<TopologyEntry>>,
     /// How many copies of each layout's tasks that catalog means this process to have.
     expected: BTreeMap<LayoutId, usize>,
     parked_since: BTreeMap<TopologyIndex, Instant>,
     /// The inputs as the log last showed them.
     measured: BTreeMap<LagOwner, Vec<OffsetRange>>,
     /// Not answered yet.
-    requests: Vec<Request>,
+    requests: Vec<ControlRequest>,
     members: Vec<MemberState>,
     /// Tells each worker that its desired tasks may have changed.
     worker_signals: Arc<[Notify]>,
@@ -65,7 +65,7 @@ pub struct Board {
     rebalances_requested: u64,
     life: Life,
     /// Why it stopped without being asked to.
-    ousted: Option<String>,
+    replaced_reason: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,11 +112,11 @@ pub struct SharedBoard {
 }
 
 impl SharedBoard {
-    pub(super) fn new(config: &Arc<Config>, journal: &Arc<Journal>) -> Self {
+    pub(super) fn new(config: &Arc<RuntimeConfig>, event_log: &Arc<EventLog>) -> Self {
         let worker_signals: Arc<[Notify]> = (0..config.workers).map(|_| Notify::new()).collect();
         let board = Board {
             config: config.clone(),
-            journal: journal.clone(),
+            event_log: event_log.clone(),
             known: BTreeMap::new(),
             retired: BTreeMap::new(),
             entries: BTreeMap::new(),
@@ -129,7 +129,7 @@ impl SharedBoard {
             counter: config.boot,
             rebalances_requested: 0,
             life: Life::Working,
-            ousted: None,
+            replaced_reason: None,
         };
         Self { board: Mutex::new(board), changed: Notify::new(), worker_signals }
     }
@@ -186,14 +186,14 @@ impl Board {
             "another process has joined as instance `{}`, so this one stops; give each its own `--instance-id`",
             self.config.instance_id.as_deref().unwrap_or_default()
         );
-        if self.ousted.replace(message.clone()).is_none() {
-            self.journal.tell(EventKind::Replaced, None, message);
+        if self.replaced_reason.replace(message.clone()).is_none() {
+            self.event_log.emit(EventKind::Replaced, None, message);
         }
         self.leave();
     }
 
-    pub fn ousted(&self) -> Option<&str> {
-        self.ousted.as_deref()
+    pub fn replaced_reason(&self) -> Option<&str> {
+        self.replaced_reason.as_deref()
     }
 
     pub fn is_leaving(&self) -> bool {

@@ -31,7 +31,7 @@ impl Board {
         if count > 0 {
             let message =
                 format!("worker {worker} dropped its {} and rejoins, with nothing lost: {cause}", tasks(count));
-            self.journal.tell(EventKind::Migrated, None, message);
+            self.event_log.emit(EventKind::Migrated, None, message);
         }
         self.review();
     }

@@ -3,7 +3,7 @@
 use tokio::time::Instant;
 
 use super::{Board, Life, MemberState};
-use anabranch_coordination::{Action, Request, Role};
+use anabranch_coordination::{ControlAction, ControlRequest, Role};
 use anabranch_types::Name;
 
 /// When a member should join again.
@@ -48,16 +48,22 @@ impl Board {
     }
 
     /// Queues a request for the leader. Each subscription carries it until one is answered.
-    pub(crate) fn request(&mut self, topology: &Name, birth: Option<u64>, action: Action) -> Request {
-        let request = Request { id: self.next_id(), topology: topology.clone(), birth, action };
+    pub(crate) fn request(
+        &mut self,
+        topology: &Name,
+        incarnation: Option<u64>,
+        action: ControlAction,
+    ) -> ControlRequest {
+        let request = ControlRequest { id: self.next_id(), topology: topology.clone(), incarnation, action };
         self.requests.push(request.clone());
         request
     }
 
     /// Whether the leader has acted on `request`, once it has answered.
-    pub(crate) fn verdict_on(&self, request: &Request) -> Option<bool> {
-        let entry = self.entries.get(&request.topology).filter(|entry| Some(entry.birth) == request.birth);
-        let is_granted = entry.map_or(request.action == Action::Purge, |entry| entry.handled.contains(&request.id));
+    pub(crate) fn verdict_on(&self, request: &ControlRequest) -> Option<bool> {
+        let entry = self.entries.get(&request.topology).filter(|entry| Some(entry.incarnation) == request.incarnation);
+        let is_granted =
+            entry.map_or(request.action == ControlAction::Purge, |entry| entry.handled.contains(&request.id));
         (!self.requests.contains(request)).then_some(is_granted)
     }
 
@@ -83,7 +89,7 @@ impl MemberState {
 
     fn has_warmed_up(&self) -> bool {
         let mut awaited =
-            self.assigned.iter().filter(|(_, assigned)| matches!(assigned.role, Role::Warmup | Role::Heir));
+            self.assigned.iter().filter(|(_, assigned)| matches!(assigned.role, Role::Warmup | Role::PromotingStandby));
         awaited.any(|(task, _)| {
             self.live.get(task).and_then(|live| live.least_lag.get()).is_some_and(|lag| lag <= self.acceptable_lag)
         })

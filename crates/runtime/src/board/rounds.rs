@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{Arrival, AssignedTask, Board, MemberState};
 use crate::EventKind;
 use crate::event_log::tasks;
-use anabranch_coordination::{Answered, Assignment, Catalog, Peer, Role, TaskKey};
+use anabranch_coordination::{Assignment, Catalog, Peer, Role, SubscriptionSummary, TaskKey};
 use anabranch_log::Membership;
 use anabranch_types::LayoutId;
 
@@ -51,11 +51,11 @@ impl Board {
             return;
         }
         // A static member that restarts is given its old assignment, whatever it has just reported.
-        let fits = |old: Answered| {
+        let fits = |old: SubscriptionSummary| {
             let is_listed = |peer: &Peer| peer.url == self.config.url;
             let new = sent.subscription;
-            (old.seat, old.workers, old.standbys) == (new.seat, new.workers, new.standbys)
-                && catalog.roster().get(&old.seat.process).is_some_and(is_listed)
+            (old.worker_id, old.workers, old.standbys) == (new.worker_id, new.workers, new.standbys)
+                && catalog.roster().get(&old.worker_id.process).is_some_and(is_listed)
                 // The leader may have been this process, and have had a change to see through.
                 && catalog.entries().all(|entry| entry.is_steady())
         };
@@ -90,7 +90,7 @@ impl Board {
             let instances = catalog.roster().len();
             let message =
                 format!("rebalanced: generation {generation}, instances: {instances}, here: {}", tasks(count));
-            self.journal.tell(EventKind::Rebalanced, None, message);
+            self.event_log.emit(EventKind::Rebalanced, None, message);
         }
         self.review();
     }
@@ -100,8 +100,8 @@ impl Board {
         let earlier = std::mem::take(&mut self.entries);
         self.expected.clear();
         for entry in catalog.entries() {
-            let worker_ids = entry.places().flat_map(|(_, placement)| placement.worker_ids());
-            let count = worker_ids.filter(|seat| seat.process == self.config.process).count();
+            let worker_ids = entry.placements().flat_map(|(_, placement)| placement.worker_ids());
+            let count = worker_ids.filter(|worker_id| worker_id.process == self.config.process).count();
             if count > 0 && entry.next.is_none() {
                 self.expected.insert(entry.layout, count);
             }

@@ -12,14 +12,14 @@ impl Board {
         let member = self.member_mut(worker);
         (member.is_stuck, member.has_led, member.sent) = (true, false, None);
         member.live.clear();
-        self.journal.trouble(ACTIVITY, format!("worker {worker} has been stuck for {silence:?}"));
+        self.event_log.trouble(ACTIVITY, format!("worker {worker} has been stuck for {silence:?}"));
         self.lose_tasks(worker, self.ownership_epoch(worker), "it is stuck");
     }
 
     pub(crate) fn readmit(&mut self, worker: u16) {
         self.member_mut(worker).is_stuck = false;
         if self.members.iter().all(|member| !member.is_stuck) {
-            self.journal.recovered(ACTIVITY);
+            self.event_log.recovered(ACTIVITY);
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{AssignedTask, Board, Life, MemberState};
 use crate::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
-use anabranch_coordination::{Entry, Role, TaskKey};
+use anabranch_coordination::{Role, TaskKey, TopologyEntry};
 use anabranch_types::{Name, TaskId};
 
 fn stalled_step(task: &TaskStatus) -> Option<String> {
@@ -37,7 +37,7 @@ impl Board {
             rebalances_requested: self.rebalances_requested,
             topologies: tasks.into_iter().map(topology).collect(),
             rejected: Vec::new(),
-            troubles: self.journal.troubles(),
+            troubles: self.event_log.troubles(),
         }
     }
 
@@ -81,7 +81,7 @@ impl Board {
     fn task_status(&self, member: &MemberState, task: TaskKey, assigned: &AssignedTask) -> TaskStatus {
         let role = match assigned.role {
             Role::Active => TaskRole::Active,
-            Role::Standby | Role::Heir => TaskRole::Standby,
+            Role::Standby | Role::PromotingStandby => TaskRole::Standby,
             Role::Warmup => TaskRole::Warmup,
         };
         let seen = match member.live.get(&task) {
@@ -115,7 +115,12 @@ impl Board {
         }
     }
 
-    fn state_of(&self, name: &Name, entry: Option<&Entry>, tasks: &[TaskStatus]) -> (TopologyState, Option<String>) {
+    fn state_of(
+        &self,
+        name: &Name,
+        entry: Option<&TopologyEntry>,
+        tasks: &[TaskStatus],
+    ) -> (TopologyState, Option<String>) {
         use TopologyState::{Failed, Outdated, Parked, Paused, Removed, Running, Starting, Waiting};
         let Some(known) = self.known.get(name) else {
             return match entry.filter(|_| !tasks.is_empty()) {
@@ -145,7 +150,7 @@ impl Board {
         if failure.is_some() {
             return (Failed, failure);
         }
-        let is_placed = |entry: &&Entry| known.arrival.is_some() && entry.seen.contains(&layout);
+        let is_placed = |entry: &&TopologyEntry| known.arrival.is_some() && entry.seen.contains(&layout);
         let Some(entry) = entry.filter(is_placed) else { return (Starting, Some("waits for a rebalance".into())) };
         let is_opening = |task: &&TaskStatus| task.role == TaskRole::Active && task.state < TaskState::Running;
         match tasks.iter().find(is_opening) {
@@ -158,7 +163,7 @@ impl Board {
                 entry.next.as_ref().map(|_| "the new layout starts after a resume has let the old one drain".into()),
             ),
             _ if entry.next.is_some() => (Starting, Some("waits for the old tasks to drain and close".into())),
-            _ if entry.clearing.is_some() => (Starting, Some("waits for old internal topics to be deleted".into())),
+            _ if entry.cleanup.is_some() => (Starting, Some("waits for old internal topics to be deleted".into())),
             _ if let Some((task, why)) = tasks.iter().find_map(|task| Some((task, task.waiting.as_ref()?))) => {
                 (Waiting, Some(format!("{} {why}", task.id)))
             }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::http::Http;
-use anabranch_engine::format::{Answer, MAX_SCHEMA_FILES, Registered, Schema};
+use anabranch_engine::format::{Answer, MAX_SCHEMA_FILES, RegisteredSchema, Schema};
 use anabranch_engine::record::{SchemaFile, SchemaKind, SchemaRequest, SchemaText};
 
 type Result<T> = std::result::Result<T, String>;
@@ -58,18 +58,18 @@ pub async fn answer(http: &Http, request: &SchemaRequest) -> Result<Answer> {
         }
         SchemaRequest::Register { subject, schema } => {
             let (id, context) = register(http, subject, schema).await?;
-            Ok(Some(Registered { id, context, schema: compile((**schema).clone()).await? }))
+            Ok(Some(RegisteredSchema { id, context, schema: compile((**schema).clone()).await? }))
         }
     }
 }
 
 /// Fetches what `stored` refers to, depth first, and compiles it all.
-async fn complete(http: &Http, id: u32, stored: Stored) -> Result<Registered> {
+async fn complete(http: &Http, id: u32, stored: Stored) -> Result<RegisteredSchema> {
     let context = stored.context(http);
     let kind = match stored.schema_type.as_deref() {
         None | Some("AVRO") => SchemaKind::Avro,
         Some("PROTOBUF") => SchemaKind::Protobuf,
-        Some("JSON") => return Ok(Registered { id, context, schema: Arc::new(Schema::Json) }),
+        Some("JSON") => return Ok(RegisteredSchema { id, context, schema: Arc::new(Schema::Json) }),
         Some(other) => return Err(format!("it has the type `{other}`, which is not supported")),
     };
     let (mut files, mut open) = (Vec::<SchemaFile>::new(), vec![(format!("schema {id}"), stored)]);
@@ -93,7 +93,7 @@ async fn complete(http: &Http, id: u32, stored: Stored) -> Result<Registered> {
         let missing = || format!("it refers to version {version} of subject `{subject}`, which is not there");
         open.push((name, found.ok_or_else(missing)?));
     }
-    Ok(Registered { id, context, schema: compile(SchemaText { kind, files }).await? })
+    Ok(RegisteredSchema { id, context, schema: compile(SchemaText { kind, files }).await? })
 }
 
 impl Stored {

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::fetch_limiter::PERMIT_BYTES;
-use crate::Config;
+use crate::RuntimeConfig;
 
 /// An epoch with more output than this is no cheaper per record.
 const MAX_TASK_EPOCH_BYTES: usize = 4 << 20;
@@ -58,7 +58,7 @@ pub struct MemoryBudget {
 }
 
 impl MemoryBudget {
-    pub fn of(config: &Config) -> Self {
+    pub fn of(config: &RuntimeConfig) -> Self {
         Self::with(config.memory_bytes / usize::from(config.workers))
     }
 

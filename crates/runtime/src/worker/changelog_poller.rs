@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::context::WorkerContext;
 use super::jobs::{Job, JobResult};
-use crate::Node;
+use crate::RuntimeContext;
 use anabranch_engine::task::Task;
 use anabranch_log::Fetch;
 use anabranch_types::{Millis, Offset, Partition};
@@ -30,7 +30,7 @@ pub fn schedule(task: &Task, cx: &mut WorkerContext<'_>) -> Option<Job> {
     Some(cx.start(poll(cx.runtime.clone(), changelogs)))
 }
 
-async fn poll(runtime: Arc<Node>, changelogs: Vec<(Partition, Option<Offset>)>) -> JobResult {
+async fn poll(runtime: Arc<RuntimeContext>, changelogs: Vec<(Partition, Option<Offset>)>) -> JobResult {
     tokio::time::sleep(POLL_EVERY).await;
     let mut samples = Vec::new();
     for (changelog, (partition, local)) in changelogs.into_iter().enumerate() {

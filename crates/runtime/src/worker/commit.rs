@@ -11,9 +11,9 @@ use tokio::task::JoinSet;
 
 use crate::backoff::Backoff;
 use crate::board::OwnershipEpoch;
-use crate::{Board, Node};
+use crate::{Board, RuntimeContext};
 use anabranch_coordination::TaskKey;
-use anabranch_engine::task::Sealed;
+use anabranch_engine::task::SealedEpoch;
 use anabranch_log::{Fence, LogError, Recovery, Result, Writer};
 use anabranch_types::{Name, Offset, Partition};
 
@@ -23,7 +23,7 @@ const COMMITTING: &str = "commit";
 pub struct SealedTask {
     pub task: TaskKey,
     pub topology: Name,
-    pub sealed: Sealed,
+    pub sealed: SealedEpoch,
 }
 
 /// How a commit ended. A task that is neither `committed` nor `refused` was lost when the worker's ownership epoch
@@ -47,7 +47,7 @@ pub struct Committer {
 
 /// Owns the worker's transactional writer, and retries a commit until it has an outcome.
 struct TransactionRunner {
-    runtime: Arc<Node>,
+    runtime: Arc<RuntimeContext>,
     worker: u16,
     writer: Option<Box<dyn Writer>>,
     /// The ownership epoch of the last commit, if there was one.
@@ -56,7 +56,7 @@ struct TransactionRunner {
 
 impl Committer {
     /// Opens the writer at once, which ends whatever this worker left open when it last ran.
-    pub fn start(runtime: Arc<Node>, worker: u16) -> Self {
+    pub fn start(runtime: Arc<RuntimeContext>, worker: u16) -> Self {
         let (mut runner, mut in_flight) =
             (TransactionRunner { runtime, worker, writer: None, ownership_epoch: None }, JoinSet::new());
         in_flight.spawn(async move {
@@ -101,8 +101,8 @@ impl TransactionRunner {
         }
         let mut ended = CommitOutcome { ownership_epoch, ..CommitOutcome::default() };
         let (mut backoff, mut refused_at) = (Backoff::default(), None);
-        let journal = self.runtime.journal.clone();
-        let mut retries = journal.track_retries(COMMITTING);
+        let event_log = self.runtime.event_log.clone();
+        let mut retries = event_log.track_retries(COMMITTING);
         while !parts.is_empty() && self.await_membership(ownership_epoch, refused_at).await {
             let began = tokio::time::Instant::now();
             let outcome = self.attempt(ownership_epoch, &parts).await;
@@ -196,7 +196,10 @@ impl TransactionRunner {
         let writer = match self.writer.take() {
             Some(writer) => writer,
             None => {
-                self.runtime.log.writer(&config.writer_id(config.seat(self.worker)), config.session_timeout).await?
+                self.runtime
+                    .log
+                    .writer(&config.writer_id(config.worker_id(self.worker)), config.session_timeout)
+                    .await?
             }
         };
         Ok(self.writer.insert(writer))

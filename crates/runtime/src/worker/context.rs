@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::budget::CommitLimits;
 use super::fetch_limiter::FetchLimiter;
 use super::jobs::{Job, JobResult, Jobs};
-use crate::{EventKind, Node};
+use crate::{EventKind, RuntimeContext};
 use anabranch_coordination::TaskKey;
 use anabranch_engine::state::Store;
 use anabranch_types::batch::Chunk;
@@ -13,7 +13,7 @@ use anabranch_types::{Millis, TaskId};
 
 /// Borrowed from the worker for one call on one task.
 pub struct WorkerContext<'a> {
-    pub runtime: &'a Arc<Node>,
+    pub runtime: &'a Arc<RuntimeContext>,
     /// The worker's own handle to the store, which the watchdog revokes if the worker gets stuck.
     pub store: &'a Store,
     pub jobs: &'a mut Jobs,
@@ -38,6 +38,6 @@ impl WorkerContext<'_> {
 
     pub fn emit_corrupted(&self, id: &TaskId, cause: &str) {
         let message = format!("task {id} is corrupted, and is rebuilt from its changelog: {cause}");
-        self.runtime.journal.tell(EventKind::Corrupted, Some(&id.topology), message);
+        self.runtime.event_log.emit(EventKind::Corrupted, Some(&id.topology), message);
     }
 }

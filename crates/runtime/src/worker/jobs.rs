@@ -13,7 +13,7 @@ use super::opening::StartOffsets;
 use crate::registry::RegistryError;
 use anabranch_coordination::TaskKey;
 use anabranch_engine::format::Answer;
-use anabranch_engine::task::Snapshot;
+use anabranch_engine::task::LogSnapshot;
 use anabranch_log::Result;
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Topic, TopicInfo};
@@ -32,7 +32,7 @@ pub enum JobResult {
     InputFetched(usize, Result<Chunk>, FetchPermit),
     EndOffsetsSampled(Vec<EndOffsetSample>),
     /// A snapshot of the partitions that the task merges, unless the log could not give one.
-    SnapshotTaken(Option<Snapshot>),
+    SnapshotTaken(Option<LogSnapshot>),
     /// The Schema Registry's reply.
     SchemaAnswered(std::result::Result<Answer, RegistryError>),
 }

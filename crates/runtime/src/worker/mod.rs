@@ -30,11 +30,11 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::Node;
+use super::RuntimeContext;
 use super::board::OwnershipEpoch;
 use anabranch_coordination::TaskKey;
 use anabranch_engine::state::Store;
-use anabranch_engine::task::Failure;
+use anabranch_engine::task::TaskFailure;
 use budget::MemoryBudget;
 use commit::{CommitOutcome, Committer};
 use context::WorkerContext;
@@ -48,7 +48,7 @@ const TURNS_AT_ONCE: usize = 32;
 
 /// One thread's tasks, and the means to fetch and commit for them.
 pub struct Worker {
-    runtime: Arc<Node>,
+    runtime: Arc<RuntimeContext>,
     number: u16,
     ownership_epoch: OwnershipEpoch,
     store: Store,
@@ -66,7 +66,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(runtime: Arc<Node>, number: u16) -> Self {
+    pub fn new(runtime: Arc<RuntimeContext>, number: u16) -> Self {
         let budget = MemoryBudget::of(&runtime.config);
         Self {
             committer: Committer::start(runtime.clone(), number),
@@ -229,7 +229,7 @@ impl Worker {
         for (task, error) in refused {
             self.with_task(task, |handle, cx| {
                 handle.is_in_flight = false;
-                handle.fail(Failure::new(error), cx);
+                handle.fail(TaskFailure::new(error), cx);
             });
         }
     }
@@ -273,7 +273,7 @@ impl Worker {
         if self.stale.is_empty() {
             return;
         }
-        let acceptable_lag = self.runtime.config.warming.acceptable_lag;
+        let acceptable_lag = self.runtime.config.warmup_config.acceptable_lag;
         let view = |task| Some((task, self.handles.get(&task)?.view(acceptable_lag)));
         let views: Vec<_> = std::mem::take(&mut self.stale).into_iter().filter_map(view).collect();
         let mut board = self.runtime.board.lock();

@@ -5,12 +5,12 @@
 use std::sync::Arc;
 
 use super::jobs::Topics;
-use crate::Node;
+use crate::RuntimeContext;
 use crate::backoff::Backoff;
 use crate::board::DesiredTask;
 use crate::metadata::{spec_of, start_position};
 use anabranch_coordination::ResetTo;
-use anabranch_engine::task::{InputKind, Resume, TaskInput};
+use anabranch_engine::task::{InputKind, StartPosition, TaskInput};
 use anabranch_log::{Fetch, LogError, Position, Recovery, Result, TopicKind, TopicSpec};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Input, Millis, Offset, Partition, Progress, Topic, TopicInfo};
@@ -25,11 +25,11 @@ pub struct StartOffsets {
     /// A wall-clock time from just before the changelog offsets were requested.
     pub time: Millis,
     /// One per input, for an active task.
-    pub resumes: Option<Vec<Resume>>,
+    pub resumes: Option<Vec<StartPosition>>,
 }
 
 /// The topics of a task: those that must exist, and those that are created if need be.
-pub fn topics_of(runtime: &Node, desired: &DesiredTask) -> (Vec<Topic>, Vec<TopicSpec>) {
+pub fn topics_of(runtime: &RuntimeContext, desired: &DesiredTask) -> (Vec<Topic>, Vec<TopicSpec>) {
     let (id, sizing, names) = (&desired.assigned.id, &desired.assigned.sizing, runtime.config.topics());
     let (layout, tasks) = (desired.plan.layout(), sizing.tasks_of(&id.stage));
     let Some(stage) = layout.stages.get(&id.stage) else { return Default::default() };
@@ -48,7 +48,7 @@ pub fn topics_of(runtime: &Node, desired: &DesiredTask) -> (Vec<Topic>, Vec<Topi
 }
 
 /// Describes the `sources`, and creates those of the `made` topics that are missing.
-pub async fn describe(runtime: Arc<Node>, sources: Vec<Topic>, made: Vec<TopicSpec>) -> Result<Topics> {
+pub async fn describe(runtime: Arc<RuntimeContext>, sources: Vec<Topic>, made: Vec<TopicSpec>) -> Result<Topics> {
     let names: Vec<_> = sources.iter().chain(made.iter().map(|spec| &spec.topic)).cloned().collect();
     let ask = || async {
         tokio::try_join!(runtime.metadata.describe(sources.clone()), runtime.metadata.ensure(made.clone()))
@@ -58,7 +58,7 @@ pub async fn describe(runtime: Arc<Node>, sources: Vec<Topic>, made: Vec<TopicSp
 }
 
 /// Describes a topic that need not exist.
-pub async fn probe(runtime: Arc<Node>, topic: Topic) -> Result<Option<TopicInfo>> {
+pub async fn probe(runtime: Arc<RuntimeContext>, topic: Topic) -> Result<Option<TopicInfo>> {
     match with_retries(&runtime, || runtime.metadata.describe(vec![topic.clone()])).await {
         Err(error) if error.recovery == Recovery::MissingTopic => Ok(None),
         described => described.map(|mut infos| infos.pop()),
@@ -68,7 +68,7 @@ pub async fn probe(runtime: Arc<Node>, topic: Topic) -> Result<Option<TopicInfo>
 /// Finds a task's start offsets. `inputs` is given only for an active task. With `skips_gaps`, the task passes over
 /// input that has expired unread.
 pub async fn locate(
-    runtime: Arc<Node>,
+    runtime: Arc<RuntimeContext>,
     desired: DesiredTask,
     changelogs: Vec<Partition>,
     inputs: Option<Vec<TaskInput>>,
@@ -88,19 +88,27 @@ pub async fn locate(
     with_retries(&runtime, ask).await
 }
 
-async fn resumes(runtime: &Node, desired: &DesiredTask, inputs: &[TaskInput], skips_gaps: bool) -> Result<Vec<Resume>> {
+async fn resumes(
+    runtime: &RuntimeContext,
+    desired: &DesiredTask,
+    inputs: &[TaskInput],
+    skips_gaps: bool,
+) -> Result<Vec<StartPosition>> {
     let partitions: Vec<_> = inputs.iter().map(|input| input.partition.clone()).collect();
     let committed = runtime.progress.read(&desired.assigned.id.topology, &partitions).await?;
     let mut resumes = Vec::new();
     for (input, progress) in inputs.iter().zip(committed) {
         let offset = |at| runtime.metadata.offset(&input.partition, at);
         resumes.push(match (progress.filter(|progress| input.goes_on_from(progress)), input.kind) {
-            (None, InputKind::Generator) => Resume::Fresh(Offset(0)),
-            (None, _) => Resume::Fresh(offset(start_of(input, desired.assigned.start)).await?),
+            (None, InputKind::Generator) => StartPosition::Fresh(Offset(0)),
+            (None, _) => StartPosition::Fresh(offset(start_of(input, desired.assigned.start)).await?),
             (Some(progress), InputKind::Topic | InputKind::Repartition) if skips_gaps => {
-                Resume::Committed(Progress { next: progress.next.max(offset(Position::Earliest).await?), ..progress })
+                StartPosition::Committed(Progress {
+                    next: progress.next.max(offset(Position::Earliest).await?),
+                    ..progress
+                })
             }
-            (Some(progress), _) => Resume::Committed(progress),
+            (Some(progress), _) => StartPosition::Committed(progress),
         });
     }
     Ok(resumes)
@@ -113,7 +121,7 @@ fn start_of(input: &TaskInput, reset: Option<ResetTo>) -> Position {
     reset.map_or(start_position(input.start), Into::into)
 }
 
-pub async fn fetch(runtime: Arc<Node>, request: Fetch) -> Result<Chunk> {
+pub async fn fetch(runtime: Arc<RuntimeContext>, request: Fetch) -> Result<Chunk> {
     // A retry that waited for records would not show that the log is back.
     let mut wait = request.wait;
     with_retries(&runtime, || runtime.log.fetch(Fetch { wait: std::mem::take(&mut wait), ..request.clone() })).await
@@ -121,7 +129,7 @@ pub async fn fetch(runtime: Arc<Node>, request: Fetch) -> Result<Chunk> {
 
 /// Like [`fetch`], with a message for the user if the offset is out of range. The error stays `OutOfRange` only for
 /// input that has expired, since only that can be skipped.
-pub async fn fetch_input(runtime: Arc<Node>, request: Fetch) -> Result<Chunk> {
+pub async fn fetch_input(runtime: Arc<RuntimeContext>, request: Fetch) -> Result<Chunk> {
     let (partition, from) = (request.partition.clone(), request.from);
     let error = match fetch(runtime.clone(), request).await {
         Err(error) if error.recovery == Recovery::OutOfRange => error,
@@ -141,8 +149,11 @@ pub async fn fetch_input(runtime: Arc<Node>, request: Fetch) -> Result<Chunk> {
 }
 
 /// Retries while the log is unreachable. That is reported as a trouble of the instance, and does not fail the task.
-async fn with_retries<T, F: Future<Output = Result<T>>>(runtime: &Node, mut attempt: impl FnMut() -> F) -> Result<T> {
-    let (mut retries, mut backoff) = (runtime.journal.track_retries(READING), Backoff::default());
+async fn with_retries<T, F: Future<Output = Result<T>>>(
+    runtime: &RuntimeContext,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T> {
+    let (mut retries, mut backoff) = (runtime.event_log.track_retries(READING), Backoff::default());
     loop {
         match attempt().await {
             Err(error) if error.recovery == Recovery::Retry => retries.fail(error),

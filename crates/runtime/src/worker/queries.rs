@@ -21,7 +21,7 @@ impl Worker {
     }
 
     fn answer(&mut self, request: &QueryRequest) -> Answer {
-        let acceptable_lag = self.runtime.config.warming.acceptable_lag;
+        let acceptable_lag = self.runtime.config.warmup_config.acceptable_lag;
         let handle =
             self.handles.get_mut(&request.task).ok_or_else(|| QueryError::Elsewhere("its task has closed".into()))?;
         let absent = |why: &str| QueryError::Elsewhere(format!("{} {why}", handle.desired.assigned.id));

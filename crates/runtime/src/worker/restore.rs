@@ -11,7 +11,7 @@ use super::jobs::{self, Job, JobResult, Topics};
 use super::opening::{self, StartOffsets};
 use crate::board::DesiredTask;
 use anabranch_coordination::Role;
-use anabranch_engine::task::{Failure, Resume, Task};
+use anabranch_engine::task::{StartPosition, Task, TaskFailure};
 use anabranch_log::{Fetch, Recovery, Result, TOMBSTONE_RETENTION};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Offset, Partition};
@@ -26,7 +26,7 @@ pub struct RestoringTask {
     changelogs: Vec<Changelog>,
     is_located: bool,
     locating: Option<Job>,
-    resumes: Option<Vec<Resume>>,
+    resumes: Option<Vec<StartPosition>>,
     /// Changelog offsets read.
     pub restored: u64,
     pub awaits_globals: bool,
@@ -57,7 +57,7 @@ impl RestoringTask {
         desired: &DesiredTask,
         skips_gaps: bool,
         cx: &mut WorkerContext<'_>,
-    ) -> Option<Vec<Resume>> {
+    ) -> Option<Vec<StartPosition>> {
         self.awaits_globals = self.task.awaits_globals();
         let is_active = desired.assigned.role == Role::Active;
         // A standby that is promoted looks the offsets up again: it needs the input progress, and the changelog ends as
@@ -99,9 +99,9 @@ impl RestoringTask {
 
     /// Takes in the start offsets. The first time, it also wipes each state that cannot be continued from its
     /// changelog, and only those.
-    pub fn located(&mut self, offsets: StartOffsets, cx: &WorkerContext<'_>) -> std::result::Result<(), Failure> {
+    pub fn located(&mut self, offsets: StartOffsets, cx: &WorkerContext<'_>) -> std::result::Result<(), TaskFailure> {
         (self.locating, self.resumes) = (None, offsets.resumes);
-        let has_progress = self.resumes.iter().flatten().any(|resume| matches!(resume, Resume::Committed(_)));
+        let has_progress = self.resumes.iter().flatten().any(|resume| matches!(resume, StartPosition::Committed(_)));
         let is_first = !std::mem::replace(&mut self.is_located, true);
         for (at, ((partition, local), (start, end))) in
             self.task.changelogs().into_iter().zip(offsets.changelogs).enumerate()
@@ -119,14 +119,14 @@ impl RestoringTask {
                 Some(_) => None,
                 // State from an earlier topic is no fault after a reset, which recreates the topic on purpose and
                 // leaves nothing to rebuild.
-                None => (self.task.state(at).was_foreign() && (start < end || has_progress))
+                None => (self.task.state(at).was_from_other_changelog() && (start < end || has_progress))
                     .then(|| format!("its state is from an earlier topic called `{}`", partition.topic)),
             };
             let next = local.filter(|_| fault.is_none()).unwrap_or(start);
             if let Some(fault) = fault {
                 self.wipe(at, &fault, cx)?;
             }
-            self.task.sight_end(at, end, offsets.time)?;
+            self.task.observe_end(at, end, offsets.time)?;
             self.changelogs.push(Changelog { partition, next, goal: end, end, has_backlog: next < end, job: None });
         }
         Ok(())
@@ -138,12 +138,12 @@ impl RestoringTask {
         at: usize,
         chunk: Result<Chunk>,
         cx: &WorkerContext<'_>,
-    ) -> std::result::Result<(), Failure> {
+    ) -> std::result::Result<(), TaskFailure> {
         self.changelogs[at].job = None;
         let Changelog { partition, next, .. } = &self.changelogs[at];
         let fault = match chunk {
             Ok(chunk) if self.topics.get(&partition.topic).is_some_and(|info| info.id != chunk.topic_id) => {
-                return Err(Failure::new(format!("topic `{}` was made anew", partition.topic)));
+                return Err(TaskFailure::new(format!("topic `{}` was made anew", partition.topic)));
             }
             Ok(chunk) => match self.staleness(at, partition, cx) {
                 Some(fault) => fault,
@@ -152,7 +152,7 @@ impl RestoringTask {
             Err(error) if error.recovery == Recovery::OutOfRange => {
                 format!("{partition} has no offset {next} any more")
             }
-            Err(error) => return Err(Failure::new(error)),
+            Err(error) => return Err(TaskFailure::new(error)),
         };
         // Look the offsets up again, to find out what is left of the changelog.
         (self.is_located, self.locating, self.resumes) = (false, None, None);
@@ -160,7 +160,7 @@ impl RestoringTask {
         self.wipe(at, &fault, cx)
     }
 
-    fn apply(&mut self, at: usize, chunk: Chunk, cx: &WorkerContext<'_>) -> std::result::Result<(), Failure> {
+    fn apply(&mut self, at: usize, chunk: Chunk, cx: &WorkerContext<'_>) -> std::result::Result<(), TaskFailure> {
         let changelog = &mut self.changelogs[at];
         changelog.has_backlog = cx.is_cut_short(&chunk);
         self.restored += changelog.next.distance_to(chunk.next);
@@ -171,13 +171,13 @@ impl RestoringTask {
     /// The reason to wipe a state that last followed its changelog longer ago than tombstones are kept. Compaction may
     /// have removed deletes that the state never saw.
     fn staleness(&self, at: usize, partition: &Partition, cx: &WorkerContext<'_>) -> Option<String> {
-        let age = cx.now.saturating_sub(self.task.state(at).followed_at()?);
+        let age = cx.now.saturating_sub(self.task.state(at).caught_up_at()?);
         (age >= TOMBSTONE_RETENTION).then(|| {
             format!("its state has not followed {partition} for {} hours, and may have missed deletes", age / 3_600_000)
         })
     }
 
-    fn wipe(&mut self, at: usize, fault: &str, cx: &WorkerContext<'_>) -> std::result::Result<(), Failure> {
+    fn wipe(&mut self, at: usize, fault: &str, cx: &WorkerContext<'_>) -> std::result::Result<(), TaskFailure> {
         cx.emit_corrupted(self.task.id(), fault);
         self.task.wipe(at)
     }

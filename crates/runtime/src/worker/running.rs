@@ -12,7 +12,7 @@ use super::schemas::SchemaFetch;
 use super::snapshots;
 use crate::board::{DesiredTask, OffsetRange};
 use crate::progress::first_read;
-use anabranch_engine::task::{Failure, InputKind, Resume, Snapshot, Task, TaskInput};
+use anabranch_engine::task::{InputKind, LogSnapshot, StartPosition, Task, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, Result, TopicSpec};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Millis, Offset, Partition, Progress, StageLayout, Topic, TopicInfo};
@@ -51,13 +51,19 @@ struct InputFetcher {
 }
 
 impl RunningTask {
-    /// Starts `task`, with one `Resume` for each input.
-    pub fn start(mut task: Task, resumes: Vec<Resume>, desired: DesiredTask, topics: Topics, now: Millis) -> Self {
+    /// Starts `task`, with one `StartPosition` for each input.
+    pub fn start(
+        mut task: Task,
+        resumes: Vec<StartPosition>,
+        desired: DesiredTask,
+        topics: Topics,
+        now: Millis,
+    ) -> Self {
         let (mut inputs, mut first_reads) = (Vec::new(), Vec::new());
         for (input, resume) in task.inputs().into_iter().zip(&resumes) {
             let committed = match resume {
-                Resume::Committed(progress) => progress.next,
-                Resume::Fresh(start) => {
+                StartPosition::Committed(progress) => progress.next,
+                StartPosition::Fresh(start) => {
                     first_reads.extend(first_read(&input.partition, *start).filter(|_| input.kind == InputKind::Topic));
                     *start
                 }
@@ -88,7 +94,11 @@ impl RunningTask {
 
     /// Changes to the revision in `desired`. That happens at once, unless a topic must first be created or given
     /// another retention.
-    pub fn revise(&mut self, desired: &DesiredTask, cx: &mut WorkerContext<'_>) -> std::result::Result<(), Failure> {
+    pub fn revise(
+        &mut self,
+        desired: &DesiredTask,
+        cx: &mut WorkerContext<'_>,
+    ) -> std::result::Result<(), TaskFailure> {
         self.describing = None;
         if desired.plan.revision() == self.desired.plan.revision() {
             return Ok(());
@@ -108,7 +118,7 @@ impl RunningTask {
     }
 
     /// Replaces the task's logic with that of `desired`, keeping its state open.
-    pub fn swap(&mut self, desired: &DesiredTask, topics: Topics, now: Millis) -> std::result::Result<(), Failure> {
+    pub fn swap(&mut self, desired: &DesiredTask, topics: Topics, now: Millis) -> std::result::Result<(), TaskFailure> {
         self.task.swap(desired.plan.clone(), &topics, now)?;
         (self.desired, self.topics, self.describing) = (desired.clone(), topics, None);
         self.observing = None;
@@ -118,7 +128,7 @@ impl RunningTask {
     }
 
     /// Demotes the task to a standby with the same state. All that the task has done must be committed.
-    pub fn stand_by(self) -> std::result::Result<RestoringTask, Failure> {
+    pub fn stand_by(self) -> std::result::Result<RestoringTask, TaskFailure> {
         let Self { mut task, topics, .. } = self;
         task.stand_by(&topics)?;
         Ok(RestoringTask::new(task, topics))
@@ -209,7 +219,7 @@ impl RunningTask {
         None
     }
 
-    pub fn observed(&mut self, snapshot: Option<Snapshot>, now: Millis) {
+    pub fn observed(&mut self, snapshot: Option<LogSnapshot>, now: Millis) {
         self.observing = None;
         self.task.observe(snapshot, now);
     }

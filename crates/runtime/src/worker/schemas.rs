@@ -31,18 +31,18 @@ impl SchemaFetch {
     pub fn ended(&mut self, outcome: Result<Answer, RegistryError>, task: &mut Task, cx: &mut WorkerContext<'_>) {
         let Some((request, _)) = self.attempt.take() else { return };
         let id = task.id();
-        let tell = |kind, message| cx.runtime.journal.tell(kind, Some(&id.topology), message);
+        let emit = |kind, message| cx.runtime.event_log.emit(kind, Some(&id.topology), message);
         match outcome {
             Ok(answer) => {
                 if std::mem::take(self).trouble.is_some() {
-                    tell(EventKind::Recovered, format!("task {id} has {request}, and goes on"));
+                    emit(EventKind::Recovered, format!("task {id} has {request}, and goes on"));
                 }
                 task.supply(answer);
             }
             Err(error) => {
                 let trouble = format!("waits for {request}: {error}");
                 if self.trouble.is_none() {
-                    tell(EventKind::Waiting, format!("task {id} {trouble}"));
+                    emit(EventKind::Waiting, format!("task {id} {trouble}"));
                 }
                 self.trouble = Some(trouble);
                 self.start(task, cx);

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 
 use super::jobs::on_io_runtime;
-use crate::Node;
-use anabranch_engine::task::{Snapshot, Watched};
+use crate::RuntimeContext;
+use anabranch_engine::task::{LogSnapshot, WatchedPartition};
 use anabranch_log::{Position, Result};
 use anabranch_types::{Name, Offset, Partition};
 
 /// Returns `None` if the log does not answer, or lacks a topic that another task is about to create.
-pub async fn take(runtime: Arc<Node>, topology: Name, watched: Arc<[Watched]>) -> Option<Snapshot> {
+pub async fn take(
+    runtime: Arc<RuntimeContext>,
+    topology: Name,
+    watched: Arc<[WatchedPartition]>,
+) -> Option<LogSnapshot> {
     let taken = on_io_runtime(async move { read(&runtime, &topology, &watched).await }).await;
     taken
         .inspect_err(|error| {
@@ -20,8 +24,8 @@ pub async fn take(runtime: Arc<Node>, topology: Name, watched: Arc<[Watched]>) -
         .ok()
 }
 
-/// One request after another, in the order that [`Snapshot`] explains.
-async fn read(runtime: &Node, topology: &Name, watched: &[Watched]) -> Result<Snapshot> {
+/// One request after another, in the order that [`LogSnapshot`] explains.
+async fn read(runtime: &RuntimeContext, topology: &Name, watched: &[WatchedPartition]) -> Result<LogSnapshot> {
     let partitions: Vec<Partition> = watched.iter().map(|watched| watched.partition.clone()).collect();
     let progress = runtime.progress.read(topology, &partitions).await?;
     let mut ends = vec![Offset::default(); watched.len()];
@@ -30,5 +34,5 @@ async fn read(runtime: &Node, topology: &Name, watched: &[Watched]) -> Result<Sn
         let offsets = runtime.metadata.offsets(asked.iter().map(|at| partitions[*at].clone()).collect(), at).await?;
         asked.into_iter().zip(offsets).for_each(|(at, end)| ends[at] = end);
     }
-    Ok(Snapshot { progress, ends: ends.into() })
+    Ok(LogSnapshot { progress, ends: ends.into() })
 }

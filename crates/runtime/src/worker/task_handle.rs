@@ -22,7 +22,7 @@ use crate::EventKind;
 use crate::backoff::Backoff;
 use crate::board::DesiredTask;
 use anabranch_coordination::Role;
-use anabranch_engine::task::{Failure, Task, TaskSetup};
+use anabranch_engine::task::{Task, TaskFailure, TaskSetup};
 use anabranch_log::Recovery;
 use anabranch_types::{Millis, Offset, Partition};
 
@@ -136,11 +136,11 @@ impl TaskHandle {
             }
             (Phase::Running(run), JobResult::TopicsDescribed(Ok(topics))) => run.swap(&self.desired, topics, cx.now),
             (Phase::Running(run), JobResult::TopicProbed(topic, info)) => {
-                run.probed(topic, info, cx.now).map_err(Failure::new)
+                run.probed(topic, info, cx.now).map_err(TaskFailure::new)
             }
             (Phase::Running(run), JobResult::InputFetched(at, chunk, permit)) => {
                 self.has_gap |= chunk.as_ref().is_err_and(|error| error.recovery == Recovery::OutOfRange);
-                run.fetched(at, chunk, permit, cx).map_err(Failure::new)
+                run.fetched(at, chunk, permit, cx).map_err(TaskFailure::new)
             }
             (Phase::Running(run), JobResult::SnapshotTaken(snapshot)) => return run.observed(snapshot, cx.now),
             (_, JobResult::EndOffsetsSampled(samples)) => self.on_end_offsets(samples, cx),
@@ -148,7 +148,7 @@ impl TaskHandle {
                 return run.schemas.ended(outcome, &mut run.task, cx);
             }
             (_, JobResult::TopicsDescribed(Err(error)) | JobResult::StartOffsetsFound(Err(error))) => {
-                Err(Failure::new(error))
+                Err(TaskFailure::new(error))
             }
             _ => unreachable!("a job is dropped with the phase that started it"),
         };
@@ -161,13 +161,13 @@ impl TaskHandle {
         &mut self,
         samples: Vec<changelog_poller::EndOffsetSample>,
         cx: &mut WorkerContext<'_>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), TaskFailure> {
         let Some(task) = self.phase.task() else { return Ok(()) };
         self.changelog_poller = changelog_poller::schedule(task, cx);
-        samples.into_iter().try_for_each(|seen| task.sight_end(seen.changelog, seen.end, seen.time))
+        samples.into_iter().try_for_each(|seen| task.observe_end(seen.changelog, seen.end, seen.time))
     }
 
-    fn create(&mut self, topics: Topics, cx: &mut WorkerContext<'_>) -> Result<(), Failure> {
+    fn create(&mut self, topics: Topics, cx: &mut WorkerContext<'_>) -> Result<(), TaskFailure> {
         let (DesiredTask { assigned, plan, .. }, runtime) = (&self.desired, cx.runtime);
         let (app, id, sizing) = (runtime.config.app.clone(), assigned.id.clone(), assigned.sizing.clone());
         let setup = TaskSetup {
@@ -344,7 +344,7 @@ impl TaskHandle {
     }
 
     /// Drops the task with all that it has not committed, and opens it again after a pause.
-    pub fn fail(&mut self, failure: Failure, cx: &WorkerContext<'_>) {
+    pub fn fail(&mut self, failure: TaskFailure, cx: &WorkerContext<'_>) {
         // Corrupted state is rebuilt at once, but only once. If that did not help, the fault is in the changelog, and
         // is reported like any other failure.
         if failure.corrupted && !std::mem::replace(&mut self.was_corrupted, true) {
@@ -399,7 +399,7 @@ impl TaskHandle {
     fn log_failure(&mut self, cause: String, cx: &WorkerContext<'_>) {
         if self.logged_failure.as_ref() != Some(&cause) {
             let id = &self.desired.assigned.id;
-            cx.runtime.journal.tell(EventKind::Failed, Some(&id.topology), format!("task {id} failed: {cause}"));
+            cx.runtime.event_log.emit(EventKind::Failed, Some(&id.topology), format!("task {id} failed: {cause}"));
             self.logged_failure = Some(cause);
         }
     }

@@ -4,7 +4,7 @@ use super::task_handle::{Phase, TaskHandle};
 use crate::board::{Halt, TaskView};
 use crate::{StepStatus, TaskState, TaskStatus};
 use anabranch_coordination::Role;
-use anabranch_engine::task::{Failure, TaskReport};
+use anabranch_engine::task::{TaskFailure, TaskReport};
 
 impl TaskHandle {
     /// `acceptable_lag` is how far a copy may be behind and still count as keeping up.
@@ -56,7 +56,7 @@ impl TaskHandle {
     }
 }
 
-fn point_of(failure: &Failure) -> Option<String> {
+fn point_of(failure: &TaskFailure) -> Option<String> {
     let step = failure.step.as_deref()?;
     // With no flow, the step is `source NAME` or `table NAME`.
     failure.flow.as_ref().map(|flow| format!("{flow}/{step}")).or_else(|| Some(step.split_once(' ')?.1.to_owned()))

@@ -46,7 +46,7 @@ pub struct BatchHeader {
 /// The header fields that identify a batch's producer. They are filled in each time the batch is sent, because a batch
 /// can outlive a producer epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
+pub struct ProducerState {
     pub producer_id: i64,
     pub producer_epoch: i16,
     pub base_sequence: i32,
@@ -78,8 +78,8 @@ impl BatchHeader {
         Offset(self.base_offset.0.saturating_add(i64::from(self.last_offset_delta) + 1))
     }
 
-    pub(super) fn with_producer(self, producer: Stamp) -> Self {
-        let Stamp { producer_id, producer_epoch, base_sequence, transactional } = producer;
+    pub(super) fn with_producer(self, producer: ProducerState) -> Self {
+        let ProducerState { producer_id, producer_epoch, base_sequence, transactional } = producer;
         Self { producer_id, producer_epoch, base_sequence, transactional, ..self }
     }
 

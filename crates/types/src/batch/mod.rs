@@ -17,7 +17,7 @@ use bytes::{Buf, Bytes};
 
 pub use chunk::{Chunk, ChunkCursor};
 pub use compression::Compression;
-pub use header::{BatchHeader, HEADER_BYTES, Stamp};
+pub use header::{BatchHeader, HEADER_BYTES, ProducerState};
 pub use records::{HeadersBuf, WireHeaders, WireRecord};
 pub use writer::BatchWriter;
 
@@ -112,7 +112,7 @@ impl Batch {
     }
 
     /// Like [`Self::encoded`], with the producer's id, epoch and sequence number in the header.
-    pub fn stamped(&self, producer: Stamp) -> ([u8; HEADER_BYTES], Bytes) {
+    pub fn encoded_with(&self, producer: ProducerState) -> ([u8; HEADER_BYTES], Bytes) {
         (self.header.with_producer(producer).encode(&self.body), self.body.clone())
     }
 

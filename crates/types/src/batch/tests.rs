@@ -216,8 +216,8 @@ fn another_implementation_writes_the_same_bytes() {
 
     let read = decode(theirs.clone()).unwrap();
     assert_eq!((read[0].value.as_deref(), read[1].key.as_deref()), (Some(&b"v"[..]), Some(&b"k"[..])));
-    let stamp = Stamp { producer_id: 9, producer_epoch: 3, base_sequence: 20, transactional: true };
-    let (header, body) = one_batch(Compression::None, &read).at(Offset(100)).stamped(stamp);
+    let stamp = ProducerState { producer_id: 9, producer_epoch: 3, base_sequence: 20, transactional: true };
+    let (header, body) = one_batch(Compression::None, &read).at(Offset(100)).encoded_with(stamp);
     assert_eq!([&header[..], &body].concat(), theirs);
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Args, EvalResult, Function};
-use crate::expr::Budget;
+use crate::expr::EvalBudget;
 use crate::record::Value;
 
 pub(super) const FUNCTIONS: &[Function] = &[
@@ -58,7 +58,7 @@ fn size(args: &Args<'_>) -> EvalResult {
 }
 
 /// A stable merge sort. The standard one cannot stop at an error, and may panic when items have no common order.
-fn sort<'a>(items: &[&'a Value], budget: &Budget) -> EvalResult<Vec<&'a Value>> {
+fn sort<'a>(items: &[&'a Value], budget: &EvalBudget) -> EvalResult<Vec<&'a Value>> {
     if items.len() < 2 {
         return Ok(items.to_vec());
     }
@@ -113,7 +113,7 @@ fn identify(value: &Value, out: &mut Vec<u8>) -> EvalResult<()> {
     Ok(())
 }
 
-fn flatten(items: &[Value], depth: u64, flat: &mut Vec<Value>, budget: &Budget) -> EvalResult<()> {
+fn flatten(items: &[Value], depth: u64, flat: &mut Vec<Value>, budget: &EvalBudget) -> EvalResult<()> {
     budget.spend(items.len())?;
     for item in items {
         match item {

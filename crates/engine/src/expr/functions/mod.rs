@@ -22,7 +22,7 @@ pub use host::{HostFunction, panic_text};
 
 use super::compile::{Call, CompileResult, Compiler};
 use super::node::{EvalResult, ExprNode};
-use super::{Budget, EvalError, Pattern, syntax};
+use super::{EvalBudget, EvalError, Pattern, syntax};
 use crate::record::{List, MAX_RECORD_BYTES, Map, Timestamp, Value, excerpt, too_large};
 
 /// What a call costs beside its arguments.
@@ -188,7 +188,7 @@ struct Args<'a> {
     name: &'static str,
     values: &'a [Value],
     prepared: Option<&'a Prepared>,
-    budget: &'a Budget,
+    budget: &'a EvalBudget,
 }
 
 impl<'a> Args<'a> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::{Args, EvalResult, Function, Prepared, allow_bytes};
-use crate::expr::{Budget, EvalError, Pattern};
+use crate::expr::{EvalBudget, EvalError, Pattern};
 use crate::record::Value;
 
 /// What a pattern that comes from a record costs: this, and a step for every few bytes that it compiles to. It is the
@@ -45,7 +45,7 @@ fn search(args: &Args<'_>, run: fn(&Args<'_>, &Pattern, &str) -> EvalResult) -> 
     }
 }
 
-fn cached(text: &str, budget: &Budget) -> EvalResult<Rc<Pattern>> {
+fn cached(text: &str, budget: &EvalBudget) -> EvalResult<Rc<Pattern>> {
     budget.spend(COMPILE_STEPS)?;
     let further_steps = |bytes: usize| bytes.saturating_sub(INCLUDED_BYTES) / COMPILED_BYTES_PER_STEP;
     CACHE.with_borrow_mut(|cache| {

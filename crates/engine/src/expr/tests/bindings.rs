@@ -1,6 +1,6 @@
 //! What the engine relies on: scopes, projections, shapes and aggregate calls.
 
-use crate::expr::{Binding, Budget, Env, Expr, Scope, Scratch, Shape, Source};
+use crate::expr::{Binding, Env, EvalBudget, Expr, Scope, Scratch, Shape, Source};
 use crate::record::{Body, Value};
 use anabranch_types::batch::HeadersBuf;
 
@@ -14,7 +14,7 @@ fn compile(text: &str) -> Expr {
 
 #[test]
 fn names_are_read_from_the_environment() {
-    let budget = Budget::default();
+    let budget = EvalBudget::default();
     let source = Source { topic: "t", partition: 2, offset: 9 };
     let env = Env { key: Some(b"k"), timestamp: 1_500, source, sequence: 3, ..Env::new(&budget) };
     let all = compile("[key, timestamp, source.offset, source, sequence, vars.limit]").eval(&env).unwrap();
@@ -25,7 +25,7 @@ fn names_are_read_from_the_environment() {
 
 #[test]
 fn the_last_header_of_a_name_counts() {
-    let (budget, mut headers) = (Budget::default(), HeadersBuf::default());
+    let (budget, mut headers) = (EvalBudget::default(), HeadersBuf::default());
     headers.push(b"a", Some(b"1"));
     headers.push(b"b", None);
     headers.push(b"a", Some(b"2"));
@@ -45,7 +45,7 @@ fn only_the_fields_that_are_named_are_read() {
 #[test]
 fn random_depends_on_the_sequence_alone_and_differs_with_each_call() {
     let expr = compile("[random(), random()]");
-    let draw = |sequence| match expr.eval(&Env { sequence, ..Env::new(&Budget::default()) }) {
+    let draw = |sequence| match expr.eval(&Env { sequence, ..Env::new(&EvalBudget::default()) }) {
         Ok(Value::List(pair)) => [0, 1].map(|at| pair[at].to_double().unwrap()),
         other => panic!("{other:?}"),
     };
@@ -92,7 +92,7 @@ fn a_refusal_does_not_show_a_variable() {
 fn a_failure_does_not_show_a_hidden_variable_or_what_was_made_from_it() {
     let failure = |value: Value, text: &str| {
         let expr = Expr::compile(text, &scope(value).hiding("limit").with(Binding::RECORD)).unwrap();
-        let (budget, record) = (Budget::default(), Value::Map(Vec::new().into()));
+        let (budget, record) = (EvalBudget::default(), Value::Map(Vec::new().into()));
         expr.eval(&Env { value: &Body::Owned(&record), ..Env::new(&budget) }).unwrap_err().to_string()
     };
     for text in [
@@ -120,7 +120,7 @@ fn aggregate_calls_are_lifted_out_in_order() {
     assert_eq!(Vec::from_iter(calls.iter().map(|call| (call.function, call.offset))), [("top", 0), ("count", 42)]);
     assert_eq!(calls[0].args[2].constant(), Some(&Value::Int(5)));
     let aggregates = &[Value::List(vec![Value::Int(1), Value::Int(2)].into()), Value::Int(2)];
-    assert_eq!(rest.eval(&Env { aggregates, ..Env::new(&Budget::default()) }), Ok(Value::Double(1.5)));
+    assert_eq!(rest.eval(&Env { aggregates, ..Env::new(&EvalBudget::default()) }), Ok(Value::Double(1.5)));
 
     assert!(lift("sum(count())").unwrap_err().message.contains("not inside another"));
     assert!(lift("value.a").unwrap_err().message.contains("only inside an aggregate call"));
@@ -131,7 +131,7 @@ fn aggregate_calls_are_lifted_out_in_order() {
 fn a_shape_gives_the_same_in_scratch_space() {
     let list = Shape::List(vec![Shape::Literal(Value::Null), Shape::Expr(compile("sequence"))]);
     let shape = Shape::Object(vec![("b".into(), Shape::Expr(compile("value"))), ("a".into(), list)]);
-    let (budget, mut scratch) = (Budget::default(), Scratch::default());
+    let (budget, mut scratch) = (EvalBudget::default(), Scratch::default());
     for sequence in 0..2 {
         let env = Env { value: &Body::Owned(&Value::Bool(true)), sequence, ..Env::new(&budget) };
         let expected = format!(r#"{{"b":true,"a":[null,{sequence}]}}"#);

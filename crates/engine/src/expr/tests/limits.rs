@@ -1,7 +1,7 @@
 //! No text or data makes an expression panic, or run or grow without bound.
 
 use super::check;
-use crate::expr::{Binding, Budget, Env, Expr, Scope, evaluate, functions};
+use crate::expr::{Binding, Env, EvalBudget, Expr, Scope, evaluate, functions};
 use crate::record::{Body, Value};
 
 #[test]
@@ -77,7 +77,7 @@ fn a_searchs_charge_does_not_depend_on_the_searches_before_it() {
     let spent = |seed, length| {
         let mut random = fastrand::Rng::with_seed(seed);
         let text = Value::text((0..length).map(|_| if random.bool() { 'a' } else { 'b' }).collect::<String>());
-        let budget = Budget::default();
+        let budget = EvalBudget::default();
         expr.eval(&Env { value: &Body::Owned(&text), ..Env::new(&budget) }).unwrap();
         budget.spent()
     };
@@ -110,7 +110,7 @@ fn long_and_short_searches_find_what_the_regex_crate_finds() {
 fn loops_are_charged_for_each_turn() {
     let scope = Scope::default().with(Binding::RECORD);
     let expr = Expr::compile("value.all(a, value.all(b, a == b))", &scope).unwrap();
-    let (list, budget) = (Value::List(vec![Value::Null; 100].into()), Budget::of(10_000));
+    let (list, budget) = (Value::List(vec![Value::Null; 100].into()), EvalBudget::of(10_000));
     let env = Env { value: &Body::Owned(&list), ..Env::new(&budget) };
     assert!(expr.test(&env).unwrap_err().to_string().contains("ten million"));
     budget.reset();
@@ -157,8 +157,9 @@ fn no_function_panics_on_awkward_arguments() {
         for (a, b) in awkward.iter().flat_map(|a| seconds.iter().map(move |b| (a, b))) {
             let mut any = || random.choice(awkward.iter()).unwrap().clone();
             let value = Value::List(vec![a.clone(), b.clone(), any(), any()].into());
-            successes +=
-                usize::from(expr.eval(&Env { value: &Body::Owned(&value), ..Env::new(&Budget::default()) }).is_ok());
+            successes += usize::from(
+                expr.eval(&Env { value: &Body::Owned(&value), ..Env::new(&EvalBudget::default()) }).is_ok(),
+            );
         }
     }
     assert!(successes > 1_000, "only {successes} calls got past the checks of types");

@@ -11,8 +11,8 @@ mod write;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::local::Local;
-use super::{Access, Codec, Coercion, Json, Schema, Schemas};
+use super::local::LocalSchema;
+use super::{Codec, Coercion, Json, RegistryAccess, Schema, Schemas};
 use crate::record::{Body, Decoded, Encoding, FieldSpan, SchemaKind, Value, ValueError};
 use read::{ReadStrategy, WriterSchema};
 use write::{OutputSchema, shares_ids};
@@ -22,23 +22,23 @@ const FRAMING_BYTES: usize = 5;
 
 /// Where a format's schemas come from.
 #[derive(Clone, Debug)]
-pub enum Origin {
+pub enum SchemaOrigin {
     /// With no `kind`, whichever the registry has. `message` picks the one to write.
     Registry {
         kind: Option<SchemaKind>,
         message: Option<String>,
     },
-    Local(Arc<Local>),
+    LocalSchema(Arc<LocalSchema>),
 }
 
 /// The codec for `avro` or `protobuf` in a topic.
 #[derive(Debug)]
 pub struct Framed {
-    origin: Origin,
+    origin: SchemaOrigin,
     /// The encoding's name. It ends in `@` and the registry's context, unless that is the default one. A record that
     /// has crossed a repartition has nothing else to say which context its id is from.
     name: String,
-    access: Access,
+    access: RegistryAccess,
     coercion: Coercion,
     subject: String,
     /// The schemas that the subject's records were written with, by id.
@@ -54,16 +54,16 @@ pub struct Framed {
 
 impl Framed {
     /// The format as it is with no registry, until it is [bound](Codec::bind).
-    pub fn new(origin: Origin) -> Self {
+    pub fn new(origin: SchemaOrigin) -> Self {
         Self::bound(origin, &Schemas::default(), "")
     }
 
-    fn bound(origin: Origin, schemas: &Schemas, subject: &str) -> Self {
+    fn bound(origin: SchemaOrigin, schemas: &Schemas, subject: &str) -> Self {
         // Where two contexts have one id, a record is more likely from the input's than from the output's.
         let (own, others): (Vec<_>, Vec<_>) = schemas.registered().partition(|(under, _)| *under == subject);
         let name = match &origin {
-            Origin::Registry { kind, .. } => kind.map_or("registry", SchemaKind::name),
-            Origin::Local(local) => local.name(),
+            SchemaOrigin::Registry { kind, .. } => kind.map_or("registry", SchemaKind::name),
+            SchemaOrigin::LocalSchema(local) => local.name(),
         };
         let context = own.iter().find_map(|(_, known)| known.context.as_ref());
         Self {
@@ -131,7 +131,7 @@ impl Codec for Framed {
 
     fn bind(&self, schemas: &Schemas, subject: &str) -> Option<Arc<dyn Codec>> {
         Some(match (&self.origin, schemas.access) {
-            (Origin::Registry { .. }, Access::Pretend) => Arc::new(Json),
+            (SchemaOrigin::Registry { .. }, RegistryAccess::Pretend) => Arc::new(Json),
             (origin, _) => Arc::new(Self::bound(origin.clone(), schemas, subject)),
         })
     }

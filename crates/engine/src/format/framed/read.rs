@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Framed, Origin, unframe};
-use crate::format::local::{Local, Payload};
+use super::{Framed, SchemaOrigin, unframe};
+use crate::format::local::{LocalSchema, Payload};
 use crate::format::protobuf::{self, MessageId};
-use crate::format::{Access, Schema};
+use crate::format::{RegistryAccess, Schema};
 use crate::record::{SchemaRequest, Value, ValueError};
 
 /// No registry has this many schemas, so bytes that claim such an id are more likely not framed at all.
@@ -17,16 +17,16 @@ pub enum WriterSchema {
     /// The registry does not have it.
     Unknown,
     /// It reads as the local schema does.
-    Local,
+    LocalSchema,
     Other(Arc<Schema>),
 }
 
 impl WriterSchema {
-    pub fn new(schema: Option<&Arc<Schema>>, origin: &Origin) -> Self {
+    pub fn new(schema: Option<&Arc<Schema>>, origin: &SchemaOrigin) -> Self {
         let Some(schema) = schema else { return Self::Unknown };
         match (&**schema, origin) {
-            (Schema::Avro(theirs), Origin::Local(local)) if matches!(&*local.schema, Schema::Avro(ours) if ours == theirs) => {
-                Self::Local
+            (Schema::Avro(theirs), SchemaOrigin::LocalSchema(local)) if matches!(&*local.schema, Schema::Avro(ours) if ours == theirs) => {
+                Self::LocalSchema
             }
             _ => Self::Other(schema.clone()),
         }
@@ -45,8 +45,8 @@ impl Framed {
     #[inline]
     pub(super) fn locate<'a>(&'a self, bytes: &'a [u8]) -> Result<ReadStrategy<'a>, ValueError> {
         let kind = match &self.origin {
-            Origin::Local(local) => return self.locate_local(local, bytes),
-            Origin::Registry { kind, .. } => *kind,
+            SchemaOrigin::LocalSchema(local) => return self.locate_local(local, bytes),
+            SchemaOrigin::Registry { kind, .. } => *kind,
         };
         let (id, rest) = unframe(bytes).ok_or_else(|| not_framed(bytes))?;
         let WriterSchema::Other(schema) = self.writer(id)? else { return Err(unknown(id)) };
@@ -60,7 +60,7 @@ impl Framed {
         }
     }
 
-    fn locate_local<'a>(&'a self, local: &'a Local, bytes: &'a [u8]) -> Result<ReadStrategy<'a>, ValueError> {
+    fn locate_local<'a>(&'a self, local: &'a LocalSchema, bytes: &'a [u8]) -> Result<ReadStrategy<'a>, ValueError> {
         let (payload, Some((id, rest))) = (local.payload(), unframe(bytes)) else {
             return Ok(ReadStrategy::Direct(local.payload(), bytes));
         };
@@ -87,8 +87,8 @@ impl Framed {
 
         // Try the record as framed. If that fails, it may still be valid without framing.
         let framed = match self.writer(id)? {
-            WriterSchema::Local if ours.accepts(rest) => return Ok(ReadStrategy::Direct(payload, rest)),
-            WriterSchema::Local => ours.read(rest),
+            WriterSchema::LocalSchema if ours.accepts(rest) => return Ok(ReadStrategy::Direct(payload, rest)),
+            WriterSchema::LocalSchema => ours.read(rest),
             WriterSchema::Unknown => Err(unknown(id)),
             WriterSchema::Other(schema) => match &**schema {
                 Schema::Avro(theirs) => match theirs.check(rest) {
@@ -127,7 +127,7 @@ impl Framed {
     }
 
     fn has_registry(&self) -> bool {
-        matches!(self.access, Access::Full | Access::ReadOnly)
+        matches!(self.access, RegistryAccess::Full | RegistryAccess::ReadOnly)
     }
 
     #[inline]

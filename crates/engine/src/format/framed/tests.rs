@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use super::{Framed, Origin};
+use super::{Framed, SchemaOrigin};
 use crate::format::samples::{avro, check_damage, hex, local, protobuf, read, written};
-use crate::format::{Access, Codec, Decoder, Local, Projection, Registered, Schemas, encode};
+use crate::format::{Codec, Decoder, LocalSchema, Projection, RegisteredSchema, RegistryAccess, Schemas, encode};
 use crate::record::{Body, SchemaKind, SchemaRequest, Value, ValueError};
 
 const OLD: &str = r#"{"type": "record", "name": "R", "fields": [
@@ -11,8 +11,8 @@ const NEW: &str = r#"{"type": "record", "name": "R", "fields": [
     {"name": "count", "aliases": ["n"], "type": "double"}, {"name": "added", "type": "string", "default": "x"}]}"#;
 const OLD_RECORD: &str = "00 00000001 02 0261";
 
-fn registered(id: u32, schema: &Local) -> Option<Registered> {
-    Some(Registered { id, context: None, schema: schema.schema.clone() })
+fn registered(id: u32, schema: &LocalSchema) -> Option<RegisteredSchema> {
+    Some(RegisteredSchema { id, context: None, schema: schema.schema.clone() })
 }
 
 fn by_id(id: u32) -> SchemaRequest {
@@ -22,7 +22,7 @@ fn by_id(id: u32) -> SchemaRequest {
 /// Ids 1 and 2 are Avro, 3 is Protobuf, and 9 is not in the registry.
 fn schemas() -> Schemas {
     let file = protobuf("message A { int32 a = 1; } message M { message Inner { int32 b = 1; } }");
-    let mut schemas = Schemas::new(Access::Full);
+    let mut schemas = Schemas::new(RegistryAccess::Full);
     for (id, schema) in [(1, avro(OLD)), (2, avro(NEW)), (3, file)] {
         schemas.learn(by_id(id), registered(id, &schema));
     }
@@ -31,11 +31,13 @@ fn schemas() -> Schemas {
 }
 
 fn registry(kind: SchemaKind, message: Option<&str>, schemas: &Schemas) -> Arc<dyn Codec> {
-    Framed::new(Origin::Registry { kind: Some(kind), message: message.map(Into::into) }).bind(schemas, "s").unwrap()
+    Framed::new(SchemaOrigin::Registry { kind: Some(kind), message: message.map(Into::into) })
+        .bind(schemas, "s")
+        .unwrap()
 }
 
-fn with_local(schema: Local, schemas: &Schemas) -> Arc<dyn Codec> {
-    Framed::new(Origin::Local(Arc::new(schema))).bind(schemas, "s").unwrap()
+fn with_local(schema: LocalSchema, schemas: &Schemas) -> Arc<dyn Codec> {
+    Framed::new(SchemaOrigin::LocalSchema(Arc::new(schema))).bind(schemas, "s").unwrap()
 }
 
 /// Reads `bytes` as Avro from the registry, and writes them unchanged with `codec`.
@@ -100,7 +102,7 @@ fn protobuf_output_names_its_message() {
         let file = schemas.ids("s").find(|(id, _)| *id == 3).unwrap().1.unwrap().clone();
         schemas.learn(
             awaited(&*registry(SchemaKind::Protobuf, message, &schemas)),
-            Some(Registered { id: 3, context: None, schema: file }),
+            Some(RegisteredSchema { id: 3, context: None, schema: file }),
         );
         let bytes = written(&*registry(SchemaKind::Protobuf, message, &schemas), "{}");
         assert_eq!(bytes, Ok(hex(&format!("00 00000003 {framing}"))));
@@ -109,15 +111,15 @@ fn protobuf_output_names_its_message() {
 
 #[test]
 fn a_record_from_another_context_does_not_keep_its_id_after_a_repartition() {
-    let mut linked = Schemas::new(Access::Full);
-    linked.learn(by_id(1), Some(Registered { id: 1, context: Some(":.eu:".into()), schema: avro(OLD).schema }));
+    let mut linked = Schemas::new(RegistryAccess::Full);
+    linked.learn(by_id(1), Some(RegisteredSchema { id: 1, context: Some(":.eu:".into()), schema: avro(OLD).schema }));
     let (bytes, mut sent) = (hex(OLD_RECORD), Vec::new());
     let mut decoder = Decoder::new(registry(SchemaKind::Avro, None, &linked), &Projection::default());
-    crate::format::Kept::write(&decoder.decode(Some(&bytes)).unwrap(), None, &mut sent).unwrap();
-    let kept = crate::format::Kept::read(&mut &sent[..]).unwrap();
+    crate::format::RetainedValue::write(&decoder.decode(Some(&bytes)).unwrap(), None, &mut sent).unwrap();
+    let kept = crate::format::RetainedValue::read(&mut &sent[..]).unwrap();
 
     // The receiving task knows only its output's schema, which has the same id in the default context.
-    let mut own = Schemas::new(Access::Full);
+    let mut own = Schemas::new(RegistryAccess::Full);
     own.learn(awaited(&*registry(SchemaKind::Avro, None, &own)), registered(1, &avro(NEW)));
     let outcome = encode(&*registry(SchemaKind::Avro, None, &own), &kept.body(), &mut Vec::new()).map(drop);
     assert!(outcome.unwrap_err().to_string().contains("`gone` does not fit"));
@@ -147,7 +149,8 @@ fn a_local_schema_reads_records_with_and_without_framing() {
         assert_eq!(zero_first.unwrap(), r#"{"n":0,"gone":"abc"}"#);
         let message = with_local(protobuf("message M { int32 a = 1; }"), &schemas);
         assert_eq!(read(&*message, &hex("0807")).unwrap(), r#"{"a":7}"#);
-        let framed = if schemas.access == Access::Full { "00 00000003 0202 0807" } else { "00 00000011 00 0807" };
+        let framed =
+            if schemas.access == RegistryAccess::Full { "00 00000003 0202 0807" } else { "00 00000011 00 0807" };
         assert_eq!(read(&*message, &hex(framed)).unwrap(), r#"{"a":7}"#);
     }
     let error = read(&*with_local(avro(OLD), &Schemas::default()), &hex(OLD_RECORD)).unwrap_err();
@@ -175,8 +178,8 @@ fn an_avro_schema_that_cannot_be_used_names_the_file_and_the_cause() {
 const EVENTS: &str = "message M { int32 id = 1; string name = 2; } message Deleted { int32 id = 1; }";
 
 /// A registry in which `schema` has the ids 4 and 5, and is the subject's latest as `latest`.
-fn with_subject(kind: SchemaKind, schema: &Local, latest: u32) -> Arc<dyn Codec> {
-    let mut schemas = Schemas::new(Access::Full);
+fn with_subject(kind: SchemaKind, schema: &LocalSchema, latest: u32) -> Arc<dyn Codec> {
+    let mut schemas = Schemas::new(RegistryAccess::Full);
     [4, 5].into_iter().for_each(|id| schemas.learn(by_id(id), registered(id, schema)));
     schemas.learn(awaited(&*registry(kind, None, &schemas)), registered(latest, schema));
     registry(kind, None, &schemas)
@@ -233,7 +236,7 @@ fn a_changed_avro_value_keeps_the_branch_of_a_union_or_is_refused() {
 
 /// What the schema `ours` makes of `bytes` that were written with `theirs`.
 fn resolved(theirs: &str, ours: &str, bytes: &str) -> Result<String, String> {
-    let mut schemas = Schemas::new(Access::Full);
+    let mut schemas = Schemas::new(RegistryAccess::Full);
     schemas.learn(by_id(4), registered(4, &avro(theirs)));
     read(&*with_local(avro(ours), &schemas), &hex(&format!("00 00000004 {bytes}")))
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{FRAMING_BYTES, Framed, Origin, context_in, unframe};
+use super::{FRAMING_BYTES, Framed, SchemaOrigin, context_in, unframe};
 use crate::format::local::Payload;
 use crate::format::protobuf::{self, MessageId};
-use crate::format::{Access, Registered, Schema, Schemas};
+use crate::format::{RegisteredSchema, RegistryAccess, Schema, Schemas};
 use crate::record::{Body, Encoding, Provenance, Raw, SchemaKind, SchemaRequest, ValueError};
 
 /// The schema that an output is written with, or the request that must be answered first.
@@ -23,13 +23,13 @@ pub enum OutputSchema {
 }
 
 impl OutputSchema {
-    pub fn new(origin: &Origin, schemas: &Schemas, subject: &str) -> Self {
+    pub fn new(origin: &SchemaOrigin, schemas: &Schemas, subject: &str) -> Self {
         let (kind, name) = match origin {
-            Origin::Registry { kind, message } => (*kind, message),
-            Origin::Local(local) if schemas.access != Access::Full => {
+            SchemaOrigin::Registry { kind, message } => (*kind, message),
+            SchemaOrigin::LocalSchema(local) if schemas.access != RegistryAccess::Full => {
                 return Self::Ready { framing: Vec::new(), schema: local.schema.clone(), message: local.message };
             }
-            Origin::Local(local) => {
+            SchemaOrigin::LocalSchema(local) => {
                 let request = SchemaRequest::Register { subject: subject.into(), schema: local.text.clone() };
                 return match schemas.about_subject(&request) {
                     Some(Some(registered)) => Self::framed(registered.id, &local.schema, local.message),
@@ -46,7 +46,7 @@ impl OutputSchema {
         match schemas.about_subject(&required).or(schemas.about_subject(&optional)) {
             None => Self::Awaited(optional),
             Some(None) => Self::Absent(required),
-            Some(Some(Registered { id, schema, .. })) => match &**schema {
+            Some(Some(RegisteredSchema { id, schema, .. })) => match &**schema {
                 Schema::Protobuf(file) => match file.find(name.as_deref()) {
                     Ok(message) => Self::framed(*id, schema, Some(message)),
                     Err(_) => Self::Awaited(required),
@@ -103,7 +103,8 @@ impl Framed {
             // A record that was read with this same local schema has the right field numbers, whatever its id.
             (Payload::Protobuf(file, message), Some(from))
                 if is_written(from)
-                    || matches!(self.origin, Origin::Local(_)) && from.raw.encoding.name() == self.name() =>
+                    || matches!(self.origin, SchemaOrigin::LocalSchema(_))
+                        && from.raw.encoding.name() == self.name() =>
             {
                 out.extend_from_slice(framing);
                 file.rewrite(message, &value, from, out)
@@ -121,7 +122,7 @@ impl Framed {
 
     /// Whether each record may be another message of a Protobuf schema, since the format names none.
     fn picks_message(&self) -> bool {
-        matches!(self.origin, Origin::Registry { message: None, .. })
+        matches!(self.origin, SchemaOrigin::Registry { message: None, .. })
     }
 
     /// The message of `file` that has the name of the one that `raw` was written as.
@@ -149,7 +150,7 @@ impl Framed {
             _ if !self.shares_ids => false,
             OutputSchema::Absent(_) => name == self.name(),
             OutputSchema::Ready { framing, schema, .. } if framing.is_empty() => {
-                let reads_framing = schema.kind() == SchemaKind::Protobuf || self.access == Access::ReadOnly;
+                let reads_framing = schema.kind() == SchemaKind::Protobuf || self.access == RegistryAccess::ReadOnly;
                 name == self.name() && !(reads_framing && bytes.starts_with(&[0]))
             }
             OutputSchema::Ready { framing, schema, .. } => {

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::Schema;
 use crate::format::samples::{check_damage, hex, local, protobuf, read, written};
 use crate::format::wire::put_varint;
-use crate::format::{Codec, Local};
+use crate::format::{Codec, LocalSchema};
 use crate::record::{Encoding, SchemaFile, SchemaKind};
 
 const ORDER: &str = "
@@ -35,7 +35,7 @@ fn full() -> String {
     format!(r#"{own},"next":{EMPTY}}}"#)
 }
 
-fn with_field(declaration: &str) -> Local {
+fn with_field(declaration: &str) -> LocalSchema {
     protobuf(&format!("message M {{ {declaration} a = 1; }}"))
 }
 

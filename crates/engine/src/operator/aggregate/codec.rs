@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::operator::stored::StoredBytes;
 use crate::record::binary;
-use crate::state::{State, StateError, ordered, unordered};
+use crate::state::{State, StateError, sortable_time, split_sortable_time};
 use anabranch_types::Millis;
 
 // The first byte of a key in the state. The numbers are never reused.
@@ -67,20 +67,20 @@ impl<'a> WindowedKey<'a> {
     pub fn write(&self, out: &mut Vec<u8>) {
         out.clear();
         out.push(GROUPS);
-        out.extend_from_slice(&ordered(self.window));
+        out.extend_from_slice(&sortable_time(self.window));
         match self.phase {
-            WindowPhase::Entering { last } => out.extend([0].into_iter().chain(ordered(last))),
+            WindowPhase::Entering { last } => out.extend([0].into_iter().chain(sortable_time(last))),
             WindowPhase::Group => out.push(1),
-            WindowPhase::Leaving { first } => out.extend([2].into_iter().chain(ordered(first))),
+            WindowPhase::Leaving { first } => out.extend([2].into_iter().chain(sortable_time(first))),
         }
         out.extend_from_slice(self.key);
     }
 
     /// Decodes a stored key. Given a bound from [`Self::before`], it yields that bound's window.
     pub fn read(stored: &'a [u8]) -> Self {
-        let (window, rest) = stored.get(1..).and_then(unordered).unwrap_or_default();
+        let (window, rest) = stored.get(1..).and_then(split_sortable_time).unwrap_or_default();
         let (phase, rest) = rest.split_first().unwrap_or((&1, rest));
-        match (phase, unordered(rest)) {
+        match (phase, split_sortable_time(rest)) {
             (0, Some((last, key))) => Self { window, phase: WindowPhase::Entering { last }, key },
             (2, Some((first, key))) => Self { window, phase: WindowPhase::Leaving { first }, key },
             _ => Self::group(window, rest),
@@ -89,7 +89,7 @@ impl<'a> WindowedKey<'a> {
 
     /// Sorts before all that is stored for `window`, and after all for earlier ones.
     pub fn before(window: Millis) -> Vec<u8> {
-        [&[GROUPS][..], &ordered(window)].concat()
+        [&[GROUPS][..], &sortable_time(window)].concat()
     }
 }
 

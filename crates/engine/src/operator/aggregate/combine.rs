@@ -9,7 +9,7 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use super::Spec;
+use super::AggregateSpec;
 use super::contribution::Contribution;
 use super::summary::{Keep, Pages};
 use super::window::Window;
@@ -24,7 +24,7 @@ const UNHELD_RECORDS: usize = 64 * SAMPLE_SUMMARIES;
 
 #[derive(Clone)]
 pub struct Combine {
-    spec: Arc<Spec>,
+    spec: Arc<AggregateSpec>,
     counts_arrivals: bool,
     /// The contribution of the current record.
     next: Contribution,
@@ -40,7 +40,7 @@ pub struct Combine {
 }
 
 impl Combine {
-    pub fn new(spec: Arc<Spec>) -> Self {
+    pub fn new(spec: Arc<AggregateSpec>) -> Self {
         let (held, positions, hasher, buffer) = Default::default();
         let (counts_arrivals, next) = (spec.counts_arrivals(), Contribution::new(&spec));
         Self { spec, counts_arrivals, next, held, positions, hasher, buffer, merged: 0, unheld_left: 0 }
@@ -132,7 +132,7 @@ impl Operator for Combine {
 }
 
 fn send(
-    spec: &Spec,
+    spec: &AggregateSpec,
     contribution: &Contribution,
     carrier: Option<&Record<'_>>,
     buffer: &mut Vec<u8>,

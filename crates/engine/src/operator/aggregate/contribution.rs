@@ -4,7 +4,7 @@
 use super::codec::{put, take};
 use super::summary::{MIN_SPLIT_ENTRIES, Summary};
 use super::window::WindowRange;
-use super::{Grouping, Spec};
+use super::{AggregateSpec, Grouping};
 use crate::operator::keyed::{absent_group, no_key, null_group};
 use crate::operator::{OperatorContext, OperatorError, Record};
 use crate::record::{Value, ValueError};
@@ -24,7 +24,7 @@ pub struct Contribution {
 }
 
 impl Contribution {
-    pub fn new(spec: &Spec) -> Self {
+    pub fn new(spec: &AggregateSpec) -> Self {
         Self { key: Vec::new(), span: WindowRange::default(), summary: Summary::empty(&spec.calls) }
     }
 
@@ -33,7 +33,7 @@ impl Contribution {
     #[inline]
     pub fn read(
         &mut self,
-        spec: &Spec,
+        spec: &AggregateSpec,
         record: &Record<'_>,
         cx: &mut OperatorContext<'_>,
     ) -> Result<bool, OperatorError> {
@@ -56,14 +56,19 @@ impl Contribution {
 
     /// Fails if the group could not store this contribution, so that the error policy gets the record at fault.
     #[cold]
-    fn check_room(&self, spec: &Spec, cx: &OperatorContext<'_>) -> Result<(), ValueError> {
+    fn check_room(&self, spec: &AggregateSpec, cx: &OperatorContext<'_>) -> Result<(), ValueError> {
         let mut encoded = Vec::new();
         self.summary.encode(&spec.calls, &mut encoded);
         let together = if spec.keeps_several() { MIN_SPLIT_ENTRIES } else { 1 };
         cx.check_room_for(self.key.len() + encoded.len() * together)
     }
 
-    fn read_group(&mut self, spec: &Spec, record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<(), ValueError> {
+    fn read_group(
+        &mut self,
+        spec: &AggregateSpec,
+        record: &Record<'_>,
+        cx: &OperatorContext<'_>,
+    ) -> Result<(), ValueError> {
         let Self { key, summary: Summary { by, .. }, .. } = self;
         key.clear();
         by.clear();
@@ -102,14 +107,14 @@ impl Contribution {
     }
 
     /// Writes the attachment of a repartition record, whose key is the group's. `own_key` is for a dead letter.
-    pub fn encode(&self, spec: &Spec, own_key: Option<&[u8]>, out: &mut Vec<u8>) {
+    pub fn encode(&self, spec: &AggregateSpec, own_key: Option<&[u8]>, out: &mut Vec<u8>) {
         out.clear();
         put(&(self.span.first, self.span.last - self.span.first, own_key), out);
         self.summary.encode(&spec.calls, out);
     }
 
     /// Overwrites this with what a repartition record carries. Returns that record under its original key.
-    pub fn decode<'a>(&mut self, spec: &Spec, record: &Record<'a>) -> Option<Record<'a>> {
+    pub fn decode<'a>(&mut self, spec: &AggregateSpec, record: &Record<'a>) -> Option<Record<'a>> {
         let mut input = record.attachment;
         let (first, length, own_key): (i64, i64, Option<&[u8]>) = take(&mut input)?;
         self.span = WindowRange { first, last: first.checked_add(length)? };

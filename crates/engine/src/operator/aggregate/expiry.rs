@@ -8,7 +8,7 @@ use super::groups::Groups;
 use super::summary::Pages;
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, OperatorContext, OperatorError};
-use crate::state::{Slot, State, StateError, Timers};
+use crate::state::{CacheSlot, State, StateError, Timers};
 use anabranch_types::{Millis, Watermark};
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl GroupExpiry {
 
     /// Makes sure that the group in `slot` will expire.
     #[inline]
-    pub fn ensure_timer(&mut self, slot: Slot, state: &mut State) -> Result<(), StateError> {
+    pub fn ensure_timer(&mut self, slot: CacheSlot, state: &mut State) -> Result<(), StateError> {
         if self.ttl.is_some() { Group::ensure_timer(slot, &mut self.timers, state) } else { Ok(()) }
     }
 
@@ -45,7 +45,7 @@ impl GroupExpiry {
     pub fn expire_if_due(
         &mut self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         watermark: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {
@@ -63,7 +63,7 @@ impl GroupExpiry {
     pub fn delete(
         &mut self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {

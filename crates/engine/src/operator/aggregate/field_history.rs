@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::codec::{FIELD_HISTORY, load, save};
-use super::summary::{Call, Pages, Summary};
+use super::summary::{CompiledCall, Pages, Summary};
 use crate::operator::OperatorError;
 use crate::state::{State, StateError};
 
@@ -34,7 +34,7 @@ impl FieldHistory {
     }
 
     /// Notes that a revision with these calls is running.
-    pub fn open(calls: &[Call], state: &mut State) -> Result<Self, StateError> {
+    pub fn open(calls: &[CompiledCall], state: &mut State) -> Result<Self, StateError> {
         let stored = Self::load(state)?;
         let mut field_history = stored.clone();
         for history in &mut field_history.calls {
@@ -64,7 +64,7 @@ impl FieldHistory {
         &self,
         summary: &mut Summary,
         fields_version: u32,
-        calls: &[Call],
+        calls: &[CompiledCall],
         pages: &mut Pages<'_>,
     ) -> Result<(), OperatorError> {
         let mut returned = self.calls.iter().filter(|history| history.since > fields_version);
@@ -90,7 +90,7 @@ impl FieldHistory {
         row_contribution: &mut Summary,
         sender: u32,
         number: u64,
-        calls: &[Call],
+        calls: &[CompiledCall],
     ) -> Result<(), OperatorError> {
         let is_newer = |history: &&CallHistory| {
             history.since > 0 && history.first_contribution(sender).is_none_or(|first| number < first)

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::codec::{put, take};
-use super::summary::{Call, Summary};
-use crate::state::{Slot, State, StateError, Stored, Timers};
+use super::summary::{CompiledCall, Summary};
+use crate::state::{CacheSlot, State, StateError, Stored, Timers};
 use anabranch_types::{Millis, Name};
 
 /// The stored aggregate of one key, in one window if there are windows.
@@ -26,11 +26,11 @@ pub struct Group {
     pub pending: Option<Millis>,
     /// The [fields version](super::field_history) of the group's summaries.
     pub fields_version: u32,
-    calls: Arc<[Call]>,
+    calls: Arc<[CompiledCall]>,
 }
 
 impl Group {
-    pub fn empty(calls: &Arc<[Call]>, fields_version: u32) -> Self {
+    pub fn empty(calls: &Arc<[CompiledCall]>, fields_version: u32) -> Self {
         let (carried, since, timer, emitted, hidden_in, pending) = Default::default();
         Self {
             summary: Summary::empty(calls),
@@ -45,7 +45,7 @@ impl Group {
         }
     }
 
-    pub fn decode(mut bytes: &[u8], calls: &Arc<[Call]>) -> Option<Self> {
+    pub fn decode(mut bytes: &[u8], calls: &Arc<[CompiledCall]>) -> Option<Self> {
         let mut group = Self::empty(calls, 0);
         (group.timer, group.emitted, group.hidden_in, group.since, group.fields_version) = take(&mut bytes)?;
         group.summary.decode(calls, &mut bytes)?;
@@ -56,14 +56,14 @@ impl Group {
     }
 
     /// Makes sure that the group in `slot` has a timer. A newer record leaves it alone, which saves two writes.
-    pub fn ensure_timer(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
+    pub fn ensure_timer(slot: CacheSlot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
         let Some(group) = state.get_mut::<Self>(slot).filter(|group| group.timer.is_none()) else { return Ok(()) };
         let time = *group.timer.insert(group.summary.time);
         let key = state.key(slot).clone();
         timers.set(state, time, &key)
     }
 
-    pub fn cancel_timer(slot: Slot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
+    pub fn cancel_timer(slot: CacheSlot, timers: &mut Timers, state: &mut State) -> Result<(), StateError> {
         let Some(time) = state.get_mut::<Self>(slot).and_then(|group| group.timer.take()) else { return Ok(()) };
         let key = state.key(slot).clone();
         timers.cancel(state, time, &key)

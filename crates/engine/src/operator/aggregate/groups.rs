@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Spec;
+use super::AggregateSpec;
 use super::codec::{GROUPS, WindowedKey};
 use super::contribution::Contribution;
 use super::field_history::FieldHistory;
@@ -14,21 +14,21 @@ use super::group::Group;
 use super::results::{ResultBuilder, WindowBounds};
 use super::summary::{Keep, Pages, Summary};
 use crate::operator::{OperatorContext, OperatorError};
-use crate::state::{Slot, State};
+use crate::state::{CacheSlot, State};
 use anabranch_types::Millis;
 
 #[derive(Clone)]
 pub struct Groups {
-    pub spec: Arc<Spec>,
+    pub spec: Arc<AggregateSpec>,
     pub results: ResultBuilder,
     pub field_history: FieldHistory,
     /// Groups with an update to emit, in the order of their first change.
-    pending: Vec<Slot>,
+    pending: Vec<CacheSlot>,
     key: Vec<u8>,
 }
 
 impl Groups {
-    pub fn new(spec: Arc<Spec>) -> Self {
+    pub fn new(spec: Arc<AggregateSpec>) -> Self {
         Self {
             results: ResultBuilder::new(spec.clone()),
             spec,
@@ -39,13 +39,13 @@ impl Groups {
     }
 
     #[inline]
-    pub fn find(&mut self, windowed: WindowedKey<'_>, state: &mut State) -> Result<Slot, OperatorError> {
+    pub fn find(&mut self, windowed: WindowedKey<'_>, state: &mut State) -> Result<CacheSlot, OperatorError> {
         windowed.write(&mut self.key);
         self.find_stored(&self.key, state)
     }
 
     #[inline]
-    pub fn find_unwindowed(&mut self, key: &[u8], state: &mut State) -> Result<Slot, OperatorError> {
+    pub fn find_unwindowed(&mut self, key: &[u8], state: &mut State) -> Result<CacheSlot, OperatorError> {
         self.key.clear();
         self.key.push(GROUPS);
         self.key.extend_from_slice(key);
@@ -53,7 +53,7 @@ impl Groups {
     }
 
     #[inline]
-    pub fn find_stored(&self, stored: &[u8], state: &mut State) -> Result<Slot, OperatorError> {
+    pub fn find_stored(&self, stored: &[u8], state: &mut State) -> Result<CacheSlot, OperatorError> {
         let slot = state.find(stored, |bytes| Group::decode(bytes, &self.spec.calls))?;
         if self.field_history.version > 0
             && state.get::<Group>(slot).is_some_and(|group| group.fields_version < self.field_history.version)
@@ -64,7 +64,7 @@ impl Groups {
     }
 
     #[cold]
-    fn upgrade(&self, slot: Slot, state: &mut State) -> Result<(), OperatorError> {
+    fn upgrade(&self, slot: CacheSlot, state: &mut State) -> Result<(), OperatorError> {
         let Some(mut group) = state.take::<Group>(slot) else { return Ok(()) };
         let fields_version = std::mem::replace(&mut group.fields_version, self.field_history.version);
         for summary in [&mut group.summary].into_iter().chain(group.carried.as_deref_mut()) {
@@ -76,7 +76,7 @@ impl Groups {
 
     /// The group in `slot`, which is made if it is missing, and counts as changed.
     #[inline]
-    pub fn get_mut<'s>(&self, slot: Slot, state: &'s mut State) -> &'s mut Group {
+    pub fn get_mut<'s>(&self, slot: CacheSlot, state: &'s mut State) -> &'s mut Group {
         state.get_or_put(slot, || Group::empty(&self.spec.calls, self.field_history.version))
     }
 
@@ -84,7 +84,7 @@ impl Groups {
     /// because the pages borrow that same state.
     pub fn edit<T>(
         &self,
-        slot: Slot,
+        slot: CacheSlot,
         state: &mut State,
         action: impl FnOnce(&mut Summary, &mut Pages<'_>) -> Result<T, OperatorError>,
     ) -> Result<T, OperatorError> {
@@ -96,7 +96,7 @@ impl Groups {
 
     /// Fails if `next` cannot be added to the group in `slot`.
     #[inline]
-    pub fn check(&self, slot: Slot, next: &Summary, state: &State) -> Result<(), OperatorError> {
+    pub fn check(&self, slot: CacheSlot, next: &Summary, state: &State) -> Result<(), OperatorError> {
         Ok(state.get::<Group>(slot).map_or(Ok(()), |group| group.summary.check(next, &self.spec.calls))?)
     }
 
@@ -104,7 +104,7 @@ impl Groups {
     /// Fails if that result would.
     pub fn dry_run(
         &mut self,
-        slots: &[Slot],
+        slots: &[CacheSlot],
         window: Millis,
         next: &Contribution,
         cx: &mut OperatorContext<'_>,
@@ -123,7 +123,7 @@ impl Groups {
 
     /// Adds a summary that will never be retracted. Under `emit: updates`, marks the group as pending.
     #[inline]
-    pub fn add(&mut self, slot: Slot, next: &Summary, state: &mut State) -> Result<(), OperatorError> {
+    pub fn add(&mut self, slot: CacheSlot, next: &Summary, state: &mut State) -> Result<(), OperatorError> {
         let mut group = self.get_mut(slot, state);
         if group.summary.is_flat() {
             group.summary.add(next, &self.spec.calls, Keep::Best, &mut Pages::Absent)?;
@@ -138,7 +138,7 @@ impl Groups {
     }
 
     /// Notes that the group in `slot` has an update of this `time` to emit.
-    pub fn mark_pending(&mut self, slot: Slot, time: Millis, state: &mut State) {
+    pub fn mark_pending(&mut self, slot: CacheSlot, time: Millis, state: &mut State) {
         if self.get_mut(slot, state).pending.replace(time).is_none() {
             self.pending.push(slot);
         }
@@ -153,7 +153,7 @@ impl Groups {
     }
 
     /// Emits the row of the group in `slot`, if it has changed since the last time.
-    pub fn emit_update(&mut self, slot: Slot, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+    pub fn emit_update(&mut self, slot: CacheSlot, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let Some(time) = cx.state().get::<Group>(slot).and_then(|group| group.pending) else { return Ok(()) };
         let summary = std::mem::take(&mut self.get_mut(slot, cx.state_mut()).summary);
         self.results.gather(&summary, &mut Pages::Stored(cx.state_mut()))?;
@@ -174,7 +174,7 @@ impl Groups {
     }
 
     /// Takes the group in `slot` out of the store, and emits its last update or its final result.
-    pub fn close(&mut self, slot: Slot, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+    pub fn close(&mut self, slot: CacheSlot, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.emit_update(slot, cx)?;
         let Some(group) = cx.state_mut().take::<Group>(slot) else { return Ok(()) };
         if !self.spec.emits_updates {
@@ -194,7 +194,12 @@ impl Groups {
 
     /// Takes the group in `slot` out of the store, and emits the delete of its row. The caller must discard the pages
     /// of the returned summary.
-    pub fn delete(&mut self, slot: Slot, time: Millis, cx: &mut OperatorContext<'_>) -> Result<Summary, OperatorError> {
+    pub fn delete(
+        &mut self,
+        slot: CacheSlot,
+        time: Millis,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<Summary, OperatorError> {
         let Some(group) = cx.state_mut().take::<Group>(slot) else { return Ok(Summary::empty(&self.spec.calls)) };
         if group.emitted && self.spec.emits_updates {
             let stored = cx.state().key(slot).clone();

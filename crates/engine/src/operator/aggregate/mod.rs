@@ -29,16 +29,16 @@ mod window;
 use std::sync::Arc;
 
 pub use combine::Combine;
-pub use rows::Rows;
-pub use spec::{Grouping, Output, Spec};
-pub use summary::Call;
+pub use rows::RowContributor;
+pub use spec::{AggregateSpec, FieldSource, Grouping};
+pub use summary::CompiledCall;
 pub use window::{Grid, Window};
 
 use super::backfill::Backfill;
 use super::handover::MovableState;
 use super::queryable::QueryableState;
 use super::{Advance, KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
-use crate::state::{Slot, State, StateError};
+use crate::state::{CacheSlot, State, StateError};
 use anabranch_types::Millis;
 use contribution::Contribution;
 use field_history::FieldHistory;
@@ -77,7 +77,7 @@ trait WindowStrategy {
     fn remove(
         &mut self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError>;
@@ -128,7 +128,7 @@ pub struct Aggregate {
 }
 
 impl Aggregate {
-    pub fn new(spec: Arc<Spec>) -> Self {
+    pub fn new(spec: Arc<AggregateSpec>) -> Self {
         let groups = Groups::new(spec.clone());
         let kind = match spec.window {
             None => WindowKind::Unwindowed(Unwindowed::new(&groups)),

@@ -5,7 +5,7 @@ use super::field_history::FieldHistory;
 use super::group::Group;
 use super::summary::Pages;
 use super::{Aggregate, Window};
-use crate::expr::Budget;
+use crate::expr::EvalBudget;
 use crate::operator::OperatorError;
 use crate::operator::queryable::{KeyFinder, QueryableState, StateRow};
 use crate::record::Value;
@@ -39,7 +39,7 @@ impl QueryableState for Aggregate {
         let mut results = self.groups.results.clone();
         results.gather(&summary, &mut Pages::Stored(state))?;
         // A field that cannot be computed yet is null.
-        let _ = results.compute_within(key, bounds, &Budget::default());
+        let _ = results.compute_within(key, bounds, &EvalBudget::default());
         let is_slice = match &spec.window {
             Some(Window::Fixed(grid)) => grid.overlaps() && !spec.emits_updates,
             window => matches!(window, Some(Window::Sliding { .. })),

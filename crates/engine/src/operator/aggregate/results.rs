@@ -7,11 +7,11 @@ use smol_str::SmolStr;
 
 use super::group::Group;
 use super::summary::{Pages, Summary};
-use super::{Grouping, Output, Spec};
-use crate::expr::{Budget, Env};
+use super::{AggregateSpec, FieldSource, Grouping};
+use crate::expr::{Env, EvalBudget};
 use crate::operator::{FilterMemo, OperatorContext, OperatorError, Record, RowChange};
 use crate::record::{Body, Field, Timestamp, Value, ValueError, WireKey};
-use crate::state::Slot;
+use crate::state::CacheSlot;
 use anabranch_types::{Millis, Name};
 
 /// A window as its results show it.
@@ -26,7 +26,7 @@ pub struct WindowBounds {
 /// Reusable space for one result. Call [`Self::gather`] first, and then a method that computes or emits.
 #[derive(Clone)]
 pub struct ResultBuilder {
-    spec: Arc<Spec>,
+    spec: Arc<AggregateSpec>,
     fields: Vec<Field>,
     wire_key: Option<Arc<WireKey>>,
     /// How many fields come from `by`.
@@ -38,7 +38,7 @@ pub struct ResultBuilder {
 }
 
 impl ResultBuilder {
-    pub fn new(spec: Arc<Spec>) -> Self {
+    pub fn new(spec: Arc<AggregateSpec>) -> Self {
         let by = if let Grouping::Fields(fields) = &spec.grouping { &fields[..] } else { &[] };
         let bounds = spec.window.iter().flat_map(|_| ["window_start", "window_end"].map(SmolStr::new_static));
         let names =
@@ -86,7 +86,7 @@ impl ResultBuilder {
         &mut self,
         key: &[u8],
         bounds: Option<WindowBounds>,
-        budget: &Budget,
+        budget: &EvalBudget,
     ) -> Result<(), ValueError> {
         let (by, rest) = self.fields.split_at_mut(self.named);
         // A revision with `by: EXPR` kept no value beside the key.
@@ -102,8 +102,8 @@ impl ResultBuilder {
         let env = Env { key: Some(key), window_start: start, window_end: end, ..Env::new(budget) };
         for ((name, value), (_, output)) in own.iter_mut().zip(&self.spec.fields) {
             *value = match output {
-                Output::Call(call) => self.calls[*call].clone(),
-                Output::Computed(expr, calls) => {
+                FieldSource::CompiledCall(call) => self.calls[*call].clone(),
+                FieldSource::Computed(expr, calls) => {
                     expr.eval(&Env { aggregates: &self.calls[calls.clone()], ..env }).unwrap_or_else(|error| {
                         self.failure.get_or_insert_with(|| ValueError::new(format!("in `{name}`: {error}")));
                         Value::Null
@@ -139,7 +139,7 @@ impl ResultBuilder {
     /// Emits the row of the group in `slot`, and notes in the group that it has been emitted.
     pub fn emit_row(
         &mut self,
-        slot: Slot,
+        slot: CacheSlot,
         key: &[u8],
         bounds: Option<WindowBounds>,
         time: Millis,

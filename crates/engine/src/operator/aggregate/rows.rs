@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Spec;
+use super::AggregateSpec;
 use super::codec::{ROWS, put, take};
 use super::contribution::Contribution;
-use super::summary::{Call, MIN_SPLIT_ENTRIES, Summary, count_arrivals};
+use super::summary::{CompiledCall, MIN_SPLIT_ENTRIES, Summary, count_arrivals};
 use crate::operator::stored::StoredBytes;
 use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::record::ValueError;
@@ -46,7 +46,7 @@ impl<'a> GroupChange<'a> {
     /// The group's key and the change that `record` carries. Its summaries are read into `added` and `retracted`.
     pub fn decode(
         record: &Record<'a>,
-        calls: &[Call],
+        calls: &[CompiledCall],
         added: &mut Summary,
         retracted: &mut Summary,
     ) -> Option<(&'a [u8], Self)> {
@@ -61,16 +61,16 @@ impl<'a> GroupChange<'a> {
 
 /// Turns each change of a row into a retraction from its old group and an addition to its new one.
 #[derive(Clone)]
-pub struct Rows {
-    spec: Arc<Spec>,
+pub struct RowContributor {
+    spec: Arc<AggregateSpec>,
     next: Contribution,
     key: Vec<u8>,
     summary: Vec<u8>,
     buffer: Vec<u8>,
 }
 
-impl Rows {
-    pub fn new(spec: Arc<Spec>) -> Self {
+impl RowContributor {
+    pub fn new(spec: Arc<AggregateSpec>) -> Self {
         let (key, summary, buffer) = Default::default();
         Self { next: Contribution::new(&spec), spec, key, summary, buffer }
     }
@@ -91,7 +91,7 @@ impl Rows {
     }
 }
 
-impl Operator for Rows {
+impl Operator for RowContributor {
     fn prepare(&mut self, after: Needs) -> Needs {
         after.of_another_value().reading(&self.spec.reads())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smol_str::SmolStr;
 
-use super::summary::Call;
+use super::summary::CompiledCall;
 use super::window::Window;
 use crate::expr::Expr;
 use crate::format::Projection;
@@ -13,12 +13,12 @@ use crate::operator::{FieldOrder, OperatorContext, Policy};
 use anabranch_types::Millis;
 
 /// The options of one `aggregate`, which all its operators share.
-pub struct Spec {
+pub struct AggregateSpec {
     pub grouping: Grouping,
     pub order: FieldOrder,
     /// Every aggregate call in `fields`.
-    pub calls: Arc<[Call]>,
-    pub fields: Vec<(SmolStr, Output)>,
+    pub calls: Arc<[CompiledCall]>,
+    pub fields: Vec<(SmolStr, FieldSource)>,
     pub window: Option<Window>,
     pub emits_updates: bool,
     pub ttl: Option<Millis>,
@@ -57,14 +57,14 @@ impl Grouping {
 }
 
 /// Where the value of a result's field comes from.
-pub enum Output {
+pub enum FieldSource {
     /// The result of the call with this index.
-    Call(usize),
+    CompiledCall(usize),
     /// An expression over these calls.
     Computed(Expr, Range<usize>),
 }
 
-impl Spec {
+impl AggregateSpec {
     /// The parts of a record's value that it reads.
     pub(super) fn reads(&self) -> Projection {
         let mut reads = Projection::default();
@@ -103,6 +103,6 @@ impl Spec {
     pub(super) fn needs_dry_run(&self, cx: &OperatorContext<'_>) -> bool {
         cx.shared.policy != Policy::Fail
             && self.emits_updates
-            && self.fields.iter().any(|(_, output)| matches!(output, Output::Computed(..)))
+            && self.fields.iter().any(|(_, output)| matches!(output, FieldSource::Computed(..)))
     }
 }

@@ -9,7 +9,7 @@ use super::handover::MovedGroup;
 use super::rows::GroupChange;
 use super::summary::{Keep, Summary};
 use crate::operator::{Advance, OperatorContext, OperatorError, Record};
-use crate::state::{Slot, State, StateError};
+use crate::state::{CacheSlot, State, StateError};
 use anabranch_types::Millis;
 
 #[derive(Clone)]
@@ -112,7 +112,7 @@ impl WindowStrategy for Unwindowed {
     fn remove(
         &mut self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {

@@ -9,7 +9,7 @@ use crate::operator::queryable::{KeyFinder, QueryableState, StateRow, object};
 use crate::operator::stored::StoredBytes;
 use crate::operator::{OperatorContext, OperatorError};
 use crate::record::{Value, WireKey, binary};
-use crate::state::{Slot, State, StateError, Stored, Timers};
+use crate::state::{CacheSlot, State, StateError, Stored, Timers};
 use anabranch_types::Millis;
 
 /// The tag of a named value. The length of the record's key, that key and the name follow.
@@ -127,7 +127,7 @@ impl KeyTimers {
         self.times.first().copied()
     }
 
-    fn find(key: &[u8], state: &mut State) -> Result<Slot, StateError> {
+    fn find(key: &[u8], state: &mut State) -> Result<CacheSlot, StateError> {
         state.find(&[&[SCHEDULES], key].concat(), Self::decode)
     }
 

@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::{EVENTS, STRAGGLERS};
-use crate::format::{Kept, KeptReader};
+use crate::format::{RetainedValue, RetainedValueReader};
 use crate::operator::stored::StoredTime;
 use crate::operator::{Port, Record};
 use crate::record::{ValueError, binary};
-use crate::state::{Slot, State, StateError, Stored, ordered, unordered};
+use crate::state::{CacheSlot, State, StateError, Stored, sortable_time, split_sortable_time};
 use anabranch_types::Millis;
 use anabranch_types::batch::HeadersBuf;
 
@@ -42,21 +42,21 @@ impl EventId {
         Ok(state.get::<StoredTime>(slot).map(|horizon| horizon.0))
     }
 
-    pub fn find_horizon(self, port: Port, state: &mut State) -> Result<Slot, StateError> {
+    pub fn find_horizon(self, port: Port, state: &mut State) -> Result<CacheSlot, StateError> {
         state.find(&[&[STRAGGLERS + port.0][..], &self.to_bytes()].concat(), StoredTime::decode)
     }
 
     /// Bytes that sort as ids do.
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
-        bytes[..8].copy_from_slice(&ordered(self.time));
+        bytes[..8].copy_from_slice(&sortable_time(self.time));
         bytes[8..].copy_from_slice(&self.number.to_be_bytes());
         bytes
     }
 
     /// The id that a stored key ends with.
     pub fn of_key(key: &[u8]) -> Option<Self> {
-        let (time, number) = unordered(key.last_chunk::<{ Self::BYTES }>()?)?;
+        let (time, number) = split_sortable_time(key.last_chunk::<{ Self::BYTES }>()?)?;
         Some(Self { time, number: u64::from_be_bytes(number.try_into().ok()?) })
     }
 
@@ -67,12 +67,12 @@ impl EventId {
         key
     }
 
-    pub fn find(self, port: Port, state: &mut State) -> Result<Slot, StateError> {
+    pub fn find(self, port: Port, state: &mut State) -> Result<CacheSlot, StateError> {
         state.find(&self.key(port), |bytes| Some(BufferedEvent(bytes.into())))
     }
 }
 
-/// The join key, the headers and the [`Kept`] value of an event. They stay encoded, which takes a fraction of the
+/// The join key, the headers and the [`RetainedValue`] value of an event. They stay encoded, which takes a fraction of the
 /// memory.
 pub struct BufferedEvent(Box<[u8]>);
 
@@ -81,7 +81,7 @@ impl BufferedEvent {
         buffer.clear();
         let headers: Headers<'_> = record.headers.iter().collect();
         binary::put(&(key, headers), buffer);
-        Kept::write(&record.value, record.wire_key, buffer)?;
+        RetainedValue::write(&record.value, record.wire_key, buffer)?;
         Ok(Self(buffer[..].into()))
     }
 
@@ -96,13 +96,13 @@ impl BufferedEvent {
         postcard::from_bytes(&self.0).ok()
     }
 
-    pub fn value(&self) -> Option<Kept> {
+    pub fn value(&self) -> Option<RetainedValue> {
         let (_, mut value): ((&[u8], Headers<'_>), _) = postcard::take_from_bytes(&self.0).ok()?;
-        Kept::read(&mut value).ok()
+        RetainedValue::read(&mut value).ok()
     }
 
     /// Loads the value into `reader`, and writes the headers over `headers`.
-    pub fn load(&self, reader: &mut KeptReader, headers: &mut HeadersBuf) -> Option<()> {
+    pub fn load(&self, reader: &mut RetainedValueReader, headers: &mut HeadersBuf) -> Option<()> {
         let ((_, own), value): ((&[u8], Headers<'_>), _) = postcard::take_from_bytes(&self.0).ok()?;
         headers.clear();
         own.into_iter().for_each(|(name, value)| headers.push(name, value));

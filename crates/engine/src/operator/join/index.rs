@@ -14,7 +14,7 @@ use crate::operator::scan::rest_from;
 use crate::operator::stored::PostcardValue;
 use crate::operator::{OperatorError, Port};
 use crate::record::Value;
-use crate::state::{Slot, State, StateError};
+use crate::state::{CacheSlot, State, StateError};
 use anabranch_types::Millis;
 
 const MAX_LISTED_EVENTS: usize = 16;
@@ -159,7 +159,7 @@ impl JoinIndex {
         Ok(state.take::<Matched>(slot).map(|matched| matched.0))
     }
 
-    fn find_list(&mut self, port: Port, key: &[u8], state: &mut State) -> Result<Slot, StateError> {
+    fn find_list(&mut self, port: Port, key: &[u8], state: &mut State) -> Result<CacheSlot, StateError> {
         self.key.clear();
         self.key.push(LISTS + port.0);
         self.key.extend_from_slice(key);

@@ -24,7 +24,7 @@ use super::keyed::{storable_key, with_original_key};
 use super::queryable::QueryableState;
 use super::stored::{PostcardValue, StoredTime};
 use super::{Advance, Needs, Operator, OperatorContext, OperatorError, Port, Record};
-use crate::format::{KeptReader, Projection};
+use crate::format::{Projection, RetainedValueReader};
 use crate::record::Body;
 use crate::state::{State, StateError, Stored};
 use anabranch_types::batch::HeadersBuf;
@@ -90,7 +90,7 @@ pub struct Join {
     unmatched_from: [EventId; 2],
     index: JoinIndex,
     matches: Vec<EventId>,
-    reader: KeptReader,
+    reader: RetainedValueReader,
     headers: HeadersBuf,
     buffer: Vec<u8>,
 }
@@ -101,7 +101,7 @@ impl Join {
         let metadata = JoinMetadata { horizon: Millis::MIN, events: 0, unmatched: [0; 2] };
         let expiry_scans = [EVENTS, EVENTS + 1].map(ExpiryScan::new);
         let unmatched_from = [EventId { time: Millis::MIN, number: 0 }; 2];
-        let reader = KeptReader::new(&Projection::whole());
+        let reader = RetainedValueReader::new(&Projection::whole());
         Self { sides, grace, field, metadata, expiry_scans, unmatched_from, index, matches, reader, headers, buffer }
     }
 
@@ -275,7 +275,7 @@ impl Operator for Join {
         // The right event is one field of the result, so a step that reads that field takes all of the event.
         let reads_right = after.fields.fields().any(|name| *name == self.field);
         let fields = if reads_right { Projection::whole() } else { after.fields };
-        self.reader = KeptReader::new(&fields);
+        self.reader = RetainedValueReader::new(&fields);
         Needs { fields, time: true, placement: true }
     }
 

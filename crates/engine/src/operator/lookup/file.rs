@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Spec;
+use super::LookupSpec;
 use super::held::{EmittedRow, StoredRecord};
 use super::slot::TypedSlot;
 use crate::operator::backfill::Backfill;
@@ -45,7 +45,7 @@ impl PostcardValue for LeftRow {
 
 #[derive(Clone)]
 pub struct InFile {
-    spec: Arc<Spec>,
+    spec: Arc<LookupSpec>,
     table: Arc<FileTable>,
     /// Rows from here on may have been looked up in another version of the file.
     stale_from: Option<Blob>,
@@ -56,7 +56,7 @@ pub struct InFile {
 }
 
 impl InFile {
-    pub fn new(spec: Spec, table: Arc<FileTable>) -> Self {
+    pub fn new(spec: LookupSpec, table: Arc<FileTable>) -> Self {
         let (stale_from, backfill, key, stored_key, headers) = Default::default();
         Self { spec: Arc::new(spec), table, stale_from, backfill, key, stored_key, headers }
     }

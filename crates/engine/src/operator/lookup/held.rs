@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::Kept;
+use crate::format::RetainedValue;
 use crate::operator::stored::fit_to_changelog;
 use crate::operator::{FilterMemo, OperatorContext, OperatorError, Record, RowChange};
 use crate::record::ValueError;
@@ -12,21 +12,21 @@ use anabranch_types::{Millis, Name};
 /// The value and headers of a record that will be emitted later, or again.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredRecord {
-    pub kept: Kept,
+    pub kept: RetainedValue,
     headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
 }
 
 impl StoredRecord {
     pub fn of(record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
-        Self::new(Kept::of(&record.value, record.wire_key)?, record, cx)
+        Self::new(RetainedValue::of(&record.value, record.wire_key)?, record, cx)
     }
 
-    /// Keeps no more of a row than its table does. See [`Kept::of_row`].
+    /// Keeps no more of a row than its table does. See [`RetainedValue::of_row`].
     pub fn of_row(record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
-        Self::new(Kept::of_row(&record.value, record.wire_key)?, record, cx)
+        Self::new(RetainedValue::of_row(&record.value, record.wire_key)?, record, cx)
     }
 
-    fn new(kept: Kept, record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
+    fn new(kept: RetainedValue, record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
         let kept = fit_to_changelog(record.key.unwrap_or_default(), kept, cx)?;
         cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + kept.value().weight())?;
         let headers = record.headers.iter().map(|(name, value)| (name.to_vec(), value.map(Vec::from)));

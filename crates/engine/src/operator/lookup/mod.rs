@@ -23,9 +23,9 @@ mod waiting;
 use smol_str::SmolStr;
 
 pub use file::InFile;
-pub use latest::{Latest, Rows};
+pub use latest::{Latest, RowSource};
 pub use own_key::ByOwnKey;
-pub use swap::Swap;
+pub use swap::SwapKey;
 pub use versioned::Versioned;
 
 use super::{KeyExpr, Needs, OperatorContext, OperatorError, Port, Record};
@@ -39,8 +39,8 @@ pub const TABLE: Port = Port(1);
 
 /// A compiled `lookup`.
 #[derive(Clone)]
-pub struct Spec {
-    pub key: Key,
+pub struct LookupSpec {
+    pub key: LookupKey,
     /// The option `as`: the field that gets the row.
     pub field: SmolStr,
     /// The option `kind: left`: a record with no row goes on, with null in the field.
@@ -49,16 +49,16 @@ pub struct Spec {
 
 /// Where a record's lookup key is.
 #[derive(Clone)]
-pub enum Key {
+pub enum LookupKey {
     Own,
     Computed(KeyExpr),
     /// It is the record's key, because [`SwapKey`] has moved the original key into the attachment.
     Swapped,
 }
 
-impl Spec {
+impl LookupSpec {
     fn needs(&self, after: Needs) -> Needs {
-        if let Key::Computed(key) = &self.key { after.reading(key.expr.reads()) } else { after }
+        if let LookupKey::Computed(key) = &self.key { after.reading(key.expr.reads()) } else { after }
     }
 
     /// Returns the key to look up, or None if no row can have it, and the record under its original key.
@@ -72,9 +72,9 @@ impl Spec {
         // A value that cannot take the field fails whether or not its row is there.
         record.value.join(&self.field, &Body::Null)?;
         let (key, record) = match &self.key {
-            Key::Own => (record.key, *record),
-            Key::Computed(key) => (key.write(&cx.env(record), buffer)?.then_some(&buffer[..]), *record),
-            Key::Swapped => (record.key, Record { key: record.attachment.get(1..), attachment: &[], ..*record }),
+            LookupKey::Own => (record.key, *record),
+            LookupKey::Computed(key) => (key.write(&cx.env(record), buffer)?.then_some(&buffer[..]), *record),
+            LookupKey::Swapped => (record.key, Record { key: record.attachment.get(1..), attachment: &[], ..*record }),
         };
         Ok((key.filter(|key| key.len() <= MAX_KEY_BYTES), record))
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::held::{EmittedRow, StoredRecord};
 use super::slot::TypedSlot;
-use super::{RECORDS, Spec, TABLE};
+use super::{LookupSpec, RECORDS, TABLE};
 use crate::operator::backfill::Backfill;
 use crate::operator::queryable::{QueryableState, StateRow};
 use crate::operator::scan::SCAN_KEYS;
@@ -42,7 +42,7 @@ impl PostcardValue for LeftRow {
 
 #[derive(Clone)]
 pub struct ByOwnKey {
-    spec: Arc<Spec>,
+    spec: Arc<LookupSpec>,
     /// Whether it forgets the rows of closed windows.
     retires: bool,
     /// Whether both sides are windowed. A key is then kept until neither window is open, and the watermark says that
@@ -55,7 +55,7 @@ pub struct ByOwnKey {
 }
 
 impl ByOwnKey {
-    pub fn new(spec: Spec, retires: bool, pairs_windows: bool) -> Self {
+    pub fn new(spec: LookupSpec, retires: bool, pairs_windows: bool) -> Self {
         let (timers, backfill, stored_key, headers) = Default::default();
         Self { spec: Arc::new(spec), retires, pairs_windows, timers, backfill, stored_key, headers }
     }

@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 
 use crate::operator::stored::PostcardValue;
 use crate::record::Value;
-use crate::state::{Slot, State, StateError};
+use crate::state::{CacheSlot, State, StateError};
 
 /// A slot of a state whose value, if there is one, has the type `T`.
-pub struct TypedSlot<T>(Slot, PhantomData<T>);
+pub struct TypedSlot<T>(CacheSlot, PhantomData<T>);
 
 impl<T: PostcardValue> TypedSlot<T> {
     /// Finds the key that is `kind` and then `parts`, and leaves that key in `buffer`.

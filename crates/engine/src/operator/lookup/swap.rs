@@ -6,23 +6,23 @@
 
 use std::sync::Arc;
 
-use super::Spec;
+use super::LookupSpec;
 use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 
 #[derive(Clone)]
-pub struct Swap {
-    spec: Arc<Spec>,
+pub struct SwapKey {
+    spec: Arc<LookupSpec>,
     key: Vec<u8>,
     attachment: Vec<u8>,
 }
 
-impl Swap {
-    pub fn new(spec: Spec) -> Self {
+impl SwapKey {
+    pub fn new(spec: LookupSpec) -> Self {
         Self { spec: Arc::new(spec), key: Vec::new(), attachment: Vec::new() }
     }
 }
 
-impl Operator for Swap {
+impl Operator for SwapKey {
     fn prepare(&mut self, after: Needs) -> Needs {
         self.spec.needs(after)
     }

@@ -13,7 +13,7 @@ use super::held::StoredRecord;
 use super::slot::TypedSlot;
 use super::versions::{Version, Versions};
 use super::waiting::{WaitingEvent, WaitingEvents};
-use super::{Key, Spec, TABLE};
+use super::{LookupKey, LookupSpec, TABLE};
 use crate::operator::handover::{MovableState, damaged, encode};
 use crate::operator::queryable::QueryableState;
 use crate::operator::scan::SCAN_KEYS;
@@ -34,7 +34,7 @@ pub(super) const DELAYED: u8 = 5;
 
 #[derive(Clone)]
 pub struct Versioned {
-    spec: Arc<Spec>,
+    spec: Arc<LookupSpec>,
     history: Millis,
     versions: Versions,
     waiting: WaitingEvents,
@@ -43,7 +43,7 @@ pub struct Versioned {
 }
 
 impl Versioned {
-    pub fn new(spec: Spec, history: Millis) -> Self {
+    pub fn new(spec: LookupSpec, history: Millis) -> Self {
         let (versions, waiting, key, headers) = Default::default();
         Self { spec: Arc::new(spec), history, versions, waiting, key, headers }
     }
@@ -190,7 +190,7 @@ impl MovableState for Versioned {
             MovedPart::Version(version) => return Ok(self.versions.merge_part(key, version, cx.state_mut())?),
             MovedPart::WaitingEvent(event) => *event,
         };
-        let own_key = if matches!(self.spec.key, Key::Own) { Some(key.to_vec()) } else { event.own_key };
+        let own_key = if matches!(self.spec.key, LookupKey::Own) { Some(key.to_vec()) } else { event.own_key };
         let due_at = event.time.min(event.watermark);
         Ok(self.waiting.add(WaitingEvent { own_key, key: Some(key.to_vec()), ..event }, due_at, cx.state_mut())?)
     }

@@ -17,7 +17,7 @@ use crate::operator::scan::{SCAN_KEYS, after};
 use crate::operator::stored::PostcardValue;
 use crate::operator::{OperatorContext, OperatorError};
 use crate::record::Value;
-use crate::state::{State, StateError, Timers, ordered, unordered};
+use crate::state::{State, StateError, Timers, sortable_time, split_sortable_time};
 use anabranch_types::Millis;
 
 #[derive(Serialize, Deserialize)]
@@ -144,7 +144,7 @@ impl Versions {
             let newest = TypedSlot::<NewestVersion>::find(stored, state)?.take(state);
             return Ok(newest.map(|NewestVersion { time, value, end, .. }| Version { time, value, end }));
         }
-        let time = unordered(&stored[stored.len() - size_of::<Millis>()..]).map(|(inverted, _)| !inverted);
+        let time = split_sortable_time(&stored[stored.len() - size_of::<Millis>()..]).map(|(inverted, _)| !inverted);
         let value = TypedSlot::<Value>::find(stored, state)?.take(state);
         Ok(time.zip(value).map(|(time, value)| Version { time, value, end: None }))
     }
@@ -202,7 +202,7 @@ impl Versions {
 }
 
 fn older_key(key: &[u8], time: Millis) -> Vec<u8> {
-    [&[OLDER][..], &length_of(key), key, &ordered(!time)].concat()
+    [&[OLDER][..], &length_of(key), key, &sortable_time(!time)].concat()
 }
 
 /// Sorts after the version at `time`, and before all older ones.

@@ -9,7 +9,7 @@ use super::held::StoredRecord;
 use super::slot::{TypedSlot, next_number};
 use super::versioned::{ARRIVALS, DELAYED, LAST_OF_KEY, WAITING};
 use crate::operator::stored::PostcardValue;
-use crate::state::{Blob, State, StateError, ordered, unordered};
+use crate::state::{Blob, State, StateError, sortable_time, split_sortable_time};
 use anabranch_types::partition_for;
 use anabranch_types::{Millis, OrderKey};
 
@@ -45,11 +45,11 @@ impl PostcardValue for QueuePosition {}
 
 impl QueuePosition {
     fn key(self, kind: u8) -> Vec<u8> {
-        [&[kind][..], &ordered(self.0), &self.1.to_be_bytes()].concat()
+        [&[kind][..], &sortable_time(self.0), &self.1.to_be_bytes()].concat()
     }
 
     fn of(stored: &[u8]) -> Option<Self> {
-        let (time, arrival) = unordered(stored.get(1..)?)?;
+        let (time, arrival) = split_sortable_time(stored.get(1..)?)?;
         Some(Self(time, u64::from_be_bytes(arrival.try_into().ok()?)))
     }
 

@@ -8,7 +8,7 @@ mod queue;
 
 use serde::{Deserialize, Serialize};
 
-use super::repartition::Packed;
+use super::repartition::PackedRecord;
 use super::{Advance, KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::record::binary;
 use anabranch_types::batch::HeadersBuf;
@@ -43,7 +43,7 @@ pub struct ReorderControl {
 struct QueuedRecord<'a> {
     key: Option<&'a [u8]>,
     headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
-    packed: Packed<'a>,
+    packed: PackedRecord<'a>,
 }
 
 /// The operator that holds the queue. It shares the state of the step that follows.
@@ -70,7 +70,7 @@ impl Reorder {
         let waiting = QueuedRecord {
             key: record.key,
             headers: record.headers.iter().collect(),
-            packed: Packed::of(record, &mut self.value)?,
+            packed: PackedRecord::of(record, &mut self.value)?,
         };
         self.buffer.clear();
         binary::put(&waiting, &mut self.buffer);

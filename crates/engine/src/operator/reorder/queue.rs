@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::operator::stored::{PostcardValue, StoredBytes};
 use crate::record::binary;
-use crate::state::{State, StateError, ordered, unordered};
+use crate::state::{State, StateError, sortable_time, split_sortable_time};
 use anabranch_types::{Offset, OrderKey};
 
 /// The whole key of the [`QueueMetadata`] in the state, and the first byte of a block's.
@@ -32,14 +32,14 @@ impl Priority {
     fn block_key(self) -> Vec<u8> {
         let OrderKey { watermark, topic, partition, offset } = self.order;
         let (topic, partition, arrival) = (topic.to_be_bytes(), partition.to_be_bytes(), self.arrival.to_be_bytes());
-        [&[QUEUE][..], &ordered(watermark), &topic, &partition, &ordered(offset.0), &arrival].concat()
+        [&[QUEUE][..], &sortable_time(watermark), &topic, &partition, &sortable_time(offset.0), &arrival].concat()
     }
 
     fn of_block_key(key: &[u8]) -> Option<Self> {
-        let (watermark, rest) = unordered(key.get(1..)?)?;
+        let (watermark, rest) = split_sortable_time(key.get(1..)?)?;
         let (topic, rest) = rest.split_first_chunk()?;
         let (partition, rest) = rest.split_first_chunk()?;
-        let (offset, arrival) = unordered(rest)?;
+        let (offset, arrival) = split_sortable_time(rest)?;
         let (topic, partition) = (u32::from_be_bytes(*topic), u32::from_be_bytes(*partition));
         let order = OrderKey { watermark, topic, partition, offset: Offset(offset) };
         Some(Self { order, arrival: u64::from_be_bytes(arrival.try_into().ok()?) })

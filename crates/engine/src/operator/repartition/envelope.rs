@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::Kept;
+use crate::format::RetainedValue;
 use crate::operator::Record;
 use crate::record::{ValueError, binary};
 use anabranch_types::batch::WireHeaders;
@@ -31,7 +31,7 @@ pub struct Envelope<'a> {
 #[derive(Serialize, Deserialize)]
 pub enum Content<'a> {
     Watermark(Watermark),
-    Record(#[serde(borrow)] Packed<'a>),
+    Record(#[serde(borrow)] PackedRecord<'a>),
     /// The sender has passed on all that its inputs held when it started.
     Loaded,
     /// The row will not change again.
@@ -50,14 +50,14 @@ pub enum Content<'a> {
 
 /// All of a record but its key and headers.
 #[derive(Serialize, Deserialize)]
-pub struct Packed<'a> {
+pub struct PackedRecord<'a> {
     pub time: Millis,
     /// The record's watermark less its time, which encodes in fewer bytes than the watermark itself.
     pub watermark_lead: Millis,
     pub retraction: bool,
     #[serde(serialize_with = "as_bytes")]
     pub attachment: &'a [u8],
-    /// In the stored form of [`Kept`].
+    /// In the stored form of [`RetainedValue`].
     #[serde(serialize_with = "as_bytes")]
     pub value: &'a [u8],
 }
@@ -66,12 +66,12 @@ fn as_bytes<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, 
     serializer.serialize_bytes(bytes)
 }
 
-impl<'a> Packed<'a> {
+impl<'a> PackedRecord<'a> {
     /// Encodes the value into `buffer`.
     #[inline]
     pub fn of(record: &Record<'a>, buffer: &'a mut Vec<u8>) -> Result<Self, ValueError> {
         buffer.clear();
-        Kept::write(&record.value, record.wire_key, buffer)?;
+        RetainedValue::write(&record.value, record.wire_key, buffer)?;
         let Record { time, retraction, attachment, .. } = *record;
         Ok(Self { time, watermark_lead: record.watermark.wrapping_sub(time), retraction, attachment, value: buffer })
     }
@@ -85,7 +85,7 @@ impl<'a> Packed<'a> {
         take: impl FnOnce(&Record<'_>) -> T,
     ) -> Result<T, String> {
         let Self { time, watermark_lead, retraction, attachment, mut value } = self;
-        let kept = Kept::read(&mut value).map_err(|error| error.to_string())?;
+        let kept = RetainedValue::read(&mut value).map_err(|error| error.to_string())?;
         let (wire_key, value) = (kept.wire_key(), kept.body());
         let watermark = time.wrapping_add(watermark_lead);
         Ok(take(&Record {

@@ -6,7 +6,7 @@
 
 mod envelope;
 
-pub use envelope::{Content, Envelope, Packed};
+pub use envelope::{Content, Envelope, PackedRecord};
 
 use super::{Advance, Needs, Operator, OperatorContext, OperatorError, OrderUse, Port, Record, TaskContext};
 use crate::record::ValueError;
@@ -38,12 +38,12 @@ pub fn hand_over(
 
 /// The sending half of a repartition. The receiving half is in the task's input.
 #[derive(Clone)]
-pub struct Sender {
+pub struct RepartitionSender {
     port: Port,
     /// Whether each record goes to the partition that its attachment begins with, and not to that of its key.
     replies: bool,
     /// Picks the records that go to every partition.
-    is_for_all: Option<fn(&Record<'_>) -> bool>,
+    is_broadcast: Option<fn(&Record<'_>) -> bool>,
     /// Whether any step beyond the repartition uses time.
     sends_watermarks: bool,
     destinations: Vec<Destination>,
@@ -64,14 +64,14 @@ struct Destination {
     has_data: bool,
 }
 
-impl Sender {
+impl RepartitionSender {
     pub fn new(port: Port) -> Self {
         let (destinations, value, buffer) = Default::default();
         let (watermark, next_standalone_at) = (Watermark::START, Millis::MIN);
         Self {
             port,
             replies: false,
-            is_for_all: None,
+            is_broadcast: None,
             sends_watermarks: false,
             destinations,
             watermark,
@@ -87,8 +87,8 @@ impl Sender {
     }
 
     /// A sender that sends the records picked by `is_broadcast` to every partition.
-    pub fn broadcasting(is_for_all: fn(&Record<'_>) -> bool) -> Self {
-        Self { is_for_all: Some(is_for_all), ..Self::new(Port::default()) }
+    pub fn broadcasting(is_broadcast: fn(&Record<'_>) -> bool) -> Self {
+        Self { is_broadcast: Some(is_broadcast), ..Self::new(Port::default()) }
     }
 
     fn send_to_all(&mut self, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
@@ -104,7 +104,7 @@ impl Sender {
 
     #[inline]
     fn send_buffer(&mut self, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
-        if self.is_for_all.is_some_and(|is_for_all| is_for_all(record)) {
+        if self.is_broadcast.is_some_and(|is_broadcast| is_broadcast(record)) {
             return self.send_to_all(record, cx);
         }
         let (now, value) = (cx.shared.now, Some(&self.buffer[..]));
@@ -124,7 +124,7 @@ impl Sender {
     }
 }
 
-impl Operator for Sender {
+impl Operator for RepartitionSender {
     fn prepare(&mut self, after: Needs) -> Needs {
         self.sends_watermarks = after.time;
         Needs { time: after.time, ..Needs::default() }
@@ -141,7 +141,7 @@ impl Operator for Sender {
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let order = (cx.order_use() != OrderUse::None).then(|| cx.order_of(record));
         record.retrying_without_original(|record| {
-            let content = Content::Record(Packed::of(record, &mut self.value)?);
+            let content = Content::Record(PackedRecord::of(record, &mut self.value)?);
             Envelope { port: self.port.0, task: cx.shared.task.partition, content, order }.encode(&mut self.buffer);
             self.send_buffer(record, cx)
         })

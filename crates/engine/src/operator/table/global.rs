@@ -17,12 +17,12 @@ use super::RowReader;
 use super::change::{ChangeDetail, ChangeEffect, RowStore, release, resolve};
 use super::placement::PlacementChecks;
 use crate::definition::Start;
-use crate::expr::{Budget, Source};
+use crate::expr::{EvalBudget, Source};
 use crate::format::Schemas;
 use crate::operator::rows::{Page, Selection};
 use crate::record::{Value, ValueError};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{Millis, Partition, Timestamps, Topic, WatermarkMove};
+use anabranch_types::{Millis, Partition, TimestampTracker, Topic, WatermarkMove};
 
 /// A compiled global table.
 pub struct GlobalSpec {
@@ -36,11 +36,11 @@ pub struct GlobalSpec {
 
 /// The global tables of one instance, and its checks of the other tables' topics. Clones share them.
 #[derive(Clone, Default)]
-pub struct Globals(Arc<(Mutex<ByDigest>, Notify, PlacementChecks)>);
+pub struct GlobalTables(Arc<(Mutex<ByDigest>, Notify, PlacementChecks)>);
 
 type ByDigest = BTreeMap<u64, Arc<GlobalTable>>;
 
-impl Globals {
+impl GlobalTables {
     /// The copy of `spec`, which is empty and not loaded if it is new.
     pub fn get(&self, spec: &Arc<GlobalSpec>) -> Arc<GlobalTable> {
         let (tables, added, _) = &*self.0;
@@ -86,7 +86,7 @@ struct GlobalRows {
     by_time: BTreeSet<(Millis, Arc<[u8]>)>,
     /// The highest time in any partition.
     watermark: Option<Millis>,
-    timestamps: BTreeMap<Partition, Timestamps>,
+    timestamps: BTreeMap<Partition, TimestampTracker>,
     /// Who owns each row.
     entries: HashMap<Vec<u8>, Vec<u8>>,
 }
@@ -130,7 +130,7 @@ impl GlobalTable {
         now: Millis,
     ) -> Result<(), ValueError> {
         // Decode the whole chunk before taking the write lock, so that lookups wait less and an error changes nothing.
-        let (mut reader, budget, mut changes) = (self.spec.reader.clone(), Budget::default(), Vec::new());
+        let (mut reader, budget, mut changes) = (self.spec.reader.clone(), EvalBudget::default(), Vec::new());
         reader.bind(schemas, partition.topic.as_str());
         let max_ahead = reader.spec.max_ahead;
         let mut timestamps = self.rows.read().timestamps.get(partition).copied().unwrap_or_default();

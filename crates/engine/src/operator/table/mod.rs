@@ -19,12 +19,12 @@ mod unchanged;
 
 pub use debezium::unwrapped_key;
 pub use file::{FileTable, FileTableBuilder};
-pub use global::{GlobalSpec, GlobalTable, Globals};
+pub use global::{GlobalSpec, GlobalTable, GlobalTables};
 pub use key_check::{KeyCheck, KeyOrigin};
 pub use placement::{PlacedTopic, PlacementCheck};
 pub use reader::{RowReader, TableSource, deleted_at};
 pub use row::{check_key, find_value, storable};
-pub use spread::{Spread, is_for_all};
+pub use spread::{NotifyOldKeyOwners, is_broadcast};
 
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +33,7 @@ use super::handover::{MovableState, damaged, encode};
 use super::queryable::{QueryableState, StateRow};
 use super::stored::{check_size, fit_to_changelog};
 use super::{Advance, FilterMemo, Needs, Operator, OperatorContext, OperatorError, Port, Record, RowChange};
-use crate::format::{Kept, Projection};
+use crate::format::{Projection, RetainedValue};
 use crate::record::{Body, Value};
 use crate::state::State;
 use anabranch_types::Millis;
@@ -76,7 +76,7 @@ impl Table {
         // The values that replace placeholders make it larger.
         effect.value.as_ref().map_or(Ok(()), |value| check_size(key.len(), value, cx))?;
         if let Some((deleted, row)) = &effect.deleted {
-            self.replace(deleted, Kept::default(), &Record { key: Some(deleted), ..plain }, cx)?;
+            self.replace(deleted, RetainedValue::default(), &Record { key: Some(deleted), ..plain }, cx)?;
             let primary_key = detail.owner.map(|owner| owner.primary_key).unwrap_or_default();
             let lacks_columns = effect.value.as_ref().is_some_and(unchanged::has_placeholder);
             if let Some(new_key) = detail.needed_by.or(lacks_columns.then_some(key)) {
@@ -88,7 +88,7 @@ impl Table {
         }
         match &effect.value {
             None => Ok(()),
-            Some(Value::Null) => self.replace(key, Kept::default(), &plain, cx),
+            Some(Value::Null) => self.replace(key, RetainedValue::default(), &plain, cx),
             Some(value) => self.replace(key, value.clone().into(), &Record { value: Body::Owned(value), ..plain }, cx),
         }
     }
@@ -98,7 +98,7 @@ impl Table {
     fn replace(
         &mut self,
         key: &[u8],
-        kept: Kept,
+        kept: RetainedValue,
         record: &Record<'_>,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {
@@ -158,7 +158,7 @@ impl Operator for Table {
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let key = check_key(record.key)?;
-        let kept = fit_to_changelog(key, Kept::of_row(&record.value, record.wire_key)?, cx)?;
+        let kept = fit_to_changelog(key, RetainedValue::of_row(&record.value, record.wire_key)?, cx)?;
         if record.attachment.len() > ChangeDetail::PLAIN_BYTES {
             return self.apply(key, kept.value().clone(), record, cx);
         }
@@ -208,7 +208,12 @@ impl MovableState for Table {
         let slot = row::find_stored(stored, cx.state_mut())?;
         let Some(row) = cx.state().get::<StoredRow>(slot) else { return Ok(Vec::new()) };
         let (part, time, key) = (encode(&MovedPart::Row(row.time, row.kept.value().clone())), row.time, &stored[1..]);
-        self.replace(key, Kept::default(), &Record { key: Some(key), time, watermark: time, ..Record::default() }, cx)?;
+        self.replace(
+            key,
+            RetainedValue::default(),
+            &Record { key: Some(key), time, watermark: time, ..Record::default() },
+            cx,
+        )?;
         Ok(vec![part])
     }
 

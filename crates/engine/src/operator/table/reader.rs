@@ -6,7 +6,7 @@ use super::change::{Action, ChangeDetail, OldKey, Owner, TableChange};
 use super::connect::field;
 use super::debezium::{self, DebeziumEvent};
 use super::{check_key, unchanged};
-use crate::expr::{self, Budget, Env, Expr};
+use crate::expr::{self, Env, EvalBudget, Expr};
 use crate::format::{Decoder, KeyFormat, Projection, Schemas};
 use crate::operator::by_topic::ByTopic;
 use crate::operator::source::check_placement;
@@ -68,7 +68,7 @@ impl RowReader {
         &'a mut self,
         wire: &WireRecord<'a>,
         source: expr::Source<'_>,
-        budget: &Budget,
+        budget: &EvalBudget,
     ) -> Result<Option<TableChange<'a>>, ValueError> {
         if self.is_debezium {
             return self.read_event(wire, source, budget);
@@ -92,7 +92,7 @@ impl RowReader {
         &'a mut self,
         wire: &WireRecord<'a>,
         source: expr::Source<'_>,
-        budget: &Budget,
+        budget: &EvalBudget,
     ) -> Result<Option<TableChange<'a>>, ValueError> {
         // Decode the event, and unwrap the record's key, which is the database's primary key.
         let event = debezium::event(&self.decoder.decode(wire.value)?.to_value()?)?;

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::ROWS;
 use super::change::RowStore;
-use crate::format::Kept;
+use crate::format::RetainedValue;
 use crate::operator::stored::{StoredBytes, check_size};
 use crate::operator::{OperatorContext, Record};
 use crate::record::{Value, ValueError, binary};
-use crate::state::{MAX_KEY_BYTES, Slot, State, StateError, Stored};
+use crate::state::{CacheSlot, MAX_KEY_BYTES, State, StateError, Stored};
 use anabranch_types::{Millis, Name};
 
 /// How many of a row's fields are prefetched into the CPU cache ahead of a lookup.
@@ -20,7 +20,7 @@ pub struct StoredRow {
     /// The time that its timer is set for, which is never after `time`.
     pub timer: Option<Millis>,
     pub hidden_in: Vec<Name>,
-    pub kept: Kept,
+    pub kept: RetainedValue,
 }
 
 impl Stored for StoredRow {
@@ -60,7 +60,7 @@ pub fn storable<'a>(record: &Record<'a>, cx: &OperatorContext<'_>) -> Result<(&'
 
 /// The slot of the row `key`. Its key in the state is left in `buffer`.
 #[inline]
-pub fn find(key: &[u8], buffer: &mut Vec<u8>, state: &mut State) -> Result<Slot, StateError> {
+pub fn find(key: &[u8], buffer: &mut Vec<u8>, state: &mut State) -> Result<CacheSlot, StateError> {
     buffer.clear();
     buffer.push(ROWS);
     buffer.extend_from_slice(key);
@@ -68,7 +68,7 @@ pub fn find(key: &[u8], buffer: &mut Vec<u8>, state: &mut State) -> Result<Slot,
 }
 
 #[inline]
-pub fn find_stored(stored_key: &[u8], state: &mut State) -> Result<Slot, StateError> {
+pub fn find_stored(stored_key: &[u8], state: &mut State) -> Result<CacheSlot, StateError> {
     state.find(stored_key, |bytes| postcard::from_bytes::<StoredRow>(bytes).ok())
 }
 

@@ -6,17 +6,17 @@ use super::unchanged::has_placeholder;
 use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 
 #[derive(Clone, Default)]
-pub struct Spread {
+pub struct NotifyOldKeyOwners {
     attachment: Vec<u8>,
 }
 
 /// Whether `change` is about a row that could be in any partition.
-pub fn is_for_all(change: &Record<'_>) -> bool {
+pub fn is_broadcast(change: &Record<'_>) -> bool {
     let action = ChangeDetail::decode(change.attachment).map(|detail| detail.action);
     matches!(action, Some(Action::RemoveOwned { .. } | Action::Forget))
 }
 
-impl Operator for Spread {
+impl Operator for NotifyOldKeyOwners {
     fn prepare(&mut self, after: Needs) -> Needs {
         after
     }

@@ -23,7 +23,7 @@ pub struct Checkpoint {
     pub changelog: TopicId,
     pub offset: Offset,
     /// Every changelog record that the state lacks was written after this time.
-    pub followed_at: Millis,
+    pub caught_up_at: Millis,
 }
 
 /// The consecutive writes that an SSTable holds, each identified by the number of the file that it made. Recovery

@@ -18,7 +18,7 @@ fn open(dir: &Path) -> Disk {
 }
 
 fn at(offset: usize) -> Checkpoint {
-    Checkpoint { changelog: TopicId::default(), offset: Offset(offset as i64), followed_at: 0 }
+    Checkpoint { changelog: TopicId::default(), offset: Offset(offset as i64), caught_up_at: 0 }
 }
 
 fn key(number: usize) -> Blob {

@@ -17,11 +17,11 @@ impl State {
     /// The sealed epoch is durable, and the changelog now ends at `end`.
     pub fn commit(&mut self, end: Offset) -> Result<(), StateError> {
         self.sealed.drain_into(&mut self.unwritten);
-        self.reach(end)
+        self.advance_to(end)
     }
 
     /// Applies a change read from the changelog. The state must have no uncommitted changes, and the caller must call
-    /// [`Self::reach`] afterwards.
+    /// [`Self::advance_to`] afterwards.
     pub fn restore(&mut self, key: &[u8], value: Option<&[u8]>) {
         if let Some(slot) = self.cache.find(key) {
             self.cache.remove(slot);
@@ -33,12 +33,12 @@ impl State {
     }
 
     /// Notes that the committed layers reflect the changelog up to `offset`, and writes them if enough is waiting.
-    pub fn reach(&mut self, offset: Offset) -> Result<(), StateError> {
+    pub fn advance_to(&mut self, offset: Offset) -> Result<(), StateError> {
         self.offset = Some(offset);
         if let Some((_, time)) = self.observed_end.take_if(|(end, _)| *end <= offset) {
-            self.followed_at = self.followed_at.max(time);
+            self.caught_up_at = self.caught_up_at.max(time);
         }
-        let is_old = self.followed_at.saturating_sub(self.persistent.followed_at()) >= MAX_UNWRITTEN_MS;
+        let is_old = self.caught_up_at.saturating_sub(self.persistent.caught_up_at()) >= MAX_UNWRITTEN_MS;
         let is_full = self.unwritten_bytes() >= self.write_bytes.min(self.memory_bytes / 3);
         let is_far =
             self.persistent.offset().is_none_or(|written| written.distance_to(offset) >= MAX_UNWRITTEN_RECORDS);
@@ -47,9 +47,9 @@ impl State {
 
     /// Puts all that is committed on disk.
     pub fn write(&mut self) -> Result<(), StateError> {
-        let is_new = (self.offset, self.followed_at) != (self.persistent.offset(), self.persistent.followed_at());
+        let is_new = (self.offset, self.caught_up_at) != (self.persistent.offset(), self.persistent.caught_up_at());
         let Some(offset) = self.offset.filter(|_| is_new) else { return Ok(()) };
-        self.persistent.write(self.unwritten.iter(), offset, self.followed_at)?;
+        self.persistent.write(self.unwritten.iter(), offset, self.caught_up_at)?;
         self.unwritten = Layer::default();
         self.rebuild_dirty_keys();
         Ok(())
@@ -61,27 +61,27 @@ impl State {
     }
 
     /// Notes that the changelog ended at `end` at `time`.
-    pub fn sight_end(&mut self, end: Offset, time: Millis) -> Result<(), StateError> {
+    pub fn observe_end(&mut self, end: Offset, time: Millis) -> Result<(), StateError> {
         // An empty copy has nothing that a tombstone could delete.
         let Some(offset) = self.offset else {
-            (self.followed_at, self.observed_end) = (time, None);
+            (self.caught_up_at, self.observed_end) = (time, None);
             return Ok(());
         };
         // Keep the earlier observation. A copy that always lags a little would never reach an end that kept moving.
         if self.observed_end.is_none_or(|(earlier, _)| end <= earlier) {
             self.observed_end = Some((end, time));
         }
-        self.reach(offset)
+        self.advance_to(offset)
     }
 
     /// The last time at which this copy is known to have been caught up with its changelog. None if it is empty.
-    pub fn followed_at(&self) -> Option<Millis> {
-        self.offset.map(|_| self.followed_at)
+    pub fn caught_up_at(&self) -> Option<Millis> {
+        self.offset.map(|_| self.caught_up_at)
     }
 
     /// Whether opening the state found, and wiped, a copy that was built from another changelog topic.
-    pub fn was_foreign(&self) -> bool {
-        self.persistent.was_foreign()
+    pub fn was_from_other_changelog(&self) -> bool {
+        self.persistent.was_from_other_changelog()
     }
 
     /// Empties every layer.

@@ -1,7 +1,7 @@
 //! Seals or discards the changes of the open epoch.
 
 use super::State;
-use crate::state::cache::{Cache, Slot};
+use crate::state::cache::{Cache, CacheSlot};
 use crate::state::layer::Change;
 use crate::state::{Blob, Stored};
 
@@ -10,7 +10,7 @@ const MIN_OPEN_BYTES: usize = 64 << 10;
 
 impl State {
     /// Promises not to use `slot` again. If its key was created and deleted in this epoch, a trim may then drop it.
-    pub fn release(&mut self, slot: Slot) {
+    pub fn release(&mut self, slot: CacheSlot) {
         let entry = self.cache.entry_mut(slot);
         entry.is_discardable = entry.changed && !entry.existed && entry.value.is_none();
         self.discardable += usize::from(entry.is_discardable);

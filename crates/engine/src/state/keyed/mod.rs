@@ -6,7 +6,7 @@ mod scan;
 
 use std::any::Any;
 
-use super::cache::{Cache, Slot};
+use super::cache::{Cache, CacheSlot};
 use super::layer::{Change, DirtyKeys, Layer};
 use super::persistent::PersistentStore;
 use super::{Blob, StateError, StateId, Store, Stored};
@@ -21,7 +21,7 @@ const LARGE_CACHE_BYTES: usize = if cfg!(test) { 2 << 10 } else { 256 << 10 };
 pub struct State {
     cache: Cache,
     /// The open epoch: what changed, in the order of first change.
-    open: Vec<Slot>,
+    open: Vec<CacheSlot>,
     open_bytes: usize,
     /// Roughly how many entries of the open epoch are discardable.
     discardable: usize,
@@ -33,7 +33,7 @@ pub struct State {
     offset: Option<Offset>,
     /// Every changelog record that the committed layers lack was written after this time. A copy that is older than the
     /// changelog's tombstone retention may have missed a delete.
-    followed_at: Millis,
+    caught_up_at: Millis,
     /// An end offset of the changelog, and when it was observed. That time becomes `caught_up_at` once the state
     /// reaches the offset.
     observed_end: Option<(Offset, Millis)>,
@@ -58,7 +58,7 @@ impl State {
             sealed: Layer::default(),
             unwritten: Layer::default(),
             offset: persistent.offset(),
-            followed_at: persistent.followed_at(),
+            caught_up_at: persistent.caught_up_at(),
             observed_end: None,
             dirty_keys: DirtyKeys::default(),
             dirty_generation: 1,
@@ -69,7 +69,11 @@ impl State {
     }
 
     /// Brings `key` into the cache, whether or not it has a value. `decode` gives None for bytes that it cannot read.
-    pub fn find<T: Stored>(&mut self, key: &[u8], decode: impl FnOnce(&[u8]) -> Option<T>) -> Result<Slot, StateError> {
+    pub fn find<T: Stored>(
+        &mut self,
+        key: &[u8],
+        decode: impl FnOnce(&[u8]) -> Option<T>,
+    ) -> Result<CacheSlot, StateError> {
         if let Some(slot) = self.cache.find(key) {
             // Mark the entry as used, for eviction.
             self.cache.entry_mut(slot);
@@ -98,42 +102,42 @@ impl State {
         self.cache.warm(prefix, keys);
     }
 
-    pub fn key(&self, slot: Slot) -> &Blob {
+    pub fn key(&self, slot: CacheSlot) -> &Blob {
         &self.cache.entry(slot).key
     }
 
-    pub fn get<T: Stored>(&self, slot: Slot) -> Option<&T> {
+    pub fn get<T: Stored>(&self, slot: CacheSlot) -> Option<&T> {
         (self.cache.entry(slot).value.as_deref()? as &dyn Any).downcast_ref()
     }
 
     /// The value, which from now on counts as changed.
-    pub fn get_mut<T: Stored>(&mut self, slot: Slot) -> Option<&mut T> {
+    pub fn get_mut<T: Stored>(&mut self, slot: CacheSlot) -> Option<&mut T> {
         (self.change(slot).as_deref_mut()? as &mut dyn Any).downcast_mut()
     }
 
     /// The value, which is made if there is none. From now on it counts as changed.
     #[inline]
-    pub fn get_or_put<T: Stored>(&mut self, slot: Slot, make: impl FnOnce() -> T) -> &mut T {
+    pub fn get_or_put<T: Stored>(&mut self, slot: CacheSlot, make: impl FnOnce() -> T) -> &mut T {
         if self.cache.entry(slot).value.is_none() {
             self.put(slot, make());
         }
         self.get_mut(slot).expect("a key's first byte fixes its value's type")
     }
 
-    pub fn put<T: Stored>(&mut self, slot: Slot, value: T) {
+    pub fn put<T: Stored>(&mut self, slot: CacheSlot, value: T) {
         self.open_bytes += value.size_bytes();
         *self.change(slot) = Some(Box::new(value));
         self.cache.measure(slot);
     }
 
     /// Deletes the value, and returns it.
-    pub fn take<T: Stored>(&mut self, slot: Slot) -> Option<Box<T>> {
+    pub fn take<T: Stored>(&mut self, slot: CacheSlot) -> Option<Box<T>> {
         (self.change(slot).take()? as Box<dyn Any>).downcast().ok()
     }
 
     /// Marks the entry as changed in the open epoch, and returns its value.
     #[inline]
-    fn change(&mut self, slot: Slot) -> &mut Option<Box<dyn Stored>> {
+    fn change(&mut self, slot: CacheSlot) -> &mut Option<Box<dyn Stored>> {
         let entry = self.cache.entry_mut(slot);
         entry.is_discardable = false;
         if !entry.changed {

@@ -10,10 +10,10 @@ use std::collections::BTreeMap;
 
 use super::buffer::InputBuffer;
 use super::pace::GeneratorSchedule;
-use super::{Failure, InputKind, Resume, TaskInput, info_of};
+use super::{InputKind, StartPosition, TaskFailure, TaskInput, info_of};
 use crate::definition::Start;
 use crate::operator::InputPosition;
-use crate::plan::{Inlet, Plan, Stage};
+use crate::plan::{EntryPoint, Plan, Stage};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId, Watermark};
 use anabranch_types::{Topic, TopicId, TopicInfo, digest_of};
@@ -22,7 +22,7 @@ use watermark::IdleTracker;
 /// A partition of a source's topic, of a repartition topic or of a generator.
 pub struct InputPartition {
     pub key: anabranch_types::Input,
-    inlet: Inlet,
+    entry_point: EntryPoint,
     partition: Partition,
     /// How many partitions its topic has.
     partitions: u32,
@@ -60,9 +60,9 @@ impl InputPartition {
         sizing: &Sizing,
         internal: &InternalTopics,
         topics: &BTreeMap<Topic, TopicInfo>,
-    ) -> Result<Vec<Self>, Failure> {
+    ) -> Result<Vec<Self>, TaskFailure> {
         let mut inputs = Vec::new();
-        for (key, inlet) in &stage.inlets {
+        for (key, entry_point) in &stage.entry_points {
             let (topic, partitions) = match key {
                 anabranch_types::Input::Topic(topic) => (topic.clone(), sizing.topics.get(topic).copied().unwrap_or(0)),
                 anabranch_types::Input::Generator { source, partitions } => {
@@ -76,7 +76,8 @@ impl InputPartition {
                 continue;
             }
             let is_real = !matches!(key, anabranch_types::Input::Generator { .. });
-            let state = if let Inlet::Source { source, .. } = inlet { plan.table_state(&source.name) } else { None };
+            let state =
+                if let EntryPoint::Source { source, .. } = entry_point { plan.table_state(&source.name) } else { None };
             // The topic's id tells a state that was dropped and created again from the old one.
             let table = state.map(|state| {
                 let name = if state.is_repartitioned { InternalTopics::repartition } else { InternalTopics::changelog };
@@ -86,12 +87,12 @@ impl InputPartition {
             inputs.push(Self {
                 table: table.transpose()?,
                 key: key.clone(),
-                inlet: inlet.clone(),
+                entry_point: entry_point.clone(),
                 topic_id: if is_real { info_of(topics, &topic)?.id } else { TopicId::default() },
                 partition: Partition::new(&topic, id.partition),
                 partitions,
                 rank: plan.rank_of(key),
-                sender_counts: inlet.ports().iter().map(|port| sizing.tasks_of(&port.sender)).collect(),
+                sender_counts: entry_point.ports().iter().map(|port| sizing.tasks_of(&port.sender)).collect(),
                 buffer: InputBuffer::default(),
                 schedule: None,
                 is_fed: is_real,
@@ -107,10 +108,10 @@ impl InputPartition {
     }
 
     pub fn describe(&self) -> TaskInput {
-        let (kind, start) = match (&self.key, &self.inlet) {
-            (anabranch_types::Input::Topic(_), Inlet::Source { source, .. }) => (InputKind::Topic, source.start),
-            (_, Inlet::Source { .. }) => (InputKind::Generator, Start::Earliest),
-            (_, Inlet::Repartition(_)) => (InputKind::Repartition, Start::Earliest),
+        let (kind, start) = match (&self.key, &self.entry_point) {
+            (anabranch_types::Input::Topic(_), EntryPoint::Source { source, .. }) => (InputKind::Topic, source.start),
+            (_, EntryPoint::Source { .. }) => (InputKind::Generator, Start::Earliest),
+            (_, EntryPoint::Repartition(_)) => (InputKind::Repartition, Start::Earliest),
         };
         TaskInput { partition: self.partition.clone(), start, kind, table: self.table }
     }
@@ -125,7 +126,7 @@ impl InputPartition {
     }
 
     pub fn is_source(&self) -> bool {
-        matches!(self.inlet, Inlet::Source { .. })
+        matches!(self.entry_point, EntryPoint::Source { .. })
     }
 
     /// How many upstream tasks write to it.
@@ -138,10 +139,10 @@ impl InputPartition {
         (self.is_fed, self.schedule) = (true, None);
     }
 
-    pub fn start(&mut self, resume: Resume, now: Millis) -> Result<(), Failure> {
+    pub fn start(&mut self, resume: StartPosition, now: Millis) -> Result<(), TaskFailure> {
         (self.is_recorded, self.progress) = match resume {
-            Resume::Committed(progress) => (true, progress),
-            Resume::Fresh(next) => (false, Progress { topic_id: self.topic_id, next, ..Progress::default() }),
+            StartPosition::Committed(progress) => (true, progress),
+            StartPosition::Fresh(next) => (false, Progress { topic_id: self.topic_id, next, ..Progress::default() }),
         };
         self.progress.table = self.table;
         self.progress.upstream.resize(self.sender_counts.len(), Vec::new());
@@ -157,26 +158,26 @@ impl InputPartition {
 
     /// Switches to another revision of the stage.
     pub fn replan(&mut self, stage: &Stage, now: Millis) {
-        if let Some(inlet) = stage.inlets.get(&self.key) {
-            self.inlet = inlet.clone();
+        if let Some(entry_point) = stage.entry_points.get(&self.key) {
+            self.entry_point = entry_point.clone();
         }
         self.plan_records(now);
     }
 
     fn plan_records(&mut self, now: Millis) {
-        let generator = self.inlet.generator().filter(|_| !self.is_fed);
+        let generator = self.entry_point.generator().filter(|_| !self.is_fed);
         self.schedule =
             generator.map(|generator| GeneratorSchedule::new(generator, self.partition.index, self.sealed.next, now));
     }
 
     /// Fails if the topic was deleted and created again, because the old offsets mean nothing in the new topic. An old
     /// broker reports no topic id, and so is not checked.
-    pub fn check_topic(&self) -> Result<(), Failure> {
+    pub fn check_topic(&self) -> Result<(), TaskFailure> {
         let ids = [self.sealed.topic_id, self.topic_id];
         if ids[0] == ids[1] || ids.contains(&TopicId::default()) {
             return Ok(());
         }
-        Err(Failure::new(format!(
+        Err(TaskFailure::new(format!(
             "topic `{}` was deleted and made again, so the progress in it is void; reset the topology to read it anew",
             self.partition.topic
         )))
@@ -186,7 +187,7 @@ impl InputPartition {
         self.buffer.wanted().filter(|_| self.is_fed)
     }
 
-    pub fn feed(&mut self, chunk: Chunk) -> Result<(), Failure> {
+    pub fn feed(&mut self, chunk: Chunk) -> Result<(), TaskFailure> {
         self.topic_id = chunk.topic_id;
         self.check_topic().map(|()| self.buffer.push(chunk))
     }

@@ -2,8 +2,8 @@
 
 use super::InputPartition;
 use crate::operator::repartition::{Content, Envelope};
-use crate::operator::{Failure, Generator, Graph, NodeId, OperatorError, Record, TaskContext};
-use crate::plan::{Inlet, PortPlan};
+use crate::operator::{Generator, Graph, NodeId, OperatorError, Record, TaskContext, TaskFailure};
+use crate::plan::{EntryPoint, PortPlan};
 use crate::state::WARM_KEYS;
 use anabranch_types::batch::{WireHeaders, WireRecord};
 use anabranch_types::{Millis, Offset, Partition, Progress, Watermark};
@@ -57,9 +57,9 @@ impl InputPartition {
     ) -> Result<usize, OperatorError> {
         (shared.position, shared.can_replay_record) = (self.position(), true);
         let limit = self.limit.into_iter().chain(stop).min().unwrap_or(Offset(i64::MAX));
-        let entry = match &self.inlet {
-            Inlet::Source { entry, .. } => Some(*entry),
-            Inlet::Repartition(ports) => ports.first().map(|port| port.entry),
+        let entry = match &self.entry_point {
+            EntryPoint::Source { entry, .. } => Some(*entry),
+            EntryPoint::Repartition(ports) => ports.first().map(|port| port.entry),
         };
         let mut slice = SliceUsage { records: 0, max_records, steps: 0 };
         // With a large state, records are read in small groups, and each group's keys are prefetched together so that
@@ -91,10 +91,10 @@ impl InputPartition {
         graph: &mut Graph,
         shared: &mut TaskContext,
     ) -> Result<(), OperatorError> {
-        let Self { inlet, partition, buffer, schedule, progress, .. } = self;
+        let Self { entry_point, partition, buffer, schedule, progress, .. } = self;
         let Progress { next, upstream, loaded, .. } = progress;
-        match (&*inlet, schedule.zip(inlet.generator())) {
-            (Inlet::Source { entry, .. }, Some((schedule, generator))) => {
+        match (&*entry_point, schedule.zip(entry_point.generator())) {
+            (EntryPoint::Source { entry, .. }, Some((schedule, generator))) => {
                 while let Some(time) = schedule.due(*next).filter(|due| *due <= shared.now && *next < limit) {
                     generate(generator, schedule.sequence(*next), (*next, time), *entry, graph, shared)?;
                     *next = next.next();
@@ -103,10 +103,10 @@ impl InputPartition {
                     }
                 }
             }
-            (Inlet::Source { entry, .. }, None) => buffer.read(partition, next, limit, |record| {
+            (EntryPoint::Source { entry, .. }, None) => buffer.read(partition, next, limit, |record| {
                 enter(record, *entry, graph, shared).map(|()| slice.count(record.value, shared))
             })?,
-            (Inlet::Repartition(ports), _) => buffer.read(partition, next, limit, |record| {
+            (EntryPoint::Repartition(ports), _) => buffer.read(partition, next, limit, |record| {
                 receive(record, ports, (upstream, loaded), graph, shared).map(|()| slice.count(record.value, shared))
             })?,
         }
@@ -157,7 +157,7 @@ fn receive(
     shared.position.offset = wire.offset;
     let stop = |cause: String, shared: &TaskContext| {
         let record = Some((shared.position.partition.clone(), wire.offset));
-        OperatorError::Stop(Box::new(Failure { record, ..Failure::new(cause) }))
+        OperatorError::Stop(Box::new(TaskFailure { record, ..TaskFailure::new(cause) }))
     };
     let Envelope { port, task, content, order } = Envelope::decode(wire.value).map_err(|cause| stop(cause, shared))?;
     let (Some(plan), Some(watermarks)) = (ports.get(usize::from(port)), upstream.get_mut(usize::from(port))) else {

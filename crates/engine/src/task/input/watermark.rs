@@ -6,7 +6,7 @@
 
 use super::InputPartition;
 use crate::operator::{Graph, NodeId};
-use crate::plan::Inlet;
+use crate::plan::EntryPoint;
 use anabranch_types::{Millis, Name, TaskId, Watermark};
 
 /// How often a watermark that follows the wall clock is moved on.
@@ -43,7 +43,7 @@ impl InputPartition {
 
     /// When the partition falls idle, or fell idle, unless a record comes first.
     fn idle_at(&self) -> Option<Millis> {
-        let Inlet::Source { source, .. } = &self.inlet else { return None };
+        let EntryPoint::Source { source, .. } = &self.entry_point else { return None };
         let idle_at = self.idle_tracker.active_at.saturating_add(source.idle_after);
         let is_silent = match &self.schedule {
             Some(schedule) => schedule.due(self.progress.next).is_none_or(|due| due > idle_at),
@@ -54,9 +54,9 @@ impl InputPartition {
 
     /// The wall-clock time at which the input's watermark will change even if no record is read.
     pub fn tick_at(&self) -> Option<Millis> {
-        match (self.idle_tracker.idle, &self.inlet) {
+        match (self.idle_tracker.idle, &self.entry_point) {
             (None, _) => self.idle_at(),
-            (Some(idle), Inlet::Source { source, .. }) if source.advance_when_idle && idle.base != Millis::MIN => {
+            (Some(idle), EntryPoint::Source { source, .. }) if source.advance_when_idle && idle.base != Millis::MIN => {
                 Some(idle.observed_at + DRIFT_INTERVAL_MS)
             }
             _ => None,
@@ -64,7 +64,7 @@ impl InputPartition {
     }
 
     pub fn update_idleness(&mut self, now: Millis, graph: &Graph) {
-        let Inlet::Source { entry, .. } = &self.inlet else { return };
+        let EntryPoint::Source { entry, .. } = &self.entry_point else { return };
         let is_idle = self.idle_at().is_some_and(|at| at <= now) && self.readable_at().is_none_or(|at| at > now);
         if is_idle && let Some(time) = self.progress.timestamps.highest_ahead.take() {
             // This event time was held back as suspiciously far ahead. No record has followed that could show it to be
@@ -87,8 +87,8 @@ impl InputPartition {
     /// idle.
     pub fn watermark_of(&self, entry: NodeId, is_waking: bool) -> Watermark {
         let counted = |watermark: Watermark| Watermark { idle: watermark.idle && !is_waking, ..watermark };
-        let source = match &self.inlet {
-            Inlet::Source { entry: own, source } if *own == entry => source,
+        let source = match &self.entry_point {
+            EntryPoint::Source { entry: own, source } if *own == entry => source,
             _ => {
                 return self
                     .senders_to(entry)
@@ -108,7 +108,7 @@ impl InputPartition {
 
     /// Its watermark and its partition, if it is a source's and not idle.
     pub fn source_watermark(&self) -> Option<(Millis, String)> {
-        let Inlet::Source { entry, .. } = &self.inlet else { return None };
+        let EntryPoint::Source { entry, .. } = &self.entry_point else { return None };
         let watermark = self.watermark_of(*entry, false);
         (!watermark.idle).then(|| (watermark.time, self.partition.to_string()))
     }
@@ -128,7 +128,8 @@ impl InputPartition {
 
     /// The stage, partition and last watermark of each upstream task that writes to `entry`.
     fn senders_to(&self, entry: NodeId) -> impl Iterator<Item = (&Name, u32, Watermark)> {
-        let ports = self.inlet.ports().iter().zip(&self.progress.upstream).filter(move |(port, _)| port.entry == entry);
+        let ports =
+            self.entry_point.ports().iter().zip(&self.progress.upstream).filter(move |(port, _)| port.entry == entry);
         ports.flat_map(|(port, watermarks)| {
             (0..).zip(watermarks).map(|(task, watermark)| (&port.sender, task, *watermark))
         })

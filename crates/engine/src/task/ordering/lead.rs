@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::snapshot::{Ends, Snapshot, Watched};
+use super::snapshot::{Ends, LogSnapshot, WatchedPartition};
 use anabranch_types::OrderKey;
 
 /// How much one partition may send past the slowest. This spans a few epochs, because only commits show where the
@@ -49,7 +49,7 @@ impl LeadLimiter {
     }
 
     /// Drops the parts that the other partitions have caught up with.
-    pub fn observe(&mut self, snapshot: &Snapshot, watched: &[Watched]) {
+    pub fn observe(&mut self, snapshot: &LogSnapshot, watched: &[WatchedPartition]) {
         let mut caught_up = snapshot.slowest(&self.peers, watched).map_or(OrderKey::LAST, |(key, _)| key);
         let peers = &self.peers;
         let is_reached = |(_, ends): &mut (_, Ends)| peers.iter().all(|at| snapshot.has_reached(*at, ends));

@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 
-use super::snapshot::{Ends, Snapshot, Watched};
+use super::snapshot::{Ends, LogSnapshot, WatchedPartition};
 use crate::operator::ReorderControl;
 use anabranch_types::{Name, Offset, OrderKey};
 
@@ -64,8 +64,8 @@ impl ReleaseTracker {
     /// input.
     pub fn observe(
         &mut self,
-        snapshot: &Snapshot,
-        watched: &[Watched],
+        snapshot: &LogSnapshot,
+        watched: &[WatchedPartition],
         queue: &ReorderControl,
         position: impl Fn(usize) -> Offset,
     ) {
@@ -110,7 +110,7 @@ impl ReleaseTracker {
     }
 
     /// Moves `bound` past each level that has been read. Gives the partition that stops it, if one does.
-    fn follow(&self, bound: &mut ReleaseBound, snapshot: &Snapshot) -> Option<usize> {
+    fn follow(&self, bound: &mut ReleaseBound, snapshot: &LogSnapshot) -> Option<usize> {
         while let Some(level) = self.levels.get(bound.level) {
             if let Some(unread) = level.iter().find(|at| !snapshot.has_reached(**at, &bound.ends)) {
                 return Some(*unread);

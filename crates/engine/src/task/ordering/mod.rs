@@ -16,7 +16,7 @@ mod snapshot;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use snapshot::{Snapshot, Watched};
+pub use snapshot::{LogSnapshot, WatchedPartition};
 
 use super::Task;
 use anabranch_types::{Millis, Name, Offset, OrderKey, Partition};
@@ -33,14 +33,14 @@ const STALLED_MS: Millis = 1000;
 
 /// What a task knows of the other partitions, for all its reorder queues.
 pub struct EventTimeOrdering {
-    watched: Arc<[Watched]>,
+    watched: Arc<[WatchedPartition]>,
     /// One for each step of this task that merges several partitions.
     merges: Vec<ReleaseTracker>,
     /// One for each source partition of this task that is merged with others, here or downstream.
     leads: Vec<LeadLimiter>,
     loads: Vec<QueuedTableLoad>,
     max_lead_bytes: usize,
-    last: Option<Snapshot>,
+    last: Option<LogSnapshot>,
     /// When the last snapshot came, or failed to.
     answered_at: Millis,
     has_failed: bool,
@@ -103,8 +103,8 @@ impl EventTimeOrdering {
 }
 
 impl Task {
-    /// The partitions that a [`Snapshot`] must cover. They change with the plan.
-    pub fn watched(&self) -> &Arc<[Watched]> {
+    /// The partitions that a [`LogSnapshot`] must cover. They change with the plan.
+    pub fn watched(&self) -> &Arc<[WatchedPartition]> {
         &self.ordering.watched
     }
 
@@ -132,7 +132,7 @@ impl Task {
     }
 
     /// Takes a snapshot of [`Task::watched`], or None if the log gave none. Returns true if that changes nothing.
-    pub fn observe(&mut self, snapshot: Option<Snapshot>, now: Millis) -> bool {
+    pub fn observe(&mut self, snapshot: Option<LogSnapshot>, now: Millis) -> bool {
         let Self { ordering, inputs, shared, .. } = self;
         let is_same = snapshot.is_none() || snapshot == ordering.last;
         ordering.pause = if is_same { (2 * ordering.pause).min(MAX_PAUSE_MS) } else { FIRST_PAUSE_MS };

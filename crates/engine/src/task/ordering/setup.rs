@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::EventTimeOrdering;
 use super::lead::LeadLimiter;
 use super::merge::{LocalInput, ReleaseTracker};
-use super::snapshot::Watched;
+use super::snapshot::WatchedPartition;
 use crate::operator::ReorderControl;
-use crate::plan::Upstream;
+use crate::plan::OrderedStepInputs;
 use crate::task::Task;
 use anabranch_types::Partition;
 
@@ -47,12 +47,12 @@ impl Task {
 /// Collects the watched partitions, each once, while the trackers and limiters that refer to them are made.
 struct WatchListBuilder<'a> {
     task: &'a Task,
-    watched: Vec<Watched>,
+    watched: Vec<WatchedPartition>,
     positions: BTreeMap<Partition, usize>,
 }
 
 impl WatchListBuilder<'_> {
-    fn merge(&mut self, upstream: &Upstream, state: usize, inputs: &[usize]) -> ReleaseTracker {
+    fn merge(&mut self, upstream: &OrderedStepInputs, state: usize, inputs: &[usize]) -> ReleaseTracker {
         let mut levels = Vec::new();
         for level in &upstream.remote {
             levels.push(level.iter().flat_map(|input| self.partitions(input, false)).collect::<Vec<_>>());
@@ -73,7 +73,7 @@ impl WatchListBuilder<'_> {
     }
 
     /// None unless `input` is a source's partition that is merged with others.
-    fn lead(&mut self, input: usize, merged: &[&Upstream]) -> Option<LeadLimiter> {
+    fn lead(&mut self, input: usize, merged: &[&OrderedStepInputs]) -> Option<LeadLimiter> {
         let own = &self.task.inputs[input].key;
         let anabranch_types::Input::Topic(_) = own else { return None };
         let mut peers = BTreeSet::new();
@@ -112,7 +112,7 @@ impl WatchListBuilder<'_> {
         let mut positions = Vec::new();
         for index in (0..count).filter(|index| !only_own || *index == own) {
             positions.push(*self.positions.entry(Partition::new(&topic, index)).or_insert_with_key(|partition| {
-                self.watched.push(Watched { partition: partition.clone(), rank });
+                self.watched.push(WatchedPartition { partition: partition.clone(), rank });
                 self.watched.len() - 1
             }));
         }

@@ -76,13 +76,13 @@ mod tests {
     use kafka_protocol::messages::fetch_response::AbortedTransaction;
 
     use super::*;
-    use anabranch_types::batch::{Batch, BatchWriter, Compression, HeadersBuf, Stamp};
+    use anabranch_types::batch::{Batch, BatchWriter, Compression, HeadersBuf, ProducerState};
 
     fn batch(offset: i64, producer_id: i64, key: &[u8], compression: Compression) -> Batch {
         let mut writer = BatchWriter::new(compression, 1 << 20);
         writer.push(0, Some(key), Some(&[0; 1000]), HeadersBuf::default().as_wire()).unwrap();
-        let stamp = Stamp { producer_id, producer_epoch: 0, base_sequence: 0, transactional: true };
-        let (header, body) = writer.finish()[0].at(Offset(offset)).stamped(stamp);
+        let stamp = ProducerState { producer_id, producer_epoch: 0, base_sequence: 0, transactional: true };
+        let (header, body) = writer.finish()[0].at(Offset(offset)).encoded_with(stamp);
         batch::split([&header[..], &body].concat().into()).next().unwrap().unwrap()
     }
 

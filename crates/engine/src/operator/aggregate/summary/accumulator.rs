@@ -9,7 +9,7 @@ use rust_decimal::prelude::ToPrimitive;
 use super::bag::Bag;
 use super::condense::{identity, rounded};
 use super::entry::{BagEntry, by_json, by_value};
-use super::function::{Call, Function};
+use super::function::{CompiledCall, Function};
 use super::pages::Pages;
 use super::total::ExactSum;
 use crate::operator::OperatorError;
@@ -232,7 +232,7 @@ impl Accumulator {
         }
     }
 
-    pub fn result(&self, call: &Call, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
+    pub fn result(&self, call: &CompiledCall, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
         match self {
             Self::Count(count) => Ok(Value::Int(*count)),
             Self::ExactSum(total) if call.function == Function::Sum => Ok(total.sum()?),
@@ -291,7 +291,7 @@ impl Accumulator {
 }
 
 /// The result of a call whose accumulator is a bag.
-fn select(bag: &Bag, call: &Call, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
+fn select(bag: &Bag, call: &CompiledCall, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
     // Values of one type sort together, so a mix of types shows at the ends.
     if call.function.compares()
         && bag.distinct() > 1

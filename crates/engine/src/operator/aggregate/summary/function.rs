@@ -68,7 +68,7 @@ impl Function {
 }
 
 /// One call of a function in a field.
-pub struct Call {
+pub struct CompiledCall {
     pub function: Function,
     /// None only for `count()`.
     pub item: Option<Expr>,
@@ -83,9 +83,9 @@ pub struct Call {
     pub tag: Vec<u8>,
 }
 
-impl Call {
+impl CompiledCall {
     /// The call of `name` that follows the `earlier` ones in `field`. The number of arguments has been checked.
-    pub fn new(name: &str, arguments: &[Expr], field: &str, earlier: &[Call]) -> Result<Self, String> {
+    pub fn new(name: &str, arguments: &[Expr], field: &str, earlier: &[CompiledCall]) -> Result<Self, String> {
         let known = NAMES.iter().find(|(known, _)| *known == name);
         let &(_, function) = known.ok_or_else(|| format!("`{name}` is not an aggregate function"))?;
         let constant = arguments.last().and_then(Expr::constant);

@@ -13,7 +13,7 @@ mod total;
 
 pub use bag::{Bag, MIN_SPLIT_ENTRIES};
 pub use entry::{BagEntry, Direction};
-pub use function::Call;
+pub use function::CompiledCall;
 pub use pages::{Pages, collect_garbage, count_arrivals};
 
 use std::sync::Arc;
@@ -63,7 +63,7 @@ struct ForeignAccumulator {
 }
 
 impl Summary {
-    pub fn empty(calls: &[Call]) -> Self {
+    pub fn empty(calls: &[CompiledCall]) -> Self {
         let accumulators = calls.iter().map(|call| Accumulator::empty(call.function)).collect();
         Self { time: Millis::MIN, accumulators, ..Self::default() }
     }
@@ -71,7 +71,7 @@ impl Summary {
     /// Overwrites this with the summary of one record, apart from `by` and `wire_key`. The summary must have no pages.
     /// Returns whether it holds only integers, and so is known to be small.
     #[inline]
-    pub fn read(&mut self, calls: &[Call], env: &Env<'_>) -> Result<bool, ValueError> {
+    pub fn read(&mut self, calls: &[CompiledCall], env: &Env<'_>) -> Result<bool, ValueError> {
         (self.time, self.records) = (env.timestamp, 1);
         let mut is_all_plain = self.by.is_empty() && self.wire_key.is_none();
         for (call, accumulator) in calls.iter().zip(&mut self.accumulators) {
@@ -106,7 +106,7 @@ impl Summary {
     }
 
     /// Shifts the arrival numbers, because `earlier` records arrived before this summary's. It must have no pages.
-    pub fn shift_arrivals(&mut self, calls: &[Call], earlier: u64) {
+    pub fn shift_arrivals(&mut self, calls: &[CompiledCall], earlier: u64) {
         for (call, accumulator) in calls.iter().zip(&mut self.accumulators) {
             if let (true, Accumulator::Bag(bag)) = (call.function.goes_by_time(), accumulator) {
                 bag.shift_arrivals(earlier);
@@ -115,7 +115,7 @@ impl Summary {
     }
 
     #[inline]
-    pub fn check(&self, other: &Self, calls: &[Call]) -> Result<(), ValueError> {
+    pub fn check(&self, other: &Self, calls: &[CompiledCall]) -> Result<(), ValueError> {
         let mut pairs = self.accumulators.iter().zip(&other.accumulators).zip(calls);
         pairs.try_for_each(|((ours, theirs), call)| {
             ours.check(theirs, call.function).map_err(|error| call.in_field(error))
@@ -123,7 +123,7 @@ impl Summary {
     }
 
     /// Whether a comparison that fails for one of the two would fail for the other.
-    pub fn compares_like(&self, other: &Self, calls: &[Call]) -> bool {
+    pub fn compares_like(&self, other: &Self, calls: &[CompiledCall]) -> bool {
         let mut pairs = self.accumulators.iter().zip(&other.accumulators).zip(calls);
         pairs.all(|((ours, theirs), call)| !call.function.compares() || ours.is_empty() == theirs.is_empty())
     }
@@ -138,7 +138,7 @@ impl Summary {
     pub fn add(
         &mut self,
         other: &Self,
-        calls: &[Call],
+        calls: &[CompiledCall],
         keep: Keep,
         pages: &mut Pages<'_>,
     ) -> Result<(), OperatorError> {
@@ -165,7 +165,12 @@ impl Summary {
     }
 
     /// Takes back what was added with [`Keep::All`].
-    pub fn subtract(&mut self, other: &Self, calls: &[Call], pages: &mut Pages<'_>) -> Result<(), OperatorError> {
+    pub fn subtract(
+        &mut self,
+        other: &Self,
+        calls: &[CompiledCall],
+        pages: &mut Pages<'_>,
+    ) -> Result<(), OperatorError> {
         self.records = self.records.saturating_sub(other.records);
         for ((ours, theirs), call) in self.accumulators.iter_mut().zip(&other.accumulators).zip(calls) {
             ours.subtract(theirs, call.function, pages)?;
@@ -188,12 +193,12 @@ impl Summary {
     }
 
     /// The result of the call at `at`.
-    pub fn result(&self, calls: &[Call], at: usize, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
+    pub fn result(&self, calls: &[CompiledCall], at: usize, pages: &mut Pages<'_>) -> Result<Value, OperatorError> {
         self.accumulators[at].result(&calls[at], pages)
     }
 
     /// Empties the accumulator with this tag.
-    pub fn forget(&mut self, tag: &[u8], calls: &[Call], pages: &mut Pages<'_>) -> Result<(), OperatorError> {
+    pub fn forget(&mut self, tag: &[u8], calls: &[CompiledCall], pages: &mut Pages<'_>) -> Result<(), OperatorError> {
         for (call, accumulator) in calls.iter().zip(&mut self.accumulators).filter(|(call, _)| call.tag == tag) {
             discard(&std::mem::replace(accumulator, Accumulator::empty(call.function)), pages)?;
         }
@@ -202,7 +207,7 @@ impl Summary {
     }
 
     /// Summaries with no pages that add up to this one, each small enough to send.
-    pub fn split(&self, calls: &[Call], pages: &mut Pages<'_>) -> Result<Vec<Self>, OperatorError> {
+    pub fn split(&self, calls: &[CompiledCall], pages: &mut Pages<'_>) -> Result<Vec<Self>, OperatorError> {
         const PIECE_BYTES: usize = 8 << 10;
         let functions =
             || calls.iter().map(|call| call.function).chain(self.foreign_accumulators.iter().map(|own| own.function));
@@ -258,7 +263,7 @@ impl Summary {
     }
 
     /// Empty accumulators are left out.
-    pub fn encode(&self, calls: &[Call], out: &mut Vec<u8>) {
+    pub fn encode(&self, calls: &[CompiledCall], out: &mut Vec<u8>) {
         let known = self.accumulators.iter().filter(|own| !own.is_empty()).count();
         let foreign_count = self.foreign_accumulators.iter().filter(|foreign| !foreign.accumulator.is_empty()).count();
         put(
@@ -278,7 +283,7 @@ impl Summary {
     }
 
     /// Decodes into this summary, which must have no pages. A call with no encoded accumulator gets an empty one.
-    pub fn decode(&mut self, calls: &[Call], input: &mut &[u8]) -> Option<()> {
+    pub fn decode(&mut self, calls: &[CompiledCall], input: &mut &[u8]) -> Option<()> {
         let (by, written): (usize, usize);
         (self.time, self.records, by, written) = take(input)?;
         self.by.clear();
@@ -318,7 +323,7 @@ impl Summary {
         Some(())
     }
 
-    pub fn decoded(calls: &[Call], input: &mut &[u8]) -> Option<Self> {
+    pub fn decoded(calls: &[CompiledCall], input: &mut &[u8]) -> Option<Self> {
         let mut summary = Self::empty(calls);
         summary.decode(calls, input).map(|()| summary)
     }

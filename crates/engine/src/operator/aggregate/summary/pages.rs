@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::entry::{self, BagEntry};
 use crate::operator::aggregate::codec::{METADATA, PAGES};
 use crate::operator::stored::PostcardValue;
-use crate::operator::{Failure, OperatorContext, OperatorError};
-use crate::state::{Slot, State, StateError, Stored};
+use crate::operator::{OperatorContext, OperatorError, TaskFailure};
+use crate::state::{CacheSlot, State, StateError, Stored};
 
 /// Where a bag keeps what does not fit into its root.
 pub enum Pages<'a> {
@@ -34,7 +34,7 @@ impl Stored for BagPage {
     }
 }
 
-fn find(state: &mut State, page: u64) -> Result<Slot, StateError> {
+fn find(state: &mut State, page: u64) -> Result<CacheSlot, StateError> {
     let mut key = [PAGES; 9];
     key[1..].copy_from_slice(&page.to_be_bytes());
     state.find(&key, |mut bytes| entry::decode(&mut bytes).map(BagPage))
@@ -42,7 +42,7 @@ fn find(state: &mut State, page: u64) -> Result<Slot, StateError> {
 
 #[cold]
 fn missing(page: u64) -> OperatorError {
-    OperatorError::Stop(Box::new(Failure::new(format!(
+    OperatorError::Stop(Box::new(TaskFailure::new(format!(
         "page {page} of an aggregate's state is missing from its changelog"
     ))))
 }
@@ -115,7 +115,7 @@ struct AggregateMetadata {
 }
 
 impl AggregateMetadata {
-    fn find(state: &mut State) -> Result<Slot, StateError> {
+    fn find(state: &mut State) -> Result<CacheSlot, StateError> {
         state.find(&[METADATA], Self::decode)
     }
 

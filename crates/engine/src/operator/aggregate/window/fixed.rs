@@ -16,7 +16,7 @@ use crate::operator::aggregate::handover::MovedGroup;
 use crate::operator::aggregate::summary::{Keep, Pages, Summary};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, OperatorContext, OperatorError, Record};
-use crate::state::{Slot, State, StateError};
+use crate::state::{CacheSlot, State, StateError};
 use anabranch_types::Millis;
 
 #[derive(Clone)]
@@ -30,7 +30,7 @@ pub struct Fixed {
     has_slices: bool,
     /// After an edit to `emit: updates`: the slices from this key on have yet to be added to each of their windows.
     spread_to: Option<Vec<u8>>,
-    slots: Vec<Slot>,
+    slots: Vec<CacheSlot>,
     /// The last window that a record was added to alone, and how the keys of its groups begin.
     last: (Millis, Vec<u8>),
 }
@@ -115,7 +115,7 @@ impl Fixed {
     fn process_group(
         &self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         windowed: WindowedKey<'_>,
         purpose: ScanPurpose,
         cx: &mut OperatorContext<'_>,
@@ -173,7 +173,7 @@ impl Fixed {
     }
 }
 
-fn discard(slot: Slot, state: &mut State) -> Result<(), OperatorError> {
+fn discard(slot: CacheSlot, state: &mut State) -> Result<(), OperatorError> {
     state.take::<Group>(slot).map_or(Ok(()), |group| group.summary.discard(&mut Pages::Stored(state)))
 }
 
@@ -181,7 +181,7 @@ fn discard(slot: Slot, state: &mut State) -> Result<(), OperatorError> {
 /// it will leave.
 fn enter(
     groups: &mut Groups,
-    slot: Slot,
+    slot: CacheSlot,
     windowed: WindowedKey<'_>,
     last: Millis,
     state: &mut State,
@@ -207,7 +207,7 @@ fn enter(
 }
 
 /// Takes the slice in `slot` out of what is carried to the group at `next`.
-fn leave(groups: &mut Groups, slot: Slot, next: WindowedKey<'_>, state: &mut State) -> Result<(), OperatorError> {
+fn leave(groups: &mut Groups, slot: CacheSlot, next: WindowedKey<'_>, state: &mut State) -> Result<(), OperatorError> {
     let Some(slice) = state.take::<Group>(slot) else { return Ok(()) };
     let next = groups.find(next, state)?;
     if let Some(mut carried) = state.get_mut::<Group>(next).and_then(|group| group.carried.take()) {
@@ -299,7 +299,7 @@ impl WindowStrategy for Fixed {
     fn remove(
         &mut self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {

@@ -17,7 +17,7 @@ use crate::operator::aggregate::handover::MovedGroup;
 use crate::operator::aggregate::summary::{Keep, Pages};
 use crate::operator::scan::SCAN_KEYS;
 use crate::operator::{Advance, OperatorContext, OperatorError, Record};
-use crate::state::{Slot, State, StateError, Timers};
+use crate::state::{CacheSlot, State, StateError, Timers};
 use anabranch_types::Millis;
 
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub struct Sessions {
     timers: Timers,
     /// The sessions that the current record belongs to, latest first. Sessions are more than a gap apart, so there are
     /// two at most.
-    near: Vec<Slot>,
+    near: Vec<CacheSlot>,
     key: Vec<u8>,
 }
 
@@ -70,7 +70,7 @@ impl Sessions {
     }
 
     /// Adds the session in `slot` to its group's timeline, or removes it.
-    fn set_in_timeline(&mut self, slot: Slot, is_listed: bool, state: &mut State) -> Result<(), OperatorError> {
+    fn set_in_timeline(&mut self, slot: CacheSlot, is_listed: bool, state: &mut State) -> Result<(), OperatorError> {
         let stored = state.key(slot).clone();
         let WindowedKey { window: start, key, .. } = WindowedKey::read(&stored);
         let timeline = find_timeline(key, &mut self.key, state, SortedTimes::decode)?;
@@ -89,8 +89,8 @@ impl Sessions {
     fn merge(
         &mut self,
         groups: &mut Groups,
-        from: Slot,
-        into: Slot,
+        from: CacheSlot,
+        into: CacheSlot,
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {
@@ -184,7 +184,7 @@ impl WindowStrategy for Sessions {
     fn remove(
         &mut self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {

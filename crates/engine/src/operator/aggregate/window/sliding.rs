@@ -17,10 +17,10 @@ use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
 use crate::operator::aggregate::handover::MovedGroup;
 use crate::operator::aggregate::results::WindowBounds;
-use crate::operator::aggregate::summary::{Call, Keep, Pages, Summary};
+use crate::operator::aggregate::summary::{CompiledCall, Keep, Pages, Summary};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::{Advance, OperatorContext, OperatorError, Record};
-use crate::state::{Slot, State, StateError, Stored};
+use crate::state::{CacheSlot, State, StateError, Stored};
 use anabranch_types::Millis;
 
 /// What is stored for a group beside its slices.
@@ -28,7 +28,7 @@ struct Timeline {
     running: RunningSum,
     /// The times of records whose updates are yet to be emitted. There are none when an epoch is sealed.
     pending: Vec<Millis>,
-    calls: Arc<[Call]>,
+    calls: Arc<[CompiledCall]>,
 }
 
 /// The times of a group's slices, and the sum for one of its windows.
@@ -42,11 +42,11 @@ struct RunningSum {
 }
 
 impl Timeline {
-    fn new(running: RunningSum, calls: &Arc<[Call]>) -> Self {
+    fn new(running: RunningSum, calls: &Arc<[CompiledCall]>) -> Self {
         Self { running, pending: Vec::new(), calls: calls.clone() }
     }
 
-    fn get_mut<'s>(slot: Slot, calls: &Arc<[Call]>, state: &'s mut State) -> &'s mut Self {
+    fn get_mut<'s>(slot: CacheSlot, calls: &Arc<[CompiledCall]>, state: &'s mut State) -> &'s mut Self {
         state.get_or_put(slot, || {
             Self::new(
                 RunningSum {
@@ -60,7 +60,7 @@ impl Timeline {
         })
     }
 
-    fn decode(input: &mut &[u8], calls: &Arc<[Call]>) -> Option<Self> {
+    fn decode(input: &mut &[u8], calls: &Arc<[CompiledCall]>) -> Option<Self> {
         let (times, sum, (end, fields_version)) =
             (SortedTimes::decode(input)?, Summary::decoded(calls, input)?, take(input)?);
         Some(Self::new(RunningSum { times, sum, end, fields_version }, calls))
@@ -90,7 +90,7 @@ pub struct Sliding {
     /// No slice is stored before this key.
     freed_to: Vec<u8>,
     /// Timelines with updates to emit.
-    pending: Vec<Slot>,
+    pending: Vec<CacheSlot>,
     key: Vec<u8>,
 }
 
@@ -186,7 +186,7 @@ impl Sliding {
         groups: &Groups,
         key: &[u8],
         state: &mut State,
-    ) -> Result<(Slot, RunningSum), OperatorError> {
+    ) -> Result<(CacheSlot, RunningSum), OperatorError> {
         let calls = &groups.spec.calls;
         let slot = find_timeline(key, &mut self.key, state, |input| Timeline::decode(input, calls))?;
         let mut running = std::mem::take(&mut Timeline::get_mut(slot, calls, state).running);
@@ -214,7 +214,7 @@ impl Sliding {
     fn add_to_slice(
         &mut self,
         groups: &Groups,
-        slice: Slot,
+        slice: CacheSlot,
         summary: &Summary,
         state: &mut State,
     ) -> Result<(), OperatorError> {
@@ -332,7 +332,7 @@ impl WindowStrategy for Sliding {
     fn remove(
         &mut self,
         groups: &mut Groups,
-        slot: Slot,
+        slot: CacheSlot,
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {

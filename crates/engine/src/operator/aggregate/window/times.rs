@@ -6,7 +6,7 @@ use crate::operator::OperatorError;
 use crate::operator::aggregate::codec::TIMELINES;
 use crate::operator::aggregate::summary::{Bag, BagEntry, Direction, Pages};
 use crate::record::Value;
-use crate::state::{Slot, State, StateError, Stored};
+use crate::state::{CacheSlot, State, StateError, Stored};
 use anabranch_types::Millis;
 
 #[derive(Clone, Default)]
@@ -74,7 +74,7 @@ pub fn find_timeline<T: Stored>(
     buffer: &mut Vec<u8>,
     state: &mut State,
     decode: impl FnOnce(&mut &[u8]) -> Option<T>,
-) -> Result<Slot, StateError> {
+) -> Result<CacheSlot, StateError> {
     buffer.clear();
     buffer.push(TIMELINES);
     buffer.extend_from_slice(key);

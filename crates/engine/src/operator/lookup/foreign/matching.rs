@@ -12,7 +12,7 @@ use crate::operator::backfill::Backfill;
 use crate::operator::handover::{MovableState, damaged, encode};
 use crate::operator::lookup::held::StoredRecord;
 use crate::operator::lookup::slot::{TypedSlot, length_of};
-use crate::operator::lookup::{Spec, TABLE};
+use crate::operator::lookup::{LookupSpec, TABLE};
 use crate::operator::scan::{SCAN_KEYS, after, beyond};
 use crate::operator::stored::PostcardValue;
 use crate::operator::table::storable;
@@ -66,7 +66,7 @@ impl PostcardValue for FanOut {
 
 #[derive(Clone)]
 pub struct Match {
-    spec: Arc<Spec>,
+    spec: Arc<LookupSpec>,
     /// No unfinished fan-out is stored before this key. None if there is none at all.
     fan_outs_from: Option<Vec<u8>>,
     /// The watermark passed on. It stands still during a fan-out, or the remaining answers would be late.
@@ -77,7 +77,7 @@ pub struct Match {
 }
 
 impl Match {
-    pub fn new(spec: Spec) -> Self {
+    pub fn new(spec: LookupSpec) -> Self {
         let (backfill, buffer, headers) = Default::default();
         Self {
             spec: Arc::new(spec),

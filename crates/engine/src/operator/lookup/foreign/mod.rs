@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use matching::Match;
 
-use super::Spec;
+use super::LookupSpec;
 use super::held::EmittedRow;
 use super::slot::{TypedSlot, next_number};
 use crate::operator::backfill::only_towards;
@@ -83,7 +83,7 @@ impl PostcardValue for ForeignKeySubscription {
 /// Sends a left row under its foreign key, null for its delete, and a retraction to a foreign key that it has left.
 #[derive(Clone)]
 pub struct Subscribe {
-    spec: Arc<Spec>,
+    spec: Arc<LookupSpec>,
     /// It ends the subscriptions of closed windows.
     retires: bool,
     key: Vec<u8>,
@@ -91,7 +91,7 @@ pub struct Subscribe {
 }
 
 impl Subscribe {
-    pub fn new(spec: Spec, retires: bool) -> Self {
+    pub fn new(spec: LookupSpec, retires: bool) -> Self {
         Self { spec: Arc::new(spec), retires, key: Vec::new(), buffer: Vec::new() }
     }
 }
