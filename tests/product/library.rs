@@ -6,7 +6,7 @@ use std::time::Duration;
 use anabranch::client::{Client, ConsumeOptions};
 use anabranch::extension::{Context, Error, Event, Extensions, Processor};
 use anabranch::testing::run_tests;
-use anabranch::{InputRecord, Instance, Location, Topology};
+use anabranch::{Document, InputRecord, Instance, Location, Topology, Variables};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -33,6 +33,22 @@ fn every_example_in_the_pages_on_joins_and_tables_passes_its_tests() {
     assert!(examples.len() >= 6);
     for example in examples {
         assert_passes(&Topology::from_yaml(example.split_once("```").unwrap().0).unwrap());
+    }
+}
+
+#[test]
+fn every_recipe_in_the_cookbook_passes_its_tests() {
+    let page = include_str!("../../docs/cookbook.md");
+    let recipes: Vec<_> = page.split("```yaml\n").skip(1).collect();
+    assert!(!recipes.is_empty());
+    assert_eq!(recipes.len(), page.matches("\n## ").count(), "each section has one recipe");
+
+    // As under `anabranch test`, a recipe's tests may supply a secret that has no default.
+    let mut variables = Variables::default();
+    variables.leave_to_tests();
+    for recipe in recipes {
+        let document = Document::new("cookbook.md", recipe.split_once("```").unwrap().0);
+        assert_passes(&Topology::compile(document, &variables).unwrap());
     }
 }
 
