@@ -18,7 +18,7 @@ use crate::instance::{Added, Instance, Outcome};
 use anabranch_engine::plan::{EditPlan, Graph, Topology};
 
 /// A change may take a rebalance, and that may wait for a dead member's session to end.
-const PEER_TIMEOUT: Duration = Duration::from_secs(60);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How a change went on one instance.
 type Attempt = std::result::Result<Change, ApiError>;
@@ -175,7 +175,7 @@ async fn everywhere(api: &Api, name: String, here: Attempt, text: Option<Bytes>)
         Err(error) => InstanceOutcome { instance, outcome: None, error: Some(error) },
     };
     let ask = async |peer: Peer| {
-        let result = peer.call(PEER_TIMEOUT, (method, &path), &[], text.as_deref().unwrap_or_default()).await;
+        let result = peer.call(CHANGE_TIMEOUT, (method, &path), &[], text.as_deref().unwrap_or_default()).await;
         outcome_on(peer.name, result)
     };
     let mut instances = join_all(Peer::all(&api.instance).into_iter().map(ask)).await;

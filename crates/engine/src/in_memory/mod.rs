@@ -90,7 +90,7 @@ impl InMemoryTopology {
             inputs: Vec::new(),
             is_paced,
         };
-        topology.open_all().map(|()| rig)
+        topology.open_all().map(|()| topology)
     }
 
     /// Replaces every task by one that knows only what was committed.
