@@ -42,6 +42,9 @@ impl RetainedValue {
     /// Copies `body`, and the key that it came with.
     pub fn of(body: &Body<'_>, key: Option<&WireKey>) -> Result<Self, ValueError> {
         let value = body.to_value()?;
+        if is_written_as_read(body, &value) {
+            return Ok(Self::new(value, key.cloned().map(Box::new), None));
+        }
         let original = Unchanged::of(body)?
             .map(|kept| OriginalRecord::new(value.clone(), kept.encoding, &kept.bytes, kept.field_spans, kept.edited));
         Ok(Self::new(value, key.cloned().map(Box::new), original))
@@ -153,6 +156,16 @@ impl RetainedValueReader {
     pub fn get(&mut self) -> Result<(Body<'_>, Option<&WireKey>), ValueError> {
         let body = if self.is_json { self.json.decode(Some(&self.bytes))? } else { self.kept.body() };
         Ok((body, self.kept.wire_key()))
+    }
+}
+
+/// Whether `body` is JSON that writing its `value` gives again, as it does for most JSON that programs make. Its bytes
+/// then need no room of their own.
+fn is_written_as_read(body: &Body<'_>, value: &Value) -> bool {
+    let Body::Raw(raw) = body else { return false };
+    raw.encoding.name() == Json.name() && {
+        let mut written = Vec::with_capacity(raw.bytes.len());
+        value.write_json(&mut written).is_ok() && written == raw.bytes
     }
 }
 

@@ -154,7 +154,7 @@ impl Operator for InFile {
             return slot.take(cx.state_mut()).map_or(Ok(()), |old| old.emitted.update(record, cx).map(drop));
         }
         let (key, held) =
-            (self.spec.key_of(record, &mut self.key, cx)?.0.map(Vec::from), StoredRecord::of_row(record, cx)?);
+            (self.spec.key_of(record, &mut self.key, cx)?.0.map(Vec::from), StoredRecord::of(record, cx)?);
         let emitted = slot.take(cx.state_mut()).map(|old| old.emitted).unwrap_or_default();
         self.emit_joined(own_key, LeftRow { time: record.time, key, found: None, emitted, held }, record.watermark, cx)
     }

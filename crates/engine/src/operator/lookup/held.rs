@@ -18,15 +18,7 @@ pub struct StoredRecord {
 
 impl StoredRecord {
     pub fn of(record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
-        Self::new(RetainedValue::of(&record.value, record.wire_key)?, record, cx)
-    }
-
-    /// Keeps no more of a row than its table does. See [`RetainedValue::of_row`].
-    pub fn of_row(record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
-        Self::new(RetainedValue::of_row(&record.value, record.wire_key)?, record, cx)
-    }
-
-    fn new(kept: RetainedValue, record: &Record<'_>, cx: &OperatorContext<'_>) -> Result<Self, ValueError> {
+        let kept = RetainedValue::of(&record.value, record.wire_key)?;
         let kept = fit_to_changelog(record.key.unwrap_or_default(), kept, cx)?;
         cx.spend_on_bytes(record.key.map_or(0, <[u8]>::len) + record.headers.len_bytes() + kept.value().weight())?;
         let headers = record.headers.iter().map(|(name, value)| (name.to_vec(), value.map(Vec::from)));

@@ -156,7 +156,7 @@ impl Operator for ByOwnKey {
             _ => *record,
         };
         let (key, new, state) =
-            (check_key(record.key)?, StoredRecord::of_row(&Record { key: record.key, ..given }, cx)?, cx.state_mut());
+            (check_key(record.key)?, StoredRecord::of(&Record { key: record.key, ..given }, cx)?, cx.state_mut());
         if self.pairs_windows && record.value.is_null() {
             // A session that is deleted never closes, and the other side may have been kept only for that session.
             self.timers.set(state, record.time, key)?;

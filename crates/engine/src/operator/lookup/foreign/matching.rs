@@ -111,7 +111,7 @@ impl Match {
     /// Stores or removes a subscriber. It is answered, unless it has only moved to another foreign key.
     fn subscribe(&mut self, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let (subscription_id, left_key) = SubscriptionId::read(record, cx)?;
-        let (held, mut row, state) = (StoredRecord::of_row(record, cx)?, None, cx.state_mut());
+        let (held, mut row, state) = (StoredRecord::of(record, cx)?, None, cx.state_mut());
         let slot = self.subscriber(record.key, left_key, state)?;
         // A subscription that a handover has forwarded from an old key may have been overtaken by a newer one.
         if slot.get(state).is_some_and(|known| known.subscription_id.follows(subscription_id)) {
