@@ -28,7 +28,11 @@ fn every_example_job_passes_its_tests() {
 
 #[test]
 fn every_example_in_the_pages_on_joins_and_tables_passes_its_tests() {
-    let pages = concat!(include_str!("../../docs/joins.md"), include_str!("../../docs/tables.md"));
+    let pages = concat!(
+        include_str!("../../docs/joins.md"),
+        include_str!("../../docs/tables.md"),
+        include_str!("../../docs/time.md")
+    );
     let examples: Vec<_> = pages.split("```yaml\n").skip(1).collect();
     assert!(examples.len() >= 6);
     for example in examples {

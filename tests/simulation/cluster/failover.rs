@@ -126,7 +126,7 @@ fn a_refused_commit_goes_on_when_the_group_gives_the_same_generation_again() {
         world.run_on(&["a"]).await;
         let lost = world.generation() + 1;
         world.link("a").syncs.close();
-        world.context("a").board.update(Board::call_round);
+        world.context("a").board.update(Board::start_round);
         world.pass(SESSION_TIMEOUT / 8).await;
 
         *world.link("a").lost_generation.lock() = Some(lost);
@@ -152,7 +152,7 @@ fn a_process_whose_instance_id_is_taken_stops() {
         world.pass(2 * SESSION_TIMEOUT).await;
         world.assert_exact("t").await;
         assert_eq!(world.generation(), generation);
-        let why = old.runtime.context.board.lock().ousted().unwrap().to_owned();
+        let why = old.runtime.context.board.lock().replaced_reason().unwrap().to_owned();
         assert!(why.starts_with("another process has joined as instance `a`"), "{why}");
         assert_eq!(old.futures.join_all().await.len(), 2, "its workers have ended");
     });

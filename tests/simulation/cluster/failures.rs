@@ -36,7 +36,7 @@ fn a1_a_member_whose_subscription_the_leader_cannot_read_gives_up_its_tasks_and_
     simulate(1, async |world| {
         world.run_on(&["a", "b"]).await;
         world.link("b").is_newer.store(true, std::sync::atomic::Ordering::Relaxed);
-        world.context("b").board.update(anabranch_runtime::Board::call_round);
+        world.context("b").board.update(anabranch_runtime::Board::start_round);
         world.until("the takeover", |world| world.states("a", "t") == [TaskState::Running; 4]).await;
         assert!(world.has_logged("dropped its 2 tasks") && world.has_logged("if it runs an older release, upgrade it"));
         world.feed("t", 20).await;
@@ -64,7 +64,7 @@ fn f1_a_fence_refused_during_a_rebalance_is_no_migration() {
         world.network.0.lock().max_delay_ms = 8;
         for _ in 0..100 {
             world.feed("t", 2).await;
-            world.context("b").board.update(anabranch_runtime::Board::call_round);
+            world.context("b").board.update(anabranch_runtime::Board::start_round);
             world.tick().await;
         }
         world.assert_exact("t").await;
@@ -81,7 +81,7 @@ fn f1_a_static_member_that_missed_a_round_drops_its_tasks() {
         world.run_on(&["a", "b"]).await;
         let generation = world.generation();
         world.link("b").joins[0].close();
-        world.context("a").board.update(anabranch_runtime::Board::call_round);
+        world.context("a").board.update(anabranch_runtime::Board::start_round);
         world.until("a round without `b`", |world| world.generation() > generation).await;
         world.feed("t", 20).await;
         world.link("b").joins[0].open();
@@ -130,7 +130,7 @@ fn f4_an_output_that_is_deleted_stops_only_its_own_tasks_which_make_it_again() {
         world.run_on(&["a"]).await;
         world.feed("u", 20).await;
         world.give_all(&pipeline("u").file()).await;
-        let id = world.context("a").directory.describe(vec![Topic::new("u-copy")]).await.unwrap()[0].id;
+        let id = world.context("a").metadata.describe(vec![Topic::new("u-copy")]).await.unwrap()[0].id;
         world.log.delete_topics(&[(Topic::new("u-copy"), id)]).await.unwrap();
         world.feed("u", 20).await;
         world.assert_exact("t").await;
@@ -237,7 +237,7 @@ fn f6_a_source_that_grows_gets_new_tasks_unless_state_is_placed_by_it() {
 fn f6_a_topic_that_was_made_anew_is_reported() {
     simulate(1, async |world| {
         world.run_on(&["a"]).await;
-        let id = world.context("a").directory.describe(vec![Topic::new("t-in")]).await.unwrap()[0].id;
+        let id = world.context("a").metadata.describe(vec![Topic::new("t-in")]).await.unwrap()[0].id;
         world.log.delete_topics(&[(Topic::new("t-in"), id)]).await.unwrap();
         world.feed("t", 100).await;
         world.until("the report", |world| world.has_logged("topic `t-in` was deleted and made again")).await;

@@ -210,7 +210,7 @@ async fn the_catalog_has_each_layout_and_the_roster() {
             assert_eq!(entry.layout, plan.layout_id());
             assert_eq!(catalog.layout(entry.layout).unwrap().stages, plan.layout().stages);
             assert_eq!(catalog.description(entry.layout).unwrap().accumulators, plan.description().accumulators);
-            assert!(entry.is_steady() && entry.places().all(|(_, place)| place.active.process == copy.stop.shop));
+            assert!(entry.is_steady() && entry.placements().all(|(_, place)| place.active.process == copy.stop.shop));
         }
         assert_eq!(catalog.roster()[&copy.stop.shop].name, "one");
     }
