@@ -6,20 +6,11 @@
 //! One round has four steps: `lifecycle` settles each topology's layout, the `assignor` computes where its tasks should
 //! finally be, the `refiner` holds moves back until state is warm, and the `reconciler` grants what is safe now.
 
-mod assignor;
-mod balance;
 mod catalog;
 mod entry;
-mod group;
 mod leader;
-mod lifecycle;
 mod message;
-mod reconciler;
-mod refiner;
 mod size;
-mod standbys;
-#[cfg(test)]
-mod tests;
 mod versioned;
 
 pub use anabranch_types::ResetTo;

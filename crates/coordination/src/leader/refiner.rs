@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::assignor::AssignableTopology;
 use super::group::{Group, TaskHolder};
 use super::reconciler::DesiredPlacement;
-use super::{HeldAs, Placement, Role, TaskKey, TopologyEntry, WarmupConfig, WorkerId};
+use crate::{HeldAs, Placement, Role, TaskKey, TopologyEntry, WarmupConfig, WorkerId};
 
 /// A copy that needs one of the `max_warmups` slots. The order of the fields is the priority: future active copies go
 /// before future standbys, and in each group warm-ups that are under way go first.

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::group::Group;
-use super::{
+use crate::{
     Catalog, Cleanup, ControlAction, ControlRequest, DrainStatus, LeaderInputs, PendingChange, Placement, ResetTo,
     TopologyEntry, TopologyIndex, Wipe,
 };

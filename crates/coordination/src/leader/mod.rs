@@ -4,16 +4,26 @@
 //! The caller gathers [`LeaderInputs`] from the log beforehand, and must commit the catalog changes before it sends the
 //! assignments.
 
+mod assignor;
+mod balance;
+mod group;
+mod lifecycle;
+mod reconciler;
+mod refiner;
+mod standbys;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::assignor::{AssignableTopology, assign};
-use super::group::Group;
-use super::lifecycle::{self, TopologyLifecycle, held_layouts};
-use super::reconciler::{DesiredPlacement, reconcile};
-use super::refiner::refine;
-use super::{Assignment, Catalog, CatalogChange, HeldAs, Role, Roster, Subscription, TopologyEntry, WorkerId};
+use crate::{Assignment, Catalog, CatalogChange, HeldAs, Role, Roster, Subscription, TopologyEntry, WorkerId};
 use anabranch_types::{Layout, Name, Topic};
+use assignor::{AssignableTopology, assign};
+use group::Group;
+use lifecycle::{TopologyLifecycle, held_layouts};
+use reconciler::{DesiredPlacement, reconcile};
+use refiner::refine;
 
 /// What the leader needs beside the catalog and the subscriptions.
 #[derive(Clone, Debug, Default)]

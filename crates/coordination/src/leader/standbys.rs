@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::assignor::AssignableTopology;
 use super::balance::Ratio;
 use super::group::{Group, Process};
-use super::{Placement, TargetAssignment, TaskKey, WorkerId};
+use crate::{Placement, TargetAssignment, TaskKey, WorkerId};
 
 /// How many standbys each worker has.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{HeldAs, Peer, ProcessSubscription, Roster, Subscription, TaskKey, TopologyEntry, TopologyIndex, WorkerId};
+use crate::{HeldAs, Peer, ProcessSubscription, Roster, Subscription, TaskKey, TopologyEntry, TopologyIndex, WorkerId};
 use anabranch_types::ProcessId;
 
 /// The members of one round. Processes are sorted by id, so that the order of the subscriptions cannot affect the

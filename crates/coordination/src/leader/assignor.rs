@@ -7,7 +7,8 @@
 use super::balance::{Eligibility, StageTasks, balance};
 use super::group::{Group, Process};
 use super::lifecycle::InheritedPlacements;
-use super::{Placement, TargetAssignment, TaskKey, TopologyEntry, WorkerId, standbys};
+use super::standbys;
+use crate::{Placement, TargetAssignment, TaskKey, TopologyEntry, WorkerId};
 use anabranch_types::Layout;
 
 /// A topology whose tasks may be placed.

@@ -10,7 +10,7 @@ mod warmups;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::*;
+use crate::*;
 use anabranch_types::{Input, Layout, Name, ProcessId, StageLayout, StateSignature, Topic};
 
 #[derive(Clone, Default)]

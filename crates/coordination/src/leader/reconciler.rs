@@ -4,7 +4,7 @@
 //! after the old owner has reported the release.
 
 use super::group::{Group, TaskHolder};
-use super::{Assignment, Role, Subscription, TaskKey, TopologyIndex, WorkerId};
+use crate::{Assignment, Role, Subscription, TaskKey, TopologyIndex, WorkerId};
 
 /// Where one task's copies should be for now. No two are in one process.
 pub struct DesiredPlacement {
