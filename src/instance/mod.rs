@@ -26,7 +26,7 @@ pub use query::{Query, Row, Rows};
 
 use crate::error::{Error, ErrorKind};
 use anabranch_engine::plan::{EditPlan, Topology};
-use anabranch_runtime::{Arrival, Board, Events, Runtime, RuntimeContext, Status};
+use anabranch_runtime::{Arrival, Events, InstanceState, Runtime, RuntimeContext, Status};
 use anabranch_types::Name;
 use definitions::{Definitions, Origin};
 use folder::Folder;
@@ -190,7 +190,7 @@ impl Instance {
 
     /// What this instance is doing now.
     pub fn status(&self) -> Status {
-        let mut status = self.core.context.board.lock().status();
+        let mut status = self.core.context.instance.lock().status();
         status.troubles.extend(self.core.context.log.stall_reason());
         status.rejected = self.core.definitions.rejected();
         status
@@ -198,7 +198,7 @@ impl Instance {
 
     /// Whether every worker has joined the group. A broken topology does not make an instance unready.
     pub fn is_ready(&self) -> bool {
-        self.core.context.board.lock().is_ready()
+        self.core.context.instance.lock().is_ready()
     }
 
     /// The events from now on. A listener that falls far behind misses some, and never slows the instance.
@@ -243,7 +243,7 @@ impl Instance {
     /// joins with the same instance id.
     pub async fn stopped(&self) -> Result<()> {
         let replaced_reason =
-            self.core.context.board.until(|board| board.is_leaving().then(|| replaced_reason(board))).await;
+            self.core.context.instance.until(|instance| instance.is_leaving().then(|| replaced_reason(instance))).await;
         replaced_reason.map_or(Ok(()), Err)
     }
 
@@ -276,7 +276,7 @@ impl Instance {
         let call = self.core.io.spawn(async move {
             tokio::select! {
                 biased;
-                replaced_reason = context.board.until(|board| board.is_leaving().then(|| replaced_reason(board))) => {
+                replaced_reason = context.instance.until(|instance| instance.is_leaving().then(|| replaced_reason(instance))) => {
                     Err(replaced_reason.unwrap_or_else(Error::stopped))
                 }
                 done = work => done,
@@ -289,7 +289,7 @@ impl Instance {
 impl Core {
     /// Waits until the topology `name` has started here, and says whether that took a rebalance.
     async fn until_started(&self, name: &Name) -> Result<Added> {
-        match self.context.board.until(|board| board.arrival_of(name)).await {
+        match self.context.instance.until(|instance| instance.arrival_of(name)).await {
             Some(Arrival::Unparked { tasks }) => Ok(Added::Unparked { tasks }),
             Some(Arrival::Rebalanced { generation }) => Ok(Added::Rebalanced { generation }),
             None => Err(Error::new(ErrorKind::Conflict, format!("`{name}` was removed before it had started"))),
@@ -303,7 +303,7 @@ impl Core {
             None => self.until_started(name).await.map(Outcome::Added),
             Some(old) if old.revision() == new.revision() => Ok(Outcome::Unchanged),
             Some(_) => {
-                self.context.board.until(|board| board.has_applied(name).then_some(())).await;
+                self.context.instance.until(|instance| instance.has_applied(name).then_some(())).await;
                 Ok(Outcome::Updated)
             }
         }
@@ -311,7 +311,10 @@ impl Core {
 
     /// Waits until the tasks of a removed topology have closed, or it has been added again.
     async fn until_removed(&self, name: &Name) {
-        self.context.board.until(|board| (board.has_closed(name) || board.plan(name).is_some()).then_some(())).await;
+        self.context
+            .instance
+            .until(|instance| (instance.has_closed(name) || instance.plan(name).is_some()).then_some(()))
+            .await;
     }
 
     async fn stop(&self) -> Result<()> {
@@ -327,7 +330,7 @@ impl Core {
         }
         let store = self.context.store.clone();
         // Do not join a stuck worker. It may never end, and its lease to write to the store has been revoked.
-        let is_working = |(number, _): &(u16, _)| !self.context.board.lock().is_stuck(*number);
+        let is_working = |(number, _): &(u16, _)| !self.context.instance.lock().is_stuck(*number);
         let workers: Vec<_> = (0..).zip(workers).filter(is_working).map(|(_, worker)| worker).collect();
         let ended = tokio::task::spawn_blocking(move || {
             workers.into_iter().for_each(|worker| drop(worker.join()));
@@ -352,8 +355,8 @@ impl std::fmt::Debug for Instance {
     }
 }
 
-fn replaced_reason(board: &Board) -> Option<Error> {
-    board.replaced_reason().map(|why| Error::new(ErrorKind::Stopped, why))
+fn replaced_reason(instance: &InstanceState) -> Option<Error> {
+    instance.replaced_reason().map(|why| Error::new(ErrorKind::Stopped, why))
 }
 
 fn parse_name(name: &str) -> Result<Name> {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::unread::Unread;
-use super::{Board, EventKind, RuntimeContext};
+use super::{EventKind, InstanceState, RuntimeContext};
 use anabranch_coordination::{Catalog, DrainStatus, TopologyEntry};
 use anabranch_log::Result;
 use anabranch_types::{Input, InternalTopics, Name, Partition};
@@ -56,16 +56,17 @@ impl DrainTracker {
 pub async fn watch(context: &RuntimeContext) {
     let mut reported = BTreeMap::new();
     loop {
-        let is_needed =
-            |board: &Board| board.leads() && board.is_group_stable() && board.entries().any(|entry| !entry.is_steady());
-        context.board.until(|board| is_needed(board).then_some(())).await;
+        let is_needed = |instance: &InstanceState| {
+            instance.leads() && instance.is_group_stable() && instance.entries().any(|entry| !entry.is_steady())
+        };
+        context.instance.until(|instance| is_needed(instance).then_some(())).await;
         let ended = context.drains.examine(context).await;
         let is_left_over = context.catalog(|catalog| catalog.entries().any(|entry| entry.cleanup.is_some()));
         // A stall that the leader already knows of needs no further round.
         let is_stalled =
             ended == reported && !ended.is_empty() && ended.values().all(|drain| *drain == DrainStatus::Stalled);
         if is_left_over || !is_stalled && !ended.is_empty() {
-            context.board.update(Board::start_round);
+            context.instance.update(InstanceState::start_round);
         }
         for (name, _) in
             ended.iter().filter(|(name, drain)| **drain == DrainStatus::Stalled && reported.get(*name) != Some(drain))

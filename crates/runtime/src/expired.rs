@@ -14,7 +14,7 @@ impl RuntimeContext {
     /// before that position are left out on purpose, and so are not listed.
     pub async fn expired_input(&self, topology: &Name, to: Option<ResetTo>) -> Result<Vec<String>> {
         let layout = self.catalog(|catalog| catalog.layout(catalog.entry(topology)?.layout).cloned());
-        let plan = self.board.lock().plan(topology).cloned();
+        let plan = self.instance.lock().plan(topology).cloned();
         let read = self.progress.inputs_of(topology).await?;
         let mut expired = Vec::new();
         for topic in layout.iter().flat_map(|layout| inputs_of_state(layout)) {

@@ -41,13 +41,14 @@ impl RuntimeContext {
     /// Returns `None` while any work is under way. Otherwise returns where each topology's input ends, and the
     /// topologies that are stuck.
     async fn check_idle(&self) -> Option<(Vec<Unread>, Vec<String>)> {
-        if self.board.lock().are_tasks_idle() {
+        if self.instance.lock().are_tasks_idle() {
             sources::check_all(self).await;
         }
         let (status, mut plans) = {
-            let board = self.board.lock();
-            let plans = board.plans().map(|(plan, entry)| (plan.clone(), entry.cloned()));
-            (board.is_group_stable() && board.are_tasks_idle()).then(|| (board.status(), plans.collect::<Vec<_>>()))?
+            let instance = self.instance.lock();
+            let plans = instance.plans().map(|(plan, entry)| (plan.clone(), entry.cloned()));
+            (instance.is_group_stable() && instance.are_tasks_idle())
+                .then(|| (instance.status(), plans.collect::<Vec<_>>()))?
         };
         // A topology that cannot go on is reported as stuck, and its input is not waited for.
         let mut stuck = Vec::new();

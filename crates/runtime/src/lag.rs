@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::RuntimeContext;
-use super::board::{LagOwner, LagSubject, OffsetRange};
+use super::instance_state::{LagOwner, LagSubject, OffsetRange};
 use super::metadata::start_position;
 use anabranch_engine::definition::Start;
 use anabranch_log::{Position, Result};
@@ -21,13 +21,13 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Measures the lag of this instance's tasks at intervals, until the instance stops.
 pub async fn watch(context: &RuntimeContext) {
-    context.board.until(|board| board.is_ready().then_some(())).await;
+    context.instance.until(|instance| instance.is_ready().then_some(())).await;
     loop {
         let next = Instant::now() + MEASURE_EVERY;
-        let subjects = context.board.lock().lag_subjects();
+        let subjects = context.instance.lock().lag_subjects();
         // While the log is unreachable the last figures stay, and the tasks report the trouble.
         if let Ok(ranges) = measure(context, subjects).await {
-            context.board.lock().measured(ranges);
+            context.instance.lock().measured(ranges);
         }
         sleep_until(next).await;
     }

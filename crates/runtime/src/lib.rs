@@ -1,7 +1,7 @@
 //! One instance's part in the cluster: its workers, their membership of the group, and what they share.
 //!
 //! Each worker is one member of the group. A future on the I/O runtime keeps up the membership, the worker's own future
-//! runs the tasks, and the two communicate through the [`Board`]. Output, state and progress commit in one transaction,
+//! runs the tasks, and the two communicate through the [`InstanceState`]. Output, state and progress commit in one transaction,
 //! which the group's generation fences. A worker that cannot be sure that it still owns its tasks drops everything
 //! uncommitted.
 //!
@@ -11,7 +11,6 @@
 mod appenders;
 mod background;
 mod backoff;
-mod board;
 mod catalog;
 mod commit_times;
 mod committed_offsets;
@@ -20,6 +19,7 @@ mod event_log;
 mod expired;
 mod globals;
 mod idle;
+mod instance_state;
 mod lag;
 mod latency;
 mod leader;
@@ -45,9 +45,9 @@ use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
 
 pub use appenders::Appenders;
-pub use board::{Arrival, Board, DefinitionChange};
 pub use commit_times::COMMIT_BUCKETS_SECONDS;
 pub use event_log::{Event, EventKind, EventLog, Events};
+pub use instance_state::{Arrival, DefinitionChange, InstanceState};
 pub use query::{QueryError, StateLocation};
 pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
@@ -59,8 +59,8 @@ use anabranch_engine::state::Store;
 use anabranch_log::clock::WallClock;
 use anabranch_log::{Log, Result};
 use anabranch_types::{InternalTopics, Name, ProcessId};
-use board::SharedBoard;
 use catalog::CatalogTopic;
+use instance_state::SharedInstanceState;
 use metadata::TopicMetadata;
 use progress::ProgressTopic;
 use watchdog::WorkerWatchdog;
@@ -108,13 +108,13 @@ impl RuntimeConfig {
 
 /// What the parts of a running instance share.
 ///
-/// To avoid a deadlock, code that needs both locks must take the board's before the catalog's.
+/// To avoid a deadlock, code that needs both locks must take the instance state's before the catalog's.
 pub struct RuntimeContext {
     pub config: Arc<RuntimeConfig>,
     pub log: Arc<dyn Log>,
     pub store: Store,
     pub event_log: Arc<EventLog>,
-    pub board: SharedBoard,
+    pub instance: SharedInstanceState,
     pub metadata: TopicMetadata,
     pub globals: GlobalTables,
     pub taps: anabranch_engine::operator::Taps,
@@ -150,7 +150,7 @@ impl Runtime {
         let context = RuntimeContext {
             catalog: CatalogTopic::open(&log, &config, clock, &infos[0]).await?,
             progress: ProgressTopic::new(&log, &topics.progress(), &infos[1]),
-            board: SharedBoard::new(&config, &event_log),
+            instance: SharedInstanceState::new(&config, &event_log),
             globals: GlobalTables::default(),
             drains: drain::DrainTracker::default(),
             taps: Default::default(),
@@ -183,12 +183,15 @@ impl Runtime {
     /// Commits what has been done, closes the tasks and leaves the group. Returns false if the log did not answer in
     /// time, in which case the next owners do that work again.
     pub async fn stop(mut self) -> bool {
-        let (board, session_timeout) = (&self.context.board, self.context.config.session_timeout);
+        let (instance, session_timeout) = (&self.context.instance, self.context.config.session_timeout);
         // Close the tasks before leaving, since only a member of the group can commit.
-        board.update(Board::wind_down);
-        let closed =
-            tokio::time::timeout(session_timeout, board.until(|board| board.has_no_open_tasks().then_some(()))).await;
-        board.update(Board::leave);
+        instance.update(InstanceState::wind_down);
+        let closed = tokio::time::timeout(
+            session_timeout,
+            instance.until(|instance| instance.has_no_open_tasks().then_some(())),
+        )
+        .await;
+        instance.update(InstanceState::leave);
         let leaving =
             futures_util::future::join(self.members.join_all(), self.context.committed_offsets.publish(&self.context));
         let left = tokio::time::timeout(session_timeout, leaving).await;
@@ -200,7 +203,7 @@ impl Runtime {
 impl RuntimeContext {
     /// Applies changes of definitions that arrived together, so that they can share one rebalance.
     pub fn change_definitions(&self, changes: Vec<DefinitionChange>) {
-        self.board.update(|board| board.change_definitions(changes, &self.catalog.view.table()));
+        self.instance.update(|instance| instance.change_definitions(changes, &self.catalog.view.table()));
     }
 
     fn watchdog(&self, worker: u16) -> &WorkerWatchdog {
@@ -209,7 +212,7 @@ impl RuntimeContext {
 
     /// Makes the workers drop their tasks and end, with nothing more committed.
     pub fn abandon(&self) {
-        self.board.update(Board::leave);
+        self.instance.update(InstanceState::leave);
     }
 
     /// The catalog as far as this instance has read it, which is at least to its last rebalance.
@@ -229,17 +232,17 @@ impl RuntimeContext {
         if incarnation.is_none() && action != ControlAction::Purge {
             return false;
         }
-        let request = self.board.update(|board| board.request(topology, incarnation, action));
-        let granted = self.board.until(|board| board.verdict_on(&request)).await;
+        let request = self.instance.update(|instance| instance.request(topology, incarnation, action));
+        let granted = self.instance.until(|instance| instance.verdict_on(&request)).await;
         // A topology that never ran has no entry to record the request in, so look for the purge's effect.
         if incarnation.is_none() {
             return self.catalog(|catalog| !catalog.describes(topology));
         }
-        let is_in_effect = |board: &Board| match action {
-            ControlAction::Reset(_) | ControlAction::Purge | ControlAction::Resize => board.has_settled(topology),
-            _ => board.is_between_rebalances() && board.has_applied(topology),
+        let is_in_effect = |instance: &InstanceState| match action {
+            ControlAction::Reset(_) | ControlAction::Purge | ControlAction::Resize => instance.has_settled(topology),
+            _ => instance.is_between_rebalances() && instance.has_applied(topology),
         };
-        self.board.until(|board| (!granted || is_in_effect(board)).then_some(())).await;
+        self.instance.until(|instance| (!granted || is_in_effect(instance)).then_some(())).await;
         granted
     }
 }

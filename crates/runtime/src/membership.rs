@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
-use super::board::Rejoin;
-use super::{Board, RuntimeContext, leader};
+use super::instance_state::Rejoin;
+use super::{InstanceState, RuntimeContext, leader};
 use anabranch_coordination::{Assignment, TaskKey};
 use anabranch_log::{LogError, Member, MemberConfig, Recovery, Result};
 
@@ -24,7 +24,7 @@ pub async fn keep(context: Arc<RuntimeContext>, worker: u16) {
     });
     tokio::select! {
         biased;
-        () = context.board.until(|board| board.is_leaving().then_some(())) => {}
+        () = context.instance.until(|instance| instance.is_leaving().then_some(())) => {}
         () = while_working(&context, worker, &mut *member) => {}
     }
     // A static member stays, so that nothing moves if it is back in time. If leaving fails, the session runs out.
@@ -43,27 +43,27 @@ async fn while_working(context: &RuntimeContext, worker: u16, member: &mut dyn M
             () = rounds(context, worker, member) => return,
             () = watchdog.until_stuck() => {}
         }
-        context.board.update(|board| {
+        context.instance.update(|instance| {
             watchdog.revoke_store();
-            board.evict(worker, watchdog.stuck_timeout);
+            instance.evict(worker, watchdog.stuck_timeout);
         });
         // If leaving fails, the session runs out.
         let _ = member.leave().await;
         watchdog.until_responsive().await;
-        context.board.update(|board| board.readmit(worker));
+        context.instance.update(|instance| instance.readmit(worker));
     }
 }
 
 async fn rounds(context: &RuntimeContext, worker: u16, member: &mut dyn Member) {
-    context.board.until(|board| board.may_join(worker).then_some(())).await;
+    context.instance.until(|instance| instance.may_join(worker).then_some(())).await;
     let mut backoff = Backoff::default();
     loop {
         let Err(error) = round(context, worker, member, &mut backoff).await else { continue };
         match error.recovery {
             Recovery::Rejoin => {}
-            Recovery::Replaced => return context.board.update(Board::stop_as_replaced),
+            Recovery::Replaced => return context.instance.update(InstanceState::stop_as_replaced),
             Recovery::Fenced => {
-                context.board.update(|board| board.lose_tasks(worker, board.ownership_epoch(worker), error))
+                context.instance.update(|instance| instance.lose_tasks(worker, instance.ownership_epoch(worker), error))
             }
             _ => pause_after(context, error, &mut backoff).await,
         }
@@ -72,21 +72,23 @@ async fn rounds(context: &RuntimeContext, worker: u16, member: &mut dyn Member) 
 
 /// Takes part in one rebalance, and then heartbeats until there is a reason for the next.
 async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, backoff: &mut Backoff) -> Result<()> {
-    let subscription = context.board.update(|board| board.subscription(worker, || stored_tasks(context)));
+    let subscription = context.instance.update(|instance| instance.subscription(worker, || stored_tasks(context)));
     let joined = member.join(subscription.encode().into()).await?;
-    context.board.update(|board| board.joined(worker, joined.membership.clone(), joined.subscriptions.is_some()));
+    context
+        .instance
+        .update(|instance| instance.joined(worker, joined.membership.clone(), joined.subscriptions.is_some()));
     let assignments = match joined.subscriptions {
         Some(subscriptions) => while_member(member, leader::lead(context, &joined.membership, subscriptions)).await?,
         None => Vec::new(),
     };
     // Without an assignment that it can read, it cannot tell whether the leader has given its tasks away.
     let assignment = read_assignment(&member.sync(assignments).await?).inspect_err(|error| {
-        context.board.update(|board| board.lose_tasks(worker, board.ownership_epoch(worker), error))
+        context.instance.update(|instance| instance.lose_tasks(worker, instance.ownership_epoch(worker), error))
     })?;
     while_member(member, context.catalog.view.reach(assignment.catalog_end)).await?;
-    context.board.update(|board| board.synced(worker, assignment, &context.catalog.view.table()));
+    context.instance.update(|instance| instance.synced(worker, assignment, &context.catalog.view.table()));
     context.event_log.recovered(ACTIVITY);
-    if !context.board.lock().leads() {
+    if !context.instance.lock().leads() {
         context.event_log.recovered(leader::FITTING);
     }
     *backoff = Backoff::default();
@@ -133,7 +135,8 @@ async fn while_member<T>(member: &mut dyn Member, work: impl Future<Output = Res
 async fn reason_to_rejoin(context: &RuntimeContext, worker: u16) -> Result<()> {
     let mut planned = Rejoin::Never;
     loop {
-        let changed = context.board.until(move |board| Some(board.rejoin(worker)).filter(|rejoin| *rejoin != planned));
+        let changed =
+            context.instance.until(move |instance| Some(instance.rejoin(worker)).filter(|rejoin| *rejoin != planned));
         planned = match planned {
             Rejoin::Now => return Ok(()),
             Rejoin::At(at) if at <= Instant::now() => break,
@@ -141,7 +144,7 @@ async fn reason_to_rejoin(context: &RuntimeContext, worker: u16) -> Result<()> {
             Rejoin::Never => changed.await,
         };
     }
-    context.board.update(Board::request_rebalance);
+    context.instance.update(InstanceState::request_rebalance);
     Ok(())
 }
 

@@ -113,7 +113,7 @@ impl RuntimeContext {
     /// Reads from the copy on this instance.
     pub async fn read(&self, location: &StateLocation, selection: Selection, allows_stale: bool) -> Answer {
         let elsewhere = |reason: &str| QueryError::Elsewhere(reason.to_owned());
-        let worker = self.board.lock().worker_with(location.task);
+        let worker = self.instance.lock().worker_with(location.task);
         let queue = &self.query_queues[worker.ok_or_else(|| elsewhere("its task is not open on any instance"))?];
         let (reply, answer) = oneshot::channel();
         {

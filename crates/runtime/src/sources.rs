@@ -17,8 +17,8 @@ const POLL_MISSING_EVERY: Duration = Duration::from_millis(250);
 pub async fn await_topics(context: &RuntimeContext) {
     loop {
         let unplaced = context
-            .board
-            .until(|board| Some(board.unplaced().cloned().collect::<Vec<_>>()).filter(|all| !all.is_empty()));
+            .instance
+            .until(|instance| Some(instance.unplaced().cloned().collect::<Vec<_>>()).filter(|all| !all.is_empty()));
         let plans = unplaced.await;
         if let Ok(mut counts) = count_partitions(context, &plans).await {
             for plan in &plans {
@@ -26,9 +26,9 @@ pub async fn await_topics(context: &RuntimeContext) {
                 let made = context.metadata.ensure(own.clone()).await.unwrap_or_default();
                 counts.extend(own.into_iter().zip(made).map(|(spec, info)| (spec.topic, info.partitions)));
             }
-            context.board.update(|board| {
+            context.instance.update(|instance| {
                 for plan in &plans {
-                    board.found_missing(
+                    instance.found_missing(
                         plan,
                         plan.layout().topics().find(|topic| !counts.contains_key(*topic)).cloned(),
                     );
@@ -36,7 +36,7 @@ pub async fn await_topics(context: &RuntimeContext) {
             });
         }
         let is_new = |plan: &Arc<Plan>| plans.iter().all(|old| old.layout_id() != plan.layout_id());
-        let newcomer = context.board.until(|board| board.unplaced().any(is_new).then_some(()));
+        let newcomer = context.instance.until(|instance| instance.unplaced().any(is_new).then_some(()));
         let _ = tokio::time::timeout(POLL_MISSING_EVERY, newcomer).await;
     }
 }
@@ -67,8 +67,8 @@ fn own_inputs(plan: &Plan, counts: &BTreeMap<Topic, u32>) -> Vec<TopicSpec> {
 pub async fn check_all(context: &RuntimeContext) {
     let is_running = |plan: &Plan, entry: &TopologyEntry| entry.is_steady() && entry.layout == plan.layout_id();
     let (plans, entries): (Vec<_>, Vec<_>) = {
-        let board = context.board.lock();
-        let placed = board.plans().filter_map(|(plan, entry)| Some((plan.clone(), entry?.clone())));
+        let instance = context.instance.lock();
+        let placed = instance.plans().filter_map(|(plan, entry)| Some((plan.clone(), entry?.clone())));
         placed.filter(|(plan, entry)| is_running(plan, entry)).unzip()
     };
     if let Ok(counts) = count_partitions(context, &plans).await {
@@ -85,7 +85,9 @@ fn check_growth(context: &RuntimeContext, plan: &Plan, entry: &TopologyEntry, co
     let Ok(sizing) = old.size_next(old.layout, |topic| counts.get(topic).copied()) else { return };
     match old.diff(SizedLayout { sizing: &sizing, ..old }).lost.into_keys().next() {
         None => drop(
-            context.board.update(|board| board.request(&entry.name, Some(entry.incarnation), ControlAction::Resize)),
+            context
+                .instance
+                .update(|instance| instance.request(&entry.name, Some(entry.incarnation), ControlAction::Resize)),
         ),
         Some(step) => {
             let fault = format!(
@@ -93,7 +95,7 @@ fn check_growth(context: &RuntimeContext, plan: &Plan, entry: &TopologyEntry, co
                  `{step}`; run `anabranch reset {}` to build that state anew",
                 counts[topic], entry.name
             );
-            context.board.update(|board| board.found_fault(plan, Some(fault.into())));
+            context.instance.update(|instance| instance.found_fault(plan, Some(fault.into())));
         }
     }
 }

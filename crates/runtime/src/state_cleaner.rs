@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Board, RuntimeContext};
+use super::{InstanceState, RuntimeContext};
 use anabranch_coordination::{TaskKey, TopologyEntry};
 use anabranch_engine::state::StateId;
 use anabranch_log::TOMBSTONE_RETENTION;
@@ -17,10 +17,11 @@ pub async fn run(context: &RuntimeContext) {
     loop {
         sleep(CLEAN_EVERY).await;
         for id in context.store.stored_states() {
-            // While the board is locked no worker can be given a task, so none opens this state meanwhile.
-            let forget =
-                |board: &Board| is_obsolete(context, board, &id).then(|| context.store.try_forget(&id)).flatten();
-            let Some(files) = forget(&context.board.lock()) else { continue };
+            // While the instance state is locked no worker can be given a task, so none opens this state meanwhile.
+            let forget = |instance: &InstanceState| {
+                is_obsolete(context, instance, &id).then(|| context.store.try_forget(&id)).flatten()
+            };
+            let Some(files) = forget(&context.instance.lock()) else { continue };
             if let Err(error) = files.delete() {
                 tracing::warn!(target: "anabranch::runtime::sweep",
                     "cannot delete the old state of step `{}` of `{}`: {error}", id.1, id.0
@@ -31,24 +32,30 @@ pub async fn run(context: &RuntimeContext) {
     }
 }
 
-fn is_obsolete(context: &RuntimeContext, board: &Board, id @ (topology, step, partition): &StateId) -> bool {
+fn is_obsolete(context: &RuntimeContext, instance: &InstanceState, id @ (topology, step, partition): &StateId) -> bool {
     let owner = context
         .catalog(|catalog| catalog.entry(topology).cloned().zip(catalog.task_with_state(topology, step, *partition)));
     match owner.filter(|(entry, task)| entry.task_id(*task).is_some()) {
-        Some((entry, task)) => is_long_gone(context, board, &entry, task, id),
-        None => !board.has_open(topology, step),
+        Some((entry, task)) => is_long_gone(context, instance, &entry, task, id),
+        None => !instance.has_open(topology, step),
     }
 }
 
 /// Whether `task` belongs to other processes, and its state here is older than the changelog's tombstones. Such state
 /// may have missed deletes, so it would be rebuilt anyway.
-fn is_long_gone(context: &RuntimeContext, board: &Board, entry: &TopologyEntry, task: TaskKey, id: &StateId) -> bool {
+fn is_long_gone(
+    context: &RuntimeContext,
+    instance: &InstanceState,
+    entry: &TopologyEntry,
+    task: TaskKey,
+    id: &StateId,
+) -> bool {
     let is_stale = |time: Millis| context.clock.now().saturating_sub(time) >= TOMBSTONE_RETENTION;
     // Until this process has joined, the target was computed without it, and the task may yet come back.
-    board.is_ready()
+    instance.is_ready()
         && entry.placement(task).is_some_and(|placement| {
             placement.worker_ids().all(|worker_id| worker_id.process != context.config.process)
         })
         && context.store.caught_up_at(id).is_none_or(is_stale)
-        && !board.may_use_state_of(&entry.name, task)
+        && !instance.may_use_state_of(&entry.name, task)
 }

@@ -27,7 +27,7 @@ async fn a_remove_right_after_an_add_returns_once_the_tasks_have_closed() {
         let (added, removed) = tokio::join!(instance.add_named_topology(counter("t")), remove);
         assert!(added.is_ok() || added.unwrap_err().to_string() == "`t` was removed before it had started");
         removed.unwrap();
-        assert!(instance.core.context.board.lock().has_closed(&Name::new("t")));
+        assert!(instance.core.context.instance.lock().has_closed(&Name::new("t")));
     }
     instance.add_named_topology(counter("t")).await.unwrap();
     assert_eq!(site.result(&instance, "t").await, r#"{"n":1003}"#);

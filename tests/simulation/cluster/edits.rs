@@ -184,7 +184,7 @@ fn e7_a_paused_topology_is_drained_after_its_resume_however_late_that_is() {
         world.network.0.lock().forbidden.clear();
         ["a", "b"].into_iter().for_each(|host| world.give(host, &[&PLAIN.file()]));
         world.pass(PARK_TIMEOUT * 3).await;
-        assert!(world.context("a").board.lock().arrival_of(&Name::new("t")).is_some(), "an add would have returned");
+        assert!(world.context("a").instance.lock().arrival_of(&Name::new("t")).is_some(), "an add would have returned");
         assert!(world.ask("b", "t", ControlAction::Resume).await);
         world.until("the switch", |world| layout_on(world, "a") == PLAIN.file().plan().layout_id()).await;
         assert_eq!(world.latest("t-sums").await["all"], 40);

@@ -4,7 +4,7 @@ use super::pipeline::{compiled, pipeline};
 use super::*;
 use anabranch_coordination::Role;
 use anabranch_log::{Log, MemberConfig, Recovery};
-use anabranch_runtime::{Board, TaskStatus};
+use anabranch_runtime::{InstanceState, TaskStatus};
 use anabranch_types::batch::{BatchWriter, Compression, WireHeaders};
 use anabranch_types::{Partition, Topic};
 
@@ -107,9 +107,11 @@ fn a3_a_restart_with_an_empty_disk_never_holds_a_task_twice() {
         let generation = world.generation();
 
         world.link("a").joins[0].open();
-        let has_joined = |board: &Board| board.granted().iter().any(|(_, worker, _)| *worker == 0);
-        let copied =
-            world.context("a").board.until(|board| has_joined(board).then(|| (board.status(), board.granted())));
+        let has_joined = |instance: &InstanceState| instance.granted().iter().any(|(_, worker, _)| *worker == 0);
+        let copied = world
+            .context("a")
+            .instance
+            .until(|instance| has_joined(instance).then(|| (instance.status(), instance.granted())));
         let (status, mut granted) = copied.await;
         granted.retain(|(id, ..)| *id == task);
         assert_eq!((status.generation, granted), (generation, vec![(task.clone(), 1, Role::Standby)]));
@@ -126,7 +128,7 @@ fn a_refused_commit_goes_on_when_the_group_gives_the_same_generation_again() {
         world.run_on(&["a"]).await;
         let lost = world.generation() + 1;
         world.link("a").syncs.close();
-        world.context("a").board.update(Board::start_round);
+        world.context("a").instance.update(InstanceState::start_round);
         world.pass(SESSION_TIMEOUT / 8).await;
 
         *world.link("a").lost_generation.lock() = Some(lost);
@@ -152,7 +154,7 @@ fn a_process_whose_instance_id_is_taken_stops() {
         world.pass(2 * SESSION_TIMEOUT).await;
         world.assert_exact("t").await;
         assert_eq!(world.generation(), generation);
-        let why = old.runtime.context.board.lock().replaced_reason().unwrap().to_owned();
+        let why = old.runtime.context.instance.lock().replaced_reason().unwrap().to_owned();
         assert!(why.starts_with("another process has joined as instance `a`"), "{why}");
         assert_eq!(old.futures.join_all().await.len(), 2, "its workers have ended");
     });

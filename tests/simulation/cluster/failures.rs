@@ -36,7 +36,7 @@ fn a1_a_member_whose_subscription_the_leader_cannot_read_gives_up_its_tasks_and_
     simulate(1, async |world| {
         world.run_on(&["a", "b"]).await;
         world.link("b").is_newer.store(true, std::sync::atomic::Ordering::Relaxed);
-        world.context("b").board.update(anabranch_runtime::Board::start_round);
+        world.context("b").instance.update(anabranch_runtime::InstanceState::start_round);
         world.until("the takeover", |world| world.states("a", "t") == [TaskState::Running; 4]).await;
         assert!(world.has_logged("dropped its 2 tasks") && world.has_logged("if it runs an older release, upgrade it"));
         world.feed("t", 20).await;
@@ -64,7 +64,7 @@ fn f1_a_fence_refused_during_a_rebalance_is_no_migration() {
         world.network.0.lock().max_delay_ms = 8;
         for _ in 0..100 {
             world.feed("t", 2).await;
-            world.context("b").board.update(anabranch_runtime::Board::start_round);
+            world.context("b").instance.update(anabranch_runtime::InstanceState::start_round);
             world.tick().await;
         }
         world.assert_exact("t").await;
@@ -81,7 +81,7 @@ fn f1_a_static_member_that_missed_a_round_drops_its_tasks() {
         world.run_on(&["a", "b"]).await;
         let generation = world.generation();
         world.link("b").joins[0].close();
-        world.context("a").board.update(anabranch_runtime::Board::start_round);
+        world.context("a").instance.update(anabranch_runtime::InstanceState::start_round);
         world.until("a round without `b`", |world| world.generation() > generation).await;
         world.feed("t", 20).await;
         world.link("b").joins[0].open();
@@ -176,7 +176,7 @@ fn f4_a_neighbour_commits_while_another_topology_restores() {
 
         // A removal does not wait for the restore either.
         world.take("a", "u");
-        world.until("its tasks to close", |world| world.context("a").board.lock().has_closed(&Name::new("u"))).await;
+        world.until("its tasks to close", |world| world.context("a").instance.lock().has_closed(&Name::new("u"))).await;
         world.network.0.lock().unreadable.clear();
         world.give("a", &[&pipeline("u").file()]);
         world.assert_exact("u").await;

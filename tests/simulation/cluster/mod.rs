@@ -269,8 +269,8 @@ impl World {
         let is_settled = |world: &Self| {
             let generation = world.generation();
             let is_idle = |context: &Arc<RuntimeContext>| {
-                let board = context.board.lock();
-                board.is_group_stable() && board.are_tasks_idle() && board.status().generation == generation
+                let instance = context.instance.lock();
+                instance.is_group_stable() && instance.are_tasks_idle() && instance.status().generation == generation
             };
             world.running().iter().all(|name| is_idle(world.context(name)))
         };
@@ -301,7 +301,7 @@ impl World {
         let (mut owned, mut layouts) = (BTreeSet::new(), BTreeMap::new());
         for name in self.running() {
             let mut here = BTreeSet::new();
-            for (generation, assigned, is_active) in self.context(name).board.lock().open_tasks() {
+            for (generation, assigned, is_active) in self.context(name).instance.lock().open_tasks() {
                 assert!(here.insert((assigned.id.clone(), assigned.layout)), "{name} holds {} twice", assigned.id);
                 if is_active {
                     assert!(owned.insert((generation, assigned.id.clone())), "{} has two owners", assigned.id);
@@ -313,7 +313,7 @@ impl World {
     }
 
     fn status(&self, name: &str) -> Status {
-        self.context(name).board.lock().status()
+        self.context(name).instance.lock().status()
     }
 
     fn generation(&self) -> i32 {

@@ -97,7 +97,7 @@ async fn run_at(copy: &Stopped, app: App, process: ProcessId, age: Millis) -> (u
     );
     let _workers: JoinSet<()> = runtime.join().into_iter().collect();
     assert_eq!(context.idle().await.stuck, [""; 0]);
-    let restored = restored(&context.board.lock().status());
+    let restored = restored(&context.instance.lock().status());
     assert!(runtime.stop().await);
     (restored, std::iter::from_fn(|| events.try_recv()).filter(|event| event.kind == EventKind::Corrupted).count())
 }

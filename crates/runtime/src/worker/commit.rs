@@ -10,8 +10,8 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 
 use crate::backoff::Backoff;
-use crate::board::OwnershipEpoch;
-use crate::{Board, RuntimeContext};
+use crate::instance_state::OwnershipEpoch;
+use crate::{InstanceState, RuntimeContext};
 use anabranch_coordination::TaskKey;
 use anabranch_engine::task::SealedEpoch;
 use anabranch_log::{Fence, LogError, Recovery, Result, Writer};
@@ -130,7 +130,7 @@ impl TransactionRunner {
                     // safe. A new writer settles the transaction, and the reopened tasks read back what became of it.
                     self.writer = None;
                     let _ = self.writer().await;
-                    self.runtime.board.update(|board| board.lose_tasks(self.worker, ownership_epoch, error));
+                    self.runtime.instance.update(|instance| instance.lose_tasks(self.worker, ownership_epoch, error));
                     break;
                 }
                 // The error names a topic. Only the tasks that wrote to it fail, and the others are sent again.
@@ -155,15 +155,15 @@ impl TransactionRunner {
     /// Returns false if the ownership epoch has ended.
     async fn await_membership(&mut self, ownership_epoch: OwnershipEpoch, refused_at: Option<u64>) -> bool {
         let worker = self.worker;
-        let decide = |board: &Board| match board.membership(worker, ownership_epoch) {
-            Some(_) => (Some(board.group_replies(worker)) != refused_at).then_some(true),
+        let decide = |instance: &InstanceState| match instance.membership(worker, ownership_epoch) {
+            Some(_) => (Some(instance.group_replies(worker)) != refused_at).then_some(true),
             None => Some(false),
         };
-        self.runtime.board.until(decide).await
+        self.runtime.instance.until(decide).await
     }
 
     /// Runs one transaction. If it fails at the commit itself, the error comes with the value that
-    /// [`Board::group_replies`] had when the fence was made.
+    /// [`InstanceState::group_replies`] had when the fence was made.
     async fn attempt(
         &mut self,
         ownership_epoch: OwnershipEpoch,
@@ -181,8 +181,8 @@ impl TransactionRunner {
 
         // Read the membership as late as possible, since a rebalance after this point makes the log refuse the fence.
         let (membership, replies) = {
-            let board = runtime.board.lock();
-            (board.membership(worker, ownership_epoch).cloned(), board.group_replies(worker))
+            let instance = runtime.instance.lock();
+            (instance.membership(worker, ownership_epoch).cloned(), instance.group_replies(worker))
         };
         let Some(membership) = membership else {
             return Err(early(LogError::new(Recovery::Fenced, "the worker has lost its tasks")));

@@ -31,7 +31,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::RuntimeContext;
-use super::board::OwnershipEpoch;
+use super::instance_state::OwnershipEpoch;
 use anabranch_coordination::TaskKey;
 use anabranch_engine::state::Store;
 use anabranch_engine::task::TaskFailure;
@@ -58,9 +58,9 @@ pub struct Worker {
     limiter: FetchLimiter,
     committer: Committer,
     budget: MemoryBudget,
-    /// Tasks whose status on the board is out of date.
+    /// Tasks whose status on the instance state is out of date.
     stale: BTreeSet<TaskKey>,
-    /// Tasks that have closed, and that the board still counts as open.
+    /// Tasks that have closed, and that the instance state still counts as open.
     released: Vec<TaskKey>,
     is_winding_down: bool,
 }
@@ -98,7 +98,7 @@ impl Worker {
             // processing, so that a backlog cannot delay them.
             tokio::select! {
                 biased;
-                () = self.runtime.board.worker_notified(self.number) => self.reconcile_tasks(),
+                () = self.runtime.instance.worker_notified(self.number) => self.reconcile_tasks(),
                 () = self.runtime.watchdog(self.number).answer() => {}
                 ended = self.committer.ended() => self.end_epoch(ended),
                 (task, done) = self.jobs.next() => {
@@ -144,12 +144,12 @@ impl Worker {
         tokio::task::yield_now().await;
     }
 
-    /// Opens, updates and closes tasks to match what the board now wants of this worker.
+    /// Opens, updates and closes tasks to match what the instance state now wants of this worker.
     fn reconcile_tasks(&mut self) {
         // The store handle is taken before the desired tasks. If the watchdog evicts the worker in between, the handle
         // is the revoked one, so tasks of the ended ownership epoch never get a handle that can write.
         self.store = self.runtime.watchdog(self.number).store();
-        let mut desired_tasks = self.runtime.board.update(|board| board.desired_tasks(self.number));
+        let mut desired_tasks = self.runtime.instance.update(|instance| instance.desired_tasks(self.number));
         self.is_winding_down = desired_tasks.are_final;
         if std::mem::replace(&mut self.ownership_epoch, desired_tasks.ownership_epoch) != desired_tasks.ownership_epoch
         {
@@ -219,7 +219,7 @@ impl Worker {
         }
         // The tasks of an earlier ownership epoch are gone, and the tasks here now may have the same keys.
         if ownership_epoch != self.ownership_epoch
-            || ownership_epoch != self.runtime.board.lock().ownership_epoch(self.number)
+            || ownership_epoch != self.runtime.instance.lock().ownership_epoch(self.number)
         {
             return;
         }
@@ -268,7 +268,7 @@ impl Worker {
         }
     }
 
-    /// Publishes the changed task views and the released tasks on the board.
+    /// Publishes the changed task views and the released tasks on the instance state.
     fn publish_views(&mut self) {
         if self.stale.is_empty() {
             return;
@@ -276,15 +276,16 @@ impl Worker {
         let acceptable_lag = self.runtime.config.warmup_config.acceptable_lag;
         let view = |task| Some((task, self.handles.get(&task)?.view(acceptable_lag)));
         let views: Vec<_> = std::mem::take(&mut self.stale).into_iter().filter_map(view).collect();
-        let mut board = self.runtime.board.lock();
+        let mut instance = self.runtime.instance.lock();
         // `observe` comes first in the `||`, so that it runs for every view.
-        let is_news = views.into_iter().fold(false, |any, (task, view)| board.observe(self.number, task, view) || any);
-        drop(board);
+        let is_news =
+            views.into_iter().fold(false, |any, (task, view)| instance.observe(self.number, task, view) || any);
+        drop(instance);
         if !self.released.is_empty() {
-            self.runtime.board.update(|board| board.release(self.number, &std::mem::take(&mut self.released)));
+            self.runtime.instance.update(|instance| instance.release(self.number, &std::mem::take(&mut self.released)));
         } else if is_news {
-            // An empty update wakes those who wait for the board to change.
-            self.runtime.board.update(|_| {});
+            // An empty update wakes those who wait for the instance state to change.
+            self.runtime.instance.update(|_| {});
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::jobs::Topics;
 use crate::RuntimeContext;
 use crate::backoff::Backoff;
-use crate::board::DesiredTask;
+use crate::instance_state::DesiredTask;
 use crate::metadata::{spec_of, start_position};
 use anabranch_coordination::ResetTo;
 use anabranch_engine::task::{InputKind, StartPosition, TaskInput};

@@ -9,7 +9,7 @@ use super::context::WorkerContext;
 use super::fetch_limiter::FetchPermit;
 use super::jobs::{self, Job, JobResult, Topics};
 use super::opening::{self, StartOffsets};
-use crate::board::DesiredTask;
+use crate::instance_state::DesiredTask;
 use anabranch_coordination::Role;
 use anabranch_engine::task::{StartPosition, Task, TaskFailure};
 use anabranch_log::{Fetch, Recovery, Result, TOMBSTONE_RETENTION};

@@ -10,7 +10,7 @@ use super::pacer::EpochPacer;
 use super::restore::RestoringTask;
 use super::schemas::SchemaFetch;
 use super::snapshots;
-use crate::board::{DesiredTask, OffsetRange};
+use crate::instance_state::{DesiredTask, OffsetRange};
 use crate::progress::first_read;
 use anabranch_engine::task::{InputKind, LogSnapshot, StartPosition, Task, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, Result, TopicSpec};

@@ -20,7 +20,7 @@ use super::scheduler::TaskNeeds;
 use super::{changelog_poller, opening};
 use crate::EventKind;
 use crate::backoff::Backoff;
-use crate::board::DesiredTask;
+use crate::instance_state::DesiredTask;
 use anabranch_coordination::Role;
 use anabranch_engine::task::{Task, TaskFailure, TaskSetup};
 use anabranch_log::Recovery;
@@ -94,11 +94,11 @@ impl TaskHandle {
         }
     }
 
-    /// Applies what the board now wants of the task. With `None`, the task closes.
+    /// Applies what the instance state now wants of the task. With `None`, the task closes.
     pub fn set_desired(&mut self, desired: Option<DesiredTask>, cx: &mut WorkerContext<'_>) {
         let Some(desired) = desired.filter(|_| !self.is_closing) else { return self.is_closing = true };
         let (old, new) = (&self.desired.assigned, &desired.assigned);
-        // A restart is a close. The board gives the task back once it is released, and its state is still on disk.
+        // A restart is a close. The task is desired again once it is released, and its state is still on disk.
         if old.controls.restarts != new.controls.restarts {
             return self.is_closing = true;
         }

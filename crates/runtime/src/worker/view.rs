@@ -1,7 +1,7 @@
 //! Builds the view of a task that the rest of the instance sees.
 
 use super::task_handle::{Phase, TaskHandle};
-use crate::board::{Halt, TaskView};
+use crate::instance_state::{Halt, TaskView};
 use crate::{StepStatus, TaskState, TaskStatus};
 use anabranch_coordination::Role;
 use anabranch_engine::task::{TaskFailure, TaskReport};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Board, MemberState, OwnershipEpoch};
+use super::{InstanceState, MemberState, OwnershipEpoch};
 use anabranch_coordination::{
     ControlRequest, HeldAs, MAX_STORED_TASKS, ProcessSubscription, Role, Subscription, SubscriptionSummary, TaskKey,
     TopologyEntry, TopologyIndex,
@@ -24,7 +24,7 @@ pub(super) struct Sent {
     pub requests: Vec<ControlRequest>,
 }
 
-impl Board {
+impl InstanceState {
     /// Begins a round. `stored` gives the tasks whose state is on disk.
     pub fn subscription(&mut self, worker: u16, stored: impl FnOnce() -> BTreeSet<TaskKey>) -> Subscription {
         // If a round has gone by without the reporting member, this member reports in its place. Otherwise the leader

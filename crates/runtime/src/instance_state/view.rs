@@ -1,8 +1,8 @@
-//! The board as status shows it.
+//! The instance state as status shows it.
 
 use std::collections::BTreeMap;
 
-use super::{AssignedTask, Board, Life, MemberState};
+use super::{AssignedTask, InstanceState, Life, MemberState};
 use crate::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 use anabranch_coordination::{Role, TaskKey, TopologyEntry};
 use anabranch_types::{Name, TaskId};
@@ -12,7 +12,7 @@ fn stalled_step(task: &TaskStatus) -> Option<String> {
     Some(format!("`{id}` waits for {}, which has unread records and is not being read", step.held_by.as_ref()?))
 }
 
-impl Board {
+impl InstanceState {
     pub fn status(&self) -> Status {
         let mut tasks: BTreeMap<&Name, BTreeMap<&TaskId, TaskStatus>> = BTreeMap::new();
         let removed = self.entries.iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);

@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::{Board, Life, MemberState};
+use super::{InstanceState, Life, MemberState};
 use anabranch_coordination::{ControlAction, ControlRequest, Role};
 use anabranch_types::Name;
 
@@ -16,7 +16,7 @@ pub enum Rejoin {
     Never,
 }
 
-impl Board {
+impl InstanceState {
     pub(crate) fn rejoin(&self, worker: u16) -> Rejoin {
         let member = self.member(worker);
         if self.life > Life::Working {

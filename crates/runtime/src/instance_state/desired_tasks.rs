@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::lag::LeastLag;
-use super::{Board, Life, OffsetRange, OwnershipEpoch};
+use super::{InstanceState, Life, OffsetRange, OwnershipEpoch};
 use crate::TaskStatus;
 use anabranch_coordination::{Catalog, Controls, ResetTo, Role, TaskKey};
 use anabranch_engine::plan::Plan;
@@ -107,7 +107,7 @@ impl AssignedTask {
     }
 }
 
-impl Board {
+impl InstanceState {
     /// The tasks that `worker` should have open. From this call on, the worker counts as holding each of them, until it
     /// releases it.
     pub(crate) fn desired_tasks(&mut self, worker: u16) -> DesiredTasks {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{AssignedTask, Board, of_topology};
+use super::{AssignedTask, InstanceState, of_topology};
 use crate::event_log::tasks;
 use crate::{EventKind, TaskState};
 use anabranch_coordination::{Catalog, CatalogChange, Role, TopologyEntry};
@@ -45,7 +45,7 @@ pub(super) struct KnownTopology {
     pub fault: Option<Arc<str>>,
 }
 
-impl Board {
+impl InstanceState {
     pub(crate) fn change_definitions(&mut self, changes: Vec<DefinitionChange>, catalog: &Catalog) {
         for change in changes {
             match change {

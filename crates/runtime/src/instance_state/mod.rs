@@ -1,7 +1,7 @@
 //! The definitions that an instance has, the tasks that it was assigned and those that its workers have open, and the
 //! rules that connect the three.
 //!
-//! The board does no I/O. Its rules look at how things stand and never at what just happened, so the order in which a
+//! The instance state does no I/O. Its rules look at how things stand and never at what just happened, so the order in which a
 //! definition, an assignment and a closing task arrive cannot matter.
 //!
 //! Each worker has a [`MemberState`]. The leader's answer puts an [`AssignedTask`] there for each task. An assigned
@@ -42,7 +42,7 @@ use definitions::KnownTopology;
 use desired_tasks::OpenTask;
 use subscription::Sent;
 
-pub struct Board {
+pub struct InstanceState {
     config: Arc<RuntimeConfig>,
     event_log: Arc<EventLog>,
     known: BTreeMap<Name, KnownTopology>,
@@ -104,17 +104,17 @@ struct MemberState {
     live: BTreeMap<TaskKey, OpenTask>,
 }
 
-/// The board behind its lock, with a way to wait for it to change.
-pub struct SharedBoard {
-    board: Mutex<Board>,
+/// The instance state behind its lock, with a way to wait for it to change.
+pub struct SharedInstanceState {
+    instance: Mutex<InstanceState>,
     changed: Notify,
     worker_signals: Arc<[Notify]>,
 }
 
-impl SharedBoard {
+impl SharedInstanceState {
     pub(super) fn new(config: &Arc<RuntimeConfig>, event_log: &Arc<EventLog>) -> Self {
         let worker_signals: Arc<[Notify]> = (0..config.workers).map(|_| Notify::new()).collect();
-        let board = Board {
+        let instance = InstanceState {
             config: config.clone(),
             event_log: event_log.clone(),
             known: BTreeMap::new(),
@@ -131,25 +131,25 @@ impl SharedBoard {
             life: Life::Working,
             replaced_reason: None,
         };
-        Self { board: Mutex::new(board), changed: Notify::new(), worker_signals }
+        Self { instance: Mutex::new(instance), changed: Notify::new(), worker_signals }
     }
 
     /// For reading, and for changes that nobody waits for.
-    pub fn lock(&self) -> MutexGuard<'_, Board> {
-        self.board.lock()
+    pub fn lock(&self) -> MutexGuard<'_, InstanceState> {
+        self.instance.lock()
     }
 
-    pub fn update<T>(&self, change: impl FnOnce(&mut Board) -> T) -> T {
-        let result = change(&mut self.board.lock());
+    pub fn update<T>(&self, change: impl FnOnce(&mut InstanceState) -> T) -> T {
+        let result = change(&mut self.instance.lock());
         self.changed.notify_waiters();
         result
     }
 
     /// Waits until `condition` gives something. Cancel-safe.
-    pub async fn until<T>(&self, mut condition: impl FnMut(&Board) -> Option<T>) -> T {
+    pub async fn until<T>(&self, mut condition: impl FnMut(&InstanceState) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
-            if let Some(found) = condition(&self.board.lock()) {
+            if let Some(found) = condition(&self.instance.lock()) {
                 return found;
             }
             changed.await;
@@ -162,7 +162,7 @@ impl SharedBoard {
     }
 }
 
-impl Board {
+impl InstanceState {
     /// Tells the workers to commit and close every task.
     pub(super) fn wind_down(&mut self) {
         self.life = self.life.max(Life::WindingDown);

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Board, MemberState};
+use super::{InstanceState, MemberState};
 
 const ACTIVITY: &str = "use every worker";
 
-impl Board {
+impl InstanceState {
     /// Takes every task from the worker, without waiting for it to close them. It must be unable to write their state.
     pub(crate) fn evict(&mut self, worker: u16, silence: Duration) {
         let member = self.member_mut(worker);

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{AssignedTask, Board};
+use super::{AssignedTask, InstanceState};
 use crate::{TaskState, TaskStatus};
 use anabranch_coordination::{Role, TaskKey};
 use anabranch_engine::plan::Plan;
@@ -50,7 +50,7 @@ impl OffsetRange {
     }
 }
 
-impl Board {
+impl InstanceState {
     pub(crate) fn lag_subjects(&self) -> Vec<LagSubject> {
         let mut subjects = Vec::new();
         for member in &self.members {

@@ -1,6 +1,6 @@
 //! The period during which a worker can be sure that it owns its tasks, and how that ends.
 
-use super::{Board, MemberState};
+use super::{InstanceState, MemberState};
 use crate::EventKind;
 use crate::event_log::tasks;
 use anabranch_log::Membership;
@@ -9,7 +9,7 @@ use anabranch_log::Membership;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OwnershipEpoch(u64);
 
-impl Board {
+impl InstanceState {
     pub(crate) fn ownership_epoch(&self, worker: u16) -> OwnershipEpoch {
         self.member(worker).ownership_epoch
     }

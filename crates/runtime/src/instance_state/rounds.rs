@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Arrival, AssignedTask, Board, MemberState};
+use super::{Arrival, AssignedTask, InstanceState, MemberState};
 use crate::EventKind;
 use crate::event_log::tasks;
 use anabranch_coordination::{Assignment, Catalog, Peer, Role, SubscriptionSummary, TaskKey};
@@ -18,7 +18,7 @@ impl MemberState {
     }
 }
 
-impl Board {
+impl InstanceState {
     /// A process joins with all that it starts with, so that the leader places it all at once.
     pub(crate) fn may_join(&self, worker: u16) -> bool {
         self.member(worker).generation.is_some() || self.known.values().all(|known| known.is_published)
