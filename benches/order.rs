@@ -99,11 +99,10 @@ impl Site {
             Ok(brokers) => Location::Kafka(KafkaConfig::new(&brokers)),
             Err(_) => Location::Embedded(dir.path().join(".anabranch")),
         };
-        Ok(Self {
-            name: format!("order-{}-{name}", std::process::id()),
-            client: Client::connect(&location).await?,
-            dir,
-        })
+        let (name, client) = (format!("order-{}-{name}", std::process::id()), Client::connect(&location).await?);
+        // The results are read from the start, before the instance could have made their topic.
+        client.create_topic(&format!("{name}-out"), 4, false).await?;
+        Ok(Self { name, client, dir })
     }
 
     /// Runs the `fold`, and then `steps`.
