@@ -106,7 +106,7 @@ fn make_move(runner: &mut InMemoryTopology, task: usize, in_flight: &mut Option<
         0..30 => runner.fetch(task, random.usize(..runner.tasks[task].inputs().len()), random.u32(1..30)),
         30..60 if runner.answer(task) => {}
         30..55 => runner.tasks[task].work(runner.now),
-        55..60 => runner.tasks[task].forget_read_input(),
+        55..60 => runner.tasks[task].forget_read_input(100),
         60..93 => match in_flight.take() {
             Some(sealed) => runner.commit(task, sealed).unwrap(),
             None => *in_flight = runner.tasks[task].seal(runner.now),

@@ -14,21 +14,22 @@ fn numbered(range: std::ops::Range<i64>, key: impl Fn(i64) -> i64) -> Vec<InputR
 #[test]
 fn windowed_state_stops_growing_and_is_all_freed_in_the_end() {
     let shapes = [
-        Shape::Hopping { size: 50, every: 50 },
-        Shape::Hopping { size: 75, every: 25 },
-        Shape::Session(10),
-        Shape::Sliding(30),
+        Shape::Hopping { size: 200, every: 200 },
+        Shape::Hopping { size: 300, every: 100 },
+        Shape::Session(40),
+        Shape::Sliding(120),
     ];
     let windows = shapes
         .into_iter()
-        .flat_map(|shape| ["final", "updates"].map(|emit| format!("{}, emit: {emit}", shape.option(10))));
-    for options in windows.chain(["ttl: 50ms".into()]) {
+        .flat_map(|shape| ["final", "updates"].map(|emit| format!("{}, emit: {emit}", shape.option(40))));
+    for options in windows.chain(["ttl: 200ms".into()]) {
         let mut runner = start(&over_events(&format!("{options}, {FIELDS}")));
         // Keys come and go, so that whatever is kept for each of them shows.
-        let live = [0, 300, 600].map(|from| {
-            numbered(from..from + 300, |n| n / 50 * 2 + n % 2).chunks(100).for_each(|some| feed(&mut runner, some));
+        let live = [0, 600, 1200].map(|from| {
+            numbered(from..from + 600, |n| n / 200 * 2 + n % 2).chunks(100).for_each(|some| feed(&mut runner, some));
             usage(&runner).live_keys
         });
+        assert!(usage(&runner).pages > 0, "{options}");
         assert!(live[0] > 10 && live[2] < live[0] * 5 / 4, "{options}: {live:?}");
         send(&mut runner, &[("last", 5000, "1")]);
         end(&mut runner);
@@ -39,8 +40,9 @@ fn windowed_state_stops_growing_and_is_all_freed_in_the_end() {
 #[test]
 fn deleting_every_row_frees_all_that_the_aggregate_stored() {
     let mut runner = start(&over_rows(&format!("by: value % 2, {FIELDS}")));
-    feed(&mut runner, &numbered(0..300, |n| n));
-    feed(&mut runner, &Vec::from_iter((0..300).map(|key| record(&key.to_string(), 300, ""))));
+    feed(&mut runner, &numbered(0..2000, |n| n));
+    assert!(usage(&runner).pages > 100);
+    feed(&mut runner, &Vec::from_iter((0..2000).map(|key| record(&key.to_string(), 2000, ""))));
     assert!(latest(&runner.output).is_empty() && usage(&runner).live_keys <= 5);
 }
 

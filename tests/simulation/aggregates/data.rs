@@ -155,3 +155,15 @@ fn limits_and_percentages_must_be_constants_in_range() {
     let with_variable = file("sources", "fields: {v: 'top(value, value, vars.n + 1)'}");
     assert!(Topology::from_yaml(&format!("{with_variable}vars: {{n: 2}}")).is_ok());
 }
+
+/// With this many groups, the task looks ahead at the keys of its next records, to warm the processor's cache.
+#[test]
+fn a_large_cache_counts_every_record_once() {
+    let mut runner = start(&over_events("fields: {n: count()}"));
+    // Some keys are too long to be warmed.
+    let key = |n: usize| format!("{n:0width$}", width = if n.is_multiple_of(7) { 100 } else { 1 });
+    let records = Vec::from_iter((0..5000).map(|n| record(&key(n), 0, "1")));
+    (0..2).for_each(|_| feed(&mut runner, &records));
+    let counts = latest(&runner.output);
+    assert!(counts.len() == 5000 && counts.values().all(|row| row["n"] == 2));
+}

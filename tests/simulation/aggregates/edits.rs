@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::model::{self, FIELDS, Reading, Shape};
+use super::model::{self, FIELDS, Load, Reading, Shape};
 use super::*;
 use crate::shuffle::events;
 
@@ -34,7 +34,8 @@ fn e8_windows_keep_their_records_through_edits_of_emit() {
         let revisions =
             ["final", "updates"].map(|emit| over_events(&format!("{}, emit: {emit}, {FIELDS}", shape.option(25))));
         let (mut random, mut runner) = (Rng::with_seed(seed), start(&revisions[0]));
-        let all = model::readings(&mut random, (0, 1), 2, 120);
+        let load = if seed < 2 { Load::Light } else { Load::LongNames };
+        let all = model::readings(&mut random, (0, 1), 2, 120, load);
         let records = Vec::from_iter(all.iter().map(Reading::to_record));
         for some in records[..90].chunks(6) {
             swap(&mut runner, &revisions[random.usize(..2)]);

@@ -82,15 +82,20 @@ fn latest(output: &[OutputRecord]) -> BTreeMap<String, Json> {
     shuffle::rows(output, "out").into_iter().map(|(key, value)| (key, value.parse().unwrap())).collect()
 }
 
+/// The first byte of a page's key in an aggregate's state.
+const PAGE_KEY_PREFIX: u8 = 4;
+
 /// What the changelogs hold.
 struct Usage {
     live_keys: usize,
+    /// How many pages were ever written. Only a summary that has outgrown its group's value has any.
+    pages: usize,
     largest_value_bytes: usize,
     written_bytes: usize,
 }
 
 fn usage(runner: &InMemoryTopology) -> Usage {
-    let mut usage = Usage { live_keys: 0, largest_value_bytes: 0, written_bytes: 0 };
+    let mut usage = Usage { live_keys: 0, pages: 0, largest_value_bytes: 0, written_bytes: 0 };
     for (changelog, _) in runner.tasks.iter().flat_map(|task| task.changelogs()) {
         let (chunk, mut is_live) = (runner.log.read(&changelog, Offset(0), u32::MAX), BTreeMap::new());
         for record in chunk.records().map(Result::unwrap) {
@@ -100,6 +105,7 @@ fn usage(runner: &InMemoryTopology) -> Usage {
             usage.written_bytes += key.len() + value_bytes;
         }
         usage.live_keys += is_live.values().filter(|is_live| **is_live).count();
+        usage.pages += is_live.keys().filter(|key| key.starts_with(&[PAGE_KEY_PREFIX])).count();
     }
     usage
 }

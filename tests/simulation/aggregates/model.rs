@@ -7,6 +7,7 @@ use fastrand::Rng;
 use serde_json::{Value as Json, json};
 
 use super::record;
+use crate::shuffle::seeds;
 use anabranch::InputRecord;
 use anabranch_engine::record::Timestamp;
 use anabranch_types::partition_for;
@@ -42,23 +43,55 @@ impl Reading {
     }
 }
 
-/// The records of one partition, with bursts, pauses, equal times and more disorder than any test's grace.
+/// How much a group has to keep. A summary holds a few small values itself, and puts more into pages.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Load {
+    /// Few and small values, with many ties.
+    Light,
+    /// Names so long that four fill a page.
+    LongNames,
+    /// More different values than a page has entries, even in one short window.
+    Crowded,
+}
+
+impl Load {
+    /// `count` seeds with a light load, and fewer with each heavy one. Some of each run on two instances.
+    pub fn with_seeds(count: u64) -> impl Iterator<Item = (Self, u64)> {
+        let few = |load| seeds(2).take(3).map(move |seed| (load, seed));
+        seeds(count).map(|seed| (Self::Light, seed)).chain(few(Self::LongNames)).chain(few(Self::Crowded))
+    }
+}
+
+/// The records of one partition, with bursts, pauses, equal times and more disorder than any test's grace. A crowded
+/// partition has one long burst on top of `count`.
 ///
 /// No two partitions share a time, since the order of their arrival is nobody's promise.
-pub fn readings(random: &mut Rng, (partition, partitions): (u32, u32), keys: usize, count: usize) -> Vec<Reading> {
+pub fn readings(
+    random: &mut Rng,
+    (partition, partitions): (u32, u32),
+    keys: usize,
+    count: usize,
+    load: Load,
+) -> Vec<Reading> {
     let all = (0..).map(|key| format!("k{key}")).filter(|key| partition_for(key.as_bytes(), partitions) == partition);
     let (keys, mut now, mut watermark): (Vec<_>, Millis, _) = (all.take(keys).collect(), -50, Millis::MIN);
-    let reading = |_| {
-        now += if random.u8(..20) == 0 { random.i64(20..120) } else { random.i64(0..4) };
+    // A percentile is exact for numbers of three digits.
+    let (numbers, people, burst) = if load == Load::Crowded { (-99..900, 200, 200) } else { (-9..25, 14, 0) };
+    let padding = if load == Load::LongNames { "x".repeat(2 << 10) } else { String::new() };
+    let reading = |at| {
+        let is_in_burst = (count / 2..count / 2 + burst).contains(&at);
+        if !is_in_burst || at % 20 == 0 {
+            now += if random.u8(..20) == 0 { random.i64(20..120) } else { random.i64(0..4) };
+        }
         let time = now - if random.u8(..3) == 0 { random.i64(0..50) } else { 0 };
         let time = time - time.rem_euclid(partitions.into()) + i64::from(partition);
         let time = if time == NO_TIMESTAMP { time - i64::from(partitions) } else { time };
         watermark = watermark.max(time);
-        let v = (random.u8(..8) > 0).then(|| random.i64(-9..25));
-        let who = (random.u8(..8) > 0).then(|| format!("p{}", random.u8(..14)));
+        let v = (random.u8(..8) > 0).then(|| random.i64(numbers.clone()));
+        let who = (random.u8(..8) > 0).then(|| format!("p{}{padding}", random.u8(..people)));
         Reading { key: keys[random.usize(..keys.len())].clone(), time, watermark, site: random.i64(0..3), v, who }
     };
-    (0..count).map(reading).collect()
+    (0..count + burst).map(reading).collect()
 }
 
 /// What [`FIELDS`] gives for these records, which are in order of arrival.

@@ -2,13 +2,13 @@
 
 use fastrand::Rng;
 
-use super::model::{self, FIELDS};
+use super::model::{self, FIELDS, Load};
 use super::*;
-use crate::shuffle::{Inputs, run_shuffled, seeds};
+use crate::shuffle::{Inputs, run_shuffled};
 
 #[test]
 fn every_function_takes_back_exactly_what_a_row_gave() {
-    for seed in seeds(10) {
+    for (load, seed) in Load::with_seeds(10) {
         let (mut random, by_site) = (Rng::with_seed(seed), seed % 5 > 0);
         let (partitions, mut table, mut records) = (random.u32(1..4), Vec::<model::Reading>::new(), Vec::new());
         for partition in 0..partitions {
@@ -20,8 +20,9 @@ fn every_function_takes_back_exactly_what_a_row_gave() {
                 table.push(row.clone());
                 row.to_record()
             };
-            records
-                .push(model::readings(&mut random, (partition, partitions), 25, 120).into_iter().map(change).collect());
+            let keys = if load == Load::Crowded { 200 } else { 25 };
+            let rows = model::readings(&mut random, (partition, partitions), keys, 120, load);
+            records.push(rows.into_iter().map(change).collect());
         }
         let topology = over_rows(&format!("by: {}, {FIELDS}", if by_site { "value.site" } else { "key" }));
         let output = run_shuffled(&topology, &Inputs::from([("in", records)]), seed);
@@ -29,7 +30,7 @@ fn every_function_takes_back_exactly_what_a_row_gave() {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         table.iter().for_each(|row| groups.entry(row.group(by_site)).or_default().push(row));
         let expected = groups.into_iter().map(|(key, rows)| (key, model::fields(&rows))).collect();
-        assert_eq!(latest(&output), expected, "seed {seed}");
+        assert_eq!(latest(&output), expected, "{load:?}, seed {seed}");
     }
 }
 

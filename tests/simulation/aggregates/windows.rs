@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::model::{self, FIELDS, Reading, Shape};
+use super::model::{self, FIELDS, Load, Reading, Shape};
 use super::*;
 use crate::shuffle::{Inputs, events, run_shuffled, seeds};
 use anabranch_types::partition_for;
@@ -10,40 +10,44 @@ use anabranch_types::partition_for;
 const GRACE: Millis = 25;
 
 /// Runs an aggregate with these options on the input that `seed` picks. Odd seeds need a repartition.
-fn run(options: &str, seed: u64) -> (Vec<Reading>, bool, Vec<OutputRecord>) {
+fn run(options: &str, load: Load, seed: u64) -> (Vec<Reading>, bool, Vec<OutputRecord>) {
     let (mut random, by_site) = (Rng::with_seed(seed), seed % 2 == 1);
     let (by, policy) = (if by_site { "value.site" } else { "key" }, ["fail", "skip", "fail"][seed as usize % 3]);
     let file = format!("{}errors: {policy}", file("sources", &format!("by: {by}, {options} {FIELDS}")));
     let partitions = random.u32(1..4);
-    let all: Vec<_> = (0..partitions).map(|at| model::readings(&mut random, (at, partitions), 2, 70)).collect();
+    let all: Vec<_> = (0..partitions).map(|at| model::readings(&mut random, (at, partitions), 2, 70, load)).collect();
     let records = all.iter().map(|readings| readings.iter().map(Reading::to_record).collect()).collect();
     let output = run_shuffled(&Topology::from_yaml(&file).unwrap(), &Inputs::from([("in", records)]), seed);
     (all.concat(), by_site, output)
 }
 
 fn matches_the_model(shape: Shape) {
-    for seed in seeds(6) {
-        let (all, by_site, output) = run(&format!("{}, emit: final,", shape.option(GRACE)), seed);
+    for (load, seed) in Load::with_seeds(6) {
+        let (all, by_site, output) = run(&format!("{}, emit: final,", shape.option(GRACE)), load, seed);
         let mut windows = shape.windows(GRACE, by_site, &all);
         windows.sort_by_key(|window| (window.key.clone(), window.time));
         let finals = events(&output, "out");
         for ((key, time, value), window) in finals.iter().zip(&windows) {
-            assert_eq!((key, *time, &value.parse().unwrap()), (&window.key, window.time, &window.value), "seed {seed}");
+            assert_eq!(
+                (key, *time, &value.parse().unwrap()),
+                (&window.key, window.time, &window.value),
+                "{load:?}, seed {seed}"
+            );
         }
-        assert!(finals.len() == windows.len() && finals.len() > 3, "seed {seed}");
+        assert!(finals.len() == windows.len() && finals.len() > 3, "{load:?}, seed {seed}");
         for window in &windows {
             let own = output.iter().filter(|record| record.key.as_deref() == Some(window.key.as_bytes()));
-            assert!(own.is_sorted_by_key(|record| record.time), "seed {seed}");
+            assert!(own.is_sorted_by_key(|record| record.time), "{load:?}, seed {seed}");
         }
 
-        let (_, _, output) = run(&format!("{},", shape.option(GRACE)), seed);
+        let (_, _, output) = run(&format!("{},", shape.option(GRACE)), load, seed);
         let rows = latest(&output);
         for window in &windows {
-            assert_eq!(rows.get(&window.row_key), Some(&window.value), "{}, seed {seed}", window.row_key);
+            assert_eq!(rows.get(&window.row_key), Some(&window.value), "{}, {load:?}, seed {seed}", window.row_key);
             let last = output.iter().rfind(|record| record.key.as_deref() == Some(window.row_key.as_bytes()));
             assert_eq!(last.unwrap().time, window.newest);
         }
-        assert_eq!(rows.len(), windows.len(), "seed {seed}");
+        assert_eq!(rows.len(), windows.len(), "{load:?}, seed {seed}");
     }
 }
 
@@ -69,12 +73,25 @@ fn sliding_windows_match_the_model() {
 
 #[test]
 fn groups_with_no_window_match_the_model() {
-    for seed in seeds(6) {
-        let (all, by_site, output) = run("", seed);
+    for (load, seed) in Load::with_seeds(6) {
+        let (all, by_site, output) = run("", load, seed);
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         all.iter().for_each(|record| groups.entry(record.group(by_site)).or_default().push(record));
         let expected = groups.into_iter().map(|(key, records)| (key, model::fields(&records))).collect();
-        assert_eq!(latest(&output), expected, "seed {seed}");
+        assert_eq!(latest(&output), expected, "{load:?}, seed {seed}");
+    }
+}
+
+#[test]
+fn heavy_loads_reach_the_pages_of_every_kind_of_window() {
+    let shapes = [Shape::Hopping { size: 70, every: 15 }, Shape::Session(7), Shape::Sliding(40)];
+    for (shape, load) in shapes.into_iter().flat_map(|shape| [(shape, Load::LongNames), (shape, Load::Crowded)]) {
+        let mut runner = start(&over_events(&format!("{}, emit: final, {FIELDS}", shape.option(GRACE))));
+        let readings = model::readings(&mut Rng::with_seed(0), (0, 1), 2, 70, load);
+        for some in readings.chunks(10) {
+            feed(&mut runner, &Vec::from_iter(some.iter().map(Reading::to_record)));
+        }
+        assert!(usage(&runner).pages > 0, "{shape:?}, {load:?}");
     }
 }
 
@@ -154,7 +171,7 @@ fn a_results_own_time_is_never_late_downstream() {
             let flow = format!("{{from: in, steps: [{first}, {between} {second}], to: out}}");
             let file =
                 format!("name: t\nsources: {{in: {{topic: in}}}}\nflows: {{f: {flow}}}\nerrors: {{dead_letter: late}}");
-            let readings = model::readings(&mut Rng::with_seed(5), (0, 1), 3, 100);
+            let readings = model::readings(&mut Rng::with_seed(5), (0, 1), 3, 100, Load::Light);
             let inputs = Inputs::from([("in", vec![readings.iter().map(Reading::to_record).collect()])]);
             let output = run_shuffled(&Topology::from_yaml(&file).unwrap(), &inputs, 5);
             let late_at_b = |record: &OutputRecord| record.headers.contains(&("error.step".into(), Some("b".into())));

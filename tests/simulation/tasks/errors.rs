@@ -31,7 +31,7 @@ fn a_failure_after_input_was_forgotten_still_stops_at_its_record() {
         while runner.tasks[0].is_ready(runner.now) {
             runner.tasks[0].work(runner.now);
         }
-        runner.tasks[0].forget_read_input();
+        runner.tasks[0].forget_read_input(0);
         positions.push(runner.tasks[0].position(0).0);
     }
     assert_eq!(positions, [50, 0, 50, 51], "it goes back once");
@@ -56,7 +56,7 @@ fn events_wait_for_table_changes_that_are_fetched_again() {
     };
     runner.fetch(0, table, 50);
     work(&mut runner);
-    runner.tasks[0].forget_read_input();
+    runner.tasks[0].forget_read_input(0);
     runner.fetch(0, 1 - table, 1);
     swap(&mut runner, &topology);
     work(&mut runner);

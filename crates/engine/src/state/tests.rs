@@ -242,8 +242,24 @@ fn the_cache_keeps_to_its_memory() {
     for n in 0..2000u64 {
         assert_eq!(get(&mut state, &n.to_be_bytes()), Some(n));
         state.trim();
-        assert!(state.cached_bytes() <= 10_000);
+        assert!(state.used_bytes() <= 10_000);
     }
+}
+
+#[test]
+fn a_scan_of_a_large_cache_skips_what_was_deleted() {
+    let mut state = open(&Store::in_memory(), "totals");
+    // Some keys are too long to be warmed.
+    let key = |n: u64| n.to_be_bytes().repeat(if n.is_multiple_of(7) { 10 } else { 1 });
+    (0..5000).for_each(|n| put(&mut state, &key(n), n));
+    commit(&mut state, 1).unwrap();
+    for n in (0..5000).step_by(2) {
+        let slot = state.find(&key(n), decode).unwrap();
+        state.take::<Number>(slot);
+    }
+    assert!(state.is_large());
+    let kept = Vec::from_iter((1..5000).step_by(2).map(|n| Blob::from(key(n))));
+    assert_eq!(state.keys(&[], &[1], 5000).unwrap(), kept);
 }
 
 #[test]

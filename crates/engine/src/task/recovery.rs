@@ -17,8 +17,6 @@ use anabranch_types::Millis;
 /// A replay merges fewer updates, so it can grow larger than the original epoch. It ends at this size, and the failure
 /// recurs in a later epoch.
 const MAX_REPLAY_BYTES: usize = 32 << 20;
-/// Small in tests, so that modest inputs are fetched again.
-const MAX_KEPT_INPUT_BYTES: usize = if cfg!(test) { 100 } else { 256 << 10 };
 
 impl Task {
     /// Runs `action`. If that fails or panics, the task stops as it was at the last seal.
@@ -32,14 +30,11 @@ impl Task {
         self.inputs.iter_mut().for_each(|input| input.limit = None);
     }
 
-    /// Frees the input that the open epoch has read, once that is large. Only for a caller that can fetch the input
-    /// again.
-    pub fn forget_read_input(&mut self) {
+    /// Frees what the open epoch has read of each input, if that is over `max_kept_bytes`. Only for a caller that can
+    /// fetch the input again.
+    pub fn forget_read_input(&mut self, max_kept_bytes: usize) {
         if self.is_running() && self.inputs.iter().all(InputPartition::may_forget) {
-            self.inputs
-                .iter_mut()
-                .filter(|input| input.read_bytes() > MAX_KEPT_INPUT_BYTES)
-                .for_each(InputPartition::forget);
+            self.inputs.iter_mut().filter(|input| input.read_bytes() > max_kept_bytes).for_each(InputPartition::forget);
         }
     }
 

@@ -28,6 +28,8 @@ use anabranch_types::{Millis, Offset, Partition};
 
 /// A task is driven at least this often while it has a timer, in case the wall clock has jumped.
 const MAX_SLEEP_MS: Millis = 60_000;
+/// A task keeps this much of each input that it has read, to replay after a failure. Beyond that it fetches again.
+const MAX_KEPT_INPUT_BYTES: usize = 256 << 10;
 
 /// What a worker keeps for one task. It outlives the failures and reopenings of the [`Task`] inside it.
 pub struct TaskHandle {
@@ -238,7 +240,7 @@ impl TaskHandle {
     fn drive_running(&mut self, cx: &mut WorkerContext<'_>) -> TaskNeeds {
         let Phase::Running(run) = &mut self.phase else { return TaskNeeds::default() };
         run.task.set_taps(cx.runtime.taps.of(&self.desired.assigned.id.topology));
-        run.task.forget_read_input();
+        run.task.forget_read_input(MAX_KEPT_INPUT_BYTES);
         let unsealed_bytes = run.task.unsealed_bytes();
 
         // A demoted task becomes a standby only once all its work is committed.

@@ -14,9 +14,9 @@ use super::writer::SsTableWriter;
 const MIN_SSTABLES: usize = 4;
 const MAX_SSTABLES: usize = 64;
 /// Smaller SSTables all count as this large.
-const SMALL_SSTABLE_BYTES: u64 = if cfg!(test) { 256 } else { 128 << 10 };
+const SMALL_SSTABLE_BYTES: u64 = 128 << 10;
 /// A merge of this size or more is synced before its inputs are deleted, which bounds what a power loss can destroy.
-pub const LARGE_MERGE_BYTES: u64 = if cfg!(test) { 32 << 10 } else { 32 << 20 };
+pub const LARGE_MERGE_BYTES: u64 = 32 << 20;
 
 /// A merge that has been chosen, and is ready to run.
 pub struct Merge {

@@ -25,10 +25,12 @@ fn key(number: usize) -> Blob {
     format!("{}{number}", "a long start that many keys share ".repeat(number % 2)).into()
 }
 
-/// Writes random changes, and adds the state after them to `history`.
+/// Writes random changes, and adds the state after them to `history`. Some values are larger than a block, so that an
+/// SSTable has many blocks and a merged one has several sections.
 fn write(tree: &LsmTree, history: &mut Vec<Model>, random: &mut fastrand::Rng) {
     let mut change = |count| {
-        let value = (random.u8(..3) > 0).then(|| vec![count as u8; random.usize(..200)].into());
+        let max_bytes = if random.u8(..4) == 0 { 6000 } else { 200 };
+        let value = (random.u8(..3) > 0).then(|| vec![count as u8; random.usize(..max_bytes)].into());
         (key(random.usize(..600)), value)
     };
     let changes: BTreeMap<_, Option<Blob>> = (0..history.len() * 7 % 90).map(&mut change).collect();
@@ -51,6 +53,14 @@ fn files_in(dir: &Path) -> BTreeMap<std::path::PathBuf, Vec<u8>> {
     paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
 }
 
+fn wait_for_at_most(files: usize, disk: &Disk) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while disk.files.list().unwrap().len() > files {
+        assert!(Instant::now() < deadline, "the files {:?} are never merged", disk.files.list());
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
 #[test]
 fn reads_are_right_while_sstables_merge_and_across_restarts() {
     let (dir, mut history, mut random) = (tempfile::tempdir().unwrap(), Vec::new(), fastrand::Rng::with_seed(1));
@@ -64,6 +74,28 @@ fn reads_are_right_while_sstables_merge_and_across_restarts() {
             assert_eq!(read(&tree).unwrap(), *history.last().unwrap());
         }
     }
+    let files = Files::open(dir.path(), 0).unwrap();
+    let sections = |file| SsTable::open(&files, file).unwrap().sections().len();
+    assert!(files.list().unwrap().into_iter().any(|file| sections(file) > 2));
+}
+
+#[test]
+fn a_large_merge_is_done_in_the_background_and_outlasts_a_restart() {
+    let dir = tempfile::tempdir().unwrap();
+    let disk = open(dir.path());
+    let (tree, value) = (disk.tree(&id()), Blob::from(vec![7; merge::LARGE_MERGE_BYTES as usize / 4]));
+    for number in 0..4 {
+        tree.write([(&key(number), Some(&value))].into_iter(), at(number)).unwrap();
+    }
+    assert!(tree.has_merge_due(merge::LARGE_MERGE_BYTES..u64::MAX));
+    disk.schedule_merges(&tree);
+    wait_for_at_most(1, &disk);
+    drop(disk);
+
+    let disk = open(dir.path());
+    let tree = disk.tree(&id());
+    assert_eq!(tree.checkpoint(), Some(at(3)));
+    assert!((0..4).all(|number| tree.get(&key(number)).unwrap().as_ref() == Some(&value)));
 }
 
 #[test]
@@ -155,11 +187,7 @@ fn a_writer_that_outruns_the_merge_threads_merges_too_and_they_finish_without_an
     let tree = disk.tree(&id());
     (0..merge_threads::TOO_MANY_SSTABLES * 3).for_each(|_| write(&tree, &mut history, &mut random));
     disk.schedule_merges(&tree);
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while disk.files.list().unwrap().len() > 8 {
-        assert!(Instant::now() < deadline, "{} SSTables", tree.sstable_count());
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    wait_for_at_most(8, &disk);
     assert_eq!(read(&tree).unwrap(), history.pop().unwrap());
 }
 

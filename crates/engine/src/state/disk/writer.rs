@@ -7,9 +7,10 @@ use super::page::{self, IndexPage, KeyHash, PageEntry, PageExtent};
 use super::sstable::{Checkpoint, Contents, Footer, Section, SsTable, WriteRange};
 use crate::state::StateId;
 
-/// Small in tests, so that modest states have many of each.
-const BLOCK_BYTES: usize = if cfg!(test) { 64 } else { 2 << 10 };
-const SECTION_BYTES: usize = if cfg!(test) { 256 } else { 64 << 10 };
+/// A read of one key loads one block.
+const BLOCK_BYTES: usize = 2 << 10;
+/// The blocks of a section share one index page.
+const SECTION_BYTES: usize = 64 << 10;
 /// A durable file is synced after this many bytes. One larger sync would hold up the embedded log's on the same disk.
 const SYNC_BYTES: u64 = 4 << 20;
 

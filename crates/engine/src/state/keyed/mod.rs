@@ -14,8 +14,8 @@ use anabranch_types::{Millis, Offset, TopicId};
 use changelog::MAX_UNWRITTEN_BYTES;
 
 const DEFAULT_MEMORY_BYTES: usize = 16 << 20;
-/// More than a core's own cache holds. Small in tests, so that they warm too.
-const LARGE_CACHE_BYTES: usize = if cfg!(test) { 2 << 10 } else { 256 << 10 };
+/// More than a core's own cache holds.
+const LARGE_CACHE_BYTES: usize = 256 << 10;
 
 /// An ordered map from bytes to values. A key's first byte, which must be below 255, tells its owner the value's type.
 pub struct State {
@@ -191,10 +191,5 @@ impl State {
         if self.cache.size_bytes() > limit_bytes {
             self.cache.trim(limit_bytes);
         }
-    }
-
-    #[cfg(test)]
-    pub(super) fn cached_bytes(&self) -> usize {
-        self.cache.size_bytes()
     }
 }

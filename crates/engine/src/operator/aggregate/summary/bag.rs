@@ -11,8 +11,8 @@ use super::pages::Pages;
 use crate::operator::OperatorError;
 use crate::operator::aggregate::codec::{put, take};
 
-/// Small in tests, so that modest inputs make deep trees.
-const MAX_PAGE_ENTRIES: usize = if cfg!(test) { 4 } else { 32 };
+/// A page is split when it has more entries than this, or more bytes than [`MAX_PAGE_BYTES`].
+const MAX_PAGE_ENTRIES: usize = 32;
 const MAX_PAGE_BYTES: usize = 8 << 10;
 /// Each half of a page that is split has two entries at least.
 pub const MIN_SPLIT_ENTRIES: usize = 4;
@@ -328,4 +328,67 @@ fn walk(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::operator::aggregate::codec::PAGES;
+    use crate::record::Value;
+    use crate::state::{State, Store};
+    use anabranch_types::{Name, TopicId};
+
+    fn levels(bag: &Bag, pages: &mut Pages<'_>) -> usize {
+        let mut levels = 0;
+        let go_left = |node: &[BagEntry]| {
+            levels += 1;
+            if is_leaf(node) { Break(()) } else { Continue(node[0].page) }
+        };
+        bag.descend(pages, go_left).unwrap();
+        levels
+    }
+
+    /// Fills a bag with `count` random items and empties it again, beside a sorted list. Returns its most levels.
+    fn follows_a_sorted_list(count: usize, item_bytes: usize) -> usize {
+        let id = (Name::new("shop"), Name::new("totals"), 0);
+        let mut state = State::open(&Store::in_memory(), id, TopicId::default()).unwrap();
+        let (pages, direction) = (&mut Pages::Stored(&mut state), Direction::Ascending);
+        let (mut bag, mut sorted, mut random) = (Bag::default(), Vec::new(), fastrand::Rng::with_seed(1));
+        let item = Value::text(&"x".repeat(item_bytes));
+        let entry = |number: i64| BagEntry { item: item.clone(), ..BagEntry::of(Value::Int(number)) };
+        let number_of = |entry: &BagEntry| entry.order.to_whole().unwrap();
+
+        for _ in 0..count {
+            let number = random.i64(0..2 * count as i64);
+            let rank = sorted.partition_point(|other| *other < number);
+            let is_there = sorted.get(rank) == Some(&number);
+            assert_eq!(bag.rank(&entry(number), direction, pages).unwrap(), (rank as u64, is_there));
+            bag.insert(&entry(number), direction, pages).unwrap();
+            sorted.insert(rank, number);
+        }
+        let mut all = Vec::new();
+        bag.read(0, u64::MAX, pages, |entry| all.push(number_of(entry))).unwrap();
+        assert_eq!(all, sorted);
+        assert_eq!(bag.distinct(), sorted.chunk_by(PartialEq::eq).count() as u64);
+        let most_levels = levels(&bag, pages);
+
+        while !sorted.is_empty() {
+            let rank = random.usize(..sorted.len());
+            assert_eq!(bag.nth(rank as u64, pages).unwrap().as_ref().map(number_of), Some(sorted[rank]));
+            bag.remove(&entry(sorted.remove(rank)), direction, pages).unwrap();
+        }
+        assert_eq!((bag.count(), bag.distinct(), bag.has_pages()), (0, 0, false));
+        assert!(state.keys(&[PAGES], &[PAGES + 1], 1).unwrap().is_empty(), "every page is freed");
+        most_levels
+    }
+
+    #[test]
+    fn many_items_make_a_deep_tree() {
+        assert_eq!(follows_a_sorted_list(2000, 1), 3);
+    }
+
+    #[test]
+    fn a_few_large_items_make_a_deep_tree() {
+        assert!(follows_a_sorted_list(200, MAX_PAGE_BYTES / MIN_SPLIT_ENTRIES) >= 5);
+    }
 }
