@@ -17,6 +17,7 @@ mod position;
 mod progress;
 mod timestamps;
 mod topics;
+pub mod varint;
 mod watermark;
 
 pub use description::{AccumulatorCall, Accumulators, Description};

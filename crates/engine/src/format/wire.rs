@@ -1,6 +1,7 @@
-//! What Avro and Protobuf share on the wire: variable-length integers, and bounds on what a record may claim.
+//! What Avro and Protobuf share on the wire: a cursor over a record, and bounds on what a record may claim.
 
 use crate::record::{Field, MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Value, ValueError, too_deep, too_large};
+use anabranch_types::varint::{self, VarintError};
 
 /// Why bytes are not a record. One byte wide, so that results on the hot path stay small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,23 +51,15 @@ pub struct Cursor<'a>(pub &'a [u8]);
 impl<'a> Cursor<'a> {
     #[inline]
     pub fn varint(&mut self) -> WireResult<u64> {
-        let mut number = 0;
-        for (at, &byte) in self.0.iter().enumerate() {
-            if at == 9 && byte > 1 {
-                return Err(WireError::Integer);
-            }
-            number |= u64::from(byte & 0x7f) << (7 * at);
-            if byte < 0x80 {
-                self.0 = &self.0[at + 1..];
-                return Ok(number);
-            }
-        }
-        Err(WireError::CutOff)
+        varint::take_exact(&mut self.0).map_err(|error| match error {
+            VarintError::CutOff => WireError::CutOff,
+            VarintError::TooLong(_) => WireError::Integer,
+        })
     }
 
     #[inline]
     pub fn zigzag(&mut self) -> WireResult<i64> {
-        self.varint().map(unzigzag)
+        self.varint().map(varint::unzigzag)
     }
 
     #[inline]
@@ -121,21 +114,4 @@ pub fn check_utf8(bytes: &[u8]) -> WireResult<()> {
 /// The double with the float's shortest digits, so that 0.1 stays 0.1.
 pub fn widen(float: f32) -> Value {
     Value::Double(zmij::Buffer::new().format(float).parse().unwrap_or(float.into()))
-}
-
-#[inline]
-pub fn unzigzag(number: u64) -> i64 {
-    (number >> 1) as i64 ^ -((number & 1) as i64)
-}
-
-pub fn put_varint(mut number: u64, out: &mut Vec<u8>) {
-    while number >= 0x80 {
-        out.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    out.push(number as u8);
-}
-
-pub fn put_zigzag(number: i64, out: &mut Vec<u8>) {
-    put_varint(((number << 1) ^ (number >> 63)) as u64, out);
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smol_str::SmolStr;
 
 use super::{Bytes, Duration, MAX_RECORD_LEVELS, Number, Timestamp, Unreadable, Value, ValueError};
+use anabranch_types::varint;
 
 /// Operators wrap records in a few levels of their own.
 const MAX_LEVELS: usize = 2 * MAX_RECORD_LEVELS;
@@ -65,12 +66,12 @@ pub fn write(value: &Value, out: &mut Vec<u8>) {
         Value::Duration(span) => write_signed(DURATION, span.nanos.into(), out),
         Value::List(items) => {
             out.push(LIST);
-            write_varint(items.len() as u128, out);
+            varint::put(items.len() as u64, out);
             items.iter().for_each(|item| write(item, out));
         }
         Value::Map(map) => {
             out.push(MAP);
-            write_varint(map.fields().len() as u128, out);
+            varint::put(map.fields().len() as u64, out);
             for (name, item) in map.fields() {
                 write_bytes(name.as_bytes(), out);
                 write(item, out);
@@ -122,22 +123,14 @@ impl postcard::ser_flavors::Flavor for Appending<'_> {
     }
 }
 
-fn write_varint(mut number: u128, out: &mut Vec<u8>) {
-    while number >= 0x80 {
-        out.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    out.push(number as u8);
-}
-
 fn write_signed(tag: u8, number: i128, out: &mut Vec<u8>) {
     out.push(tag);
-    write_varint(((number << 1) ^ (number >> 127)) as u128, out);
+    varint::put_signed_wide(number, out);
 }
 
 /// Appends `bytes` after their length.
 pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
-    write_varint(bytes.len() as u128, out);
+    varint::put(bytes.len() as u64, out);
     out.extend_from_slice(bytes);
 }
 
@@ -157,20 +150,20 @@ fn read_value(input: &mut &[u8], levels: usize) -> Option<Value> {
         NULL => Value::Null,
         FALSE => Value::Bool(false),
         TRUE => Value::Bool(true),
-        INT => Value::Int(read_signed(input)?.try_into().ok()?),
+        INT => Value::Int(varint::take_signed_wide(input)?.try_into().ok()?),
         DOUBLE => Value::Double(f64::from_le_bytes(input.split_off(..8)?.try_into().ok()?)),
         NUMBER => Number::parse(read_digits(input)?)?,
         LONG_DECIMAL => Number::parse_any_decimal(str::from_utf8(read_digits(input)?).ok()?)?,
         DECIMAL => {
-            let units = read_signed(input)?;
+            let units = varint::take_signed_wide(input)?;
             Value::Decimal(Decimal::try_from_i128_with_scale(units, (*input.split_off_first()?).into()).ok()?)
         }
         TEXT => Value::Text(read_text(input)?),
         BYTES => Value::Bytes(read_bytes(input)?.into()),
         VERBATIM_BYTES => Value::Bytes(Bytes::verbatim(read_bytes(input)?)),
         UNREADABLE => Value::Unreadable(Unreadable(read_text(input)?.into())),
-        TIMESTAMP => Value::Timestamp(Timestamp::from_nanos(read_signed(input)?).ok()?),
-        DURATION => Value::Duration(Duration::from_nanos(read_signed(input)?).ok()?),
+        TIMESTAMP => Value::Timestamp(Timestamp::from_nanos(varint::take_signed_wide(input)?).ok()?),
+        DURATION => Value::Duration(Duration::from_nanos(varint::take_signed_wide(input)?).ok()?),
         LIST => Value::List(read_items(input, |input| read_value(input, levels.checked_sub(1)?))?.into()),
         MAP => {
             let field = |input: &mut &[u8]| Some((read_text(input)?, read_value(input, levels.checked_sub(1)?)?));
@@ -185,7 +178,7 @@ fn read_value(input: &mut &[u8], levels: usize) -> Option<Value> {
 fn read_items<T>(input: &mut &[u8], item: impl Fn(&mut &[u8]) -> Option<T>) -> Option<Vec<T>> {
     /// A damaged count must not reserve more than this.
     const MAX_RESERVED_ITEMS: u128 = 256;
-    let count = read_varint(input)?;
+    let count = varint::take_wide(input)?;
     let mut items = Vec::with_capacity(count.min(MAX_RESERVED_ITEMS) as usize);
     for _ in 0..count {
         items.push(item(input)?);
@@ -193,25 +186,9 @@ fn read_items<T>(input: &mut &[u8], item: impl Fn(&mut &[u8]) -> Option<T>) -> O
     Some(items)
 }
 
-fn read_varint(input: &mut &[u8]) -> Option<u128> {
-    let mut number = 0;
-    for shift in (0..128).step_by(7) {
-        let byte = *input.split_off_first()?;
-        number |= u128::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(number);
-        }
-    }
-    None
-}
-
-fn read_signed(input: &mut &[u8]) -> Option<i128> {
-    read_varint(input).map(|number| (number >> 1) as i128 ^ -((number & 1) as i128))
-}
-
 /// Takes what [`write_bytes`] wrote from the front of `input`.
 pub fn read_bytes<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let length: usize = read_varint(input)?.try_into().ok()?;
+    let length: usize = varint::take_wide(input)?.try_into().ok()?;
     input.split_off(..length)
 }
 

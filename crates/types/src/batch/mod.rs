@@ -7,10 +7,10 @@
 mod chunk;
 mod compression;
 mod header;
+mod nullable;
 mod records;
 #[cfg(test)]
 mod tests;
-mod varint;
 mod writer;
 
 use bytes::{Buf, Bytes};

@@ -1,7 +1,7 @@
 //! The records inside a batch, and their headers.
 
-use super::{Batch, BatchError, BatchErrorKind, BatchHeader, Compression, varint};
-use crate::{Millis, Offset};
+use super::{Batch, BatchError, BatchErrorKind, BatchHeader, Compression, nullable};
+use crate::{Millis, Offset, varint};
 
 /// A record, borrowed from its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ impl<'a> WireHeaders<'a> {
     /// Reads headers that fill `input` exactly.
     #[inline(always)]
     fn decode(mut input: &'a [u8]) -> Option<Self> {
-        let count = usize::try_from(varint::take(&mut input)?).ok()?;
+        let count = usize::try_from(varint::take_signed(&mut input)?).ok()?;
         let encoded = input;
         for _ in 0..count {
             take_header(&mut input)?;
@@ -51,7 +51,7 @@ impl<'a> WireHeaders<'a> {
 }
 
 fn take_header<'a>(input: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
-    Some((varint::take_bytes(input)??, varint::take_bytes(input)?))
+    Some((nullable::take(input)??, nullable::take(input)?))
 }
 
 impl HeadersBuf {
@@ -62,8 +62,8 @@ impl HeadersBuf {
 
     pub fn push(&mut self, name: &[u8], value: Option<&[u8]>) {
         self.count += 1;
-        varint::put_bytes(&mut self.encoded, Some(name));
-        varint::put_bytes(&mut self.encoded, value);
+        nullable::put(Some(name), &mut self.encoded);
+        nullable::put(value, &mut self.encoded);
     }
 
     pub fn as_wire(&self) -> WireHeaders<'_> {
@@ -105,15 +105,15 @@ impl RecordCursor {
 
 #[inline(always)]
 fn take_record<'a>(input: &mut &'a [u8], batch: &BatchHeader) -> Option<WireRecord<'a>> {
-    let (_unused_attributes, mut fields) = varint::take_bytes(input)??.split_first()?;
-    let own_timestamp = batch.base_timestamp.wrapping_add(varint::take(&mut fields)?);
+    let (_unused_attributes, mut fields) = nullable::take(input)??.split_first()?;
+    let own_timestamp = batch.base_timestamp.wrapping_add(varint::take_signed(&mut fields)?);
     let offset_delta =
-        varint::take(&mut fields).filter(|delta| (0..=batch.last_offset_delta.into()).contains(delta))?;
+        varint::take_signed(&mut fields).filter(|delta| (0..=batch.last_offset_delta.into()).contains(delta))?;
     Some(WireRecord {
         offset: Offset(batch.base_offset.0.checked_add(offset_delta)?),
         timestamp: if batch.log_append_time { batch.max_timestamp } else { own_timestamp },
-        key: varint::take_bytes(&mut fields)?,
-        value: varint::take_bytes(&mut fields)?,
+        key: nullable::take(&mut fields)?,
+        value: nullable::take(&mut fields)?,
         headers: WireHeaders::decode(fields)?,
     })
 }

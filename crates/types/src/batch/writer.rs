@@ -1,7 +1,7 @@
 //! Builds the record batches of one partition.
 
-use super::{Batch, BatchHeader, Compression, HEADER_BYTES, WireHeaders, varint};
-use crate::Millis;
+use super::{Batch, BatchHeader, Compression, HEADER_BYTES, WireHeaders, nullable};
+use crate::{Millis, varint};
 
 /// A batch is cut here even if its topic allows more, because a reader must take a batch whole.
 const TARGET_BATCH_BYTES: usize = 1 << 20;
@@ -60,9 +60,9 @@ impl BatchWriter {
         value: Option<&[u8]>,
         headers: WireHeaders<'_>,
     ) -> Result<(), TooLarge> {
-        let content = varint::bytes_size(key)
-            + varint::bytes_size(value)
-            + varint::size(headers.count as i64)
+        let content = nullable::size(key)
+            + nullable::size(value)
+            + varint::signed_size(headers.count as i64)
             + headers.encoded.len();
         let mut timestamp_delta = timestamp.wrapping_sub(self.open.base_timestamp);
         let mut length = record_length(timestamp_delta, self.open.count, content);
@@ -76,13 +76,13 @@ impl BatchWriter {
 
         let PendingBatch { body, count, max_timestamp, .. } = &mut self.open;
         body.reserve(framed(length));
-        varint::put(body, length as i64);
+        varint::put_signed(length as i64, body);
         body.push(0); // The record's attributes, of which none is defined.
-        varint::put(body, timestamp_delta);
-        varint::put(body, i64::from(*count));
-        varint::put_bytes(body, key);
-        varint::put_bytes(body, value);
-        varint::put(body, headers.count as i64);
+        varint::put_signed(timestamp_delta, body);
+        varint::put_signed(i64::from(*count), body);
+        nullable::put(key, body);
+        nullable::put(value, body);
+        varint::put_signed(headers.count as i64, body);
         body.extend_from_slice(headers.encoded);
         *count += 1;
         *max_timestamp = timestamp.max(*max_timestamp);
@@ -139,11 +139,11 @@ impl PendingBatch {
 /// What a record's length field says: one byte of attributes, two deltas, and the content.
 #[inline]
 fn record_length(timestamp_delta: Millis, offset_delta: u32, content_bytes: usize) -> usize {
-    1 + varint::size(timestamp_delta) + varint::size(offset_delta.into()) + content_bytes
+    1 + varint::signed_size(timestamp_delta) + varint::signed_size(offset_delta.into()) + content_bytes
 }
 
 /// The size of a record together with its length field.
 #[inline]
 fn framed(length: usize) -> usize {
-    varint::size(length as i64) + length
+    varint::signed_size(length as i64) + length
 }

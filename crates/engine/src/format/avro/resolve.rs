@@ -8,8 +8,9 @@ use std::mem::discriminant;
 use super::write::Writer;
 use super::{Name, Record, Schema, Type};
 use crate::format::coercion::{Coercion, CoercionResult, SchemaMismatch};
-use crate::format::wire::{Cursor, WireError, put_zigzag};
+use crate::format::wire::{Cursor, WireError};
 use crate::record::{MAX_RECORD_BYTES, ValueError, too_large};
+use anabranch_types::varint;
 
 impl Schema {
     /// What this schema would have written for `bytes`, which `theirs` [accepts](Self::accepts).
@@ -73,7 +74,7 @@ impl Resolver<'_> {
             (_, Type::Union(branches)) => {
                 let matching = branches.iter().enumerate().filter_map(|(at, to)| Some((self.distance(from, to)?, at)));
                 let (_, index) = matching.min().ok_or_else(|| self.mismatch(from, to))?;
-                put_zigzag(index as i64, self.writer.out);
+                varint::put_signed(index as i64, self.writer.out);
                 self.value(from, &branches[index])
             }
             _ if self.distance(from, to).is_none() => Err(self.mismatch(from, to)),
@@ -115,7 +116,7 @@ impl Resolver<'_> {
     fn items(&mut self, resolve: impl Fn(&mut Self) -> CoercionResult<()>) -> CoercionResult<()> {
         let mut index = 0;
         while let count @ 1.. = self.input.block_count()? {
-            put_zigzag(count as i64, self.writer.out);
+            varint::put_signed(count as i64, self.writer.out);
             for _ in 0..count {
                 resolve(self).map_err(|mismatch| mismatch.in_item(index))?;
                 index += 1;

@@ -6,10 +6,11 @@ use smol_str::SmolStr;
 
 use super::{Field, NANOS_PER_DAY, Name, Record, Schema, Type, Unit};
 use crate::format::coercion::{self, Coercion, CoercionResult, SchemaMismatch};
-use crate::format::wire::{Cursor, put_zigzag, widen};
+use crate::format::wire::{Cursor, widen};
 use crate::record::{
     MAX_RECORD_BYTES, MAX_RECORD_LEVELS, Map, Provenance, Value, ValueError, spells_date, too_deep, too_large,
 };
+use anabranch_types::varint;
 
 /// Unions of records inside one another can be tried in exponentially many ways.
 const MAX_FAILED_BRANCHES: usize = 1 << 20;
@@ -114,7 +115,7 @@ impl<'a> Writer<'a> {
                     .or(default.filter(|_| coercion == Coercion::Evolved));
                 let index =
                     index.ok_or_else(|| SchemaMismatch::new(format_args!("expected one of {}", symbols.join(", "))))?;
-                put_zigzag(index as i64, self.out);
+                varint::put_signed(index as i64, self.out);
             }
             Type::Array(item) => self.block(coercion::list(value)?, |writer, index, value| {
                 writer.value(item, value, level + 1).map_err(|mismatch| mismatch.in_item(index))
@@ -210,7 +211,7 @@ impl<'a> Writer<'a> {
                 continue;
             }
             self.check_effort()?;
-            put_zigzag(index as i64, self.out);
+            varint::put_signed(index as i64, self.out);
             let Err(mismatch) = self.value(branch, value, level) else { return Ok(()) };
             self.out.truncate(start);
             self.failed_branches += 1;
@@ -232,7 +233,7 @@ impl<'a> Writer<'a> {
                     continue;
                 }
                 self.check_effort()?;
-                put_zigzag(index as i64, self.out);
+                varint::put_signed(index as i64, self.out);
                 let written = self.record(fields, map, |_| None, level + 1);
                 let bytes = self.out.split_off(start);
                 match (written, &chosen) {
@@ -268,7 +269,7 @@ impl<'a> Writer<'a> {
         write: impl Fn(&mut Self, usize, &T) -> CoercionResult<()>,
     ) -> CoercionResult<()> {
         if !items.is_empty() {
-            put_zigzag(items.len() as i64, self.out);
+            varint::put_signed(items.len() as i64, self.out);
         }
         items.iter().enumerate().try_for_each(|(index, item)| write(self, index, item))?;
         self.out.push(0);
@@ -281,7 +282,7 @@ impl<'a> Writer<'a> {
         } else {
             self.coercion.integer::<i32>(value, "int")?.into()
         };
-        put_zigzag(number, self.out);
+        varint::put_signed(number, self.out);
         Ok(())
     }
 
@@ -300,7 +301,7 @@ impl<'a> Writer<'a> {
 
     fn bytes(&mut self, bytes: &[u8], size: Option<u32>) -> CoercionResult<()> {
         match size {
-            None => put_zigzag(bytes.len() as i64, self.out),
+            None => varint::put_signed(bytes.len() as i64, self.out),
             Some(size) if size as usize == bytes.len() => {}
             Some(size) => return Err(SchemaMismatch::new(format_args!("expected {size} bytes, not {}", bytes.len()))),
         }

@@ -17,8 +17,9 @@ mod write;
 pub use imports::imports_of;
 use smol_str::SmolStr;
 
-use super::wire::{Cursor, WireError, WireResult, put_zigzag};
+use super::wire::{Cursor, WireError, WireResult};
 use crate::record::Value;
+use anabranch_types::varint;
 use well_known::WellKnown;
 
 /// A compiled file, with the messages that it imports.
@@ -158,7 +159,7 @@ impl Schema {
     pub fn write_indexes(&self, message: MessageId, out: &mut Vec<u8>) {
         match &self.message(message).indexes[..] {
             [0] => out.push(0),
-            indexes => [indexes.len() as i64].iter().chain(indexes).for_each(|number| put_zigzag(*number, out)),
+            indexes => [indexes.len() as i64].iter().chain(indexes).for_each(|number| varint::put_signed(*number, out)),
         }
     }
 }

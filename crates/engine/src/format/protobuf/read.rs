@@ -4,8 +4,9 @@ use smol_str::{SmolStr, ToSmolStr};
 
 use super::scan::{self, Validator, WireField, entries};
 use super::{Coding, Field, Kind, Label, Message, MessageId, Schema};
-use crate::format::wire::{Cursor, ValueBudget, unzigzag, utf8, widen};
+use crate::format::wire::{Cursor, ValueBudget, utf8, widen};
 use crate::record::{self, Decoded, Number, Value, ValueError};
+use anabranch_types::varint;
 
 impl Schema {
     /// Decodes all of `bytes`.
@@ -122,7 +123,7 @@ impl Kind {
             Self::Float => widen(f32::from_bits(bits as u32)),
             Self::Bool => Value::Bool(bits != 0),
             Self::Integer { coding: Coding::Zigzag, is_long, .. } => {
-                Value::Int(unzigzag(if is_long { bits } else { (bits as u32).into() }))
+                Value::Int(varint::unzigzag(if is_long { bits } else { (bits as u32).into() }))
             }
             Self::Integer { is_signed: true, is_long: true, .. } => Value::Int(bits as i64),
             Self::Integer { is_signed: true, .. } => Value::Int((bits as i32).into()),

@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use super::Schema;
 use crate::format::samples::{check_damage, hex, local, protobuf, read, written};
-use crate::format::wire::put_varint;
 use crate::format::{Codec, LocalSchema};
 use crate::record::{Encoding, SchemaFile, SchemaKind};
+use anabranch_types::varint;
 
 const ORDER: &str = "
     enum State { NEW = 0; PAID = 1; }
@@ -199,7 +199,7 @@ fn a_message_may_be_split_at_every_level() {
     let nested = |after: &[u8]| {
         (0..100).fold(innermost.clone(), |inner, _| {
             let mut outer = vec![0x0a];
-            put_varint(inner.len() as u64, &mut outer);
+            varint::put(inner.len() as u64, &mut outer);
             [&outer, &inner, after].concat()
         })
     };

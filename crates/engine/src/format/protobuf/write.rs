@@ -4,8 +4,8 @@ use super::scan::{DELIMITED, GROUP_END};
 use super::{Coding, Field, Kind, Label, Message, MessageId, Schema};
 use crate::format::coercion::{self, Coercion, CoercionResult, SchemaMismatch};
 use crate::format::json;
-use crate::format::wire::{put_varint, put_zigzag};
 use crate::record::{Map, Value, ValueError};
+use anabranch_types::varint;
 
 impl Schema {
     /// Appends `value` as the message `id`. A field that is missing or null is not set.
@@ -133,13 +133,13 @@ impl Writer<'_> {
                     (false, false) => coercion.integer::<u32>(value, "uint32")?.into(),
                 };
                 match coding {
-                    Coding::Varint => put_varint(bits, self.out),
-                    Coding::Zigzag => put_zigzag(bits as i64, self.out),
+                    Coding::Varint => varint::put(bits, self.out),
+                    Coding::Zigzag => varint::put_signed(bits as i64, self.out),
                     Coding::Fixed => self.out.extend(&bits.to_le_bytes()[..if is_long { 8 } else { 4 }]),
                 }
             }
             Kind::Enum(_) if coercion.is_number(value) => {
-                put_varint(coercion.integer::<i32>(value, "an enum")? as u64, self.out)
+                varint::put(coercion.integer::<i32>(value, "an enum")? as u64, self.out)
             }
             Kind::Enum(ref names) => {
                 let text = coercion.text(value)?;
@@ -148,7 +148,7 @@ impl Writer<'_> {
                         let names: Vec<_> = names.iter().map(|(_, name)| name.as_str()).collect();
                         SchemaMismatch::new(format_args!("expected one of {}", names.join(", ")))
                     })?;
-                put_varint(names[position].0 as u64, self.out);
+                varint::put(names[position].0 as u64, self.out);
             }
             Kind::Message(id) => self.delimited(|writer| writer.message(id, value))?,
             Kind::Group(id) => self.message(id, value)?,
@@ -157,11 +157,11 @@ impl Writer<'_> {
     }
 
     fn tag(&mut self, number: u32, wire_type: u8) {
-        put_varint(u64::from(number) << 3 | u64::from(wire_type), self.out);
+        varint::put(u64::from(number) << 3 | u64::from(wire_type), self.out);
     }
 
     fn bytes(&mut self, bytes: &[u8]) {
-        put_varint(bytes.len() as u64, self.out);
+        varint::put(bytes.len() as u64, self.out);
         self.out.extend_from_slice(bytes);
     }
 
@@ -170,7 +170,7 @@ impl Writer<'_> {
         let start = self.out.len();
         write(self)?;
         let length = self.out.len() - start;
-        put_varint(length as u64, self.out);
+        varint::put(length as u64, self.out);
         let written = &mut self.out[start..];
         written.rotate_right(written.len() - length);
         Ok(())

@@ -13,6 +13,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use anabranch_types::varint::{self, MAX_BYTES_32};
+
 pub const CHECKSUM_BYTES: usize = 8;
 /// With `FILTER_PROBES` probes, all in one 64-bit word, this gives about 1% false positives.
 const FILTER_BITS_PER_KEY: usize = 12;
@@ -53,22 +55,19 @@ pub struct PageEntry {
 
 impl PageEntry {
     pub fn put(out: &mut Vec<u8>, key: &[u8], value: Option<&[u8]>) {
-        for mut length in [key.len(), value.map_or(0, |value| value.len() + 1)] {
-            while length >= 0x80 {
-                out.push(length as u8 | 0x80);
-                length >>= 7;
-            }
-            out.push(length as u8);
-        }
+        varint::put(key.len() as u64, out);
+        varint::put(value.map_or(0, |value| value.len() as u64 + 1), out);
         out.extend_from_slice(key);
         out.extend_from_slice(value.unwrap_or_default());
     }
 
     /// The entry that begins at `at`. None at the end of the page.
     #[inline]
-    pub fn read(page: &[u8], mut at: usize) -> Option<Self> {
-        let (key_len, value_len) = (take_length(page, &mut at)?, take_length(page, &mut at)?);
-        let key = at..at + key_len;
+    pub fn read(page: &[u8], at: usize) -> Option<Self> {
+        let mut rest = page.get(at..)?;
+        let (key_len, value_len) = (take_length(&mut rest)?, take_length(&mut rest)?);
+        let key_at = page.len() - rest.len();
+        let key = key_at..key_at + key_len;
         let entry = Self { value: value_len.checked_sub(1).map(|len| key.end..key.end + len), key };
         (entry.end() <= page.len()).then_some(entry)
     }
@@ -80,16 +79,8 @@ impl PageEntry {
 }
 
 #[inline]
-fn take_length(page: &[u8], at: &mut usize) -> Option<usize> {
-    let mut length = 0;
-    for shift in [0, 7, 14, 21, 28] {
-        let byte = *page.get(*at)?;
-        (*at, length) = (*at + 1, length | usize::from(byte & 0x7f) << shift);
-        if byte < 0x80 {
-            return Some(length);
-        }
-    }
-    None
+fn take_length(input: &mut &[u8]) -> Option<usize> {
+    varint::take::<MAX_BYTES_32>(input).ok().map(|length| length as usize)
 }
 
 /// A key's hash for the Bloom filters, computed once for all the SSTables that a read tries.

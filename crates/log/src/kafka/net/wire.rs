@@ -10,6 +10,8 @@ use kafka_protocol::protocol::buf::ByteBuf;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, StrBytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use anabranch_types::varint::{self, MAX_BYTES_32, VarintError};
+
 /// Below this, copying is cheaper than another entry in a vectored write.
 const SHARED_BYTES: usize = 2 << 10;
 /// Kafka numbers the tagged fields of each structure from 0, and none has this many.
@@ -119,12 +121,7 @@ impl Frame {
         if self.is_fixed_width {
             return self.tail.put_u32(length as u32);
         }
-        let mut rest = length + 1;
-        while rest >= 0x80 {
-            self.tail.put_u8(rest as u8 | 0x80);
-            rest >>= 7;
-        }
-        self.tail.put_u8(rest as u8);
+        varint::encode(length as u64 + 1, |byte| self.tail.put_u8(byte));
     }
 
     pub fn put_text(&mut self, text: &str) {
@@ -222,14 +219,13 @@ impl Bounded {
     /// A varint is a length or a tag, and only the decoder knows which. So a large one is lowered to a number that is
     /// still too long as a length, and still unknown as a tag.
     fn take_varint(&mut self) -> Result<u64, TryGetError> {
-        let mut number = 0;
-        for shift in (0..u32::BITS).step_by(7) {
-            let byte = self.bytes.try_get_u8()?;
-            number |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                break;
-            }
-        }
+        let mut rest = &self.bytes[..];
+        let number = match varint::take::<MAX_BYTES_32>(&mut rest) {
+            // The decoder stops after five bytes too, whatever the fifth says.
+            Ok(number) | Err(VarintError::TooLong(number)) => number,
+            Err(VarintError::CutOff) => return Err(TryGetError { requested: 1, available: 0 }),
+        };
+        self.bytes.advance(self.bytes.len() - rest.len());
         Ok(number.min(self.bytes.len() as u64 + FIRST_UNKNOWN_TAG))
     }
 }
