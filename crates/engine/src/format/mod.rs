@@ -9,11 +9,12 @@
 #[cfg_attr(not(feature = "avro"), path = "absent/avro.rs")]
 mod avro;
 mod coercion;
-mod csv;
+pub(crate) mod csv;
 pub mod decimal;
 mod framed;
 pub mod json;
 mod key;
+mod line_ends;
 mod local;
 mod notation;
 mod plain;
@@ -35,6 +36,7 @@ pub use coercion::Coercion;
 pub use framed::{Framed, SchemaOrigin};
 pub use json::Json;
 pub use key::KeyFormat;
+pub(crate) use line_ends::LineEnds;
 pub use local::{LocalSchema, MAX_SCHEMA_FILES};
 pub use notation::{Notation, has_two_readings, plain_number};
 pub use plain::{Bytes, Text, is_binary};

@@ -161,13 +161,22 @@ fn a_first_cell_that_starts_like_a_byte_order_mark_is_read_back_whole() {
 }
 
 #[test]
+fn a_csv_record_gets_none_of_the_leniency_of_a_file() {
+    assert_eq!(samples::read(&csv(), b" 1 ; \"2\";3 ").unwrap(), r#"{"a":" 1 ","b":" \"2\"","c":"3 "}"#);
+    let tabs = Csv::new(&["a".into(), "b".into()], b'\t');
+    assert!(samples::read(&tabs, b"\"1\t2").unwrap_err().contains("cell 1: its quote is never closed"));
+}
+
+#[test]
 fn a_csv_row_that_could_be_misread_is_refused() {
     for (row, cause) in [
         ("1,2,3", "has 3 columns, and the row 1; check its `delimiter`"),
         ("1;2;3;4", "and the row 4"),
         ("1;\"2;3", "cell 2: its quote is never closed"),
         ("1;\"2\"x;3", "text after its closing quote"),
-        ("1;2\n3;4", "a second line"),
+        ("1;\"2\" ;3", "cell 2: there is text after its closing quote"),
+        ("1;\"2\"\n3", "cell 2: there is text after its closing quote"),
+        ("1;2\n3;4", "cell 2: a record holds one row, and this one has a second line"),
     ] {
         let error = samples::read(&csv(), row.as_bytes()).unwrap_err();
         assert!(error.contains(cause), "{error}");

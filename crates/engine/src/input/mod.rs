@@ -6,7 +6,6 @@ mod envelope;
 mod error;
 mod header;
 mod json;
-mod line_ends;
 mod numbers;
 mod options;
 mod reader;

@@ -5,8 +5,8 @@ use std::io::Read;
 use encoding_rs::Encoding;
 
 use super::error::FileFault;
-use super::line_ends::LineEnds;
 use super::sniff::{self, Source, unreadable};
+use crate::format::LineEnds;
 use crate::record::MAX_RECORD_BYTES;
 use anabranch_types::encoding::{Decoder, NotText};
 

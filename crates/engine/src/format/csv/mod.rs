@@ -1,30 +1,31 @@
 //! The `csv` format: each record is one row, with no header.
 
-use std::borrow::Cow;
+mod reader;
+
 use std::sync::Arc;
 
 use smol_str::SmolStr;
 
 use super::coercion::plain;
 use super::plain::utf8;
-use super::{Codec, Coercion, Schemas};
+use super::{Codec, Coercion, LineEnds, Schemas};
 use crate::record::{Body, Decoded, Encoding, Map, Value, ValueError, excerpt};
+pub use reader::{RowError, RowReader};
 
 /// A value is a map of text cells, quoted as in RFC 4180.
 #[derive(Clone, Debug)]
 pub struct Csv {
     name: String,
     columns: Vec<SmolStr>,
-    delimiter: char,
+    delimiter: u8,
     coercion: Coercion,
 }
 
 impl Csv {
     /// `delimiter` is ASCII, and neither a quote nor a line end.
     pub fn new(columns: &[String], delimiter: u8) -> Self {
-        let delimiter = char::from(delimiter);
         Self {
-            name: format!("csv {delimiter} {columns:?}"),
+            name: format!("csv {} {columns:?}", char::from(delimiter)),
             columns: columns.iter().map(SmolStr::new).collect(),
             delimiter,
             coercion: Coercion::Strict,
@@ -53,17 +54,27 @@ impl Csv {
 
     /// Visits each column with its cell.
     fn each_cell(&self, bytes: &[u8], mut visit: impl FnMut(&SmolStr, &str)) -> Result<(), ValueError> {
-        let row = utf8(bytes)?;
-        let (mut rest, mut count) =
-            (Some(row.strip_prefix('\u{feff}').unwrap_or(row).trim_end_matches(['\r', '\n'])), 0);
-        while let Some(text) = rest {
-            let (cell, after) = self
-                .cell(text)
-                .map_err(|cause| ValueError::new(format!("invalid CSV in cell {}: {cause}", count + 1)))?;
+        let text = utf8(bytes)?.trim_end_matches(['\r', '\n']);
+        let reader =
+            RowReader { text, delimiter: self.delimiter, line_ends: LineEnds::Feed, is_last: true, is_lenient: false };
+        let (mut count, mut ends_in_quote) = (0, false);
+        let outcome = reader.read(|cell| {
             if let Some(column) = self.columns.get(count) {
-                visit(column, &cell);
+                visit(column, &cell.text);
             }
-            (rest, count) = (after, count + 1);
+            (count, ends_in_quote) = (count + 1, cell.is_quoted);
+        });
+
+        const AFTER_QUOTE: &str = "there is text after its closing quote";
+        let invalid = |cell: usize, cause: &str| Err(ValueError::new(format!("invalid CSV in cell {cell}: {cause}")));
+        match outcome {
+            Ok(length) if length == text.len() => {}
+            Ok(_) if ends_in_quote => return invalid(count, AFTER_QUOTE),
+            Ok(_) => return invalid(count, "a record holds one row, and this one has a second line"),
+            Err(RowError::TextAfterQuote(_)) => return invalid(count + 1, AFTER_QUOTE),
+            Err(RowError::UnclosedQuote(_) | RowError::Incomplete) => {
+                return invalid(count + 1, "its quote is never closed");
+            }
         }
         if count == self.columns.len() {
             return Ok(());
@@ -73,29 +84,6 @@ impl Csv {
             "invalid CSV: the format has {} columns, and the row {count}{hint}",
             self.columns.len()
         )))
-    }
-
-    /// The first cell of `text`, and what follows its delimiter, if it has one.
-    fn cell<'a>(&self, text: &'a str) -> Result<(Cow<'a, str>, Option<&'a str>), &'static str> {
-        let Some(quoted) = text.strip_prefix('"') else {
-            return match text.split_at(text.find([self.delimiter, '\n']).unwrap_or(text.len())) {
-                (_, rest) if rest.starts_with('\n') => Err("a record holds one row, and this one has a second line"),
-                (cell, rest) => Ok((cell.into(), rest.get(1..))),
-            };
-        };
-        let mut end = 0;
-        loop {
-            end += quoted[end..].find('"').ok_or("its quote is never closed")?;
-            if !quoted[end + 1..].starts_with('"') {
-                break;
-            }
-            end += 2;
-        }
-        let (cell, rest) = (&quoted[..end], &quoted[end + 1..]);
-        if !rest.is_empty() && !rest.starts_with(self.delimiter) {
-            return Err("there is text after its closing quote");
-        }
-        Ok((if cell.contains('"') { cell.replace("\"\"", "\"").into() } else { cell.into() }, rest.get(1..)))
     }
 }
 
@@ -132,7 +120,7 @@ impl Codec for Csv {
         };
         let map = self.coercion.renamed(&map, self.columns.iter().map(SmolStr::as_str)).unwrap_or(map);
         self.check_names(&map)?;
-        let delimiter = self.delimiter as u8;
+        let delimiter = self.delimiter;
         for (at, column) in self.columns.iter().enumerate() {
             out.extend((at > 0).then_some(delimiter));
             let start = out.len();

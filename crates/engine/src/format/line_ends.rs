@@ -2,7 +2,7 @@
 
 /// What ends the lines of a file.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum LineEnds {
+pub enum LineEnds {
     /// `\n`, with any `\r` before it. Elsewhere `\r` is data.
     #[default]
     Feed,
@@ -21,6 +21,7 @@ impl LineEnds {
     }
 
     /// Where the first line end or `other` is. Of a `\r\n`, that may be either byte.
+    #[inline]
     pub fn find_or(self, other: u8, bytes: &[u8]) -> Option<usize> {
         match self {
             Self::Feed => memchr::memchr2(other, b'\n', bytes),
