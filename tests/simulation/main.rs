@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking too")]
 
 mod aggregates;
+mod cases;
 mod cluster;
 mod compatibility;
 mod fuzzing;
