@@ -3,25 +3,25 @@
 #![no_main]
 
 mod files;
+#[path = "../../tests/simulation/fuzzing/mod.rs"]
+mod fuzzing;
 /// The library checks these settings only on its way to a broker, where no made-up address may lead.
 #[allow(dead_code, unused_imports)]
-#[path = "../../src/log/kafka/config/mod.rs"]
+#[path = "../../crates/log/src/kafka/config/mod.rs"]
 mod kafka_config;
-mod runs;
 
 use std::path::Path;
 use std::sync::LazyLock;
 use std::{env, fs, process};
 
-use anabranch::fuzzing::{self, Target, files_in, join, parts};
 use anabranch::{Document, Topology, Variables, evaluate};
+use fuzzing::{Target, files_in, join, parts};
 use kafka_config::{KafkaConfig, Settings};
 
 const TARGETS: &[Target] = &[
     Target { name: "topology", check: topology, seeds: topology_seeds },
     Target { name: "expression", check: expression, seeds: expression_seeds },
     Target { name: "files", check: files::check, seeds: files::seeds },
-    Target { name: "runs", check: runs::check, seeds: runs::seeds },
     Target { name: "properties", check: properties, seeds: || files_in("fuzz/seeds", ".properties") },
 ];
 

@@ -1,4 +1,8 @@
-//! The targets of `fuzz/` that need private code. Each panics if it finds a defect. This is no part of the API.
+//! The fuzz targets that need the inner crates. Each panics if it finds a defect.
+//!
+//! `fuzz/` compiles this module too. Here the targets run on their seeds, which keeps them working.
+
+mod sstable;
 
 use std::fs;
 use std::path::Path;
@@ -13,9 +17,8 @@ use anabranch_engine::format::{
 };
 use anabranch_engine::operator::repartition::{Content, Envelope, PackedRecord};
 use anabranch_engine::record::{Body, SchemaFile, SchemaKind, SchemaRequest, SchemaText, Value, binary};
-use anabranch_engine::state::{State, Store};
 use anabranch_types::batch::{self, BatchWriter, Compression, HeadersBuf};
-use anabranch_types::{Name, Offset, Progress, TopicId};
+use anabranch_types::Progress;
 
 /// One parser.
 pub struct Target {
@@ -37,6 +40,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "batches", check: batches, seeds: batch_seeds },
     Target { name: "repartition", check: repartition, seeds: || files_in("tests/fixtures/v1/records", "repartition") },
     Target { name: "cluster", check: cluster, seeds: || files_in("tests/fixtures/v1/records", "") },
+    Target { name: "sstable", check: sstable::check, seeds: sstable::seeds },
 ];
 
 const SEPARATOR: &[u8] = b"\n--\n";
@@ -66,7 +70,9 @@ pub fn parts(mut input: &[u8]) -> Vec<&[u8]> {
 
 /// The content of the files in a folder of the repository whose names contain `word`.
 pub fn files_in(folder: &str, word: &str) -> Vec<Vec<u8>> {
-    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder)).expect(folder).flatten();
+    // The fuzzer's package is one folder below the root of the repository.
+    let mut paths = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|dir| dir.join(folder));
+    let entries = paths.find_map(|path| fs::read_dir(path).ok()).expect(folder).flatten();
     let wanted = entries.filter(|entry| entry.file_name().to_string_lossy().contains(word));
     wanted.map(|entry| fs::read(entry.path()).expect(folder)).collect()
 }
@@ -235,26 +241,6 @@ fn cluster(input: &[u8]) {
         catalog.apply(change);
     }
     catalog.apply(CatalogChange::decode(input, None).expect("any key can be deleted"));
-}
-
-fn open_state(dir: &Path) -> State {
-    let store = Store::open(dir, 1 << 20).expect("damage never keeps a store from opening");
-    State::open(&store, (Name::new("a"), Name::new("b"), 0), TopicId::default()).expect("nor a state")
-}
-
-/// Writes one run into a new store in `dir`.
-pub fn write_state(dir: &Path, value_bytes: usize) {
-    let mut state = open_state(dir);
-    (0..4).for_each(|key| state.restore(&[b'k', key], Some(&vec![key; value_bytes])));
-    state.advance_to(Offset(4)).and_then(|()| state.write()).expect("the folder can be written");
-}
-
-/// Lists and reads whatever the store in `dir` has of that state.
-pub fn read_state(dir: &Path) {
-    let mut state = open_state(dir);
-    for key in state.keys(b"", b"\xff", 1000).unwrap_or_default() {
-        drop(state.find(&key, |_| Some(())));
-    }
 }
 
 #[cfg(test)]
