@@ -194,7 +194,7 @@ impl Converter {
         self.expire();
         let outcome = loop {
             match convert(&self.encoding) {
-                Err(ref error) if let Some(request) = error.awaited() => self.fetch(request)?,
+                Err(ref error) if let Some(request) = error.needed_schema() => self.fetch(request)?,
                 outcome => break outcome,
             }
         };

@@ -10,7 +10,7 @@ use anabranch_engine::in_memory::{InMemoryTopology, topic_of};
 use anabranch_engine::input::{InputRecord, OutputRecord};
 use anabranch_engine::plan::{SourcePlan, Topology};
 use anabranch_engine::state::Store;
-use anabranch_engine::task::{Task, TaskFailure};
+use anabranch_engine::task::{Reply, Request, Task, TaskFailure};
 use anabranch_log::clock::WallClock;
 use anabranch_runtime::registry::{self, SchemaRegistry};
 use anabranch_types::{Partition, Topic};
@@ -201,22 +201,23 @@ impl Driver {
         found.cloned().ok_or_else(|| DriverError::Invalid(unknown("source", name, self.sources())))
     }
 
-    /// Runs the tasks until they have nothing left to do, and fetches any schema that one of them waits for.
+    /// Runs the tasks until they have nothing left to do, and fetches any schema that one of them is blocked on.
     fn settle(&mut self) -> Result<(), DriverError> {
         loop {
             let outcome = self.in_memory.settle();
-            if self.in_memory.tasks.iter().all(|task| task.awaited().is_none()) {
+            if self.in_memory.tasks.iter().all(|task| task.blocked_on().is_none()) {
                 self.in_memory.log.trim();
             }
             outcome.map_err(stopped)?;
-            let mut tasks = self.in_memory.tasks.iter_mut();
-            let Some((request, task)) = tasks.find_map(|task| Some((task.awaited()?.clone(), task))) else {
-                return Ok(());
-            };
-            task.supply(
-                registry::fetch(self.registry.as_ref(), &request)
-                    .map_err(|error| DriverError::Stopped(error.to_string()))?,
-            );
+            // `InMemoryTopology::settle` has answered the requests about topics.
+            let blocked = self.in_memory.tasks.iter_mut().find_map(|task| match task.blocked_on()?.clone() {
+                Request::Schema(request) => Some((task, request)),
+                Request::Topic(_) => None,
+            });
+            let Some((task, request)) = blocked else { return Ok(()) };
+            let answer = registry::fetch(self.registry.as_ref(), &request)
+                .map_err(|error| DriverError::Stopped(error.to_string()))?;
+            task.unblock(Reply::Schema(request, answer), self.in_memory.now);
         }
     }
 }

@@ -146,7 +146,7 @@ async fn apply(
     let refused = |cause: String| LogError::new(Recovery::Refused, cause);
     schemas.expire(context.clock.now());
     while let Err(error) = table.apply(partition, chunk, schemas, context.clock.now()) {
-        let (Some(request), Some(registry)) = (error.awaited(), &context.config.schema_registry) else {
+        let (Some(request), Some(registry)) = (error.needed_schema(), &context.config.schema_registry) else {
             return Err(refused(error.to_string()));
         };
         schemas.learn(request.clone(), registry.ask(request).await.map_err(|error| refused(error.to_string()))?);

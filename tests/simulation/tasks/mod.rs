@@ -1,6 +1,7 @@
 //! Tests of tasks and their operators on a log in memory, and the helpers that those tests share.
 
 mod backfills;
+mod blocked;
 mod calls;
 mod errors;
 mod joins;

@@ -178,7 +178,7 @@ fn a_failed_partition_holds_the_step_and_slows_the_others_until_it_goes_on() {
     let queue = queues.max_by_key(|queue| queue.waiting).unwrap();
     assert_eq!((queue.waits_for.unwrap().to_string(), queue.is_stalled), ("topic `in` partition 0".to_owned(), true));
     assert!((1..300).contains(&queue.waiting), "{} of 3000 wait", queue.waiting);
-    assert!(runner.tasks.iter().all(|task| task.failure().is_some() || task.is_blocked_or_settled()));
+    assert!(runner.tasks.iter().all(|task| task.failure().is_some() || task.is_settled_or_held()));
 
     restart(&mut runner);
     assert!(runner.settle().is_err());

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::shuffle::{Inputs, events, run_shuffled, seeds};
+use anabranch_engine::task::{Reply, Request};
 
 fn routing(errors: &str) -> Topology {
     topology(
@@ -19,10 +20,10 @@ fn settle_with_no_topics(runner: &mut InMemoryTopology) -> Vec<String> {
             runner.tasks[0].work(runner.now);
         }
         runner.tasks[0].seal(runner.now).into_iter().for_each(|sealed| runner.commit(0, sealed).unwrap());
-        let Some(topic) = runner.tasks[0].unknown_topic().cloned() else { return asked };
+        let Some(Request::Topic(topic)) = runner.tasks[0].blocked_on().cloned() else { return asked };
         assert!(runner.tasks[0].failure().is_none() && !runner.tasks[0].is_settled());
         asked.push(topic.to_string());
-        runner.tasks[0].learn_topic(topic, None, runner.now);
+        runner.tasks[0].unblock(Reply::Topic(topic, None), runner.now);
     }
 }
 

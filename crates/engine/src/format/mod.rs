@@ -3,7 +3,8 @@
 //! - A [`Decoder`] builds only the fields in its [`Projection`], but validates the whole record. So a projection never
 //!   changes a result.
 //! - A body that no step has changed is written byte for byte, if the output has the format of the input.
-//! - Nothing here does I/O. If a record needs a schema from the registry, the error [says which](ValueError::awaited).
+//! - Nothing here does I/O. If a record needs a schema from the registry, the error
+//!   [says which](ValueError::needed_schema).
 //!   The caller fetches the schema and tries the record again.
 
 #[cfg_attr(not(feature = "avro"), path = "absent/avro.rs")]

@@ -16,7 +16,7 @@ use crate::operator::table::GlobalTables;
 use crate::plan::Plan;
 use crate::record::MAX_RECORD_BYTES;
 use crate::state::Store;
-use crate::task::{LogSnapshot, SealedEpoch, StartPosition, Task, TaskFailure, TaskSetup};
+use crate::task::{LogSnapshot, Reply, Request, SealedEpoch, StartPosition, Task, TaskFailure, TaskSetup};
 use anabranch_types::batch::{Batch, BatchWriter, Compression, HeadersBuf};
 use anabranch_types::{Input, InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId};
 use anabranch_types::{RecordRules, Topic, TopicInfo};
@@ -237,12 +237,12 @@ impl InMemoryTopology {
         Ok(())
     }
 
-    /// Tells a task about the topic that it waits for, and returns whether it was waiting. Every topic counts as
-    /// existing.
+    /// Unblocks a task that asks about a topic, and returns whether it did. Every topic counts as existing. A request
+    /// for a schema is left to the caller.
     pub fn answer(&mut self, task: usize) -> bool {
-        let Some(topic) = self.tasks[task].unknown_topic().cloned() else { return false };
+        let Some(Request::Topic(topic)) = self.tasks[task].blocked_on().cloned() else { return false };
         let info = self.topics.get(&topic).cloned().unwrap_or_else(|| topic_info(1));
-        self.tasks[task].learn_topic(topic, Some(info), self.now);
+        self.tasks[task].unblock(Reply::Topic(topic, Some(info)), self.now);
         true
     }
 

@@ -26,7 +26,7 @@ pub fn encode_key(
     };
     match written {
         // Such as a CSV row, or Protobuf whose bytes are all printable.
-        Err(error) if content == Content::Records && error.awaited().is_none() && is_encoded()? => Ok(None),
+        Err(error) if content == Content::Records && error.needed_schema().is_none() && is_encoded()? => Ok(None),
         written => written,
     }
 }
@@ -51,7 +51,7 @@ pub fn encode_value(codec: &dyn Codec, bytes: &[u8], content: Content) -> Result
 /// Whether something was read. It is too soon to tell if a schema is awaited.
 fn fits<T>(read: Result<T, ValueError>) -> Result<bool, ValueError> {
     match read {
-        Err(error) if error.awaited().is_some() => Err(error),
+        Err(error) if error.needed_schema().is_some() => Err(error),
         read => Ok(read.is_ok()),
     }
 }

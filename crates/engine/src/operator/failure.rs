@@ -1,23 +1,35 @@
 //! The errors of operators and tasks.
 //!
 //! An operator returns an [`OperatorError`]. If the error policy does not absorb that error, the task stops with a
-//! [`TaskFailure`].
+//! [`TaskFailure`]. An operator that is only blocked stops the task too, but with a [`Request`] and no failure.
 
 use std::fmt;
 
-use crate::record::{SchemaRequest, ValueError};
+use super::Request;
+use crate::record::ValueError;
 use crate::state::StateError;
-use anabranch_types::{Name, Offset, Partition, Topic};
+use anabranch_types::{Name, Offset, Partition};
 
-/// Why an operator did not finish.
+/// Why an operator did not finish. Each variant holds one pointer, so that results on the hot path stay small.
 #[derive(Debug)]
 pub enum OperatorError {
     /// The record that was pushed is bad. The graph applies the error policy at the operator that returned this.
     Record(ValueError),
     /// The task must stop before this record or result, whatever the policy.
     Stop(Box<TaskFailure>),
+    /// The task must stop before this record or result, and try it again once it has the reply.
+    Blocked(Box<Request>),
     /// The local store has failed.
     State(Box<StateError>),
+}
+
+const _: () = assert!(size_of::<Result<(), OperatorError>>() <= 2 * size_of::<usize>());
+
+impl OperatorError {
+    /// Whether the same input would meet this error at the same place, so that a replay can stop just short of it.
+    pub fn is_replayable(&self) -> bool {
+        matches!(self, Self::Stop(_) | Self::Blocked(_))
+    }
 }
 
 impl From<ValueError> for OperatorError {
@@ -32,7 +44,16 @@ impl From<StateError> for OperatorError {
     }
 }
 
-/// Why a task has stopped.
+/// Why a task that has started does no more work.
+#[derive(Debug)]
+pub enum StopReason {
+    /// The task goes on after an edit or a skip, or is created again.
+    Failed(TaskFailure),
+    /// The task goes on once its caller has answered the request.
+    Blocked(Request),
+}
+
+/// Why a task has failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TaskFailure {
     /// The record that failed or, for a window's result, the last one read.
@@ -49,10 +70,6 @@ pub struct TaskFailure {
     pub transient: bool,
     /// Whether the local state was unreadable. The task finds that state empty when it is created again.
     pub corrupted: bool,
-    /// Set if the task is only blocked: it goes on once it is told whether this topic exists.
-    pub unknown_topic: Option<Topic>,
-    /// Set if the task is only blocked: it goes on once the Schema Registry has answered this request.
-    pub awaited: Option<SchemaRequest>,
 }
 
 impl TaskFailure {
@@ -67,8 +84,6 @@ impl TaskFailure {
             is_over_budget: false,
             transient: false,
             corrupted: false,
-            unknown_topic: None,
-            awaited: None,
         }
     }
 }
@@ -80,12 +95,13 @@ impl From<StateError> for TaskFailure {
     }
 }
 
-impl From<OperatorError> for TaskFailure {
+impl From<OperatorError> for StopReason {
     fn from(error: OperatorError) -> Self {
         match error {
-            OperatorError::Record(error) => Self::new(error),
-            OperatorError::Stop(failure) => *failure,
-            OperatorError::State(error) => (*error).into(),
+            OperatorError::Record(error) => Self::Failed(TaskFailure::new(error)),
+            OperatorError::Stop(failure) => Self::Failed(*failure),
+            OperatorError::Blocked(request) => Self::Blocked(*request),
+            OperatorError::State(error) => Self::Failed((*error).into()),
         }
     }
 }

@@ -4,7 +4,7 @@
 //! is written to a topic in the same transaction as the output. A late record never stops the task by itself.
 
 use super::context::InputPosition;
-use super::{OperatorContext, OperatorError, Record, TaskFailure};
+use super::{OperatorContext, OperatorError, Record, Request, TaskFailure};
 use crate::format::{self, Json};
 use crate::record::{Body, ValueError};
 use anabranch_types::batch::{HeadersBuf, WireHeaders};
@@ -29,7 +29,11 @@ impl OperatorContext<'_> {
     /// Applies the error policy to `record`, which failed at this step.
     #[cold]
     pub fn reject(&mut self, record: &Record<'_>, error: &ValueError) -> Result<(), OperatorError> {
-        let failure = TaskFailure { awaited: error.awaited().cloned(), ..self.failure(error) };
+        // A record that only lacks its schema is not bad, so no policy may skip it.
+        if let Some(request) = error.needed_schema() {
+            return Err(OperatorError::Blocked(Box::new(Request::Schema(request.clone()))));
+        }
+        let failure = self.failure(error);
         // A record that has used up its budget may have emitted some of its results. Stop, so that the task undoes them
         // and then applies the policy to the whole record.
         if self.shared.can_replay_record && self.shared.policy != Policy::Fail && self.spend(0).is_err() {
@@ -41,8 +45,6 @@ impl OperatorContext<'_> {
     #[cold]
     pub(super) fn apply_policy(&mut self, record: &Record<'_>, failure: TaskFailure) -> Result<(), OperatorError> {
         match self.shared.policy {
-            // A record that only waits for a schema is not bad, and must not be skipped.
-            _ if failure.awaited.is_some() => return Err(OperatorError::Stop(Box::new(failure))),
             Policy::Fail => return Err(OperatorError::Stop(Box::new(TaskFailure { is_by_policy: true, ..failure }))),
             Policy::Skip => {
                 self.shared.counters.skipped += 1;

@@ -1,12 +1,12 @@
 //! `topic_from`: encodes each record into a topic that an expression picks.
 //!
-//! A task does no I/O, so it cannot look a new topic up. It stops before the record, and goes on once its caller has
+//! A task does no I/O, so it cannot look a new topic up. The task is blocked on a [`Request`] until its caller has
 //! told it whether the topic exists.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record, TaskFailure};
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record, Request};
 use crate::expr::{Expr, Pattern};
 use crate::format::{self, Codec, KeyFormat};
 use crate::record::{Value, ValueError, excerpt};
@@ -94,10 +94,7 @@ impl Route {
             refusal.is_used = true;
             return Err(refuse(refusal.reason));
         }
-        routes.outputs.get(&topic).copied().ok_or_else(|| {
-            let failure = TaskFailure::new(format_args!("it is not yet known whether topic `{topic}` exists"));
-            OperatorError::Stop(Box::new(TaskFailure { unknown_topic: Some(topic), ..failure }))
-        })
+        routes.outputs.get(&topic).copied().ok_or_else(|| OperatorError::Blocked(Box::new(Request::Topic(topic))))
     }
 }
 

@@ -11,33 +11,43 @@ pub struct ValueError(Box<Cause>);
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Cause {
     message: String,
-    missing: bool,
-    awaited: Option<SchemaRequest>,
+    kind: CauseKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum CauseKind {
+    Invalid,
+    Missing,
+    NeedsSchema(SchemaRequest),
 }
 
 impl ValueError {
     /// An error with this message.
     #[cold]
     pub fn new(message: impl Into<String>) -> Self {
-        Self(Box::new(Cause { message: message.into(), missing: false, awaited: None }))
+        Self(Box::new(Cause { message: message.into(), kind: CauseKind::Invalid }))
     }
 
     /// An error that says that a field or item is not there, which `coalesce` forgives.
     #[cold]
     pub fn missing(message: impl Into<String>) -> Self {
-        Self(Box::new(Cause { message: message.into(), missing: true, awaited: None }))
+        Self(Box::new(Cause { message: message.into(), kind: CauseKind::Missing }))
     }
 
-    /// Says that the record is not at fault, and can be tried again once the registry has answered `request`.
+    /// A codec's way to say that the value is not at fault, and can be tried again once the Schema Registry has
+    /// answered `request`. In a task, this blocks the task before the error policy can apply.
     #[cold]
-    pub fn awaiting(request: SchemaRequest) -> Self {
+    pub fn needs_schema(request: SchemaRequest) -> Self {
         let message = format!("{request} has not been fetched from the Schema Registry");
-        Self(Box::new(Cause { message, missing: false, awaited: Some(request) }))
+        Self(Box::new(Cause { message, kind: CauseKind::NeedsSchema(request) }))
     }
 
-    /// The request given to [`ValueError::awaiting`]. No error policy applies to such an error.
-    pub fn awaited(&self) -> Option<&SchemaRequest> {
-        self.0.awaited.as_ref()
+    /// The request given to [`ValueError::needs_schema`].
+    pub fn needed_schema(&self) -> Option<&SchemaRequest> {
+        match &self.0.kind {
+            CauseKind::NeedsSchema(request) => Some(request),
+            CauseKind::Invalid | CauseKind::Missing => None,
+        }
     }
 
     /// The same error, with `place` before its message.
@@ -49,7 +59,7 @@ impl ValueError {
 
     /// Whether this came from [`ValueError::missing`].
     pub fn is_missing(&self) -> bool {
-        self.0.missing
+        matches!(self.0.kind, CauseKind::Missing)
     }
 }
 

@@ -5,7 +5,7 @@
 //! but cannot seal that one until the first is committed.
 
 use super::input::InputPartition;
-use super::{SealedEpoch, Task};
+use super::{SealedEpoch, StopReason, Task};
 use crate::operator::TaskContext;
 use crate::state::State;
 use anabranch_types::{Millis, Offset, Partition};
@@ -61,7 +61,7 @@ impl Task {
         let (changed_bytes, written_bytes) = (self.changed_bytes(), self.shared.outbox.size_bytes());
 
         // Flush what operators have buffered, so that the output covers all the input that the progress covers. A task
-        // that has failed does not flush, but still seals its work from before the failure.
+        // that has failed or is blocked does not flush, but still seals its work from before it stopped.
         if self.is_running() {
             self.run_guarded(|task| task.advance(0, true).or_else(|error| task.recover_result(error)));
         }
@@ -72,7 +72,7 @@ impl Task {
         let mut writes = Vec::new();
         for (changelog, changes) in self.changelogs.iter().zip(&changes) {
             if let Err(failure) = changelog.write(changes, self.plan.compression(), now, &mut writes) {
-                self.discard_and_fail(failure);
+                self.discard_and_stop(StopReason::Failed(failure));
                 return None;
             }
         }
@@ -85,7 +85,7 @@ impl Task {
         // Nothing can fail from here on, so state, output and progress are sealed together.
         self.shared.states.iter_mut().zip(changes).for_each(|(state, changes)| state.seal(changes));
         writes.append(&mut self.shared.outbox.take());
-        self.shared.outbox.routes.seal(self.failure.is_some(), now);
+        self.shared.outbox.routes.seal(self.stop_reason.is_some(), now);
         let progress: Vec<_> = self.inputs.iter_mut().filter_map(InputPartition::seal).collect();
         self.ordering.seal();
         self.sealed_counters.clone_from(&self.shared.counters);
@@ -107,7 +107,7 @@ impl Task {
             }
         }
         if let Err(error) = outcome {
-            self.discard_and_fail(error.into());
+            self.discard_and_stop(StopReason::Failed(error.into()));
         }
     }
 }

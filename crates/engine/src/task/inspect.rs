@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::{Task, TaskFailure};
+use super::{StopReason, Task, TaskFailure};
 use crate::operator::Tap;
 use crate::operator::rows::{Page, Selection};
 use crate::state::StateError;
@@ -17,7 +17,12 @@ impl Task {
         let Some(rows) = keepers.find_map(|node| node.operator.queryable()) else { return Ok(None) };
         let committed = self.shared.states[at].committed();
         let read = catch_unwind(AssertUnwindSafe(|| selection.read(rows, committed.state)));
-        Ok(Some(read.map_err(|_| TaskFailure::new("a step panicked while it showed its state"))??))
+        let page = read.map_err(|_| TaskFailure::new("a step panicked while it showed its state"))?;
+        page.map(Some).map_err(|error| match error.into() {
+            StopReason::Failed(failure) => failure,
+            // Only a step that processes a record can be blocked, and a query processes none.
+            StopReason::Blocked(request) => TaskFailure::new(format!("a query cannot wait for {request}")),
+        })
     }
 
     /// How many keys its steps store, their bookkeeping included. It reads them all.

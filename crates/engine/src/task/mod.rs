@@ -15,7 +15,11 @@
 //!
 //! A task that fails holds exactly the work from before the record that failed. That work can still be sealed. The task
 //! does nothing more until [`Task::swap`] gives it another plan, or [`Task::skip`] passes over the record.
+//!
+//! A task that needs something from outside, such as a schema, stops at the same point, but is only **blocked**.
+//! [`Task::blocked_on`] gives its [`Request`], and the task goes on when [`Task::unblock`] brings the [`Reply`].
 
+mod blocked;
 mod buffer;
 mod changelog;
 mod epoch;
@@ -27,7 +31,6 @@ mod pace;
 mod recovery;
 mod report;
 mod restore;
-mod routes;
 mod schemas;
 mod work;
 
@@ -37,11 +40,11 @@ use std::sync::Arc;
 pub use ordering::{LogSnapshot, StepQueue, WatchedPartition};
 pub use report::TaskReport;
 
-pub use crate::operator::{Counters, TaskFailure};
+pub use crate::operator::{Counters, Reply, Request, TaskFailure};
 
 use crate::definition::Start;
 use crate::operator::table::{GlobalTable, GlobalTables};
-use crate::operator::{Graph, Outbox, TaskContext};
+use crate::operator::{Graph, Outbox, StopReason, TaskContext};
 use crate::plan::{Plan, Stage};
 use crate::state::{State, Store};
 use anabranch_types::batch::{Batch, Chunk};
@@ -144,7 +147,7 @@ pub struct Task {
     /// Whether work must pause until the next seal: a record was skipped that a replay would meet again, a replay was
     /// cut short, or a source is too far ahead of the others.
     awaits_seal: bool,
-    failure: Option<TaskFailure>,
+    stop_reason: Option<StopReason>,
 }
 
 impl Task {
@@ -186,7 +189,7 @@ impl Task {
             in_flight: false,
             write_amplification: 0.0,
             awaits_seal: false,
-            failure: None,
+            stop_reason: None,
         })
     }
 
@@ -205,7 +208,7 @@ impl Task {
         self.shared.is_new = resumes.iter().all(|resume| matches!(resume, StartPosition::Fresh(_)));
         match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
             Ok(()) => self.run_guarded(Self::rewind),
-            Err(failure) => self.failure = Some(failure),
+            Err(failure) => self.stop_reason = Some(StopReason::Failed(failure)),
         }
     }
 
@@ -225,7 +228,7 @@ impl Task {
         self.shared.now = now;
         self.expire_schemas(now);
         if let Err(failure) = self.inputs[input].feed(chunk) {
-            self.discard_and_fail(failure);
+            self.discard_and_stop(StopReason::Failed(failure));
         }
     }
 
@@ -257,15 +260,18 @@ impl Task {
         self.sealed_counters.emitted.clear();
         self.shared.schemas.refresh();
         if self.started {
-            self.failure = self.inputs.iter().find_map(|input| input.check_topic().err());
+            self.stop_reason = self.inputs.iter().find_map(|input| input.check_topic().err()).map(StopReason::Failed);
             self.run_guarded(Self::rewind);
         }
         Ok(())
     }
 
-    /// Why the task has failed, if it has. Waiting for a schema or for a topic's details is not a failure.
+    /// Why the task has failed, if it has. A task that is [blocked](Task::blocked_on) has not failed.
     pub fn failure(&self) -> Option<&TaskFailure> {
-        self.failure.as_ref().filter(|failure| failure.unknown_topic.is_none() && failure.awaited.is_none())
+        match &self.stop_reason {
+            Some(StopReason::Failed(failure)) => Some(failure),
+            Some(StopReason::Blocked(_)) | None => None,
+        }
     }
 
     /// Whether all input, as far as it is known to go, is processed and committed.
@@ -274,7 +280,7 @@ impl Task {
     }
 
     /// Whether it is settled, or has committed all that it can do until another task goes on.
-    pub fn is_blocked_or_settled(&self) -> bool {
+    pub fn is_settled_or_held(&self) -> bool {
         let is_held = |at: usize| !self.may_read(at) || self.is_stopped(at);
         self.is_at_rest()
             && (self.snapshot_due_at().is_none() || self.is_snapshot_unchanged())
@@ -331,7 +337,7 @@ impl Task {
     }
 
     fn is_running(&self) -> bool {
-        self.started && self.failure.is_none()
+        self.started && self.stop_reason.is_none()
     }
 }
 

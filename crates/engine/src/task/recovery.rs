@@ -1,14 +1,16 @@
-//! Stops a task exactly before the record or result that failed.
+//! Stops a task exactly before the record or result that failed, or that is blocked.
 //!
 //! Operators keep no undo log, which would slow every record. Instead the task discards the open epoch, and **replays**
 //! it up to the failure from the input that is kept until the seal. A long epoch does not keep its input. That input is
 //! fetched again and kept this time, so that the failure recurs in an epoch that can be replayed.
+//!
+//! A record that is blocked has left partial work too, so all that is said here of a failure also holds for it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::input::InputPartition;
 use super::work::{SLICE_RECORDS, SLICE_RESULTS};
-use super::{Task, TaskFailure};
+use super::{StopReason, Task, TaskFailure};
 use crate::expr::panic_text;
 use crate::operator::{Graph, OperatorError, Policy};
 use crate::state::State;
@@ -23,8 +25,11 @@ impl Task {
     pub(super) fn run_guarded(&mut self, action: impl FnOnce(&mut Self) -> Result<(), OperatorError>) {
         match catch_unwind(AssertUnwindSafe(|| action(self))) {
             Ok(Ok(())) => {}
-            Ok(Err(error)) => self.discard_and_fail(error.into()),
-            Err(panic) => self.discard_and_fail(TaskFailure::new(format!("a step panicked: {}", panic_text(&*panic)))),
+            Ok(Err(error)) => self.discard_and_stop(error.into()),
+            Err(panic) => {
+                let failure = TaskFailure::new(format!("a step panicked: {}", panic_text(&*panic)));
+                self.discard_and_stop(StopReason::Failed(failure));
+            }
         }
         self.awaits_seal |= std::mem::take(&mut self.shared.replaying) && self.shared.size_bytes() >= MAX_REPLAY_BYTES;
         self.inputs.iter_mut().for_each(|input| input.limit = None);
@@ -46,8 +51,10 @@ impl Task {
 
     /// Passes over the record, or the window's result, at which the task has stopped.
     pub fn skip(&mut self) {
-        let can_skip = self.can_skip();
-        let Some(TaskFailure { record: Some(record), .. }) = self.failure.take_if(|_| can_skip) else { return };
+        let Some(record) = self.failure().filter(|_| self.can_skip()).and_then(|failure| failure.record.clone()) else {
+            return;
+        };
+        self.stop_reason = None;
         // A replay of this epoch would meet the record again, so the skip is sealed before any more work.
         self.awaits_seal = true;
         self.run_guarded(|task| match task.inputs.iter_mut().find(|input| input.stands_at(&record)) {
@@ -64,9 +71,9 @@ impl Task {
     }
 
     /// Stops the task as it was at the last seal.
-    pub(super) fn discard_and_fail(&mut self, failure: TaskFailure) {
+    pub(super) fn discard_and_stop(&mut self, reason: StopReason) {
         self.discard_epoch();
-        self.failure = Some(failure);
+        self.stop_reason = Some(reason);
     }
 
     fn discard_epoch(&mut self) {
@@ -102,17 +109,22 @@ impl Task {
 
     /// Handles an error in an input record: replays the epoch, and stops the task just before that record.
     pub(super) fn recover_record(&mut self, error: OperatorError) -> Result<(), OperatorError> {
-        let Some(failure) = self.begin_replay(error)? else { return self.rewind() };
+        let Some(reason) = self.begin_replay(error)? else { return self.rewind() };
         // The fast replay can fail too, when its flush reveals an earlier failure. Only the slow replay can locate that
         // one.
         let is_complete = match self.replay_at_once() {
-            Err(OperatorError::Stop(_)) => self.find_first_failure()?,
+            Err(error) if error.is_replayable() => self.find_first_failure()?,
             outcome => outcome?,
         };
-        match failure {
-            _ if !is_complete => {}
-            TaskFailure { is_over_budget: true, .. } => self.reject_unprocessed(failure)?,
-            _ => self.failure = Some(failure),
+        if is_complete { self.stop_after_replay(reason) } else { Ok(()) }
+    }
+
+    /// Ends a replay that stands just before the record or result at fault. The task stops there, unless the record has
+    /// only exceeded its budget, which is a matter for the error policy.
+    fn stop_after_replay(&mut self, reason: StopReason) -> Result<(), OperatorError> {
+        match reason {
+            StopReason::Failed(failure) if failure.is_over_budget => return self.reject_unprocessed(failure),
+            reason => self.stop_reason = Some(reason),
         }
         Ok(())
     }
@@ -140,17 +152,19 @@ impl Task {
         if self.begin_replay(error)?.is_some() { self.find_first_failure().map(drop) } else { self.rewind() }
     }
 
-    /// Limits each input to what it has read, and returns the failure. Returns None if the input must be fetched again
-    /// first. An error of the store is returned as an error, because a replay cannot help.
-    fn begin_replay(&mut self, error: OperatorError) -> Result<Option<TaskFailure>, OperatorError> {
-        let OperatorError::Stop(failure) = error else { return Err(error) };
+    /// Limits each input to what it has read, and returns the reason to stop. Returns None if the input must be fetched
+    /// again first. An error of the store is returned as an error, because a replay cannot help.
+    fn begin_replay(&mut self, error: OperatorError) -> Result<Option<StopReason>, OperatorError> {
+        if !error.is_replayable() {
+            return Err(error);
+        }
         if self.inputs.iter().any(InputPartition::has_forgotten) {
             self.inputs.iter_mut().for_each(InputPartition::keep_for_replay);
             return Ok(None);
         }
         self.inputs.iter_mut().for_each(|input| input.limit = Some(input.progress.next));
         self.shared.replaying = true;
-        Ok(Some(*failure))
+        Ok(Some(error.into()))
     }
 
     /// The fast replay, in whole slices. Returns whether it reached the inputs' limits.
@@ -174,15 +188,11 @@ impl Task {
             match self.replay_one_move() {
                 Ok(true) => good_moves += 1,
                 Ok(false) => return Ok(true),
-                Err(OperatorError::Stop(failure)) => {
+                Err(error) if error.is_replayable() => {
                     // The failed move has left partial work, so replay once more and stop short of it.
                     self.rewind()?;
                     (0..good_moves).try_for_each(|_| self.replay_one_move().map(drop))?;
-                    if failure.is_over_budget {
-                        self.reject_unprocessed(*failure)?;
-                    } else {
-                        self.failure = Some(*failure);
-                    }
+                    self.stop_after_replay(error.into())?;
                     break;
                 }
                 Err(error) => return Err(error),

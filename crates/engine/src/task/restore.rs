@@ -40,7 +40,7 @@ impl Task {
         self.inputs = InputPartition::all_of(&self.plan, &self.stage, self.id(), &self.sizing, &self.internal, topics)?;
         (self.graph, self.waking, self.next_input) = Default::default();
         self.loading.rewind();
-        (self.started, self.has_due_work, self.awaits_seal, self.failure) = (false, false, false, None);
+        (self.started, self.has_due_work, self.awaits_seal, self.stop_reason) = (false, false, false, None);
         Ok(())
     }
 }

@@ -10,10 +10,9 @@ use tokio::task::JoinSet;
 use super::changelog_poller::EndOffsetSample;
 use super::fetch_limiter::FetchPermit;
 use super::opening::StartOffsets;
-use crate::registry::RegistryError;
+use super::requests::RequestError;
 use anabranch_coordination::TaskKey;
-use anabranch_engine::format::Answer;
-use anabranch_engine::task::LogSnapshot;
+use anabranch_engine::task::{LogSnapshot, Reply};
 use anabranch_log::Result;
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Topic, TopicInfo};
@@ -23,8 +22,6 @@ pub type Topics = BTreeMap<Topic, TopicInfo>;
 /// The result of a job.
 pub enum JobResult {
     TopicsDescribed(Result<Topics>),
-    /// A topic that a record picked, or None if it does not exist.
-    TopicProbed(Topic, Result<Option<TopicInfo>>),
     StartOffsetsFound(Result<StartOffsets>),
     /// A chunk of the changelog at this position in the task's list.
     ChangelogFetched(usize, Result<Chunk>, FetchPermit),
@@ -33,8 +30,8 @@ pub enum JobResult {
     EndOffsetsSampled(Vec<EndOffsetSample>),
     /// A snapshot of the partitions that the task merges, unless the log could not give one.
     SnapshotTaken(Option<LogSnapshot>),
-    /// The Schema Registry's reply.
-    SchemaAnswered(std::result::Result<Answer, RegistryError>),
+    /// The outcome of one attempt at the request that the task is blocked on.
+    RequestEnded(std::result::Result<Reply, RequestError>),
 }
 
 /// A worker's jobs. They are polled on the worker's own thread, so that a fetched chunk reaches its task without a

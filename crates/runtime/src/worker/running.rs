@@ -7,28 +7,27 @@ use super::fetch_limiter::{FetchPermit, HeldPermits};
 use super::jobs::{Job, JobResult, Topics};
 use super::opening;
 use super::pacer::EpochPacer;
+use super::requests::PendingRequest;
 use super::restore::RestoringTask;
-use super::schemas::SchemaFetch;
 use super::snapshots;
 use crate::instance_state::{DesiredTask, OffsetRange};
 use crate::progress::first_read;
-use anabranch_engine::task::{InputKind, LogSnapshot, StartPosition, Task, TaskFailure, TaskInput};
+use anabranch_engine::task::{InputKind, LogSnapshot, Request, StartPosition, Task, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, Result, TopicSpec};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{Millis, Offset, Partition, Progress, StageLayout, Topic, TopicInfo};
+use anabranch_types::{Millis, Offset, Partition, Progress, StageLayout};
 
 /// An active task that processes input.
 pub struct RunningTask {
     pub task: Task,
     /// The desired task whose plan is running. It lags behind the handle's during a change of revision.
     pub desired: DesiredTask,
-    pub schemas: SchemaFetch,
+    /// Answers what the task is blocked on.
+    pub request: PendingRequest,
     topics: Topics,
     inputs: Vec<InputFetcher>,
     /// Finds the topics of the next revision.
     describing: Option<Job>,
-    /// Finds the topic that a record picked.
-    probing: Option<Job>,
     /// Takes a snapshot of the partitions that the task merges.
     observing: Option<Job>,
     pub pacer: EpochPacer,
@@ -81,11 +80,10 @@ impl RunningTask {
         Self {
             task,
             desired,
-            schemas: SchemaFetch::default(),
+            request: PendingRequest::default(),
             topics,
             inputs,
             describing: None,
-            probing: None,
             observing: None,
             pacer: EpochPacer::default(),
             first_reads,
@@ -195,19 +193,6 @@ impl RunningTask {
         }
     }
 
-    /// Looks up the topic that a record was routed to, if the task is waiting for that.
-    pub fn probe(&mut self, cx: &mut WorkerContext<'_>) {
-        if let Some(topic) = self.task.unknown_topic().filter(|_| self.probing.is_none()).cloned() {
-            let info = opening::probe(cx.runtime.clone(), topic.clone());
-            self.probing = Some(cx.start(async { JobResult::TopicProbed(topic, info.await) }));
-        }
-    }
-
-    pub fn probed(&mut self, topic: Topic, info: Result<Option<TopicInfo>>, now: Millis) -> Result<()> {
-        self.probing = None;
-        info.map(|info| self.task.learn_topic(topic, info, now))
-    }
-
     /// Starts a snapshot if the task needs one now. Otherwise gives the wall-clock time at which it will.
     pub fn observe(&mut self, cx: &mut WorkerContext<'_>) -> Option<Millis> {
         let due_at = self.task.snapshot_due_at().filter(|_| self.observing.is_none())?;
@@ -248,7 +233,10 @@ impl RunningTask {
             self.pacer.note_empty();
             return None;
         }
-        let has_stopped = self.task.failure().is_some() || self.task.awaited().is_some() || self.task.awaits_seal();
+        // The Schema Registry may be away for long, so the work before the wait is committed at once. A topic is
+        // described too soon for that to be worth a commit.
+        let needs_schema = matches!(self.task.blocked_on(), Some(Request::Schema(_)));
+        let has_stopped = self.task.failure().is_some() || needs_schema || self.task.awaits_seal();
         let has_more = self.inputs.iter().any(|fetcher| fetcher.has_backlog) || self.task.is_ready(now);
         let at = self.pacer.seal_at(has_more && !has_stopped, self.task.merges());
         Some(if may_work && !has_stopped { at } else { at.min(Instant::now()) })

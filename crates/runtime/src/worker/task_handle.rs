@@ -137,18 +137,13 @@ impl TaskHandle {
                 restore.on_chunk(at, chunk, cx)
             }
             (Phase::Running(run), JobResult::TopicsDescribed(Ok(topics))) => run.swap(&self.desired, topics, cx.now),
-            (Phase::Running(run), JobResult::TopicProbed(topic, info)) => {
-                run.probed(topic, info, cx.now).map_err(TaskFailure::new)
-            }
             (Phase::Running(run), JobResult::InputFetched(at, chunk, permit)) => {
                 self.has_gap |= chunk.as_ref().is_err_and(|error| error.recovery == Recovery::OutOfRange);
                 run.fetched(at, chunk, permit, cx).map_err(TaskFailure::new)
             }
             (Phase::Running(run), JobResult::SnapshotTaken(snapshot)) => return run.observed(snapshot, cx.now),
             (_, JobResult::EndOffsetsSampled(samples)) => self.on_end_offsets(samples, cx),
-            (Phase::Running(run), JobResult::SchemaAnswered(outcome)) => {
-                return run.schemas.ended(outcome, &mut run.task, cx);
-            }
+            (Phase::Running(run), JobResult::RequestEnded(outcome)) => run.request.ended(outcome, &mut run.task, cx),
             (_, JobResult::TopicsDescribed(Err(error)) | JobResult::StartOffsetsFound(Err(error))) => {
                 Err(TaskFailure::new(error))
             }
@@ -256,10 +251,9 @@ impl TaskHandle {
         let mut observe_at = None;
         if is_wanted {
             run.fetch(&self.desired, cx);
-            run.probe(cx);
             observe_at = run.observe(cx);
         }
-        run.schemas.drive(&run.task, cx);
+        run.request.drive(&run.task, is_wanted, cx);
 
         // A task at one of its commit limits stops working, which makes its epoch due at once.
         let has_room = unsealed_bytes < cx.limits.epoch_bytes

@@ -32,11 +32,11 @@ impl TaskHandle {
                 view.ranges = run.ranges();
                 view.has_started = true;
                 view.can_skip |= run.task.can_skip();
-                view.status.waiting = run.schemas.trouble().cloned();
+                view.status.waiting = run.request.trouble().cloned();
                 let has_stopped =
                     view.status.error.is_some() || view.status.waiting.is_some() || self.desired.halt.is_some();
                 view.is_settled =
-                    run.task.is_blocked_or_settled() || has_stopped && !self.is_in_flight && !run.task.has_unsealed();
+                    run.task.is_settled_or_held() || has_stopped && !self.is_in_flight && !run.task.has_unsealed();
                 match &self.desired.halt {
                     // The task counts as paused only once all its work is committed.
                     Some(Halt::Paused) if view.is_settled => view.status.state = TaskState::Paused,

@@ -1,7 +1,7 @@
 //! The formats that have a schema, with the registry's framing: a zero byte, the schema's id and, for Protobuf, the
 //! indexes of the message.
 //!
-//! A schema that is not at hand gives an error that [awaits](ValueError::awaited) it. Nothing here does I/O.
+//! A schema that is not at hand gives an error that [names](ValueError::needed_schema) it. Nothing here does I/O.
 
 mod read;
 #[cfg(test)]

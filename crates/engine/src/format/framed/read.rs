@@ -132,12 +132,12 @@ impl Framed {
 
     #[inline]
     fn writer(&self, id: u32) -> Result<&WriterSchema, ValueError> {
-        self.writers.get(&id).ok_or_else(|| self.awaiting(id))
+        self.writers.get(&id).ok_or_else(|| self.needs_schema(id))
     }
 
     #[cold]
-    fn awaiting(&self, id: u32) -> ValueError {
-        ValueError::awaiting(SchemaRequest::Id { id, subject: self.subject.clone() })
+    fn needs_schema(&self, id: u32) -> ValueError {
+        ValueError::needs_schema(SchemaRequest::Id { id, subject: self.subject.clone() })
     }
 }
 

@@ -49,7 +49,7 @@ fn passed(codec: &dyn Codec, bytes: &str) -> Result<Vec<u8>, ValueError> {
 
 fn awaited(codec: &dyn Codec) -> SchemaRequest {
     let value = Value::Int(1);
-    codec.write(&Body::Owned(&value), &mut Vec::new()).unwrap_err().awaited().unwrap().clone()
+    codec.write(&Body::Owned(&value), &mut Vec::new()).unwrap_err().needed_schema().unwrap().clone()
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn each_record_is_read_with_the_schema_that_it_names() {
 #[test]
 fn only_a_schema_that_was_never_asked_for_is_awaited() {
     let codec = registry(SchemaKind::Protobuf, None, &schemas());
-    assert_eq!(codec.to_value(&hex("00 00000011 00")).unwrap_err().awaited(), Some(&by_id(17)));
+    assert_eq!(codec.to_value(&hex("00 00000011 00")).unwrap_err().needed_schema(), Some(&by_id(17)));
     for (bytes, cause) in [
         ("00 00000009 00", "schema 9, which the Schema Registry does not have"),
         (OLD_RECORD, "for the format `avro`"),
@@ -74,7 +74,7 @@ fn only_a_schema_that_was_never_asked_for_is_awaited() {
         ("7b7d", "looks like JSON"),
     ] {
         let error = codec.to_value(&hex(bytes)).unwrap_err();
-        assert!(error.awaited().is_none() && error.to_string().contains(cause), "{error}");
+        assert!(error.needed_schema().is_none() && error.to_string().contains(cause), "{error}");
     }
 }
 
@@ -82,7 +82,7 @@ fn only_a_schema_that_was_never_asked_for_is_awaited() {
 fn output_has_the_subjects_latest_schema_or_keeps_its_own_if_there_is_none() {
     let mut schemas = schemas();
     let sink = |schemas: &Schemas| registry(SchemaKind::Avro, None, schemas);
-    assert!(passed(&*sink(&schemas), OLD_RECORD).unwrap_err().awaited().is_some());
+    assert!(passed(&*sink(&schemas), OLD_RECORD).unwrap_err().needed_schema().is_some());
 
     schemas.learn(awaited(&*sink(&schemas)), None);
     assert_eq!(passed(&*sink(&schemas), OLD_RECORD), Ok(hex(OLD_RECORD)));
@@ -329,7 +329,11 @@ fn the_schemas_decide_what_can_be_read_whatever_the_value() {
 fn an_unknown_id_is_asked_for_again_after_a_while() {
     let mut schemas = schemas();
     let awaits = |schemas: &Schemas| {
-        registry(SchemaKind::Avro, None, schemas).to_value(&hex("00 00000009 00")).unwrap_err().awaited().is_some()
+        registry(SchemaKind::Avro, None, schemas)
+            .to_value(&hex("00 00000009 00"))
+            .unwrap_err()
+            .needed_schema()
+            .is_some()
     };
     assert!(!schemas.expire(10_000) && !schemas.expire(11_000) && !awaits(&schemas));
     schemas.learn(by_id(10), None);

@@ -75,7 +75,7 @@ impl Framed {
     pub(super) fn write_body(&self, body: &Body<'_>, out: &mut Vec<u8>) -> Result<(), ValueError> {
         let (framing, schema, message) = match &self.target {
             OutputSchema::Awaited(request) | OutputSchema::Absent(request) => {
-                return Err(ValueError::awaiting(request.clone()));
+                return Err(ValueError::needs_schema(request.clone()));
             }
             OutputSchema::Ready { framing, schema, message } => (framing, schema, *message),
         };
@@ -136,7 +136,7 @@ impl Framed {
             }
             // After a repartition, this task has yet to fetch the schema.
             None if !self.unknown_ids.contains(&id) => {
-                Err(ValueError::awaiting(SchemaRequest::Id { id, subject: context_in(name).into() }))
+                Err(ValueError::needs_schema(SchemaRequest::Id { id, subject: context_in(name).into() }))
             }
             _ => Ok(None),
         }

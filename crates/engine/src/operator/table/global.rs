@@ -151,7 +151,7 @@ impl GlobalTable {
                     change.detail.encode(&mut detail);
                     changes.extend(change.value.to_value().map(|value| (key, change.time, watermark, value, detail)));
                 }
-                Err(error) if error.awaited().is_some() => return Err(error),
+                Err(error) if error.needed_schema().is_some() => return Err(error),
                 Ok(None) | Err(_) => {}
             }
         }

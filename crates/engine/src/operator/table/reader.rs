@@ -57,7 +57,7 @@ impl RowReader {
         }
     }
 
-    /// Lets it use `schemas` for `topic`. A record that needs another [awaits](ValueError::awaited) it.
+    /// Lets it use `schemas` for `topic`. If a record needs another, the error [names](ValueError::needed_schema) it.
     pub fn bind(&mut self, schemas: &Schemas, topic: &str) {
         self.decoder.bind(schemas, topic);
         self.key_format.bind(schemas, topic);
