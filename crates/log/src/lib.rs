@@ -12,6 +12,7 @@ mod contract;
 pub mod embedded;
 mod error;
 pub mod kafka;
+mod request_batcher;
 pub mod tls;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use bytes::Bytes;
 
 pub use anabranch_types::Position;
 pub use error::{LogError, Recovery};
+pub use request_batcher::RequestBatcher;
 
 use anabranch_types::batch::{Batch, Chunk};
 use anabranch_types::{Millis, Offset, Partition, Retention, Topic, TopicId, TopicInfo};

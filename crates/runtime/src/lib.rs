@@ -30,7 +30,6 @@ mod placement;
 pub mod progress;
 mod query;
 pub mod registry;
-mod request_batcher;
 mod sources;
 mod state_cleaner;
 mod status;

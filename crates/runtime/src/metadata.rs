@@ -7,10 +7,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use super::request_batcher::RequestBatcher;
 use anabranch_engine::definition::Start;
 use anabranch_engine::plan::Output;
-use anabranch_log::{Log, Position, Recovery, Result, TopicKind, TopicSpec};
+use anabranch_log::{Log, Position, Recovery, RequestBatcher, Result, TopicKind, TopicSpec};
 use anabranch_types::{Offset, Partition, Retention, Topic, TopicInfo};
 
 /// The instance's shared client for topic metadata and offsets.

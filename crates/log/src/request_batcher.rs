@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use anabranch_log::{LogError, Recovery, Result};
+use crate::{LogError, Recovery, Result};
 
 /// How many callers one request serves at most.
 const MAX_CALLERS: usize = 2_000;
