@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::RuntimeContext;
+use anabranch_connectors::CommittedPosition;
 use anabranch_engine::task::InputKind;
 use anabranch_log::{Recovery, Result};
 use anabranch_types::{Name, Offset, Partition, Progress, TopicId};
@@ -33,9 +34,14 @@ impl CommittedOffsets {
     /// Trims and mirrors up to the offsets noted since the last call.
     pub async fn publish(&self, context: &RuntimeContext) {
         let committed_offsets = std::mem::take(&mut *self.0.lock());
-        let read =
-            committed_offsets.values().flatten().filter(|(_, committed)| committed.kind == InputKind::Repartition);
-        let trimmed = trim(context, read.collect()).await;
+        // Only a repartition topic has a single reader, so that what is committed will never be read again.
+        let mut read = Vec::new();
+        for (input, &CommittedOffset { topic_id, next, kind }) in committed_offsets.values().flatten() {
+            if kind == InputKind::Repartition {
+                read.push(CommittedPosition { partition: input.clone(), topic_id, next });
+            }
+        }
+        let trimmed = context.source.release(&read).await;
         let mirrors = committed_offsets.iter().map(|(topology, inputs)| async move {
             let offsets: Vec<_> = inputs.iter().map(|(input, committed)| (input.clone(), committed.next)).collect();
             context.log.mirror_offsets(&format!("{}.{topology}", context.config.app), &offsets).await
@@ -53,19 +59,4 @@ impl CommittedOffsets {
             }
         }
     }
-}
-
-/// Deletes the records that have been read. It skips a topic whose id has changed: an edit or a reset has recreated
-/// that topic, and its records are unread.
-async fn trim(context: &RuntimeContext, read: Vec<(&Partition, &CommittedOffset)>) -> Result<()> {
-    if read.is_empty() {
-        return Ok(());
-    }
-    let mut topics: Vec<_> = read.iter().map(|(input, _)| input.topic.clone()).collect();
-    topics.dedup();
-    let infos = context.log.describe_topics(&topics).await?;
-    let ids: BTreeMap<_, _> =
-        topics.iter().zip(infos).filter_map(|(topic, info)| Some((topic, info.ok()?.id))).collect();
-    let same = read.into_iter().filter(|(input, committed)| ids.get(&input.topic) == Some(&committed.topic_id));
-    context.log.trim(&same.map(|(input, committed)| (input.clone(), committed.next)).collect::<Vec<_>>()).await
 }

@@ -69,8 +69,8 @@ impl RuntimeContext {
                 continue;
             }
             // A reset to a time misses nothing if the partition still has a record from before that time.
-            let from = self.metadata.offset(partition, position).await?;
-            let earliest = self.metadata.offset(partition, Position::Earliest).await?;
+            let from = self.source.offset(partition, position).await?;
+            let earliest = self.source.offset(partition, Position::Earliest).await?;
             if earliest > first && from <= earliest {
                 let last = earliest.min(progress.next).0 - 1;
                 expired.push(format!("{partition} has lost offsets {first} to {last}"));

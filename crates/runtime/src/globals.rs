@@ -75,7 +75,7 @@ async fn read(context: &RuntimeContext, table: &GlobalTable, on_found: &(dyn Fn(
     let partitions: Vec<_> = (topics.iter().zip(&infos))
         .flat_map(|(topic, info)| (0..info.partitions).map(move |index| Partition::new(topic, index)))
         .collect();
-    let offsets = |at| context.metadata.offsets(partitions.clone(), at);
+    let offsets = |at| context.source.offsets(partitions.clone(), at);
     let start = if let Start::Time(time) = table.spec.start { Position::Time(time) } else { Position::Earliest };
     let (starts, ends) = tokio::try_join!(offsets(start), offsets(Position::End))?;
     on_found();
@@ -113,7 +113,7 @@ async fn read_partition(
         }
         // A retry must not wait for new records, or it would not show that the log is back.
         let wait = backoff.is_none();
-        let fetched = context.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: FETCH_BYTES, wait });
+        let fetched = context.source.fetch(Fetch { partition: partition.clone(), from, max_bytes: FETCH_BYTES, wait });
         let applied = match fetched.await {
             Ok(chunk) => apply(context, table, partition, &chunk, &mut schemas).await.map(|()| chunk.next),
             Err(error) => Err(error),

@@ -118,7 +118,7 @@ async fn ranges_of(
             None => {
                 let start = subject.plan.as_ref().and_then(|plan| plan.source_of(&partition.topic));
                 let start = start.map_or(Start::Earliest, |source| source.start);
-                context.metadata.offset(partition, start_position(start)).await
+                context.source.offset(partition, start_position(start)).await
             }
         };
         ranges.extend(committed.ok().map(|committed| OffsetRange {

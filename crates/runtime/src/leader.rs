@@ -203,7 +203,7 @@ async fn sources_at(
             infos => infos?.remove(0),
         };
         let partitions: Vec<_> = (0..info.partitions).map(|index| Partition::new(topic, index)).collect();
-        let offsets = context.metadata.offsets(partitions.clone(), to.into()).await?;
+        let offsets = context.source.offsets(partitions.clone(), to.into()).await?;
         for (partition, next) in partitions.into_iter().zip(offsets) {
             starts.extend(first_read(&partition, next));
             starts.push((partition, Progress { topic_id: info.id, next, ..Progress::default() }));

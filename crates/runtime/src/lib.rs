@@ -51,6 +51,7 @@ pub use query::{QueryError, StateLocation};
 pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
 use crate::registry::SchemaRegistry;
+use anabranch_connectors::{Source, TopicSource};
 use anabranch_coordination::{Catalog, ControlAction, WarmupConfig, WorkerId};
 use anabranch_engine::format::RegistryAccess;
 use anabranch_engine::operator::table::GlobalTables;
@@ -115,6 +116,8 @@ pub struct RuntimeContext {
     pub event_log: Arc<EventLog>,
     pub instance: SharedInstanceState,
     pub metadata: TopicMetadata,
+    /// Gives the records and offsets of the tasks' inputs and changelogs.
+    source: Box<dyn Source>,
     pub globals: GlobalTables,
     pub taps: anabranch_engine::operator::Taps,
     pub commit_times: parking_lot::Mutex<commit_times::CommitTimes>,
@@ -142,6 +145,7 @@ impl Runtime {
     pub async fn open(config: RuntimeConfig, log: Arc<dyn Log>, store: Store, clock: WallClock) -> Result<Self> {
         let (config, mut services) = (Arc::new(config), JoinSet::new());
         let metadata = TopicMetadata::start(&log, &mut services);
+        let source = Box::new(TopicSource::start(&log, &mut services));
         let topics = config.topics();
         let specs = vec![CatalogTopic::spec(topics.catalog()), ProgressTopic::spec(topics.progress())];
         let infos = metadata.ensure(specs).await?;
@@ -163,6 +167,7 @@ impl Runtime {
             store,
             event_log,
             metadata,
+            source,
             clock,
         };
         Ok(Self { context: Arc::new(context), services, members: JoinSet::new() })

@@ -1,5 +1,5 @@
-//! Describes and creates topics, and looks up offsets. Calls are batched, so that a thousand tasks that open at once
-//! make only a few requests. Nothing is cached.
+//! Describes and creates topics. Calls are batched, so that a thousand tasks that open at once make only a few
+//! requests. Nothing is cached.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,16 +10,13 @@ use tokio::task::JoinSet;
 use anabranch_engine::definition::Start;
 use anabranch_engine::plan::Output;
 use anabranch_log::{Log, Position, Recovery, RequestBatcher, Result, TopicKind, TopicSpec};
-use anabranch_types::{Offset, Partition, Retention, Topic, TopicInfo};
+use anabranch_types::{Retention, Topic, TopicInfo};
 
-/// The instance's shared client for topic metadata and offsets.
+/// The instance's shared client for topic metadata.
 pub struct TopicMetadata {
     log: Arc<dyn Log>,
     described: RequestBatcher<Topic, TopicInfo>,
     ensured: RequestBatcher<TopicSpec, TopicInfo>,
-    starts: RequestBatcher<Partition, Offset>,
-    ends: RequestBatcher<Partition, Offset>,
-    latest: RequestBatcher<Partition, Offset>,
     /// The retentions that files ask for and that could not be set, kept so that each is warned about once.
     unmet: Mutex<BTreeSet<(Topic, Retention)>>,
 }
@@ -37,14 +34,7 @@ impl TopicMetadata {
             let log = shared.clone();
             async move { log.ensure_topics(&specs).await }
         });
-        let [starts, ends, latest] = [Position::Earliest, Position::End, Position::Latest].map(|at| {
-            let shared = log.clone();
-            RequestBatcher::start(services, Partition::clone, move |partitions| {
-                let log = shared.clone();
-                async move { log.offsets(&partitions, at).await }
-            })
-        });
-        Self { log: log.clone(), described, ensured, starts, ends, latest, unmet: Mutex::default() }
+        Self { log: log.clone(), described, ensured, unmet: Mutex::default() }
     }
 
     pub async fn describe(&self, topics: Vec<Topic>) -> Result<Vec<TopicInfo>> {
@@ -87,19 +77,6 @@ impl TopicMetadata {
             );
         }
         Ok(())
-    }
-
-    pub async fn offsets(&self, partitions: Vec<Partition>, at: Position) -> Result<Vec<Offset>> {
-        match at {
-            Position::Earliest => self.starts.ask(partitions).await,
-            Position::End => self.ends.ask(partitions).await,
-            Position::Latest => self.latest.ask(partitions).await,
-            Position::Time(_) => self.log.offsets(&partitions, at).await?.into_iter().collect(),
-        }
-    }
-
-    pub async fn offset(&self, partition: &Partition, at: Position) -> Result<Offset> {
-        Ok(self.offsets(vec![partition.clone()], at).await?[0])
     }
 }
 

@@ -74,7 +74,7 @@ async fn read(context: &RuntimeContext, check: &PlacementCheck, partition: &Part
         Start::Latest => Position::End,
         Start::Time(time) => Position::Time(time),
     };
-    let offset = |at| context.metadata.offset(partition, at);
+    let offset = |at| context.source.offset(partition, at);
     let (committed, earliest, end) =
         tokio::try_join!(committed(context, check, partition), offset(Position::Earliest), offset(Position::End))?;
     let mut from = match committed {
@@ -86,7 +86,7 @@ async fn read(context: &RuntimeContext, check: &PlacementCheck, partition: &Part
             check.set_passed(partition.index, true);
         }
         let fetch = Fetch { partition: partition.clone(), from, max_bytes: FETCH_BYTES, wait: true };
-        let chunk = context.log.fetch(fetch).await?;
+        let chunk = context.source.fetch(fetch).await?;
         from = chunk.next;
         if let Some(misplaced) = check.first_misplaced(partition.index, &chunk) {
             // The check fails until the partition's own task has committed past the record, as it does after a skip.

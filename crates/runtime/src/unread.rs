@@ -31,7 +31,7 @@ impl Unread {
             };
             let from = match progress {
                 Some(progress) => progress.next,
-                None => context.metadata.offset(partition, Position::Earliest).await?,
+                None => context.source.offset(partition, Position::Earliest).await?,
             };
             unread.ends.push(end);
             unread.firsts.extend(has_records(context, partition, from, end).await?.then_some(from));
@@ -60,7 +60,8 @@ impl Unread {
 /// take up offsets too. A transaction that is still open counts as records.
 async fn has_records(context: &RuntimeContext, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
     while from < end {
-        let chunk = context.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
+        let chunk =
+            context.source.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
         if chunk.next == from || chunk.records().next().is_some() {
             return Ok(true);
         }

@@ -36,7 +36,7 @@ async fn poll(runtime: Arc<RuntimeContext>, changelogs: Vec<(Partition, Option<O
     for (changelog, (partition, local)) in changelogs.into_iter().enumerate() {
         let (from, time) = (local.unwrap_or_default(), runtime.clock.now());
         // An error is for the task's other requests to report.
-        if let Ok(chunk) = runtime.log.fetch(Fetch { partition, from, max_bytes: 1, wait: false }).await {
+        if let Ok(chunk) = runtime.source.fetch(Fetch { partition, from, max_bytes: 1, wait: false }).await {
             // An active task's offset stops before the marker of its own last commit. If only markers follow, the state
             // is up to date.
             let is_empty = chunk.next >= chunk.end && chunk.records().next().is_none();

@@ -1,8 +1,8 @@
 //! Commits one epoch at a time, on the I/O runtime, while the worker processes the next.
 //!
-//! An epoch's output, changelog records and progress go in one transaction, which the log refuses unless the worker is
-//! a member of the group's current generation. `TransactionRunner::commit` has the one match that decides what follows
-//! each kind of error.
+//! An epoch's output, changelog records and progress go in one transaction, which the [`Sink`] refuses unless the
+//! worker is a member of the group's current generation. `TransactionRunner::commit` has the one match that decides
+//! what follows each kind of error.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,9 +12,10 @@ use tokio::task::JoinSet;
 use crate::backoff::Backoff;
 use crate::instance_state::OwnershipEpoch;
 use crate::{InstanceState, RuntimeContext};
+use anabranch_connectors::{Sink, TaskEpoch, TopicSink, TopicSinkConfig};
 use anabranch_coordination::TaskKey;
 use anabranch_engine::task::SealedEpoch;
-use anabranch_log::{Fence, LogError, Recovery, Result, Writer};
+use anabranch_log::{LogError, Recovery, Result};
 use anabranch_types::{Name, Offset, Partition};
 
 const COMMITTING: &str = "commit";
@@ -24,6 +25,12 @@ pub struct SealedTask {
     pub task: TaskKey,
     pub topology: Name,
     pub sealed: SealedEpoch,
+}
+
+impl SealedTask {
+    fn as_epoch(&self) -> TaskEpoch<'_> {
+        TaskEpoch { topology: &self.topology, writes: &self.sealed.writes, progress: &self.sealed.progress }
+    }
 }
 
 /// How a commit ended. A task that is neither `committed` nor `refused` was lost when the worker's ownership epoch
@@ -45,23 +52,26 @@ pub struct Committer {
     in_flight: JoinSet<(TransactionRunner, CommitOutcome)>,
 }
 
-/// Owns the worker's transactional writer, and retries a commit until it has an outcome.
+/// Owns the worker's sink, and retries a commit until it has an outcome.
 struct TransactionRunner {
     runtime: Arc<RuntimeContext>,
     worker: u16,
-    writer: Option<Box<dyn Writer>>,
+    sink: Box<dyn Sink>,
+    /// False if the sink must be opened, or opened again, before the next write.
+    is_open: bool,
     /// The ownership epoch of the last commit, if there was one.
     ownership_epoch: Option<OwnershipEpoch>,
 }
 
 impl Committer {
-    /// Opens the writer at once, which ends whatever this worker left open when it last ran.
+    /// Opens the sink at once, which ends whatever this worker left open when it last ran.
     pub fn start(runtime: Arc<RuntimeContext>, worker: u16) -> Self {
-        let (mut runner, mut in_flight) =
-            (TransactionRunner { runtime, worker, writer: None, ownership_epoch: None }, JoinSet::new());
+        let sink = Box::new(topic_sink(runtime.clone(), worker));
+        let mut runner = TransactionRunner { runtime, worker, sink, is_open: false, ownership_epoch: None };
+        let mut in_flight = JoinSet::new();
         in_flight.spawn(async move {
             // If this fails, the first commit tries again and reports the error.
-            let _ = runner.writer().await;
+            let _ = runner.open_sink().await;
             (runner, CommitOutcome::default())
         });
         Self { idle: None, in_flight }
@@ -95,9 +105,9 @@ impl Committer {
 
 impl TransactionRunner {
     async fn commit(&mut self, ownership_epoch: OwnershipEpoch, mut parts: Vec<SealedTask>) -> CommitOutcome {
-        // While the worker was out of the group, or had yet to join, the leader may have fenced its writer.
+        // While the worker was out of the group, or had yet to join, the leader may have fenced its sink.
         if self.ownership_epoch.replace(ownership_epoch) != Some(ownership_epoch) {
-            self.writer = None;
+            self.is_open = false;
         }
         let mut ended = CommitOutcome { ownership_epoch, ..CommitOutcome::default() };
         let (mut backoff, mut refused_at) = (Backoff::default(), None);
@@ -112,9 +122,7 @@ impl TransactionRunner {
                 Ok(ends) => {
                     retries.succeed();
                     self.runtime.commit_times.lock().note(began.elapsed());
-                    if let Some(writer) = &mut self.writer {
-                        writer.await_readiness().await;
-                    }
+                    self.sink.await_readiness().await;
                     return CommitOutcome { committed: parts, ends, ..ended };
                 }
                 Err(failed) => failed,
@@ -127,9 +135,8 @@ impl TransactionRunner {
                 Recovery::Rejoin => refused_at = fenced_at,
                 Recovery::Fenced | Recovery::Replaced | Recovery::Unknown => {
                     // The tasks may have another owner, or the commit may have happened, so sending it again is not
-                    // safe. A new writer settles the transaction, and the reopened tasks read back what became of it.
-                    self.writer = None;
-                    let _ = self.writer().await;
+                    // safe. Opening the sink settles the transaction, and the reopened tasks read back its outcome.
+                    let _ = self.open_sink().await;
                     self.runtime.instance.update(|instance| instance.lose_tasks(self.worker, ownership_epoch, error));
                     break;
                 }
@@ -163,45 +170,50 @@ impl TransactionRunner {
     }
 
     /// Runs one transaction. If it fails at the commit itself, the error comes with the value that
-    /// [`InstanceState::group_replies`] had when the fence was made.
+    /// [`InstanceState::group_replies`] had when the membership was read.
     async fn attempt(
         &mut self,
         ownership_epoch: OwnershipEpoch,
         parts: &[SealedTask],
     ) -> std::result::Result<Vec<(Partition, Offset)>, (LogError, Option<u64>)> {
-        let (runtime, worker) = (self.runtime.clone(), self.worker);
         let early = |error| (error, None);
-        let progress = parts.iter().flat_map(|part| {
-            part.sealed.progress.iter().map(|(input, progress)| (&part.topology, input, Some(progress)))
-        });
-        let mut batches = runtime.progress.batches(progress, runtime.clock.now()).map_err(early)?;
-        batches.extend(parts.iter().flat_map(|part| &part.sealed.writes).cloned());
-        let writer = self.writer().await.map_err(early)?;
-        writer.append(&batches).await.map_err(early)?;
+        if !self.is_open {
+            self.open_sink().await.map_err(early)?;
+        }
+        let epochs: Vec<_> = parts.iter().map(SealedTask::as_epoch).collect();
+        self.sink.write(&epochs).await.map_err(early)?;
 
-        // Read the membership as late as possible, since a rebalance after this point makes the log refuse the fence.
+        // Read the membership as late as possible, since a rebalance after this point makes the sink refuse it.
         let (membership, replies) = {
-            let instance = runtime.instance.lock();
-            (instance.membership(worker, ownership_epoch).cloned(), instance.group_replies(worker))
+            let instance = self.runtime.instance.lock();
+            (instance.membership(self.worker, ownership_epoch).cloned(), instance.group_replies(self.worker))
         };
         let Some(membership) = membership else {
             return Err(early(LogError::new(Recovery::Fenced, "the worker has lost its tasks")));
         };
-        let fence = Fence { membership, anchor: runtime.progress.anchor().clone() };
-        writer.commit(Some(&fence)).await.map_err(|error| (error, Some(replies)))
+        self.sink.commit(membership).await.map_err(|error| (error, Some(replies)))
     }
 
-    async fn writer(&mut self) -> Result<&mut Box<dyn Writer>> {
-        let config = &self.runtime.config;
-        let writer = match self.writer.take() {
-            Some(writer) => writer,
-            None => {
-                self.runtime
-                    .log
-                    .writer(&config.writer_id(config.worker_id(self.worker)), config.session_timeout)
-                    .await?
-            }
-        };
-        Ok(self.writer.insert(writer))
+    async fn open_sink(&mut self) -> Result<()> {
+        let opened = self.sink.open().await;
+        self.is_open = opened.is_ok();
+        opened
     }
+}
+
+/// The sink that commits a worker's output to topics, and its progress to the progress topic.
+fn topic_sink(runtime: Arc<RuntimeContext>, worker: u16) -> TopicSink {
+    let log = runtime.log.clone();
+    let config = TopicSinkConfig {
+        transactional_id: runtime.config.writer_id(runtime.config.worker_id(worker)),
+        transaction_timeout: runtime.config.session_timeout,
+        anchor: runtime.progress.anchor().clone(),
+        encode_progress: Box::new(move |epochs| {
+            let records = epochs.iter().flat_map(|epoch| {
+                epoch.progress.iter().map(|(input, progress)| (epoch.topology, input, Some(progress)))
+            });
+            runtime.progress.batches(records, runtime.clock.now())
+        }),
+    };
+    TopicSink::new(log, config)
 }

@@ -1,4 +1,4 @@
-//! The requests that a task makes of the log: for its topics, its start offsets and its records.
+//! The requests that a task makes for its topics, its start offsets and its records.
 //!
 //! Each is retried for as long as the log is unreachable, so a task sees only errors that are its own.
 
@@ -81,7 +81,7 @@ pub async fn locate(
         };
         // A commit's markers reach the partitions one by one, so each changelog is read to its own high watermark.
         let time = runtime.clock.now();
-        let offsets = |at| runtime.metadata.offsets(changelogs.clone(), at);
+        let offsets = |at| runtime.source.offsets(changelogs.clone(), at);
         let (starts, ends) = tokio::try_join!(offsets(Position::Earliest), offsets(Position::End))?;
         Ok(StartOffsets { changelogs: starts.into_iter().zip(ends).collect(), time, resumes })
     };
@@ -98,7 +98,7 @@ async fn resumes(
     let committed = runtime.progress.read(&desired.assigned.id.topology, &partitions).await?;
     let mut resumes = Vec::new();
     for (input, progress) in inputs.iter().zip(committed) {
-        let offset = |at| runtime.metadata.offset(&input.partition, at);
+        let offset = |at| runtime.source.offset(&input.partition, at);
         resumes.push(match (progress.filter(|progress| input.goes_on_from(progress)), input.kind) {
             (None, InputKind::Generator) => StartPosition::Fresh(Offset(0)),
             (None, _) => StartPosition::Fresh(offset(start_of(input, desired.assigned.start)).await?),
@@ -124,7 +124,7 @@ fn start_of(input: &TaskInput, reset: Option<ResetTo>) -> Position {
 pub async fn fetch(runtime: Arc<RuntimeContext>, request: Fetch) -> Result<Chunk> {
     // A retry that waited for records would not show that the log is back.
     let mut wait = request.wait;
-    with_retries(&runtime, || runtime.log.fetch(Fetch { wait: std::mem::take(&mut wait), ..request.clone() })).await
+    with_retries(&runtime, || runtime.source.fetch(Fetch { wait: std::mem::take(&mut wait), ..request.clone() })).await
 }
 
 /// Like [`fetch`], with a message for the user if the offset is out of range. The error stays `OutOfRange` only for
@@ -135,7 +135,7 @@ pub async fn fetch_input(runtime: Arc<RuntimeContext>, request: Fetch) -> Result
         Err(error) if error.recovery == Recovery::OutOfRange => error,
         fetched => return fetched,
     };
-    let message = match runtime.metadata.offset(&partition, Position::Earliest).await? {
+    let message = match runtime.source.offset(&partition, Position::Earliest).await? {
         start if start > from => format!(
             "{partition} now starts at offset {start}, and the records from offset {from} were deleted unread; \
              `anabranch skip` goes on without them"

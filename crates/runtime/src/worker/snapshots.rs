@@ -31,7 +31,7 @@ async fn read(runtime: &RuntimeContext, topology: &Name, watched: &[WatchedParti
     let mut ends = vec![Offset::default(); watched.len()];
     for (is_source, at) in [(false, Position::End), (true, Position::Latest)] {
         let asked: Vec<usize> = (0..watched.len()).filter(|at| watched[*at].rank.is_some() == is_source).collect();
-        let offsets = runtime.metadata.offsets(asked.iter().map(|at| partitions[*at].clone()).collect(), at).await?;
+        let offsets = runtime.source.offsets(asked.iter().map(|at| partitions[*at].clone()).collect(), at).await?;
         asked.into_iter().zip(offsets).for_each(|(at, end)| ends[at] = end);
     }
     Ok(LogSnapshot { progress, ends: ends.into() })
