@@ -198,7 +198,7 @@ impl Instance {
 
     /// Whether every worker has joined the group. A broken topology does not make an instance unready.
     pub fn is_ready(&self) -> bool {
-        self.core.context.instance.lock().is_ready()
+        self.core.context.instance.lock().members.is_ready()
     }
 
     /// The events from now on. A listener that falls far behind misses some, and never slows the instance.
@@ -330,7 +330,7 @@ impl Core {
         }
         let store = self.context.store.clone();
         // Do not join a stuck worker. It may never end, and its lease to write to the store has been revoked.
-        let is_working = |(number, _): &(u16, _)| !self.context.instance.lock().is_stuck(*number);
+        let is_working = |(number, _): &(u16, _)| !self.context.instance.lock().members.member(*number).is_stuck();
         let workers: Vec<_> = (0..).zip(workers).filter(is_working).map(|(_, worker)| worker).collect();
         let ended = tokio::task::spawn_blocking(move || {
             workers.into_iter().for_each(|worker| drop(worker.join()));

@@ -50,8 +50,8 @@ pub async fn review(
         }
     }
     let (had_it, is_parked) = {
-        let instance = context.instance.lock();
-        (last.is_some() || instance.has_retired(name), instance.expects(plan.layout_id()))
+        let members = &context.instance.lock().members;
+        (last.is_some() || members.registry().has_retired(name), members.parked().expects(plan.layout_id()))
     };
     let mut edit = context.catalog(|catalog| {
         let entry = catalog.entry(name).filter(|entry| entry.next.as_ref().is_none_or(|next| next.wipe.is_none()));

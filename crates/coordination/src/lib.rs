@@ -1,14 +1,20 @@
-//! How instances agree: the catalog, the group's messages, and the leader's function.
+//! Who runs which task: the group's leader and its members, as state machines.
 //!
-//! There is no I/O, clock or randomness here, so equal inputs give equal results on whichever member leads. The
-//! runtime carries the messages and stores the catalog.
+//! There is no I/O, clock or randomness here, so equal inputs give equal results. The runtime carries the messages,
+//! stores the catalog and passes the time in.
 //!
-//! One round has four steps: `lifecycle` settles each topology's layout, the `assignor` computes where its tasks should
-//! finally be, the `refiner` holds moves back until state is warm, and the `reconciler` grants what is safe now.
+//! - [`member`] is an instance's side: parking, and when to rejoin. Start with its `parking.rs`.
+//! - [`lead`], in `leader/`, is one round of the leader. Its `lifecycle` settles each topology's layout, the `assignor`
+//!   computes where the tasks should finally be, the `refiner` holds moves back until state is warm, and the
+//!   `reconciler` grants what is safe now.
+//! - The two exchange a [`Subscription`] and an [`Assignment`], and share the [`Catalog`].
+//!
+//! Comments cite the rules of `docs/rules.md` by number, such as P4. Each rule has a script in `tests/scripts/`.
 
 mod catalog;
 mod entry;
 mod leader;
+pub mod member;
 mod message;
 mod size;
 mod versioned;

@@ -35,13 +35,18 @@ async fn publish(context: &RuntimeContext) {
     let mut backoff = Backoff::default();
     loop {
         let unpublished = context.instance.until(|instance| {
-            let found: Vec<_> = instance.unpublished().map(|(plan, changes)| (plan.clone(), changes)).collect();
+            let unpublished = instance.members.registry().unpublished();
+            let found: Vec<_> = unpublished.map(|(definition, changes)| (definition.plan.clone(), changes)).collect();
             (!found.is_empty()).then_some(found)
         });
         let (plans, changes): (Vec<_>, Vec<_>) = unpublished.await.into_iter().unzip();
         match context.catalog.commit(&changes.concat(), Vec::new(), None).await {
             Ok(()) => {
-                context.instance.update(|instance| instance.published(&plans));
+                context.instance.update(|instance| {
+                    for plan in &plans {
+                        instance.members.published(plan.name(), plan.layout_id(), plan.revision());
+                    }
+                });
                 context.event_log.recovered(PUBLISHING);
                 backoff = Backoff::default();
             }
@@ -49,7 +54,7 @@ async fn publish(context: &RuntimeContext) {
                 context.event_log.trouble(PUBLISHING, error);
                 backoff.wait().await;
                 // Another instance may have published the same, or the file may be gone.
-                if context.instance.lock().unpublished().next().is_none() {
+                if context.instance.lock().members.registry().unpublished().next().is_none() {
                     context.event_log.recovered(PUBLISHING);
                 }
             }
@@ -59,7 +64,7 @@ async fn publish(context: &RuntimeContext) {
 
 /// At intervals, checks the sources for new partitions and publishes the committed offsets.
 async fn tidy(context: &RuntimeContext) {
-    context.instance.until(|instance| instance.is_ready().then_some(())).await;
+    context.instance.until(|instance| instance.members.is_ready().then_some(())).await;
     loop {
         sources::check_all(context).await;
         sleep(TIDY_EVERY).await;

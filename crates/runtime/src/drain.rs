@@ -57,7 +57,9 @@ pub async fn watch(context: &RuntimeContext) {
     let mut reported = BTreeMap::new();
     loop {
         let is_needed = |instance: &InstanceState| {
-            instance.leads() && instance.is_group_stable() && instance.entries().any(|entry| !entry.is_steady())
+            instance.members.leads()
+                && instance.is_group_stable()
+                && instance.members.entries().values().any(|entry| !entry.is_steady())
         };
         context.instance.until(|instance| is_needed(instance).then_some(())).await;
         let ended = context.drains.examine(context).await;

@@ -227,11 +227,6 @@ impl Drop for RetryTracker<'_> {
     }
 }
 
-/// `1 task`, `2 tasks`.
-pub fn tasks(count: usize) -> String {
-    format!("{count} task{}", if count == 1 { "" } else { "s" })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

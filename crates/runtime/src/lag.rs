@@ -21,13 +21,13 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Measures the lag of this instance's tasks at intervals, until the instance stops.
 pub async fn watch(context: &RuntimeContext) {
-    context.instance.until(|instance| instance.is_ready().then_some(())).await;
+    context.instance.until(|instance| instance.members.is_ready().then_some(())).await;
     loop {
         let next = Instant::now() + MEASURE_EVERY;
         let subjects = context.instance.lock().lag_subjects();
         // While the log is unreachable the last figures stay, and the tasks report the trouble.
         if let Ok(ranges) = measure(context, subjects).await {
-            context.instance.lock().measured(ranges);
+            context.instance.lock().input_lags.measured = ranges;
         }
         sleep_until(next).await;
     }

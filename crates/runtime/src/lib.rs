@@ -1,9 +1,9 @@
 //! One instance's part in the cluster: its workers, their membership of the group, and what they share.
 //!
 //! Each worker is one member of the group. A future on the I/O runtime keeps up the membership, the worker's own future
-//! runs the tasks, and the two communicate through the [`InstanceState`]. Output, state and progress commit in one transaction,
-//! which the group's generation fences. A worker that cannot be sure that it still owns its tasks drops everything
-//! uncommitted.
+//! runs the tasks, and the two communicate through the [`InstanceState`]. Output, state and progress commit in one
+//! transaction, which the group's generation fences. A worker that cannot be sure that it still owns its tasks drops
+//! everything uncommitted.
 //!
 //! Outside the Schema Registry client, nothing here starts a thread, reads the machine's clock or draws a random
 //! number, so the same code runs in a seeded simulation.
@@ -189,13 +189,13 @@ impl Runtime {
     pub async fn stop(mut self) -> bool {
         let (instance, session_timeout) = (&self.context.instance, self.context.config.session_timeout);
         // Close the tasks before leaving, since only a member of the group can commit.
-        instance.update(InstanceState::wind_down);
+        instance.update(|instance| instance.members.wind_down());
         let closed = tokio::time::timeout(
             session_timeout,
             instance.until(|instance| instance.has_no_open_tasks().then_some(())),
         )
         .await;
-        instance.update(InstanceState::leave);
+        instance.update(|instance| instance.members.leave());
         let leaving =
             futures_util::future::join(self.members.join_all(), self.context.committed_offsets.publish(&self.context));
         let left = tokio::time::timeout(session_timeout, leaving).await;
@@ -216,7 +216,7 @@ impl RuntimeContext {
 
     /// Makes the workers drop their tasks and end, with nothing more committed.
     pub fn abandon(&self) {
-        self.instance.update(InstanceState::leave);
+        self.instance.update(|instance| instance.members.leave());
     }
 
     /// The catalog as far as this instance has read it, which is at least to its last rebalance.
@@ -236,15 +236,15 @@ impl RuntimeContext {
         if incarnation.is_none() && action != ControlAction::Purge {
             return false;
         }
-        let request = self.instance.update(|instance| instance.request(topology, incarnation, action));
-        let granted = self.instance.until(|instance| instance.verdict_on(&request)).await;
+        let request = self.instance.update(|instance| instance.members.request(topology, incarnation, action));
+        let granted = self.instance.until(|instance| instance.members.verdict_on(&request)).await;
         // A topology that never ran has no entry to record the request in, so look for the purge's effect.
         if incarnation.is_none() {
             return self.catalog(|catalog| !catalog.describes(topology));
         }
         let is_in_effect = |instance: &InstanceState| match action {
             ControlAction::Reset(_) | ControlAction::Purge | ControlAction::Resize => instance.has_settled(topology),
-            _ => instance.is_between_rebalances() && instance.has_applied(topology),
+            _ => instance.members.is_between_rebalances() && instance.has_applied(topology),
         };
         self.instance.until(|instance| (!granted || is_in_effect(instance)).then_some(())).await;
         granted

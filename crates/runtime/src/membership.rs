@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use tokio::time::Instant;
-
 use super::backoff::Backoff;
-use super::instance_state::Rejoin;
+use super::instance_state::now;
 use super::{InstanceState, RuntimeContext, leader};
+use anabranch_coordination::member::Rejoin;
 use anabranch_coordination::{Assignment, TaskKey};
 use anabranch_log::{LogError, Member, MemberConfig, Recovery, Result};
 
@@ -55,7 +54,7 @@ async fn while_working(context: &RuntimeContext, worker: u16, member: &mut dyn M
 }
 
 async fn rounds(context: &RuntimeContext, worker: u16, member: &mut dyn Member) {
-    context.instance.until(|instance| instance.may_join(worker).then_some(())).await;
+    context.instance.until(|instance| instance.members.may_join(worker).then_some(())).await;
     let mut backoff = Backoff::default();
     loop {
         let Err(error) = round(context, worker, member, &mut backoff).await else { continue };
@@ -72,7 +71,8 @@ async fn rounds(context: &RuntimeContext, worker: u16, member: &mut dyn Member) 
 
 /// Takes part in one rebalance, and then heartbeats until there is a reason for the next.
 async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, backoff: &mut Backoff) -> Result<()> {
-    let subscription = context.instance.update(|instance| instance.subscription(worker, || stored_tasks(context)));
+    let subscription =
+        context.instance.update(|instance| instance.members.subscribe(worker, || stored_tasks(context), now()));
     let joined = member.join(subscription.encode().into()).await?;
     context
         .instance
@@ -86,9 +86,11 @@ async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, b
         context.instance.update(|instance| instance.lose_tasks(worker, instance.ownership_epoch(worker), error))
     })?;
     while_member(member, context.catalog.view.reach(assignment.catalog_end)).await?;
-    context.instance.update(|instance| instance.synced(worker, assignment, &context.catalog.view.table()));
+    context
+        .instance
+        .update(|instance| instance.members.synced(worker, assignment, &context.catalog.view.table(), now()));
     context.event_log.recovered(ACTIVITY);
-    if !context.instance.lock().leads() {
+    if !context.instance.lock().members.leads() {
         context.event_log.recovered(leader::FITTING);
     }
     *backoff = Backoff::default();
@@ -132,19 +134,22 @@ async fn while_member<T>(member: &mut dyn Member, work: impl Future<Output = Res
     }
 }
 
+/// Waits until the member has a reason of its own to rejoin.
 async fn reason_to_rejoin(context: &RuntimeContext, worker: u16) -> Result<()> {
-    let mut planned = Rejoin::Never;
-    loop {
-        let changed =
-            context.instance.until(move |instance| Some(instance.rejoin(worker)).filter(|rejoin| *rejoin != planned));
-        planned = match planned {
-            Rejoin::Now => return Ok(()),
-            Rejoin::At(at) if at <= Instant::now() => break,
-            Rejoin::At(at) => tokio::time::timeout_at(at, changed).await.unwrap_or(planned),
-            Rejoin::Never => changed.await,
+    let mut decision = Rejoin::No;
+    let reason = loop {
+        let changed = context
+            .instance
+            .until(move |instance| Some(instance.members.rejoin(worker, now())).filter(|new| *new != decision));
+        decision = match decision {
+            Rejoin::Now(reason) => break reason,
+            // After the timeout, the next turn of the loop asks again with the later time.
+            Rejoin::NotBefore(at) => tokio::time::timeout_at(at.into(), changed).await.unwrap_or(decision),
+            Rejoin::No => changed.await,
         };
-    }
-    context.instance.update(InstanceState::request_rebalance);
+    };
+    tracing::debug!(target: "anabranch::runtime::membership", "worker {worker} rejoins: {reason}");
+    context.instance.update(|instance| instance.members.will_rejoin(reason));
     Ok(())
 }
 

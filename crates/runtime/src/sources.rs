@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::RuntimeContext;
 use super::metadata::spec_of;
+use anabranch_coordination::member::Definition;
 use anabranch_coordination::{ControlAction, TopologyEntry};
 use anabranch_engine::plan::Plan;
 use anabranch_log::{Result, TopicSpec};
@@ -16,9 +17,10 @@ const POLL_MISSING_EVERY: Duration = Duration::from_millis(250);
 /// Polls for the missing topics that keep a topology from being placed.
 pub async fn await_topics(context: &RuntimeContext) {
     loop {
-        let unplaced = context
-            .instance
-            .until(|instance| Some(instance.unplaced().cloned().collect::<Vec<_>>()).filter(|all| !all.is_empty()));
+        let unplaced = context.instance.until(|instance| {
+            Some(instance.members.unplaced().map(|unplaced| unplaced.plan.clone()).collect::<Vec<_>>())
+                .filter(|all| !all.is_empty())
+        });
         let plans = unplaced.await;
         if let Ok(mut counts) = count_partitions(context, &plans).await {
             for plan in &plans {
@@ -28,15 +30,13 @@ pub async fn await_topics(context: &RuntimeContext) {
             }
             context.instance.update(|instance| {
                 for plan in &plans {
-                    instance.found_missing(
-                        plan,
-                        plan.layout().topics().find(|topic| !counts.contains_key(*topic)).cloned(),
-                    );
+                    let missing = plan.layout().topics().find(|topic| !counts.contains_key(*topic)).cloned();
+                    instance.members.set_missing_topic(plan.name(), plan.layout_id(), missing);
                 }
             });
         }
-        let is_new = |plan: &Arc<Plan>| plans.iter().all(|old| old.layout_id() != plan.layout_id());
-        let newcomer = context.instance.until(|instance| instance.unplaced().any(is_new).then_some(()));
+        let is_new = |unplaced: &Definition<Plan>| plans.iter().all(|old| old.layout_id() != unplaced.layout_id);
+        let newcomer = context.instance.until(|instance| instance.members.unplaced().any(is_new).then_some(()));
         let _ = tokio::time::timeout(POLL_MISSING_EVERY, newcomer).await;
     }
 }
@@ -76,7 +76,7 @@ pub async fn check_all(context: &RuntimeContext) {
     }
 }
 
-/// Asks the leader for new tasks if a source has new partitions. If that would move keys away from their state, it
+/// F6: asks the leader for new tasks if a source has new partitions. If that would move keys away from their state, it
 /// stops the topology instead.
 fn check_growth(context: &RuntimeContext, plan: &Plan, entry: &TopologyEntry, counts: &BTreeMap<Topic, u32>) {
     let has_grown = |(topic, count): &(&Topic, &u32)| counts.get(*topic).is_some_and(|now| now > count);
@@ -84,18 +84,18 @@ fn check_growth(context: &RuntimeContext, plan: &Plan, entry: &TopologyEntry, co
     let old = SizedLayout { layout: plan.layout(), sizing: &entry.sizing };
     let Ok(sizing) = old.size_next(old.layout, |topic| counts.get(topic).copied()) else { return };
     match old.diff(SizedLayout { sizing: &sizing, ..old }).lost.into_keys().next() {
-        None => drop(
-            context
-                .instance
-                .update(|instance| instance.request(&entry.name, Some(entry.incarnation), ControlAction::Resize)),
-        ),
+        None => {
+            drop(context.instance.update(|instance| {
+                instance.members.request(&entry.name, Some(entry.incarnation), ControlAction::Resize)
+            }))
+        }
         Some(step) => {
             let fault = format!(
                 "topic `{topic}` has grown from {count} to {} partitions, which moves keys away from the state of \
                  `{step}`; run `anabranch reset {}` to build that state anew",
                 counts[topic], entry.name
             );
-            context.instance.update(|instance| instance.found_fault(plan, Some(fault.into())));
+            context.instance.update(|instance| instance.members.set_fault(plan.name(), plan.layout_id(), fault.into()));
         }
     }
 }

@@ -52,7 +52,7 @@ fn is_long_gone(
 ) -> bool {
     let is_stale = |time: Millis| context.clock.now().saturating_sub(time) >= TOMBSTONE_RETENTION;
     // Until this process has joined, the target was computed without it, and the task may yet come back.
-    instance.is_ready()
+    instance.members.is_ready()
         && entry.placement(task).is_some_and(|placement| {
             placement.worker_ids().all(|worker_id| worker_id.process != context.config.process)
         })

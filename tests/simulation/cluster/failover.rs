@@ -107,11 +107,17 @@ fn a3_a_restart_with_an_empty_disk_never_holds_a_task_twice() {
         let generation = world.generation();
 
         world.link("a").joins[0].open();
-        let has_joined = |instance: &InstanceState| instance.granted().iter().any(|(_, worker, _)| *worker == 0);
+        let granted = |instance: &InstanceState| -> Vec<_> {
+            let tasks = instance.members.members().flat_map(|(worker, member)| {
+                member.assigned().values().map(move |task| (task.id.to_string(), worker, task.role))
+            });
+            tasks.collect()
+        };
+        let has_joined = |instance: &InstanceState| !instance.members.member(0).assigned().is_empty();
         let copied = world
             .context("a")
             .instance
-            .until(|instance| has_joined(instance).then(|| (instance.status(), instance.granted())));
+            .until(|instance| has_joined(instance).then(|| (instance.status(), granted(instance))));
         let (status, mut granted) = copied.await;
         granted.retain(|(id, ..)| *id == task);
         assert_eq!((status.generation, granted), (generation, vec![(task.clone(), 1, Role::Standby)]));

@@ -301,7 +301,12 @@ impl World {
         let (mut owned, mut layouts) = (BTreeSet::new(), BTreeMap::new());
         for name in self.running() {
             let mut here = BTreeSet::new();
-            for (generation, assigned, is_active) in self.context(name).instance.lock().open_tasks() {
+            let instance = self.context(name).instance.lock();
+            let open_tasks = instance.members.members().filter_map(|(_, member)| {
+                let generation = member.commit_generation(member.ownership_epoch())?;
+                Some(member.owned().map(move |(_, open)| (generation, &open.assigned, open.is_active)))
+            });
+            for (generation, assigned, is_active) in open_tasks.flatten() {
                 assert!(here.insert((assigned.id.clone(), assigned.layout)), "{name} holds {} twice", assigned.id);
                 if is_active {
                     assert!(owned.insert((generation, assigned.id.clone())), "{} has two owners", assigned.id);

@@ -18,7 +18,11 @@ fn p1_a_subscription_names_each_layout_that_the_instance_knows() {
         let (t, u) = (pair(world).await, pipeline("u").file());
         world.give("a", &[&t, &u]);
         world.settle().await;
-        let subscription = world.context("a").instance.lock().subscription(0, BTreeSet::new);
+        let subscription = world.context("a").instance.lock().members.subscribe(
+            0,
+            BTreeSet::new,
+            tokio::time::Instant::now().into_std(),
+        );
         assert_eq!(subscription.process.unwrap().known, [t.plan().layout_id(), u.plan().layout_id()].into());
     });
 }

@@ -50,50 +50,57 @@ impl OffsetRange {
     }
 }
 
+/// The inputs as the log last showed them.
+#[derive(Default)]
+pub struct InputLags {
+    pub measured: BTreeMap<LagOwner, Vec<OffsetRange>>,
+}
+
 impl InstanceState {
+    /// The readers whose lag this instance reports.
     pub(crate) fn lag_subjects(&self) -> Vec<LagSubject> {
         let mut subjects = Vec::new();
-        for member in &self.members {
-            for (task, assigned) in member.assigned.iter().filter(|(_, assigned)| assigned.role == Role::Active) {
+        for (worker, member) in self.members.members() {
+            for (task, assigned) in member.assigned().iter().filter(|(_, assigned)| assigned.role == Role::Active) {
                 subjects.push(LagSubject {
                     reader: LagOwner::Task(*task),
                     topology: assigned.id.topology.clone(),
                     assigned: Some(assigned.clone()),
                     plan: self.plan_for(assigned).cloned(),
-                    is_running: member.live.get(task).is_some_and(|live| live.view.status.state == TaskState::Running),
+                    is_running: self.view(worker, *task).is_some_and(|view| view.status.state == TaskState::Running),
                 });
             }
         }
-        for (name, known) in self.known.iter().filter(|(name, _)| self.answers_for(name)) {
-            let (reader, plan) = (LagOwner::Unplaced(name.clone()), Some(known.plan.clone()));
-            subjects.push(LagSubject { reader, topology: name.clone(), assigned: None, plan, is_running: false });
+        for (plan, _) in self.plans().filter(|(plan, _)| self.reports_unplaced_lag(plan.name())) {
+            let (reader, topology) = (LagOwner::Unplaced(plan.name().clone()), plan.name().clone());
+            subjects.push(LagSubject { reader, topology, assigned: None, plan: Some(plan.clone()), is_running: false });
         }
         subjects
     }
 
-    pub(crate) fn measured(&mut self, ranges: BTreeMap<LagOwner, Vec<OffsetRange>>) {
-        self.measured = ranges;
-    }
-
-    /// Whether this instance tells the lag of `name`, which has no tasks to tell it. Lags are summed over instances,
+    /// Whether this instance reports the lag of `name`, which has no tasks to report it. Lags are summed over instances,
     /// so only the leader does.
-    fn answers_for(&self, name: &Name) -> bool {
-        let is_placed = self.entries.get(name).is_some_and(|entry| entry.target.is_some());
-        !is_placed && self.leads() && self.known.get(name).is_some_and(|known| known.missing.is_some())
+    fn reports_unplaced_lag(&self, name: &Name) -> bool {
+        let is_placed = self.members.entries().get(name).is_some_and(|entry| entry.target.is_some());
+        let lacks_topic = self.members.registry().current(name).is_some_and(|version| version.missing_topic.is_some());
+        !is_placed && lacks_topic && self.members.leads()
     }
 
     /// The lag of a topology that none of its tasks accounts for.
     pub(super) fn unplaced_lag(&self, name: &Name) -> u64 {
-        let ranges = self.measured.get(&LagOwner::Unplaced(name.clone())).filter(|_| self.answers_for(name));
-        ranges.into_iter().flatten().map(OffsetRange::lag).sum()
+        let ranges = self.input_lags.measured.get(&LagOwner::Unplaced(name.clone()));
+        ranges.filter(|_| self.reports_unplaced_lag(name)).into_iter().flatten().map(OffsetRange::lag).sum()
     }
+}
 
-    /// Fills in the lag of an active task, which has itself `seen` these spans.
-    pub(super) fn add_lag(
+impl InputLags {
+    /// Fills in the lag of an active task, which has itself `seen` these ranges. A parked task has no `plan`.
+    pub(super) fn add_to(
         &self,
         status: &mut TaskStatus,
         task: TaskKey,
         assigned: &AssignedTask,
+        plan: Option<&Arc<Plan>>,
         seen: &[OffsetRange],
     ) {
         let mut ranges = seen.to_vec();
@@ -111,7 +118,7 @@ impl InstanceState {
         let waiting = self.measured.get(&LagOwner::Task(task)).into_iter().flatten().map(|range| range.waiting).max();
         let still_waiting = (!seen.is_empty()).then(|| status.steps.values().map(|step| step.waiting).sum());
         status.lag += waiting.unwrap_or(0).min(still_waiting.unwrap_or(u64::MAX));
-        let plan = self.plan_for(assigned);
+
         for range in &ranges {
             status.lag += range.lag();
             let source = match plan {

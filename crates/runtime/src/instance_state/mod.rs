@@ -1,146 +1,117 @@
-//! The definitions that an instance has, the tasks that it was assigned and those that its workers have open, and the
-//! rules that connect the three.
+//! What an instance's workers, its group members and its API share, behind one lock.
 //!
-//! The instance state does no I/O. Its rules look at how things stand and never at what just happened, so the order in which a
-//! definition, an assignment and a closing task arrive cannot matter.
-//!
-//! Each worker has a [`MemberState`]. The leader's answer puts an [`AssignedTask`] there for each task. An assigned
-//! task whose definition is here becomes a [`DesiredTask`], and any other is parked. A desired task is an [`OpenTask`]
-//! until its worker releases it, and no other worker here is told to open it meanwhile. One member, the *reporting
-//! member*, reports for the whole process.
+//! The decisions are made by [`LocalMembers`], in the `coordination` crate. This module gives that state machine the
+//! clock and the engine's plans, carries out its events, and keeps what only status needs.
 
-mod definitions;
-mod desired_tasks;
+mod events;
 mod input_lag;
-mod lag;
-mod ownership_epoch;
-mod rejoin;
-mod rounds;
-mod stuck;
-mod subscription;
-mod view;
+mod status_view;
+mod task_views;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
-use tokio::time::Instant;
 
-pub use definitions::{Arrival, DefinitionChange};
-pub use desired_tasks::{AssignedTask, DesiredTask, Halt, TaskView};
+pub use anabranch_coordination::member::{Arrival, AssignedTask, Halt, OwnershipEpoch};
 pub use input_lag::{LagOwner, LagSubject, OffsetRange};
-pub use ownership_epoch::OwnershipEpoch;
-pub use rejoin::Rejoin;
+pub use task_views::TaskView;
 
-use super::{EventKind, EventLog, RuntimeConfig};
-use anabranch_coordination::{ControlRequest, TaskKey, TopologyEntry, TopologyIndex};
+use super::{EventKind, EventLog, RuntimeConfig, TaskState};
+use anabranch_coordination::member::{
+    self, Definition, DesiredTasks, LocalMembers, MemberEvent, ProcessConfig, ProcessPhase, RegistryChange,
+};
+use anabranch_coordination::{Catalog, Role, TaskKey, TopologyEntry};
 use anabranch_engine::plan::Plan;
 use anabranch_log::Membership;
-use anabranch_types::{LayoutId, Name};
-use definitions::KnownTopology;
-use desired_tasks::OpenTask;
-use subscription::Sent;
+use anabranch_types::Name;
+use input_lag::InputLags;
+use task_views::TaskViews;
 
+const USING_EVERY_WORKER: &str = "use every worker";
+
+/// An assigned task together with the plan to run it with.
+pub type DesiredTask = member::DesiredTask<Plan>;
+
+/// A change to the set of definitions that an instance has.
+pub enum DefinitionChange {
+    /// Adds a topology, or replaces the definition of that name.
+    Define(Arc<Plan>),
+    /// An earlier definition, which an instance that has just started can drain with.
+    Retire(Arc<Plan>),
+    Remove(Name),
+}
+
+/// The [`InstanceState`] behind its lock, with ways to wait for it to change.
+pub struct SharedInstanceState {
+    state: Mutex<InstanceState>,
+    changed: Notify,
+    /// Tells each worker that its desired tasks may have changed.
+    worker_signals: Vec<Notify>,
+}
+
+/// The members of this instance, and what the runtime knows about them and their tasks.
 pub struct InstanceState {
+    pub members: LocalMembers<Plan>,
     config: Arc<RuntimeConfig>,
     event_log: Arc<EventLog>,
-    known: BTreeMap<Name, KnownTopology>,
-    /// Definitions that were replaced or removed, while the cluster may still need them to drain with.
-    retired: BTreeMap<Name, Vec<Arc<Plan>>>,
-    /// The catalog as of the reporting member's last assignment.
-    entries: BTreeMap<Name, Arc<TopologyEntry>>,
-    /// How many copies of each layout's tasks that catalog means this process to have.
-    expected: BTreeMap<LayoutId, usize>,
-    parked_since: BTreeMap<TopologyIndex, Instant>,
-    /// The inputs as the log last showed them.
-    measured: BTreeMap<LagOwner, Vec<OffsetRange>>,
-    /// Not answered yet.
-    requests: Vec<ControlRequest>,
-    members: Vec<MemberState>,
-    /// Tells each worker that its desired tasks may have changed.
-    worker_signals: Arc<[Notify]>,
-    /// The source of subscription serials and request ids.
-    counter: u64,
-    rebalances_requested: u64,
-    life: Life,
-    /// Why it stopped without being asked to.
+    /// By worker, the result of its last join.
+    memberships: Vec<Option<Membership>>,
+    views: TaskViews,
+    pub(crate) input_lags: InputLags,
+    /// Why the instance stopped without being asked to.
     replaced_reason: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Life {
-    Working,
-    WindingDown,
-    Leaving,
-}
-
-/// One worker, and its member of the group.
-#[derive(Default)]
-struct MemberState {
-    ownership_epoch: OwnershipEpoch,
-    /// Of the last join. It fences commits from then on, since every task here was reported as held.
-    membership: Option<Membership>,
-    /// The generation of the last join, in any ownership epoch.
-    generation: Option<i32>,
-    /// Counts its joins and its syncs.
-    group_replies: u64,
-    /// The generation of the last assignment.
-    synced: i32,
-    /// The subscription that has not been answered. With none, the member is between rebalances.
-    sent: Option<Sent>,
-    /// A subscription has been answered in this ownership epoch.
-    has_been_answered: bool,
-    /// It led the last round that it joined.
-    has_led: bool,
-    /// Its worker does not answer, and its member has left the group.
-    is_stuck: bool,
-    must_rejoin: bool,
-    /// These three are from the last assignment.
-    rejoin_once_released: bool,
-    acceptable_lag: u64,
-    assigned: BTreeMap<TaskKey, Arc<AssignedTask>>,
-    /// What the worker has open, which it alone changes.
-    live: BTreeMap<TaskKey, OpenTask>,
-}
-
-/// The instance state behind its lock, with a way to wait for it to change.
-pub struct SharedInstanceState {
-    instance: Mutex<InstanceState>,
-    changed: Notify,
-    worker_signals: Arc<[Notify]>,
+/// The time, as the members take it. It comes from tokio, so that a simulation can control it.
+pub(crate) fn now() -> std::time::Instant {
+    tokio::time::Instant::now().into_std()
 }
 
 impl SharedInstanceState {
     pub(super) fn new(config: &Arc<RuntimeConfig>, event_log: &Arc<EventLog>) -> Self {
-        let worker_signals: Arc<[Notify]> = (0..config.workers).map(|_| Notify::new()).collect();
-        let instance = InstanceState {
+        let members = LocalMembers::new(ProcessConfig {
+            process: config.process,
+            boot: config.boot,
+            name: config.name.clone(),
+            url: config.url.clone(),
+            workers: config.workers,
+            is_static: config.instance_id.is_some(),
+            standbys: config.standbys,
+            park_timeout: config.park_timeout,
+        });
+        let state = InstanceState {
+            members,
             config: config.clone(),
             event_log: event_log.clone(),
-            known: BTreeMap::new(),
-            retired: BTreeMap::new(),
-            entries: BTreeMap::new(),
-            expected: BTreeMap::new(),
-            parked_since: BTreeMap::new(),
-            measured: BTreeMap::new(),
-            requests: Vec::new(),
-            members: (0..config.workers).map(|_| MemberState::default()).collect(),
-            worker_signals: worker_signals.clone(),
-            counter: config.boot,
-            rebalances_requested: 0,
-            life: Life::Working,
+            memberships: vec![None; config.workers.into()],
+            views: vec![BTreeMap::new(); config.workers.into()],
+            input_lags: InputLags::default(),
             replaced_reason: None,
         };
-        Self { instance: Mutex::new(instance), changed: Notify::new(), worker_signals }
+        let worker_signals = (0..config.workers).map(|_| Notify::new()).collect();
+        Self { state: Mutex::new(state), changed: Notify::new(), worker_signals }
     }
 
-    /// For reading, and for changes that nobody waits for.
+    /// For reading, and for changes that cause no event and that nobody waits for.
     pub fn lock(&self) -> MutexGuard<'_, InstanceState> {
-        self.instance.lock()
+        self.state.lock()
     }
 
+    /// Makes a change, carries out the events that it causes, and wakes those who wait.
     pub fn update<T>(&self, change: impl FnOnce(&mut InstanceState) -> T) -> T {
-        let result = change(&mut self.instance.lock());
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        // The lock is still held, so the log has the events in order, and has each before anyone sees its effect.
+        for event in state.members.take_events() {
+            match event {
+                MemberEvent::DesiredTasksChanged => self.worker_signals.iter().for_each(Notify::notify_one),
+                event => events::log(event, state.config.park_timeout, &state.event_log),
+            }
+        }
+        drop(state);
         self.changed.notify_waiters();
         result
     }
@@ -149,7 +120,7 @@ impl SharedInstanceState {
     pub async fn until<T>(&self, mut condition: impl FnMut(&InstanceState) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
-            if let Some(found) = condition(&self.instance.lock()) {
+            if let Some(found) = condition(&self.state.lock()) {
                 return found;
             }
             changed.await;
@@ -162,26 +133,86 @@ impl SharedInstanceState {
     }
 }
 
+/// What the workers and their members call. Each method passes the call on to [`LocalMembers`], which describes it.
 impl InstanceState {
-    /// Tells the workers to commit and close every task.
-    pub(super) fn wind_down(&mut self) {
-        self.life = self.life.max(Life::WindingDown);
-        self.notify_workers();
+    pub(crate) fn change_definitions(&mut self, changes: Vec<DefinitionChange>, catalog: &Catalog) {
+        let changes = changes.into_iter().map(|change| match change {
+            DefinitionChange::Define(plan) => RegistryChange::Define(definition_of(plan)),
+            DefinitionChange::Retire(plan) => RegistryChange::Retire(definition_of(plan)),
+            DefinitionChange::Remove(name) => RegistryChange::Remove(name),
+        });
+        self.members.change_definitions(changes.collect(), catalog, now());
     }
 
-    pub(super) fn has_no_open_tasks(&self) -> bool {
-        self.members.iter().all(|member| member.live.is_empty())
+    pub(crate) fn joined(&mut self, worker: u16, membership: Membership, is_leader: bool) {
+        self.members.joined(worker, membership.generation, is_leader, now());
+        self.memberships[usize::from(worker)] = Some(membership);
     }
 
-    /// Tells the members to leave, and the workers to drop what they could not close.
-    pub(super) fn leave(&mut self) {
-        self.life = Life::Leaving;
-        (0..self.config.workers).for_each(|worker| self.member_mut(worker).end_ownership_epoch());
-        self.notify_workers();
+    pub(crate) fn desired_tasks(&mut self, worker: u16) -> DesiredTasks<Plan> {
+        // A task of an ended ownership epoch may be opened again under the same key, and must not keep its old view.
+        let (member, views) = (self.members.member(worker), &mut self.views[usize::from(worker)]);
+        views.retain(|task, _| member.owns(*task));
+        let desired = self.members.desired_tasks(worker);
+        for task in desired.tasks.keys() {
+            views.entry(*task).or_default();
+        }
+        desired
+    }
+
+    /// Returns whether anyone may be waiting for this news.
+    pub(crate) fn observe(&mut self, worker: u16, task: TaskKey, view: TaskView) -> bool {
+        let Some(last) = self.views[usize::from(worker)].get_mut(&task) else { return false };
+        let concerns_group = self.members.observe(worker, task, view.progress(), now());
+        let is_news = view.is_news(last);
+        *last = view;
+        concerns_group || is_news
+    }
+
+    pub(crate) fn release(&mut self, worker: u16, tasks: &[TaskKey]) {
+        for task in tasks {
+            self.views[usize::from(worker)].remove(task);
+        }
+        self.members.release(worker, tasks);
+    }
+
+    pub(crate) fn ownership_epoch(&self, worker: u16) -> OwnershipEpoch {
+        self.members.member(worker).ownership_epoch()
+    }
+
+    /// The membership that fences a commit of `ownership_epoch`. `None` if that epoch has ended.
+    pub(crate) fn membership(&self, worker: u16, ownership_epoch: OwnershipEpoch) -> Option<&Membership> {
+        self.members.member(worker).commit_generation(ownership_epoch)?;
+        self.memberships[usize::from(worker)].as_ref()
+    }
+
+    pub(crate) fn group_replies(&self, worker: u16) -> u64 {
+        self.members.member(worker).group_replies()
+    }
+
+    pub(crate) fn lose_tasks(&mut self, worker: u16, ownership_epoch: OwnershipEpoch, cause: impl ToString) {
+        self.members.lose_tasks(worker, ownership_epoch, cause, now());
+    }
+
+    pub(crate) fn evict(&mut self, worker: u16, silence: Duration) {
+        self.event_log.trouble(USING_EVERY_WORKER, format!("worker {worker} has been stuck for {silence:?}"));
+        self.views[usize::from(worker)].clear();
+        self.members.evict(worker, now());
+    }
+
+    pub(crate) fn readmit(&mut self, worker: u16) {
+        self.members.readmit(worker);
+        if self.members.members().all(|(_, member)| !member.is_stuck()) {
+            self.event_log.recovered(USING_EVERY_WORKER);
+        }
+    }
+
+    pub fn start_round(&mut self) {
+        self.members.start_round();
     }
 
     /// Stops for good, since another process has taken this one's place in the group.
-    pub(super) fn stop_as_replaced(&mut self) {
+    pub(crate) fn stop_as_replaced(&mut self) {
         let message = format!(
             "another process has joined as instance `{}`, so this one stops; give each its own `--instance-id`",
             self.config.instance_id.as_deref().unwrap_or_default()
@@ -189,47 +220,131 @@ impl InstanceState {
         if self.replaced_reason.replace(message.clone()).is_none() {
             self.event_log.emit(EventKind::Replaced, None, message);
         }
-        self.leave();
+        self.members.leave();
     }
+}
 
+/// What the API and the background loops look up or wait for.
+impl InstanceState {
     pub fn replaced_reason(&self) -> Option<&str> {
         self.replaced_reason.as_deref()
     }
 
     pub fn is_leaving(&self) -> bool {
-        self.life == Life::Leaving
+        self.members.phase() == ProcessPhase::Leaving
     }
 
-    fn notify_workers(&self) {
-        self.worker_signals.iter().for_each(Notify::notify_one);
+    pub fn is_group_stable(&self) -> bool {
+        self.members.is_group_stable(now())
     }
 
-    fn member(&self, worker: u16) -> &MemberState {
-        &self.members[usize::from(worker)]
+    /// The current plan of the topology `name`.
+    pub fn plan(&self, name: &Name) -> Option<&Arc<Plan>> {
+        self.members.registry().current(name).map(|version| &version.definition.plan)
     }
 
-    fn member_mut(&mut self, worker: u16) -> &mut MemberState {
-        &mut self.members[usize::from(worker)]
+    /// Each current plan, with its entry in the catalog as of the last rebalance.
+    pub fn plans(&self) -> impl Iterator<Item = (&Arc<Plan>, Option<&Arc<TopologyEntry>>)> {
+        let plans = self.members.registry().current_versions().map(|version| &version.definition.plan);
+        plans.map(|plan| (plan, self.members.entries().get(plan.name())))
     }
 
-    fn next_id(&mut self) -> u64 {
-        self.counter = self.counter.wrapping_add(1);
-        self.counter
+    /// How the definition of `name` arrived, once that has had its full effect here. `Some(None)` if it has gone again.
+    pub fn arrival_of(&self, name: &Name) -> Option<Option<Arrival>> {
+        let Some(version) = self.members.registry().current(name) else { return Some(None) };
+        let entry = self.members.entries().get(name).map(Arc::as_ref);
+        let is_done = if entry.is_some_and(|entry| entry.wanted() == version.definition.layout_id) {
+            self.has_settled(name)
+        } else {
+            // The layout will not run for now: a topic is missing, or the leader has refused it or passed it over.
+            (version.missing_topic.is_some() || version.is_taken_up(entry)) && self.has_closed(name)
+        };
+        version.arrival.filter(|_| is_done).map(Some)
     }
 
-    fn assigned_tasks(&self) -> impl Iterator<Item = (TaskKey, &AssignedTask)> {
-        self.members.iter().flat_map(|member| &member.assigned).map(|(task, assigned)| (*task, &**assigned))
+    /// Whether the leader has finished with `name`, and each of its tasks here does as it was last told.
+    pub fn has_settled(&self, name: &Name) -> bool {
+        let Some(entry) = self.members.entries().get(name) else { return self.has_closed(name) };
+        entry.is_at_rest() && self.members.is_between_rebalances() && self.has_applied(name)
     }
 
-    /// The topologies whose tasks have been parked for the park timeout.
-    fn overdue(&self, now: Instant) -> BTreeSet<TopologyIndex> {
-        let is_overdue = |since: Instant| since + self.config.park_timeout <= now;
-        self.parked_since.iter().filter(|(_, since)| is_overdue(**since)).map(|(topology, _)| *topology).collect()
+    /// Whether each task of `name` here is parked, or has taken up the present revision and controls.
+    pub fn has_applied(&self, name: &Name) -> bool {
+        let Some(entry) = self.members.entries().get(name) else { return true };
+        self.members.members().all(|(worker, member)| {
+            let mut tasks =
+                member.assigned().range(entry.key(0, 0)..).take_while(|(task, _)| task.topology == entry.index);
+            tasks.all(|(task, assigned)| match (self.plan_for(assigned), self.view(worker, *task)) {
+                (Some(plan), Some(view)) => {
+                    let is_current = view.revision == Some(plan.revision()) && view.controls == assigned.controls;
+                    assigned.role != Role::Active || is_current && view.status.state != TaskState::Created
+                }
+                (plan, view) => plan.is_none() && view.is_none(),
+            })
+        })
+    }
+
+    /// Whether no worker has a task of `name` open.
+    pub fn has_closed(&self, name: &Name) -> bool {
+        self.open().all(|(_, task)| task.id.topology != *name)
+    }
+
+    pub(crate) fn has_no_open_tasks(&self) -> bool {
+        self.open().next().is_none()
+    }
+
+    /// Whether each active task here has nothing left to do, or cannot do it.
+    pub fn are_tasks_idle(&self) -> bool {
+        self.members.members().all(|(worker, member)| {
+            let mut active = member.assigned().iter().filter(|(_, assigned)| assigned.role == Role::Active);
+            active.all(|(task, assigned)| match self.view(worker, *task) {
+                Some(view) => view.is_settled,
+                None => self.plan_for(assigned).is_none(),
+            })
+        })
+    }
+
+    /// The worker that has `task` open.
+    pub(crate) fn worker_with(&self, task: TaskKey) -> Option<usize> {
+        self.members.members().position(|(_, member)| member.owns(task))
+    }
+
+    /// Whether a worker may have the state of `step` open: it has a task of `topology` whose layout may keep that.
+    pub(crate) fn has_open(&self, topology: &Name, step: &Name) -> bool {
+        let without_step = self.plan(topology).filter(|plan| plan.layout().stage_with_state(step).is_none());
+        let without_step = without_step.map(|plan| plan.layout_id());
+        self.open().any(|(_, task)| task.id.topology == *topology && Some(task.layout) != without_step)
+    }
+
+    /// Whether a worker has `task` of `topology`, or a task of an earlier layout, which may have the same state.
+    pub(crate) fn may_use_state_of(&self, topology: &Name, task: TaskKey) -> bool {
+        let mut held = self.open().chain(self.members.assigned_tasks());
+        held.any(|(key, assigned)| key == task || key.topology != task.topology && assigned.id.topology == *topology)
+    }
+
+    fn open(&self) -> impl Iterator<Item = (TaskKey, &AssignedTask)> {
+        self.members.members().flat_map(|(_, member)| member.open()).map(|(key, open)| (*key, &*open.assigned))
+    }
+
+    /// `None` if `worker` does not have the task open.
+    fn view(&self, worker: u16, task: TaskKey) -> Option<&TaskView> {
+        self.views[usize::from(worker)].get(&task)
+    }
+
+    /// `None` if the task is parked.
+    fn plan_for(&self, task: &AssignedTask) -> Option<&Arc<Plan>> {
+        self.members.registry().definition_for(task).map(|definition| &definition.plan)
     }
 }
 
-/// The part of `tasks` that belongs to one topology.
-fn of_topology<T>(tasks: &BTreeMap<TaskKey, T>, topology: TopologyIndex) -> impl Iterator<Item = (&TaskKey, &T)> {
-    let first = TaskKey { topology, stage: 0, partition: 0 };
-    tasks.range(first..).take_while(move |(task, _)| task.topology == topology)
+fn definition_of(plan: Arc<Plan>) -> Definition<Plan> {
+    Definition {
+        layout: plan.layout().clone(),
+        layout_id: plan.layout_id(),
+        revision: plan.revision(),
+        description: plan.description().clone(),
+        allows_state_loss: plan.allows_state_loss(),
+        standbys: plan.standbys(),
+        plan,
+    }
 }

@@ -58,7 +58,7 @@ pub struct Worker {
     limiter: FetchLimiter,
     committer: Committer,
     budget: MemoryBudget,
-    /// Tasks whose status on the instance state is out of date.
+    /// Tasks whose view in the instance state is out of date.
     stale: BTreeSet<TaskKey>,
     /// Tasks that have closed, and that the instance state still counts as open.
     released: Vec<TaskKey>,
@@ -268,7 +268,7 @@ impl Worker {
         }
     }
 
-    /// Publishes the changed task views and the released tasks on the instance state.
+    /// Publishes the changed task views and the released tasks to the instance state.
     fn publish_views(&mut self) {
         if self.stale.is_empty() {
             return;

@@ -3,9 +3,7 @@
 //! Under load a copy that keeps up is still a whole epoch behind at most instants, so the least of its recent lags
 //! counts.
 
-use std::time::Duration;
-
-use tokio::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Several epochs. A lag counts for one or two of these.
 const SPAN: Duration = Duration::from_secs(3);

@@ -1,8 +1,8 @@
-//! The instance state as status shows it.
+//! Builds the instance's status from its members' state and its workers' views.
 
 use std::collections::BTreeMap;
 
-use super::{AssignedTask, InstanceState, Life, MemberState};
+use super::{AssignedTask, InstanceState};
 use crate::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 use anabranch_coordination::{Role, TaskKey, TopologyEntry};
 use anabranch_types::{Name, TaskId};
@@ -15,11 +15,11 @@ fn stalled_step(task: &TaskStatus) -> Option<String> {
 impl InstanceState {
     pub fn status(&self) -> Status {
         let mut tasks: BTreeMap<&Name, BTreeMap<&TaskId, TaskStatus>> = BTreeMap::new();
-        let removed = self.entries.iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);
-        tasks.extend(self.known.keys().chain(self.retired.keys()).chain(removed).map(|name| (name, BTreeMap::new())));
-        for (worker, member) in (0..).zip(&self.members) {
-            for (task, assigned) in &member.assigned {
-                let status = TaskStatus { worker, ..self.task_status(member, *task, assigned) };
+        let removed = self.members.entries().iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);
+        tasks.extend(self.members.registry().names().chain(removed).map(|name| (name, BTreeMap::new())));
+        for (worker, member) in self.members.members() {
+            for (task, assigned) in member.assigned() {
+                let status = self.task_status(worker, *task, assigned);
                 tasks.entry(&assigned.id.topology).or_default().insert(&assigned.id, status);
             }
         }
@@ -30,75 +30,39 @@ impl InstanceState {
             app: self.config.app.to_string(),
             process: self.config.process.to_string(),
             url: self.config.url.clone(),
-            ready: self.is_ready(),
-            leader: self.leads(),
+            ready: self.members.is_ready(),
+            leader: self.members.leads(),
             workers: self.config.workers,
-            generation: self.generation(),
-            rebalances_requested: self.rebalances_requested,
+            generation: self.members.generation(),
+            rebalances_requested: self.members.rebalances_requested(),
             topologies: tasks.into_iter().map(topology).collect(),
             rejected: Vec::new(),
             troubles: self.event_log.troubles(),
         }
     }
 
-    /// Whether every worker is a member of the group. A rebalance does not interrupt that.
-    pub fn is_ready(&self) -> bool {
-        self.life == Life::Working && self.members.iter().all(|member| member.has_been_answered)
-    }
-
-    /// Whether each active task here has nothing left to do, or cannot do it.
-    pub fn are_tasks_idle(&self) -> bool {
-        let mut live = self
-            .members
-            .iter()
-            .flat_map(|member| member.assigned.iter().map(|(task, assigned)| (assigned, member.live.get(task))));
-        live.all(|(assigned, live)| match live {
-            _ if assigned.role != Role::Active => true,
-            Some(live) => live.view.is_settled,
-            None => self.plan_for(assigned).is_none(),
-        })
-    }
-
-    /// Each task that a worker has open and could commit for: with the generation it would name, and whether it is
-    /// active.
-    pub fn open_tasks(&self) -> Vec<(i32, std::sync::Arc<AssignedTask>, bool)> {
-        let members = self.members.iter().filter_map(|member| Some((member, member.membership.as_ref()?.generation)));
-        let open = members.flat_map(|(member, generation)| {
-            let current = member.live.values().filter(|live| live.ownership_epoch == member.ownership_epoch);
-            current.map(move |live| (generation, live.assigned.clone(), live.is_active))
-        });
-        open.collect()
-    }
-
-    /// Each task that the workers were granted, with the worker that has it.
-    pub fn granted(&self) -> Vec<(String, u16, Role)> {
-        let assigned_tasks = (0..)
-            .zip(&self.members)
-            .flat_map(|(at, member)| member.assigned.values().map(move |assigned| (at, assigned)));
-        assigned_tasks.map(|(worker, assigned)| (assigned.id.to_string(), worker, assigned.role)).collect()
-    }
-
-    fn task_status(&self, member: &MemberState, task: TaskKey, assigned: &AssignedTask) -> TaskStatus {
+    fn task_status(&self, worker: u16, task: TaskKey, assigned: &AssignedTask) -> TaskStatus {
         let role = match assigned.role {
             Role::Active => TaskRole::Active,
             Role::Standby | Role::PromotingStandby => TaskRole::Standby,
             Role::Warmup => TaskRole::Warmup,
         };
-        let seen = match member.live.get(&task) {
-            Some(live) => live.view.status.clone(),
+        let view = self.view(worker, task);
+        let seen = match view {
+            Some(view) => view.status.clone(),
             None if self.plan_for(assigned).is_some() => TaskStatus::default(),
             None => TaskStatus { state: TaskState::Parked, ..TaskStatus::default() },
         };
-        let mut status = TaskStatus { id: assigned.id.to_string(), role, ..seen };
+        let mut status = TaskStatus { id: assigned.id.to_string(), worker, role, ..seen };
         if role == TaskRole::Active {
-            let ranges = member.live.get(&task).map_or(&[][..], |live| &live.view.ranges);
-            self.add_lag(&mut status, task, assigned, ranges);
+            let ranges = view.map_or(&[][..], |view| &view.ranges);
+            self.input_lags.add_to(&mut status, task, assigned, self.plan_for(assigned), ranges);
         }
         status
     }
 
     fn topology_status(&self, name: &Name, tasks: Vec<TaskStatus>) -> TopologyStatus {
-        let (plan, entry) = (self.plan(name), self.entries.get(name));
+        let (plan, entry) = (self.plan(name), self.members.entries().get(name));
         let layout = plan.map(|plan| plan.layout_id()).or(entry.map(|entry| entry.wanted()));
         let (state, why) = self.state_of(name, entry.map(|entry| &**entry), &tasks);
         let is_error = matches!(state, TopologyState::Failed | TopologyState::Waiting);
@@ -122,16 +86,16 @@ impl InstanceState {
         tasks: &[TaskStatus],
     ) -> (TopologyState, Option<String>) {
         use TopologyState::{Failed, Outdated, Parked, Paused, Removed, Running, Starting, Waiting};
-        let Some(known) = self.known.get(name) else {
+        let Some(known) = self.members.registry().current(name) else {
             return match entry.filter(|_| !tasks.is_empty()) {
                 Some(entry) => (Parked, Some(format!("no file here defines it with layout {}", entry.layout))),
                 None => (Removed, None),
             };
         };
-        if let Some(topic) = &known.missing {
+        if let Some(topic) = &known.missing_topic {
             return (Waiting, Some(format!("topic `{topic}` does not exist")));
         }
-        let layout = known.plan.layout_id();
+        let layout = known.definition.layout_id;
         let failed = tasks.iter().find(|task| task.state == TaskState::Failed);
         let failure = failed.map(|task| format!("{}: {}", task.id, task.error.as_deref().unwrap_or_default()));
         if let Some(lost) = entry.and_then(|entry| entry.refused.get(&layout)) {

@@ -1,0 +1,123 @@
+//! A task on its way from the leader to a worker.
+//!
+//! An assignment makes it an [`AssignedTask`]. If its definition is here, the worker is given it as a [`DesiredTask`].
+//! From then until the worker releases it, it is an [`OpenTask`], whether or not it is still assigned.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::OwnershipEpoch;
+use super::lag::LeastLag;
+use crate::{Catalog, Controls, ResetTo, Role, TaskKey};
+use anabranch_types::{LayoutId, Name, Sizing, TaskId};
+
+/// A task that the leader assigned, with what the catalog said of its topology then.
+#[derive(PartialEq)]
+pub struct AssignedTask {
+    pub id: TaskId,
+    pub role: Role,
+    pub layout: LayoutId,
+    pub sizing: Arc<Sizing>,
+    pub start: Option<ResetTo>,
+    pub controls: Controls,
+    /// The layout is on its way out, and the task runs only to empty these repartition topics.
+    pub drains: Option<BTreeSet<Name>>,
+    /// The steps that must take all the records that wait for them meanwhile.
+    pub drained_steps: BTreeSet<Name>,
+}
+
+/// Every task that a worker should have open.
+pub struct DesiredTasks<P> {
+    /// If this has changed, the worker must first drop every task that it has, without committing (F1).
+    pub ownership_epoch: OwnershipEpoch,
+    pub tasks: BTreeMap<TaskKey, DesiredTask<P>>,
+    /// The instance is stopping, so no task will follow.
+    pub are_final: bool,
+}
+
+/// An assigned task together with the plan to run it with.
+pub struct DesiredTask<P> {
+    pub assigned: Arc<AssignedTask>,
+    pub plan: Arc<P>,
+    pub halt: Option<Halt>,
+}
+
+/// Why an open task does no work.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Halt {
+    Paused,
+    Fault(Arc<str>),
+}
+
+/// A task that a worker has open. It is reported as held, and no other worker here opens it.
+pub struct OpenTask {
+    /// The task as it was assigned when it opened.
+    pub assigned: Arc<AssignedTask>,
+    /// It has been told to be active, and so may have work to commit.
+    pub is_active: bool,
+    pub(super) ownership_epoch: OwnershipEpoch,
+    pub(super) progress: TaskProgress,
+    pub(super) least_lag: LeastLag,
+    /// The last subscription called it a failed warm-up.
+    pub(super) was_reported_failed: bool,
+}
+
+/// What a worker says of an open task, as far as it bears on placement.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TaskProgress {
+    /// Its state is restored, and it processes input.
+    pub has_started: bool,
+    /// It only follows its changelogs, and every epoch that held it has ended.
+    pub is_passive: bool,
+    pub has_failed: bool,
+    /// It has stopped at something that `skip` passes over.
+    pub can_skip: bool,
+    /// How many changelog offsets its state lacks, while it restores and knows that.
+    pub lag: Option<u64>,
+    /// How many changelog offsets it has read.
+    pub restored: u64,
+}
+
+impl AssignedTask {
+    /// `None` if the catalog no longer has the task, because a later round has overtaken the one that assigned it.
+    pub(super) fn new(task: TaskKey, role: Role, catalog: &Catalog) -> Option<Self> {
+        let entry = catalog.entry_at(task.topology)?;
+        let (drains, steps) = catalog.pending_diff(entry).map(|diff| (diff.dropped, diff.drained_steps)).unzip();
+        Some(Self {
+            id: entry.task_id(task)?,
+            role,
+            layout: entry.layout,
+            sizing: entry.sizing.clone(),
+            start: entry.start,
+            controls: entry.controls,
+            drains,
+            drained_steps: steps.unwrap_or_default(),
+        })
+    }
+}
+
+impl OpenTask {
+    pub(super) fn new(assigned: Arc<AssignedTask>, ownership_epoch: OwnershipEpoch) -> Self {
+        Self {
+            assigned,
+            is_active: false,
+            ownership_epoch,
+            progress: TaskProgress::default(),
+            least_lag: LeastLag::default(),
+            was_reported_failed: false,
+        }
+    }
+}
+
+// Derived, these two would ask the same of `P`.
+impl<P> Clone for DesiredTask<P> {
+    fn clone(&self) -> Self {
+        Self { assigned: self.assigned.clone(), plan: self.plan.clone(), halt: self.halt.clone() }
+    }
+}
+
+impl<P> PartialEq for DesiredTask<P> {
+    fn eq(&self, other: &Self) -> bool {
+        self.assigned == other.assigned && Arc::ptr_eq(&self.plan, &other.plan) && self.halt == other.halt
+    }
+}
