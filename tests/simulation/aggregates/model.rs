@@ -76,20 +76,22 @@ pub fn readings(
     let all = (0..).map(|key| format!("k{key}")).filter(|key| partition_for(key.as_bytes(), partitions) == partition);
     let (keys, mut now, mut watermark): (Vec<_>, Millis, _) = (all.take(keys).collect(), -50, Millis::MIN);
     // A percentile is exact for numbers of three digits.
-    let (numbers, people, burst) = if load == Load::Crowded { (-99..900, 200, 200) } else { (-9..25, 14, 0) };
+    let (numbers, people, burst) = if load == Load::Crowded { (-99..900, 200, 100) } else { (-9..25, 14, 0) };
     let padding = if load == Load::LongNames { "x".repeat(2 << 10) } else { String::new() };
     let reading = |at| {
+        // A burst is at one time and one site, so that it falls into one window and few groups.
         let is_in_burst = (count / 2..count / 2 + burst).contains(&at);
-        if !is_in_burst || at % 20 == 0 {
+        if !is_in_burst {
             now += if random.u8(..20) == 0 { random.i64(20..120) } else { random.i64(0..4) };
         }
-        let time = now - if random.u8(..3) == 0 { random.i64(0..50) } else { 0 };
+        let time = now - if !is_in_burst && random.u8(..3) == 0 { random.i64(0..50) } else { 0 };
         let time = time - time.rem_euclid(partitions.into()) + i64::from(partition);
         let time = if time == NO_TIMESTAMP { time - i64::from(partitions) } else { time };
         watermark = watermark.max(time);
         let v = (random.u8(..8) > 0).then(|| random.i64(numbers.clone()));
         let who = (random.u8(..8) > 0).then(|| format!("p{}{padding}", random.u8(..people)));
-        Reading { key: keys[random.usize(..keys.len())].clone(), time, watermark, site: random.i64(0..3), v, who }
+        let key = keys[random.usize(..keys.len())].clone();
+        Reading { key, time, watermark, site: if is_in_burst { 0 } else { random.i64(0..3) }, v, who }
     };
     (0..count + burst).map(reading).collect()
 }

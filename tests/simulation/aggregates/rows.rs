@@ -9,7 +9,7 @@ use crate::shuffle::{Inputs, run_shuffled};
 #[test]
 fn every_function_takes_back_exactly_what_a_row_gave() {
     for (load, seed) in Load::with_seeds(10) {
-        let (mut random, by_site) = (Rng::with_seed(seed), seed % 5 > 0);
+        let (mut random, by_site) = (Rng::with_seed(seed), seed % 5 > 0 || load != Load::Light);
         let (partitions, mut table, mut records) = (random.u32(1..4), Vec::<model::Reading>::new(), Vec::new());
         for partition in 0..partitions {
             let change = |row: model::Reading| {

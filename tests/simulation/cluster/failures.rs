@@ -129,15 +129,20 @@ fn f4_a_bad_record_after_more_input_than_a_task_keeps_is_found_by_fetching_again
     simulate(1, async |world| {
         world.run_on(&["a"]).await;
         world.create("u-in").await;
-        // JSON may end in spaces, so the input is large while the output is too small to end the epoch.
-        for _ in 0..8 {
-            world.append("u-in", vec![(0, format!("1{}", " ".repeat(20 << 10))); 10]).await;
-        }
-        world.append("u-in", vec![(0, "{".into())]).await;
         let file = "{name: u, sources: {in: {topic: u-in}}, flows: {f: {from: in, steps: [map: value + 1], to: out}}}";
         world.give_all(&compiled(file.into())).await;
-        assert!(world.has_logged("task u/in/0 failed: topic `u-in` partition 0 offset 80"));
-        assert_eq!(world.records("out").await.concat().len(), 80);
+
+        // While the first record's commit is held up, the rest all falls into one epoch.
+        world.link("a").commits.close();
+        let large = format!("1{}", " ".repeat(400 << 10));
+        for value in ["1", &large, "{"] {
+            world.append("u-in", vec![(0, value.into())]).await;
+            world.pass(Duration::from_millis(200)).await;
+        }
+        world.link("a").commits.open();
+        world.settle().await;
+        assert!(world.has_logged("task u/in/0 failed: topic `u-in` partition 0 offset 2"));
+        assert_eq!(world.records("out").await.concat().len(), 2);
     });
 }
 

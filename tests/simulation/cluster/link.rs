@@ -57,6 +57,7 @@ pub struct Link {
     /// Keeps a copy from learning how far it is.
     pub changelog_ends: Gate,
     pub syncs: Gate,
+    pub commits: Gate,
     /// The group's coordinator restarted before it had stored this generation, and so gives its number again.
     pub lost_generation: Mutex<Option<i32>>,
     /// For the next commits.
@@ -103,6 +104,7 @@ impl Link {
             joins,
             changelog_ends,
             syncs: Gate::default(),
+            commits: Gate::default(),
             lost_generation: Mutex::default(),
             commit_faults,
             is_newer,
@@ -222,6 +224,7 @@ impl Writer for Linked<Box<dyn Writer>> {
     }
 
     async fn commit(&mut self, fence: Option<&Fence>) -> Result<Vec<(Partition, Offset)>> {
+        self.link.commits.guard(async {}).await;
         let mut fence = fence.filter(|_| !self.link.network.0.lock().drops_fences).cloned();
         if let (Some(Fence { membership, .. }), Some(lost)) = (&mut fence, *self.link.lost_generation.lock()) {
             membership.generation += i32::from(membership.generation >= lost);

@@ -17,8 +17,8 @@ use anabranch_engine::format::{
 };
 use anabranch_engine::operator::repartition::{Content, Envelope, PackedRecord};
 use anabranch_engine::record::{Body, SchemaFile, SchemaKind, SchemaRequest, SchemaText, Value, binary};
-use anabranch_types::batch::{self, BatchWriter, Compression, HeadersBuf};
 use anabranch_types::Progress;
+use anabranch_types::batch::{self, BatchWriter, Compression, HeadersBuf};
 
 /// One parser.
 pub struct Target {
