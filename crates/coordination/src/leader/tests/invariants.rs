@@ -3,8 +3,11 @@
 
 use std::collections::BTreeSet;
 
-use super::script::{ACCEPTABLE_LAG, BEHIND, WARM};
 use super::*;
+
+const ACCEPTABLE_LAG: u64 = 100;
+const WARM: Option<u64> = Some(ACCEPTABLE_LAG);
+const BEHIND: Option<u64> = Some(ACCEPTABLE_LAG + 1);
 
 const SEEDS: u64 = 60;
 const EVENTS: u64 = 14;

@@ -2,7 +2,6 @@
 
 mod invariants;
 mod placement;
-mod script;
 mod size;
 mod standbys;
 mod warmups;

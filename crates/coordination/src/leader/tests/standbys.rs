@@ -1,7 +1,6 @@
 //! Where standbys go, and what members that restart keep.
 
-use super::HeldAs::{Releasing, Running, Standby, Starting, Warmup};
-use super::script::{BEHIND, WARM, given};
+use super::HeldAs::{Running, Standby};
 use super::*;
 
 /// Processes of one worker, which all know `t`.
@@ -36,17 +35,6 @@ fn a2_too_few_processes_mean_fewer_standbys() {
 }
 
 #[test]
-fn a2_nothing_is_granted_while_a_sibling_holds_the_task() {
-    for (target, hold) in [("1.1", Standby(WARM)), ("1.1", Releasing), ("2 1.1", Standby(WARM))] {
-        let mut cluster = given(target, &[("1", hold)]);
-        cluster.store(2, "t");
-        assert!(cluster.round(), "the sibling is told to rejoin");
-        assert!(!cluster.roles("t").contains('1'), "{target}, {hold:?}");
-        assert!(cluster.next().contains("1.1"), "{target}, {hold:?}");
-    }
-}
-
-#[test]
 fn a3_a_process_that_comes_back_during_a_round_gets_the_same_tasks() {
     let mut cluster = with_standbys(3, 6, 1);
     let (owners, standbys) = (cluster.owners(), cluster.standbys());
@@ -61,35 +49,6 @@ fn a3_a_process_that_comes_back_during_a_round_gets_the_same_tasks() {
     assert_eq!(cluster.settle(), 1);
     cluster.subscriptions.sort_by_key(|subscription| subscription.worker_id);
     assert_eq!((cluster.owners(), cluster.standbys()), (owners, standbys));
-}
-
-#[test]
-fn a3_a_task_that_was_dropped_from_a_copied_assignment_is_granted_later() {
-    let mut cluster = given("1", &[("1.1", Standby(None))]);
-    assert_eq!([cluster.next(), cluster.next()], ["", "1 active"]);
-}
-
-#[test]
-fn a3_a_copied_task_whose_worker_has_gone_stays_with_the_process_that_took_it() {
-    let mut cluster = given("2", &[("4", Starting(None))]);
-    cluster.stop(2);
-    assert_eq!(cluster.next(), "4 active");
-}
-
-#[test]
-fn a4_an_orphan_prefers_a_standby_to_state_on_disk() {
-    let mut cluster = given("1 4.1", &[("1", Running), ("4.1", Standby(WARM))]);
-    cluster.store(2, "t");
-    cluster.stop(1);
-    cluster.process(2).standbys = 1;
-    assert_eq!(cluster.next(), "2 standby, 4.1 active");
-}
-
-#[test]
-fn a4_an_owner_outranks_state_on_disk() {
-    let mut cluster = given("3", &[("3", Running)]);
-    cluster.store(1, "t");
-    assert_eq!(cluster.next(), "3 active");
 }
 
 #[test]
@@ -130,19 +89,6 @@ fn a4_standbys_spread_to_new_processes() {
         let counts = Vec::from_iter((1..=10).map(|process| standbys.iter().filter(|copy| copy.1 == process).count()));
         assert!(counts.iter().all(|count| (1..=3).contains(count)) && standbys.len() == 20, "{counts:?}");
     }
-}
-
-#[test]
-fn a5_a_standby_stays_until_its_successor_is_warm_and_gives_way_to_the_move_of_an_active() {
-    let mut cluster = given("1 3", &[("1", Running), ("2", Standby(WARM))]).and("u", "4", &[("1", Running)]);
-    cluster.inputs.warmup_config.max_warmups = 1;
-    assert_eq!(cluster.next(), "1 active, 2 standby");
-    cluster.hold("4", "u", Warmup(WARM));
-    assert_eq!(cluster.next(), "1 active, 2 standby, 3 warmup");
-    cluster.hold("3", "t", Warmup(BEHIND));
-    assert_eq!(cluster.next(), "1 active, 2 standby, 3 warmup");
-    cluster.hold("3", "t", Warmup(WARM));
-    assert_eq!(cluster.next(), "1 active, 3 standby");
 }
 
 #[test]

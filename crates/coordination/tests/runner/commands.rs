@@ -1,0 +1,388 @@
+//! The commands of a script. `tests/scripts/README.md` lists them.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::cluster::{Cluster, File, GroupMember, Worker};
+use crate::instance::{Condition, Instance};
+use anabranch_coordination::member::{ProcessConfig, RegistryChange};
+use anabranch_coordination::{
+    CatalogChange, ControlAction, DrainStatus, HeldAs, Placement, Role, TaskKey, TopologyEntry, WorkerId,
+};
+use anabranch_types::{Input, Layout, Name, ProcessId, Revision, StageLayout, StateSignature, Topic, digest_of};
+
+const PARK_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Result<T = ()> = std::result::Result<T, String>;
+
+/// A command's `key=value` words. The command removes those that it knows.
+struct Options<'a>(BTreeMap<&'a str, &'a str>);
+
+pub fn run(cluster: &mut Cluster, line: &str) -> Result {
+    let words: Vec<_> = line.split_whitespace().filter(|word| !word.contains('=')).collect();
+    let mut options = Options(line.split_whitespace().filter_map(|word| word.split_once('=')).collect());
+    match words[..] {
+        // The setting.
+        ["topic", name] => {
+            cluster.inputs.partitions.insert(Topic::new(name), options.or("partitions", 1)?);
+        }
+        ["file", name] => cluster.files.push(parse_file(name, &mut options)?),
+        ["set"] => cluster.inputs.warmup_config.max_warmups = parse(options.required("max-warmups")?)?,
+        ["given", task] => given(cluster, task, &mut options)?,
+        ["given-state", name, task] => {
+            let state = state_of(cluster, task)?;
+            instance(cluster, name)?.disk.extend(state);
+        }
+
+        // Instances and their files.
+        ["start", ref names @ ..] => start(cluster, names, &mut options)?,
+        ["stop", name] => {
+            instance(cluster, name)?.is_running = false;
+            if cluster.instances[name].config.is_static {
+                set_away(cluster, name, true);
+            } else {
+                cluster.group.retain(|(instance, _), _| instance != name);
+                cluster.has_membership_changed = true;
+            }
+        }
+        ["connect", name] => cluster.reconnect(&worker(cluster, name)?),
+        ["stall", name] if instance(cluster, name)?.config.is_static => set_away(cluster, name, true),
+        ["wake", name] => {
+            set_away(cluster, name, false);
+            cluster.has_membership_changed = true;
+        }
+        ["lose-disk", name] => {
+            // The process id is stored with the state.
+            let instance = instance(cluster, name)?;
+            instance.disk.clear();
+            instance.config.process.0 += 100;
+        }
+        ["add", names, ref files @ ..] => names.split(',').try_for_each(|name| add(cluster, name, files))?,
+        ["remove", names, topology] => names.split(',').try_for_each(|name| remove(cluster, name, topology))?,
+        ["request", name, action, topology] => request(cluster, name, action, topology)?,
+
+        // Time and rounds.
+        ["wait", time] => cluster.now += Duration::from_secs(parse(time.trim_end_matches('s'))?),
+        ["settle"] => {
+            cluster.settle()?;
+            cluster.show();
+        }
+        ["prepare"] => {
+            let printed = cluster.output.len();
+            cluster.settle()?;
+            cluster.output.truncate(printed);
+            cluster.instances.values_mut().for_each(|instance| instance.log.clear());
+        }
+        ["round"] => ["join", "sync"].into_iter().try_for_each(|half| run(cluster, half))?,
+        ["join"] => {
+            cluster.announce_rejoins();
+            cluster.join();
+        }
+        ["sync"] => {
+            cluster.sync();
+            cluster.show();
+        }
+
+        // What workers and the runtime find.
+        ["task", name, task, state] => {
+            let condition = instance(cluster, name)?.conditions.entry(task.into()).or_default();
+            match state {
+                "restoring" => (condition.is_restoring, condition.lag) = (true, None),
+                "restored" => condition.is_restoring = false,
+                "committing" => condition.is_committing = true,
+                "committed" => condition.is_committing = false,
+                "failed" => condition.has_failed = true,
+                _ => return Err(format!("a task cannot be `{state}`")),
+            }
+        }
+        ["lag", name, task, lag] => {
+            instance(cluster, name)?.conditions.entry(task.into()).or_default().lag = Some(parse(lag)?);
+        }
+        ["fence", name] => {
+            let ((name, worker), now) = (worker(cluster, name)?, cluster.now);
+            let members = &mut instance(cluster, &name)?.members;
+            members.lose_tasks(worker, members.member(worker).ownership_epoch(), "it was fenced", now);
+        }
+        ["process", name] => {
+            let instance = instance(cluster, name)?;
+            instance.uncommitted = Some(instance.members.member(0).ownership_epoch());
+        }
+        ["commit", name] => {
+            let instance = instance(cluster, name)?;
+            let epoch = instance.uncommitted.take().ok_or("`commit` must follow `process`")?;
+            let line = match instance.members.member(0).commit_generation(epoch) {
+                Some(generation) => format!("{name} commits its work in generation {generation}"),
+                None => format!("{name} may not commit its work"),
+            };
+            cluster.output.push(line);
+        }
+        ["drain", topology, status @ ("empty" | "stalled")] => {
+            let status = if status == "empty" { DrainStatus::Empty } else { DrainStatus::Stalled };
+            cluster.inputs.drains.insert(Name::new(topology), status);
+            let mut running = cluster.instances.values_mut().filter(|instance| instance.is_running);
+            running.find(|instance| instance.members.leads()).ok_or("no instance leads")?.members.start_round();
+        }
+        ["fault", name, topology, ref why @ ..] => {
+            let layout = entry(cluster, topology)?.layout;
+            instance(cluster, name)?.members.set_fault(&Name::new(topology), layout, why.join(" ").into());
+        }
+        ["forget-revision", topology] => {
+            let json = serde_json::json!({ "layout": entry(cluster, topology)?.layout });
+            let description = serde_json::from_value(json).map_err(|error| error.to_string())?;
+            cluster.catalog.apply(CatalogChange::Description(description));
+        }
+
+        // Output.
+        ["show"] => cluster.show(),
+        ["log", name] => {
+            let log = std::mem::take(&mut instance(cluster, name)?.log);
+            let log = if log.is_empty() { vec!["nothing".to_owned()] } else { log };
+            cluster.output.extend(log.iter().map(|line| format!("log of {name}: {line}")));
+        }
+        ["subscription", name] => show_subscription(cluster, name)?,
+        ["catalog", topology] => show_entry(cluster, topology),
+        _ => return Err(format!("`{line}` is not a command")),
+    }
+    cluster.work();
+    options.0.keys().next().map_or(Ok(()), |key| Err(format!("`{}` has no option `{key}`", words[0])))
+}
+
+/// A file called `revenue` or `revenue.v2` defines the topology `revenue`.
+fn parse_file(name: &str, options: &mut Options<'_>) -> Result<File> {
+    let (topic, repartition) = (options.required("reads")?, options.0.remove("repartition").map(Name::new));
+    let signature = StateSignature {
+        kind: "aggregate".into(),
+        keyed_by: options.or("keyed-by", "key".to_owned())?,
+        partitioned_by: repartition.as_ref().map_or(format!("topic {topic}"), |id| format!("repartition {id}")),
+        window: String::new(),
+    };
+    let steps = options.0.remove("state").into_iter().flat_map(|steps| steps.split(','));
+    let state = steps.map(|step| (Name::new(step), signature.clone())).collect();
+
+    // The stateful steps are in the last stage.
+    let source = StageLayout { inputs: [Input::Topic(Topic::new(topic))].into(), ..StageLayout::default() };
+    let stages = match repartition {
+        None => [(Name::new(topic), StageLayout { state, ..source })].into(),
+        Some(id) => {
+            let last = StageLayout { inputs: [Input::Repartition(id.clone())].into(), state, ..StageLayout::default() };
+            [(Name::new(topic), StageLayout { feeds: [id.clone()].into(), ..source }), (id, last)].into()
+        }
+    };
+    let layout = Layout { topology: Name::new(name.split_once('.').map_or(name, |(topology, _)| topology)), stages };
+    let standbys = options.0.remove("standbys").map(parse).transpose()?;
+    let allows_state_loss = options.or("on_state_loss", String::new())? == "allow";
+    let revision = Revision(digest_of(&(layout.id(), options.or("revision", 1_u32)?, standbys, allows_state_loss)));
+    Ok(File { name: Arc::new(name.into()), layout: Arc::new(layout), revision, allows_state_loss, standbys })
+}
+
+/// Starts instances. One that ran before has its earlier settings, files and disk.
+fn start(cluster: &mut Cluster, names: &[&str], options: &mut Options<'_>) -> Result {
+    let (workers, is_static) = (options.or("workers", 1)?, options.or("static", false)?);
+    let standbys: Option<u32> = options.0.remove("standbys").map(parse).transpose()?;
+    let late: Option<u16> = options.0.remove("late").map(parse).transpose()?;
+    for &name in names {
+        let process = cluster.instances.len() as u64 + 1;
+        let earlier = cluster.instances.remove(name).unwrap_or_else(|| {
+            let (process, boot, name, park_timeout) = (ProcessId(process), process << 32, name.into(), PARK_TIMEOUT);
+            let (url, standbys) = (None, 0);
+            Instance::new(ProcessConfig { process, boot, name, url, workers, is_static, standbys, park_timeout })
+        });
+        let (boot, standbys) = (earlier.config.boot + 1000, standbys.unwrap_or(earlier.config.standbys));
+        let mut instance = Instance::new(ProcessConfig { boot, standbys, ..earlier.config });
+        instance.disk = earlier.disk;
+        let workers = instance.config.workers;
+        cluster.instances.insert(name.into(), instance);
+        add(cluster, name, &earlier.files.values().map(String::as_str).collect::<Vec<_>>())?;
+        cluster.work();
+
+        for worker in (0..workers).filter(|worker| Some(*worker) != late).map(|worker| (name.to_owned(), worker)) {
+            if cluster.group.contains_key(&worker) {
+                cluster.reconnect(&worker);
+            } else {
+                cluster.group.insert(worker, GroupMember::default());
+                cluster.has_membership_changed = true;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn set_away(cluster: &mut Cluster, name: &str, is_away: bool) {
+    for (_, member) in cluster.group.iter_mut().filter(|((instance, _), _)| instance == name) {
+        member.is_away = is_away;
+    }
+}
+
+fn add(cluster: &mut Cluster, name: &str, files: &[&str]) -> Result {
+    let instance = cluster.instances.get_mut(name).ok_or(format!("there is no instance `{name}`"))?;
+    let mut changes = Vec::new();
+    for &name in files {
+        let file = cluster.files.iter().find(|file| *file.name == name).ok_or(format!("there is no file `{name}`"))?;
+        instance.files.insert(file.layout.topology.clone(), name.into());
+        changes.push(RegistryChange::Define(file.definition()));
+    }
+    if instance.is_running {
+        instance.members.change_definitions(changes, &cluster.catalog, cluster.now);
+    }
+    Ok(())
+}
+
+fn remove(cluster: &mut Cluster, name: &str, topology: &str) -> Result {
+    let instance = cluster.instances.get_mut(name).ok_or(format!("there is no instance `{name}`"))?;
+    instance.files.remove(topology).ok_or(format!("{name} has no file for `{topology}`"))?;
+    let changes = vec![RegistryChange::Remove(Name::new(topology))];
+    instance.members.change_definitions(changes, &cluster.catalog, cluster.now);
+    Ok(())
+}
+
+fn request(cluster: &mut Cluster, name: &str, action: &str, topology: &str) -> Result {
+    let description = format!("{action} {topology}");
+    let action = match action {
+        "pause" => ControlAction::Pause,
+        "resume" => ControlAction::Resume,
+        "reset" => ControlAction::Reset(None),
+        "purge" => ControlAction::Purge,
+        "resize" => ControlAction::Resize,
+        _ => return Err(format!("`{action}` is not a request")),
+    };
+    let incarnation = entry(cluster, topology)?.incarnation;
+    let request = instance(cluster, name)?.members.request(&Name::new(topology), Some(incarnation), action);
+    cluster.requests.push((name.into(), description, request));
+    Ok(())
+}
+
+/// Puts one task in a situation that would take many rounds to reach: sets its target, and has the members hold it as
+/// the options say. No other copy of it is left, in memory or on disk.
+fn given(cluster: &mut Cluster, task: &str, options: &mut Options<'_>) -> Result {
+    let (mut entry, key) = find_task(cluster, task)?;
+    let mut target = Vec::new();
+    for name in options.required("target")?.split(',') {
+        let (name, worker) = worker(cluster, name)?;
+        target.push(WorkerId { process: cluster.instances[&name].config.process, worker });
+    }
+    let placements = entry.target.as_mut().ok_or("the topology has no tasks")?;
+    placements[usize::from(key.stage)][key.partition as usize] =
+        Placement { active: target.remove(0), standbys: target, is_pending: false };
+    cluster.catalog.apply(CatalogChange::Topology(Arc::new(entry)));
+
+    let state = state_of(cluster, task)?;
+    for instance in cluster.instances.values_mut() {
+        instance.conditions.remove(task);
+    }
+    cluster.force_roles(key, &BTreeMap::new());
+    cluster.instances.values_mut().for_each(|instance| instance.disk.retain(|stored| !state.contains(stored)));
+
+    let (mut roles, mut kept) = (BTreeMap::new(), BTreeMap::new());
+    for (name, hold) in std::mem::take(&mut options.0) {
+        let (hold, lag) = hold.split_once(':').map_or((hold, None), |(hold, lag)| (hold, Some(lag)));
+        let role = match hold {
+            "running" | "restoring" | "closing" => Role::Active,
+            "standby" => Role::Standby,
+            "warm-up" => Role::Warmup,
+            _ => return Err(format!("a task cannot be held as `{hold}`")),
+        };
+        let (is_restoring, is_committing) = (hold == "restoring", hold == "closing");
+        let condition = Condition { lag: lag.map(parse).transpose()?, is_restoring, is_committing, has_failed: false };
+        let worker = worker(cluster, name)?;
+        instance(cluster, &worker.0)?.conditions.insert(task.into(), condition);
+        kept.extend((!is_committing).then(|| (worker.clone(), role)));
+        roles.insert(worker, role);
+    }
+    // A closing task is one that was granted and then revoked.
+    cluster.force_roles(key, &roles);
+    cluster.force_roles(key, &kept);
+    cluster.instances.values_mut().for_each(|instance| instance.log.clear());
+    Ok(())
+}
+
+/// Prints what a member said when it last joined.
+fn show_subscription(cluster: &mut Cluster, name: &str) -> Result {
+    let sent = cluster.group.get(&worker(cluster, name)?).and_then(|member| member.subscription.clone());
+    let sent = sent.ok_or(format!("{name} has not joined"))?;
+    let mut lines = Vec::new();
+    if let Some(process) = &sent.process {
+        let mut known: Vec<_> = process.known.iter().map(|layout| cluster.name_of(*layout)).collect();
+        known.sort_unstable();
+        lines.push(format!("knows {}", if known.is_empty() { "no topology".into() } else { known.join(", ") }));
+        let overdue = process.overdue.iter().filter_map(|index| cluster.catalog.entry_at(*index));
+        lines.extend(overdue.map(|entry| format!("has had {} parked for the park timeout", entry.name)));
+    }
+    for (key, hold) in &sent.held {
+        let id = cluster.catalog.entry_at(key.topology).and_then(|entry| entry.task_id(*key));
+        let lag = hold.lag().map_or("unknown lag".to_owned(), |lag| format!("lag {lag}"));
+        let hold = match hold {
+            HeldAs::Running => "running".to_owned(),
+            HeldAs::Starting(_) => format!("not started, with {lag}"),
+            HeldAs::Releasing => "still closing".to_owned(),
+            HeldAs::Standby(_) => format!("a standby with {lag}"),
+            HeldAs::Warmup(_) => format!("a warm-up with {lag}"),
+            HeldAs::FailedWarmup => "a failed warm-up".to_owned(),
+        };
+        lines.push(format!("holds {} as {hold}", id.ok_or("a held task is not in the catalog")?));
+    }
+    cluster.output.extend(lines.iter().map(|line| format!("{name} reported that it {line}")));
+    Ok(())
+}
+
+fn show_entry(cluster: &mut Cluster, topology: &str) {
+    let Ok(entry) = entry(cluster, topology) else { return cluster.output.push(format!("catalog: no {topology}")) };
+    let mut facts = vec![format!("the layout is that of {}", cluster.name_of(entry.layout))];
+    if let Some(next) = &entry.next {
+        let stalled = if next.is_stalled { ", but the drain has stalled" } else { "" };
+        facts.push(format!("the leader wants {}{stalled}", cluster.name_of(next.layout)));
+    }
+    for (layout, lost) in &entry.refused {
+        let file = cluster.name_of(*layout);
+        facts.extend(lost.iter().map(|(step, why)| format!("{file} is refused, as it would lose {step}: {why}")));
+    }
+    facts.extend(entry.retained_state.keys().map(|step| format!("the state of {step} is retained")));
+    facts.extend(entry.target.is_none().then(|| format!("{topology} has no tasks")));
+    cluster.output.extend(facts.iter().map(|fact| format!("catalog: {fact}")));
+}
+
+fn instance<'a>(cluster: &'a mut Cluster, name: &str) -> Result<&'a mut Instance> {
+    cluster.instances.get_mut(name).ok_or(format!("there is no instance `{name}`"))
+}
+
+/// `a.1` is the second worker of `a`, and `a` alone is its first.
+fn worker(cluster: &Cluster, name: &str) -> Result<Worker> {
+    let (instance, number) = name.split_once('.').unwrap_or((name, "0"));
+    let worker = (instance.to_owned(), parse(number)?);
+    cluster.group.contains_key(&worker).then_some(worker).ok_or(format!("`{name}` is not in the group"))
+}
+
+fn entry(cluster: &Cluster, topology: &str) -> Result<TopologyEntry> {
+    let entry = cluster.catalog.entry(&Name::new(topology)).ok_or(format!("the catalog has no `{topology}`"))?;
+    Ok(TopologyEntry::clone(entry))
+}
+
+fn find_task(cluster: &Cluster, task: &str) -> Result<(TopologyEntry, TaskKey)> {
+    let entry = entry(cluster, task.split('/').next().unwrap_or_default())?;
+    let is_named = |key: &TaskKey| entry.task_id(*key).is_some_and(|id| id.to_string() == task);
+    let key = entry.placements().map(|(key, _)| key).find(is_named).ok_or(format!("there is no task `{task}`"))?;
+    Ok((entry, key))
+}
+
+/// What `task` keeps on disk.
+fn state_of(cluster: &Cluster, task: &str) -> Result<Vec<(Name, Name, u32)>> {
+    let (entry, key) = find_task(cluster, task)?;
+    let stage = cluster.catalog.layout(entry.layout).and_then(|layout| layout.stages.values().nth(key.stage.into()));
+    let steps = stage.into_iter().flat_map(|stage| stage.state.keys());
+    Ok(steps.map(|step| (entry.name.clone(), step.clone(), key.partition)).collect())
+}
+
+fn parse<T: FromStr>(text: &str) -> Result<T> {
+    text.parse().map_err(|_| format!("`{text}` is not a valid value here"))
+}
+
+impl<'a> Options<'a> {
+    fn required(&mut self, key: &str) -> Result<&'a str> {
+        self.0.remove(key).ok_or(format!("`{key}=` is missing"))
+    }
+
+    fn or<T: FromStr>(&mut self, key: &str, default: T) -> Result<T> {
+        self.0.remove(key).map_or(Ok(default), parse)
+    }
+}
