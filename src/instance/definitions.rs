@@ -176,7 +176,7 @@ impl Definitions {
 
     /// Makes the instance hold what `files` define, all in one change. `None` means that the folder could not be read.
     ///
-    /// A rejected file removes nothing: the topology that it defined before keeps running.
+    /// E1: a rejected file removes nothing: the topology that it defined before keeps running.
     pub async fn apply_folder(&self, context: &RuntimeContext, files: Option<&FolderFiles>) {
         let _guard = self.change_lock.lock().await;
         // The file that defined each name until now.

@@ -14,8 +14,8 @@ use anabranch_types::{SizedLayout, Sizing, Topic};
 /// How long a check waits for the log. After that the cached catalog has to do, as an edit may be what ends the outage.
 pub const LOG_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Refuses `new` if it would lose state without allowing that, or if the group has no capacity for it. `last` is what
-/// this instance had under the same name.
+/// E9: refuses `new` if it would lose state without allowing that, or if the group has no capacity for it. `last` is
+/// what this instance had under the same name.
 pub async fn admit(
     context: &RuntimeContext,
     capacity: &mut GroupCapacity,

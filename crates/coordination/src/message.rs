@@ -185,7 +185,7 @@ impl Subscription {
         SubscriptionSummary { worker_id: self.worker_id, workers: self.workers, serial: self.serial, digest, standbys }
     }
 
-    /// Forgets the lags in a subscription that was not made for this `generation`. The group reuses the last
+    /// A6: forgets the lags in a subscription that was not made for this `generation`. The group reuses the last
     /// subscription of a static member that misses a round, and old lags must not make a copy look caught up.
     pub fn discount_if_stale(&mut self, generation: i32) {
         if self.generation.is_some_and(|last| last + 1 != generation) {

@@ -21,7 +21,7 @@ const POLL_WHEN_STALLED_EVERY: Duration = Duration::from_secs(2);
 pub struct DrainTracker(Mutex<BTreeMap<Name, (Option<Unread>, Instant)>>);
 
 impl DrainTracker {
-    /// Checks every drain, and returns the topologies whose drain has finished or stalled.
+    /// E7: checks every drain, and returns the topologies whose drain has finished or stalled.
     pub async fn examine(&self, context: &RuntimeContext) -> BTreeMap<Name, DrainStatus> {
         let draining: BTreeMap<_, _> = context.catalog(|catalog| {
             catalog

@@ -159,7 +159,7 @@ async fn topics_to_delete(context: &RuntimeContext, entry: &TopologyEntry) -> Re
     existing.collect()
 }
 
-/// Deletes `topics` and the progress that is no longer valid, and records that the cleanup is done.
+/// E8, E10: deletes `topics` and the progress that is no longer valid, and records that the cleanup is done.
 async fn clean_up(
     context: &RuntimeContext,
     membership: &Membership,

@@ -37,7 +37,7 @@ impl Description {
         Self { layout, revision: Some(revision), digest_version: Self::DIGEST_VERSION, accumulators }
     }
 
-    /// Whether this description is known to be of `revision`. A recorded revision that is missing, or that another
+    /// E5: whether this description is known to be of `revision`. A recorded revision that is missing, or that another
     /// digest version made, cannot be compared and gives false.
     pub fn is_of(&self, revision: Revision) -> bool {
         self.digest_version == Self::DIGEST_VERSION && self.revision == Some(revision)

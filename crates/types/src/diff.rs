@@ -173,7 +173,7 @@ impl SizedLayout<'_> {
         LayoutDiff { lost, dropped, drained_steps, draining_stages }
     }
 
-    /// Why `next` cannot keep the state of `step`, in words for the user. `None` if it can.
+    /// E8: why `next` cannot keep the state of `step`, in words for the user. `None` if it can.
     fn loss(self, step: &Name, next: SizedLayout<'_>) -> Option<String> {
         let (old_stage, old) = self.layout.stage_with_state(step)?;
         let Some((new_stage, new)) = next.layout.stage_with_state(step) else { return Some("the step is gone".into()) };

@@ -25,7 +25,7 @@ type TaskOwners = Vec<Vec<Option<WorkerId>>>;
 
 /// Rewrites each entry's target, and removes from `topologies` those that leave the assignment.
 ///
-/// Unless `members_changed`, adding or removing one topology moves no task of another.
+/// P8: unless `members_changed`, adding or removing one topology moves no task of another.
 pub fn assign(topologies: &mut Vec<AssignableTopology<'_>>, group: &Group<'_>, members_changed: bool) {
     topologies.retain_mut(|topology| {
         let stays = topology.is_in_assignment(group);
@@ -33,7 +33,7 @@ pub fn assign(topologies: &mut Vec<AssignableTopology<'_>>, group: &Group<'_>, m
         stays
     });
 
-    // Start from the previous target, and balance each stage over the processes.
+    // A4: start from the previous target, and balance each stage over the processes.
     let kept: Vec<_> = topologies.iter().map(|topology| topology.kept_owners(group)).collect();
     let over_processes = |(topology, kept): (&AssignableTopology<'_>, &TaskOwners)| {
         topology.over_processes(kept, group, members_changed)
@@ -77,14 +77,15 @@ impl AssignableTopology<'_> {
         let Some((process, (_, member))) = group.process(worker_id.process).zip(group.member(worker_id)) else {
             return false;
         };
-        // A process without the definition keeps the tasks that it has parked, or is about to park, until its park
+        // P6: a process without the definition keeps the tasks that it has parked, or is about to park, until its park
         // timeout. A member that has restarted keeps only the tasks that it reports holding.
         process.knows(self.entry)
             || !process.park_timed_out(self.entry) && (!member.newcomer || member.held.contains_key(&task))
     }
 
-    /// Whether processes without the definition may be given tasks. A new layout is placed on all processes, which park
-    /// the tasks until the file arrives. After that, tasks move only to processes that know the layout, if any does.
+    /// P2, P6: whether processes without the definition may be given tasks. A new layout is placed on all processes,
+    /// which park the tasks until the file arrives. After that, tasks move only to processes that know the layout, if
+    /// any does.
     pub fn is_open_to_all(&self, group: &Group<'_>) -> bool {
         self.entry.target.is_none() || !group.processes.iter().any(|process| process.knows(self.entry))
     }
@@ -101,8 +102,8 @@ impl AssignableTopology<'_> {
         }
     }
 
-    /// Whether the topology keeps a target. A topology whose layout no process knows keeps it until the park timeout,
-    /// since the file may come back.
+    /// P7: whether the topology keeps a target. A topology whose layout no process knows keeps it until the park
+    /// timeout, since the file may come back.
     fn is_in_assignment(&self, group: &Group<'_>) -> bool {
         let (entry, processes) = (&*self.entry, || group.processes.iter());
         if processes().any(|process| process.knows(entry)) {
@@ -144,8 +145,8 @@ impl AssignableTopology<'_> {
             let tasks = || (0..worker_ids.len()).map(|at| (at, self.entry.key(stage, at)));
             let holders = tasks().flat_map(|(at, task)| group.holders(task).iter().map(move |holding| (at, holding)));
             let mut holders: Vec<_> = holders.collect();
-            // Order the places that have a task's state from best to worst: the active copy, other copies by their lag,
-            // and then state that is only on disk.
+            // A4: order the places that have a task's state from best to worst: the active copy, other copies by their
+            // lag, and then state that is only on disk.
             holders.sort_by_key(|(_, holding)| (!holding.hold.is_active(), holding.hold.lag().unwrap_or(u64::MAX)));
             let copies = holders
                 .into_iter()

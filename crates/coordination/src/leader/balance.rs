@@ -33,8 +33,8 @@ pub struct Eligibility {
     pub preferred: bool,
 }
 
-/// Gives every task an owner and makes each stage even. With `spread`, it then evens out the bins' whole loads, as far
-/// as that keeps each stage even.
+/// A4: gives every task an owner and makes each stage even. With `spread`, it then evens out the bins' whole loads, as
+/// far as that keeps each stage even.
 pub fn balance(weights: &[usize], stages: &mut [StageTasks], spread: bool) {
     let mut bins: Vec<_> = weights.iter().map(|&weight| Bin { weight, load: 0 }).collect();
     for owner in stages.iter().flat_map(|stage| stage.owners.iter().flatten()) {

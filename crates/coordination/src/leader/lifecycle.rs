@@ -115,12 +115,12 @@ impl TopologyLifecycle<'_> {
         let awaits_resume = entry.controls.paused && entry.next.is_some() && !self.to_drain(entry).is_empty();
         entry.next.iter_mut().for_each(|next| (next.is_stalled, next.awaits_resume) = (is_stalled, awaits_resume));
 
-        // Switch only when the old tasks have drained and been released, and the last cleanup is done.
+        // E6, E7: switch only when the old tasks have drained and been released, and the last cleanup is done.
         let is_free = entry.cleanup.is_none() && self.group.holders_of_any(entry.index).is_empty();
         (entry.next.is_some() && is_free && self.to_drain(entry).is_empty()).then(|| self.switch(entry))?
     }
 
-    /// The stages that must still drain before `entry` may switch.
+    /// E7: the stages that must still drain before `entry` may switch.
     pub fn to_drain(&self, entry: &TopologyEntry) -> BTreeSet<Name> {
         match self.drain_of(entry) {
             Some(DrainStatus::Empty) => BTreeSet::new(),
@@ -137,8 +137,8 @@ impl TopologyLifecycle<'_> {
         self.inputs.drains.get(&entry.name).copied().filter(|_| as_examined)
     }
 
-    /// Applies an operator's request, at most once. A declined request is not recorded in `handled`, which is how the
-    /// instance that asked learns of the refusal.
+    /// E10: applies an operator's request, at most once. A declined request is not recorded in `handled`, which is how
+    /// the instance that asked learns of the refusal.
     fn apply_request(&self, entry: &mut TopologyEntry, request: &ControlRequest) {
         if Some(entry.incarnation) != request.incarnation || entry.handled.contains(&request.id) {
             return;
@@ -182,7 +182,7 @@ impl TopologyLifecycle<'_> {
         entry.handled.drain(..entry.handled.len().saturating_sub(HANDLED_REQUESTS));
     }
 
-    /// Chooses the wanted layout among those that instances hold.
+    /// E6: chooses the wanted layout among those that instances hold.
     ///
     /// A layout is a candidate if the catalog has never seen it, or if a running instance was edited to it from the
     /// wanted one. An instance that merely starts with an old file rolls nothing back. But once nobody holds the wanted
@@ -215,7 +215,7 @@ impl TopologyLifecycle<'_> {
         for (id, layout) in held.iter().filter(|(id, _)| *id != wanted && (is_abandoned || is_asked_for(id))) {
             let Some(sizing) = self.size(old, layout) else { continue };
             let retains_state = !is_asked_for(id) && !self.may_lose(*id);
-            // The instance checked its file too, but topics and the catalog may have changed since.
+            // E9: the instance checked its file too, but topics and the catalog may have changed since.
             let mut lost = old.map(|old| old.diff(SizedLayout { layout, sizing: &sizing }).lost).unwrap_or_default();
             lost.retain(|step, _| !(self.may_lose(*id) || retains_state && layout.stage_with_state(step).is_none()));
             let next = PendingChange {
@@ -246,7 +246,7 @@ impl TopologyLifecycle<'_> {
         self.group.subscriptions().any(|subscription| subscription.may_lose.contains(&layout))
     }
 
-    /// Makes `next` the layout that runs, and notes which internal topics must be deleted before it does.
+    /// E8: makes `next` the layout that runs, and notes which internal topics must be deleted before it does.
     fn switch(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
         let (old, new) = (self.catalog.layout(entry.layout)?, self.catalog.layout(entry.wanted())?);
         let diff = self.catalog.pending_diff(entry);

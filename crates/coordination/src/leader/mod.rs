@@ -125,7 +125,7 @@ fn keep_current_tasks(subscription: &Subscription) -> Assignment {
     Assignment { tasks, ..Assignment::default() }
 }
 
-/// Places the old tasks of the stages that must drain. Each stays where it is if that process still has the old
+/// E7: places the old tasks of the stages that must drain. Each stays where it is if that process still has the old
 /// definition, and otherwise goes to a process that does.
 fn draining_placements(
     entry: &TopologyEntry,

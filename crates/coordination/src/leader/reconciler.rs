@@ -15,9 +15,9 @@ pub struct DesiredPlacement {
 
 /// Returns one assignment for each subscription.
 ///
-/// A task becomes active only when no other member has it active, and any copy is granted only when no other member of
-/// that process holds one. Members that stand in the way are told to rejoin once they have let go, and so are those
-/// that must give up a task of a topology that is `ending`.
+/// A1, A2: a task becomes active only when no other member has it active, and any copy is granted only when no other
+/// member of that process holds one. Members that stand in the way are told to rejoin once they have let go, and so are
+/// those that must give up a task of a topology that is `ending`.
 pub fn reconcile(
     desired_placements: &[DesiredPlacement],
     ending: &[TopologyIndex],
@@ -30,7 +30,7 @@ pub fn reconcile(
     for desired in desired_placements {
         for (worker_id, role) in std::iter::once((desired.active, Role::Active)).chain(desired.copies.iter().copied()) {
             let Some((member, subscription)) = group.member(worker_id) else { continue };
-            // The members of one process share a store, so they conflict in any roles. Across processes, only two
+            // A2: the members of one process share a store, so they conflict in any roles. Across processes, only two
             // active copies conflict.
             let is_in_the_way = |other: &&TaskHolder| {
                 let clashes =

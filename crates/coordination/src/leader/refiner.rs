@@ -34,7 +34,7 @@ pub fn refine(
         let first = desired_placements.len();
         for (task, placement) in entry.placements() {
             let refiner = TaskRefiner { entry, task, placement, holders: group.holders(task), group, warmup_config };
-            // Run the task on an interim owner if its target is cold. A stateless task has nothing to wait for.
+            // A5: run the task on an interim owner if its target is cold. A stateless task has nothing to wait for.
             let may_wait = warmup_config.max_warmups > 0 && is_stateful[task.stage as usize];
             let interim_owner = may_wait.then(|| refiner.interim_owner()).flatten();
             let mut desired =
@@ -64,8 +64,8 @@ pub fn refine(
             placement.is_pending = desired.active != placement.active;
         }
     }
-    // Hand out the warm-up slots. A failed warm-up keeps retrying without a slot, so it holds up no other. Candidates
-    // that get no slot wait for a later round.
+    // A5, F4: hand out the warm-up slots. A failed warm-up keeps retrying without a slot, so it holds up no other.
+    // Candidates that get no slot wait for a later round.
     candidates.sort();
     let (failed, healthy): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|to| to.has_failed);
     for WarmupCandidate { task_index, worker_id, .. } in
@@ -118,8 +118,8 @@ impl TaskRefiner<'_> {
         if let Some(warm) = copies().filter(|copy| self.is_warm(copy)).min_by_key(is_kept) {
             return Some(warm.worker_id);
         }
-        // The one case in which a copy of unknown lag runs a task: nobody has the task active, the target is known to
-        // have no state, and the copy stays as a standby afterwards.
+        // A7: the one case in which a copy of unknown lag runs a task: nobody has the task active, the target is known
+        // to have no state, and the copy stays as a standby afterwards.
         let is_orphan = self.holders.iter().all(|holding| !holding.hold.is_active());
         let unreported = copies().find(|copy| copy.hold.lag().is_none() && is_kept(copy));
         unreported.filter(|_| is_orphan && !has_state && copy.is_none()).map(|copy| copy.worker_id)
@@ -176,6 +176,7 @@ impl TaskRefiner<'_> {
             .collect()
     }
 
+    /// A6: a copy that reports no lag is not warm.
     fn is_warm(&self, holding: &TaskHolder) -> bool {
         holding.hold.lag().is_some_and(|lag| lag <= self.warmup_config.acceptable_lag)
     }

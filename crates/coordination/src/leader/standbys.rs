@@ -99,6 +99,7 @@ fn wanted_for(topology: &AssignableTopology<'_>, group: &Group<'_>) -> usize {
         .unwrap_or(0) as usize
 }
 
+/// A2: whether the process of `worker_id` has no copy of the task yet.
 fn is_free(placement: &Placement, worker_id: WorkerId) -> bool {
     placement.worker_ids().all(|taken| taken.process != worker_id.process)
 }

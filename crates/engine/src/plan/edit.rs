@@ -99,7 +99,7 @@ impl Topology {
 }
 
 impl EditPlan {
-    /// Compares `new` with `baseline`, which is `None` if no topology of this name is stored.
+    /// E9: compares `new` with `baseline`, which is `None` if no topology of this name is stored.
     #[doc(hidden)]
     pub fn of(baseline: Option<EditBaseline<'_>>, new: &Plan) -> Self {
         let mut edit = Self::named(new);
@@ -161,7 +161,7 @@ impl EditPlan {
     }
 }
 
-/// Compares the fields of an aggregate before and after an edit.
+/// E8: compares the fields of an aggregate before and after an edit.
 ///
 /// An accumulator is identified by its field and its function, not by its argument. So a new argument keeps the
 /// accumulator, and a new function loses it.

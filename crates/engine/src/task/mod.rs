@@ -237,7 +237,8 @@ impl Task {
         self.inputs[input].progress.next
     }
 
-    /// Goes on with another revision of the same layout, and clears a failure. Work that was not sealed is done again.
+    /// E3: goes on with another revision of the same layout, and clears a failure. Work that was not sealed is done
+    /// again.
     pub fn swap(
         &mut self,
         plan: Arc<Plan>,
@@ -309,7 +310,7 @@ impl Task {
         self.shared.states.iter().map(State::used_bytes)
     }
 
-    /// Discards buffered records and all that is not committed, and puts committed state on disk.
+    /// F2: discards buffered records and all that is not committed, and puts committed state on disk.
     ///
     /// Dropping a task is as safe, and so is an error here: the next start only has more to restore.
     pub fn close(mut self) -> Result<(), TaskFailure> {

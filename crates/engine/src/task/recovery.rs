@@ -21,7 +21,7 @@ use anabranch_types::Millis;
 const MAX_REPLAY_BYTES: usize = 32 << 20;
 
 impl Task {
-    /// Runs `action`. If that fails or panics, the task stops as it was at the last seal.
+    /// F4: runs `action`. If that fails or panics, the task stops as it was at the last seal.
     pub(super) fn run_guarded(&mut self, action: impl FnOnce(&mut Self) -> Result<(), OperatorError>) {
         match catch_unwind(AssertUnwindSafe(|| action(self))) {
             Ok(Ok(())) => {}

@@ -130,17 +130,17 @@ impl TransactionRunner {
             let is_to_blame =
                 |part: &SealedTask| part.sealed.writes.iter().any(|(to, _)| Some(&to.topic) == error.topic.as_ref());
             match error.recovery {
-                // A rebalance is under way. The member reported all these tasks as held, so none has another owner, and
-                // the same epoch can be sent again once the group has replied.
+                // F1: a rebalance is under way. The member reported all these tasks as held, so none has another owner,
+                // and the same epoch can be sent again once the group has replied.
                 Recovery::Rejoin => refused_at = fenced_at,
                 Recovery::Fenced | Recovery::Replaced | Recovery::Unknown => {
-                    // The tasks may have another owner, or the commit may have happened, so sending it again is not
-                    // safe. Opening the sink settles the transaction, and the reopened tasks read back its outcome.
+                    // F1, F5: the tasks may have another owner, or the commit may have happened, so sending it again is
+                    // not safe. Opening the sink settles the transaction, and the reopened tasks read back its outcome.
                     let _ = self.open_sink().await;
                     self.runtime.instance.update(|instance| instance.lose_tasks(self.worker, ownership_epoch, error));
                     break;
                 }
-                // The error names a topic. Only the tasks that wrote to it fail, and the others are sent again.
+                // F4: the error names a topic. Only the tasks that wrote to it fail, and the others are sent again.
                 _ if parts.iter().any(is_to_blame) => {
                     ended
                         .refused
@@ -169,7 +169,7 @@ impl TransactionRunner {
         self.runtime.instance.until(decide).await
     }
 
-    /// Runs one transaction. If it fails at the commit itself, the error comes with the value that
+    /// F5: runs one transaction. If it fails at the commit itself, the error comes with the value that
     /// [`InstanceState::group_replies`] had when the membership was read.
     async fn attempt(
         &mut self,

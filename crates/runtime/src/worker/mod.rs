@@ -153,8 +153,8 @@ impl Worker {
         self.is_winding_down = desired_tasks.are_final;
         if std::mem::replace(&mut self.ownership_epoch, desired_tasks.ownership_epoch) != desired_tasks.ownership_epoch
         {
-            // The worker has lost its tasks, and they may have new owners. Dropped without closing, they write nothing
-            // more to the disk.
+            // F1: the worker has lost its tasks, and they may have new owners. Dropped without closing, they write
+            // nothing more to the disk.
             self.handles.clear();
             (self.scheduler, self.stale) = Default::default();
         }

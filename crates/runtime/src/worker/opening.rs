@@ -127,7 +127,7 @@ pub async fn fetch(runtime: Arc<RuntimeContext>, request: Fetch) -> Result<Chunk
     with_retries(&runtime, || runtime.source.fetch(Fetch { wait: std::mem::take(&mut wait), ..request.clone() })).await
 }
 
-/// Like [`fetch`], with a message for the user if the offset is out of range. The error stays `OutOfRange` only for
+/// F6: like [`fetch`], with a message for the user if the offset is out of range. The error stays `OutOfRange` only for
 /// input that has expired, since only that can be skipped.
 pub async fn fetch_input(runtime: Arc<RuntimeContext>, request: Fetch) -> Result<Chunk> {
     let (partition, from) = (request.partition.clone(), request.from);

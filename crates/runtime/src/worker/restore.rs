@@ -97,7 +97,7 @@ impl RestoringTask {
         (self.locating, self.resumes) = (None, None);
     }
 
-    /// Takes in the start offsets. The first time, it also wipes each state that cannot be continued from its
+    /// F3, F7: takes in the start offsets. The first time, it also wipes each state that cannot be continued from its
     /// changelog, and only those.
     pub fn located(&mut self, offsets: StartOffsets, cx: &WorkerContext<'_>) -> std::result::Result<(), TaskFailure> {
         (self.locating, self.resumes) = (None, offsets.resumes);
@@ -132,7 +132,7 @@ impl RestoringTask {
         Ok(())
     }
 
-    /// Applies a chunk of the changelog at position `at`, or wipes that state if it cannot be continued.
+    /// F3: applies a chunk of the changelog at position `at`, or wipes that state if it cannot be continued.
     pub fn on_chunk(
         &mut self,
         at: usize,

@@ -90,8 +90,8 @@ impl RunningTask {
         }
     }
 
-    /// Changes to the revision in `desired`. That happens at once, unless a topic must first be created or given
-    /// another retention.
+    /// E3, E4: changes to the revision in `desired`. That happens at once, unless a topic must first be created or
+    /// given another retention.
     pub fn revise(
         &mut self,
         desired: &DesiredTask,

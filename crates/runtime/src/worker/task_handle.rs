@@ -339,10 +339,10 @@ impl TaskHandle {
         }
     }
 
-    /// Drops the task with all that it has not committed, and opens it again after a pause.
+    /// F4: drops the task with all that it has not committed, and opens it again after a pause.
     pub fn fail(&mut self, failure: TaskFailure, cx: &WorkerContext<'_>) {
-        // Corrupted state is rebuilt at once, but only once. If that did not help, the fault is in the changelog, and
-        // is reported like any other failure.
+        // F3: corrupted state is rebuilt at once, but only once. If that did not help, the fault is in the changelog,
+        // and is reported like any other failure.
         if failure.corrupted && !std::mem::replace(&mut self.was_corrupted, true) {
             cx.emit_corrupted(&self.desired.assigned.id, &failure.cause);
             return self.close_for(Duration::ZERO);

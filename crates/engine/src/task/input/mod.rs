@@ -170,8 +170,8 @@ impl InputPartition {
             generator.map(|generator| GeneratorSchedule::new(generator, self.partition.index, self.sealed.next, now));
     }
 
-    /// Fails if the topic was deleted and created again, because the old offsets mean nothing in the new topic. An old
-    /// broker reports no topic id, and so is not checked.
+    /// F6: fails if the topic was deleted and created again, because the old offsets mean nothing in the new topic. An
+    /// old broker reports no topic id, and so is not checked.
     pub fn check_topic(&self) -> Result<(), TaskFailure> {
         let ids = [self.sealed.topic_id, self.topic_id];
         if ids[0] == ids[1] || ids.contains(&TopicId::default()) {
