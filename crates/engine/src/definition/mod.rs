@@ -17,6 +17,7 @@ mod step;
 mod test_case;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod variables;
 pub mod wording;
 mod yaml;

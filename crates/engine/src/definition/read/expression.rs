@@ -2,9 +2,9 @@
 
 use super::{Item, Options};
 use crate::definition::diagnostic::Result;
+use crate::definition::tree::{Content, Scalar, ScalarKind};
 use crate::definition::wording::quote;
-use crate::definition::yaml::{self, Content, Scalar, ScalarKind};
-use crate::definition::{At, Expression, Field, FieldPath, Json, Shape};
+use crate::definition::{At, Expression, Field, FieldPath, Json, Shape, yaml};
 
 impl Item<'_> {
     pub fn expression(self) -> Result<Expression> {

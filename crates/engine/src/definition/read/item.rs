@@ -2,8 +2,8 @@
 
 use super::Scope;
 use crate::definition::diagnostic::{Mistake, Result};
+use crate::definition::tree::{Content, Entry, Node};
 use crate::definition::wording::{advice, one_of, quote};
-use crate::definition::yaml::{Content, Entry, Node};
 use crate::definition::{At, Located};
 
 /// Keys that belong to the instance, which users of other systems may look for here.

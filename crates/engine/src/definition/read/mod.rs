@@ -19,6 +19,7 @@ use scope::Scope;
 pub use scope::Secrets;
 
 use super::diagnostic::{Mistake, Result};
+use super::tree::{Content, Entry, Node};
 use super::{At, Compression, Definition, Document, ErrorPolicy, OnStateLoss, Settings, Variables, yaml};
 use super::{Format, KeyFormat, Outline};
 use anabranch_types::Name;
@@ -58,12 +59,12 @@ pub fn outline(document: &Document, overrides: &Variables) -> Outline {
     Outline { name: name.or_else(on_its_line), vars: vars.collect() }
 }
 
-fn entries(node: &yaml::Node) -> &[yaml::Entry] {
-    if let yaml::Content::Map(entries) = &node.content { entries } else { &[] }
+fn entries(node: &Node) -> &[Entry] {
+    if let Content::Map(entries) = &node.content { entries } else { &[] }
 }
 
 /// Reads `vars` only if the name refers to one, since some may have no value here.
-fn name_in(root: &yaml::Node, overrides: &Variables) -> Result<Name> {
+fn name_in(root: &Node, overrides: &Variables) -> Result<Name> {
     let no_vars = Scope::default();
     let read = |scope: &Scope<'_>| Ok(Item::root(root, scope).options(KEYS)?.require("name")?.name()?.value);
     read(&no_vars)
@@ -89,7 +90,7 @@ fn alone<T>(text: &str, key: &'static str, read: fn(Item<'_>) -> Result<T>) -> s
     read(Item::root(&root, &Scope::default()).called(key)).map_err(|mistake| mistake.message)
 }
 
-fn tree(document: &Document) -> Result<yaml::Node> {
+fn tree(document: &Document) -> Result<Node> {
     yaml::load(document.yaml())?
         .ok_or_else(|| At::START.mistake("the file is empty; a topology needs `name`, `sources` and `flows`"))
 }

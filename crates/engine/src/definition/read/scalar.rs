@@ -7,8 +7,8 @@ use std::str::FromStr;
 
 use super::Item;
 use crate::definition::diagnostic::Result;
+use crate::definition::tree::{Scalar, ScalarKind};
 use crate::definition::wording::{advice, one_of, quote};
-use crate::definition::yaml::{Scalar, ScalarKind};
 use crate::definition::{At, Located};
 use crate::record::Timestamp;
 use anabranch_types::{Millis, Name, Topic};

@@ -7,10 +7,10 @@ use std::rc::Rc;
 
 use super::Item;
 use crate::definition::diagnostic::Result;
+use crate::definition::tree::{Content, Node, ScalarKind};
 use crate::definition::variables::fold;
 use crate::definition::wording::{quote, unknown};
-use crate::definition::yaml::{self, Content, Node, ScalarKind};
-use crate::definition::{At, Json, Variable, Variables};
+use crate::definition::{At, Json, Variable, Variables, yaml};
 
 /// A long value that is referred to many times could otherwise fill the memory.
 const SUBSTITUTION_LIMIT_BYTES: usize = 32 << 20;

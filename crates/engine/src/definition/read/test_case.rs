@@ -2,8 +2,8 @@
 
 use super::{Item, Options, scalar};
 use crate::definition::diagnostic::Result;
+use crate::definition::tree::ScalarKind;
 use crate::definition::wording::unknown;
-use crate::definition::yaml::ScalarKind;
 use crate::definition::{Expectation, ExpectedRecord, Header, Located, Origin, Payload, Source, TestCase, TestInput};
 use anabranch_types::{Name, Topic};
 

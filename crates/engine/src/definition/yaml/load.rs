@@ -10,9 +10,10 @@ use serde::de::{self, DeserializeSeed, EnumAccess, MapAccess, SeqAccess, Visitor
 
 use super::lines::Lines;
 use super::size::{self, DEPTH_LIMIT_LEVELS, NODE_LIMIT, too_deep, too_many_nodes};
-use super::{Content, Entry, Node, Scalar, ScalarKind, skip_properties, traps};
+use super::{skip_properties, traps};
 use crate::definition::At;
 use crate::definition::diagnostic::Mistake;
+use crate::definition::tree::{Content, Entry, Node, Scalar, ScalarKind};
 use crate::definition::wording::quote;
 
 /// Few nodes can still be much text, if they are aliases of a long scalar.

@@ -5,12 +5,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::Entry;
 use super::lines::Lines;
 use super::load::place_in;
 use crate::definition::At;
 use crate::definition::diagnostic::Mistake;
 use crate::definition::diagnostic::Result;
+use crate::definition::tree::Entry;
 use crate::definition::wording::quote;
 
 pub const TAG: &str = "YAML takes a leading `!` for a tag; put the whole expression in double quotes";
