@@ -29,6 +29,7 @@ fn nesting_stops_at_64_levels() {
     assert_eq!(refusal(&"{a: ".repeat(500_000)), DEPTH);
     assert_eq!(refusal(&"- ".repeat(10_000)), DEPTH);
     assert_eq!(refusal("a: &a [*a]"), DEPTH);
+    assert_eq!(refusal(&format!("%TAG !e! tag:example.com,2000:\n---\n{}", nested(1_000_000))), DEPTH);
     assert_eq!(refusal(&"[']', ".repeat(500_000)), DEPTH);
 }
 

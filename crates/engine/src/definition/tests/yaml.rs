@@ -162,6 +162,38 @@ fn document_marks_anchors_merges_and_json_are_the_same_topology() {
 }
 
 #[test]
+fn positions_stay_right_after_aliases_tags_and_odd_characters() {
+    assert_refused(
+        with_sections,
+        &[
+            ("vars: {a: &a [1, {b: 2}], c: &c [*a, *a], d: *c, §a: 3}", "duplicate key `a`"),
+            ("vars: {a: &a {standbys: §many}}\nsettings: *a", "a whole number"),
+            ("vars: {a: 'x!y,z>,', b: é!, §a: 1}", "duplicate key `a`"),
+            ("vars: !<tag:yaml.org,2002:map> {a: !!str 1, §a: 2}", "duplicate key `a`"),
+            ("vars: {a: [§!b, c]}", "for a tag"),
+            ("vars: {a: [§!<b,c>, d]}", "for a tag"),
+            ("vars:\t{a:\t'😀\u{feff}',\t§a: 1}", "duplicate key `a`"),
+        ],
+    );
+}
+
+/// YAML 1.2 refuses most of these, or reads them differently.
+#[test]
+fn the_dialect_is_that_of_libyaml() {
+    for (written, json) in [
+        ("'a'#comment", r#""a""#),
+        ("[-, 1.50]", r#"["-",1.50]"#),
+        ("[&k a, {*k: 1.50}]", r#"["a",{"a":1.50}]"#),
+        ("[a,\n1.50]", r#"["a",1.50]"#),
+        ("\u{2028}    - a\u{85}    - 1.50", r#"["a",1.50]"#),
+        ("|\n    no line end", r#""no line end""#),
+    ] {
+        let text = format!("{}vars:\n  v: {written}", with_sections(""));
+        assert_eq!(parse(&text).unwrap().vars["v"].value.as_str(), json, "{written}");
+    }
+}
+
+#[test]
 fn scalars_keep_their_spelling() {
     let vars =
         "vars: {a: 228930314431312345, b: 10.0, c: 0.99999999999999999, d: 0x10, e: NO, f: 007, g: 12:30, h: [~]}";

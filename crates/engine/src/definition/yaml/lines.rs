@@ -1,4 +1,4 @@
-//! Finds the text at a line and column in constant time, however long the lines are.
+//! Converts between byte offsets and positions without scanning the text, however long its lines are.
 
 use crate::definition::At;
 
@@ -11,13 +11,11 @@ pub struct Lines<'text> {
 }
 
 impl<'text> Lines<'text> {
-    /// Counts lines as the YAML parser does, which also breaks them at three Unicode separators.
     pub fn of(text: &'text str) -> Self {
         let mut lines = Self { text, offsets: Vec::with_capacity(text.len()), starts: vec![0] };
         for (offset, character) in text.char_indices() {
             lines.offsets.push(offset as u32);
-            let is_lone_return = character == '\r' && !text[offset + 1..].starts_with('\n');
-            if is_lone_return || matches!(character, '\n' | '\u{85}' | '\u{2028}' | '\u{2029}') {
+            if is_line_break(character) && !text[offset..].starts_with("\r\n") {
                 lines.starts.push(lines.offsets.len());
             }
         }
@@ -26,6 +24,13 @@ impl<'text> Lines<'text> {
 
     pub fn text(&self) -> &'text str {
         self.text
+    }
+
+    /// The position of the byte at `offset`.
+    pub fn at(&self, offset: usize) -> At {
+        let character = self.offsets.partition_point(|start| (*start as usize) < offset);
+        let line = self.starts.partition_point(|start| *start <= character);
+        At { line: line as u32, column: (character - self.starts[line - 1]) as u32 + 1 }
     }
 
     /// The rest of the text from `at`.
@@ -48,4 +53,9 @@ impl<'text> Lines<'text> {
         let offset = start.and_then(|start| self.offsets.get(start + at.column as usize - 1));
         offset.map_or(self.text.len(), |offset| *offset as usize)
     }
+}
+
+/// libyaml follows YAML 1.1, in which three Unicode separators end a line too.
+pub fn is_line_break(character: char) -> bool {
+    matches!(character, '\n' | '\r' | '\u{85}' | '\u{2028}' | '\u{2029}')
 }

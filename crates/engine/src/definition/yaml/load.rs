@@ -1,65 +1,54 @@
-//! Builds the tree from `serde_yaml`'s events, in one pass that also enforces the limits.
+//! The second pass over a YAML file: builds the tree from the values that `serde_yaml` reads.
 //!
-//! `serde_yaml` tells a node's place only in an error. So the visitor sets each scalar aside and fails, and the seed
-//! that called it reads the place from the error and carries on. A list or map takes its place from its first child.
+//! `serde_yaml` visits the nodes in the order in which the first pass listed their positions, so each node takes the
+//! next position. At an alias, both jump back to the anchor.
 
-use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, EnumAccess, MapAccess, SeqAccess, Visitor};
 
 use super::lines::Lines;
-use super::size::{self, DEPTH_LIMIT_LEVELS, NODE_LIMIT, too_deep, too_many_nodes};
+use super::positions::Positions;
 use super::{skip_properties, traps};
 use crate::definition::At;
 use crate::definition::diagnostic::Mistake;
-use crate::definition::tree::{Content, Entry, Node, Scalar, ScalarKind};
-use crate::definition::wording::quote;
+use crate::definition::tree::{Entry, Node, Scalar, ScalarKind, TreeBuilder, too_many_nodes};
 
-/// Few nodes can still be much text, if they are aliases of a long scalar.
-const TEXT_LIMIT_BYTES: usize = 32 << 20;
-const KEY_LIMIT_BYTES: usize = 1024;
+/// How far `serde_yaml` may read past a syntax error. It needs a little lookahead to find the same error, and this
+/// much is quick to parse whatever it holds.
+const LOOKAHEAD_BYTES: usize = 4 << 10;
 
-/// Reads the one document in `text`. With none, or only empty ones, there is no node.
+/// Reads the one document in `text`. Gives `None` if there is no document, or only empty ones.
 pub fn load(text: &str) -> Result<Option<Node>, Mistake> {
     traps::check_characters(text)?;
-    traps::check_anchors(text)?;
-    size::check(text)?;
-    Loader::new(text).only_document()
+    let lines = Lines::of(text);
+    let positions = Positions::scan(&lines)?;
+    Loader { lines, positions, next: 0, at: At::START, tree: TreeBuilder::new(), mistake: None }.only_document()
 }
 
 struct Loader<'text> {
     lines: Lines<'text>,
-    nodes: usize,
-    text_bytes: usize,
-    depth: usize,
-    /// The place of the latest scalar, for collections that have no child to take one from.
-    latest: At,
-    /// Why the visitor has just failed. With none, the failure is `serde_yaml`'s own.
-    interruption: Option<Interruption>,
+    positions: Positions,
+    /// The index in `positions` of the next node.
+    next: usize,
+    /// The position of the node that was begun last.
+    at: At,
+    tree: TreeBuilder,
+    /// Why the visitor failed. serde's errors carry only text, so the mistake waits here.
+    mistake: Option<Mistake>,
 }
 
-enum Interruption {
-    /// Not a failure: a scalar that waits for its place, with its text if it is text.
-    Scalar(ScalarKind, Option<String>),
-    Tag,
-    Limit(String),
-    Mistake(Mistake),
-}
-
-impl<'text> Loader<'text> {
-    fn new(text: &'text str) -> Self {
-        let lines = Lines::of(text);
-        Self { lines, nodes: 0, text_bytes: 0, depth: 0, latest: At::START, interruption: None }
-    }
-
+impl Loader<'_> {
     fn only_document(&mut self) -> Result<Option<Node>, Mistake> {
+        // The first pass has not checked the limits beyond a syntax error.
+        let mut text = self.lines.text();
+        if let Some(error) = &self.positions.syntax_error {
+            text = &text[..text.floor_char_boundary(error.offset + LOOKAHEAD_BYTES)];
+        }
+
         let mut found = None;
-        for document in serde_yaml::Deserializer::from_str(self.lines.text()) {
-            let node = match self.node(document) {
-                Ok(node) => node,
-                Err(error) => return Err(self.explain(&error)),
-            };
+        for document in serde_yaml::Deserializer::from_str(text) {
+            let node = self.node(document).map_err(|error| self.explain(&error))?;
             if node.is_null() {
                 continue;
             }
@@ -68,163 +57,109 @@ impl<'text> Loader<'text> {
             }
             found = Some(node);
         }
-        Ok(found)
+
+        // If only the first pass saw an error, the nodes after it have wrong positions, and the text may be cut short.
+        match &self.positions.syntax_error {
+            Some(error) => Err(self.lines.at(error.offset).mistake(format!("invalid YAML: {}", error.problem))),
+            None => Ok(found),
+        }
     }
 
     fn explain(&mut self, error: &serde_yaml::Error) -> Mistake {
+        if let Some(mistake) = self.mistake.take() {
+            return mistake;
+        }
         let problem = error.to_string();
-        let at = error.location().map_or(self.latest, |at| At { line: at.line() as u32, column: at.column() as u32 });
-        let limit = match self.interruption.take() {
-            Some(Interruption::Mistake(mistake)) => return mistake,
-            Some(Interruption::Tag) => return at.mistake(traps::TAG),
-            Some(Interruption::Limit(message)) => message,
-            // Its own guard against aliases may trip before ours.
-            _ if problem == "repetition limit exceeded" => too_many_nodes(),
-            _ => return traps::explain_syntax(&self.lines, at, &problem),
-        };
-        at.mistake(limit)
+        let at = error.location().map_or(self.at, |at| At { line: at.line() as u32, column: at.column() as u32 });
+        // `serde_yaml` has its own guard against aliases that multiply, which may trip before ours.
+        if problem == "repetition limit exceeded" {
+            return too_many_nodes(self.tree.latest_scalar());
+        }
+        let started_at = self.positions.syntax_error.as_ref().and_then(|error| error.started_at);
+        traps::explain_syntax(&self.lines, at, &problem, started_at)
     }
 
-    fn interrupt<T, E: de::Error>(&mut self, interruption: Interruption) -> Result<T, E> {
-        self.interruption = Some(interruption);
-        Err(E::custom(""))
-    }
-
+    /// Turns a mistake into an error that makes `serde_yaml` stop.
     fn check<T, E: de::Error>(&mut self, result: Result<T, Mistake>) -> Result<T, E> {
-        result.or_else(|mistake| self.interrupt(Interruption::Mistake(mistake)))
-    }
-
-    fn limit<T, E: de::Error>(&mut self, message: String) -> Result<T, E> {
-        self.interrupt(Interruption::Limit(message))
+        result.map_err(|mistake| {
+            self.mistake = Some(mistake);
+            E::custom("the loader has the mistake")
+        })
     }
 
     fn node<'de, D: de::Deserializer<'de>>(&mut self, source: D) -> Result<Node, D::Error> {
-        self.nodes += 1;
-        if self.nodes >= NODE_LIMIT {
-            return self.limit(too_many_nodes());
+        let counted = self.tree.count_node();
+        self.check(counted)?;
+
+        let own = self.next;
+        let anchor = self.positions.nodes.get(own).and_then(|position| position.alias_of);
+        let index = anchor.unwrap_or(own);
+        // There is no position for an empty file, or past a syntax error.
+        self.at = self.positions.nodes.get(index).map_or(self.at, |position| position.at);
+        self.next = index + 1;
+        let node = source.deserialize_any(&mut *self)?;
+        if anchor.is_some() {
+            self.next = own + 1;
         }
-        let error = match source.deserialize_any(&mut *self) {
-            Ok(collection) => return Ok(collection),
-            Err(error) => error,
-        };
-        match self.interruption.take() {
-            Some(Interruption::Scalar(kind, text)) => {
-                self.latest = place_in(&error.to_string()).unwrap_or(At::START);
-                let scalar = scalar(self.lines.from(self.latest), kind, text).map_err(|why| self.latest.mistake(why));
-                let scalar = self.check(scalar)?;
-                self.text_bytes += scalar.text.len();
-                if self.text_bytes > TEXT_LIMIT_BYTES {
-                    let limit = TEXT_LIMIT_BYTES >> 20;
-                    return self.limit(format!("the file has too much text: the limit is {limit} MiB after aliases"));
-                }
-                Ok(Node { at: self.latest, content: Content::Scalar(scalar) })
-            }
-            other => {
-                self.interruption = other;
-                Err(error)
-            }
-        }
+        Ok(node)
+    }
+
+    /// `text` is only given for text. Any other scalar takes its spelling from the file.
+    fn scalar<E: de::Error>(&mut self, kind: ScalarKind, text: Option<&str>) -> Result<Node, E> {
+        let (at, written) = (self.at, self.lines.from(self.at));
+        let node = traps::check_tag(written, at).and_then(|()| self.tree.scalar(at, as_written(written, kind, text)));
+        self.check(node)
     }
 
     fn number<E: de::Error>(&mut self, json: Option<String>) -> Result<Node, E> {
-        self.interrupt(Interruption::Scalar(ScalarKind::Number(json), None))
+        self.scalar(ScalarKind::Number(json), None)
     }
 
-    fn descend<E: de::Error>(&mut self) -> Result<(), E> {
-        self.depth += 1;
-        if self.depth > DEPTH_LIMIT_LEVELS {
-            return self.limit(too_deep());
-        }
-        Ok(())
-    }
-
-    /// Ends a collection. It stands at its first child, or at the `bracket` just before that.
-    fn ascend(&mut self, first_child: Option<At>, bracket: char, content: Content) -> Node {
-        self.depth -= 1;
-        let at = first_child.map_or(self.latest, |child| {
-            let before = self.lines.before(child);
-            let bracketed = before.strip_suffix(' ').unwrap_or(before).strip_suffix(bracket);
-            let width = bracketed.map_or(0, |outside| before.len() - outside.len());
-            At { column: child.column - width as u32, ..child }
-        });
-        Node { at, content }
+    fn open<E: de::Error>(&mut self) -> Result<(), E> {
+        let opened = self.tree.open(self.at);
+        self.check(opened)
     }
 
     fn entry(&self, key: Node, value: Node, previous: Option<&Entry>) -> Result<Entry, Mistake> {
-        let at = key.at;
-        let Content::Scalar(Scalar { text: key, .. }) = key.content else {
-            return Err(at.mistake("a key must be text; if this is an expression, put it in double quotes"));
-        };
-        if key.len() > KEY_LIMIT_BYTES {
-            return Err(at.mistake(format!("this key is too long: the limit is {KEY_LIMIT_BYTES} bytes")));
-        }
-        traps::check_indentation(&self.lines, at)?;
-        let entry = Entry { key, at, value };
+        let entry = Entry::new(key, value)?;
+        traps::check_indentation(&self.lines, entry.at)?;
         traps::check_colon(&self.lines, &entry, previous)?;
         Ok(entry)
     }
+
+    /// Moves a list or map from the position of its first child to the `bracket` just before it, if there is one.
+    fn include_bracket(&self, mut collection: Node, bracket: char) -> Node {
+        let before = self.lines.before(collection.at);
+        if let Some(outside) = before.strip_suffix(' ').unwrap_or(before).strip_suffix(bracket) {
+            collection.at.column -= (before.len() - outside.len()) as u32;
+        }
+        collection
+    }
 }
 
-/// The place that ends an error's text. A seed cannot name the error's type, and so cannot ask it. The text has no
-/// place for the start of the file.
-pub fn place_in(error: &str) -> Option<At> {
-    let (line, column) = error.rsplit_once(" at line ")?.1.split_once(" column ")?;
-    Some(At { line: line.parse().ok()?, column: column.parse().ok()? })
-}
-
-/// Completes a scalar from what is `written` at its place.
-fn scalar(written: &str, mut kind: ScalarKind, text: Option<String>) -> Result<Scalar, &'static str> {
-    traps::check_tag(written)?;
+/// Completes a scalar from `written`, which is the file's text from the scalar's position on.
+fn as_written(written: &str, mut kind: ScalarKind, text: Option<&str>) -> Scalar {
     let written = skip_properties(written);
     let text = text.unwrap_or_else(|| {
+        // Only a tag can put a number in quotes, as in `!!int "7"`.
         let token = written.trim_start_matches(['"', '\'']);
         let end = token.find(|character: char| !character.is_ascii_alphanumeric() && !"+-.~".contains(character));
         match &token[..end.unwrap_or(token.len())] {
-            token @ ("null" | "Null" | "NULL" | "~") => token.to_owned(),
-            // An empty value has the place of whatever follows it.
-            _ if kind == ScalarKind::Null => String::new(),
-            token => token.to_owned(),
+            token @ ("null" | "Null" | "NULL" | "~") => token,
+            // An empty value has the position of whatever follows it.
+            _ if kind == ScalarKind::Null => "",
+            token => token,
         }
     });
-    if let ScalarKind::Number(json) = &mut kind
-        && serde_json::from_str::<serde_json::Number>(&text).is_ok()
-    {
-        *json = Some(text.clone());
-    }
-    let next = written.strip_prefix(&text).and_then(|rest| rest.trim_start_matches(' ').chars().next());
-    Ok(Scalar { text, kind, ends_at_comma: next == Some(','), ends_at_comment: next == Some('#') })
-}
 
-/// Refuses duplicate keys, and replaces `<<` by those entries of its maps that this map lacks.
-fn merge(entries: Vec<Entry>) -> Result<Vec<Entry>, Mistake> {
-    let mut lines = HashMap::with_capacity(entries.len());
-    for entry in &entries {
-        if let Some(line) = lines.insert(entry.key.as_str(), entry.at.line) {
-            return Err(entry.at.mistake(format!("duplicate key {}; it is also on line {line}", quote(&entry.key))));
-        }
+    // `serde_yaml` has rounded the number to a float. The file still has all its digits.
+    if let ScalarKind::Number(json) = &mut kind
+        && serde_json::from_str::<serde_json::Number>(text).is_ok()
+    {
+        *json = Some(text.to_owned());
     }
-    if !lines.contains_key("<<") {
-        return Ok(entries);
-    }
-    let mut taken: HashSet<String> = lines.into_keys().map(str::to_owned).collect();
-    let mut merged = Vec::new();
-    for entry in entries {
-        if entry.key != "<<" {
-            merged.push(entry);
-            continue;
-        }
-        let maps = match entry.value.content {
-            Content::List(nodes) => nodes.into_iter().map(|node| node.content).collect(),
-            content => vec![content],
-        };
-        for map in maps {
-            let Content::Map(inherited) = map else {
-                return Err(entry.at.mistake("`<<` takes a map or a list of maps, as in `<<: *defaults`"));
-            };
-            merged.extend(inherited.into_iter().filter(|entry| taken.insert(entry.key.clone())));
-        }
-    }
-    Ok(merged)
+    let next = written.strip_prefix(text).and_then(|rest| rest.trim_start_matches(' ').chars().next());
+    Scalar { text: text.to_owned(), kind, ends_at_comma: next == Some(','), ends_at_comment: next == Some('#') }
 }
 
 impl<'de> DeserializeSeed<'de> for &mut Loader<'_> {
@@ -247,11 +182,11 @@ impl<'de> Visitor<'de> for &mut Loader<'_> {
     }
 
     fn visit_unit<E: de::Error>(self) -> Result<Node, E> {
-        self.interrupt(Interruption::Scalar(ScalarKind::Null, None))
+        self.scalar(ScalarKind::Null, None)
     }
 
     fn visit_bool<E: de::Error>(self, value: bool) -> Result<Node, E> {
-        self.interrupt(Interruption::Scalar(ScalarKind::Bool(value), None))
+        self.scalar(ScalarKind::Bool(value), None)
     }
 
     fn visit_i64<E: de::Error>(self, value: i64) -> Result<Node, E> {
@@ -275,32 +210,36 @@ impl<'de> Visitor<'de> for &mut Loader<'_> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Node, E> {
-        self.interrupt(Interruption::Scalar(ScalarKind::Text, Some(text.to_owned())))
+        self.scalar(ScalarKind::Text, Some(text))
     }
 
+    /// `serde_yaml` presents a node with a `!tag` as an enum.
     fn visit_enum<A: EnumAccess<'de>>(self, _tagged: A) -> Result<Node, A::Error> {
-        self.interrupt(Interruption::Tag)
+        self.check(Err(self.at.mistake(traps::TAG)))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Node, A::Error> {
-        self.descend()?;
+        self.open()?;
         let mut items = Vec::new();
         while let Some(item) = list.next_element_seed(&mut *self)? {
             items.push(item);
         }
-        Ok(self.ascend(items.first().map(|item| item.at), '[', Content::List(items)))
+        let is_empty = items.is_empty();
+        let node = self.tree.close_list(items);
+        Ok(if is_empty { node } else { self.include_bracket(node, '[') })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
-        self.descend()?;
+        self.open()?;
         let mut entries = Vec::new();
         while let Some(key) = map.next_key_seed(&mut *self)? {
             let value = map.next_value_seed(&mut *self)?;
             let entry = self.entry(key, value, entries.last());
             entries.push(self.check(entry)?);
         }
-        let first_child = entries.first().map(|entry| entry.at);
-        let entries = self.check(merge(entries))?;
-        Ok(self.ascend(first_child, '{', Content::Map(entries)))
+        let is_empty = entries.is_empty();
+        let node = self.tree.close_map(entries);
+        let node = self.check(node)?;
+        Ok(if is_empty { node } else { self.include_bracket(node, '{') })
     }
 }

@@ -1,17 +1,18 @@
-//! YAML text as a tree whose nodes know their place.
+//! Parses YAML text into a [syntax tree](super::tree).
 //!
-//! The tree is within the limits, has its aliases and `<<` applied, and has no tags and no duplicate keys. Scalars
-//! keep their spelling, so `1.10` is not `1.1`.
+//! `positions` finds where each node starts, `load` pairs those positions with the values that `serde_yaml` reads, and
+//! `traps` explains the cases in which YAML does not do what the author meant. The tree has its aliases expanded and
+//! has no tags.
 
 mod lines;
 mod load;
-mod size;
+mod positions;
 mod traps;
 
 pub use load::load;
 pub use traps::cut_at_comma;
 
-/// The text of a node after its anchor and tag.
+/// Skips the anchor and the tag at the start of a node's text. YAML calls those the node's properties.
 pub fn skip_properties(mut written: &str) -> &str {
     while written.starts_with(['&', '!']) {
         written = written.trim_start_matches(|character: char| !character.is_whitespace()).trim_start();

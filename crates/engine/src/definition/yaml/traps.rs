@@ -1,15 +1,8 @@
-//! The places where YAML does not do what a topology's author meant, and what to tell them.
-
-use std::collections::HashSet;
-use std::sync::LazyLock;
-
-use regex::Regex;
+//! The cases in which YAML does not do what a topology's author meant, and the advice for each.
 
 use super::lines::Lines;
-use super::load::place_in;
 use crate::definition::At;
-use crate::definition::diagnostic::Mistake;
-use crate::definition::diagnostic::Result;
+use crate::definition::diagnostic::{Mistake, Result};
 use crate::definition::tree::Entry;
 use crate::definition::wording::quote;
 
@@ -17,7 +10,7 @@ pub const TAG: &str = "YAML takes a leading `!` for a tag; put the whole express
 
 const SPECIAL_SPACE: &str = "this line is indented with a no-break or other special space; use plain spaces";
 
-/// The parser refuses these too, but does not say on which line.
+/// Refuses control characters. The parser refuses them too, but does not say on which line.
 pub fn check_characters(text: &str) -> Result<()> {
     let is_refused = |character: char| {
         character.is_control() && !"\t\n\r\u{85}".contains(character) || matches!(character, '\u{fffe}' | '\u{ffff}')
@@ -31,42 +24,15 @@ pub fn check_characters(text: &str) -> Result<()> {
     }
 }
 
-/// `serde_yaml` can resolve an alias to the wrong node once its anchor's name has been used twice.
-pub fn check_anchors(text: &str) -> Result<()> {
-    static MARK: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(?:[:-][ \t]+|[\[{,][ \t]*|(?m:^)[ \t]*)([&*])([A-Za-z0-9_-]+)").expect("the pattern is valid")
-    });
-    if !text.contains('*') || !text.contains('&') {
-        return Ok(());
-    }
-    let (mut anchors, mut repeated) = (HashSet::new(), HashSet::new());
-    for mark in MARK.captures_iter(text) {
-        let (_, [sign, name]) = mark.extract();
-        let start = mark.get(1).map_or(0, |sign| sign.start());
-        let is_commented =
-            || text[..start].bytes().rev().take(200).take_while(|byte| *byte != b'\n').any(|byte| byte == b'#');
-        match sign {
-            _ if is_commented() => {}
-            "&" if !anchors.insert(name) => _ = repeated.insert(name),
-            "*" if repeated.contains(name) => {
-                let message = format!("two anchors are called {}; give each its own name", quote(name));
-                return Err(At::START.after(&text[..start]).mistake(message));
-            }
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
 /// `serde_yaml` drops a `!!` tag that it does not know, which would turn `!! value.ok` into `value.ok` unseen.
-pub fn check_tag(written: &str) -> std::result::Result<(), &'static str> {
+pub fn check_tag(written: &str, at: At) -> Result<()> {
     const STANDARD: [&str; 5] = ["!!str", "!!int", "!!float", "!!bool", "!!null"];
     let after_anchor = written.strip_prefix('&').and_then(|anchored| anchored.split_once(' '));
     let written = after_anchor.map_or(written, |(_, rest)| rest.trim_start_matches(' '));
     if !written.starts_with('!') || written.split_whitespace().next().is_some_and(|tag| STANDARD.contains(&tag)) {
         return Ok(());
     }
-    Err(TAG)
+    Err(at.mistake(TAG))
 }
 
 /// Text pasted from a web page may be indented with spaces that YAML takes for the start of the key.
@@ -113,8 +79,9 @@ fn is_special_space(character: char) -> bool {
     character.is_whitespace() && !character.is_ascii()
 }
 
-/// Turns the parser's `problem` into advice, where the line shows what went wrong.
-pub fn explain_syntax(lines: &Lines<'_>, at: At, problem: &str) -> Mistake {
+/// Turns the parser's `problem` into advice, if the line shows what went wrong. The parser gave up at `at`, while it
+/// was reading something that `started_at` an earlier position.
+pub fn explain_syntax(lines: &Lines<'_>, at: At, problem: &str, started_at: Option<At>) -> Mistake {
     // The parser notices a key that never ended only on the next line.
     if let Some(space) = [at.line, at.line.max(2) - 1].into_iter().find_map(|line| special_space_after_key(lines, line))
     {
@@ -138,7 +105,7 @@ pub fn explain_syntax(lines: &Lines<'_>, at: At, problem: &str) -> Mistake {
         _ if problem.contains("while scanning a quoted scalar") && problem.starts_with("found unexpected") => {
             let message =
                 "this quote is never closed; if it is part of an expression, put all of that in double quotes";
-            return place_in(problem).unwrap_or(at).mistake(message);
+            return started_at.unwrap_or(at).mistake(message);
         }
         _ if is_in_brackets && before.ends_with('$') && from.starts_with('{') => {
             "inside `{..}` or `[..]`, a value with `${name}` must be in double quotes"
