@@ -1,8 +1,8 @@
 //! Builds a [`Topology`](crate::Topology) in Rust.
 //!
 //! Each method stands for a key of a topology file, with the same meaning and default. It has the key's name, or one
-//! for the value that it sets: `emit_final` is `emit: final`. The builder writes that file, as JSON, and compiles it.
-//! So the two ways give the same layout and revision, and one can take over the other's state.
+//! for the value that it sets: `emit_final` is `emit: final`. A built topology goes through the same checks as a file,
+//! and gets the same layout and revision, so one can take over the other's state.
 //!
 //! Expressions are text. A shape is an expression, a number, or a `serde_json::json!` map or list of shapes.
 //!

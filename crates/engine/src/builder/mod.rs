@@ -1,4 +1,8 @@
 //! Topologies written in Rust. The root crate's `builder` module describes this and makes it public.
+//!
+//! The methods only collect options, under the keys that a file has for them. They cannot check or convert anything,
+//! since a name or a topic may hold a `${var}` that is defined later. `build` turns the options into a [`Definition`]
+//! with the code that does so for a file, so a default or a check is written once.
 
 /// Makes methods that each set one key of the JSON object in `self.0`.
 macro_rules! options {
@@ -27,7 +31,7 @@ pub use flow::{Flow, Sink};
 pub use source::{Format, Generator, KeyFormat, Source, Start, TimeUnit};
 pub use steps::{Aggregate, Call, Dedupe, Fold, Join, Lookup, Window};
 
-use crate::definition::{Diagnostic, Document, Variables};
+use crate::definition::{Definition, Diagnostic, Variables};
 use crate::plan::{Extensions, Topology};
 
 /// A topology in the making. [`Topology::builder`] starts one.
@@ -35,7 +39,7 @@ use crate::plan::{Extensions, Topology};
 #[must_use]
 pub struct TopologyBuilder(Value, Parts);
 
-/// What is not part of the text.
+/// What a builder holds beside the options.
 #[derive(Clone, Debug, Default)]
 struct Parts {
     extensions: Extensions,
@@ -132,20 +136,19 @@ impl TopologyBuilder {
 
     /// Checks and compiles the topology. The error is its first mistake, and quotes the option that has it.
     pub fn build(self) -> Result<Topology, Diagnostic> {
-        let Self(file, Parts { extensions, files, repeated }) = self;
+        let Self(options, Parts { extensions, files, repeated }) = self;
         if let Some(message) = repeated {
             return Err(Diagnostic { file: None, line: 1, column: 1, message });
         }
-        let text = format!("{file:#}\n");
-        let attach = |document: Document, (path, content)| document.with_file(path, content);
-        let document = files.into_iter().fold(Document::new("", &text), attach);
-        Topology::compile_with(document, &Variables::default(), &extensions).map_err(|mistake| {
-            let line = text.lines().nth(mistake.line as usize - 1).unwrap_or_default();
-            match line.trim_matches([' ', ',', ':', '{', '[']) {
-                "" => mistake,
-                option => Diagnostic { message: format!("{} (at {option})", mistake.message), ..mistake },
-            }
-        })
+        let (mut document, definition) = Definition::from_options(&options);
+        for (path, content) in files {
+            document = document.with_file(path, content);
+        }
+        definition
+            .and_then(|definition| {
+                Topology::from_definition(definition, document.clone(), &Variables::default(), &extensions)
+            })
+            .map_err(|mistake| quote_option(mistake, &document.text))
     }
 
     fn define(mut self, section: &str, name: &str, value: Value) -> Self {
@@ -159,6 +162,16 @@ impl TopologyBuilder {
     fn setting(mut self, name: &str, value: Value) -> Self {
         self.0["settings"][name] = value;
         self
+    }
+}
+
+/// Adds the line of `text` that `mistake` points at to its message. The caller has never seen that text, so a line
+/// number alone would not help.
+fn quote_option(mistake: Diagnostic, text: &str) -> Diagnostic {
+    let line = text.lines().nth(mistake.line as usize - 1).unwrap_or_default();
+    match line.trim_matches([' ', ',', ':', '{', '[']) {
+        "" => mistake,
+        option => Diagnostic { message: format!("{} (at {option})", mistake.message), ..mistake },
     }
 }
 

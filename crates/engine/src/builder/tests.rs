@@ -1,5 +1,5 @@
 use super::*;
-use crate::definition::Definition;
+use crate::definition::Document;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -101,11 +101,64 @@ fn counting(flow: Flow) -> TopologyBuilder {
 
 #[test]
 fn every_method_means_what_its_key_in_a_file_does() {
-    let read = |text: String| {
-        let definition = Definition::parse(&Document::new("", text), &Variables::default()).unwrap();
-        serde_json::to_value(&definition).unwrap()
-    };
-    assert_eq!(read(format!("{:#}", everything().0)), read(EVERYTHING.into()));
+    let built = Definition::from_options(&everything().0).1.unwrap();
+    let file = Definition::parse(&Document::new("", EVERYTHING), &Variables::default()).unwrap();
+    assert_eq!(serde_json::to_value(&built).unwrap(), serde_json::to_value(&file).unwrap());
+}
+
+/// An instance that restarts has only the document.
+#[test]
+fn the_document_gives_the_same_definition_with_the_same_positions() {
+    let with_var = |value: Value| counting(Flow::from("a")).var("v", value);
+    let nested = |levels: usize| (0..levels).fold(json!(1), |inner, _| json!([inner]));
+    let builders = [
+        everything(),
+        with_var(json!([
+            1e21,
+            -0.0,
+            0.1,
+            u64::MAX,
+            i64::MIN,
+            null,
+            true,
+            "",
+            "1",
+            "null",
+            [],
+            {},
+            [[], {}],
+            "é\t\n\0"
+        ])),
+        with_var(json!({"a": 1, "<<": {"a": 2, "b": 3}, "k".repeat(1022): 4})),
+        with_var(nested(62)),
+        with_var(json!("x")).source("b", Source::topic("${v}")),
+        // These have mistakes.
+        counting(Flow::from("a").drop([""; 0])),
+        counting(Flow::from("a").aggregate(Aggregate::new("n").emit_final())),
+        counting(Flow::from("b")),
+    ];
+    for builder in builders {
+        let (document, built) = Definition::from_options(&builder.0);
+        assert_eq!(document.text, format!("{:#}\n", builder.0));
+        assert_eq!(format!("{built:#?}"), format!("{:#?}", Definition::parse(&document, &Variables::default())));
+    }
+}
+
+#[test]
+fn text_that_yaml_would_change_is_escaped_in_the_document() {
+    let odd = "a\u{85}b \u{2028} c\u{7f}\u{ffff}";
+    let built = counting(Flow::from("a")).description(odd).var("v", odd).build().unwrap();
+    let restarted = Topology::compile(built.document().clone(), &Variables::default()).unwrap();
+    assert_eq!((built.description(), restarted.description()), (Some(odd), Some(odd)));
+    assert_eq!(built.plan().revision(), restarted.plan().revision());
+}
+
+#[test]
+fn what_could_not_be_loaded_again_is_refused() {
+    let refusal = |value: Value| counting(Flow::from("a")).var("v", value).build().unwrap_err().message;
+    assert!(refusal((0..63).fold(json!(1), |inner, _| json!([inner]))).contains("nested too deeply"));
+    assert!(refusal(json!({"k".repeat(1023): 1})).contains("key is too long"));
+    assert!(refusal(json!("x".repeat(4 << 20))).contains("the limit is 4 MiB"));
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod diagnostic;
 mod document;
 mod expression;
 mod flow;
+mod json;
 mod read;
 pub mod reference;
 mod schema;
@@ -131,7 +132,28 @@ impl Definition {
     /// Reads `document`, or reports its first mistake.
     pub fn parse(document: &Document, overrides: &Variables) -> Result<Self, Diagnostic> {
         document.check_size(document.text.len())?;
-        read::definition(document, overrides).map_err(|mistake| document.diagnostic(mistake.at, mistake.message))
+        Self::from_tree(read::tree(document), document, overrides)
+    }
+
+    /// Reads `options`, which have the keys of a topology file, or reports their first mistake. Also returns the
+    /// document that stands for them, and that every position refers to.
+    pub(crate) fn from_options(options: &serde_json::Value) -> (Document, Result<Self, Diagnostic>) {
+        let (text, root) = json::text_and_tree(options);
+        let document = Document::new("", text);
+        let definition = document
+            .check_size(document.text.len())
+            .and_then(|()| Self::from_tree(root, &document, &Variables::default()));
+        (document, definition)
+    }
+
+    /// Every way to write a topology ends here, so all get the same defaults and the same checks.
+    fn from_tree(
+        root: diagnostic::Result<tree::Node>,
+        document: &Document,
+        overrides: &Variables,
+    ) -> Result<Self, Diagnostic> {
+        root.and_then(|root| read::definition(&root, document, overrides))
+            .map_err(|mistake| document.diagnostic(mistake.at, mistake.message))
     }
 
     /// The source or table called `name`.

@@ -164,3 +164,37 @@ fn a_file_on_disk_may_use_both_a_rust_function_and_a_lookup_file() {
     assert!(Topology::from_file(&path).unwrap_err().message.contains("twice"));
     Topology::from_file_with(&path, &Extensions::new().function("twice", |text: String| Ok(text.repeat(2)))).unwrap();
 }
+
+/// A lookup stores this digest, and joins all its rows again when the digest changes.
+#[test]
+fn the_digest_of_a_table_from_a_file_is_frozen() {
+    let digest = |options: &str, content: &str| {
+        let text = file("lookup: {table: r, as: r}") + &format!("tables: {{r: {{file: r.csv, {options}}}}}");
+        let topology = Topology::compile(Document::new("", text).with_file("r.csv", content), &Variables::default());
+        match topology.unwrap().plan().shared(&Name::new("r")) {
+            Some(ReplicatedTable::File(table, _)) => format!("{:016x}", table.digest),
+            _ => panic!("`r` is a table from a file"),
+        }
+    };
+    let cells = "key: value.k, time: value.t, time_unit: s, encoding: windows-1252, skip_lines: 1, delimiter: ';', \
+        columns: [k, t], decimal_comma: true, empty: null";
+    let digests = [
+        digest("key: value.k", "k\na\n"),
+        digest("key: value.k, decimal_point: true", "k\na\n"),
+        digest("key: value, format: text", "a\n"),
+        digest("key: value.k, format: {csv: {columns: [k]}}", "a\n"),
+        digest("key: value.k, envelope: debezium", "k\n"),
+        digest(cells, "title\na;1700000000\n"),
+    ];
+    assert_eq!(
+        digests,
+        [
+            "34ebfb65bc163533",
+            "073110f193924a3a",
+            "1df356cde0ec4205",
+            "00fda1960d6af897",
+            "9543c1407d517285",
+            "4afe5b2ffd05ecb1"
+        ]
+    );
+}

@@ -79,11 +79,8 @@ impl Topology {
         variables: &Variables,
         extensions: &Extensions,
     ) -> Result<Self, Diagnostic> {
-        let given = document.referenced.clone();
-        let absent = "only the topology's text was given; load it from its file, or use `Document::with_file`";
-        Self::compile_reading(document, variables, extensions, &mut |path| {
-            given.get(path).cloned().ok_or_else(|| absent.to_owned())
-        })
+        let definition = Definition::parse(&document, variables)?;
+        Self::from_definition(definition, document, variables, extensions)
     }
 
     /// Compiles `document` as the file `path`, and reads the files that it refers to. None may lie outside `folder`.
@@ -107,12 +104,36 @@ impl Topology {
     /// Compiles `document`. `read` returns the content of a file, given its path as the document writes it.
     #[doc(hidden)]
     pub fn compile_reading(
+        document: Document,
+        variables: &Variables,
+        extensions: &Extensions,
+        read: files::Read<'_>,
+    ) -> Result<Self, Diagnostic> {
+        let definition = Definition::parse(&document, variables)?;
+        Self::from_definition_reading(definition, document, variables, extensions, read)
+    }
+
+    /// Compiles the `definition` that `document` and `variables` give, with the files that the document holds.
+    pub(crate) fn from_definition(
+        definition: Definition,
+        document: Document,
+        variables: &Variables,
+        extensions: &Extensions,
+    ) -> Result<Self, Diagnostic> {
+        let given = document.referenced.clone();
+        let absent = "only the topology's text was given; load it from its file, or use `Document::with_file`";
+        Self::from_definition_reading(definition, document, variables, extensions, &mut |path| {
+            given.get(path).cloned().ok_or_else(|| absent.to_owned())
+        })
+    }
+
+    fn from_definition_reading(
+        mut definition: Definition,
         mut document: Document,
         variables: &Variables,
         extensions: &Extensions,
         read: files::Read<'_>,
     ) -> Result<Self, Diagnostic> {
-        let mut definition = Definition::parse(&document, variables)?;
         definition.files = files::read_files(&definition, read)?;
 
         // The document keeps the files, so that it can be compiled again without reading them.

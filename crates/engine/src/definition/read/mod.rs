@@ -27,13 +27,13 @@ use anabranch_types::Name;
 const KEYS: &[&str] =
     &["name", "description", "vars", "sources", "tables", "flows", "errors", "on_state_loss", "settings", "tests"];
 
-pub fn definition(document: &Document, overrides: &Variables) -> Result<Definition> {
-    let (root, no_vars) = (tree(document)?, Scope::default());
-    let vars = Item::root(&root, &no_vars).options(KEYS)?.get("vars");
+pub fn definition(root: &Node, document: &Document, overrides: &Variables) -> Result<Definition> {
+    let no_vars = Scope::default();
+    let vars = Item::root(root, &no_vars).options(KEYS)?.get("vars");
     // A mistake in the name is reported below.
-    let name = overrides.has_topologies().then(|| name_in(&root, overrides).ok()).flatten();
+    let name = overrides.has_topologies().then(|| name_in(root, overrides).ok()).flatten();
     let scope = Scope::declare(vars, &overrides.of_topology(name.as_ref().map(Name::as_str)))?;
-    let definition = sections(&Item::root(&root, &scope).options(KEYS)?, document).map_err(|mut mistake| {
+    let definition = sections(&Item::root(root, &scope).options(KEYS)?, document).map_err(|mut mistake| {
         mistake.message = scope.secrets().hide(mistake.message);
         mistake
     })?;
@@ -90,7 +90,7 @@ fn alone<T>(text: &str, key: &'static str, read: fn(Item<'_>) -> Result<T>) -> s
     read(Item::root(&root, &Scope::default()).called(key)).map_err(|mistake| mistake.message)
 }
 
-fn tree(document: &Document) -> Result<Node> {
+pub fn tree(document: &Document) -> Result<Node> {
     yaml::load(document.yaml())?
         .ok_or_else(|| At::START.mistake("the file is empty; a topology needs `name`, `sources` and `flows`"))
 }
