@@ -325,9 +325,16 @@ impl<'a> NameClaims<'a> {
     /// The file with the revision that the application last ran as `name`.
     fn running(&self, context: &RuntimeContext, name: &Name) -> Option<&'a PathBuf> {
         let description = context.catalog(|catalog| catalog.description(catalog.entry(name)?.wanted()).cloned())?;
-        let same = self.valid.iter().filter(|(_, topology)| description.is_of(topology.plan().revision()));
+        let same = Vec::from_iter(self.valid.iter().filter(|(_, it)| description.may_be_of(it.plan().description())));
+        let revision = same.first()?.1.plan().revision();
+        // A revision that another release recorded cannot be compared. A file that fits the rest of the description is
+        // then taken only if no file with another or an unknown meaning could be the one.
+        let has_no_rival = self.invalid.is_empty() && same.iter().all(|(_, it)| it.plan().revision() == revision);
+        if !description.is_of(revision) && !has_no_rival {
+            return None;
+        }
         // Of exact copies, the one with the shorter name is more likely the one that is edited next.
-        same.map(|(file, _)| *file).min_by_key(|file| file.as_os_str().len())
+        same.into_iter().map(|(file, _)| *file).min_by_key(|file| file.as_os_str().len())
     }
 
     /// Why `file` is rejected, when none of the files is the one that was running.

@@ -30,8 +30,9 @@ pub struct AccumulatorCall {
 }
 
 impl Description {
-    /// Goes into every revision. Raise it when the same definition would get another digest.
-    pub const DIGEST_VERSION: u8 = 1;
+    /// Goes into every revision. Raise it when the same definition would get another digest. A new option with a
+    /// default does not cause that.
+    pub const DIGEST_VERSION: u8 = 2;
 
     pub fn new(layout: LayoutId, revision: Revision, accumulators: Accumulators) -> Self {
         Self { layout, revision: Some(revision), digest_version: Self::DIGEST_VERSION, accumulators }
@@ -41,5 +42,14 @@ impl Description {
     /// digest version made, cannot be compared and gives false.
     pub fn is_of(&self, revision: Revision) -> bool {
         self.digest_version == Self::DIGEST_VERSION && self.revision == Some(revision)
+    }
+
+    /// Whether this recorded description may be of the same definition as `current`. If the recorded revision cannot be
+    /// compared, as after an upgrade, that is decided by the layout and the accumulators (E5).
+    pub fn may_be_of(&self, current: &Self) -> bool {
+        if self.digest_version == current.digest_version && self.revision.is_some() {
+            return self.revision == current.revision;
+        }
+        self.layout == current.layout && self.accumulators == current.accumulators
     }
 }

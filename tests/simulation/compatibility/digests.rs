@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::{LIBRARY, SHOP, answers, generations, topologies};
-use anabranch_types::{InternalTopics, Name};
+use anabranch_types::{Description, InternalTopics, Name};
 
 /// For each topology, its digests and its internal topics.
 pub fn lines(fixtures: &Path) -> Vec<String> {
@@ -37,9 +37,12 @@ fn layouts_and_internal_topics_keep_their_names() {
     assert_unchanged("topic ");
 }
 
-/// A new option in a topology file changes every revision. That loses no state, but `Description::DIGEST_VERSION` must
-/// rise with it, and this test must then go by the new generation's digests.
+/// If this fails after an option was added, leave the option's default out of the canonical form. Any other change
+/// needs a new `Description::DIGEST_VERSION`. The revisions in the generations' `digests.txt` are of version 1.
 #[test]
 fn revisions_keep_their_digests() {
-    assert_unchanged("revision ");
+    let [.., latest] = generations();
+    let found: Vec<_> = lines(&latest).into_iter().filter(|line| line.starts_with("revision ")).collect();
+    let pinned = latest.with_file_name(format!("revisions-{}.txt", Description::DIGEST_VERSION));
+    assert_eq!(found, Vec::from_iter(fs::read_to_string(pinned).unwrap().lines()));
 }

@@ -201,7 +201,10 @@ pub fn catalog() -> Vec<(&'static str, &'static str, CatalogChange)> {
         handled: vec![1000, u64::MAX],
     };
     let peer = Peer { name: "one".into(), url: Some("http://localhost:7420".into()), workers: [0, 1].into() };
-    let description = Description::new(LayoutId(1), Revision(u64::MAX), accumulators);
+    // The digest version says how the revision was computed. It is data, and not part of the record's format.
+    let mut description = serde_json::json!(Description::new(LayoutId(1), Revision(u64::MAX), accumulators));
+    description["digest_version"] = 1.into();
+    let description: Description = serde_json::from_value(description).unwrap();
     vec![
         ("catalog-layout", "layout/", CatalogChange::Layout(layout.into())),
         ("catalog-description", "description/0000000000000001", CatalogChange::Description(description.into())),

@@ -64,6 +64,12 @@ pub enum Shape {
     List(Vec<Shape>),
 }
 
+impl Shape {
+    pub(super) fn is_null(&self) -> bool {
+        matches!(self, Self::Literal(json) if json.as_str() == "null")
+    }
+}
+
 /// One entry of a map whose names the author chooses.
 #[derive(Clone, Debug, Serialize)]
 pub struct Field<T, N = String> {

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::canonical::is_located_default;
 use super::{At, Expression, Format, KeyFormat, Located, Step};
 use anabranch_types::{Name, Retention, Topic};
 
@@ -13,8 +14,10 @@ pub struct Flow {
     pub at: At,
     /// At least one source, table or flow, each once.
     pub from: Vec<Located<Name>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<Step>,
     /// No topic is named twice.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub to: Vec<Sink>,
 }
 
@@ -25,7 +28,9 @@ pub struct Sink {
     pub at: At,
     pub destination: Destination,
     /// A default has the sink's place, here and in `key_format`.
+    #[serde(skip_serializing_if = "is_located_default")]
     pub format: Located<Format>,
+    #[serde(skip_serializing_if = "is_located_default")]
     pub key_format: Located<KeyFormat>,
 }
 
@@ -35,8 +40,8 @@ pub enum Destination {
     Topic {
         topic: Topic,
         /// How many to create a missing topic with; at least 1.
+        #[serde(skip_serializing_if = "Option::is_none")]
         partitions: Option<u32>,
-        /// Left out of the digest when it is absent, so that such a file's revision does not depend on the option.
         #[serde(skip_serializing_if = "Option::is_none")]
         retention: Option<Retention>,
     },

@@ -5,6 +5,7 @@
 //! or the expression language is left to the planner: cycles, events against rows, topics that are read twice, and
 //! the expressions themselves, which stay text.
 
+mod canonical;
 mod diagnostic;
 mod document;
 mod expression;
@@ -46,23 +47,30 @@ pub use test_case::{Expectation, ExpectedRecord, Header, Payload, TestCase, Test
 pub use variables::{UnusedOverride, Variable, Variables};
 
 use anabranch_types::{Name, Topic};
+use canonical::is_default;
 
-/// One topology file. Serializing it gives a canonical form, without positions, description or tests.
+/// One topology. It serializes as the canonical form that [`Definition::revision`] is a digest of.
 #[derive(Clone, Debug, Serialize)]
 pub struct Definition {
     pub name: Name,
     #[serde(skip)]
     pub description: Option<String>,
     /// What expressions read as `vars.NAME`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub vars: BTreeMap<String, Variable>,
     /// Everything under `sources` and then everything under `tables`, each in the file's order.
     pub sources: Vec<Source>,
     /// In the file's order. Only a topology with a table may have none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub flows: Vec<Flow>,
+    #[serde(skip_serializing_if = "is_default")]
     pub errors: ErrorPolicy,
+    #[serde(skip_serializing_if = "is_default")]
     pub on_state_loss: OnStateLoss,
+    #[serde(skip_serializing_if = "is_default")]
     pub settings: Settings,
     /// The content of the files that it refers to, by the path that it writes. The planner reads them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", serialize_with = "canonical::serialize_files")]
     pub files: BTreeMap<PathBuf, Bytes>,
     #[serde(skip)]
     pub tests: Vec<TestCase>,
@@ -94,9 +102,14 @@ pub enum ErrorPolicy {
     Skip,
     DeadLetter {
         topic: Located<Topic>,
-        /// Whether the key and value are written too.
+        /// Whether the key and value are written too, as they are by default.
+        #[serde(skip_serializing_if = "is_default_payload")]
         payload: bool,
     },
+}
+
+fn is_default_payload(payload: &bool) -> bool {
+    *payload
 }
 
 /// Whether an edit may discard state.
@@ -110,10 +123,13 @@ pub enum OnStateLoss {
 /// The `settings` section.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Settings {
+    #[serde(skip_serializing_if = "is_default")]
     pub compression: Compression,
     /// With none, the instance's own setting applies.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub standbys: Option<Located<u32>>,
     /// At least 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_records_per_second: Option<Located<u32>>,
 }
 

@@ -4,8 +4,15 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::canonical::{is_default, is_located_default};
 use super::{At, Expression, Located, Shape};
 use anabranch_types::{Millis, Name, Topic};
+
+pub(super) const DEFAULT_IDLE_AFTER: Millis = 30_000;
+pub(super) const DEFAULT_MAX_AHEAD: Millis = 60_000;
+pub(super) const DEFAULT_GENERATE_EVERY: Millis = 1000;
+pub(super) const DEFAULT_GENERATE_PARTITIONS: u32 = 1;
+pub(super) const DEFAULT_DELIMITER: u8 = b',';
 
 /// An entry of `sources` or of `tables`.
 #[derive(Clone, Debug, Serialize)]
@@ -16,42 +23,54 @@ pub struct Source {
     pub kind: SourceKind,
     pub origin: Located<Origin>,
     /// A default has the place of the source's name, here and in `key_format`.
+    #[serde(skip_serializing_if = "is_located_default")]
     pub format: Located<Format>,
+    #[serde(skip_serializing_if = "is_located_default")]
     pub key_format: Located<KeyFormat>,
     /// Replaces the record's key. A table from a file always has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Expression>,
     /// Event time; with none, the record's timestamp.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<Expression>,
     /// Only with `time`. With none, numbers are milliseconds, and implausible ones are errors.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub time_unit: Option<TimeUnit>,
+    #[serde(skip_serializing_if = "is_default")]
     pub start: Start,
+    #[serde(skip_serializing_if = "is_default")]
     pub repartition: bool,
+    #[serde(skip_serializing_if = "is_default_idle_after")]
     pub idle_after: Millis,
+    #[serde(skip_serializing_if = "is_default")]
     pub advance_when_idle: bool,
+    #[serde(skip_serializing_if = "is_default_max_ahead")]
     pub max_ahead: Millis,
-    /// Only for a table from a file. Left out where there are none, so that they change no other revision.
-    #[serde(skip_serializing_if = "FileOptions::is_default")]
+    /// Only for a table from a file.
+    #[serde(skip_serializing_if = "is_default")]
     pub file_options: FileOptions,
 }
 
 /// How to read a table's file. They are named after the flags of `produce`.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct FileOptions {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub encoding: Option<Located<String>>,
+    #[serde(skip_serializing_if = "is_default")]
     pub skip_lines: u64,
     pub delimiter: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub columns: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
     pub decimal_comma: bool,
+    #[serde(skip_serializing_if = "is_default")]
     pub decimal_point: bool,
     /// `empty: null`.
+    #[serde(skip_serializing_if = "is_default")]
     pub empty_is_null: bool,
 }
 
 impl FileOptions {
-    fn is_default(&self) -> bool {
-        self.encoding.is_none() && self.skip_lines == 0 && !self.has_any_for_cells()
-    }
-
     /// Whether any is given that only a CSV file can have.
     pub fn has_any_for_cells(&self) -> bool {
         self.delimiter.is_some()
@@ -66,9 +85,19 @@ impl FileOptions {
 #[derive(Clone, Debug, Serialize)]
 pub enum SourceKind {
     /// From `sources`.
-    Events { tombstones: Tombstones },
+    Events {
+        #[serde(skip_serializing_if = "is_default")]
+        tombstones: Tombstones,
+    },
     /// From `tables`. One from a file is always global.
-    Table { envelope: Option<Envelope>, global: bool, ttl: Option<Millis> },
+    Table {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        envelope: Option<Envelope>,
+        #[serde(skip_serializing_if = "is_default")]
+        global: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        ttl: Option<Millis>,
+    },
 }
 
 /// Where records come from.
@@ -85,11 +114,15 @@ pub enum Origin {
 #[derive(Clone, Debug, Serialize)]
 pub struct Generator {
     /// The time between records: one second by default, and never zero.
+    #[serde(skip_serializing_if = "is_default_every")]
     pub every: Millis,
     /// At least 1.
+    #[serde(skip_serializing_if = "is_default_partitions")]
     pub partitions: u32,
     /// With none, it never ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Expression>,
     pub value: Shape,
 }
@@ -104,15 +137,19 @@ pub enum Format {
     /// At least one column, each once.
     Csv {
         columns: Vec<String>,
+        #[serde(skip_serializing_if = "is_default_delimiter")]
         delimiter: u8,
     },
     /// With no schema, through the Schema Registry.
     Avro {
+        #[serde(skip_serializing_if = "Option::is_none")]
         schema: Option<PathBuf>,
     },
     /// With no schema, through the Schema Registry. A schema always comes with a message.
     Protobuf {
+        #[serde(skip_serializing_if = "Option::is_none")]
         schema: Option<PathBuf>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         message: Option<String>,
     },
 }
@@ -186,4 +223,24 @@ pub enum Tombstones {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Envelope {
     Debezium,
+}
+
+fn is_default_idle_after(idle_after: &Millis) -> bool {
+    *idle_after == DEFAULT_IDLE_AFTER
+}
+
+fn is_default_max_ahead(max_ahead: &Millis) -> bool {
+    *max_ahead == DEFAULT_MAX_AHEAD
+}
+
+fn is_default_every(every: &Millis) -> bool {
+    *every == DEFAULT_GENERATE_EVERY
+}
+
+fn is_default_partitions(partitions: &u32) -> bool {
+    *partitions == DEFAULT_GENERATE_PARTITIONS
+}
+
+fn is_default_delimiter(delimiter: &u8) -> bool {
+    *delimiter == DEFAULT_DELIMITER
 }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::canonical::is_default;
 use super::{At, Expression, Field, FieldPath, Json, Located, Shape};
 use anabranch_types::{Millis, Name};
 
@@ -77,8 +78,10 @@ impl StepKind {
 pub struct Call {
     pub processor: Located<Name>,
     /// Only a processor that keeps state needs one.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<Located<Name>>,
     /// The processor's own settings: plain data, not expressions.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub with: Option<Json>,
 }
 
@@ -86,13 +89,18 @@ pub struct Call {
 #[derive(Clone, Debug, Serialize)]
 pub struct Aggregate {
     pub id: Located<Name>,
+    #[serde(skip_serializing_if = "GroupBy::is_key")]
     pub by: GroupBy,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub window: Option<Window>,
     /// `Final` only with a window.
+    #[serde(skip_serializing_if = "is_default")]
     pub emit: Emit,
     /// Expressions over aggregate calls. Their names differ from those of `by` and of the window's bounds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fields: Vec<Field<Expression>>,
     /// Only without a window; never zero.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl: Option<Millis>,
 }
 
@@ -105,6 +113,12 @@ pub enum GroupBy {
     Expression(Expression),
     /// `by: {NAME: EXPR, ..}`, whose fields are copied into the output. With none, one group with the key `all`.
     Fields(Vec<Field<Expression>>),
+}
+
+impl GroupBy {
+    fn is_key(&self) -> bool {
+        matches!(self, Self::Key)
+    }
 }
 
 /// When an aggregate gives results.
@@ -121,6 +135,7 @@ pub struct Window {
     #[serde(skip)]
     pub at: At,
     pub kind: WindowKind,
+    /// The default depends on the window's size, so the canonical form always has this.
     pub grace: Millis,
 }
 
@@ -130,12 +145,14 @@ pub struct Window {
 pub enum WindowKind {
     Tumbling {
         size: Millis,
+        #[serde(skip_serializing_if = "Option::is_none")]
         zone: Option<String>,
     },
     /// `every` is at most `size`, and a record falls into at most 10,000 windows.
     Hopping {
         size: Millis,
         every: Millis,
+        #[serde(skip_serializing_if = "Option::is_none")]
         zone: Option<String>,
     },
     Session {
@@ -154,11 +171,14 @@ pub struct Lookup {
     /// A table or a flow, never a source.
     pub table: Located<Name>,
     /// With none, the record's key.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Expression>,
     /// `as`.
     pub field: String,
+    #[serde(skip_serializing_if = "is_default")]
     pub kind: LookupKind,
     /// `at`.
+    #[serde(skip_serializing_if = "is_default")]
     pub time: LookupTime,
 }
 
@@ -187,11 +207,15 @@ pub struct Join {
     /// A source or a flow, never a table.
     pub with: Located<Name>,
     /// With none, the record's key; likewise `with_key`.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Expression>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub with_key: Option<Expression>,
     pub before: Millis,
     pub after: Millis,
+    /// The default depends on the bounds, so the canonical form always has this.
     pub grace: Millis,
+    #[serde(skip_serializing_if = "is_default")]
     pub kind: JoinKind,
     /// `as`.
     pub field: String,
@@ -210,6 +234,7 @@ pub enum JoinKind {
 #[derive(Clone, Debug, Serialize)]
 pub struct Dedupe {
     pub id: Located<Name>,
+    #[serde(skip_serializing_if = "GroupBy::is_key")]
     pub by: GroupBy,
     pub within: Millis,
 }
@@ -218,14 +243,18 @@ pub struct Dedupe {
 #[derive(Clone, Debug, Serialize)]
 pub struct Fold {
     pub id: Located<Name>,
+    #[serde(skip_serializing_if = "GroupBy::is_key")]
     pub by: GroupBy,
     /// Null unless the file gives one.
+    #[serde(skip_serializing_if = "Shape::is_null")]
     pub start: Shape,
     pub update: Shape,
     /// `as`.
     pub field: String,
     /// Never zero.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Millis>,
     /// Only with a timeout.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub on_timeout: Option<Shape>,
 }

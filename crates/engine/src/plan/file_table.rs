@@ -7,13 +7,14 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::planner::Planner;
 use super::table::ReplicatedTable;
 use super::{Result, files};
 use crate::definition::wording::advice;
-use crate::definition::{Format, Located, Source, SourceKind};
+use crate::definition::{FileOptions, Format, Located, Source, SourceKind};
 use crate::expr::{self, EvalBudget, Expr};
 use crate::format::json;
 use crate::input::{Content, DecimalMark, FileFormat, ReadOptions, Reader};
@@ -21,7 +22,7 @@ use crate::operator::table::{FileTable, FileTableBuilder, RowReader};
 use crate::operator::{FieldOrder, SourceSpec};
 use crate::record::Value;
 use anabranch_types::batch::{WireHeaders, WireRecord};
-use anabranch_types::{Offset, digest_of};
+use anabranch_types::{Millis, Offset, digest_of};
 
 /// Limits the rows after decompression, since a small compressed file can expand without bound.
 const MAX_UNPACKED_BYTES: usize = 128 << 20;
@@ -129,10 +130,31 @@ fn expressions(spec: &SourceSpec) -> impl Iterator<Item = &Expr> {
 }
 
 /// A digest of everything that the rows depend on. The table's name is left out, since it changes no row.
+///
+/// A lookup stores this digest, and joins all its rows again when the digest changes. So the encoding is frozen, and
+/// does not follow the definition's types. A new option must go in only when it is not at its default.
 fn digest(table: &Source, spec: &SourceSpec, name: &str, content: &[u8]) -> u64 {
+    #[derive(Serialize)]
+    enum FrozenFormat<'a> {
+        Json,
+        Text,
+        Other,
+        Csv(&'a [String], u8),
+    }
+    let format = match &table.format.value {
+        Format::Json => FrozenFormat::Json,
+        Format::Text => FrozenFormat::Text,
+        Format::Csv { columns, delimiter } => FrozenFormat::Csv(columns, *delimiter),
+        _ => FrozenFormat::Other,
+    };
+    let envelope = if let SourceKind::Table { envelope, .. } = table.kind { envelope } else { None };
+    // A table from a file is always a table (variant 1), is always global, and has no `ttl`.
+    let kind = (1_u8, envelope, true, None::<Millis>);
+    let FileOptions { encoding, skip_lines, delimiter, columns, decimal_comma, decimal_point, empty_is_null } =
+        &table.file_options;
+    let file_options = (encoding, skip_lines, delimiter, columns, decimal_comma, decimal_point, empty_is_null);
     let expressions: Vec<_> = expressions(spec).map(Expr::canonical).collect();
-    let options = (&table.kind, &table.format, &table.file_options, table.time_unit);
-    digest_of(&(options, expressions, name, &Sha256::digest(content)[..]))
+    digest_of(&(kind, format, file_options, table.time_unit, expressions, name, &Sha256::digest(content)[..]))
 }
 
 /// Reads every row of the file. Returns the table and the reader's warnings.

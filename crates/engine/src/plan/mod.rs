@@ -62,7 +62,7 @@ use crate::definition::{self, Definition, Diagnostic, Origin};
 use crate::expr::Secrets;
 use crate::operator::table::GlobalSpec;
 use anabranch_types::batch::Compression;
-use anabranch_types::{Description, Input, Layout, LayoutId, Name, Revision, Sizing, Topic, digest_of};
+use anabranch_types::{Description, Input, Layout, LayoutId, Name, Revision, Sizing, Topic};
 use copartition::CopartitionCheck;
 use dependencies::SourceOrFlow;
 use planner::Planner;
@@ -109,7 +109,7 @@ impl Plan {
         }
         let loading = LoadOrder::of(&planner.graph, &planner.lookups, planner.looked_up_in_place);
         let (layout, stages, upstreams) = split::into_stages(definition, planner.graph, &planner.lookups);
-        let (layout_id, revision) = (layout.id(), revision(definition));
+        let (layout_id, revision) = (layout.id(), definition.revision());
         let plan = Self {
             layout_id,
             layout: Arc::new(layout),
@@ -243,10 +243,4 @@ impl Plan {
     pub fn max_records_per_second(&self) -> Option<u32> {
         self.max_records_per_second
     }
-}
-
-/// Digests the definition as it serializes: with its variables resolved and its files read, but without positions,
-/// description and tests. So editing a comment or a test is not a new revision.
-fn revision(definition: &Definition) -> Revision {
-    Revision(digest_of(&(Description::DIGEST_VERSION, definition)))
 }

@@ -53,7 +53,7 @@ impl Planner<'_> {
         }
         self.shared.insert(table.name.clone(), ReplicatedTable::Global { index: self.globals.len(), changes, site });
         self.globals.push(Arc::new(GlobalSpec {
-            digest: digest_of(&(table, &self.definition.vars, &self.definition.files)),
+            digest: self.definition.source_digest(table),
             topics: source.inputs.iter().filter_map(Input::topic).cloned().collect(),
             reader: self.row_reader(table, &source.encoding)?,
             start: source.start,

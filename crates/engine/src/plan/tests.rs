@@ -79,6 +79,22 @@ fn e4_what_is_applied_around_the_steps_is_part_of_the_revision() {
 }
 
 #[test]
+fn e5_a_revision_of_another_digest_version_is_not_compared() {
+    let running = plan(&file(COUNT));
+    let mut recorded = serde_json::json!(running.description());
+    (recorded["digest_version"], recorded["revision"]) = (1.into(), "0123456789abcdef".into());
+    let recorded: Description = serde_json::from_value(recorded).unwrap();
+    assert!(!recorded.is_of(running.revision()) && recorded.may_be_of(running.description()));
+
+    // The layout and the accumulators still tell definitions apart.
+    for other in [COUNT.replace("id: n", "id: m"), COUNT.replace("count()", "sum(value)")] {
+        assert!(!recorded.may_be_of(plan(&file(&other)).description()), "{other}");
+    }
+    let filtered = plan(&file(&format!("filter: value > 1, {COUNT}")));
+    assert!(recorded.may_be_of(filtered.description()) && !running.description().may_be_of(filtered.description()));
+}
+
+#[test]
 fn a_layout_is_frozen_and_shows_no_variable() {
     let layout = |salt: &str| {
         let steps = "aggregate: {id: n, by: sha256(vars.salt + key), window: {tumbling: 1m}, fields: {n: count()}}";

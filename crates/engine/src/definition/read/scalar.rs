@@ -13,7 +13,7 @@ use crate::definition::{At, Located};
 use crate::record::Timestamp;
 use anabranch_types::{Millis, Name, Topic};
 
-pub const SECOND: Millis = 1000;
+const SECOND: Millis = 1000;
 pub const MINUTE: Millis = 60 * SECOND;
 const DAY: Millis = 24 * 60 * MINUTE;
 const DURATION_LIMIT: Millis = 1000 * 365 * DAY;

@@ -1,9 +1,11 @@
 //! The entries of `sources` and `tables`, and formats.
 
 use super::names::distinct;
-use super::scalar::{MINUTE, SECOND};
 use super::{Item, Options};
 use crate::definition::diagnostic::Result;
+use crate::definition::source::{
+    DEFAULT_DELIMITER, DEFAULT_GENERATE_EVERY, DEFAULT_GENERATE_PARTITIONS, DEFAULT_IDLE_AFTER, DEFAULT_MAX_AHEAD,
+};
 use crate::definition::{
     Envelope, FileOptions, Format, Generator, KeyFormat, Located, Origin, Source, SourceKind, Start, TimeUnit,
     Tombstones,
@@ -96,9 +98,9 @@ fn common(item: Item<'_>, options: &Options<'_>, origin: Item<'_>, kind: SourceK
         time_unit: options.optional("time_unit", |item| item.choice(UNITS))?,
         start: options.optional("start", start)?.unwrap_or_default(),
         repartition: options.flag("repartition")?,
-        idle_after: options.optional("idle_after", Item::duration)?.unwrap_or(30 * SECOND),
+        idle_after: options.optional("idle_after", Item::duration)?.unwrap_or(DEFAULT_IDLE_AFTER),
         advance_when_idle: options.flag("advance_when_idle")?,
-        max_ahead: options.optional("max_ahead", Item::duration)?.unwrap_or(MINUTE),
+        max_ahead: options.optional("max_ahead", Item::duration)?.unwrap_or(DEFAULT_MAX_AHEAD),
         file_options: file_options(options)?,
     })
 }
@@ -148,8 +150,10 @@ fn read_origin(item: Item<'_>) -> Result<Origin> {
         _ => {
             let options = item.options(&["every", "key", "value", "partitions", "count"])?;
             Ok(Origin::Generate(Generator {
-                every: options.optional("every", Item::positive_duration)?.unwrap_or(SECOND),
-                partitions: options.optional("partitions", |item| item.whole_number(1..=PARTITION_LIMIT))?.unwrap_or(1),
+                every: options.optional("every", Item::positive_duration)?.unwrap_or(DEFAULT_GENERATE_EVERY),
+                partitions: options
+                    .optional("partitions", |item| item.whole_number(1..=PARTITION_LIMIT))?
+                    .unwrap_or(DEFAULT_GENERATE_PARTITIONS),
                 count: options.optional("count", |item| item.whole_number(0..=i64::MAX.unsigned_abs()))?,
                 key: options.expression("key")?,
                 value: options.require("value")?.shape()?,
@@ -195,7 +199,7 @@ fn format_with_options(item: Item<'_>) -> Result<Format> {
             let options = item.options(&["columns", "delimiter"])?;
             let (columns, delimiter) =
                 (columns(options.require("columns")?)?, options.optional("delimiter", delimiter)?);
-            Ok(Format::Csv { columns, delimiter: delimiter.unwrap_or(b',') })
+            Ok(Format::Csv { columns, delimiter: delimiter.unwrap_or(DEFAULT_DELIMITER) })
         }
         "avro" => Ok(Format::Avro { schema: item.options(&["schema"])?.optional("schema", Item::path)? }),
         _ => {

@@ -1,5 +1,6 @@
 //! Files as people write them. In a file that must be refused, `§` marks the place that the message must point at.
 
+mod canonical;
 mod limits;
 mod manual;
 mod mistakes;

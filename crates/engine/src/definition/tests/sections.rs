@@ -51,7 +51,7 @@ fn every_step_and_section_is_read() {
     let expected = [
         ("/sources/0/start", json!({"Time": 1_740_787_200_000_i64})),
         ("/sources/1/origin/Generate/count", json!(1000)),
-        ("/sources/2/kind/Table", json!({"envelope": "Debezium", "global": false, "ttl": 604_800_000})),
+        ("/sources/2/kind/Table", json!({"envelope": "Debezium", "ttl": 604_800_000})),
         ("/sources/3/kind/Table/global", json!(true)),
         ("/sources/3/format/Csv/delimiter", json!(b';')),
         ("/flows/0/steps/1/kind/Map/Map/1/value", json!({"List": [{"Literal": "1"}, {"Literal": "null"}]})),
@@ -69,31 +69,6 @@ fn every_step_and_section_is_read() {
     for (path, value) in expected {
         assert_eq!(file.pointer(path), Some(&value), "{path}");
     }
-}
-
-#[test]
-fn leaving_an_option_out_is_the_same_as_giving_its_default() {
-    let source = "{topic: a, format: json, key_format: text, start: earliest, tombstones: skip, repartition: false, \
-        idle_after: 30s, advance_when_idle: false, max_ahead: 1m}";
-    let aggregate = |options: &str| with_step(&format!("aggregate: {{id: a, {options}}}"));
-    let pairs = [
-        (with_source("{topic: a}"), with_source(source)),
-        (with_source("{generate: {value: 1}}"), with_source("{generate: {value: 1, every: 1s, partitions: 1}}")),
-        (with_sections(""), with_sections("errors: fail\non_state_loss: refuse\nsettings: {compression: none}")),
-        (with_sections("errors: {dead_letter: d}"), with_sections("errors: {dead_letter: d, payload: true}")),
-        (with_flow("{from: s, to: o}"), with_flow("{from: [s], steps: [], to: [{topic: o, format: json}]}")),
-        (aggregate("window: {tumbling: 10s}"), aggregate("emit: updates, window: {tumbling: 10s, grace: 10s}")),
-        (aggregate("window: {session: 1h}"), aggregate("window: {session: 1h, grace: 1m}")),
-    ];
-    for (short, long) in pairs {
-        assert_eq!(canonical(&short), canonical(&long));
-    }
-}
-
-#[test]
-fn descriptions_comments_and_tests_do_not_change_what_a_file_means() {
-    let decorated = format!("# new\n\n{}", with_sections("description: new\ntests: [{name: n, expect: {}}]"));
-    assert_eq!(canonical(&decorated), canonical(&with_sections("")));
 }
 
 #[test]
