@@ -4,8 +4,8 @@
 //! out positions, the description, the tests, and every option that is at its default. So editing a comment is not a
 //! new revision, and neither is upgrading to a release that has one more option.
 //!
-//! To add an option, give its field `#[serde(skip_serializing_if = "is_default")]`, and choose a default that behaves as
-//! the releases without the option did. Renaming a field or a variant, or changing a default, changes what existing
+//! To add an option, give its field `#[serde(skip_serializing_if = "is_default")]`, and choose a default that behaves
+//! as the releases without the option did. Renaming a field or a variant, or changing a default, changes what existing
 //! revisions mean. That needs a new [`Description::DIGEST_VERSION`].
 
 use std::collections::BTreeMap;

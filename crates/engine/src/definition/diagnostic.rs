@@ -1,11 +1,11 @@
-//! Places in a file, and messages about them.
+//! Positions in a file, and messages about them.
 
 use std::fmt;
 use std::ops::Deref;
 
 use serde::Serialize;
 
-/// A place in a topology file. Both numbers start at 1, and columns count characters.
+/// A position in a topology file. Both numbers start at 1, and columns count characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct At {
     pub line: u32,
@@ -16,7 +16,7 @@ impl At {
     /// The first character of a file.
     pub const START: Self = Self { line: 1, column: 1 };
 
-    /// The place reached from here by reading `text`.
+    /// The position after `text`, if `text` starts here.
     pub(super) fn after(self, text: &str) -> Self {
         let mut at = self;
         let mut previous = ' ';
@@ -45,7 +45,7 @@ pub(super) struct Mistake {
 
 pub(super) type Result<T> = std::result::Result<T, Mistake>;
 
-/// A value with the place where it was written. It compares and serializes as the value alone.
+/// A value with the position at which it was written. It compares and serializes as the value alone.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(transparent)]
 pub struct Located<T> {
@@ -84,7 +84,7 @@ pub struct Diagnostic {
     pub line: u32,
     /// The column in characters, counted from 1.
     pub column: u32,
-    /// What is wrong, without the place.
+    /// What is wrong, without the position.
     pub message: String,
 }
 

@@ -19,7 +19,7 @@ pub struct Document {
     pub file: String,
     /// The YAML or JSON.
     pub text: String,
-    /// By the path that the text gives.
+    /// The content of each file that the text refers to, by its path as written.
     #[doc(hidden)]
     pub referenced: BTreeMap<PathBuf, Bytes>,
 }
@@ -30,7 +30,7 @@ impl Document {
         Self { file: file.into(), text: text.into(), referenced: BTreeMap::new() }
     }
 
-    /// Gives it the `content` of a lookup table or schema, which its text refers to as `path`.
+    /// Adds the `content` of a lookup table or schema, which the text refers to as `path`.
     #[must_use]
     pub fn with_file(mut self, path: impl Into<PathBuf>, content: impl Into<Vec<u8>>) -> Self {
         self.referenced.insert(path.into(), content.into().into());
@@ -43,6 +43,7 @@ impl Document {
         document.check_size(bytes.len())?;
         let mut unpacked = Vec::new();
         let bytes = if bytes.starts_with(&[0x1f, 0x8b]) {
+            // A small compressed file can expand without bound, so stop at the limit.
             let read =
                 flate2::read::MultiGzDecoder::new(bytes).take(FILE_LIMIT_BYTES as u64).read_to_end(&mut unpacked);
             let damaged = |error| format!("the file is packed with gzip, and cannot be unpacked: {error}");
@@ -64,7 +65,7 @@ impl Document {
         super::read::name(self).map_err(|mistake| self.diagnostic(mistake.at, mistake.message))
     }
 
-    /// The text without a byte-order mark, which text that was decoded elsewhere may still have.
+    /// The text without a byte-order mark. Text that the caller decoded may still start with one.
     pub(super) fn yaml(&self) -> &str {
         self.text.trim_start_matches('\u{feff}')
     }

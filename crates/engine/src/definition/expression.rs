@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::{At, Document, yaml};
 
-/// The text of a CEL expression, not yet checked, and never blank. A YAML number, boolean or null that stood in for
-/// one is spelt as CEL spells it. Use [`Definition::expression_diagnostic`](super::Definition::expression_diagnostic)
-/// to point inside it.
+/// The text of a CEL expression, not yet checked, and never blank. If the file has a YAML number, boolean or null
+/// here, this is the CEL for that value. Use
+/// [`Definition::expression_diagnostic`](super::Definition::expression_diagnostic) to point inside it.
 #[derive(Clone, Debug, Serialize)]
 #[serde(transparent)]
 pub struct Expression {
@@ -21,7 +21,7 @@ impl Expression {
     /// Where byte `offset` of the text stands in the file.
     ///
     /// YAML folds white space and adds quotes and escapes, but keeps the other characters in order, so the two texts
-    /// are walked side by side. An escape that spells a character by its number loses the trail.
+    /// are walked side by side. Gives `None` after an escape such as `\u00e9`, whose character is not in the file.
     pub(super) fn locate(&self, offset: usize, document: &Document) -> Option<At> {
         let written = document.text_from(self.at)?;
         let mut rest = yaml::skip_properties(written);
@@ -31,6 +31,7 @@ impl Expression {
             rest = rest.strip_prefix(['"', '\'']).unwrap_or(rest);
         }
         for (index, wanted) in self.text.char_indices().filter(|(_, character)| !character.is_whitespace()) {
+            // Look a few characters ahead, to step over a backslash or a doubled quote.
             let visible = rest.char_indices().filter(|(_, character)| !character.is_whitespace());
             let (skipped, _) = visible.take(4).find(|(_, character)| *character == wanted)?;
             rest = &rest[skipped..];
@@ -42,7 +43,7 @@ impl Expression {
         Some(self.at.after(&written[..written.len() - rest.len()]))
     }
 
-    /// How to write this as text, if it holds nothing but words.
+    /// Advice on writing this as a string literal, if it is only words, as in `status: on hold`.
     pub(super) fn quoting_hint(&self) -> Option<String> {
         const NAMES: [&str; 7] = ["key", "value", "timestamp", "headers", "vars", "source", "state"];
         let text = self.text.trim();

@@ -27,7 +27,7 @@ pub struct Sink {
     #[serde(skip)]
     pub at: At,
     pub destination: Destination,
-    /// A default has the sink's place, here and in `key_format`.
+    /// If the file gives none, the position is that of the sink. The same goes for `key_format`.
     #[serde(skip_serializing_if = "is_located_default")]
     pub format: Located<Format>,
     #[serde(skip_serializing_if = "is_located_default")]
@@ -39,7 +39,7 @@ pub struct Sink {
 pub enum Destination {
     Topic {
         topic: Topic,
-        /// How many to create a missing topic with; at least 1.
+        /// How many partitions a missing topic is created with. At least 1.
         #[serde(skip_serializing_if = "Option::is_none")]
         partitions: Option<u32>,
         #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,9 +1,18 @@
-//! The topology file as typed data, and errors that point into it.
+//! A topology as typed data, and errors that point into its file.
+//!
+//! ```text
+//! YAML or JSON text ── yaml ──┐
+//!                             ├─> syntax tree ── read ──> Definition ── canonical ──> revision
+//! the Rust builder ─── json ──┘
+//! ```
+//!
+//! Every way to write a topology produces the same syntax `tree`, and only `read` knows the keys, their defaults and
+//! which of them go together.
 //!
 //! A [`Definition`] has its defaults, overrides and `${name}` references applied. Every name in it is valid, unique
-//! and refers to something that the file declares, and every combination of options makes sense. What needs the graph
-//! or the expression language is left to the planner: cycles, events against rows, topics that are read twice, and
-//! the expressions themselves, which stay text.
+//! and refers to something that the file declares, and every combination of options makes sense. The planner checks
+//! what needs the graph or the expression language: cycles, steps that need events but get rows, topics that are read
+//! twice, and the expressions themselves, which are still text here.
 
 mod canonical;
 mod diagnostic;
@@ -69,7 +78,7 @@ pub struct Definition {
     pub on_state_loss: OnStateLoss,
     #[serde(skip_serializing_if = "is_default")]
     pub settings: Settings,
-    /// The content of the files that it refers to, by the path that it writes. The planner reads them.
+    /// The content of the files that the topology refers to, by their paths as written. The planner fills this in.
     #[serde(skip_serializing_if = "BTreeMap::is_empty", serialize_with = "canonical::serialize_files")]
     pub files: BTreeMap<PathBuf, Bytes>,
     #[serde(skip)]
@@ -80,7 +89,7 @@ pub struct Definition {
     secrets: read::Secrets,
 }
 
-/// What can be told of a file even if it has mistakes.
+/// The parts of a file that can be read even if the file has mistakes.
 #[derive(Debug, Default)]
 pub struct Outline {
     pub name: Option<Name>,
@@ -125,7 +134,7 @@ pub enum OnStateLoss {
 pub struct Settings {
     #[serde(skip_serializing_if = "is_default")]
     pub compression: Compression,
-    /// With none, the instance's own setting applies.
+    /// With `None`, the instance's own setting applies.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub standbys: Option<Located<u32>>,
     /// At least 1.
@@ -177,8 +186,8 @@ impl Definition {
         self.sources.iter().find(|source| source.name == *name)
     }
 
-    /// An error or warning about the place `at`. Text in backticks that came from an override is shown as the file
-    /// wrote it, with its `${name}`.
+    /// An error or warning about the position `at`. An override may be a secret, so quoted text that came from one is
+    /// shown as the file wrote it, with its `${name}`.
     pub fn diagnostic(&self, at: &At, message: impl Into<String>) -> Diagnostic {
         self.document.diagnostic(*at, self.secrets.hide(message.into()))
     }

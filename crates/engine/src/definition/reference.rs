@@ -1,4 +1,4 @@
-//! The files that topologies refer to. None may lie outside the folder, by its path or by a link.
+//! The files that topologies refer to. No path or symbolic link may lead out of the folder of topologies.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read};
@@ -15,11 +15,11 @@ pub const LIMIT_BYTES: u64 = 32 << 20;
 
 pub const MISSING: &str = "there is no such file; a path is relative to the topology file";
 
-/// Takes the content of a topology file, and asks for each path that it refers to, as it writes it. Gives None if it
-/// cannot be understood.
+/// Finds the files that a topology file refers to. It takes the topology file's content, and calls the function with
+/// each path as written. It returns `None` if the topology file is invalid.
 pub type References = Arc<dyn Fn(&[u8], &mut dyn FnMut(&Path) -> Content) -> Option<()> + Send + Sync>;
 
-/// Where `written` leads from the topology file `from`. Both that and the answer are relative to the folder.
+/// Where the path `written` leads from the topology file `from`. Both `from` and the result are relative to the folder.
 pub fn resolve(from: &Path, written: &Path) -> Result<PathBuf, String> {
     let mut path = from.parent().map(Path::to_owned).unwrap_or_default();
     for part in written.components() {
@@ -45,7 +45,7 @@ pub fn read_within(folder: &Path, path: &Path) -> Content {
     })
 }
 
-/// `root` has its links resolved.
+/// Reads the file at `location`, unless a link leads out of `root`. The caller has resolved the links in `root`.
 pub fn read_inside(root: &Path, location: &Path, metadata: &Metadata) -> io::Result<Content> {
     let target = fs::canonicalize(location)?;
     if !target.starts_with(root) {
@@ -54,13 +54,15 @@ pub fn read_inside(root: &Path, location: &Path, metadata: &Metadata) -> io::Res
     read(&target, metadata, LIMIT_BYTES)
 }
 
-/// Opens nothing but a regular file: opening a pipe would wait for a writer.
+/// Reads a regular file that is smaller than `limit_bytes`. Nothing else is opened, since opening a pipe would wait
+/// for a writer.
 pub fn read(location: &Path, metadata: &Metadata, limit_bytes: u64) -> io::Result<Content> {
     if !metadata.is_file() {
         return Ok(Err("this is not a regular file".to_owned()));
     }
     if metadata.len() < limit_bytes {
         let mut bytes = Vec::with_capacity(metadata.len() as usize);
+        // The file may have grown since its metadata was read.
         if (File::open(location)?.take(limit_bytes).read_to_end(&mut bytes)? as u64) < limit_bytes {
             return Ok(Ok(bytes.into()));
         }

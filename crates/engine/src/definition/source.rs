@@ -22,7 +22,7 @@ pub struct Source {
     pub at: At,
     pub kind: SourceKind,
     pub origin: Located<Origin>,
-    /// A default has the place of the source's name, here and in `key_format`.
+    /// If the file gives none, the position is that of the source's name. The same goes for `key_format`.
     #[serde(skip_serializing_if = "is_located_default")]
     pub format: Located<Format>,
     #[serde(skip_serializing_if = "is_located_default")]
@@ -30,10 +30,10 @@ pub struct Source {
     /// Replaces the record's key. A table from a file always has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Expression>,
-    /// Event time; with none, the record's timestamp.
+    /// The event time. With `None`, it is the record's timestamp.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<Expression>,
-    /// Only with `time`. With none, numbers are milliseconds, and implausible ones are errors.
+    /// Only with `time`. With `None`, numbers are milliseconds, and implausible ones are errors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_unit: Option<TimeUnit>,
     #[serde(skip_serializing_if = "is_default")]
@@ -51,7 +51,7 @@ pub struct Source {
     pub file_options: FileOptions,
 }
 
-/// How to read a table's file. They are named after the flags of `produce`.
+/// How to read a table's file. The options are named after the flags of `produce`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct FileOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,7 +71,7 @@ pub struct FileOptions {
 }
 
 impl FileOptions {
-    /// Whether any is given that only a CSV file can have.
+    /// Whether any option is given that only applies to a CSV file.
     pub fn has_any_for_cells(&self) -> bool {
         self.delimiter.is_some()
             || self.columns.is_some()
@@ -89,7 +89,7 @@ pub enum SourceKind {
         #[serde(skip_serializing_if = "is_default")]
         tombstones: Tombstones,
     },
-    /// From `tables`. One from a file is always global.
+    /// From `tables`. A table from a file is always global.
     Table {
         #[serde(skip_serializing_if = "Option::is_none")]
         envelope: Option<Envelope>,
@@ -110,7 +110,7 @@ pub enum Origin {
     File(PathBuf),
 }
 
-/// Made-up records.
+/// Generated records, for demos and tests.
 #[derive(Clone, Debug, Serialize)]
 pub struct Generator {
     /// The time between records: one second by default, and never zero.
@@ -119,7 +119,7 @@ pub struct Generator {
     /// At least 1.
     #[serde(skip_serializing_if = "is_default_partitions")]
     pub partitions: u32,
-    /// With none, it never ends.
+    /// How many records to generate. With `None`, the generator never ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -140,12 +140,12 @@ pub enum Format {
         #[serde(skip_serializing_if = "is_default_delimiter")]
         delimiter: u8,
     },
-    /// With no schema, through the Schema Registry.
+    /// Without a `schema` file, schemas come from the Schema Registry.
     Avro {
         #[serde(skip_serializing_if = "Option::is_none")]
         schema: Option<PathBuf>,
     },
-    /// With no schema, through the Schema Registry. A schema always comes with a message.
+    /// Without a `schema` file, schemas come from the Schema Registry. A `schema` always has a `message`.
     Protobuf {
         #[serde(skip_serializing_if = "Option::is_none")]
         schema: Option<PathBuf>,

@@ -111,7 +111,8 @@ pub enum GroupBy {
     Key,
     /// `by: EXPR`.
     Expression(Expression),
-    /// `by: {NAME: EXPR, ..}`, whose fields are copied into the output. With none, one group with the key `all`.
+    /// `by: {NAME: EXPR, ..}`, whose fields are copied into the output. With no fields, there is one group,
+    /// with the key `all`.
     Fields(Vec<Field<Expression>>),
 }
 
@@ -139,8 +140,8 @@ pub struct Window {
     pub grace: Millis,
 }
 
-/// How windows are cut. Sizes, steps and gaps are never zero, and a zone is one that the time zone database knows.
-/// No duration in a definition is over 1,000 years, so sums of a few cannot overflow.
+/// The type of a window, and its size. Sizes, steps and gaps are never zero, and a zone is one that the time zone
+/// database knows. No duration in a definition is over 1,000 years, so sums of a few cannot overflow.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub enum WindowKind {
     Tumbling {
@@ -170,14 +171,14 @@ pub struct Lookup {
     pub id: Located<Name>,
     /// A table or a flow, never a source.
     pub table: Located<Name>,
-    /// With none, the record's key.
+    /// The key to look up. With `None`, it is the record's key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Expression>,
-    /// `as`.
+    /// The field that takes the result, which the file calls `as`.
     pub field: String,
     #[serde(skip_serializing_if = "is_default")]
     pub kind: LookupKind,
-    /// `at`.
+    /// The file calls this `at`.
     #[serde(skip_serializing_if = "is_default")]
     pub time: LookupTime,
 }
@@ -206,7 +207,7 @@ pub struct Join {
     pub id: Located<Name>,
     /// A source or a flow, never a table.
     pub with: Located<Name>,
-    /// With none, the record's key; likewise `with_key`.
+    /// The join key. With `None`, it is the record's key. The same goes for `with_key`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Expression>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -217,7 +218,7 @@ pub struct Join {
     pub grace: Millis,
     #[serde(skip_serializing_if = "is_default")]
     pub kind: JoinKind,
-    /// `as`.
+    /// The field that takes the result, which the file calls `as`.
     pub field: String,
 }
 
@@ -249,7 +250,7 @@ pub struct Fold {
     #[serde(skip_serializing_if = "Shape::is_null")]
     pub start: Shape,
     pub update: Shape,
-    /// `as`.
+    /// The field that takes the result, which the file calls `as`.
     pub field: String,
     /// Never zero.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -22,11 +22,11 @@ pub struct TestInput {
     pub at: At,
     /// A source or table of the definition.
     pub source: Name,
-    /// Text by the rule for computed keys, so `7` and `"7"` are the same. `None` if absent or null.
+    /// Converted to text as a computed key is, so `7` and `"7"` are the same. `None` if absent or null.
     pub key: Option<String>,
     /// `Payload::Null` if absent.
     pub value: Payload,
-    /// The previous record's unless the file gives one.
+    /// The previous record's time, unless the file gives one.
     pub time: Millis,
     pub headers: Vec<Header>,
 }
@@ -63,6 +63,6 @@ pub struct ExpectedRecord {
     pub key: Option<Option<String>>,
     pub value: Option<Payload>,
     pub time: Option<Millis>,
-    /// Only these are compared.
+    /// Only these headers are compared.
     pub headers: Vec<Header>,
 }

@@ -17,7 +17,7 @@ const ENVIRONMENT_PREFIX: &str = "ANABRANCH_VAR_";
 /// Values may be secrets, so neither `Debug` nor any message about a file shows them.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Variables {
-    /// By topology, if it is for only one, and by folded name.
+    /// The key is the topology, if the override is for only one, and the variable's normalized name.
     overrides: BTreeMap<(Option<String>, String), Override>,
     /// Whether a variable that must be supplied may have no value yet.
     leaves_to_tests: bool,
@@ -25,7 +25,7 @@ pub struct Variables {
 
 #[derive(Clone)]
 struct Override {
-    /// As it was given.
+    /// The name as it was given.
     name: String,
     text: String,
     is_from_environment: bool,
@@ -37,7 +37,7 @@ struct Override {
 pub struct UnusedOverride {
     /// Its name as it was given.
     pub name: String,
-    /// It comes from the environment, which all commands share, and does not look like a slip for a declared name.
+    /// The override comes from the environment, which all commands share, and is not a likely typo of a declared name.
     pub may_be_for_others: bool,
     cause: String,
 }
@@ -75,15 +75,16 @@ impl Variables {
         self.unused_by(&Vec::from_iter(documents.into_iter().map(|document| Outline::of(document, self))))
     }
 
+    /// Like [`unused`](Self::unused), for files that have been read already.
     #[doc(hidden)]
     pub fn unused_by<'a>(&self, files: impl IntoIterator<Item = &'a Outline> + Clone) -> Vec<UnusedOverride> {
         let mut unused = Vec::new();
-        for ((topology, folded), given) in &self.overrides {
+        for ((topology, normalized), given) in &self.overrides {
             let name_of = |file: &'a Outline| file.name.as_ref().map(|name| name.as_str());
             let is_meant = |file: &&'a Outline| topology.is_none() || name_of(file) == topology.as_deref();
             let meant: Vec<_> = files.clone().into_iter().filter(is_meant).collect();
             let declared: BTreeSet<_> = meant.iter().flat_map(|file| &file.vars).map(String::as_str).collect();
-            if declared.iter().any(|name| fold(name) == *folded) {
+            if declared.iter().any(|name| normalize(name) == *normalized) {
                 continue;
             }
             let variable = given.name.split_once('.').map_or(given.name.as_str(), |(_, variable)| variable);
@@ -96,8 +97,8 @@ impl Variables {
                 }
                 Some(topology) => format!("{} has no {} under `vars`{near}", quote(topology), quote(variable)),
             };
-            let is_slip = declared.iter().any(|name| strsim::osa_distance(&fold(name), folded) == 1);
-            let may_be_for_others = given.is_from_environment && !is_slip;
+            let is_typo = declared.iter().any(|name| strsim::osa_distance(&normalize(name), normalized) == 1);
+            let may_be_for_others = given.is_from_environment && !is_typo;
             unused.push(UnusedOverride { name: given.name.clone(), may_be_for_others, cause });
         }
         unused
@@ -112,22 +113,23 @@ impl Variables {
         self.leaves_to_tests
     }
 
+    /// Whether any override is for one topology only.
     pub(super) fn has_topologies(&self) -> bool {
         self.overrides.keys().any(|(topology, _)| topology.is_some())
     }
 
     /// The overrides that apply to the topology called `name`, all under plain names.
     pub(super) fn of_topology(&self, name: Option<&str>) -> Self {
-        // Those for all topologies sort first, so the topology's own replace them.
+        // The overrides for all topologies sort first, so the topology's own overrides replace them.
         let applying =
             self.overrides.iter().filter(|((topology, _), _)| topology.is_none() || topology.as_deref() == name);
         let mut own = Self::default();
-        own.overrides.extend(applying.map(|((_, folded), given)| ((None, folded.clone()), given.clone())));
+        own.overrides.extend(applying.map(|((_, normalized), given)| ((None, normalized.clone()), given.clone())));
         own
     }
 
     pub(super) fn get(&self, name: &str, must_be_supplied: bool) -> Option<&str> {
-        let given = self.overrides.get(&(None, fold(name)))?;
+        let given = self.overrides.get(&(None, normalize(name)))?;
         // Scripts and container files set a variable to nothing when they have no value for it.
         let is_unset = must_be_supplied && given.text.is_empty();
         (!is_unset).then_some(&given.text)
@@ -135,8 +137,8 @@ impl Variables {
 
     fn insert(&mut self, name: &str, text: String, is_from_environment: bool) {
         let key = match name.split_once('.') {
-            Some((topology, variable)) => (Some(topology.to_owned()), fold(variable)),
-            None => (None, fold(name)),
+            Some((topology, variable)) => (Some(topology.to_owned()), normalize(variable)),
+            None => (None, normalize(name)),
         };
         self.overrides.insert(key, Override { name: name.to_owned(), text, is_from_environment });
     }
@@ -163,7 +165,7 @@ impl fmt::Display for UnusedOverride {
 }
 
 /// The spelling under which the names of variables are compared.
-pub(super) fn fold(name: &str) -> String {
+pub(super) fn normalize(name: &str) -> String {
     name.to_ascii_uppercase().replace('-', "_")
 }
 

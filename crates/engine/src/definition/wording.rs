@@ -35,7 +35,7 @@ pub fn unknown<'a>(what: &str, name: &str, valid: impl IntoIterator<Item = &'a s
     format!("unknown {what} {}{}", quote(name), advice(name, valid))
 }
 
-/// The end of a message about the unknown `name`.
+/// The end of a message about the unknown `name`: the nearest valid name, or all of them if they are few.
 pub fn advice<'a>(name: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
     let valid: Vec<_> = valid.into_iter().collect();
     match nearest(name, &valid) {
@@ -45,15 +45,16 @@ pub fn advice<'a>(name: &str, valid: impl IntoIterator<Item = &'a str>) -> Strin
     }
 }
 
-/// The valid name that `name` is most likely a slip for: one edit in three characters, or a longer or shorter form.
+/// The valid name that `name` is most likely a typo of. It may differ by one edit in three characters, or one of
+/// the two may be a prefix of the other.
 fn nearest<'a>(name: &str, valid: &[&'a str]) -> Option<&'a str> {
     let name: String = name.chars().take(QUOTE_LIMIT_CHARS).flat_map(char::to_lowercase).collect();
     let close = valid.iter().filter_map(|candidate| {
         let lower = candidate.to_lowercase();
         let edits = strsim::osa_distance(&name, &lower);
-        let is_form = name.len().min(lower.len()) >= 3 && (name.starts_with(&lower) || lower.starts_with(&name));
-        let is_slip = edits <= (name.len().max(lower.len()) / 3).max(1) && edits < name.len();
-        (is_slip || is_form).then_some((edits, *candidate))
+        let is_prefix = name.len().min(lower.len()) >= 3 && (name.starts_with(&lower) || lower.starts_with(&name));
+        let is_typo = edits <= (name.len().max(lower.len()) / 3).max(1) && edits < name.len();
+        (is_typo || is_prefix).then_some((edits, *candidate))
     });
     close.min_by_key(|(edits, _)| *edits).map(|(_, candidate)| candidate)
 }

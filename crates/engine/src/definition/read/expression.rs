@@ -1,4 +1,4 @@
-//! Expressions, shapes and literal data, and the slips in them that only the YAML around them can explain.
+//! Expressions, shapes and literal data, and the mistakes in them that only the surrounding YAML can explain.
 
 use super::{Item, Options};
 use crate::definition::diagnostic::Result;
@@ -26,7 +26,7 @@ impl Item<'_> {
         Ok(Expression { text, at: self.at() })
     }
 
-    /// A shape that is all of its key's value, where leaving it out is surely a slip.
+    /// A shape that is the whole value of an option. Leaving that blank is surely a mistake.
     pub fn shape(self) -> Result<Shape> {
         if self.node.is_blank() {
             return Err(self.expected("an expression, or a map or list of them"));
@@ -34,6 +34,7 @@ impl Item<'_> {
         self.inner_shape()
     }
 
+    /// A shape inside another, where a blank value means null.
     pub fn inner_shape(self) -> Result<Shape> {
         Ok(match &self.node.content {
             Content::Scalar(scalar) if scalar.kind == ScalarKind::Text => Shape::Expression(self.expression()?),
@@ -46,6 +47,7 @@ impl Item<'_> {
     /// A map from names that the author chooses to whatever `read` gives.
     pub fn fields<T>(self, read: impl Fn(Self) -> Result<T>) -> Result<Vec<Field<T>>> {
         let field = |entry: Self| {
+            // YAML reads an unquoted `a ? b : c` as a map with the key `a ? b`.
             if entry.key.contains(" ? ") {
                 let key = quote(entry.key);
                 let message = format!("YAML ends {key} at the colon; put the whole expression in double quotes");
@@ -105,6 +107,7 @@ pub fn field_path(text: &str, at: At) -> Result<FieldPath> {
     Ok(FieldPath(text.split('.').map(str::to_owned).collect()))
 }
 
+/// Refuses an expression that YAML has cut short, or that CEL would read in a way that the author cannot have meant.
 fn check_text(scalar: &Scalar) -> std::result::Result<(), String> {
     if scalar.text.trim().is_empty() {
         return Err("this expression is empty; empty text is written \"''\"".to_owned());
@@ -156,6 +159,7 @@ fn without_strings(mut text: &str) -> (String, bool) {
     (code + text, false)
 }
 
+/// Finds a date such as `2025-03-01` outside string literals.
 fn find_date(code: &str) -> Option<&str> {
     const PATTERN: &[u8] = b"0000-00-00";
     let fits = |(byte, wanted): (&u8, &u8)| if *wanted == b'-' { byte == wanted } else { byte.is_ascii_digit() };

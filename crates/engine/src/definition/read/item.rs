@@ -1,4 +1,4 @@
-//! A node on its way to becoming typed data, and the reading of maps and lists.
+//! [`Item`], a node of the syntax tree that is being read, and [`Options`], a map whose keys have been checked.
 
 use super::Scope;
 use crate::definition::diagnostic::{Mistake, Result};
@@ -14,9 +14,9 @@ const CONNECTION_KEYS: [&str; 6] =
 #[derive(Clone, Copy)]
 pub struct Item<'a> {
     pub node: &'a Node,
-    /// The items of a list have the list's key. The whole file has none.
+    /// The items of a list have the list's key. For the root, this is empty.
     pub key: &'a str,
-    /// Where the key is, or the item of a list itself.
+    /// The position of the key. For an item of a list, the item's own position.
     pub key_at: At,
     pub scope: &'a Scope<'a>,
 }
@@ -31,6 +31,7 @@ impl<'a> Item<'a> {
         Self { key, ..self }
     }
 
+    /// Where a message about the value points. A value that was left out has no text, so its key stands in for it.
     pub fn at(self) -> At {
         if self.node.is_blank() { self.key_at } else { self.node.at }
     }
@@ -43,12 +44,12 @@ impl<'a> Item<'a> {
         self.at().mistake(message)
     }
 
-    /// What a message calls it.
+    /// What a message calls this item.
     pub fn subject(self) -> String {
         if self.key.is_empty() { "a topology".to_owned() } else { quote(self.key) }
     }
 
-    /// Says that it should have been `wanted`.
+    /// A mistake which says that the item should have been `wanted`.
     pub fn expected(self, wanted: &str) -> Mistake {
         self.mistake(format!("{} must be {wanted}, but is {}", self.subject(), self.node.describe()))
     }
@@ -88,16 +89,16 @@ impl<'a> Item<'a> {
     /// A map that may have only the keys `known`.
     pub fn options(self, known: &[&str]) -> Result<Options<'a>> {
         let entries = self.entries(&format!("a map with keys such as {}", one_of(&known[..known.len().min(3)])))?;
-        let Some(stranger) = entries.iter().find(|entry| !known.contains(&entry.key)) else {
+        let Some(unknown) = entries.iter().find(|entry| !known.contains(&entry.key)) else {
             return Ok(Options { map: self, entries });
         };
         let place = if self.key.is_empty() { String::new() } else { format!(" in {}", quote(self.key)) };
-        let advice = if CONNECTION_KEYS.contains(&stranger.key) {
+        let advice = if CONNECTION_KEYS.contains(&unknown.key) {
             "; brokers and credentials are given to the instance, never in a topology".to_owned()
         } else {
-            advice(stranger.key, known.iter().copied())
+            advice(unknown.key, known.iter().copied())
         };
-        Err(stranger.key_at.mistake(format!("unknown key {}{place}{advice}", quote(stranger.key))))
+        Err(unknown.key_at.mistake(format!("unknown key {}{place}{advice}", quote(unknown.key))))
     }
 }
 
@@ -125,7 +126,7 @@ impl<'a> Options<'a> {
         self.given(key).filter(|item| !item.node.is_null())
     }
 
-    /// The value of `key`, even if it is null.
+    /// The value of `key`, even if it is null, or a mistake if the key is absent.
     pub fn require(&self, key: &str) -> Result<Item<'a>> {
         self.given(key).ok_or_else(|| self.at().mistake(format!("{} needs `{key}`", self.map.subject())))
     }
@@ -134,7 +135,7 @@ impl<'a> Options<'a> {
         self.get(key).map(read).transpose()
     }
 
-    /// False if absent.
+    /// A boolean option, which is false if it is absent.
     pub fn flag(&self, key: &str) -> Result<bool> {
         Ok(self.optional(key, Item::flag)?.unwrap_or(false))
     }
@@ -153,7 +154,7 @@ impl<'a> Options<'a> {
         self.optional(key, Item::list)?.into_iter().flatten().map(read).collect()
     }
 
-    /// The one of `keys` that is present.
+    /// The one of `keys` that is present. Having none or several is a mistake.
     pub fn exactly_one(&self, keys: &[&str]) -> Result<Item<'a>> {
         let mut present = self.entries.iter().filter(|entry| keys.contains(&entry.key));
         match (present.next(), present.next()) {

@@ -1,6 +1,6 @@
-//! Reads the YAML tree into a [`Definition`], one section to a file, and stops at the first mistake.
+//! Reads the syntax tree into a [`Definition`], and stops at the first mistake. Each section has its own module.
 //!
-//! No key is ignored, and each mistake has its place. No message shows a value that came from an override.
+//! No key is ignored, and each mistake has its position. No message shows a value that came from an override.
 
 mod expression;
 mod flow;
@@ -30,7 +30,7 @@ const KEYS: &[&str] =
 pub fn definition(root: &Node, document: &Document, overrides: &Variables) -> Result<Definition> {
     let no_vars = Scope::default();
     let vars = Item::root(root, &no_vars).options(KEYS)?.get("vars");
-    // A mistake in the name is reported below.
+    // The name decides which `TOPOLOGY.NAME` overrides apply, so it is read first. `sections` reports a mistake in it.
     let name = overrides.has_topologies().then(|| name_in(root, overrides).ok()).flatten();
     let scope = Scope::declare(vars, &overrides.of_topology(name.as_ref().map(Name::as_str)))?;
     let definition = sections(&Item::root(root, &scope).options(KEYS)?, document).map_err(|mut mistake| {
@@ -50,6 +50,7 @@ pub fn name(document: &Document) -> Result<String> {
 pub fn outline(document: &Document, overrides: &Variables) -> Outline {
     let root = tree(document).ok();
     let name = root.as_ref().and_then(|root| name_in(root, overrides).ok());
+    // A file that is not valid YAML still claims its name, so that no other file takes over a running topology.
     let on_its_line = || {
         let rest = document.yaml().lines().find_map(|line| line.strip_prefix("name:"))?;
         Name::parse(rest.split_whitespace().next()?.trim_matches(['"', '\''])).ok()
@@ -63,7 +64,8 @@ fn entries(node: &Node) -> &[Entry] {
     if let Content::Map(entries) = &node.content { entries } else { &[] }
 }
 
-/// Reads `vars` only if the name refers to one, since some may have no value here.
+/// Reads the topology's name. The `vars` are read only if the name refers to one, so that a mistake in them does not
+/// hide the name.
 fn name_in(root: &Node, overrides: &Variables) -> Result<Name> {
     let no_vars = Scope::default();
     let read = |scope: &Scope<'_>| Ok(Item::root(root, scope).options(KEYS)?.require("name")?.name()?.value);
@@ -74,22 +76,23 @@ fn name_in(root: &Node, overrides: &Variables) -> Result<Name> {
 impl Format {
     /// Reads a `format` that stands by itself, as on a command line.
     pub fn parse(text: &str) -> std::result::Result<Self, String> {
-        alone(text, "format", source::format)
+        parse_alone(text, "format", source::format)
     }
 }
 
 impl KeyFormat {
     /// Reads a `key_format` that stands by itself.
     pub fn parse(text: &str) -> std::result::Result<Self, String> {
-        alone(text, "key_format", source::key_format)
+        parse_alone(text, "key_format", source::key_format)
     }
 }
 
-fn alone<T>(text: &str, key: &'static str, read: fn(Item<'_>) -> Result<T>) -> std::result::Result<T, String> {
+fn parse_alone<T>(text: &str, key: &'static str, read: fn(Item<'_>) -> Result<T>) -> std::result::Result<T, String> {
     let root = yaml::load(text).map_err(|mistake| mistake.message)?.ok_or("it is empty")?;
     read(Item::root(&root, &Scope::default()).called(key)).map_err(|mistake| mistake.message)
 }
 
+/// Parses the document's text.
 pub fn tree(document: &Document) -> Result<Node> {
     yaml::load(document.yaml())?
         .ok_or_else(|| At::START.mistake("the file is empty; a topology needs `name`, `sources` and `flows`"))

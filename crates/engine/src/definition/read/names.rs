@@ -37,7 +37,7 @@ impl<'a> Namespace<'a> {
         )))
     }
 
-    /// What `name` is. Should it be nothing, the message offers those names that `fit`.
+    /// What `name` refers to. If it is unknown, the message suggests one of the names that `fit`.
     fn resolve(&self, name: &Located<Name>, what: &str, fit: impl Fn(&str, Kind) -> bool) -> Result<Kind> {
         self.0.get(name.as_str()).map(|(kind, _)| *kind).ok_or_else(|| {
             let fitting = self.0.iter().filter(|(name, (kind, _))| fit(name, *kind)).map(|(name, _)| *name);

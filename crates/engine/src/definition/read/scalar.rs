@@ -17,7 +17,7 @@ const SECOND: Millis = 1000;
 pub const MINUTE: Millis = 60 * SECOND;
 const DAY: Millis = 24 * 60 * MINUTE;
 const DURATION_LIMIT: Millis = 1000 * 365 * DAY;
-/// From the longest, which is the order in which a duration must give them.
+/// The longest unit comes first. A duration must give its units in this order.
 const UNITS: [(&str, Millis); 5] = [("d", DAY), ("h", 60 * MINUTE), ("m", MINUTE), ("s", SECOND), ("ms", 1)];
 
 impl<'a> Item<'a> {
@@ -30,7 +30,7 @@ impl<'a> Item<'a> {
         self.scope.substitute(&self.scalar(wanted)?.text, self.at())
     }
 
-    /// Reads the text with `parse`, whose refusal means that it is not what was `wanted`.
+    /// Reads the text with `parse`. If that gives `None`, the mistake says what was `wanted`.
     fn parse<T>(self, wanted: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
         parse(self.text_for(wanted)?.trim()).ok_or_else(|| self.expected(wanted))
     }
@@ -115,7 +115,7 @@ pub fn topic(text: &str, at: At) -> Result<Topic> {
     Topic::parse(text).map_err(refusal).map_err(|message| at.mistake(message))
 }
 
-/// Saturates instead of overflowing.
+/// Parses a duration such as `1h30m`. A huge one saturates, so that the caller can name the limit.
 fn parse_duration(mut text: &str) -> Option<Millis> {
     if text == "0" {
         return Some(0);
@@ -127,6 +127,7 @@ fn parse_duration(mut text: &str) -> Option<Millis> {
             text.split_at(text.find(|character: char| !character.is_ascii_digit()).filter(|end| *end > 0)?);
         let rest = rest.trim_start();
         let (unit, rest) = rest.split_at(rest.find(|character: char| !character.is_alphabetic()).unwrap_or(rest.len()));
+        // This uses up the longer units, so a unit that is repeated or out of order is not found.
         let (_, length) = units.find(|(name, _)| *name == unit)?;
         total = total.saturating_add(digits.parse().unwrap_or(Millis::MAX).saturating_mul(*length));
         text = rest.trim_start();

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::Item;
 use crate::definition::diagnostic::Result;
 use crate::definition::tree::{Content, Node, ScalarKind};
-use crate::definition::variables::fold;
+use crate::definition::variables::normalize;
 use crate::definition::wording::{quote, unknown};
 use crate::definition::{At, Json, Variable, Variables, yaml};
 
@@ -21,8 +21,8 @@ pub struct Scope<'a> {
     /// The file's scope, if this is a test's.
     outer: Option<&'a Scope<'a>>,
     bindings: BTreeMap<&'a str, Binding<'a>>,
-    /// Where the file declares each.
-    places: BTreeMap<&'a str, At>,
+    /// Where the file declares each variable.
+    positions: BTreeMap<&'a str, At>,
     overrides: Variables,
     substituted_bytes: Rc<Cell<usize>>,
     secrets: Rc<RefCell<Secrets>>,
@@ -31,7 +31,7 @@ pub struct Scope<'a> {
 struct Binding<'a> {
     default: &'a Node,
     variable: Variable,
-    /// What `${name}` gives. Only text, numbers and booleans have it.
+    /// What `${name}` is replaced by. Only text, numbers and booleans can be put into text.
     text: Option<String>,
 }
 
@@ -45,7 +45,7 @@ impl<'a> Binding<'a> {
         Self { default, variable: Variable { value, overridden }, text }
     }
 
-    /// Reads `text` as the type of `default`, or names that type.
+    /// Reads the override `text` as the type of `default`. The error is the name of that type.
     fn overridden(default: &'a Node, text: &str) -> std::result::Result<Self, &'static str> {
         let kind = default.scalar().map(|scalar| &scalar.kind);
         if matches!(kind, Some(ScalarKind::Text | ScalarKind::Null)) {
@@ -54,6 +54,7 @@ impl<'a> Binding<'a> {
         let wanted = type_of(default);
         let node = yaml::load(text).ok().flatten().filter(|node| type_of(node) == wanted).ok_or(wanted)?;
         let mut value = Item::root(&node, &Scope::default()).literal_json().map_err(|_| wanted)?;
+        // In CEL, `2` is an int and `2.0` a double. An override must not change the variable's type.
         let has_fraction = |number: &str| number.contains(['.', 'e', 'E']);
         if matches!(kind, Some(ScalarKind::Number(Some(default))) if has_fraction(default)) && !has_fraction(&value.0) {
             value.0.push_str(".0");
@@ -82,11 +83,11 @@ impl<'a> Scope<'a> {
     /// The scope that the `vars` section declares.
     pub fn declare(vars: Option<Item<'a>>, overrides: &Variables) -> Result<Self> {
         let mut scope = Self { overrides: overrides.clone(), ..Self::default() };
-        let mut folded_names = HashMap::new();
+        let mut normalized_names = HashMap::new();
         for var in vars.map(|vars| vars.entries("a map of names")).transpose()?.unwrap_or_default() {
             var.key_name()?;
-            if let Some(twin) = folded_names.insert(fold(var.key), var.key) {
-                let message = format!("an override could not tell `{}` from `{twin}`; rename one of them", var.key);
+            if let Some(other) = normalized_names.insert(normalize(var.key), var.key) {
+                let message = format!("an override could not tell `{}` from `{other}`; rename one of them", var.key);
                 return Err(var.key_at.mistake(message));
             }
             let default = Binding::new(var.node, var.literal_json()?, false);
@@ -97,7 +98,7 @@ impl<'a> Scope<'a> {
                 var.key_at.mistake(format!("the override of `{}` must be {wanted}, like its default", var.key))
             };
             scope.bindings.insert(var.key, binding.map_err(refusal)?);
-            scope.places.insert(var.key, var.key_at);
+            scope.positions.insert(var.key, var.key_at);
         }
         Ok(scope)
     }
@@ -107,7 +108,7 @@ impl<'a> Scope<'a> {
         let mut scope = Self {
             outer: Some(self),
             bindings: BTreeMap::new(),
-            places: BTreeMap::new(),
+            positions: BTreeMap::new(),
             overrides: self.overrides.clone(),
             substituted_bytes: self.substituted_bytes.clone(),
             secrets: self.secrets.clone(),
@@ -120,7 +121,7 @@ impl<'a> Scope<'a> {
                 None => var.literal_json()?.0,
             };
             let mut binding = Binding::overridden(default, &text).map_err(|wanted| var.expected(wanted))?;
-            // It is in the file, so it is no secret.
+            // A test's value is written in the file, so it is no secret.
             binding.variable.overridden = false;
             scope.bindings.insert(var.key, binding);
             scope.overrides.set(var.key, text);
@@ -131,7 +132,7 @@ impl<'a> Scope<'a> {
     /// Refuses a variable that must be supplied and was not, since an expression would read it as null.
     pub fn check_supplied(&self) -> Result<()> {
         match self.bindings.iter().find(|(_, binding)| binding.variable.value.as_str() == "null") {
-            Some((name, _)) => Err(self.places[name].mistake(no_value(name))),
+            Some((name, _)) => Err(self.positions[name].mistake(no_value(name))),
             None => Ok(()),
         }
     }
@@ -160,12 +161,12 @@ impl<'a> Scope<'a> {
         })
     }
 
-    /// Replaces each `${name}`, and each `$${` by `${`. What is put in is not looked at again.
+    /// Repositions each `${name}`, and each `$${` by `${`. The values that are put in are not searched for references.
     pub fn substitute(&self, template: &str, at: At) -> Result<String> {
         self.replace(template, at, false)
     }
 
-    /// The same for sample data, where a `${` that names no variable is just text.
+    /// Like `substitute`, for a test's data, in which a `${` that names no variable is just text.
     pub fn substitute_known(&self, template: &str, at: At) -> Result<String> {
         self.replace(template, at, true)
     }
@@ -176,6 +177,7 @@ impl<'a> Scope<'a> {
         let mut text = previous.to_owned();
         let mut is_secret = false;
         for piece in pieces {
+            // In `$${`, the previous piece ends with the first `$`, which is in `text` already.
             let is_escaped = std::mem::replace(&mut previous, piece).ends_with('$');
             let reference = piece.split_once('}');
             if is_escaped || keep_unknown && reference.is_none_or(|(name, _)| self.find(name.trim()).is_none()) {
@@ -210,7 +212,7 @@ impl<'a> Scope<'a> {
 /// The texts that were made from overrides, which messages must not show.
 #[derive(Clone, Default)]
 pub struct Secrets {
-    /// From each text to what the file has in its place, both as a message would quote them.
+    /// Maps each such text to the `${name}` template that it was made from. Both are quoted as in a message.
     templates: BTreeMap<String, String>,
 }
 

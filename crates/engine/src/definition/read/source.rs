@@ -33,7 +33,7 @@ const KEYS: &[&str] = &[
 /// Only for a table from a `file`.
 const FILE_KEYS: &[&str] =
     &["encoding", "skip_lines", "delimiter", "columns", "decimal_comma", "decimal_point", "empty"];
-/// Each partition is a task, so a slip of a few digits must not be taken at its word.
+/// Each partition is a task, so a typo of a few digits must not create millions of tasks.
 pub const PARTITION_LIMIT: u32 = 10_000;
 
 pub fn source(item: Item<'_>) -> Result<Source> {
@@ -76,6 +76,7 @@ pub fn table(item: Item<'_>) -> Result<Source> {
     common(item, &options, origin, SourceKind::Table { envelope, global, ttl })
 }
 
+/// Reads the options that sources and tables share.
 fn common(item: Item<'_>, options: &Options<'_>, origin: Item<'_>, kind: SourceKind) -> Result<Source> {
     const UNITS: &[(&str, TimeUnit)] =
         &[("s", TimeUnit::Seconds), ("ms", TimeUnit::Millis), ("us", TimeUnit::Micros), ("ns", TimeUnit::Nanos)];

@@ -15,8 +15,9 @@ use crate::definition::{
 };
 use anabranch_types::Millis;
 
-/// Each record updates every window that it falls into.
+/// A record updates every window that it falls into, so this bounds the work for one record.
 const HOPPING_WINDOW_LIMIT: u64 = 10_000;
+/// The default `grace` is the size of the window or of the join's bounds, but at most this.
 const DEFAULT_GRACE_LIMIT: Millis = MINUTE;
 
 type ReadStep = fn(Item<'_>) -> Result<StepKind>;
@@ -28,7 +29,7 @@ const STEPS: &[(&str, ReadStep)] = &[
     ("drop", |item| item.one_or_more(|field| field_path(&field.text()?, field.at())).map(StepKind::Drop)),
     ("flat_map", |item| item.expression().map(StepKind::FlatMap)),
     ("key_by", |item| item.expression().map(StepKind::KeyBy)),
-    ("set_headers", |item| some_fields(item, Item::expression).map(StepKind::SetHeaders)),
+    ("set_headers", |item| nonempty_fields(item, Item::expression).map(StepKind::SetHeaders)),
     ("log", |item| item.shape().map(StepKind::Log)),
     ("changes", changes),
     ("call", call),
@@ -42,6 +43,8 @@ const STEPS: &[(&str, ReadStep)] = &[
 pub fn step(item: Item<'_>) -> Result<Step> {
     let find = |name: &str| STEPS.iter().find(|(step, _)| *step == name).map(|(_, read)| read);
     let unknown_step = |name: &str| unknown("step", name, STEPS.iter().map(|(step, _)| *step));
+
+    // Only `changes` may be a bare word. Any other text is most likely a step that lacks its colon.
     if let Some(word) = item.node.scalar().map(|scalar| scalar.text.as_str()).filter(|word| !word.is_empty()) {
         let name = word.split([' ', ':']).next().unwrap_or(word);
         return match find(name) {
@@ -50,6 +53,8 @@ pub fn step(item: Item<'_>) -> Result<Step> {
             None => Err(item.mistake(unknown_step(name))),
         };
     }
+
+    // A step is a map with one key. A second key usually means a missing `-` or a wrong indentation.
     let entries = if item.is_map() { item.entries("a map")? } else { Vec::new() };
     let Some((step, others)) = entries.split_first() else {
         return Err(item.mistake("expected a step, such as `filter: value.total > 0`"));
@@ -68,7 +73,7 @@ pub fn step(item: Item<'_>) -> Result<Step> {
     Ok(Step { at: step.key_at, kind: read(*step)? })
 }
 
-fn some_fields<'a, T>(item: Item<'a>, read: impl Fn(Item<'a>) -> Result<T>) -> Result<Vec<Field<T>>> {
+fn nonempty_fields<'a, T>(item: Item<'a>, read: impl Fn(Item<'a>) -> Result<T>) -> Result<Vec<Field<T>>> {
     let fields = item.fields(read)?;
     if fields.is_empty() {
         return Err(item.mistake(format!("{} must not be empty", item.subject())));
@@ -77,7 +82,8 @@ fn some_fields<'a, T>(item: Item<'a>, read: impl Fn(Item<'a>) -> Result<T>) -> R
 }
 
 fn set(item: Item<'_>) -> Result<StepKind> {
-    let fields = some_fields(item, Item::inner_shape)?;
+    let fields = nonempty_fields(item, Item::inner_shape)?;
+    // Setting both `a` and `a.b` would make the result depend on their order.
     let names: HashSet<_> = fields.iter().map(|field| field.name.as_str()).collect();
     for Field { name, at, .. } in &fields {
         if let Some(outer) = name.match_indices('.').map(|(dot, _)| &name[..dot]).find(|outer| names.contains(outer)) {

@@ -39,7 +39,7 @@ pub fn test_case(item: Item<'_>, sources: &[Source]) -> Result<TestCase> {
 
 fn source(record: &Options<'_>, sources: &[Source]) -> Result<Name> {
     let Some(name) = record.optional("source", Item::name)? else {
-        // A table from a file has its rows already, so it does not count unless it is alone.
+        // A table from a file has its rows already, so a test feeds it only if there is nothing else.
         let mut fed = sources.iter().filter(|source| sources.len() == 1 || !matches!(*source.origin, Origin::File(_)));
         return match (fed.next(), fed.next()) {
             (Some(only), None) => Ok(only.name.clone()),
@@ -99,7 +99,7 @@ fn payload(record: &Options<'_>) -> Result<Option<Payload>> {
     record.given("value").map(payload).transpose()
 }
 
-/// Follows the rule for computed keys.
+/// Converts a key to text as the engine does for a computed key, so `7`, `7.0` and `"7"` are the same key.
 fn key(item: Item<'_>) -> Result<String> {
     if item.node.scalar().is_some_and(|scalar| scalar.kind == ScalarKind::Text) {
         return sample_text(item);

@@ -69,6 +69,7 @@ fn is_name_character(character: char) -> bool {
     character.is_alphanumeric() || "_-.".contains(character)
 }
 
+/// Finds a space such as U+00A0 right after a line's key. YAML does not take it for the space that ends a key.
 fn special_space_after_key(lines: &Lines<'_>, line: u32) -> Option<At> {
     let (key, rest) = lines.line(line).split_once(':')?;
     let is_key = key.trim_start_matches([' ', '-']).chars().all(is_name_character);
