@@ -215,7 +215,8 @@ impl<P> LocalMembers<P> {
         }
     }
 
-    /// Begins a round, and returns what the member tells the leader. `stored` gives the tasks whose state is on disk.
+    /// P1: begins a round, and returns what the member tells the leader. `stored` gives the tasks whose state is on
+    /// disk.
     pub fn subscribe(&mut self, worker: u16, stored: impl FnOnce() -> BTreeSet<TaskKey>, now: Instant) -> Subscription {
         // If a round has gone by without the reporting member, this member reports in its place. Otherwise the leader
         // would take the process for one that knows no topology.
@@ -387,8 +388,8 @@ impl<P> LocalMembers<P> {
         self.events.push(MemberEvent::DesiredTasksChanged);
     }
 
-    /// F1: takes every task from a worker that was fenced in `ownership_epoch`, and so cannot tell which tasks are still
-    /// its own. The commit and the heartbeat may both find that out, and only the first report counts.
+    /// F1: takes every task from a worker that was fenced in `ownership_epoch`, and so cannot tell which tasks are
+    /// still its own. The commit and the heartbeat may both find that out, and only the first report counts.
     pub fn lose_tasks(&mut self, worker: u16, ownership_epoch: OwnershipEpoch, cause: impl ToString, now: Instant) {
         let member = self.member_mut(worker);
         if member.ownership_epoch != ownership_epoch {
@@ -402,8 +403,8 @@ impl<P> LocalMembers<P> {
         self.match_tasks_to_definitions(now);
     }
 
-    /// Takes every task from a worker that does not respond, without waiting for it to close them. The caller must first
-    /// make the worker unable to write their state.
+    /// Takes every task from a worker that does not respond, without waiting for it to close them. The caller must
+    /// first make the worker unable to write their state.
     pub fn evict(&mut self, worker: u16, now: Instant) {
         let member = self.member_mut(worker);
         member.apply(Transition::Evicted);

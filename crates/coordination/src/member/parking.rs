@@ -5,11 +5,11 @@
 //!
 //! | Rule | When | Then | Method |
 //! |---|---|---|---|
-//! | P3 | A task is assigned, and its definition is not here | Park the task | [`ParkedTasks::park`] |
-//! | P4 | A definition arrives, and tasks are parked for it | Start them, with no rebalance | [`ParkedTasks::unpark`] |
-//! | P5 | A definition arrives, and no task is parked for it | Ask for one rebalance | [`ParkedTasks::needs_rebalance`] |
-//! | P6 | Tasks stay parked for the park timeout | Tell the leader, which moves them | [`ParkedTasks::deadline`] |
-//! | P7 | A definition is removed | Close its tasks, and park them | [`ParkedTasks::park`] |
+//! | P3 | A task is assigned, and its definition is not here | Park the task | `park` |
+//! | P4 | A definition arrives, and tasks are parked for it | Start them, with no rebalance | `unpark` |
+//! | P5 | A definition arrives, and no task is parked for it | Ask for one rebalance | `needs_rebalance` |
+//! | P6 | Tasks stay parked for the park timeout | Tell the leader, which moves them | `deadline` |
+//! | P7 | A definition is removed | Close its tasks, and park them | `park` |
 //!
 //! The methods compare the definitions with the assignment as both are now. They never ask which came first, so a file
 //! that arrives during a rebalance needs no special case (P9).

@@ -17,7 +17,8 @@ use anabranch_types::LayoutId;
 ///     └──── unanswered ────┘                    └────── synced ─────┘
 /// ```
 ///
-/// A member that loses its tasks returns to `Unassigned`. One whose worker is evicted is `Stuck` until it is readmitted.
+/// A member that loses its tasks returns to `Unassigned`. One whose worker is evicted is `Stuck` until it is
+/// readmitted.
 #[derive(Default)]
 pub(super) enum MemberState {
     /// The leader has not answered the member since it started or lost its tasks.
@@ -48,7 +49,8 @@ impl MemberState {
         match (self, transition) {
             (Self::Stuck, Transition::Readmitted) => Self::Unassigned,
             (Self::Stuck, _) | (_, Transition::Evicted) => Self::Stuck,
-            // This forgets the subscription too. It reported tasks that the member no longer has, so its answer is void.
+            // This forgets the subscription too. It reported tasks that the member no longer has, so its answer is
+            // void.
             (_, Transition::LostTasks) => Self::Unassigned,
             // A round that fails halfway begins again with a new subscription.
             (Self::Unassigned | Self::Joining(_), Transition::Subscribed(sent)) => Self::Joining(sent),
@@ -183,7 +185,8 @@ impl Member {
         self.apply(Transition::LostTasks);
     }
 
-    /// Takes in what the worker says of an open task. Returns whether its lag has changed or it has stopped being active.
+    /// Takes in what the worker says of an open task. Returns whether its lag has changed or it has stopped being
+    /// active.
     pub(super) fn observe(&mut self, task: TaskKey, progress: TaskProgress, now: Instant) -> bool {
         let Some(open) = self.open.get_mut(&task) else { return false };
         let (earlier_lag, was_active) = (open.least_lag.get(), open.is_active);
@@ -232,7 +235,7 @@ impl Member {
         })
     }
 
-    /// Whether a copy that the leader waits for is within the acceptable lag.
+    /// A5: whether a copy that the leader waits for is within the acceptable lag.
     pub(super) fn has_caught_up(&self) -> bool {
         let mut awaited = self.open_as(Role::Warmup).chain(self.open_as(Role::PromotingStandby));
         awaited.any(|open| open.least_lag.get().is_some_and(|lag| lag <= self.last_sync.acceptable_lag))

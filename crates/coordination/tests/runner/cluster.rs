@@ -207,8 +207,8 @@ impl Cluster {
         self.work();
     }
 
-    /// Every script also checks A1, A2 and E6: among the members that can commit, a task has one active owner, a process
-    /// has it open once, and a topology runs one layout.
+    /// Every script also checks A1, A2 and E6: among the members that can commit, a task has one active owner, a
+    /// process has it open once, and a topology runs one layout.
     fn assert_safe(&self) {
         let (mut active, mut open, mut layouts) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
         for ((name, worker), _) in self.group.iter().filter(|(_, member)| !member.is_away) {

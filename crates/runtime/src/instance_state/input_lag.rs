@@ -78,8 +78,8 @@ impl InstanceState {
         subjects
     }
 
-    /// Whether this instance reports the lag of `name`, which has no tasks to report it. Lags are summed over instances,
-    /// so only the leader does.
+    /// Whether this instance reports the lag of `name`, which has no tasks to report it. Lags are summed over
+    /// instances, so only the leader does.
     fn reports_unplaced_lag(&self, name: &Name) -> bool {
         let is_placed = self.members.entries().get(name).is_some_and(|entry| entry.target.is_some());
         let lacks_topic = self.members.registry().current(name).is_some_and(|version| version.missing_topic.is_some());
