@@ -21,7 +21,8 @@ use super::{Definition, Located, Source};
 use anabranch_types::{Description, Revision, digest_of};
 
 impl Definition {
-    /// The digest of everything that affects how the topology behaves.
+    /// The digest of everything that affects how the topology behaves. That includes formats, settings, error policies,
+    /// the values of variables and the content of referenced files (E4), and excludes comments and tests (E2).
     pub fn revision(&self) -> Revision {
         Revision(canonical_digest(self))
     }
