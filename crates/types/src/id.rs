@@ -20,12 +20,14 @@ macro_rules! text_id {
             }
 
             /// The text itself.
+            #[inline]
             pub fn as_str(&self) -> &str {
                 &self.0
             }
         }
 
         impl Borrow<str> for $id {
+            #[inline]
             fn borrow(&self) -> &str {
                 &self.0
             }
@@ -129,11 +131,13 @@ pub struct Offset(pub i64);
 
 impl Offset {
     /// The position after this one.
+    #[inline]
     pub fn next(self) -> Self {
         Self(self.0 + 1)
     }
 
     /// How many offsets lie between this one and `end`.
+    #[inline]
     pub fn distance_to(self, end: Self) -> u64 {
         u64::try_from(end.0 - self.0).unwrap_or(0)
     }

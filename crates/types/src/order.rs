@@ -26,16 +26,19 @@ impl OrderKey {
     pub const CHANGES: u32 = u32::MAX - 2;
 
     /// A lower bound for the keys of all records with this watermark.
+    #[inline]
     pub const fn first_at(watermark: Millis) -> Self {
         Self { watermark, topic: 0, partition: 0, offset: Offset(i64::MIN) }
     }
 
     /// An upper bound for the keys of all records with this watermark.
+    #[inline]
     pub const fn last_at(watermark: Millis) -> Self {
         Self { watermark, topic: u32::MAX, partition: u32::MAX, offset: Offset(i64::MAX) }
     }
 
     /// The lowest key that is higher than this one.
+    #[inline]
     pub fn next(self) -> Self {
         Self { offset: Offset(self.offset.0.saturating_add(1)), ..self }
     }

@@ -1,10 +1,12 @@
 //! Chooses a key's partition as Kafka's Java producer does, so that our topics line up with other programs'.
 
 /// The partition, of `partitions`, that holds `key`.
+#[inline]
 pub fn partition_for(key: &[u8], partitions: u32) -> u32 {
     (murmur2(key) & 0x7fff_ffff) % partitions.max(1)
 }
 
+#[inline]
 fn murmur2(data: &[u8]) -> u32 {
     const SEED: u32 = 0x9747_b28c;
     const MULTIPLIER: u32 = 0x5bd1_e995;

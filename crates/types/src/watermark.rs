@@ -23,11 +23,13 @@ impl Watermark {
     pub const END: Self = Self::new(Millis::MAX, false);
 
     /// A watermark with no result pending.
+    #[inline]
     pub const fn new(time: Millis, idle: bool) -> Self {
         Self { time, idle, pending: Millis::MAX }
     }
 
     /// The lower of two watermarks, leaving out an idle one. When both are idle, the higher.
+    #[inline]
     pub fn merge(self, other: Self) -> Self {
         let time = match (self.idle, other.idle) {
             (false, false) => self.time.min(other.time),
@@ -39,21 +41,25 @@ impl Watermark {
     }
 
     /// Caps a merged watermark at `pending`, so that a result which an idle upstream step has yet to emit is not late.
+    #[inline]
     pub fn limited(self) -> Self {
         Self { time: self.time.min(self.pending), ..self }
     }
 
     /// The time beyond which a merge with this watermark cannot advance, if there is one.
+    #[inline]
     pub fn holds_to(self) -> Option<Millis> {
         if self.idle { Some(self.pending).filter(|time| *time != Millis::MAX) } else { Some(self.time) }
     }
 
     /// Takes the value of `other`, except that the time never goes back.
+    #[inline]
     pub fn follow(&mut self, other: Self) {
         *self = Self { time: self.time.max(other.time), ..other };
     }
 
     /// The time, once there is one.
+    #[inline]
     pub fn reached(self) -> Option<Millis> {
         (self.time != Millis::MIN).then_some(self.time)
     }

@@ -29,11 +29,13 @@ pub struct HeadersBuf {
 
 impl<'a> WireHeaders<'a> {
     /// Names and values in their order. A name may come more than once.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let mut rest = self.encoded;
         std::iter::from_fn(move || take_header(&mut rest))
     }
 
+    #[inline]
     pub fn len_bytes(&self) -> usize {
         self.encoded.len()
     }
@@ -50,22 +52,26 @@ impl<'a> WireHeaders<'a> {
     }
 }
 
+#[inline]
 fn take_header<'a>(input: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
     Some((nullable::take(input)??, nullable::take(input)?))
 }
 
 impl HeadersBuf {
+    #[inline]
     pub fn clear(&mut self) {
         self.count = 0;
         self.encoded.clear();
     }
 
+    #[inline]
     pub fn push(&mut self, name: &[u8], value: Option<&[u8]>) {
         self.count += 1;
         nullable::put(Some(name), &mut self.encoded);
         nullable::put(value, &mut self.encoded);
     }
 
+    #[inline]
     pub fn as_wire(&self) -> WireHeaders<'_> {
         WireHeaders { count: self.count, encoded: &self.encoded }
     }

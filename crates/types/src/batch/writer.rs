@@ -109,6 +109,7 @@ impl BatchWriter {
     }
 
     /// The size of the batches so far, before compression.
+    #[inline]
     pub fn size_bytes(&self) -> usize {
         self.full_bytes + self.open.size_bytes()
     }
@@ -122,6 +123,7 @@ impl BatchWriter {
 }
 
 impl PendingBatch {
+    #[inline]
     fn size_bytes(&self) -> usize {
         if self.count == 0 { 0 } else { HEADER_BYTES + self.body.len() }
     }
