@@ -14,6 +14,10 @@ use super::{Bytes, Codec, Decoder, Json, Projection, Text};
 use crate::record::binary::{self, ORIGINAL};
 use crate::record::{Body, Encoding, Field, FieldSlot, FieldSpan, Map, OriginalRecord, Value, ValueError, WireKey};
 
+/// Longer JSON always keeps its bytes. The binary form of a list of decimals is larger than its JSON, so a long record
+/// may fit into the changelog only as bytes.
+const MAX_DROPPED_JSON_BYTES: usize = 16 << 10;
+
 /// A value that a step retains in order to emit it later, with its original bytes and those of its key.
 #[derive(Clone, Debug, Default)]
 pub struct RetainedValue {
@@ -42,7 +46,7 @@ impl RetainedValue {
     /// Copies `body`, and the key that it came with.
     pub fn of(body: &Body<'_>, key: Option<&WireKey>) -> Result<Self, ValueError> {
         let value = body.to_value()?;
-        if is_written_as_read(body, &value) {
+        if body.encoded_bytes() <= MAX_DROPPED_JSON_BYTES && is_written_as_read(body, &value) {
             return Ok(Self::new(value, key.cloned().map(Box::new), None));
         }
         let original = Unchanged::of(body)?
@@ -299,5 +303,20 @@ impl Serialize for RetainedValue {
 impl<'de> Deserialize<'de> for RetainedValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::read(&mut &*bytes::Bytes::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_json_is_stored_in_about_the_room_of_its_bytes() {
+        let json = format!(r#"{{"a":[{}0.5]}}"#, "0.5,".repeat(100_000));
+        let mut decoder = Decoder::new(Arc::new(Json), &Projection::whole());
+        let retained = RetainedValue::of(&decoder.decode(Some(json.as_bytes())).unwrap(), None).unwrap();
+        let stored_bytes = |retained: &RetainedValue| postcard::to_stdvec(retained).unwrap().len();
+        assert!(stored_bytes(&retained) < json.len() + 100);
+        assert!(stored_bytes(&retained.without_original()) > json.len() + 100_000 - 100);
     }
 }
