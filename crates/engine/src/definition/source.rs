@@ -58,6 +58,7 @@ pub struct FileOptions {
     pub encoding: Option<Located<String>>,
     #[serde(skip_serializing_if = "is_default")]
     pub skip_lines: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub delimiter: Option<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub columns: Option<Vec<String>>,
