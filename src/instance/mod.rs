@@ -191,6 +191,7 @@ impl Instance {
     /// What this instance is doing now.
     pub fn status(&self) -> Status {
         let mut status = self.core.context.instance.lock().status();
+        self.core.context.upgrade.explain(&mut status);
         status.troubles.extend(self.core.context.log.stall_reason());
         status.rejected = self.core.definitions.rejected();
         status
@@ -289,11 +290,25 @@ impl Instance {
 impl Core {
     /// Waits until the topology `name` has started here, and says whether that took a rebalance.
     async fn until_started(&self, name: &Name) -> Result<Added> {
+        self.check_not_waiting_for_upgrade(name).await?;
         match self.context.instance.until(|instance| instance.arrival_of(name)).await {
             Some(Arrival::Unparked { tasks }) => Ok(Added::Unparked { tasks }),
             Some(Arrival::Rebalanced { generation }) => Ok(Added::Rebalanced { generation }),
             None => Err(Error::new(ErrorKind::Conflict, format!("`{name}` was removed before it had started"))),
         }
+    }
+
+    /// Fails with the reason if the definition of `name` waits for the other instances to be upgraded. The definition
+    /// is kept, but that wait may be far longer than a caller's.
+    async fn check_not_waiting_for_upgrade(&self, name: &Name) -> Result<()> {
+        // Until its first assignment, the instance cannot tell whether the earlier release is still running.
+        let outcome = self.context.instance.until(|instance| match self.context.upgrade.waiting().remove(name) {
+            Some(reason) => {
+                instance.members.is_ready().then(|| Err(Error::new(ErrorKind::Conflict, format!("`{name}`: {reason}"))))
+            }
+            None => Some(Ok(())),
+        });
+        outcome.await
     }
 
     /// Waits for the change from `old` to `new` to have its effect.
@@ -303,6 +318,7 @@ impl Core {
             None => self.until_started(name).await.map(Outcome::Added),
             Some(old) if old.revision() == new.revision() => Ok(Outcome::Unchanged),
             Some(_) => {
+                self.check_not_waiting_for_upgrade(name).await?;
                 self.context.instance.until(|instance| instance.has_applied(name).then_some(())).await;
                 Ok(Outcome::Updated)
             }

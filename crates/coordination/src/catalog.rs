@@ -9,8 +9,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{FormatError, TaskKey, TopologyEntry, TopologyIndex, Wipe};
-use anabranch_types::{Description, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
+use anabranch_types::{Description, FormatLevel, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
 
+/// The version of every record but [`CatalogChange::FormatLevel`].
 const VERSION: u8 = 1;
 const WHAT: &str = "a catalog record";
 
@@ -22,6 +23,7 @@ pub struct Catalog {
     entries: BTreeMap<Name, Arc<TopologyEntry>>,
     names: BTreeMap<TopologyIndex, Name>,
     roster: Roster,
+    format_level: Option<FormatLevel>,
 }
 
 /// The processes that were in the group when the targets were last computed.
@@ -52,6 +54,9 @@ pub enum CatalogChange {
     Description(Arc<Description>),
     Topology(Arc<TopologyEntry>),
     Roster(Roster),
+    /// The record's version is the level itself. So a release that does not know the level refuses the catalog, and can
+    /// neither run a task nor lead.
+    FormatLevel(FormatLevel),
     /// Deletes the record with this key.
     #[serde(skip)]
     Forget(String),
@@ -75,6 +80,7 @@ impl Catalog {
                 self.entries.insert(entry.name.clone(), entry);
             }
             CatalogChange::Roster(roster) => self.roster = roster,
+            CatalogChange::FormatLevel(level) => self.format_level = Some(level),
             CatalogChange::Forget(key) => self.forget(&key),
         }
     }
@@ -114,6 +120,11 @@ impl Catalog {
     /// In order of name.
     pub fn entries(&self) -> impl Iterator<Item = &Arc<TopologyEntry>> {
         self.entries.values()
+    }
+
+    /// The formats that the application's instances write.
+    pub fn format_level(&self) -> FormatLevel {
+        self.format_level.unwrap_or(FormatLevel::V1)
     }
 
     pub fn roster(&self) -> &Roster {
@@ -173,13 +184,15 @@ impl CatalogChange {
             Self::Description(description) => format!("description/{}", description.layout),
             Self::Topology(entry) => format!("topology/{}", entry.name),
             Self::Roster(_) => "roster".into(),
+            Self::FormatLevel(_) => "format_level".into(),
             Self::Forget(key) => key.clone(),
         }
     }
 
     /// The record's value.
     pub fn encode(&self) -> Option<Vec<u8>> {
-        let encode = || serde_json::to_vec(&Stored { version: VERSION, record: self });
+        let version = if let Self::FormatLevel(level) = self { level.0 } else { VERSION };
+        let encode = || serde_json::to_vec(&Stored { version, record: self });
         (!matches!(self, Self::Forget(_))).then(|| encode().expect("every map here has text keys"))
     }
 
@@ -187,8 +200,9 @@ impl CatalogChange {
         let Some(bytes) = value else { return Ok(Self::Forget(String::from_utf8_lossy(key).into_owned())) };
         let damaged = |cause: serde_json::Error| FormatError::Damaged { what: WHAT, cause: cause.to_string() };
         let stored: Stored<&serde_json::value::RawValue> = serde_json::from_slice(bytes).map_err(damaged)?;
-        if stored.version > VERSION {
-            return Err(FormatError::Newer { what: WHAT, found: stored.version, known: VERSION });
+        let known = FormatLevel::LATEST.0;
+        if stored.version > known {
+            return Err(FormatError::Newer { what: WHAT, found: stored.version, known });
         }
         serde_json::from_str(stored.record.get()).map_err(damaged)
     }

@@ -16,7 +16,9 @@ mod entry;
 mod leader;
 pub mod member;
 mod message;
+mod negotiation;
 mod size;
+mod tagged;
 mod versioned;
 
 pub use anabranch_types::ResetTo;
@@ -28,5 +30,7 @@ pub use message::{
     Assignment, ControlAction, ControlRequest, HeldAs, ProcessSubscription, Role, Subscription, SubscriptionSummary,
     TaskKey,
 };
+pub use negotiation::Negotiation;
 pub use size::{Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes, overflow};
+pub use tagged::{AssignmentTags, SubscriptionTags};
 pub use versioned::{FormatError, decode_versioned, encode_versioned};

@@ -10,7 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::{FormatError, TopologyIndex, WorkerId, decode_versioned, encode_versioned};
 use anabranch_types::{LayoutId, Name, Offset, ResetTo};
 
-const VERSION: u8 = 1;
+/// The version of a message's body. New fields are [tagged](crate::SubscriptionTags) and leave it alone. A release may
+/// send a higher one only at a format level that earlier releases do not know.
+pub(super) const VERSION: u8 = 1;
+pub(super) const SUBSCRIPTION: &str = "a member's report";
+pub(super) const ASSIGNMENT: &str = "the leader's assignment";
 
 /// How many tasks a process may report as being on its disk. A disk keeps all that it ever had, and they are only
 /// hints.
@@ -165,12 +169,13 @@ impl HeldAs {
 }
 
 impl Subscription {
+    /// The body alone, which is all that release 0.1.0 sends and reads.
     pub fn encode(&self) -> Vec<u8> {
         encode_versioned(VERSION, self)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        decode_versioned("a member's report", VERSION, bytes)
+        decode_versioned(SUBSCRIPTION, VERSION, bytes)
     }
 
     pub fn summary(&self) -> SubscriptionSummary {
@@ -199,11 +204,12 @@ impl Subscription {
 }
 
 impl Assignment {
+    /// The body alone, which is all that release 0.1.0 sends and reads.
     pub fn encode(&self) -> Vec<u8> {
         encode_versioned(VERSION, self)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        decode_versioned("the leader's assignment", VERSION, bytes)
+        decode_versioned(ASSIGNMENT, VERSION, bytes)
     }
 }

@@ -14,7 +14,7 @@ const BYTES_PER_KNOWN_LAYOUT: usize = 17;
 const BYTES_PER_TASK_KEY: usize = 5;
 /// Once as held, with a lag in the millions, and once as assigned.
 const BYTES_PER_COPY: usize = 2 * BYTES_PER_TASK_KEY + 7;
-/// With the names and ids that the broker keeps beside the messages.
+/// With the tagged fields, and the names and ids that the broker keeps beside the messages.
 const BYTES_PER_MEMBER: usize = 400;
 
 /// What topologies that the catalog has not placed will add to the group.

@@ -20,10 +20,19 @@ pub fn decode_versioned<T: serde::de::DeserializeOwned>(
     known: u8,
     bytes: &[u8],
 ) -> Result<T, FormatError> {
+    take_versioned(what, known, bytes).map(|(value, _)| value)
+}
+
+/// Like [`decode_versioned`], and also returns the bytes that follow the value.
+pub(super) fn take_versioned<'a, T: serde::de::DeserializeOwned>(
+    what: &'static str,
+    known: u8,
+    bytes: &'a [u8],
+) -> Result<(T, &'a [u8]), FormatError> {
     match bytes {
         [found, ..] if *found > known => Err(FormatError::Newer { what, found: *found, known }),
         [_, body @ ..] => {
-            postcard::from_bytes(body).map_err(|cause| FormatError::Damaged { what, cause: cause.to_string() })
+            postcard::take_from_bytes(body).map_err(|cause| FormatError::Damaged { what, cause: cause.to_string() })
         }
         [] => Err(FormatError::Damaged { what, cause: "it is empty".into() }),
     }

@@ -23,6 +23,7 @@ pub fn start(context: &Arc<RuntimeContext>, services: &mut JoinSet<()>) {
             tidy(&context),
             follow_progress(&context),
             lag::watch(&context),
+            super::upgrade::watch(&context),
             state_cleaner::run(&context),
             globals::keep(&context),
             super::placement::keep(&context)

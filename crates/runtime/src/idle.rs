@@ -51,7 +51,8 @@ impl RuntimeContext {
                 .then(|| (instance.status(), plans.collect::<Vec<_>>()))?
         };
         // A topology that cannot go on is reported as stuck, and its input is not waited for.
-        let mut stuck = Vec::new();
+        let waiting = self.upgrade.waiting().into_iter();
+        let mut stuck: Vec<_> = waiting.map(|(name, reason)| format!("`{name}`: {reason}")).collect();
         for topology in &status.topologies {
             match topology.state {
                 TopologyState::Running | TopologyState::Parked | TopologyState::Removed => continue,

@@ -12,7 +12,8 @@ use super::catalog::CatalogTopic;
 use super::progress::first_read;
 use super::{Appenders, EventKind, RuntimeContext};
 use anabranch_coordination::{
-    CatalogChange, Decision, LeaderInputs, ResetTo, Subscription, TopologyEntry, Wipe, WorkerId,
+    Assignment, Catalog, CatalogChange, Decision, LeaderInputs, Negotiation, ResetTo, Subscription, SubscriptionTags,
+    TopologyEntry, Wipe, WorkerId,
 };
 use anabranch_log::{MemberId, Membership, Recovery, Result};
 use anabranch_types::{Partition, Progress, Topic, TopicId};
@@ -24,6 +25,13 @@ const MAX_PASSES: usize = 3;
 const DELETING: &str = "delete internal topics";
 pub const FITTING: &str = "fit the group's messages in 1 MiB";
 
+/// One member of the round, with its decoded subscription.
+struct GroupMember {
+    id: MemberId,
+    subscription: Subscription,
+    tags: SubscriptionTags,
+}
+
 /// Leads one round. Returns each member's assignment, after committing the catalog changes that the assignments depend
 /// on.
 pub async fn lead(
@@ -32,15 +40,24 @@ pub async fn lead(
     encoded_subscriptions: Vec<(MemberId, Bytes)>,
 ) -> Result<Vec<(MemberId, Bytes)>> {
     let (count, reported_bytes) = (encoded_subscriptions.len(), total_bytes(&encoded_subscriptions));
-    let (members, subscriptions) = read(membership, encoded_subscriptions);
+    let members = read(membership, encoded_subscriptions);
     // This comes first, because an open transaction of the last leader would block reading the catalog.
-    end_transactions_of_departed(context, &subscriptions).await;
+    end_transactions_of_departed(context, &members).await;
     context.catalog.view.catch_up().await?;
-    let mut assignments = Vec::new();
+
+    let recorded = context.catalog(Catalog::format_level);
+    let negotiation = Negotiation::of(recorded, members.iter().map(|member| (&member.subscription, member.tags)));
+    let (admitted, left_out): (Vec<_>, Vec<_>) =
+        members.into_iter().partition(|member| negotiation.admits(member.tags));
+    let (ids, subscriptions): (Vec<_>, Vec<_>) =
+        admitted.into_iter().map(|member| (member.id, member.subscription)).unzip();
+
+    let (mut assignments, mut new_level) = (Vec::new(), negotiation.catalog_change());
     for _ in 0..MAX_PASSES {
         let inputs = gather_inputs(context, &subscriptions).await?;
         let decision = context.catalog(|catalog| anabranch_coordination::lead(catalog, &subscriptions, &inputs));
-        let Decision { changes, assignments: decided } = decision;
+        let Decision { mut changes, assignments: decided } = decision;
+        changes.extend(new_level.take());
         assignments = decided;
         if !apply_changes(context, membership, changes).await? {
             break;
@@ -49,10 +66,17 @@ pub async fn lead(
 
     // Members must read the catalog this far before they can interpret their assignments.
     let catalog_end = context.catalog.view.next();
-    let encoded = assignments
-        .into_iter()
-        .map(|assignment| anabranch_coordination::Assignment { catalog_end, ..assignment }.encode());
-    let messages: Vec<_> = members.into_iter().zip(encoded.map(Bytes::from)).collect();
+    let encode = |assignment: Assignment| Bytes::from(assignment.encode_tagged(negotiation.tags()));
+    let mut messages = Vec::new();
+    for ((id, subscription), assignment) in ids.into_iter().zip(&subscriptions).zip(assignments) {
+        messages.push((id, encode(negotiation.amend(subscription, Assignment { catalog_end, ..assignment }))));
+    }
+    for GroupMember { id, subscription, .. } in left_out {
+        if let Some(process) = &subscription.process {
+            tracing::warn!(target: "anabranch::runtime::leading", "instance `{}` cannot read {recorded}, and gets no tasks", process.name);
+        }
+        messages.push((id, encode(Assignment::leaving_out(&subscription))));
+    }
     match anabranch_coordination::overflow(reported_bytes + total_bytes(&messages), count) {
         Some(cause) => context.event_log.trouble(FITTING, cause),
         None => context.event_log.recovered(FITTING),
@@ -65,22 +89,22 @@ fn total_bytes(messages: &[(MemberId, Bytes)]) -> usize {
 }
 
 /// Decodes the subscriptions. A member whose subscription cannot be decoded is left out, and gets no assignment.
-fn read(membership: &Membership, encoded_subscriptions: Vec<(MemberId, Bytes)>) -> (Vec<MemberId>, Vec<Subscription>) {
+fn read(membership: &Membership, encoded_subscriptions: Vec<(MemberId, Bytes)>) -> Vec<GroupMember> {
     let read = |(member, bytes): (MemberId, Bytes)| {
-        let read = Subscription::decode(&bytes).inspect_err(
+        let read = Subscription::decode_tagged(&bytes).inspect_err(
             |error| tracing::error!(target: "anabranch::runtime::leading", "member {}: {error}", member.0),
         );
-        let mut subscription = read.ok()?;
+        let (mut subscription, tags) = read.ok()?;
         subscription.discount_if_stale(membership.generation);
-        Some((member, subscription))
+        Some(GroupMember { id: member, subscription, tags })
     };
-    encoded_subscriptions.into_iter().filter_map(read).unzip()
+    encoded_subscriptions.into_iter().filter_map(read).collect()
 }
 
 /// Fences the writers of processes that have left the group. An open transaction of theirs would keep the new owners
 /// from reading progress until it timed out.
-async fn end_transactions_of_departed(context: &RuntimeContext, subscriptions: &[Subscription]) {
-    let present: BTreeSet<_> = subscriptions.iter().map(|subscription| subscription.worker_id.process).collect();
+async fn end_transactions_of_departed(context: &RuntimeContext, members: &[GroupMember]) {
+    let present: BTreeSet<_> = members.iter().map(|member| member.subscription.worker_id.process).collect();
     let mut writers = Vec::new();
     for (&process, peer) in context.catalog.view.table().roster().iter().filter(|(id, _)| !present.contains(id)) {
         writers.push(CatalogTopic::writer_id(&context.config, process));
@@ -177,7 +201,7 @@ async fn clean_up(
     }
     // The progress changes in the same transaction that ends the cleanup, so no new task can see the old progress.
     let records = progress.iter().map(|(input, progress)| (&entry.name, input, progress.as_ref()));
-    let batches = context.progress.batches(records, context.clock.now())?;
+    let batches = context.progress.batches(records, context.upgrade.level(), context.clock.now())?;
     context.catalog.commit(&context.catalog(|catalog| catalog.cleanup_done(entry)), batches, Some(membership)).await?;
     context.event_log.recovered(DELETING);
     if !cleanup.changelogs.is_empty() {

@@ -34,6 +34,7 @@ mod sources;
 mod state_cleaner;
 mod status;
 mod unread;
+mod upgrade;
 mod watchdog;
 mod worker;
 
@@ -126,6 +127,7 @@ pub struct RuntimeContext {
     clock: WallClock,
     catalog: CatalogTopic,
     pub progress: ProgressTopic,
+    pub upgrade: upgrade::Upgrade,
     drains: drain::DrainTracker,
     committed_offsets: committed_offsets::CommittedOffsets,
     latency_sensitive: latency::LatencySensitiveTopologies,
@@ -150,8 +152,11 @@ impl Runtime {
         let specs = vec![CatalogTopic::spec(topics.catalog()), ProgressTopic::spec(topics.progress())];
         let infos = metadata.ensure(specs).await?;
         let event_log = Arc::new(EventLog::new(clock));
+        let catalog = CatalogTopic::open(&log, &config, clock, &infos[0]).await?;
+        let upgrade = upgrade::Upgrade::new(catalog.view.table().format_level());
         let context = RuntimeContext {
-            catalog: CatalogTopic::open(&log, &config, clock, &infos[0]).await?,
+            catalog,
+            upgrade,
             progress: ProgressTopic::new(&log, &topics.progress(), &infos[1]),
             instance: SharedInstanceState::new(&config, &event_log),
             globals: GlobalTables::default(),
@@ -207,7 +212,12 @@ impl Runtime {
 impl RuntimeContext {
     /// Applies changes of definitions that arrived together, so that they can share one rebalance.
     pub fn change_definitions(&self, changes: Vec<DefinitionChange>) {
-        self.instance.update(|instance| instance.change_definitions(changes, &self.catalog.view.table()));
+        self.instance.update(|instance| self.apply_definitions(instance, changes));
+    }
+
+    fn apply_definitions(&self, instance: &mut InstanceState, changes: Vec<DefinitionChange>) {
+        let catalog = self.catalog.view.table();
+        instance.change_definitions(self.upgrade.admit(changes, &catalog, &self.event_log), &catalog);
     }
 
     fn watchdog(&self, worker: u16) -> &WorkerWatchdog {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::backoff::Backoff;
 use super::instance_state::now;
-use super::{InstanceState, RuntimeContext, leader};
+use super::{InstanceState, RuntimeContext, leader, upgrade};
 use anabranch_coordination::member::Rejoin;
-use anabranch_coordination::{Assignment, TaskKey};
+use anabranch_coordination::{Assignment, AssignmentTags, TaskKey};
 use anabranch_log::{LogError, Member, MemberConfig, Recovery, Result};
 
 const ACTIVITY: &str = "take part in the group";
@@ -73,7 +73,7 @@ async fn rounds(context: &RuntimeContext, worker: u16, member: &mut dyn Member) 
 async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, backoff: &mut Backoff) -> Result<()> {
     let subscription =
         context.instance.update(|instance| instance.members.subscribe(worker, || stored_tasks(context), now()));
-    let joined = member.join(subscription.encode().into()).await?;
+    let joined = member.join(subscription.encode_tagged(context.upgrade.subscription_tags()).into()).await?;
     context
         .instance
         .update(|instance| instance.joined(worker, joined.membership.clone(), joined.subscriptions.is_some()));
@@ -82,10 +82,11 @@ async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, b
         None => Vec::new(),
     };
     // Without an assignment that it can read, it cannot tell whether the leader has given its tasks away.
-    let assignment = read_assignment(&member.sync(assignments).await?).inspect_err(|error| {
+    let (assignment, tags) = read_assignment(&member.sync(assignments).await?).inspect_err(|error| {
         context.instance.update(|instance| instance.lose_tasks(worker, instance.ownership_epoch(worker), error))
     })?;
     while_member(member, context.catalog.view.reach(assignment.catalog_end)).await?;
+    let assignment = upgrade::on_assignment(context, &subscription, assignment, tags);
     context
         .instance
         .update(|instance| instance.members.synced(worker, assignment, &context.catalog.view.table(), now()));
@@ -111,12 +112,12 @@ async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, b
 }
 
 /// A leader sends an empty assignment to a member whose subscription it cannot decode.
-fn read_assignment(bytes: &[u8]) -> Result<Assignment> {
+fn read_assignment(bytes: &[u8]) -> Result<(Assignment, AssignmentTags)> {
     if bytes.is_empty() {
         let cause = "the group's leader could not read this instance's report; if it runs an older release, upgrade it";
         return Err(LogError::new(Recovery::Refused, cause));
     }
-    Assignment::decode(bytes).map_err(|error| LogError::new(Recovery::Refused, error.to_string()))
+    Assignment::decode_tagged(bytes).map_err(|error| LogError::new(Recovery::Refused, error.to_string()))
 }
 
 /// Reports the trouble, and backs off for less than would cost the member its session.

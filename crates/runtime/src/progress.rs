@@ -11,7 +11,7 @@ use anabranch_coordination::{FormatError, decode_versioned, encode_versioned};
 use anabranch_log::{Log, LogError, Recovery, Result, TopicKind, TopicSpec};
 use anabranch_types::batch::{Batch, BatchWriter, Compression, WireHeaders};
 use anabranch_types::partition_for;
-use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Topic, TopicInfo};
+use anabranch_types::{FormatLevel, InternalTopics, Millis, Name, Offset, Partition, Progress, Topic, TopicInfo};
 
 const VERSION: u8 = 2;
 
@@ -91,12 +91,13 @@ impl ProgressTopic {
     pub fn batches<'a>(
         &self,
         records: impl Iterator<Item = (&'a Name, &'a Partition, Option<&'a Progress>)>,
+        level: FormatLevel,
         now: Millis,
     ) -> Result<Vec<(Partition, Batch)>> {
         let writer = |_| BatchWriter::new(Compression::None, self.max_batch_bytes);
         let mut writers: Vec<_> = self.views.iter().map(writer).collect();
         for (topology, input, progress) in records {
-            let (key, value) = (key_of(topology, input), progress.map(encode));
+            let (key, value) = (key_of(topology, input), progress.map(|progress| encode(progress, level)));
             let pushed = writers[partition_of(topology)].push(
                 now,
                 Some(key.as_bytes()),
@@ -115,8 +116,12 @@ impl ProgressTopic {
     }
 }
 
-pub fn encode(progress: &Progress) -> Vec<u8> {
-    encode_versioned(VERSION, progress)
+pub fn encode(progress: &Progress, level: FormatLevel) -> Vec<u8> {
+    let Progress { topic_id, next, watermark, upstream, steps, loaded, table, .. } = progress;
+    match level.progress_version() {
+        1 => encode_versioned(1, &(topic_id, next, watermark, upstream, steps, loaded, table)),
+        version => encode_versioned(version, progress),
+    }
 }
 
 pub fn decode(bytes: &[u8]) -> std::result::Result<Progress, FormatError> {

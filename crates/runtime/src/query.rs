@@ -96,7 +96,13 @@ impl RuntimeContext {
 
     /// Reads the table `id`, if every instance holds it whole. A global table that no task uses is loaded for the
     /// query.
-    pub async fn read_whole(&self, plan: &Plan, id: &str, selection: &Selection) -> Option<Result<Page, QueryError>> {
+    pub async fn read_whole(
+        &self,
+        plan: &std::sync::Arc<Plan>,
+        id: &str,
+        selection: &Selection,
+    ) -> Option<Result<Page, QueryError>> {
+        let plan = plan.at_level(self.upgrade.level()).ok()?;
         let table = match plan.shared(&Name::new(id))? {
             ReplicatedTable::File(table, _) => return Some(Ok(block_in_place(|| table.pick(selection)))),
             ReplicatedTable::Global { index, .. } => self.globals.get(&plan.globals()[*index]),

@@ -77,6 +77,14 @@ impl Layout {
                 && is_alike(&old.partitioned_by, &new.partitioned_by)
     }
 
+    /// A step whose state `next` keeps only because a repartition places its keys as their topic did.
+    pub fn step_repartitioned_in(&self, next: &Layout) -> Option<&Name> {
+        self.steps().find(|step| match (self.stage_with_state(step), next.stage_with_state(step)) {
+            (Some((_, old)), Some((_, new))) => old != new && self.carries_over(old, new, next),
+            _ => false,
+        })
+    }
+
     /// Whether the source of `topic` fails on a key that is in the wrong partition. The source checks that if its stage
     /// has another input, or has a step that keeps state by the topic's keys.
     fn checks_keys(&self, topic: &Topic) -> bool {

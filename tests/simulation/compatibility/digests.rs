@@ -46,3 +46,16 @@ fn revisions_keep_their_digests() {
     let pinned = latest.with_file_name(format!("revisions-{}.txt", Description::DIGEST_VERSION));
     assert_eq!(found, Vec::from_iter(fs::read_to_string(pinned).unwrap().lines()));
 }
+
+#[test]
+fn a_plan_for_the_first_format_level_has_the_same_layout_and_revision() {
+    for fixtures in generations() {
+        for topology in
+            [SHOP.folder, LIBRARY.folder, "layouts"].iter().flat_map(|name| topologies(&fixtures.join(name)))
+        {
+            let (latest, first) =
+                (topology.plan(), topology.plan().at_level(anabranch_types::FormatLevel::V1).unwrap());
+            assert_eq!((first.layout(), first.revision()), (latest.layout(), latest.revision()));
+        }
+    }
+}

@@ -20,7 +20,9 @@ async fn a_new_generation() {
     let write_lines = |name, lines: Vec<String>| fs::write(fixtures.join(name), lines.join("\n") + "\n").unwrap();
 
     fs::create_dir_all(fixtures.join("records")).unwrap();
-    samples::encoded().iter().for_each(|(name, bytes)| fs::write(fixtures.join("records").join(name), bytes).unwrap());
+    samples::encoded(anabranch_types::FormatLevel::LATEST)
+        .iter()
+        .for_each(|(name, bytes)| fs::write(fixtures.join("records").join(name), bytes).unwrap());
     write_lines("digests.txt", digests::lines(&fixtures));
 
     let lines = input::all();

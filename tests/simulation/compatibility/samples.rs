@@ -14,16 +14,16 @@ use anabranch_coordination::{
 use anabranch_engine::operator::repartition::{Content, Envelope, PackedRecord};
 use anabranch_engine::record::{Duration, Number, Timestamp, Value, binary};
 use anabranch_types::{
-    AccumulatorCall, Description, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress, Watermark,
+    AccumulatorCall, Description, FormatLevel, Input, Layout, LayoutId, Name, Offset, ProcessId, Progress, Watermark,
 };
 use anabranch_types::{OrderKey, Revision, Sizing, StageLayout, StateSignature, TimestampTracker, Topic, TopicId};
 
-/// Each file's name, and its content as this release writes it.
-pub fn encoded() -> Vec<(String, Vec<u8>)> {
+/// Each file's name, and its content as this release writes it at `level`.
+pub fn encoded(level: FormatLevel) -> Vec<(String, Vec<u8>)> {
     let mut files = vec![
         ("group-report".into(), report().encode()),
         ("group-assignment".into(), assignment().encode()),
-        ("progress".into(), anabranch_runtime::progress::encode(&progress())),
+        ("progress".into(), anabranch_runtime::progress::encode(&progress(), level)),
     ];
     let mut stored = Vec::new();
     binary::write(&value(), &mut stored);
@@ -43,7 +43,7 @@ pub fn encoded() -> Vec<(String, Vec<u8>)> {
         ("retired", Content::Retired { time: 7, attachment: b"b" }),
     ] {
         let mut bytes = Vec::new();
-        Envelope { port: 1, task: 300, content, order: (name == "record").then_some(ORDER) }.encode(&mut bytes);
+        Envelope { port: 1, task: 300, content, order: (name == "record").then_some(ORDER) }.encode(level, &mut bytes);
         files.push((format!("repartition-{name}"), bytes));
     }
     files.extend(catalog().into_iter().map(|(name, _, change)| (name.into(), change.encode().unwrap())));

@@ -4,6 +4,7 @@ mod backfills;
 mod blocked;
 mod calls;
 mod errors;
+mod format_levels;
 mod joins;
 mod keyed;
 mod lifecycle;

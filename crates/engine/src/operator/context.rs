@@ -13,7 +13,7 @@ use crate::format::Schemas;
 use crate::record::ValueError;
 use crate::state::State;
 use anabranch_types::batch::WireHeaders;
-use anabranch_types::{Millis, Offset, OrderKey, Partition, TaskId, TimestampTracker, Topic, Watermark};
+use anabranch_types::{FormatLevel, Millis, Offset, OrderKey, Partition, TaskId, TimestampTracker, Topic, Watermark};
 
 /// Writing this many bytes costs one step of a record's evaluation budget. The budget thereby also bounds the output
 /// that one record can be multiplied into.
@@ -27,6 +27,8 @@ const CHANGE_OVERHEAD_BYTES: usize = 256;
 /// What the operators of one task share.
 pub struct TaskContext {
     pub task: TaskId,
+    /// The formats that the task may write.
+    pub level: FormatLevel,
     pub policy: Policy,
     /// The state of each stateful step of the stage.
     pub states: Vec<State>,
@@ -111,6 +113,7 @@ impl TaskContext {
         let partition = Partition::new(&Topic::new(""), task.partition);
         Self {
             task,
+            level: FormatLevel::LATEST,
             policy,
             states: Vec::new(),
             globals: Vec::new(),

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use super::OperatorError;
 use crate::record::{Body, WireKey};
 use anabranch_types::batch::{WireHeaders, WireRecord};
-use anabranch_types::{Millis, Name, OrderKey};
+use anabranch_types::{FormatLevel, Millis, Name, OrderKey};
 
 /// An event, or a change to a row. A step passes on a changed one as `Record { value, ..*record }`.
 #[derive(Clone, Copy, Default)]
@@ -39,12 +39,17 @@ impl Record<'_> {
     }
 
     /// Calls `store`, which sends or stores the record. A value and its original bytes may be too large together, so if
-    /// `store` refuses the record, it is called again with the value alone.
+    /// `store` refuses the record, it is called again with the value alone. At a `level` that keeps no original
+    /// bytes, it gets the value alone at once.
     #[inline]
     pub fn retrying_without_original<T>(
         &self,
+        level: FormatLevel,
         mut store: impl FnMut(&Record<'_>) -> Result<T, OperatorError>,
     ) -> Result<T, OperatorError> {
+        if !level.keeps_original_bytes() && self.value.provenance().is_some() {
+            return store(&Record { value: Body::Owned(&self.value.to_value()?), ..*self });
+        }
         match store(self) {
             Err(OperatorError::Record(_)) if self.value.provenance().is_some() => {
                 store(&Record { value: Body::Owned(&self.value.to_value()?), ..*self })

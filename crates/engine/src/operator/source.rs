@@ -8,11 +8,12 @@ use super::{KeyExpr, KeyUse, Needs, Operator, OperatorContext, OperatorError, Po
 use crate::expr::Expr;
 use crate::format::{Codec, Decoder, KeyFormat, Projection};
 use crate::record::{TimeUnit, ValueError, WireKey, excerpt};
-use anabranch_types::Millis;
 use anabranch_types::partition_for;
+use anabranch_types::{FormatLevel, Millis};
 
 /// A compiled source.
 pub struct SourceSpec {
+    pub level: FormatLevel,
     pub codec: Arc<dyn Codec>,
     pub key_format: KeyFormat,
     pub key: Option<KeyExpr>,
@@ -23,10 +24,10 @@ pub struct SourceSpec {
 }
 
 impl SourceSpec {
-    /// Whether a record's key is the one that its topic has.
+    /// Whether a record keeps the bytes that its key has in its topic.
     #[inline]
-    pub fn keeps_key(&self) -> bool {
-        self.key.as_ref().is_none_or(|key| key.expr.is_key())
+    pub fn keeps_wire_key(&self) -> bool {
+        self.level.keeps_original_bytes() && self.key.as_ref().is_none_or(|key| key.expr.is_key())
     }
 }
 
@@ -104,7 +105,7 @@ impl Operator for Source {
         });
         let value = decoder.decode(read.value)?;
         let key = key_format.decode(read.key, &mut self.decoded_key)?;
-        let wire_key = key_format.remember(read.key, &mut self.wire_key).filter(|_| spec.keeps_key());
+        let wire_key = key_format.remember(read.key, &mut self.wire_key).filter(|_| spec.keeps_wire_key());
         let mut record = Record { key, wire_key, value, time: read.timestamp, headers: read.headers, ..*record };
 
         let time = match &spec.time {

@@ -92,12 +92,14 @@ pub fn check_size(key_bytes: usize, value: &Value, cx: &OperatorContext<'_>) -> 
 }
 
 /// Like [`check_size`], for a record's value. If the value only fits without its original bytes, those are dropped.
+/// So they are at a format level that keeps none.
 #[inline]
 pub fn fit_to_changelog(
     key: &[u8],
     kept: RetainedValue,
     cx: &OperatorContext<'_>,
 ) -> Result<RetainedValue, ValueError> {
+    let kept = if cx.shared.level.keeps_original_bytes() { kept } else { kept.without_original() };
     if cx.has_room_for(key.len() + kept.value().weight() * MAX_BYTES_PER_WEIGHT + kept.wire_bytes()) {
         return Ok(kept);
     }

@@ -45,7 +45,7 @@ impl Planner<'_> {
         let key = describe_grouping(&grouping, &input.key);
         let is_partitioned = grouping.is_own_key() && input.partitioning.is_some();
         let emits_updates = step.emit == Emit::Updates;
-        let order = grouping.order(&input.field_order);
+        let order = self.field_order(grouping.order(&input.field_order));
         if grouping.is_own_key() {
             self.sort_key_fields(input, &order);
         }

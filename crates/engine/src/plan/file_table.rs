@@ -52,7 +52,7 @@ impl Planner<'_> {
         }
         let (options, rows) = self.file_readers(table, &name)?;
         let order = rows.spec.key.as_ref().map_or(FieldOrder::AsGiven, |key| key.order.clone());
-        let digest = digest(table, &rows.spec, &name, content);
+        let digest = self.replicated_table_digest(digest(table, &rows.spec, &name, content));
         // The digest does not cover what a Rust function does, so a table that may call one is never shared.
         let calls_rust = |expr: &Expr| self.extensions.functions.keys().any(|name| expr.canonical().contains(name));
         let is_shared = !expressions(&rows.spec).any(calls_rust);

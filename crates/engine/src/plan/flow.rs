@@ -89,7 +89,7 @@ impl Planner<'_> {
 
                 // A new key does not repartition by itself. The next step that needs partitioning by key does that.
                 let partitioning = input.partitioning.clone().filter(|_| expr.canonical() == "key");
-                let (field_order, is_same) = (FieldOrder::of(&expr), expr.is_key());
+                let (field_order, is_same) = (self.field_order(FieldOrder::of(&expr)), expr.is_key());
                 let keyed = Stream { key, partitioning, ..self.append(input, site, KeyBy::new(expr))? };
                 Ok(if is_same { keyed } else { Stream { field_order, key_nodes: [keyed.node].into(), ..keyed } })
             }

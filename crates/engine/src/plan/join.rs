@@ -36,6 +36,7 @@ impl Planner<'_> {
             [FieldOrder::Sorted(written), right] if written.is_empty() => right,
             [left, _] => left,
         };
+        let order = self.field_order(order);
         let left = self.partition_by_key(&left, (left_key, order.clone()), true, (&step.id, LEFT), site)?;
         // The ports of a repartition topic are numbered without gaps, so the right side takes the first port if the
         // left side was not repartitioned.

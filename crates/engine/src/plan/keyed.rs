@@ -73,7 +73,7 @@ impl Planner<'_> {
         site: &StepSite,
     ) -> Result<KeyedStream> {
         let grouping = self.grouping(by, &self.scope_of(input))?;
-        let order = grouping.order(&input.field_order);
+        let order = self.field_order(grouping.order(&input.field_order));
         self.partition_by_key(input, (grouping, order), false, (id, Port::default()), site)
     }
 
@@ -107,6 +107,9 @@ impl Planner<'_> {
         role: NodeRole,
         step: impl Operator + 'static,
     ) -> Result<Stream> {
+        if !self.level.orders_by_event_time() {
+            return self.add(&[(input, Port::default())], site, role, step);
+        }
         let mut merged = input.clone();
         if let NodeRole::Stateful { id, .. } = &role {
             merged = self.add(&[(input, Port::default())], site, NodeRole::Reorder(id.clone()), Reorder::default())?;

@@ -37,6 +37,7 @@ impl Planner<'_> {
             Some(ReplicatedTable::Global { changes, .. }) => (changes.field_order.clone(), Some(changes)),
             None => self.table_rows(step).map(|rows| (rows.field_order.clone(), Some(rows)))?,
         };
+        let rows = rows.filter(|_| self.level.resolves_debezium_changes());
         let check = rows.map(|rows| self.check_keys(input, &rows, step, key.is_none(), site)).transpose()?.flatten();
         if key.is_none() {
             self.sort_key_fields(input, &order);

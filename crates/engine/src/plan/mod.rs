@@ -30,6 +30,7 @@ mod formats;
 mod graph;
 mod join;
 mod keyed;
+mod level;
 mod load_order;
 mod lookup;
 mod lower;
@@ -62,7 +63,7 @@ use crate::definition::{self, Definition, Diagnostic, Origin};
 use crate::expr::Secrets;
 use crate::operator::table::GlobalSpec;
 use anabranch_types::batch::Compression;
-use anabranch_types::{Description, Input, Layout, LayoutId, Name, Revision, Sizing, Topic};
+use anabranch_types::{Description, FormatLevel, Input, Layout, LayoutId, Name, Revision, Sizing, Topic};
 use copartition::CopartitionCheck;
 use dependencies::SourceOrFlow;
 use planner::Planner;
@@ -72,6 +73,8 @@ type Result<T> = std::result::Result<T, Diagnostic>;
 
 /// A compiled topology: everything that its tasks need in order to run. All of them share one plan.
 pub struct Plan {
+    level: FormatLevel,
+    other_levels: level::OtherLevels,
     layout: Arc<Layout>,
     layout_id: LayoutId,
     revision: Revision,
@@ -95,8 +98,16 @@ pub struct Plan {
 impl Plan {
     /// Returns the plan and its warnings, or the first mistake.
     pub fn compile(definition: &Definition, extensions: &Extensions) -> Result<(Self, Vec<Diagnostic>)> {
+        Self::compile_for(FormatLevel::LATEST, definition, extensions)
+    }
+
+    fn compile_for(
+        level: FormatLevel,
+        definition: &Definition,
+        extensions: &Extensions,
+    ) -> Result<(Self, Vec<Diagnostic>)> {
         let settings = &definition.settings;
-        let mut planner = Planner::new(definition, extensions)?;
+        let mut planner = Planner::new(level, definition, extensions)?;
         let mut sources = Vec::new();
         for part in dependencies::sort(definition)? {
             match part {
@@ -111,6 +122,8 @@ impl Plan {
         let (layout, stages, upstreams) = split::into_stages(definition, planner.graph, &planner.lookups);
         let (layout_id, revision) = (layout.id(), definition.revision());
         let plan = Self {
+            level,
+            other_levels: level::OtherLevels::new(definition, extensions),
             layout_id,
             layout: Arc::new(layout),
             revision,

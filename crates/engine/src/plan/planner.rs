@@ -19,7 +19,7 @@ use crate::operator::handover::KeyChange;
 use crate::operator::repartition::RepartitionSender;
 use crate::operator::table::GlobalSpec;
 use crate::operator::{FieldOrder, Operator, PassThrough, Port};
-use anabranch_types::{Accumulators, Name, StateSignature, Topic};
+use anabranch_types::{Accumulators, FormatLevel, Name, StateSignature, Topic};
 
 /// Each step pushes a record to the next by a nested call, so this limit bounds the depth of the stack.
 const MAX_DEPTH: usize = 200;
@@ -29,6 +29,7 @@ pub type LogicalGraph = DiGraph<LogicalNode, Edge>;
 
 /// The logical graph so far, and everything else that planning collects for the [`Plan`](super::Plan).
 pub struct Planner<'a> {
+    pub level: FormatLevel,
     pub definition: &'a Definition,
     pub extensions: &'a Extensions,
     pub graph: LogicalGraph,
@@ -113,12 +114,13 @@ pub struct StepSite {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(definition: &'a Definition, extensions: &'a Extensions) -> Result<Self> {
+    pub fn new(level: FormatLevel, definition: &'a Definition, extensions: &'a Extensions) -> Result<Self> {
         let (streams, accumulators) = Default::default();
         let (scope, copartition_checks) =
             (lower::scope(definition)?.with_functions(extensions.functions.clone()), Vec::new());
         let (shared, globals, table_states, lookups, warnings) = Default::default();
         Ok(Self {
+            level,
             shared,
             globals,
             table_states,
@@ -198,7 +200,7 @@ impl<'a> Planner<'a> {
     ///
     /// The nodes that compute the key then sort its fields, so that `{a, b}` and `{b, a}` are the same key.
     pub fn sort_key_fields(&mut self, input: &Stream, order: &FieldOrder) {
-        if input.field_order == *order {
+        if self.level.sorts_key_fields() && input.field_order == *order {
             input.key_nodes.iter().for_each(|node| self.graph[*node].operator.order_key_fields());
         }
     }

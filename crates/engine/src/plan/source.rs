@@ -96,10 +96,12 @@ impl Planner<'_> {
 
     fn source_spec(&self, source: &definition::Source, encoding: &TopicEncoding) -> Result<SourceSpec> {
         let scope = self.scope.with(Binding::RECORD).with([Binding::Source]).with_binary_keys(has_binary_keys(source));
+        let key = self.optional_expr(source.key.as_ref(), &scope)?;
         Ok(SourceSpec {
+            level: self.level,
             codec: encoding.value.clone(),
             key_format: encoding.key.clone(),
-            key: self.optional_expr(source.key.as_ref(), &scope)?.map(KeyExpr::new),
+            key: key.map(|expr| KeyExpr { order: self.field_order(FieldOrder::of(&expr)), expr }),
             time: self.optional_expr(source.time.as_ref(), &scope)?,
             time_unit: source.time_unit.map(|unit| match unit {
                 definition::TimeUnit::Seconds => TimeUnit::Seconds,

@@ -53,7 +53,7 @@ impl Planner<'_> {
         }
         self.shared.insert(table.name.clone(), ReplicatedTable::Global { index: self.globals.len(), changes, site });
         self.globals.push(Arc::new(GlobalSpec {
-            digest: self.definition.source_digest(table),
+            digest: self.replicated_table_digest(self.definition.source_digest(table)),
             topics: source.inputs.iter().filter_map(Input::topic).cloned().collect(),
             reader: self.row_reader(table, &source.encoding)?,
             start: source.start,
@@ -113,6 +113,7 @@ impl Planner<'_> {
 
         // An earlier release stored these keys as Kafka Connect had wrapped them.
         if is_debezium(table)
+            && self.level.resolves_debezium_changes()
             && table.key.is_none()
             && matches!(table.key_format.value, KeyFormat::Text | KeyFormat::Bytes)
         {

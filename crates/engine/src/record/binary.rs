@@ -7,7 +7,7 @@ use rust_decimal::Decimal;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smol_str::SmolStr;
 
-use super::{Bytes, Duration, MAX_RECORD_LEVELS, Number, Timestamp, Unreadable, Value, ValueError};
+use super::{Bytes, Duration, MAX_RECORD_LEVELS, Number, Timestamp, Unreadable, Value, ValueError, level_guard};
 use anabranch_types::varint;
 
 /// Operators wrap records in a few levels of their own.
@@ -46,7 +46,8 @@ pub fn write(value: &Value, out: &mut Vec<u8>) {
             out.extend_from_slice(&double.to_le_bytes());
         }
         Value::Number(number) => {
-            out.push(if value.is_long_decimal() { LONG_DECIMAL } else { NUMBER });
+            // Without lossless values a long decimal is stored as a plain number, which is what 0.1.0 reads it as.
+            out.push(if value.is_long_decimal() && level_guard::has_lossless_values() { LONG_DECIMAL } else { NUMBER });
             number.write(out);
             out.push(0);
         }
@@ -58,8 +59,13 @@ pub fn write(value: &Value, out: &mut Vec<u8>) {
             out.push(TEXT);
             write_bytes(text.as_bytes(), out);
         }
+        Value::Bytes(bytes) if bytes.is_verbatim() => {
+            level_guard::require_lossless_values();
+            out.push(VERBATIM_BYTES);
+            write_bytes(bytes, out);
+        }
         Value::Bytes(bytes) => {
-            out.push(if bytes.is_verbatim() { VERBATIM_BYTES } else { BYTES });
+            out.push(BYTES);
             write_bytes(bytes, out);
         }
         Value::Timestamp(time) => write_signed(TIMESTAMP, time.nanos(), out),
@@ -78,6 +84,7 @@ pub fn write(value: &Value, out: &mut Vec<u8>) {
             }
         }
         Value::Unreadable(Unreadable(json)) => {
+            level_guard::require_lossless_values();
             out.push(UNREADABLE);
             write_bytes(json.as_bytes(), out);
         }

@@ -14,6 +14,7 @@ mod collection;
 mod compare;
 mod digits;
 mod error;
+pub mod level_guard;
 mod number;
 mod original;
 mod patch;

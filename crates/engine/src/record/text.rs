@@ -6,7 +6,7 @@ use std::io::Write;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::{ExactNumber, Field, Value, ValueError};
+use super::{ExactNumber, Field, Value, ValueError, level_guard};
 
 impl Value {
     /// Appends compact JSON. Bytes become base64, and timestamps and durations text. NaN and infinity are refused,
@@ -24,6 +24,7 @@ impl Value {
             Self::Null | Self::Optional(None) => Ok(false),
             Self::Optional(Some(inner)) => inner.write_key(out),
             Self::Bytes(bytes) if bytes.is_verbatim() => {
+                level_guard::require_lossless_values();
                 out.extend_from_slice(bytes);
                 Ok(true)
             }
@@ -66,7 +67,13 @@ impl Value {
             Self::Double(double) => out.extend_from_slice(zmij::Buffer::new().format_finite(*double).as_bytes()),
             Self::Number(number) if KEY => match number.to_decimal() {
                 Some(decimal) => append(out, decimal.normalize()),
-                None if self.is_long_decimal() => ExactNumber::of(self).into_iter().for_each(|exact| exact.write(out)),
+                None if self.is_long_decimal() => {
+                    // 0.1.0 rounds such a key, unless it is a whole number.
+                    if !number.is_integer() {
+                        level_guard::require_lossless_values();
+                    }
+                    ExactNumber::of(self).into_iter().for_each(|exact| exact.write(out));
+                }
                 None if number.is_integer() || !number.to_double().is_finite() => number.write(out),
                 None => Self::Double(number.to_double()).write::<KEY>(out)?,
             },

@@ -6,7 +6,7 @@
 use crate::operator::TaskFailure;
 use crate::state::{Blob, MAX_KEY_BYTES, State};
 use anabranch_types::batch::{Batch, BatchWriter, Chunk, Compression, WireHeaders};
-use anabranch_types::{Millis, Partition, TopicInfo};
+use anabranch_types::{FormatLevel, Millis, Partition, TopicInfo};
 
 /// Version 2 added forms of values, and reads those of version 1 as they are.
 const FORMAT_VERSION: u8 = 2;
@@ -24,11 +24,13 @@ impl Changelog {
     pub fn write(
         &self,
         changes: &[(Blob, Option<Blob>)],
+        level: FormatLevel,
         compression: Compression,
         now: Millis,
         writes: &mut Vec<(Partition, Batch)>,
     ) -> Result<(), TaskFailure> {
-        let (mut writer, mut buffer) = (BatchWriter::new(compression, self.info.max_batch_bytes), vec![FORMAT_VERSION]);
+        let (mut writer, mut buffer) =
+            (BatchWriter::new(compression, self.info.max_batch_bytes), vec![level.changelog_version()]);
         for (key, value) in changes {
             buffer.truncate(1);
             buffer.extend_from_slice(value.as_deref().unwrap_or_default());

@@ -7,6 +7,7 @@
 use super::input::InputPartition;
 use super::{SealedEpoch, StopReason, Task};
 use crate::operator::TaskContext;
+use crate::record::level_guard;
 use crate::state::State;
 use anabranch_types::{Millis, Offset, Partition};
 
@@ -68,10 +69,15 @@ impl Task {
         self.run_guarded(|task| task.graph.save(&mut task.shared));
 
         // Encode the changelogs before sealing anything, so that a value that is too large can still discard the epoch.
-        let changes: Vec<_> = self.shared.states.iter().map(State::encode_open).collect();
+        let encode = || self.shared.states.iter().map(State::encode_open).collect::<Vec<_>>();
+        let Some(changes) = level_guard::within(self.shared.level, encode) else {
+            self.fail_for_level();
+            return None;
+        };
         let mut writes = Vec::new();
         for (changelog, changes) in self.changelogs.iter().zip(&changes) {
-            if let Err(failure) = changelog.write(changes, self.plan.compression(), now, &mut writes) {
+            if let Err(failure) = changelog.write(changes, self.shared.level, self.plan.compression(), now, &mut writes)
+            {
                 self.discard_and_stop(StopReason::Failed(failure));
                 return None;
             }

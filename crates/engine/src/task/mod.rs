@@ -62,6 +62,7 @@ const STANDALONE_WATERMARK_INTERVAL_MS: Millis = 1000;
 pub struct TaskSetup {
     pub app: Name,
     pub id: TaskId,
+    /// The task writes the [level](Plan::level) of this plan until it closes, whatever plans follow.
     pub plan: Arc<Plan>,
     pub sizing: Arc<Sizing>,
     pub store: Store,
@@ -157,6 +158,7 @@ impl Task {
         plan.check_copartitioning(&sizing).map_err(TaskFailure::new)?;
         let (internal, stage) = (InternalTopics::of(&app), stage_of(&plan, &id)?);
         let mut shared = TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
+        shared.level = plan.level();
         shared.standalone_watermark_interval = STANDALONE_WATERMARK_INTERVAL_MS;
         let mut changelogs = Vec::new();
         for step in &stage.states {
@@ -248,6 +250,7 @@ impl Task {
         if plan.layout_id() != self.plan.layout_id() {
             return Err(TaskFailure::new("a running task cannot change its layout"));
         }
+        let plan = plan.at_level(self.plan.level()).map_err(TaskFailure::new)?;
         plan.check_copartitioning(&self.sizing).map_err(TaskFailure::new)?;
         let stage = stage_of(&plan, self.id())?;
         self.shared.outbox = outbox(&plan, &stage, &self.internal, topics)?;

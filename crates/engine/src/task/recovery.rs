@@ -13,6 +13,7 @@ use super::work::{SLICE_RECORDS, SLICE_RESULTS};
 use super::{StopReason, Task, TaskFailure};
 use crate::expr::panic_text;
 use crate::operator::{Graph, OperatorError, Policy};
+use crate::record::level_guard;
 use crate::state::State;
 use anabranch_types::Millis;
 
@@ -23,9 +24,10 @@ const MAX_REPLAY_BYTES: usize = 32 << 20;
 impl Task {
     /// F4: runs `action`. If that fails or panics, the task stops as it was at the last seal.
     pub(super) fn run_guarded(&mut self, action: impl FnOnce(&mut Self) -> Result<(), OperatorError>) {
-        match catch_unwind(AssertUnwindSafe(|| action(self))) {
-            Ok(Ok(())) => {}
-            Ok(Err(error)) => self.discard_and_stop(error.into()),
+        match catch_unwind(AssertUnwindSafe(|| level_guard::within(self.shared.level, || action(self)))) {
+            Ok(Some(Ok(()))) => {}
+            Ok(Some(Err(error))) => self.discard_and_stop(error.into()),
+            Ok(None) => self.fail_for_level(),
             Err(panic) => {
                 let failure = TaskFailure::new(format!("a step panicked: {}", panic_text(&*panic)));
                 self.discard_and_stop(StopReason::Failed(failure));
@@ -74,6 +76,15 @@ impl Task {
     pub(super) fn discard_and_stop(&mut self, reason: StopReason) {
         self.discard_epoch();
         self.stop_reason = Some(reason);
+    }
+
+    /// Stops the task because its epoch has a value that its format level cannot hold. The error policy does not apply,
+    /// since the record is good. Every task is reopened when the level rises, and this one then goes on.
+    pub(super) fn fail_for_level(&mut self) {
+        self.discard_and_stop(StopReason::Failed(TaskFailure::new(
+            "a record has NaN, broken text, a binary key or header, or a key with a long decimal, which the earlier \
+             release cannot take; the task goes on once every instance is upgraded",
+        )));
     }
 
     fn discard_epoch(&mut self) {

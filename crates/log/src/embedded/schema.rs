@@ -20,8 +20,6 @@ const CACHED_STATEMENTS: usize = 64;
 /// Readers wait only while another process creates, recovers or closes the database.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 const OPEN_RETRY: Duration = Duration::from_millis(5);
-/// Long enough for other processes of this release, which start at the same time, to get out of the way.
-const UPGRADE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A connection to a database that [`open`] has checked.
 pub fn connect(path: &Path) -> DbResult<Connection> {
@@ -37,13 +35,48 @@ pub fn connect(path: &Path) -> DbResult<Connection> {
 
 /// Connects, and creates or upgrades the database unless another process gets there first.
 pub fn open(path: &Path) -> DbResult<Connection> {
-    let connection = open_any_version(path)?;
+    let mut connection = open_any_version(path)?;
     if check(&connection)? == Some(FORMAT_VERSION) {
         return Ok(connection);
     }
+    add_retention(&mut connection)?;
     drop(connection);
-    upgrade(path)?;
+    match raise_version(connect(path)?) {
+        // Another process has the log open, and may be of the earlier release. A later open tries again.
+        Err(db_error) if db_error.is_busy() => {}
+        outcome => outcome?,
+    }
     open_any_version(path)
+}
+
+/// Gives a database of version 1 the tables of version 2. The earlier release passes over the new column, so it can go
+/// on using the database during a rolling upgrade.
+fn add_retention(connection: &mut Connection) -> DbResult<()> {
+    let is_missing = |db: &Connection| {
+        let query = "SELECT count(*) = 0 FROM pragma_table_info('partitions') WHERE name = 'retention'";
+        db.query_row(query, [], |row| row.get::<_, bool>(0))
+    };
+    if is_missing(connection)? {
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // Another process may have got the lock first.
+        if is_missing(&transaction)? {
+            transaction.execute_batch(UPGRADE_FROM_1)?;
+        }
+        transaction.commit()?;
+    }
+    Ok(())
+}
+
+/// Shuts the earlier release out, because it would go on deleting events after 7 days. Every open connection in WAL
+/// mode holds a shared lock, so this fails as busy if any other connection is open.
+fn raise_version(mut connection: Connection) -> DbResult<()> {
+    connection.busy_timeout(Duration::ZERO)?;
+    connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Exclusive)?;
+    if check(&transaction)? == Some(1) {
+        transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
+    }
+    Ok(transaction.commit()?)
 }
 
 fn open_any_version(path: &Path) -> DbResult<Connection> {
@@ -56,40 +89,6 @@ fn open_any_version(path: &Path) -> DbResult<Connection> {
             outcome => return outcome.map(|()| connection),
         }
     }
-}
-
-/// Upgrades a database of version 1, unless it is in use: the release that wrote it would go on deleting events, and
-/// could not open it again.
-fn upgrade(path: &Path) -> DbResult<()> {
-    let deadline = Instant::now() + UPGRADE_TIMEOUT;
-    while check(&connect(path)?)? == Some(1) {
-        match upgrade_alone(connect(path)?) {
-            Err(db_error) if db_error.is_busy() && Instant::now() < deadline => {
-                std::thread::sleep(OPEN_RETRY * fastrand::u32(1..10));
-            }
-            Err(db_error) if db_error.is_busy() => {
-                return Err(DbError::Unreadable(format!(
-                    "another process has it open, so it cannot be upgraded to format version {FORMAT_VERSION}; stop \
-                     every process of the earlier release first"
-                )));
-            }
-            outcome => return outcome,
-        }
-    }
-    Ok(())
-}
-
-/// Upgrades under an exclusive lock. Every open connection in WAL mode holds a shared lock, so this fails as busy if
-/// any other connection is open.
-fn upgrade_alone(mut connection: Connection) -> DbResult<()> {
-    connection.busy_timeout(Duration::ZERO)?;
-    connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Exclusive)?;
-    if check(&transaction)? == Some(1) {
-        transaction.execute_batch(UPGRADE_FROM_1)?;
-        transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
-    }
-    Ok(transaction.commit()?)
 }
 
 pub fn open_in_memory() -> DbResult<Connection> {

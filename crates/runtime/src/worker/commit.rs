@@ -212,7 +212,7 @@ fn topic_sink(runtime: Arc<RuntimeContext>, worker: u16) -> TopicSink {
             let records = epochs.iter().flat_map(|epoch| {
                 epoch.progress.iter().map(|(input, progress)| (epoch.topology, input, Some(progress)))
             });
-            runtime.progress.batches(records, runtime.clock.now())
+            runtime.progress.batches(records, runtime.upgrade.level(), runtime.clock.now())
         }),
     };
     TopicSink::new(log, config)

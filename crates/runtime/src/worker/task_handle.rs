@@ -170,7 +170,7 @@ impl TaskHandle {
         let setup = TaskSetup {
             app,
             id,
-            plan: plan.clone(),
+            plan: plan.at_level(runtime.upgrade.level()).map_err(TaskFailure::new)?,
             sizing,
             store: cx.store.clone(),
             globals: runtime.globals.clone(),

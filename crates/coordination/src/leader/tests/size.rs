@@ -2,6 +2,8 @@
 
 use super::*;
 use crate::size::{BROKERS_BYTES_PER_MEMBER, Growth};
+use crate::{AssignmentTags, SubscriptionTags};
+use anabranch_types::FormatLevel;
 
 #[test]
 fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
@@ -29,7 +31,11 @@ fn a_thousand_topologies_on_twenty_instances_fit_in_one_record() {
         subscription.held.values_mut().for_each(|hold| *hold = HeldAs::Standby(Some(100_000_000)));
         subscription.serial = u64::MAX;
         let assignment = Assignment { answers: Some(subscription.summary()), ..assignment.clone() };
-        bytes += subscription.encode().len() + assignment.encode().len() + BROKERS_BYTES_PER_MEMBER;
+        let level = FormatLevel::LATEST;
+        let tags = SubscriptionTags { known_level: level, expects_older_member: true };
+        bytes += subscription.encode_tagged(tags).len()
+            + assignment.encode_tagged(AssignmentTags { oldest_level: level }).len()
+            + BROKERS_BYTES_PER_MEMBER;
     }
     let estimate = group_bytes(&cluster.catalog, 0, Growth::default());
     assert!(bytes <= estimate && estimate <= bytes + bytes / 5, "{bytes} bytes, and {estimate} estimated");

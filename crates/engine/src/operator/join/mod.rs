@@ -105,8 +105,9 @@ impl Join {
         Self { sides, grace, field, metadata, expiry_scans, unmatched_from, index, matches, reader, headers, buffer }
     }
 
-    fn is_inner(&self) -> bool {
-        self.sides.iter().all(|side| !side.emits_unmatched)
+    /// Only an inner join can, because it reports no event as unmatched.
+    fn takes_stragglers(&self, cx: &OperatorContext<'_>) -> bool {
+        cx.shared.level.joins_stragglers() && self.sides.iter().all(|side| !side.emits_unmatched)
     }
 
     /// From the earliest match of an event to its latest.
@@ -127,7 +128,9 @@ impl Join {
         let behind =
             Some(self.metadata.horizon.max(event.watermark.saturating_sub(self.grace))).filter(|at| event.time < *at);
         let latest_match = event.time.saturating_add(self.sides[own].reach);
-        if behind.is_some_and(|horizon| !self.is_inner() || latest_match < horizon.saturating_sub(self.window())) {
+        if behind
+            .is_some_and(|horizon| !self.takes_stragglers(cx) || latest_match < horizon.saturating_sub(self.window()))
+        {
             return cx.late(event, 1);
         }
 
@@ -145,7 +148,7 @@ impl Join {
             };
         }
         let key = storable_key(key)?;
-        let held = event.retrying_without_original(|event| {
+        let held = event.retrying_without_original(cx.shared.level, |event| {
             let held = BufferedEvent::new(key, event, &mut self.buffer)?;
             cx.check_room_for(held.size_bytes())?;
             Ok(held)
@@ -204,7 +207,7 @@ impl Join {
     /// so. Returns false if the slice's quota ran out.
     fn release(&mut self, port: Port, cx: &mut OperatorContext<'_>) -> Result<bool, OperatorError> {
         let own = usize::from(port.0);
-        let held_for = if self.is_inner() { self.window() } else { self.sides[own].reach };
+        let held_for = if self.takes_stragglers(cx) { self.window() } else { self.sides[own].reach };
         let Self { sides, field, metadata, expiry_scans, index, reader, headers, .. } = self;
         expiry_scans[own].run(metadata.horizon.saturating_sub(held_for), cx, |stored, cx| {
             let id = EventId::of_key(stored).ok_or_else(|| damaged(cx))?;

@@ -146,7 +146,7 @@ impl Operator for Reorder {
         if cx.shared.reorders[cx.state_index()].is_in_order && self.queue.is_empty() {
             return cx.emit(record);
         }
-        record.retrying_without_original(|record| self.enqueue(record, cx))
+        record.retrying_without_original(cx.shared.level, |record| self.enqueue(record, cx))
     }
 
     fn advance(&mut self, cx: &mut OperatorContext<'_>) -> Result<Advance, OperatorError> {

@@ -6,7 +6,7 @@ use crate::format::RetainedValue;
 use crate::operator::Record;
 use crate::record::{ValueError, binary};
 use anabranch_types::batch::WireHeaders;
-use anabranch_types::{Millis, OrderKey, Watermark};
+use anabranch_types::{FormatLevel, Millis, OrderKey, Watermark};
 
 /// Version 1 had no order key.
 const FORMAT_VERSION: u8 = 2;
@@ -130,9 +130,12 @@ impl<'a> Envelope<'a> {
         Some(Self { port, task, content, order })
     }
 
-    pub fn encode(&self, buffer: &mut Vec<u8>) {
+    pub fn encode(&self, level: FormatLevel, buffer: &mut Vec<u8>) {
         buffer.clear();
-        buffer.push(FORMAT_VERSION);
-        binary::put(self, buffer);
+        buffer.push(level.repartition_version());
+        match level.repartition_version() {
+            1 => binary::put(&(self.port, self.task, &self.content), buffer),
+            _ => binary::put(self, buffer),
+        }
     }
 }

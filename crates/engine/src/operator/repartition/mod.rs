@@ -16,7 +16,7 @@ use anabranch_types::{Millis, Name, Watermark};
 /// Writes [`Content::Loaded`] to every partition of `output`.
 pub fn announce_loaded(output: usize, port: Port, shared: &mut TaskContext) -> Result<(), OperatorError> {
     let mut buffer = Vec::new();
-    Envelope::new(port.0, shared.task.partition, Content::Loaded).encode(&mut buffer);
+    Envelope::new(port.0, shared.task.partition, Content::Loaded).encode(shared.level, &mut buffer);
     for partition in 0..shared.outbox.partitions(output) {
         shared.outbox.write(output, partition, shared.now, None, Some(&buffer), WireHeaders::default())?;
     }
@@ -32,7 +32,7 @@ pub fn hand_over(
     shared: &mut TaskContext,
 ) -> Result<(), ValueError> {
     let (mut buffer, content) = (Vec::new(), Content::Handover { step: step.as_str(), message });
-    Envelope::new(0, shared.task.partition, content).encode(&mut buffer);
+    Envelope::new(0, shared.task.partition, content).encode(shared.level, &mut buffer);
     shared.outbox.write(output, partition, shared.now, key, Some(&buffer), WireHeaders::default())
 }
 
@@ -140,16 +140,17 @@ impl Operator for RepartitionSender {
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let order = (cx.order_use() != OrderUse::None).then(|| cx.order_of(record));
-        record.retrying_without_original(|record| {
+        record.retrying_without_original(cx.shared.level, |record| {
             let content = Content::Record(PackedRecord::of(record, &mut self.value)?);
-            Envelope { port: self.port.0, task: cx.shared.task.partition, content, order }.encode(&mut self.buffer);
+            Envelope { port: self.port.0, task: cx.shared.task.partition, content, order }
+                .encode(cx.shared.level, &mut self.buffer);
             self.send_buffer(record, cx)
         })
     }
 
     fn retire(&mut self, _: Port, row: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let content = Content::Retired { time: row.time, attachment: row.attachment };
-        Envelope::new(self.port.0, cx.shared.task.partition, content).encode(&mut self.buffer);
+        Envelope::new(self.port.0, cx.shared.task.partition, content).encode(cx.shared.level, &mut self.buffer);
         self.send_buffer(row, cx)
     }
 
@@ -165,7 +166,8 @@ impl Operator for RepartitionSender {
         let sends_to_all =
             cx.order_use() == OrderUse::KeysAndWatermarks && self.destinations.iter().any(|it| it.has_data);
         let may_go_alone = now >= self.next_standalone_at;
-        Envelope::new(self.port.0, cx.shared.task.partition, Content::Watermark(watermark)).encode(&mut self.buffer);
+        Envelope::new(self.port.0, cx.shared.task.partition, Content::Watermark(watermark))
+            .encode(cx.shared.level, &mut self.buffer);
         for (partition, destination) in (0..).zip(&mut self.destinations) {
             // A watermark that follows records costs little. One that goes alone needs a commit of its own, so those
             // are rate-limited.

@@ -24,20 +24,38 @@ pub fn looks_like_change(value: &Value) -> bool {
 
 pub fn event(value: &Value) -> Result<DebeziumEvent, ValueError> {
     let (schema, change) = connect::unwrap(value);
+    let event = event_with(change, |name, position| {
+        let typed = connect::typed(field(change, name), connect::schema_of(schema, name, position));
+        typed.map_err(|error| error.within(&format!("in `{name}`")))
+    })?;
+    Ok(match event {
+        DebeziumEvent::Put { before, after, is_update } if unchanged::has_placeholder(&after) => {
+            DebeziumEvent::Put { after: unchanged::fill(after, &before), before, is_update }
+        }
+        event => event,
+    })
+}
+
+/// Like [`event`], with the rows as they are written: no logical types are read, and no placeholders are filled.
+pub fn untyped_event(value: &Value) -> Result<DebeziumEvent, ValueError> {
+    let change = connect::unwrap(value).1;
+    event_with(change, |name, _| Ok(field(change, name).clone()))
+}
+
+/// `row` reads the row with this name and position from `change`.
+fn event_with(
+    change: &Value,
+    row: impl Fn(&str, usize) -> Result<Value, ValueError>,
+) -> Result<DebeziumEvent, ValueError> {
     if change.is_null() {
         return Ok(DebeziumEvent::Tombstone);
     }
-    let row = |name, position| {
-        let typed = connect::typed(field(change, name), connect::schema_of(schema, name, position));
-        typed.map_err(|error| error.within(&format!("in `{name}`")))
-    };
     let (op, before, after) = (text(field(change, "op")), row("before", 0)?, row("after", 1)?);
     if op == Some("d") || op.is_none() && after.is_null() && !before.is_null() {
         let time = field(field(change, "source"), "ts_ms").to_whole().or_else(|| field(change, "ts_ms").to_whole());
         return Ok(DebeziumEvent::Delete { before, time });
     }
     if !after.is_null() {
-        let after = if unchanged::has_placeholder(&after) { unchanged::fill(after, &before) } else { after };
         return Ok(DebeziumEvent::Put { before, after, is_update: !matches!(op, Some("c" | "r")) });
     }
     Err(ValueError::new(match op {
@@ -52,7 +70,12 @@ pub fn event(value: &Value) -> Result<DebeziumEvent, ValueError> {
 /// What [`parse_key`] would give without logical types, if the key's schema may name one.
 pub fn parse_untyped_key(text: &[u8]) -> Option<Value> {
     let has = |part: &str| str::from_utf8(text).is_ok_and(|text| text.contains(part));
-    let object = (has("io.debezium.") || has(".connect.data.")).then(|| json::parse(text))?.ok()?;
+    (has("io.debezium.") || has(".connect.data.")).then(|| parse_object_key(text))?
+}
+
+/// What a key that is a JSON object holds inside Kafka Connect's wrapper, with no logical types.
+pub fn parse_object_key(text: &[u8]) -> Option<Value> {
+    let object = text.trim_ascii_start().starts_with(b"{").then(|| json::parse(text))?.ok()?;
     Some(connect::unwrap(&object).1.clone())
 }
 

@@ -70,8 +70,10 @@ impl RowReader {
         source: expr::Source<'_>,
         budget: &EvalBudget,
     ) -> Result<Option<TableChange<'a>>, ValueError> {
-        if self.is_debezium {
+        if self.is_debezium && self.spec.level.resolves_debezium_changes() {
             return self.read_event(wire, source, budget);
+        } else if self.is_debezium {
+            return self.read_event_as_plain_change(wire, source, budget);
         }
         let value = self.decoder.decode(wire.value)?;
         let mut key = self.key_format.decode(wire.key, &mut self.decoded_key)?;
@@ -84,6 +86,43 @@ impl RowReader {
         }
         let detail = ChangeDetail { deleted_at: (!has_event_time).then_some(time), ..ChangeDetail::default() };
         let value = if value.is_null() { Body::Null } else { value };
+        Ok(Some(TableChange { key: check_key(key)?, value, time, has_event_time, detail, untyped_key: None }))
+    }
+
+    /// Reads a change event as format level 1 does. Each puts or deletes the row that it names, with no logical types,
+    /// and a key is unwrapped only if it is a JSON object.
+    fn read_event_as_plain_change<'a>(
+        &'a mut self,
+        wire: &WireRecord<'a>,
+        source: expr::Source<'_>,
+        budget: &EvalBudget,
+    ) -> Result<Option<TableChange<'a>>, ValueError> {
+        let (is_delete, told_time);
+        (self.row, is_delete, told_time) = match debezium::untyped_event(&self.decoder.decode(wire.value)?.to_value()?)?
+        {
+            DebeziumEvent::Put { after, .. } => (after, false, None),
+            DebeziumEvent::Delete { before, time } => (before, true, time),
+            DebeziumEvent::Tombstone => return Ok(None),
+        };
+        let mut key = self.key_format.decode(wire.key, &mut self.decoded_key)?;
+        self.unwrapped_key.clear();
+        if let Some(primary) = key.and_then(debezium::parse_object_key)
+            && debezium::write_key(&primary, &mut self.unwrapped_key)?
+        {
+            key = Some(&self.unwrapped_key);
+        }
+
+        let row = body(&self.row);
+        let env =
+            Env { key, value: &row, timestamp: wire.timestamp, headers: wire.headers, source, ..Env::new(budget) };
+        let (time, has_event_time) = time_of(&self.spec, &env, is_delete)?;
+        if let Some(expr) = &self.spec.key {
+            let has_key = expr.write(&Env { timestamp: time, ..env }, &mut self.computed_key);
+            key = has_key.map_err(|error| key_error(&error, row.is_null()))?.then_some(&self.computed_key);
+        }
+        let deleted_at = (is_delete && self.spec.time.is_some()).then(|| told_time.unwrap_or(wire.timestamp));
+        let detail = ChangeDetail { deleted_at, ..ChangeDetail::default() };
+        let value = if is_delete { Body::Null } else { row };
         Ok(Some(TableChange { key: check_key(key)?, value, time, has_event_time, detail, untyped_key: None }))
     }
 
@@ -290,7 +329,7 @@ impl Operator for TableSource {
             time_of_timestamp(wire.timestamp, self.uses_time)?;
         }
         let max_ahead = reader.spec.max_ahead;
-        let keeps_key = !reader.is_debezium && reader.spec.keeps_key();
+        let keeps_key = !reader.is_debezium && reader.spec.keeps_wire_key();
         let wire_key = reader.key_format.remember(wire.key, &mut self.wire_key).filter(|_| keeps_key);
         let change = reader.read(wire, cx.env(record).source, &cx.shared.budget)?;
         let Some(TableChange { key, value, time, has_event_time, detail, untyped_key }) = change else {

@@ -167,21 +167,23 @@ async fn a_file_that_cannot_be_used_is_refused_by_name_and_left_as_it_is() {
 }
 
 #[tokio::test]
-async fn a_log_of_the_first_format_is_upgraded_once_nothing_else_has_it_open() {
+async fn a_log_of_the_first_format_is_shared_and_keeps_its_version_until_nothing_else_has_it_open() {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join(FILE_NAME);
+    let version = |db: &rusqlite::Connection| db.pragma_query_value(None, "user_version", |row| row.get::<_, i32>(0));
     let earlier = schema::open(&path).unwrap();
     earlier.execute_batch("ALTER TABLE partitions DROP COLUMN retention; PRAGMA user_version = 1").unwrap();
-    let error = Embedded::open(dir.path()).err().unwrap();
-    assert!(error.message.contains("stop every process of the earlier release"), "{error}");
-    assert_eq!(earlier.pragma_query_value(None, "user_version", |row| row.get::<_, i32>(0)).unwrap(), 1);
-
-    drop(earlier);
     let racers = [(); 4].map(|()| {
         let path = path.clone();
         std::thread::spawn(move || schema::open(&path).unwrap())
     });
-    let _connections = racers.map(|racer| racer.join().unwrap());
+    for connection in racers.map(|racer| racer.join().unwrap()) {
+        connection.prepare("SELECT retention FROM partitions").unwrap();
+    }
+    assert_eq!(version(&earlier).unwrap(), 1);
+
+    drop(earlier);
+    assert_eq!(version(&schema::open(&path).unwrap()).unwrap(), 2);
     opened(&dir).1.create::<1>("t", TopicKind::Events).await;
 }
 

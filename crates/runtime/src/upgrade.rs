@@ -1,0 +1,261 @@
+//! This instance's part in a rolling upgrade: the [`FormatLevel`] that its tasks write, the wait for an older member
+//! that may come back, and the definitions that must wait for a higher level.
+//!
+//! The leader raises the level: see [`Negotiation`](anabranch_coordination::Negotiation). It does so only while no
+//! member holds a task, so a task can take the level when it opens and keep it until it closes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{DefinitionChange, EventKind, EventLog, RuntimeContext, Status, TopologyState, TopologyStatus};
+use anabranch_coordination::{Assignment, AssignmentTags, Catalog, Subscription, SubscriptionTags};
+use anabranch_engine::plan::Plan;
+use anabranch_types::{FormatLevel, Name};
+
+const SHARING: &str = "share work with every instance";
+
+/// The state of an upgrade, as this instance knows it. Its lock is taken after the instance state's and the catalog's.
+pub struct Upgrade(Mutex<UpgradeState>);
+
+struct UpgradeState {
+    level: FormatLevel,
+    older_members: OlderMembers,
+    /// The definitions that wait for a higher level, each with the reason. The previous definition runs meanwhile.
+    waiting: BTreeMap<Name, (Arc<Plan>, String)>,
+}
+
+/// Whether members of an earlier release share the group. The level cannot fall, so it must not rise while the last
+/// of them is only restarting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum OlderMembers {
+    /// This instance has never seen one, or has waited long enough.
+    Gone,
+    Present,
+    ExpectedUntil(Instant),
+}
+
+impl OlderMembers {
+    fn after_round(self, are_present: bool, now: Instant, wait: Duration) -> Self {
+        match self {
+            _ if are_present => Self::Present,
+            Self::Present => Self::ExpectedUntil(now + wait),
+            unchanged => unchanged,
+        }
+    }
+}
+
+impl Upgrade {
+    pub(super) fn new(level: FormatLevel) -> Self {
+        Self(Mutex::new(UpgradeState { level, older_members: OlderMembers::Gone, waiting: BTreeMap::new() }))
+    }
+
+    /// The application's level, as of this instance's last assignment.
+    pub fn level(&self) -> FormatLevel {
+        self.0.lock().level
+    }
+
+    pub(super) fn subscription_tags(&self) -> SubscriptionTags {
+        let expects_older_member = self.0.lock().older_members != OlderMembers::Gone;
+        SubscriptionTags { known_level: FormatLevel::LATEST, expects_older_member }
+    }
+
+    /// Returns the changes that may take effect now, and keeps the definitions that need a higher level.
+    pub(super) fn admit(
+        &self,
+        mut changes: Vec<DefinitionChange>,
+        catalog: &Catalog,
+        event_log: &EventLog,
+    ) -> Vec<DefinitionChange> {
+        let mut state = self.0.lock();
+        changes.retain(|change| match change {
+            DefinitionChange::Define(plan) => {
+                let name = plan.name();
+                state.waiting.remove(name);
+                let Some(reason) = reason_to_wait(plan, state.level, catalog) else { return true };
+                event_log.emit(EventKind::Waiting, Some(name), format!("`{name}`: {reason}"));
+                state.waiting.insert(name.clone(), (plan.clone(), reason));
+                false
+            }
+            DefinitionChange::Remove(name) => {
+                state.waiting.remove(name);
+                true
+            }
+            DefinitionChange::Retire(_) => true,
+        });
+        changes
+    }
+
+    /// Each topology whose definition waits for a higher level, with the reason.
+    pub fn waiting(&self) -> BTreeMap<Name, String> {
+        self.0.lock().waiting.iter().map(|(name, (_, reason))| (name.clone(), reason.clone())).collect()
+    }
+
+    /// Adds the definitions that wait to `status`.
+    pub fn explain(&self, status: &mut Status) {
+        for (name, (plan, reason)) in &self.0.lock().waiting {
+            match status.topologies.binary_search_by(|topology| topology.name.as_str().cmp(name.as_str())) {
+                Ok(at) => status.topologies[at].reason = Some(reason.clone()),
+                Err(at) => status.topologies.insert(
+                    at,
+                    TopologyStatus {
+                        name: name.to_string(),
+                        state: TopologyState::Waiting,
+                        revision: Some(plan.revision().to_string()),
+                        layout: plan.layout_id().to_string(),
+                        lag: 0,
+                        error: Some(reason.clone()),
+                        reason: None,
+                        tasks: Vec::new(),
+                    },
+                ),
+            }
+        }
+    }
+}
+
+/// Why `plan` cannot run in an application at `level`, if it cannot.
+fn reason_to_wait(plan: &Plan, level: FormatLevel, catalog: &Catalog) -> Option<String> {
+    // An application that has never run gets the latest level in its first round.
+    if catalog.roster().is_empty() {
+        return None;
+    }
+    let running = catalog.entry(plan.name()).and_then(|entry| catalog.layout(entry.layout));
+    let cause = if let Some(option) = plan.option_unknown_at(level) {
+        format!("does not know {option}")
+    } else if !level.keeps_state_when_repartitioned() {
+        let step = running?.step_repartitioned_in(plan.layout())?;
+        format!("would delete the state of `{step}`, which the edit repartitions")
+    } else {
+        return None;
+    };
+    let revision = plan.revision();
+    Some(format!("revision {revision} waits until every instance is upgraded, because the earlier release {cause}"))
+}
+
+/// Learns the level from a round, and returns the assignment to act on. The catalog must have been read as far as
+/// `assignment` asks.
+pub fn on_assignment(
+    context: &RuntimeContext,
+    subscription: &Subscription,
+    assignment: Assignment,
+    tags: AssignmentTags,
+) -> Assignment {
+    let recorded = context.catalog(Catalog::format_level);
+    if assignment.is_from_before_restart(subscription) && recorded < FormatLevel::LATEST {
+        // The restart may have been the upgrade of the last older instance, which only a new round can show. An empty
+        // assignment that answers nothing makes the member rejoin.
+        return Assignment::default();
+    }
+    if tags.oldest_level < recorded {
+        let cause = format!(
+            "one runs an earlier release that cannot read {recorded}, so it gets no tasks; upgrade it or stop it"
+        );
+        context.event_log.trouble(SHARING, cause);
+    } else {
+        context.event_log.recovered(SHARING);
+    }
+
+    // The instance state stays locked, so that a definition which is released here cannot overtake a newer one.
+    context.instance.update(|instance| {
+        let released = {
+            let mut state = context.upgrade.0.lock();
+            let are_present = (recorded..FormatLevel::LATEST).contains(&tags.oldest_level);
+            if are_present && state.older_members == OlderMembers::Gone {
+                tracing::info!(target: "anabranch::runtime::upgrade", "keeping {recorded}, since an earlier release is in the group");
+            }
+            state.older_members =
+                state.older_members.after_round(are_present, Instant::now(), context.config.park_timeout);
+            if recorded <= state.level {
+                return;
+            }
+            tracing::debug!(target: "anabranch::runtime::upgrade", "writing {recorded} from now on");
+            state.level = recorded;
+            std::mem::take(&mut state.waiting)
+        };
+        if !released.is_empty() {
+            let changes = released.into_values().map(|(plan, _)| DefinitionChange::Define(plan)).collect();
+            context.apply_definitions(instance, changes);
+        }
+    });
+    assignment
+}
+
+/// Starts a round when the wait for an older member has run out, so that the leader can raise the level.
+pub async fn watch(context: &RuntimeContext) {
+    let deadline = || match context.upgrade.0.lock().older_members {
+        OlderMembers::ExpectedUntil(deadline) => Some(deadline),
+        OlderMembers::Gone | OlderMembers::Present => None,
+    };
+    loop {
+        let awaited = context.instance.until(|_| deadline()).await;
+        tokio::time::sleep_until(awaited).await;
+        context.instance.update(|instance| {
+            // An older member may have come back meanwhile.
+            if deadline() == Some(awaited) {
+                context.upgrade.0.lock().older_members = OlderMembers::Gone;
+                tracing::info!(target: "anabranch::runtime::upgrade", "the earlier release has left the group, so the format level can rise");
+                instance.start_round();
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use anabranch_coordination::{CatalogChange, Peer};
+    use anabranch_engine::plan::Topology;
+    use anabranch_log::clock::WallClock;
+    use anabranch_types::ProcessId;
+
+    #[test]
+    fn the_wait_for_an_older_member_starts_anew_each_time_that_it_leaves() {
+        let (start, wait) = (Instant::now(), Duration::from_secs(30));
+        let mut members = OlderMembers::Gone;
+        let mut round = |are_present, seconds| {
+            members = members.after_round(are_present, start + Duration::from_secs(seconds), wait);
+            members
+        };
+        assert_eq!(round(false, 0), OlderMembers::Gone);
+        assert_eq!(round(true, 0), OlderMembers::Present);
+        assert_eq!(round(false, 0), OlderMembers::ExpectedUntil(start + wait));
+        assert_eq!(round(false, 10), OlderMembers::ExpectedUntil(start + wait));
+        assert_eq!(round(true, 20), OlderMembers::Present);
+        assert_eq!(round(false, 30), OlderMembers::ExpectedUntil(start + 2 * wait));
+    }
+
+    #[test]
+    fn a_definition_that_the_earlier_release_rejects_waits_until_another_replaces_it() {
+        let define = |to: &str| {
+            let text = format!("{{name: t, sources: {{in: {{topic: in}}}}, flows: {{f: {{from: in, to: {to}}}}}}}");
+            vec![DefinitionChange::Define(Topology::from_yaml(&text).unwrap().plan().clone())]
+        };
+        let (retained, event_log) = ("{topic: out, retention: 7d}", EventLog::new(WallClock::System));
+        let (upgrade, mut catalog) = (Upgrade::new(FormatLevel::V1), Catalog::default());
+        assert_eq!(upgrade.admit(define(retained), &catalog, &event_log).len(), 1, "the application is new");
+
+        catalog.apply(CatalogChange::Roster([(ProcessId(1), Peer::default())].into()));
+        assert_eq!(Upgrade::new(FormatLevel::V2).admit(define(retained), &catalog, &event_log).len(), 1);
+        assert!(upgrade.admit(define(retained), &catalog, &event_log).is_empty());
+        assert!(upgrade.waiting()[&Name::new("t")].ends_with("does not know the `retention` of topic `out`"));
+        assert_eq!(upgrade.admit(define("out"), &catalog, &event_log).len(), 1);
+        assert!(upgrade.waiting().is_empty());
+    }
+
+    #[test]
+    fn an_edit_waits_if_only_this_release_would_keep_its_state() {
+        let layout = |options: &str| {
+            let flow = "{from: in, steps: [aggregate: {id: n, fields: {n: count()}}]}";
+            let text = format!("{{name: t, sources: {{in: {{topic: in, {options}}}}}, flows: {{f: {flow}}}}}");
+            Topology::from_yaml(&text).unwrap().plan().layout().clone()
+        };
+        let running = layout("");
+        assert_eq!(running.step_repartitioned_in(&layout("repartition: true")), Some(&Name::new("n")));
+        assert_eq!(running.step_repartitioned_in(&layout("start: latest")), None);
+        assert_eq!(running.step_repartitioned_in(&layout("key: value.id")), None);
+    }
+}
