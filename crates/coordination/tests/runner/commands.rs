@@ -198,7 +198,8 @@ fn start(cluster: &mut Cluster, names: &[&str], options: &mut Options<'_>) -> Re
         cluster.work();
 
         for worker in (0..workers).filter(|worker| Some(*worker) != late).map(|worker| (name.to_owned(), worker)) {
-            if cluster.group.contains_key(&worker) {
+            let is_known = cluster.group.contains_key(&worker);
+            if is_known {
                 cluster.reconnect(&worker);
             } else {
                 cluster.group.insert(worker, GroupMember::default());

@@ -59,7 +59,7 @@ pub struct TapListener {
 }
 
 impl Taps {
-    /// Opens a tap that takes `allowance` samples, and as many again after each [`TapListener::renew`].
+    /// Opens a tap that takes `allowance` samples, and as many again after each `TapListener::renew`.
     pub fn listen(&self, topology: Name, point: String, allowance: u32) -> TapListener {
         let (sender, samples) = mpsc::channel(allowance.max(1) as usize);
         let tap = Arc::new(Tap { topology, point, credit: allowance.into(), samples: sender });

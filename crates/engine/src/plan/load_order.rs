@@ -37,7 +37,7 @@ pub struct LoadAnnouncer {
 }
 
 impl LoadOrder {
-    /// `lookups` is [`Planner::lookups`](super::planner::Planner::lookups).
+    /// `lookups` is `Planner::lookups`.
     pub fn of(graph: &LogicalGraph, lookups: &[(NodeIndex, NodeIndex)], in_place: BTreeSet<Topic>) -> Self {
         if lookups.is_empty() {
             return Self::default();

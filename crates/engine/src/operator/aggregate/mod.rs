@@ -1,7 +1,7 @@
 //! `aggregate`: groups events, with or without windows, or groups the rows of a table.
 //!
-//! Each record becomes a [`Contribution`]. That happens here or, if the records must be repartitioned first, in
-//! [`Combine`] for events and in [`RowContributor`] for rows. The [`WindowStrategy`] for the kind of window adds the
+//! Each record becomes a `Contribution`. That happens here or, if the records must be repartitioned first, in
+//! [`Combine`] for events and in [`RowContributor`] for rows. The `WindowStrategy` for the kind of window adds the
 //! contribution to its groups, and closes those groups as the watermark passes.
 //!
 //! - A record touches a bounded number of keys, apart from those of the results that it causes. No stored value grows

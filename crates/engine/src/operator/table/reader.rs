@@ -17,7 +17,7 @@ use crate::state::MAX_KEY_BYTES;
 use anabranch_types::Millis;
 use anabranch_types::batch::WireRecord;
 
-/// The [`ChangeDetail::deleted_at`] of a change that a table has passed on.
+/// The `ChangeDetail::deleted_at` of a change that a table has passed on.
 pub fn deleted_at(change: &Record<'_>) -> Option<Millis> {
     change.attachment.try_into().ok().filter(|_| change.value.is_null()).map(Millis::from_be_bytes)
 }

@@ -354,7 +354,7 @@ mod tests {
         let mut state = State::open(&Store::in_memory(), id, TopicId::default()).unwrap();
         let (pages, direction) = (&mut Pages::Stored(&mut state), Direction::Ascending);
         let (mut bag, mut sorted, mut random) = (Bag::default(), Vec::new(), fastrand::Rng::with_seed(1));
-        let item = Value::text(&"x".repeat(item_bytes));
+        let item = Value::text("x".repeat(item_bytes));
         let entry = |number: i64| BagEntry { item: item.clone(), ..BagEntry::of(Value::Int(number)) };
         let number_of = |entry: &BagEntry| entry.order.to_whole().unwrap();
 
