@@ -40,7 +40,9 @@ impl Negotiation {
             oldest = oldest.min(tags.known_level);
             if tags.known_level >= recorded {
                 common = common.min(tags.known_level);
-                expects_older_member |= tags.expects_older_member;
+                // Only a process's reporting member rejoins when the wait ends. If what a sibling had sent just before
+                // counted too, the level could stay low with no round to come.
+                expects_older_member |= tags.expects_older_member && subscription.process.is_some();
                 holds_tasks |= !subscription.held.is_empty();
             }
         }
@@ -97,7 +99,7 @@ impl Assignment {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{HeldAs, Role, TaskKey, TopologyIndex, WorkerId};
+    use crate::{HeldAs, ProcessSubscription, Role, TaskKey, TopologyIndex, WorkerId};
     use anabranch_types::ProcessId;
 
     const TASK: TaskKey = TaskKey { topology: TopologyIndex(0), stage: 0, partition: 0 };
@@ -112,7 +114,7 @@ mod tests {
             generation: None,
             newcomer: false,
             held: hold.map(|hold| (TASK, hold)).into_iter().collect(),
-            process: None,
+            process: Some(ProcessSubscription::default()),
         }
     }
 
@@ -129,6 +131,14 @@ mod tests {
             assert!(round.admits(other));
             assert_eq!(round.amend(&idle, granted()), granted());
         }
+    }
+
+    #[test]
+    fn the_level_rises_if_the_wait_ends_between_two_subscriptions_of_one_process() {
+        let (sibling, reporting) = (Subscription { process: None, ..member(None) }, member(None));
+        let waiting = SubscriptionTags { expects_older_member: true, ..NEW };
+        let round = Negotiation::of(FormatLevel::V1, [(&sibling, waiting), (&reporting, NEW)]);
+        assert_eq!(round.catalog_change(), Some(CatalogChange::FormatLevel(FormatLevel::LATEST)));
     }
 
     #[test]
