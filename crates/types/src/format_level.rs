@@ -51,8 +51,9 @@ impl FormatLevel {
         self >= Self::V2
     }
 
-    /// Whether values may be stored as long decimals, as bytes from a binary key or header, or as JSON that no
-    /// expression can read, such as `NaN`. 0.1.0 takes each for damaged.
+    /// Whether a value may be a long decimal, the bytes of a binary key or header, or JSON that no expression can read,
+    /// such as `NaN`. 0.1.0 takes each for damaged where it is stored. In a record, it reads the decimal as a plain
+    /// number and the header as text, and the others are the record's error.
     pub fn has_lossless_values(self) -> bool {
         self >= Self::V2
     }

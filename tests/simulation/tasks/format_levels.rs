@@ -5,7 +5,7 @@ use crate::shuffle::NOW;
 use anabranch::Topology;
 use anabranch_engine::in_memory::InMemoryTopology;
 use anabranch_engine::operator::repartition::{Content, Envelope};
-use anabranch_engine::record::binary;
+use anabranch_engine::record::{Number, Value, binary, level_guard};
 use anabranch_types::{FormatLevel, Offset, Partition, Topic};
 
 const FOLD: &str = "  f: {from: in, steps: [fold: {id: n, by: value.at, start: 0, update: state + 1, as: n}, \
@@ -75,16 +75,78 @@ fn level_1_writes_only_what_the_first_release_reads_and_its_state_moves_when_the
 }
 
 #[test]
-fn a_value_that_level_1_cannot_hold_stops_its_task_and_is_processed_once_the_level_has_risen() {
-    let topology = topology("", &format!("{FOLD}\nerrors: skip"));
-    let mut runner = start_at_level_1(&topology, 2);
-    send(&mut runner, 0, &[("a", 10, r#"{"at": 1}"#), ("a", 20, r#"{"at": 1, "unread": NaN}"#)]);
+fn nan_is_its_records_error_at_level_1_and_a_task_that_failed_at_it_goes_on_when_the_level_rises() {
+    let events = [("a", 10, r#"{"at": 1}"#), ("a", 20, r#"{"at": 1, "unread": NaN}"#), ("a", 30, r#"{"at": 1}"#)];
+    let mut runner = start_at_level_1(&topology("", &format!("{FOLD}\nerrors: skip")), 2);
+    send(&mut runner, 0, &events);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1", "2"]);
+
+    let failing = topology("", FOLD);
+    let mut runner = start_at_level_1(&failing, 2);
+    send(&mut runner, 0, &events);
+    let failure = runner.settle().unwrap_err();
+    assert!(failure.cause.ends_with("once every instance is upgraded"), "{failure}");
+    raise_level(&mut runner, &failing);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1", "2", "3"]);
+}
+
+#[test]
+fn a_binary_header_is_text_at_level_1_and_a_binary_key_is_its_records_error() {
+    let flow = "  f: {from: in, steps: [filter: key != null, \
+                aggregate: {id: n, by: headers.trace, fields: {n: count()}}], to: out}\nerrors: skip";
+    let mut runner = start_at_level_1(&topology("key_format: bytes", flow), 2);
+    let mut text_key = record("a", 10, "{}");
+    text_key.headers.push(("trace".into(), Some(b"id\xff".to_vec())));
+    let mut binary_key = text_key.clone();
+    binary_key.key = Some(b"\xff".to_vec());
+    runner.produce(&Partition::new(&Topic::new("in"), 0), &[binary_key, text_key]).unwrap();
+    runner.settle().unwrap();
+    assert_eq!(changes(&runner), [("id\u{fffd}", false)]);
+    assert!(values(&runner, "out")[0].ends_with(r#""n":1}"#), "{:?}", values(&runner, "out"));
+}
+
+#[test]
+fn a_long_decimal_makes_the_key_of_a_plain_number_at_level_1() {
+    let key = |value: Option<Value>| {
+        let mut key = Vec::new();
+        value.unwrap().write_key(&mut key).unwrap();
+        key
+    };
+    for digits in ["123456789012345678901234567890123", "0.123456789012345678901234567890123"] {
+        let at_level_1 = level_guard::within(FormatLevel::V1, || key(Number::parse_any_decimal(digits)));
+        assert_eq!(at_level_1, Some(key(Number::parse(digits.as_bytes()))));
+    }
+}
+
+#[test]
+fn a_global_table_leaves_out_a_row_with_nan_at_level_1() {
+    let rest = "  f: {from: in, steps: [lookup: {table: g, as: g}, map: value.g.id], to: out}\n\
+                tables: {g: {topic: g, global: true}}\nerrors: skip";
+    let mut runner = start_at_level_1(&topology("", rest), 1);
+    let rows = [record("a", 1, r#"{"id": 1}"#), record("a", 2, r#"{"id": 2, "unread": NaN}"#)];
+    runner.produce(&Partition::new(&Topic::new("g"), 0), &rows).unwrap();
+    runner.settle().unwrap();
+    send(&mut runner, 0, &[("a", 10, "{}")]);
+    runner.settle().unwrap();
+    assert_eq!(values(&runner, "out"), ["1"]);
+}
+
+#[test]
+fn a_value_that_level_1_cannot_hold_stops_its_task_and_is_stored_once_the_level_has_risen() {
+    // A constant is evaluated when the definition is compiled, so no record is at fault.
+    let fold = r#"fold: {id: n, start: 0, update: "[parse_json('[NaN]'), value]", as: n}"#;
+    let topology =
+        topology("", &format!("  f: {{from: in, steps: [{fold}, map: size(value.n)], to: out}}\nerrors: skip"));
+    let mut runner = start_at_level_1(&topology, 1);
+    send(&mut runner, 0, &[("a", 10, "{}")]);
     let failure = runner.settle().unwrap_err();
     assert!(failure.cause.ends_with("once every instance is upgraded"), "{failure}");
 
     raise_level(&mut runner, &topology);
     runner.settle().unwrap();
-    assert_eq!(values(&runner, "out"), ["1", "2"]);
+    assert_eq!(values(&runner, "out"), ["2"]);
 }
 
 #[test]

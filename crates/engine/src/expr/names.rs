@@ -8,7 +8,7 @@ use super::node::{EvalResult, ExprNode};
 use super::syntax::text_hint;
 use super::{Binding, CompileError, Env, EvalError};
 use crate::format::Projection;
-use crate::record::{Timestamp, Value};
+use crate::record::{Timestamp, Value, level_guard};
 
 impl Compiler<'_> {
     pub fn is_local(&self, name: &str) -> bool {
@@ -106,9 +106,11 @@ fn key(bytes: &[u8]) -> EvalResult {
 /// The error of a step that reads a key that is not text, where the source has not said that it may be.
 #[cold]
 pub fn binary_key() -> EvalError {
-    EvalError::new(
-        "the key is not UTF-8 text; set `key_format: bytes` on the source, or the format that its keys are written in",
-    )
+    EvalError::new(if level_guard::has_lossless_values() {
+        "the key is not UTF-8 text; set `key_format: bytes` on the source, or the format that its keys are written in"
+    } else {
+        "the key is not UTF-8 text; steps can read such a key with `key_format: bytes` once every instance is upgraded"
+    })
 }
 
 fn whole_value(env: &Env<'_>) -> EvalResult {

@@ -76,7 +76,7 @@ impl Planner<'_> {
             field_order,
             key_nodes: [node].into(),
             partitioning,
-            has_binary_keys: has_binary_keys(source),
+            has_binary_keys: self.has_binary_keys(source),
             has_source: true,
             watermark_origin,
             depth: 1,
@@ -95,7 +95,8 @@ impl Planner<'_> {
     }
 
     fn source_spec(&self, source: &definition::Source, encoding: &TopicEncoding) -> Result<SourceSpec> {
-        let scope = self.scope.with(Binding::RECORD).with([Binding::Source]).with_binary_keys(has_binary_keys(source));
+        let scope =
+            self.scope.with(Binding::RECORD).with([Binding::Source]).with_binary_keys(self.has_binary_keys(source));
         let key = self.optional_expr(source.key.as_ref(), &scope)?;
         Ok(SourceSpec {
             level: self.level,
@@ -126,10 +127,11 @@ impl Planner<'_> {
             key_format: encoding.key.clone(),
         })
     }
-}
 
-fn has_binary_keys(source: &definition::Source) -> bool {
-    source.key_format.value == definition::KeyFormat::Bytes
+    /// Whether steps may read a key of `source` that is not UTF-8.
+    fn has_binary_keys(&self, source: &definition::Source) -> bool {
+        source.key_format.value == definition::KeyFormat::Bytes && self.level.has_lossless_values()
+    }
 }
 
 pub fn is_debezium(source: &definition::Source) -> bool {

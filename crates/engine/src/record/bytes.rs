@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::Value;
+use super::{Value, level_guard};
 
 /// Shared bytes. Build them with `into`, and read them as a slice.
 #[derive(Clone, Debug)]
@@ -54,8 +54,13 @@ impl PartialEq for Bytes {
 }
 
 impl Value {
-    /// A key or a header: text if it is UTF-8, and otherwise its bytes.
+    /// A key or a header: text if it is UTF-8, and otherwise its bytes. Format level 1 has no such bytes, and gives
+    /// text with replacement characters.
     pub fn text_or_bytes(bytes: &[u8]) -> Self {
-        str::from_utf8(bytes).map_or_else(|_| Self::Bytes(Bytes::verbatim(bytes)), Self::text)
+        match str::from_utf8(bytes) {
+            Ok(text) => Self::text(text),
+            Err(_) if level_guard::has_lossless_values() => Self::Bytes(Bytes::verbatim(bytes)),
+            Err(_) => Self::text(String::from_utf8_lossy(bytes)),
+        }
     }
 }

@@ -1,8 +1,11 @@
 //! Keeps the kinds of value that a [`FormatLevel`] lacks out of all that a task stores and sends.
 //!
 //! Such a value is rare, and may lie anywhere inside a record or a state. Looking for one would slow every record, and
-//! passing the level to every encoder would touch every step. So a task sets the level for its thread while it works,
-//! and only the code that encodes one of these kinds looks at it.
+//! passing the level to every decoder and encoder would touch every step. So a task sets the level for its thread while
+//! it works, and only the code that meets one of these kinds looks at it.
+//!
+//! The code that reads a record then does as 0.1.0 did, so the result is the same on whichever instance the task runs.
+//! A value can also come from the definition, such as from a table's file. The encoders catch that, and the task stops.
 
 use std::cell::Cell;
 
@@ -23,7 +26,7 @@ pub fn within<T>(level: FormatLevel, work: impl FnOnce() -> T) -> Option<T> {
 
 /// Whether the present level has [lossless values](FormatLevel::has_lossless_values).
 #[cold]
-pub(super) fn has_lossless_values() -> bool {
+pub(crate) fn has_lossless_values() -> bool {
     LEVEL.get().has_lossless_values()
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rust_decimal::Decimal;
 
-use super::{ExactNumber, Value};
+use super::{ExactNumber, Value, level_guard};
 
 /// Any run of this many digits fits in an `i64`.
 const MAX_SHORT_DIGITS: usize = 18;
@@ -33,12 +33,16 @@ impl Number {
         Self::parse_short(text).or_else(|| Self::parse_long(text))
     }
 
-    /// The decimal that `text` spells, however many digits it has.
+    /// The decimal that `text` spells, however many digits it has. At format level 1 a long one is a plain number.
     pub fn parse_any_decimal(text: &str) -> Option<Value> {
         if let Some(decimal) = parse_decimal(text) {
             return Some(Value::Decimal(decimal));
         }
-        let double = Self::parse(text.as_bytes())?.to_double()?;
+        let plain = Self::parse(text.as_bytes())?;
+        if !level_guard::has_lossless_values() {
+            return Some(plain);
+        }
+        let double = plain.to_double()?;
         Some(Value::Number(Self(Digits::LongDecimal(Arc::new((text.into(), double))))))
     }
 

@@ -68,10 +68,7 @@ impl Value {
             Self::Number(number) if KEY => match number.to_decimal() {
                 Some(decimal) => append(out, decimal.normalize()),
                 None if self.is_long_decimal() => {
-                    // 0.1.0 rounds such a key, unless it is a whole number.
-                    if !number.is_integer() {
-                        level_guard::require_lossless_values();
-                    }
+                    level_guard::require_lossless_values();
                     ExactNumber::of(self).into_iter().for_each(|exact| exact.write(out));
                 }
                 None if number.is_integer() || !number.to_double().is_finite() => number.write(out),

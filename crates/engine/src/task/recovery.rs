@@ -82,8 +82,8 @@ impl Task {
     /// since the record is good. Every task is reopened when the level rises, and this one then goes on.
     pub(super) fn fail_for_level(&mut self) {
         self.discard_and_stop(StopReason::Failed(TaskFailure::new(
-            "a record has NaN, broken text, a binary key or header, or a key with a long decimal, which the earlier \
-             release cannot take; the task goes on once every instance is upgraded",
+            "a step must store a value that the earlier release cannot read, such as NaN from a table's file; the task \
+             goes on once every instance is upgraded",
         )));
     }
 

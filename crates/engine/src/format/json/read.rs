@@ -4,7 +4,7 @@ use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, LinePosition, Peek
 use smol_str::SmolStr;
 
 use super::mask::Masked;
-use crate::record::{Decoded, FieldSlot, MAX_RECORD_LEVELS, Number, Value, ValueError};
+use crate::record::{Decoded, FieldSlot, MAX_RECORD_LEVELS, Number, Value, ValueError, level_guard};
 
 /// Decodes all of a JSON document.
 pub fn parse(json: &[u8]) -> Result<Value, ValueError> {
@@ -16,10 +16,15 @@ pub fn parse_record(json: &[u8]) -> Result<Value, ValueError> {
     parse(json).or_else(|error| parse_again(json, error))
 }
 
-/// Gives `error`, which the strict parser gave, unless the document has unreadable values.
+/// Gives `error`, which the strict parser gave, unless the document has unreadable values and the format level
+/// takes them.
 #[cold]
 fn parse_again(json: &[u8], error: ValueError) -> Result<Value, ValueError> {
-    let masked = Masked::of(json).ok_or(error)?;
+    let Some(masked) = Masked::of(json) else { return Err(error) };
+    if !level_guard::has_lossless_values() {
+        let hint = "NaN, infinity and broken text are accepted once every instance is upgraded";
+        return Err(ValueError::new(format!("{error}; {hint}")));
+    }
     parse_masked(&masked.json, Some(&masked))
 }
 

@@ -20,7 +20,7 @@ use crate::definition::Start;
 use crate::expr::{EvalBudget, Source};
 use crate::format::Schemas;
 use crate::operator::rows::{Page, Selection};
-use crate::record::{Value, ValueError};
+use crate::record::{Value, ValueError, level_guard};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{Millis, Partition, TimestampTracker, Topic, WatermarkMove};
 
@@ -123,6 +123,18 @@ impl GlobalTable {
 
     /// Applies all of the next `chunk` of `partition`. If the chunk is damaged or needs a schema, applies none of it.
     pub fn apply(
+        &self,
+        partition: &Partition,
+        chunk: &Chunk,
+        schemas: &Schemas,
+        now: Millis,
+    ) -> Result<(), ValueError> {
+        // The copy must have the same rows as the table's own stage, which reads them at this level.
+        level_guard::within(self.spec.reader.spec.level, || self.apply_rows(partition, chunk, schemas, now))
+            .unwrap_or_else(|| Err(ValueError::new("a row's key cannot be made until every instance is upgraded")))
+    }
+
+    fn apply_rows(
         &self,
         partition: &Partition,
         chunk: &Chunk,
