@@ -87,45 +87,53 @@ struct TaskRefiner<'a> {
 }
 
 impl TaskRefiner<'_> {
-    /// The member that should run the task while its target warms up, if there is one.
+    /// The member that should run the task while its destination warms up. The destination is the process on which the
+    /// target puts the active copy. `None` means that the task goes there at once.
     fn interim_owner(&self) -> Option<WorkerId> {
-        let target = self.group.process(self.placement.active.process)?;
-        let owner = self.counted().find(|holding| holding.hold.is_active() && holding.hold != HeldAs::Releasing);
-        let copy = self.passive_copy_on(self.placement.active);
-        // The target has caught up, so the task can move.
-        if copy.is_some_and(|copy| self.is_warm(&copy)) {
+        let destination = self.group.process(self.placement.active.process)?;
+        let owner = self.counted().find(|holder| holder.hold.is_active() && holder.hold != HeldAs::Releasing);
+        let copy_at_destination = self.passive_copy_on(self.placement.active);
+        // The destination has caught up, so the task can move.
+        if copy_at_destination.is_some_and(|copy| self.is_warm(&copy)) {
             return None;
         }
         // An owner with warm state keeps the task. A move within its own process needs no warm-up.
         if let Some(owner) = owner.filter(|owner| self.is_warm(owner)) {
-            return Some(owner.worker_id).filter(|worker_id| worker_id.process != target.id);
+            return Some(owner.worker_id).filter(|worker_id| worker_id.process != destination.id);
         }
-        // A target without the definition cannot warm up. It parks the task, as it would a new one.
-        if !target.knows(self.entry) {
+        // A destination without the definition cannot warm up. It parks the task, as it would a new one.
+        if !destination.knows(self.entry) {
             return None;
         }
-        // The target was already handed the task, and has just restarted or is passing the task between its workers.
-        // Its state is recent, so it can start at once.
-        let has_state = owner.map_or_else(|| target.stores(self.task), |owner| owner.worker_id.process == target.id);
-        if has_state && !self.placement.is_pending {
+        // `is_pending` means that an earlier round held the task back, so state at the destination may be old.
+        // Otherwise the destination was already handed the task, and has just restarted or is passing the task between
+        // its workers. Its state is then recent, so it can start at once.
+        let destination_has_state =
+            owner.map_or_else(|| destination.stores(self.task), |owner| owner.worker_id.process == destination.id);
+        if destination_has_state && !self.placement.is_pending {
             return None;
         }
-        // No owner is warm, so use a warm copy elsewhere. Prefer one that the target drops, to keep the standbys.
-        let is_kept = |copy: &TaskHolder| {
+        // No owner is warm, so use a warm copy elsewhere. Prefer one that is not meant to stay a standby, so that the
+        // task keeps its standbys.
+        let stays_standby = |copy: &TaskHolder| {
             self.placement.standbys.iter().any(|worker_id| worker_id.process == copy.worker_id.process)
         };
-        let copies = || self.counted().filter(|holding| !holding.hold.is_active());
-        if let Some(warm) = copies().filter(|copy| self.is_warm(copy)).min_by_key(is_kept) {
+        let passive_copies = || self.counted().filter(|holder| !holder.hold.is_active());
+        if let Some(warm) = passive_copies().filter(|copy| self.is_warm(copy)).min_by_key(stays_standby) {
             return Some(warm.worker_id);
         }
-        // A7: the one case in which a copy of unknown lag runs a task: nobody has the task active, the target is known
-        // to have no state, and the copy stays as a standby afterwards.
-        let is_orphan = self.holders.iter().all(|holding| !holding.hold.is_active());
-        let unreported = copies().find(|copy| copy.hold.lag().is_none() && is_kept(copy));
-        unreported.filter(|_| is_orphan && !has_state && copy.is_none()).map(|copy| copy.worker_id)
+        // A7: the one case in which a copy of unknown lag runs a task: nobody has the task active, the destination has
+        // no state, and the copy stays as a standby afterwards. Such a standby has probably caught up. One that reports
+        // too much lag is known not to have, so the task would wait for a restore there and then move again.
+        let has_no_owner = self.holders.iter().all(|holder| !holder.hold.is_active());
+        let standby_of_unknown_lag = passive_copies().find(|copy| copy.hold.lag().is_none() && stays_standby(copy));
+        standby_of_unknown_lag
+            .filter(|_| has_no_owner && !destination_has_state && copy_at_destination.is_none())
+            .map(|copy| copy.worker_id)
     }
 
-    /// The holders whose subscriptions count for their workers, and whose processes have the definition.
+    /// The holders that could run the task: the holder is the member that now stands for its worker in the group, and
+    /// its process has the definition.
     fn counted(&self) -> impl Iterator<Item = TaskHolder> {
         self.holders.iter().copied().filter(|holding| {
             self.group.member(holding.worker_id).is_some_and(|(member, _)| member == holding.member)

@@ -351,7 +351,7 @@ impl<P> LocalMembers<P> {
         let (ownership_epoch, are_final) = (member.ownership_epoch, self.phase != ProcessPhase::Working);
         let mut tasks = BTreeMap::new();
         for (key, assigned) in member.assigned.iter().filter(|_| !are_final) {
-            // P3: a parked task is not opened.
+            // P3, P4: a task is skipped, and so stays parked, until its definition is here.
             let Some(definition) = self.registry.definition_for(assigned) else { continue };
             // A2: the workers share one store, so a task waits until no other worker here has it open.
             if !member.open.contains_key(key) && self.members.iter().any(|other| other.open.contains_key(key)) {

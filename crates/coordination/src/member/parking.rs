@@ -70,8 +70,11 @@ impl ParkedTasks {
         events
     }
 
-    /// P4: unparks the tasks of each definition that has just arrived. The leader already counts on this instance for
-    /// those tasks, so the workers open them under the present assignment, and the generation stays the same.
+    /// P4: notes, for each definition that has just arrived, that tasks were parked for it.
+    ///
+    /// This starts nothing itself. The tasks are already assigned, so `LocalMembers::desired_tasks` stops skipping them
+    /// as soon as their definition is in the registry, and the workers open them. No rebalance follows, because
+    /// `needs_rebalance` passes over a layout that this instance `expects`.
     pub(super) fn unpark<P>(&self, registry: &mut TopologyRegistry<P>) -> Vec<MemberEvent> {
         let mut events = Vec::new();
         for version in registry.current_versions_mut().filter(|version| version.arrival.is_none()) {
@@ -89,7 +92,10 @@ impl ParkedTasks {
     /// exists, so the instance must rejoin. One subscription lists every definition, so definitions that arrive
     /// together share one rebalance, and the answer to it ends the need.
     pub(super) fn needs_rebalance<P>(&self, registry: &TopologyRegistry<P>) -> bool {
+        // A definition is unreported from when the catalog has its layout (`is_published`) until the leader has
+        // answered a subscription that lists the layout (`is_answered`).
         let mut unreported = registry.current_versions().filter(|version| version.is_published && !version.is_answered);
+        // P4: if tasks are parked for the layout, the leader knows of it already.
         unreported.any(|version| !self.expects(version.definition.layout_id))
     }
 

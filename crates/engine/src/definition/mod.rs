@@ -59,6 +59,8 @@ use anabranch_types::{Name, Topic};
 use canonical::is_default;
 
 /// One topology. It serializes as the canonical form that [`Definition::revision`] is a digest of.
+///
+/// E2, E4: every field is therefore part of the revision, unless it is marked `serde(skip)`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Definition {
     pub name: Name,

@@ -97,6 +97,8 @@ impl PersistentStore {
         if is_damage(&error) { self.wipe_corrupt(error.to_string()) } else { self.store.disk_error(action, error) }
     }
 
+    /// F3: deletes a tree that cannot be read. The error that this returns fails the task as corrupted, so the worker
+    /// reopens the task and restores the state from its changelog.
     fn wipe_corrupt(&mut self, cause: String) -> StateError {
         let error = self.wipe().err().unwrap_or(StateError::Unreadable { dir: self.store.0.dir.clone(), cause });
         self.corruption.insert(error).clone()

@@ -339,10 +339,11 @@ impl TaskHandle {
         }
     }
 
-    /// F4: drops the task with all that it has not committed, and opens it again after a pause.
+    /// Drops the task with all that it has not committed, and opens it again: at once if its state was corrupted (F3),
+    /// and after a pause for any other failure (F4).
     pub fn fail(&mut self, failure: TaskFailure, cx: &WorkerContext<'_>) {
-        // F3: corrupted state is rebuilt at once, but only once. If that did not help, the fault is in the changelog,
-        // and is reported like any other failure.
+        // F3: the store has already wiped the corrupted state, in `wipe_corrupt`, so reopening restores it. That is
+        // tried only once. If it did not help, the fault is in the changelog, and is reported like any other failure.
         if failure.corrupted && !std::mem::replace(&mut self.was_corrupted, true) {
             cx.emit_corrupted(&self.desired.assigned.id, &failure.cause);
             return self.close_for(Duration::ZERO);
