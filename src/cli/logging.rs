@@ -22,7 +22,7 @@ pub struct LogArgs {
     /// How to write the log on standard error
     #[arg(long, global = true, env = "ANABRANCH_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     log_format: LogFormat,
-    /// What to log: a level (error, warn, info, debug, trace), or a filter such as `anabranch::log=debug,rustls=warn`
+    /// What to log: a level (error, warn, info, debug, trace), or a filter such as `anabranch::runtime=debug,rustls=warn`
     #[arg(long, global = true, env = "ANABRANCH_LOG", value_name = "FILTER", default_value = "info")]
     log: String,
 }

@@ -31,7 +31,7 @@ impl Instance {
     }
 
     /// Empties the state of `name` and moves its sources: `to` there, or else to their own `start`. Tables are read
-    /// again from their beginning. What it has written stays in its outputs.
+    /// again from their own `start`. What it has written stays in its outputs.
     ///
     /// It is refused if input that the state was built from has expired, and would be needed to build it again.
     pub async fn reset(&self, name: &str, to: Option<ResetTo>) -> Result<()> {

@@ -24,6 +24,8 @@ pub struct Upgrade(Mutex<UpgradeState>);
 struct UpgradeState {
     level: FormatLevel,
     older_members: OlderMembers,
+    /// A new application also begins at level 1, and its rise is no news.
+    has_met_older_member: bool,
     /// The definitions that wait for a higher level, each with the reason. The previous definition runs meanwhile.
     waiting: BTreeMap<Name, (Arc<Plan>, String)>,
 }
@@ -50,7 +52,12 @@ impl OlderMembers {
 
 impl Upgrade {
     pub(super) fn new(level: FormatLevel) -> Self {
-        Self(Mutex::new(UpgradeState { level, older_members: OlderMembers::Gone, waiting: BTreeMap::new() }))
+        Self(Mutex::new(UpgradeState {
+            level,
+            older_members: OlderMembers::Gone,
+            has_met_older_member: false,
+            waiting: BTreeMap::new(),
+        }))
     }
 
     /// The application's level, as of this instance's last assignment.
@@ -133,7 +140,10 @@ fn reason_to_wait(plan: &Plan, level: FormatLevel, catalog: &Catalog) -> Option<
         return None;
     };
     let revision = plan.revision();
-    Some(format!("revision {revision} waits until every instance is upgraded, because the earlier release {cause}"))
+    Some(format!(
+        "revision {revision} waits until every instance is upgraded and one park timeout has passed, because the earlier \
+         release {cause}"
+    ))
 }
 
 /// Learns the level from a round, and returns the assignment to act on. The catalog must have been read as far as
@@ -167,12 +177,15 @@ pub fn on_assignment(
             if are_present && state.older_members == OlderMembers::Gone {
                 tracing::info!(target: "anabranch::runtime::upgrade", "keeping {recorded}, since an earlier release is in the group");
             }
+            state.has_met_older_member |= are_present;
             state.older_members =
                 state.older_members.after_round(are_present, Instant::now(), context.config.park_timeout);
             if recorded <= state.level {
                 return;
             }
-            tracing::debug!(target: "anabranch::runtime::upgrade", "writing {recorded} from now on");
+            if state.has_met_older_member {
+                tracing::info!(target: "anabranch::runtime::upgrade", "the upgrade is complete: writing {recorded} from now on");
+            }
             state.level = recorded;
             std::mem::take(&mut state.waiting)
         };
