@@ -88,11 +88,20 @@ fn take_long<const MAX_BYTES: usize>(mut input: &[u8]) -> (Result<u64, VarintErr
 /// Like [`take`], but refuses a number that does not fit into 64 bits, as Avro and Protobuf require.
 #[inline]
 pub fn take_exact(input: &mut &[u8]) -> Result<u64, VarintError> {
-    let start = *input;
-    let number = take::<MAX_BYTES_64>(input)?;
-    // Nine bytes hold 63 bits, which leaves one bit for the tenth.
-    let overflows = start.len() - input.len() == MAX_BYTES_64 && start[MAX_BYTES_64 - 1] > 1;
-    if overflows { Err(VarintError::TooLong(number)) } else { Ok(number) }
+    // One short loop, which the compiler inlines into the scanners of those formats. It does not inline `take`'s cases.
+    let mut number = 0;
+    for (at, &byte) in input.iter().enumerate() {
+        number |= u64::from(byte & !MORE) << (7 * at);
+        // Nine bytes hold 63 bits, which leaves one bit for the tenth.
+        if at == MAX_BYTES_64 - 1 && byte > 1 {
+            return Err(VarintError::TooLong(number));
+        }
+        if byte < MORE {
+            *input = &input[at + 1..];
+            return Ok(number);
+        }
+    }
+    Err(VarintError::CutOff)
 }
 
 #[inline(always)]
