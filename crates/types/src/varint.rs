@@ -86,9 +86,9 @@ fn take_long<const MAX_BYTES: usize>(mut input: &[u8]) -> (Result<u64, VarintErr
 }
 
 /// Like [`take`], but refuses a number that does not fit into 64 bits, as Avro and Protobuf require.
-#[inline]
+#[inline(always)]
 pub fn take_exact(input: &mut &[u8]) -> Result<u64, VarintError> {
-    // One short loop, which the compiler inlines into the scanners of those formats. It does not inline `take`'s cases.
+    // The scanners of those formats call this in many places, so it is one short loop, without `take`'s special cases.
     let mut number = 0;
     for (at, &byte) in input.iter().enumerate() {
         number |= u64::from(byte & !MORE) << (7 * at);
