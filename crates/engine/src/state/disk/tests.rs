@@ -74,9 +74,15 @@ fn reads_are_right_while_sstables_merge_and_across_restarts() {
             assert_eq!(read(&tree).unwrap(), *history.last().unwrap());
         }
     }
-    let files = Files::open(dir.path(), 0).unwrap();
-    let sections = |file| SsTable::open(&files, file).unwrap().sections().len();
-    assert!(files.list().unwrap().into_iter().any(|file| sections(file) > 2));
+    // Closing interrupts a merge under way and leaves its file incomplete, so the merges that are due finish here.
+    let disk = open(dir.path());
+    let tree = disk.tree(&id());
+    while let Some(merge) = tree.plan_merge(0..u64::MAX) {
+        merge.run();
+    }
+    assert_eq!(read(&tree).unwrap(), *history.last().unwrap());
+    let has_sections = |file| SsTable::open(&disk.files, file).is_ok_and(|sstable| sstable.sections().len() > 2);
+    assert!(disk.files.list().unwrap().into_iter().any(has_sections));
 }
 
 #[test]
