@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{ResetTo, TaskKey, WorkerId};
-use anabranch_types::{LayoutId, Name, Sizing, StateSignature, TaskId};
+use anabranch_types::{LayoutId, Name, Sizing, StateSignature, Storage, TaskId};
 
 /// A topology's record in the catalog. Only the leader changes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub struct TopologyEntry {
     /// The layout that the state belongs to, and the only one whose tasks may run.
     pub layout: LayoutId,
     pub sizing: Arc<Sizing>,
+    /// `None` while everything is stored under the topology's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage: Option<Arc<Storage>>,
     /// `None` once the topology has left the assignment.
     pub target: Option<TargetAssignment>,
     /// Every layout that the leader has chosen or passed over. An instance that starts with one of these is outdated,
@@ -113,6 +116,7 @@ impl TopologyEntry {
             index,
             layout,
             sizing: Arc::new(sizing),
+            storage: None,
             target: None,
             seen: [layout].into(),
             refused: BTreeMap::new(),
@@ -123,6 +127,11 @@ impl TopologyEntry {
             controls: Controls::default(),
             handled: Vec::new(),
         }
+    }
+
+    /// The names under which the state and the repartition topics are stored.
+    pub fn storage(&self) -> Arc<Storage> {
+        self.storage.clone().unwrap_or_else(|| Arc::new(Storage::of(&self.name)))
     }
 
     /// The layout that should run: that of the pending change, or else the current one.

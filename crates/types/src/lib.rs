@@ -16,6 +16,8 @@ mod order;
 mod partitioner;
 mod position;
 mod progress;
+mod rebuild;
+mod storage;
 mod timestamps;
 mod topics;
 pub mod varint;
@@ -31,8 +33,10 @@ pub use order::OrderKey;
 pub use partitioner::partition_for;
 pub use position::{Position, ResetTo};
 pub use progress::Progress;
+pub use rebuild::{Duty, RebuildDuty, RebuildScope};
+pub use storage::Storage;
 pub use timestamps::{NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, TimestampTracker, WatermarkMove};
-pub use topics::{InternalTopics, RecordRules, Retention, TopicInfo};
+pub use topics::{InternalTopics, RecordRules, Retention, TopicInfo, TopologyTopics};
 pub use watermark::Watermark;
 
 /// A time in milliseconds since the Unix epoch, or a span of milliseconds.

@@ -28,4 +28,10 @@ pub struct Progress {
     /// For each step: how many records the task has read that are still buffered for event-time order.
     pub waiting: Vec<(Name, u64)>,
     pub timestamps: TimestampTracker,
+    /// B5: the offsets that `skip` has passed over, as ranges in order. Each range excludes its end.
+    pub skipped: Vec<(Offset, Offset)>,
+    /// B2: for a task's first input, the steps whose state depends on when they ran, because of idleness.
+    pub timing_dependent: Vec<Name>,
+    /// For a task's first input during a rebuild: identifies the work that the task has finished for its duty.
+    pub finished: Option<u64>,
 }

@@ -1,11 +1,12 @@
 //! Facts about topics, and the names of the internal ones.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Millis, NO_TIMESTAMP, Name, Topic, TopicId};
+use super::{Millis, NO_TIMESTAMP, Name, Storage, Topic, TopicId};
 
 /// A topic that exists.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -136,12 +137,17 @@ impl InternalTopics {
         Topic::new(format!("{}.progress", self.app))
     }
 
-    pub fn changelog(&self, topology: &Name, step: &Name) -> Topic {
-        self.of_step(topology, step, "changelog")
+    pub fn changelog(&self, build: &Name, step: &Name) -> Topic {
+        self.of_step(build, step, "changelog")
     }
 
-    pub fn repartition(&self, topology: &Name, id: &Name) -> Topic {
-        self.of_step(topology, id, "repartition")
+    pub fn repartition(&self, build: &Name, id: &Name) -> Topic {
+        self.of_step(build, id, "repartition")
+    }
+
+    /// The topics of the topology that is stored as `storage` says.
+    pub fn in_storage(&self, storage: Arc<Storage>) -> TopologyTopics {
+        TopologyTopics { internal: self.clone(), storage }
     }
 
     /// Whether `topic` is named as one of these.
@@ -167,12 +173,33 @@ impl InternalTopics {
 
     /// Kafka treats `.` and `_` in topic names as the same, so a topology with `_` in its name also states that name's
     /// length. That keeps `a_b` + `c` apart from `a` + `b_c`.
-    fn of_step(&self, topology: &Name, id: &Name, role: &str) -> Topic {
-        let plain = format!("{}.{topology}.{id}.{role}", self.app);
-        match topology.as_str() {
-            name if name.contains('_') => Topic::new(format!("{plain}-{}", name.len())),
-            _ => Topic::new(plain),
+    fn of_step(&self, build: &Name, id: &Name, role: &str) -> Topic {
+        let (topology, number) = build.split_build();
+        let mut name = format!("{}.{topology}.{id}.{role}", self.app);
+        if topology.contains('_') {
+            name += &format!("-{}", topology.len());
         }
+        if number > 1 {
+            name += &format!("-b{number}");
+        }
+        Topic::new(name)
+    }
+}
+
+/// Names the internal topics of one topology, whose steps may belong to different builds.
+#[derive(Clone, Debug)]
+pub struct TopologyTopics {
+    pub internal: InternalTopics,
+    pub storage: Arc<Storage>,
+}
+
+impl TopologyTopics {
+    pub fn changelog(&self, step: &Name) -> Topic {
+        self.internal.changelog(self.storage.owner(step), step)
+    }
+
+    pub fn repartition(&self, id: &Name) -> Topic {
+        self.internal.repartition(self.storage.owner(id), id)
     }
 }
 

@@ -131,6 +131,9 @@ pub fn progress() -> Progress {
         held: vec![(Name::new("forth"), ORDER)],
         waiting: vec![(Name::new("streak"), 500)],
         timestamps: TimestampTracker { have_agreed: true, credit: 8, records_ahead: 600, highest_ahead: Some(-7) },
+        skipped: vec![(Offset(9), Offset(11))],
+        timing_dependent: vec![Name::new("quiet")],
+        finished: Some(12),
     }
 }
 
@@ -179,6 +182,7 @@ pub fn catalog() -> Vec<(&'static str, &'static str, CatalogChange)> {
         index: TopologyIndex(200),
         layout: LayoutId(1),
         sizing: sizing.clone(),
+        storage: None,
         target: Some(vec![placements]),
         seen: [LayoutId(1), LayoutId(2)].into(),
         refused: [(LayoutId(3), [(step.clone(), "its window changes".into())].into())].into(),

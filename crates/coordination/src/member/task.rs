@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::OwnershipEpoch;
 use super::lag::LeastLag;
 use crate::{Catalog, Controls, ResetTo, Role, TaskKey};
-use anabranch_types::{LayoutId, Name, Sizing, TaskId};
+use anabranch_types::{LayoutId, Name, RebuildDuty, Sizing, Storage, TaskId};
 
 /// A task that the leader assigned, with what the catalog said of its topology then.
 #[derive(PartialEq)]
@@ -18,6 +18,11 @@ pub struct AssignedTask {
     pub role: Role,
     pub layout: LayoutId,
     pub sizing: Arc<Sizing>,
+    pub storage: Arc<Storage>,
+    /// The name under which the task's progress is stored: its topology's, or its build's for a task that runs beside
+    /// the topology during a rebuild.
+    pub progress_name: Name,
+    pub duty: Option<RebuildDuty>,
     pub start: Option<ResetTo>,
     pub controls: Controls,
     /// The layout is on its way out, and the task runs only to empty these repartition topics.
@@ -88,6 +93,9 @@ impl AssignedTask {
             role,
             layout: entry.layout,
             sizing: entry.sizing.clone(),
+            storage: entry.storage(),
+            progress_name: entry.name.clone(),
+            duty: None,
             start: entry.start,
             controls: entry.controls,
             drains,

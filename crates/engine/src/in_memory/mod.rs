@@ -116,6 +116,8 @@ impl InMemoryTopology {
     pub fn create(&self, id: TaskId) -> Result<Task, TaskFailure> {
         let (plan, sizing, store) = (self.plan.clone(), self.sizing.clone(), self.store.clone());
         Task::create(TaskSetup {
+            storage: Arc::new(anabranch_types::Storage::of(self.plan.name())),
+            duty: None,
             app: Name::new(APP),
             id,
             plan,

@@ -7,7 +7,7 @@ use super::stream::WatermarkOrigin;
 use super::{Plan, TopicEncoding};
 use crate::definition::Start;
 use crate::operator::{Generator, NodeId, Operator, Policy, Wiring};
-use anabranch_types::{Input, InternalTopics, Millis, Name, Retention, Topic};
+use anabranch_types::{Input, InternalTopics, Millis, Name, Retention, Topic, TopologyTopics};
 
 /// The part of a topology between repartitions. Each of its tasks runs a copy of the operators on one partition.
 pub struct Stage {
@@ -96,10 +96,10 @@ pub enum Target {
 }
 
 impl Target {
-    pub fn topic(&self, internal: &InternalTopics, topology: &Name) -> Topic {
+    pub fn topic(&self, internal: &TopologyTopics) -> Topic {
         match self {
             Self::Topic(output) => output.topic.clone(),
-            Self::Repartition(id) => internal.repartition(topology, id),
+            Self::Repartition(id) => internal.repartition(id),
         }
     }
 }

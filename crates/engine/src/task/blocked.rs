@@ -37,7 +37,7 @@ impl Task {
     /// Adds a topic that `topic_from` has picked to the outbox, or notes why the topic cannot be written.
     fn learn_topic(&mut self, topic: Topic, info: Option<TopicInfo>, now: Millis) {
         let output = match info {
-            _ if self.internal.includes(&topic) => Err("is one of the application's internal topics"),
+            _ if self.internal.internal.includes(&topic) => Err("is one of the application's internal topics"),
             Some(info) => Ok(self.shared.outbox.add(&topic, info)),
             None => Err("is a topic that does not exist"),
         };

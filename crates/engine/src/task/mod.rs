@@ -49,6 +49,7 @@ use crate::plan::{Plan, Stage};
 use crate::state::{State, Store};
 use anabranch_types::batch::{Batch, Chunk};
 use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId, Topic, TopicInfo};
+use anabranch_types::{RebuildDuty, Storage, TopologyTopics};
 use changelog::Changelog;
 use input::InputPartition;
 use loading::TableLoading;
@@ -65,6 +66,8 @@ pub struct TaskSetup {
     /// The task writes the [level](Plan::level) of this plan until it closes, whatever plans follow.
     pub plan: Arc<Plan>,
     pub sizing: Arc<Sizing>,
+    pub storage: Arc<Storage>,
+    pub duty: Option<RebuildDuty>,
     pub store: Store,
     pub globals: GlobalTables,
     /// Every topic that the task reads or writes, internal ones included.
@@ -120,7 +123,7 @@ pub struct SealedEpoch {
 /// One partition of a stage, with its operators and state. Inputs and changelogs are identified by their position in
 /// [`Task::inputs`] and [`Task::changelogs`].
 pub struct Task {
-    internal: InternalTopics,
+    internal: TopologyTopics,
     plan: Arc<Plan>,
     stage: Arc<Stage>,
     sizing: Arc<Sizing>,
@@ -154,17 +157,18 @@ pub struct Task {
 impl Task {
     /// Opens the task's local state.
     pub fn create(setup: TaskSetup) -> Result<Self, TaskFailure> {
-        let TaskSetup { app, id, plan, sizing, store, globals, topics } = setup;
+        let TaskSetup { app, id, plan, sizing, storage, duty: _, store, globals, topics } = setup;
         plan.check_copartitioning(&sizing).map_err(TaskFailure::new)?;
-        let (internal, stage) = (InternalTopics::of(&app), stage_of(&plan, &id)?);
+        let (internal, stage) = (InternalTopics::of(&app).in_storage(storage), stage_of(&plan, &id)?);
         let mut shared = TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
         shared.level = plan.level();
         shared.standalone_watermark_interval = STANDALONE_WATERMARK_INTERVAL_MS;
         let mut changelogs = Vec::new();
         for step in &stage.states {
-            let topic = internal.changelog(&id.topology, step);
+            let topic = internal.changelog(step);
             let info = info_of(&topics, &topic)?;
-            shared.states.push(State::open(&store, (id.topology.clone(), step.clone(), id.partition), info.id)?);
+            let owner = internal.storage.owner(step).clone();
+            shared.states.push(State::open(&store, (owner, step.clone(), id.partition), info.id)?);
             shared.max_changelog_bytes = shared.max_changelog_bytes.min(info.max_batch_bytes);
             changelogs.push(Changelog { partition: Partition::new(&topic, id.partition), info });
         }
@@ -360,10 +364,10 @@ fn info_of(topics: &BTreeMap<Topic, TopicInfo>, topic: &Topic) -> Result<TopicIn
 fn outbox(
     plan: &Plan,
     stage: &Stage,
-    internal: &InternalTopics,
+    internal: &TopologyTopics,
     topics: &BTreeMap<Topic, TopicInfo>,
 ) -> Result<Outbox, TaskFailure> {
-    let names = stage.targets.iter().map(|target| target.topic(internal, plan.name()));
+    let names = stage.targets.iter().map(|target| target.topic(internal));
     let outputs = names.map(|topic| info_of(topics, &topic).map(|info| (topic, info)));
     Ok(Outbox::new(outputs.collect::<Result<Vec<_>, _>>()?, plan.compression()))
 }

@@ -172,6 +172,8 @@ impl TaskHandle {
             id,
             plan: plan.at_level(runtime.upgrade.level()).map_err(TaskFailure::new)?,
             sizing,
+            storage: assigned.storage.clone(),
+            duty: assigned.duty.clone(),
             store: cx.store.clone(),
             globals: runtime.globals.clone(),
             topics: topics.clone(),

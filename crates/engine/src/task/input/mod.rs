@@ -16,7 +16,7 @@ use crate::operator::InputPosition;
 use crate::plan::{EntryPoint, Plan, Stage};
 use anabranch_types::batch::Chunk;
 use anabranch_types::{InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId, Watermark};
-use anabranch_types::{Topic, TopicId, TopicInfo, digest_of};
+use anabranch_types::{Topic, TopicId, TopicInfo, TopologyTopics, digest_of};
 use watermark::IdleTracker;
 
 /// A partition of a source's topic, of a repartition topic or of a generator.
@@ -58,7 +58,7 @@ impl InputPartition {
         stage: &Stage,
         id: &TaskId,
         sizing: &Sizing,
-        internal: &InternalTopics,
+        internal: &TopologyTopics,
         topics: &BTreeMap<Topic, TopicInfo>,
     ) -> Result<Vec<Self>, TaskFailure> {
         let mut inputs = Vec::new();
@@ -68,9 +68,7 @@ impl InputPartition {
                 anabranch_types::Input::Generator { source, partitions } => {
                     (InternalTopics::generator(source), *partitions)
                 }
-                anabranch_types::Input::Repartition(step) => {
-                    (internal.repartition(&id.topology, step), sizing.tasks_of(&id.stage))
-                }
+                anabranch_types::Input::Repartition(step) => (internal.repartition(step), sizing.tasks_of(&id.stage)),
             };
             if id.partition >= partitions {
                 continue;
@@ -80,9 +78,8 @@ impl InputPartition {
                 if let EntryPoint::Source { source, .. } = entry_point { plan.table_state(&source.name) } else { None };
             // The topic's id tells a state that was dropped and created again from the old one.
             let table = state.map(|state| {
-                let name = if state.is_repartitioned { InternalTopics::repartition } else { InternalTopics::changelog };
-                info_of(topics, &name(internal, &id.topology, &state.id))
-                    .map(|info| digest_of(&(state.digest, info.id)))
+                let name = if state.is_repartitioned { TopologyTopics::repartition } else { TopologyTopics::changelog };
+                info_of(topics, &name(internal, &state.id)).map(|info| digest_of(&(state.digest, info.id)))
             });
             inputs.push(Self {
                 table: table.transpose()?,

@@ -103,7 +103,7 @@ impl WatchListBuilder<'_> {
             }
             anabranch_types::Input::Repartition(id) => {
                 let count = plan.layout().reader_of(id).map_or(0, |stage| sizing.tasks_of(stage));
-                (internal.repartition(plan.name(), id), count, None)
+                (internal.repartition(id), count, None)
             }
             // A generator makes each record when it is due, and so never has unread ones.
             anabranch_types::Input::Generator { .. } => return Vec::new(),
