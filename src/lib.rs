@@ -71,7 +71,7 @@ pub use anabranch_engine::plan::{EditPlan, Fate, Graph, GraphEdge, GraphNode, St
 pub use anabranch_log::kafka::{KafkaConfig, KafkaConfigError};
 pub use anabranch_runtime::registry::{RegistryConfig, RegistryError, SchemaRegistry};
 pub use anabranch_runtime::{Event, EventKind, Events, Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus};
-pub use anabranch_runtime::{TopologyState, TopologyStatus};
+pub use anabranch_runtime::{RebuildOutcome, RebuildPhase, RebuildStatus, TopologyState, TopologyStatus};
 pub use client::{InputRecord, Location, OutputRecord};
 pub use error::{Error, ErrorKind};
 pub use instance::{Added, Instance, InstanceBuilder, Outcome, Query, Row, Rows};

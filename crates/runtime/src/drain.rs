@@ -104,7 +104,7 @@ impl DrainScope {
             for input in &stage.inputs {
                 let (topic, is_dropped) = match input {
                     Input::Repartition(id) => {
-                        (context.config.topics().repartition(&entry.name, id), diff.dropped.contains(id))
+                        (context.config.topics_in(&entry.storage()).repartition(id), diff.dropped.contains(id))
                     }
                     Input::Topic(topic) => (topic.clone(), false),
                     Input::Generator { source, .. } => (InternalTopics::generator(source), false),

@@ -45,6 +45,8 @@ pub enum EventKind {
     Rebalanced,
     /// A definition was replaced.
     Edited,
+    /// A rebuild began, reached another phase, finished or was cancelled.
+    Rebuild,
     /// A definition was not taken.
     Rejected,
     /// A definition went away.

@@ -78,7 +78,7 @@ impl RuntimeContext {
 
     fn inputs(&self, layout: &Layout, entry: &TopologyEntry) -> Vec<Partition> {
         let repartitions = layout.stages.iter().flat_map(|(name, stage)| {
-            let topic = |id| (self.config.topics().repartition(&entry.name, id), entry.sizing.tasks_of(name));
+            let topic = |id| (self.config.topics_in(&entry.storage()).repartition(id), entry.sizing.tasks_of(name));
             stage.repartitions().map(topic)
         });
         let topics = entry.sizing.topics.iter().map(|(topic, count)| (topic.clone(), *count)).chain(repartitions);

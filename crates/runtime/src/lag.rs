@@ -68,7 +68,7 @@ fn topics_of(context: &RuntimeContext, subject: &LagSubject) -> Vec<(Topic, Opti
     let topic = |input: &Input| match input {
         Input::Topic(topic) => Some((topic.clone(), assigned.sizing.topics.get(topic).copied())),
         Input::Repartition(id) => Some((
-            context.config.topics().repartition(&subject.topology, id),
+            context.config.topics_in(&assigned.storage).repartition(id),
             Some(assigned.sizing.tasks_of(&assigned.id.stage)),
         )),
         Input::Generator { .. } => None,
@@ -107,7 +107,7 @@ async fn ranges_of(
 ) -> Vec<OffsetRange> {
     let mut ranges = Vec::new();
     for (partition, progress) in
-        inputs.iter().zip(context.progress.last_read(&subject.topology, inputs).unwrap_or_default())
+        inputs.iter().zip(context.progress.last_read(&subject.progress_name, inputs).unwrap_or_default())
     {
         let Some(&end) = ends.get(partition) else { continue };
         let ids = infos.get(&partition.topic).zip(progress.as_ref()).map(|(info, read)| [info.id, read.topic_id]);

@@ -170,10 +170,10 @@ async fn apply_changes(
 
 /// The existing topics that `entry`'s cleanup deletes, with their present ids.
 async fn topics_to_delete(context: &RuntimeContext, entry: &TopologyEntry) -> Result<Vec<(Topic, TopicId)>> {
-    let (names, mut topics) = (context.config.topics(), Vec::new());
+    let (names, mut topics) = (context.config.topics_in(&entry.storage()), Vec::new());
     if let Some(cleanup) = &entry.cleanup {
-        topics.extend(cleanup.changelogs.iter().map(|step| names.changelog(&entry.name, step)));
-        topics.extend(cleanup.repartitions.iter().map(|id| names.repartition(&entry.name, id)));
+        topics.extend(cleanup.changelogs.iter().map(|step| names.changelog(step)));
+        topics.extend(cleanup.repartitions.iter().map(|id| names.repartition(id)));
     }
     let infos = context.log.describe_topics(&topics).await?;
     let existing = topics.into_iter().zip(infos).filter_map(|(topic, info)| match info {
@@ -191,8 +191,8 @@ async fn clean_up(
     topics: &[(Topic, TopicId)],
 ) -> Result<()> {
     context.log.delete_topics(topics).await?;
-    let (names, cleanup) = (context.config.topics(), entry.cleanup.clone().unwrap_or_default());
-    let dropped: Vec<_> = cleanup.repartitions.iter().map(|id| names.repartition(&entry.name, id)).collect();
+    let (names, cleanup) = (context.config.topics_in(&entry.storage()), entry.cleanup.clone().unwrap_or_default());
+    let dropped: Vec<_> = cleanup.repartitions.iter().map(|id| names.repartition(id)).collect();
     let mut obsolete = context.progress.inputs_of(&entry.name).await?;
     obsolete.retain(|input| cleanup.wipe.is_some() || dropped.contains(&input.topic));
     let mut progress: BTreeMap<_, _> = obsolete.into_iter().map(|input| (input, None)).collect();

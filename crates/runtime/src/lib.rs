@@ -49,6 +49,7 @@ pub use commit_times::COMMIT_BUCKETS_SECONDS;
 pub use event_log::{Event, EventKind, EventLog, Events};
 pub use instance_state::{Arrival, DefinitionChange, InstanceState};
 pub use query::{QueryError, StateLocation};
+pub use status::{RebuildOutcome, RebuildPhase, RebuildStatus};
 pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
 use crate::registry::SchemaRegistry;
@@ -59,7 +60,7 @@ use anabranch_engine::operator::table::GlobalTables;
 use anabranch_engine::state::Store;
 use anabranch_log::clock::WallClock;
 use anabranch_log::{Log, Result};
-use anabranch_types::{InternalTopics, Name, ProcessId};
+use anabranch_types::{InternalTopics, Name, ProcessId, Storage, TopologyTopics};
 use catalog::CatalogTopic;
 use instance_state::SharedInstanceState;
 use metadata::TopicMetadata;
@@ -91,6 +92,11 @@ pub struct RuntimeConfig {
 impl RuntimeConfig {
     fn topics(&self) -> InternalTopics {
         InternalTopics::of(&self.app)
+    }
+
+    /// The internal topics of a topology that is stored as `storage` says.
+    fn topics_in(&self, storage: &Arc<Storage>) -> TopologyTopics {
+        self.topics().in_storage(storage.clone())
     }
 
     pub fn worker_id(&self, worker: u16) -> WorkerId {

@@ -58,6 +58,50 @@ pub struct TopologyStatus {
     pub reason: Option<String>,
     /// Its tasks on this instance.
     pub tasks: Vec<TaskStatus>,
+    /// The rebuild that is under way. The topology runs meanwhile, whatever happens to the rebuild.
+    pub rebuild: Option<RebuildStatus>,
+    /// What the last rebuild that finished did to the outputs.
+    pub last_rebuild: Option<RebuildOutcome>,
+}
+
+/// A rebuild that is under way. Only `error` and `tasks` differ from one instance to another.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RebuildStatus {
+    /// The number of the build that is being made. A topology begins as build 1.
+    pub build: u32,
+    /// How far it has come.
+    pub phase: RebuildPhase,
+    /// The ids of the stateful steps that are computed again.
+    pub steps: Vec<String>,
+    /// The share of this phase's input that has been read, from 0 to 1.
+    pub done: f64,
+    /// How long the rest of that input will take at the present rate, once there is a rate.
+    pub seconds_left: Option<u64>,
+    /// In a sentence, why it is held up.
+    pub reason: Option<String>,
+    /// Why one of its `tasks` has stopped.
+    pub error: Option<String>,
+    /// The tasks on this instance that run beside the topology's own, and end with the rebuild.
+    pub tasks: Vec<TaskStatus>,
+}
+
+/// What a rebuild did to a topology's outputs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RebuildOutcome {
+    /// The number of the build that it made.
+    pub build: u32,
+    /// The rows that were new or had changed.
+    pub rows_written: u64,
+    /// The rows that were gone, and got a tombstone.
+    pub rows_deleted: u64,
+    /// The rows that the new version does not have, and that stay because another writer may have written them.
+    pub rows_left: u64,
+    /// The past records that only the new version fails on.
+    pub new_failures: u64,
 }
 
 /// One copy of a task. The counts are since it was opened.
@@ -182,6 +226,23 @@ words! {
         Failed = "failed",
         /// Its definition has gone. Its state and progress stay until it is purged.
         Removed = "removed",
+    }
+}
+
+words! {
+    /// How far a rebuild has come. It leaves out the phases that its edit does not need.
+    RebuildPhase {
+        /// The new version reads the input again, while the old one runs.
+        #[default]
+        Building = "building",
+        /// Both versions stop at the same offsets, and the new one takes over.
+        Switching = "switching",
+        /// The new version derives its rows from the stored ones.
+        Rederiving = "rederiving",
+        /// The new version runs, and the outputs get the rows that differ.
+        Publishing = "publishing",
+        /// The new version begins to write to its outputs directly.
+        Retiring = "retiring",
     }
 }
 

@@ -113,10 +113,8 @@ impl Upgrade {
                         state: TopologyState::Waiting,
                         revision: Some(plan.revision().to_string()),
                         layout: plan.layout_id().to_string(),
-                        lag: 0,
                         error: Some(reason.clone()),
-                        reason: None,
-                        tasks: Vec::new(),
+                        ..TopologyStatus::default()
                     },
                 ),
             }

@@ -36,7 +36,7 @@ pub enum LagOwner {
 /// A reader whose lag is to be measured.
 pub struct LagSubject {
     pub reader: LagOwner,
-    pub topology: Name,
+    pub progress_name: Name,
     /// Of a task.
     pub assigned: Option<Arc<AssignedTask>>,
     /// A parked task has none.
@@ -64,7 +64,7 @@ impl InstanceState {
             for (task, assigned) in member.assigned().iter().filter(|(_, assigned)| assigned.role == Role::Active) {
                 subjects.push(LagSubject {
                     reader: LagOwner::Task(*task),
-                    topology: assigned.id.topology.clone(),
+                    progress_name: assigned.progress_name.clone(),
                     assigned: Some(assigned.clone()),
                     plan: self.plan_for(assigned).cloned(),
                     is_running: self.view(worker, *task).is_some_and(|view| view.status.state == TaskState::Running),
@@ -72,8 +72,14 @@ impl InstanceState {
             }
         }
         for (plan, _) in self.plans().filter(|(plan, _)| self.reports_unplaced_lag(plan.name())) {
-            let (reader, topology) = (LagOwner::Unplaced(plan.name().clone()), plan.name().clone());
-            subjects.push(LagSubject { reader, topology, assigned: None, plan: Some(plan.clone()), is_running: false });
+            let (reader, progress_name) = (LagOwner::Unplaced(plan.name().clone()), plan.name().clone());
+            subjects.push(LagSubject {
+                reader,
+                progress_name,
+                assigned: None,
+                plan: Some(plan.clone()),
+                is_running: false,
+            });
         }
         subjects
     }

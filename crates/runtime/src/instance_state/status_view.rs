@@ -76,6 +76,8 @@ impl InstanceState {
             error,
             reason,
             tasks,
+            rebuild: None,
+            last_rebuild: None,
         }
     }
 

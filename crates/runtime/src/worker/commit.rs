@@ -23,13 +23,13 @@ const COMMITTING: &str = "commit";
 /// One task's share of an epoch.
 pub struct SealedTask {
     pub task: TaskKey,
-    pub topology: Name,
+    pub progress_name: Name,
     pub sealed: SealedEpoch,
 }
 
 impl SealedTask {
     fn as_epoch(&self) -> TaskEpoch<'_> {
-        TaskEpoch { topology: &self.topology, writes: &self.sealed.writes, progress: &self.sealed.progress }
+        TaskEpoch { topology: &self.progress_name, writes: &self.sealed.writes, progress: &self.sealed.progress }
     }
 }
 

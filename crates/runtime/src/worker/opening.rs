@@ -30,13 +30,14 @@ pub struct StartOffsets {
 
 /// The topics of a task: those that must exist, and those that are created if need be.
 pub fn topics_of(runtime: &RuntimeContext, desired: &DesiredTask) -> (Vec<Topic>, Vec<TopicSpec>) {
-    let (id, sizing, names) = (&desired.assigned.id, &desired.assigned.sizing, runtime.config.topics());
+    let (id, sizing) = (&desired.assigned.id, &desired.assigned.sizing);
+    let names = runtime.config.topics_in(&desired.assigned.storage);
     let (layout, tasks) = (desired.plan.layout(), sizing.tasks_of(&id.stage));
     let Some(stage) = layout.stages.get(&id.stage) else { return Default::default() };
-    let changelog = |step| TopicSpec::new(names.changelog(&id.topology, step), tasks, TopicKind::Changelog);
+    let changelog = |step| TopicSpec::new(names.changelog(step), tasks, TopicKind::Changelog);
     let repartition = |step| {
         TopicSpec::new(
-            names.repartition(&id.topology, step),
+            names.repartition(step),
             layout.reader_of(step).map_or(1, |reader| sizing.tasks_of(reader)),
             TopicKind::Repartition,
         )
@@ -95,7 +96,7 @@ async fn resumes(
     skips_gaps: bool,
 ) -> Result<Vec<StartPosition>> {
     let partitions: Vec<_> = inputs.iter().map(|input| input.partition.clone()).collect();
-    let committed = runtime.progress.read(&desired.assigned.id.topology, &partitions).await?;
+    let committed = runtime.progress.read(&desired.assigned.progress_name, &partitions).await?;
     let mut resumes = Vec::new();
     for (input, progress) in inputs.iter().zip(committed) {
         let offset = |at| runtime.source.offset(&input.partition, at);

@@ -199,7 +199,11 @@ impl RunningTask {
         if due_at > cx.now {
             return Some(due_at);
         }
-        let taken = snapshots::take(cx.runtime.clone(), self.task.id().topology.clone(), self.task.watched().clone());
+        let taken = snapshots::take(
+            cx.runtime.clone(),
+            self.desired.assigned.progress_name.clone(),
+            self.task.watched().clone(),
+        );
         self.observing = Some(cx.start(async { JobResult::SnapshotTaken(taken.await) }));
         None
     }
@@ -246,8 +250,8 @@ impl RunningTask {
 /// Whether the task may fetch `input`. During a drain, a task always reads the dropped topics. It reads its other
 /// inputs only if its stage reads a dropped topic and writes none, so that nothing refills what is being drained.
 fn may_read(input: &TaskInput, desired: &DesiredTask, cx: &WorkerContext<'_>) -> bool {
-    let (id, names) = (&desired.assigned.id, cx.runtime.config.topics());
     desired.assigned.drains.as_ref().is_none_or(|dropped| {
+        let (id, names) = (&desired.assigned.id, cx.runtime.config.topics_in(&desired.assigned.storage));
         let empties_topic = |stage: &StageLayout| stage.repartitions().any(|id| dropped.contains(id));
         desired
             .plan
@@ -255,6 +259,6 @@ fn may_read(input: &TaskInput, desired: &DesiredTask, cx: &WorkerContext<'_>) ->
             .stages
             .get(&id.stage)
             .is_some_and(|stage| empties_topic(stage) && stage.feeds.is_disjoint(dropped))
-            || dropped.iter().any(|step| names.repartition(&id.topology, step) == input.partition.topic)
+            || dropped.iter().any(|step| names.repartition(step) == input.partition.topic)
     })
 }

@@ -11,10 +11,10 @@ use anabranch_types::{Name, Offset, Partition};
 /// Returns `None` if the log does not answer, or lacks a topic that another task is about to create.
 pub async fn take(
     runtime: Arc<RuntimeContext>,
-    topology: Name,
+    progress_name: Name,
     watched: Arc<[WatchedPartition]>,
 ) -> Option<LogSnapshot> {
-    let taken = on_io_runtime(async move { read(&runtime, &topology, &watched).await }).await;
+    let taken = on_io_runtime(async move { read(&runtime, &progress_name, &watched).await }).await;
     taken
         .inspect_err(|error| {
             tracing::debug!(target: "anabranch::runtime::worker::snapshots",
@@ -25,9 +25,9 @@ pub async fn take(
 }
 
 /// One request after another, in the order that [`LogSnapshot`] explains.
-async fn read(runtime: &RuntimeContext, topology: &Name, watched: &[WatchedPartition]) -> Result<LogSnapshot> {
+async fn read(runtime: &RuntimeContext, progress_name: &Name, watched: &[WatchedPartition]) -> Result<LogSnapshot> {
     let partitions: Vec<Partition> = watched.iter().map(|watched| watched.partition.clone()).collect();
-    let progress = runtime.progress.read(topology, &partitions).await?;
+    let progress = runtime.progress.read(progress_name, &partitions).await?;
     let mut ends = vec![Offset::default(); watched.len()];
     for (is_source, at) in [(false, Position::End), (true, Position::Latest)] {
         let asked: Vec<usize> = (0..watched.len()).filter(|at| watched[*at].rank.is_some() == is_source).collect();

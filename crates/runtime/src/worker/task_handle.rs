@@ -236,7 +236,8 @@ impl TaskHandle {
 
     fn drive_running(&mut self, cx: &mut WorkerContext<'_>) -> TaskNeeds {
         let Phase::Running(run) = &mut self.phase else { return TaskNeeds::default() };
-        run.task.set_taps(cx.runtime.taps.of(&self.desired.assigned.id.topology));
+        // Taps are found by the name of the progress, so a task that runs beside the topology has none.
+        run.task.set_taps(cx.runtime.taps.of(&self.desired.assigned.progress_name));
         run.task.forget_read_input(MAX_KEPT_INPUT_BYTES);
         let unsealed_bytes = run.task.unsealed_bytes();
 
@@ -323,7 +324,11 @@ impl TaskHandle {
         }
         run.pacer.note_sealed();
         self.is_in_flight = sealed.is_some();
-        sealed.map(|sealed| SealedTask { task: cx.task, topology: self.desired.assigned.id.topology.clone(), sealed })
+        sealed.map(|sealed| SealedTask {
+            task: cx.task,
+            progress_name: self.desired.assigned.progress_name.clone(),
+            sealed,
+        })
     }
 
     pub fn committed(&mut self, part: SealedTask, ends: &[(Partition, Offset)], cx: &WorkerContext<'_>) {
@@ -332,7 +337,7 @@ impl TaskHandle {
         run.task.committed(ends);
         for (input, progress) in part.sealed.progress {
             if let Some(kind) = run.committed(&input, progress.next) {
-                cx.runtime.committed_offsets.note(&part.topology, input, kind, &progress);
+                cx.runtime.committed_offsets.note(&part.progress_name, input, kind, &progress);
             }
         }
         // Only a commit with output proves that a failure is over, since the failure may have been a refused write.
