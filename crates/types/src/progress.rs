@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Millis, Name, Offset, OrderKey, TimestampTracker, TopicId, Watermark};
+use super::{Millis, Name, Offset, OrderKey, RowScan, TimestampTracker, TopicId, Watermark};
 
 /// A checkpoint of one input partition. It plays the part of a consumer's committed offset, and is committed in the
 /// same transaction as the output and state that the input produced.
@@ -28,6 +28,8 @@ pub struct Progress {
     /// For each step: how many records the task has read that are still buffered for event-time order.
     pub waiting: Vec<(Name, u64)>,
     pub timestamps: TimestampTracker,
+    /// For a task's first input during a rebuild: how far the task has scanned its rows.
+    pub scan: Option<Box<RowScan>>,
     /// B5: the offsets that `skip` has passed over, as ranges in order. Each range excludes its end.
     pub skipped: Vec<(Offset, Offset)>,
     /// B2: for a task's first input, the steps whose state depends on when they ran, because of idleness.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Description, Name, Topic};
+use super::{Description, Name, Sizing, Topic};
 
 /// The state and the outputs that an edit makes anew.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +55,8 @@ pub struct RebuildDuty {
     /// The name of the build that is being made, under which its staging topics are stored.
     pub build: Name,
     pub scope: Arc<RebuildScope>,
+    /// The publisher's sizing, which gives the partition counts of the staging topics.
+    pub publisher: Arc<Sizing>,
     /// The description of the version that ran when the rebuild began.
     pub old: Option<Arc<Description>>,
     /// The switch is near. The old version reads no sources and lets no idleness move its watermarks, and every task

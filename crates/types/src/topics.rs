@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Millis, NO_TIMESTAMP, Name, Storage, Topic, TopicId};
+use super::{Millis, NO_TIMESTAMP, Name, Storage, Topic, TopicId, publisher_id};
 
 /// A topic that exists.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -143,6 +143,11 @@ impl InternalTopics {
 
     pub fn repartition(&self, build: &Name, id: &Name) -> Topic {
         self.of_step(build, id, "repartition")
+    }
+
+    /// The topic through which the rows or dead letters for `output` reach the publisher of `build`.
+    pub fn staging(&self, build: &Name, output: &Topic) -> Topic {
+        self.repartition(build, &publisher_id(output))
     }
 
     /// The topics of the topology that is stored as `storage` says.

@@ -35,6 +35,7 @@ mod load_order;
 mod lookup;
 mod lower;
 mod planner;
+mod publisher;
 mod route;
 mod source;
 mod split;
