@@ -56,31 +56,30 @@ impl Add {
     pub async fn execute(self) -> Outcome {
         let upload = Upload::read(&self.file)?;
         let change = upload.put(&self.args.remote.remote()?, ("all", self.args.all)).await?;
-        self.args.show(change)
+        show_change(change, self.args.json)
     }
 }
 
 impl Remove {
     pub async fn execute(self) -> Outcome {
         let (path, query) = (["v1", "topologies", &self.name], [("all", self.args.all.to_string())]);
-        self.args.show(self.args.remote.remote()?.call("DELETE", &path, &query, Vec::new()).await?)
+        show_change(self.args.remote.remote()?.call("DELETE", &path, &query, Vec::new()).await?, self.args.json)
     }
 }
 
-impl ChangeArgs {
-    fn show(&self, change: Change) -> Outcome {
-        let mut output = Output::new();
-        if self.json {
-            output.json(&change)?;
-        } else if change.instances.is_empty() {
-            output.line(format_args!("{}: {}", change.name, change.outcome.as_deref().unwrap_or_default()))?;
-        } else {
-            for on in &change.instances {
-                let outcome = on.error.as_ref().map(|error| format!("failed: {error}")).or(on.outcome.clone());
-                output.line(format_args!("{} on {}: {}", change.name, on.instance, outcome.unwrap_or_default()))?;
-            }
+/// Prints how a change went on each instance, and fails if it failed on any.
+pub fn show_change(change: Change, as_json: bool) -> Outcome {
+    let mut output = Output::new();
+    if as_json {
+        output.json(&change)?;
+    } else if change.instances.is_empty() {
+        output.line(format_args!("{}: {}", change.name, change.outcome.as_deref().unwrap_or_default()))?;
+    } else {
+        for on in &change.instances {
+            let outcome = on.error.as_ref().map(|error| format!("failed: {error}")).or(on.outcome.clone());
+            output.line(format_args!("{} on {}: {}", change.name, on.instance, outcome.unwrap_or_default()))?;
         }
-        let printed = output.flush();
-        change.error.map_or(printed, |error| Err(error.into()))
     }
+    let printed = output.flush();
+    change.error.map_or(printed, |error| Err(error.into()))
 }

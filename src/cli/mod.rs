@@ -13,6 +13,7 @@ mod excerpt;
 mod failure;
 mod formats;
 mod graph;
+mod history;
 mod location;
 mod logging;
 mod output;
@@ -86,6 +87,8 @@ enum Command {
     Status(status::Status),
     Add(change::Add),
     Remove(change::Remove),
+    History(history::ShowHistory),
+    Rollback(history::Rollback),
     #[command(flatten)]
     Control(control::Control),
     Query(query::Query),
@@ -126,6 +129,8 @@ fn execute(cli: Cli) -> Outcome {
         Command::Status(command) => block_on(command.execute()),
         Command::Add(command) => block_on(command.execute()),
         Command::Remove(command) => block_on(command.execute()),
+        Command::History(command) => block_on(command.execute()),
+        Command::Rollback(command) => block_on(command.execute()),
         Command::Control(command) => block_on(command.execute()),
         Command::Query(command) => block_on(command.execute()),
         Command::Tap(command) => block_on(command.execute()),

@@ -11,6 +11,7 @@ use super::capacity::GroupCapacity;
 use super::definition_store::DefinitionStore;
 use super::review::{LOG_TIMEOUT, admit};
 use super::{Error, ErrorKind, Result};
+use anabranch_coordination::Channel;
 use anabranch_engine::definition::{Document, Variables};
 use anabranch_engine::plan::{Extensions, Topology};
 use anabranch_runtime::{DefinitionChange, EventKind, Rejected, RuntimeContext};
@@ -46,6 +47,8 @@ struct DefinitionTable {
     saved: BTreeMap<Name, HeldDefinition>,
     /// The error for each file that is rejected.
     rejected: BTreeMap<PathBuf, String>,
+    /// The topology whose file a call or a request is saving just now.
+    saving: Option<(Name, Channel)>,
 }
 
 /// A definition that this instance holds.
@@ -119,6 +122,11 @@ impl Definitions {
 
     pub fn rejection_of(&self, file: &Path) -> Option<String> {
         self.table.lock().rejected.get(file).cloned()
+    }
+
+    /// Says which topology's file is being saved and for whom, so that the history does not take it for a plain edit.
+    pub fn set_saving(&self, saving: Option<(Name, Channel)>) {
+        self.table.lock().saving = saving;
     }
 
     pub async fn add(&self, context: &RuntimeContext, topology: Topology) -> Result<()> {
@@ -277,6 +285,8 @@ impl Definitions {
             };
             if held.as_ref().is_none_or(|held| held.topology.plan().revision() != topology.plan().revision()) {
                 topology.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+                let previous = held.as_ref().or(saved.as_ref()).map(|last| last.topology.plan().revision());
+                context.note_revision(&topology, previous, table.channel_of(&name, &origin));
                 amendments.push(DefinitionChange::Define(topology.plan().clone()));
             }
             let (is_first, last) = (held.is_none(), held.or(saved));
@@ -313,6 +323,16 @@ impl Definitions {
                 topology.document().clone(),
                 earlier.map(|old| old.document().clone()),
             );
+        }
+    }
+}
+
+impl DefinitionTable {
+    fn channel_of(&self, name: &Name, origin: &Origin) -> Channel {
+        match (origin, &self.saving) {
+            (Origin::Call, _) => Channel::Library,
+            (Origin::File(_), Some((saved, channel))) if saved == name => *channel,
+            (Origin::File(_), _) => Channel::File,
         }
     }
 }

@@ -9,7 +9,9 @@ mod capacity;
 mod controls;
 mod definition_store;
 mod definitions;
+pub(crate) mod everywhere;
 mod folder;
+mod history;
 pub(crate) mod network;
 pub(crate) mod peers;
 pub(crate) mod query;
@@ -22,6 +24,7 @@ mod tests;
 use std::sync::Arc;
 
 pub use builder::InstanceBuilder;
+pub use history::{History, HistoryEntry};
 pub use query::{Query, Row, Rows};
 
 use crate::error::{Error, ErrorKind};
@@ -338,6 +341,8 @@ impl Core {
         let Some(Running { runtime, workers, mut services, state_dir }) = running.take() else { return Ok(()) };
         // Stop the folder's loader and the HTTP server first, so that they bring no more changes.
         services.shutdown().await;
+        // If this fails, the next start records the revision that it then has.
+        let _ = tokio::time::timeout(review::LOG_TIMEOUT, self.context.write_history()).await;
         if !runtime.stop().await {
             return Err(Error::new(
                 ErrorKind::Log,

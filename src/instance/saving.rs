@@ -7,6 +7,7 @@ use super::folder::Folder;
 use super::review::admit;
 use super::state_dir::replace_file;
 use super::{Core, Error, ErrorKind, Instance, Outcome, Result, parse_name};
+use anabranch_coordination::Channel;
 use anabranch_engine::definition::reference;
 use anabranch_engine::definition::{Document, Outline};
 use anabranch_engine::plan::Topology;
@@ -26,7 +27,16 @@ impl Instance {
     /// Checks `text` and saves it into the watched folder, so that it outlives a restart. It replaces the file that
     /// defines `name`, or makes `NAME.yaml`.
     pub async fn save_file(&self, name: &str, text: impl Into<Vec<u8>>) -> Result<(Topology, Outcome)> {
-        let (name, text) = (parse_name(name)?, text.into());
+        self.save_file_via(name, text.into(), Channel::Library).await
+    }
+
+    pub(crate) async fn save_file_via(
+        &self,
+        name: &str,
+        text: Vec<u8>,
+        channel: Channel,
+    ) -> Result<(Topology, Outcome)> {
+        let name = parse_name(name)?;
         self.call(|core| async move {
             let saving = core.folder()?.saving.lock().await;
             let (folder, file) = core.file_for(&name)?;
@@ -35,11 +45,16 @@ impl Instance {
             let mut capacity = core.definitions.capacity_for(&core.context, &[&topology]).await;
             admit(&core.context, &mut capacity, old.as_ref(), &topology).await?;
             let path = folder.path.join(&file);
+            core.definitions.set_saving(Some((name.clone(), channel)));
             let saved = tokio::task::block_in_place(|| {
                 std::fs::create_dir_all(&folder.path).and_then(|()| replace_file(&path, &text, true))
             });
-            saved.map_err(|error| Error::io(format_args!("save {}", path.display()), error))?;
-            folder.rescan().await?;
+            let taken_in = match saved {
+                Ok(()) => folder.rescan().await,
+                Err(error) => Err(Error::io(format_args!("save {}", path.display()), error)),
+            };
+            core.definitions.set_saving(None);
+            taken_in?;
             drop(saving);
             match core.definitions.rejection_of(&file) {
                 Some(error) => Err(Error::new(ErrorKind::Refused, error)),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::history::{HistoryIndex, HistoryRecord};
 use super::{FormatError, TaskKey, TopologyEntry, TopologyIndex, Wipe};
 use anabranch_types::{Description, FormatLevel, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
 
@@ -22,6 +23,7 @@ pub struct Catalog {
     descriptions: BTreeMap<LayoutId, Arc<Description>>,
     entries: BTreeMap<Name, Arc<TopologyEntry>>,
     names: BTreeMap<TopologyIndex, Name>,
+    history: HistoryIndex,
     roster: Roster,
     format_level: Option<FormatLevel>,
 }
@@ -44,8 +46,8 @@ pub struct Peer {
     pub workers: BTreeSet<u16>,
 }
 
-/// One record of the catalog topic. Any instance may publish a layout or a description; only the leader writes the
-/// rest.
+/// One record of the catalog topic. Any instance may publish a layout, a description or an entry of a history; only
+/// the leader writes the rest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CatalogChange {
@@ -54,6 +56,8 @@ pub enum CatalogChange {
     Description(Arc<Description>),
     Topology(Arc<TopologyEntry>),
     Roster(Roster),
+    /// Only its offset is kept in memory: see [`HistoryIndex::note`].
+    History(Arc<HistoryRecord>),
     /// The record's version is the level itself. So a release that does not know the level refuses the catalog, and can
     /// neither run a task nor lead.
     FormatLevel(FormatLevel),
@@ -80,6 +84,7 @@ impl Catalog {
                 self.entries.insert(entry.name.clone(), entry);
             }
             CatalogChange::Roster(roster) => self.roster = roster,
+            CatalogChange::History(_) => {}
             CatalogChange::FormatLevel(level) => self.format_level = Some(level),
             CatalogChange::Forget(key) => self.forget(&key),
         }
@@ -89,6 +94,7 @@ impl Catalog {
         let (kind, name) = key.split_once('/').unwrap_or_default();
         match (kind, u64::from_str_radix(name, 16).map(LayoutId)) {
             ("topology", _) => self.remove_entry(name),
+            ("history", _) => drop(self.history.note(key.as_bytes(), None)),
             ("layout", Ok(id)) => drop(self.layouts.remove(&id)),
             ("description", Ok(id)) => drop(self.descriptions.remove(&id)),
             _ => {}
@@ -125,6 +131,14 @@ impl Catalog {
     /// The formats that the application's instances write.
     pub fn format_level(&self) -> FormatLevel {
         self.format_level.unwrap_or(FormatLevel::V1)
+    }
+
+    pub fn history(&self) -> &HistoryIndex {
+        &self.history
+    }
+
+    pub fn history_mut(&mut self) -> &mut HistoryIndex {
+        &mut self.history
     }
 
     pub fn roster(&self) -> &Roster {
@@ -169,10 +183,11 @@ impl Catalog {
         self.layouts.values().any(|layout| layout.topology == *topology)
     }
 
-    /// The changes that forget every layout of `topology`.
+    /// The changes that forget every layout of `topology`, and its history.
     pub(super) fn without_layouts_of(&self, topology: &Name) -> impl Iterator<Item = CatalogChange> {
         let layouts = self.layouts.iter().filter(move |(_, layout)| layout.topology == *topology);
-        layouts.flat_map(|(id, _)| [format!("layout/{id}"), format!("description/{id}")]).map(CatalogChange::Forget)
+        let keys = layouts.flat_map(|(id, _)| [format!("layout/{id}"), format!("description/{id}")]);
+        keys.map(CatalogChange::Forget).chain(self.history.forget(topology))
     }
 }
 
@@ -183,6 +198,7 @@ impl CatalogChange {
             Self::Layout(layout) => format!("layout/{}", layout.id()),
             Self::Description(description) => format!("description/{}", description.layout),
             Self::Topology(entry) => format!("topology/{}", entry.name),
+            Self::History(record) => record.id.key(&record.topology),
             Self::Roster(_) => "roster".into(),
             Self::FormatLevel(_) => "format_level".into(),
             Self::Forget(key) => key.clone(),

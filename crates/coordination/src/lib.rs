@@ -13,6 +13,7 @@
 
 mod catalog;
 mod entry;
+mod history;
 mod leader;
 pub mod member;
 mod message;
@@ -24,6 +25,7 @@ mod versioned;
 pub use anabranch_types::ResetTo;
 pub use catalog::{Catalog, CatalogChange, Peer, Roster, WorkerId};
 pub use entry::{Cleanup, Controls, PendingChange, Placement, TargetAssignment, TopologyEntry, TopologyIndex, Wipe};
+pub use history::{Channel, HISTORY_ENTRIES, HistoryId, HistoryIndex, HistoryRecord};
 pub use leader::{Decision, DrainStatus, LeaderInputs, WarmupConfig, lead, topics_to_size};
 pub use message::MAX_STORED_TASKS;
 pub use message::{

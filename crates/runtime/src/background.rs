@@ -18,6 +18,7 @@ pub fn start(context: &Arc<RuntimeContext>, services: &mut JoinSet<()>) {
     services.spawn(async move {
         tokio::join!(
             publish(&context),
+            super::history::record(&context),
             sources::await_topics(&context),
             drain::watch(&context),
             tidy(&context),

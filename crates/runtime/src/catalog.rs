@@ -8,7 +8,7 @@ use anabranch_coordination::{Catalog, CatalogChange, FormatError};
 use anabranch_log::clock::WallClock;
 use anabranch_log::{Fence, Log, LogError, Membership, Recovery, Result, TopicKind, TopicSpec, Writer};
 use anabranch_types::batch::{Batch, BatchWriter, Compression, WireHeaders};
-use anabranch_types::{Partition, ProcessId, Topic, TopicInfo};
+use anabranch_types::{Offset, Partition, ProcessId, Topic, TopicInfo};
 
 /// The catalog topic, as this instance reads and writes it.
 pub struct CatalogTopic {
@@ -23,6 +23,10 @@ pub struct CatalogTopic {
 impl Table for Catalog {
     fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> std::result::Result<(), FormatError> {
         CatalogChange::decode(key, value).map(|change| Catalog::apply(self, change))
+    }
+
+    fn index(&mut self, key: &[u8], offset: Offset) -> bool {
+        self.history_mut().note(key, Some(offset))
     }
 }
 

@@ -18,6 +18,7 @@ mod drain;
 mod event_log;
 mod expired;
 mod globals;
+mod history;
 mod idle;
 mod instance_state;
 mod lag;
@@ -132,6 +133,7 @@ pub struct RuntimeContext {
     query_queues: Vec<query::QueryQueue>,
     clock: WallClock,
     catalog: CatalogTopic,
+    history: history::HistoryRecorder,
     pub progress: ProgressTopic,
     pub upgrade: upgrade::Upgrade,
     drains: drain::DrainTracker,
@@ -163,6 +165,7 @@ impl Runtime {
         let context = RuntimeContext {
             catalog,
             upgrade,
+            history: Default::default(),
             progress: ProgressTopic::new(&log, &topics.progress(), &infos[1]),
             instance: SharedInstanceState::new(&config, &event_log),
             globals: GlobalTables::default(),

@@ -14,6 +14,11 @@ const FETCH_BYTES: usize = 1 << 20;
 /// The data that results from applying a compacted partition's records in order.
 pub trait Table: Default + Send {
     fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> std::result::Result<(), FormatError>;
+
+    /// Returns true if the table keeps only the offset of the record with `key`, which is then not applied.
+    fn index(&mut self, _key: &[u8], _offset: Offset) -> bool {
+        false
+    }
 }
 
 /// A [`Table`] built from one partition. It does not follow the partition by itself, and reads only when asked to.
@@ -121,10 +126,10 @@ impl<T: Table> PartitionView<T> {
             let mut state = self.state.lock();
             for record in chunk.records() {
                 let record = record.map_err(|error| self.unreadable(error))?;
-                state
-                    .table
-                    .apply(record.key.unwrap_or_default(), record.value)
-                    .map_err(|error| self.unreadable(error))?;
+                let key = record.key.unwrap_or_default();
+                if record.value.is_none() || !state.table.index(key, record.offset) {
+                    state.table.apply(key, record.value).map_err(|error| self.unreadable(error))?;
+                }
             }
             (state.next, state.topic_id) = (chunk.next, Some(chunk.topic_id));
         }

@@ -89,6 +89,11 @@ impl FormatLevel {
         self >= Self::V2
     }
 
+    /// Whether the catalog may hold each topology's history. 0.1.0 takes such a record for damaged.
+    pub fn keeps_history(self) -> bool {
+        self >= Self::V2
+    }
+
     /// Whether a definition may give an output a `retention`, or say how to read a table's file. 0.1.0 rejects such a
     /// file, and so could not share its tasks.
     pub fn has_retention_and_file_options(self) -> bool {

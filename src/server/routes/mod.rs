@@ -2,6 +2,7 @@
 
 mod controls;
 mod extract;
+mod history;
 mod instance;
 mod records;
 mod topologies;
@@ -21,6 +22,7 @@ use super::stream::MAX_STREAMS;
 use crate::http::{Change, Cluster, Code, Failure};
 use crate::instance::Instance;
 use crate::instance::query::{self, Part, PartQuery, Rows};
+use anabranch_coordination::Channel;
 use anabranch_runtime::{Appenders, Event, Status};
 use extract::{Body, NoQuery, Path, Query};
 
@@ -30,6 +32,8 @@ type State = axum::extract::State<Arc<Api>>;
 /// What the routes share.
 pub struct Api {
     instance: Instance,
+    /// How the history records a change. An instance with a token answers no request that lacks it.
+    channel: Channel,
     streams: Arc<Semaphore>,
     description: Value,
     appenders: Arc<Appenders>,
@@ -42,12 +46,14 @@ pub fn router(instance: Instance, guard: Guard) -> Router {
     of_page(&mut routes);
     of_instance(&mut routes);
     of_topologies(&mut routes);
+    of_history(&mut routes);
     of_records(&mut routes);
     let (appenders, mut background) = (Arc::new(Appenders::new(instance.context())), JoinSet::new());
     let starting = appenders.clone();
     background.spawn(async move { starting.end_earlier_transactions().await });
     let (streams, description) = (Arc::new(Semaphore::new(MAX_STREAMS)), routes.document());
-    let api = Api { instance, streams, description, appenders, _background: background };
+    let channel = Channel::Api { has_token: guard.token.is_some() };
+    let api = Api { instance, channel, streams, description, appenders, _background: background };
     let wrong_method = async || Code::MethodNotAllowed.failure("this route takes other methods");
     (routes.guarded.fallback(async || Code::NotFound.failure("there is no such route; /openapi.json lists them")))
         .method_not_allowed_fallback(wrong_method)
@@ -104,6 +110,15 @@ fn of_topologies(routes: &mut Routes<Arc<Api>>) {
     routes.add("POST /v1/topologies/{name}/reset", reset, "Empty the state, and move the inputs")
         .query::<Reset>().json::<Change>();
     routes.add("POST /v1/topologies/{name}/purge", purge, "Delete all that a removed topology left").json::<Change>();
+}
+
+#[rustfmt::skip]
+fn of_history(routes: &mut Routes<Arc<Api>>) {
+    use history::*;
+    routes.add("GET /v1/topologies/{name}/history", history, "The last 20 revisions, the newest first")
+        .query::<HistoryParams>().json::<crate::History>();
+    routes.add("POST /v1/topologies/{name}/rollback", rollback, "Save an earlier revision's text on every instance")
+        .query::<RollbackParams>().json::<topologies::Saved>();
 }
 
 #[rustfmt::skip]

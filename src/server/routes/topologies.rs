@@ -1,27 +1,19 @@
 //! Reading, saving and deleting definitions.
 
-use std::time::Duration;
-
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
-use futures_util::future::{join_all, select_ok};
+use futures_util::future::select_ok;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Api, Body, NoQuery, Path, Query, Result, State};
 use crate::error::Error;
-use crate::http::{ApiError, Change, Code, Failure, InstanceOutcome};
+use crate::http::{ApiError, Change, Code, Failure};
+use crate::instance::Instance;
+use crate::instance::everywhere::{everywhere, saved};
 use crate::instance::peers::{PEER_TIMEOUT, Peer};
-use crate::instance::{Added, Instance, Outcome};
 use anabranch_engine::plan::{EditPlan, Graph, Topology};
-
-/// A change may take a rebalance, and that may wait for a dead member's session to end.
-const CHANGE_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// How a change went on one instance.
-type Attempt = std::result::Result<Change, ApiError>;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -129,18 +121,12 @@ pub async fn save(
         let topology = api.instance.check_file(&name, text).await?;
         return Ok(Json(Saved::Planned(api.instance.plan(topology).await?)).into_response());
     }
-    let saved = api.instance.save_file(&name, text.clone()).await.map_err(ApiError::from);
-    let here = saved.map(|(topology, outcome)| Change {
-        name: name.clone(),
-        revision: Some(topology.plan().revision().to_string()),
-        outcome: Some(word_for(outcome).to_owned()),
-        ..Change::default()
-    });
+    let here = api.instance.save_file_via(&name, text.to_vec(), api.channel).await.map(saved).map_err(ApiError::from);
     match here {
         // The other instances would refuse it too.
         Err(error) if error.is(Code::Invalid) || error.is(Code::Refused) => Err(error.into()),
         // This instance goes first, so that the others find their tasks parked, and share its one rebalance.
-        here if params.all => Ok(everywhere(&api, name, here, Some(text)).await),
+        here if params.all => Ok(answer(everywhere(&api.instance, &name, here, Some(&text[..])).await)),
         here => Ok(Json(Saved::Done(here?)).into_response()),
     }
 }
@@ -149,44 +135,12 @@ pub async fn delete(api: State, Path(name): Path<String>, Query(params): Query<S
     let removed = Change { name: name.clone(), outcome: Some("removed".to_owned()), ..Change::default() };
     match api.instance.delete_file(&name).await.map(|()| removed).map_err(ApiError::from) {
         Err(error) if error.is(Code::Invalid) => Err(error.into()),
-        here if params.all => Ok(everywhere(&api, name, here, None).await),
+        here if params.all => Ok(answer(everywhere(&api.instance, &name, here, None).await)),
         here => Ok(Json(here?).into_response()),
     }
 }
 
-fn word_for(outcome: Outcome) -> &'static str {
-    match outcome {
-        Outcome::Added(Added::Unparked { .. }) => "unparked",
-        Outcome::Added(Added::Rebalanced { .. }) => "rebalanced",
-        Outcome::Updated => "updated",
-        Outcome::Unchanged => "unchanged",
-    }
-}
-
-/// Saves `text` on the other instances too, or deletes without it.
-async fn everywhere(api: &Api, name: String, here: Attempt, text: Option<Bytes>) -> Response {
-    let (method, path) = (if text.is_some() { "PUT" } else { "DELETE" }, ["v1", "topologies", &name]);
-    let outcome_on = |instance: String, result: Attempt| match result {
-        Ok(change) => InstanceOutcome { instance, outcome: change.outcome, error: None },
-        // So repeating a deletion is safe.
-        Err(error) if text.is_none() && error.is(Code::NotFound) => {
-            InstanceOutcome { instance, outcome: Some("absent".to_owned()), error: None }
-        }
-        Err(error) => InstanceOutcome { instance, outcome: None, error: Some(error) },
-    };
-    let ask = async |peer: Peer| {
-        let result = peer.call(CHANGE_TIMEOUT, (method, &path), &[], text.as_deref().unwrap_or_default()).await;
-        outcome_on(peer.name, result)
-    };
-    let mut instances = join_all(Peer::all(&api.instance).into_iter().map(ask)).await;
-    let revision = here.as_ref().ok().and_then(|change| change.revision.clone());
-    let own = outcome_on(api.instance.context().config.name.clone(), here);
-    let outcome = own.outcome.clone();
-    instances.push(own);
-    instances.sort_by(|a, b| a.instance.cmp(&b.instance));
-    let errors = instances.iter().filter_map(|on| on.error.as_ref().map(|error| (&on.instance, error)));
-    let error = errors.max_by_key(|(_, error)| error.is(Code::Unreachable));
-    let error = error.map(|(instance, error)| ApiError { message: format!("on {instance}: {error}"), ..error.clone() });
-    let status = error.as_ref().map_or(StatusCode::OK, ApiError::status);
-    (status, Json(Change { name: name.clone(), revision, outcome, instances, error })).into_response()
+/// Answers with a change that was made on every instance, under the status of the worst of their errors.
+pub fn answer(change: Change) -> Response {
+    (change.error.as_ref().map_or(StatusCode::OK, ApiError::status), Json(change)).into_response()
 }

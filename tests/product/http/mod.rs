@@ -2,6 +2,7 @@
 
 mod commands;
 mod guards;
+mod history;
 mod queries;
 mod routes;
 
