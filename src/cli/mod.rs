@@ -8,6 +8,7 @@ mod change;
 mod consume;
 mod control;
 mod data_file;
+mod diff;
 mod eval;
 mod excerpt;
 mod failure;
@@ -82,6 +83,7 @@ enum Command {
     Test(test::Test),
     Validate(validate::Validate),
     Plan(plan::Plan),
+    Diff(diff::Diff),
     Graph(graph::Graph),
     Eval(eval::Eval),
     Status(status::Status),
@@ -124,6 +126,7 @@ fn execute(cli: Cli) -> Outcome {
         Command::Test(command) => command.execute(),
         Command::Validate(command) => command.execute(),
         Command::Plan(command) => block_on(command.execute()),
+        Command::Diff(command) => block_on(command.execute()),
         Command::Graph(command) => command.execute(),
         Command::Eval(command) => command.execute(),
         Command::Status(command) => block_on(command.execute()),

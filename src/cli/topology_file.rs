@@ -5,8 +5,8 @@ use std::io::Read;
 use std::path::Path;
 
 use anabranch::extension::Extensions;
-use anabranch::http::Remote;
-use anabranch::{Diagnostic, Document, Topology, Variables};
+use anabranch::http::{ApiError, Remote};
+use anabranch::{Diagnostic, Diff, DiffRange, Document, Topology, Variables};
 use serde::de::DeserializeOwned;
 
 use super::failure::{Failure, Outcome};
@@ -60,9 +60,15 @@ impl Upload {
 
     pub async fn put<T: DeserializeOwned>(&self, remote: &Remote, (flag, is_set): (&str, bool)) -> Outcome<T> {
         let (path, text) = (["v1", "topologies", &self.name], self.document.text.clone().into_bytes());
-        remote.call("PUT", &path, &[(flag, is_set.to_string())], text).await.map_err(|error| {
-            let place = error.line.zip(error.column).map(|(line, column)| pointer(&self.document, line, column));
-            Failure::failed(format!("{error}{}", place.unwrap_or_default()))
-        })
+        remote.call("PUT", &path, &[(flag, is_set.to_string())], text).await.map_err(|error| self.failure(&error))
+    }
+
+    pub async fn diff(&self, remote: &Remote, range: DiffRange) -> Outcome<Diff> {
+        remote.diff(&self.name, &self.document.text, range).await.map_err(|error| self.failure(&error))
+    }
+
+    fn failure(&self, error: &ApiError) -> Failure {
+        let place = error.line.zip(error.column).map(|(line, column)| pointer(&self.document, line, column));
+        Failure::failed(format!("{error}{}", place.unwrap_or_default()))
     }
 }

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use super::error::{Code, Failure};
 use super::{ApiError, Change, Token};
 use crate::error::{Error, ErrorKind};
+use crate::instance::{Diff, DiffRange};
 use anabranch_log::tls;
 use anabranch_types::ProcessId;
 
@@ -127,6 +128,16 @@ impl Remote {
         }
         serde_json::from_slice(&answer)
             .map_err(|error| self.unreachable(format_args!("its answer is strange: {error}")))
+    }
+
+    /// Has the instance compare the file `text` with the running version of `name`, as
+    /// [`Instance::diff`](crate::Instance::diff) does.
+    pub async fn diff(&self, name: &str, text: &str, range: DiffRange) -> Result<Diff> {
+        let range = match range {
+            DiffRange::Last(count) => ("last", count.to_string()),
+            DiffRange::All => ("all", true.to_string()),
+        };
+        self.call("POST", &["v1", "topologies", name, "diff"], &[range], text.into()).await
     }
 
     /// Opens the stream at `path`.

@@ -232,7 +232,15 @@ impl InstanceBuilder {
         );
         let (folder, loader) = self.folder.map(|path| Folder::open(path, self.variables, self.extensions)).unzip();
         let io = tokio::runtime::Handle::current();
-        let core = Arc::new(Core { context, io, definitions, folder, peers, running: tokio::sync::Mutex::default() });
+        let core = Arc::new(Core {
+            context,
+            io,
+            definitions,
+            folder,
+            peers,
+            diffing: Arc::default(),
+            running: tokio::sync::Mutex::default(),
+        });
         let serving = port.map(|port| port.serve(Instance { core: core.clone(), _threads: None }));
         // Load the folder before the workers join, so that their first subscription already names its topologies.
         if let Some(mut loader) = loader {

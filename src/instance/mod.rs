@@ -9,6 +9,7 @@ mod capacity;
 mod controls;
 mod definition_store;
 mod definitions;
+mod diff;
 pub(crate) mod everywhere;
 mod folder;
 mod history;
@@ -24,6 +25,7 @@ mod tests;
 use std::sync::Arc;
 
 pub use builder::InstanceBuilder;
+pub use diff::{Diff, DiffExample, DiffFailures, DiffInput, DiffRange, FailedRecord, FieldDiff, OutputDiff};
 pub use history::{History, HistoryEntry};
 pub use query::{Query, Row, Rows};
 
@@ -73,6 +75,8 @@ struct Core {
     definitions: Definitions,
     folder: Option<Folder>,
     peers: Peers,
+    /// Held by the diff that is under way, so that only one takes memory at a time.
+    diffing: Arc<tokio::sync::Mutex<()>>,
     /// Taken by the shutdown.
     running: tokio::sync::Mutex<Option<Running>>,
 }

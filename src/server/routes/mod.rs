@@ -1,6 +1,7 @@
 //! The routes. Each is a thin call of the library, and each failure has the same JSON body.
 
 mod controls;
+mod diff;
 mod extract;
 mod history;
 mod instance;
@@ -101,6 +102,8 @@ fn of_topologies(routes: &mut Routes<Arc<Api>>) {
         .query::<ScopeParams>().json::<Shown>();
     routes.add("PUT /v1/topologies/{name}", save, "Check a definition, YAML or JSON, and save it into the folder")
         .query::<SaveParams>().body("application/yaml").json::<Saved>();
+    routes.add("POST /v1/topologies/{name}/diff", diff::diff, "Compare a definition with the running one on real input")
+        .query::<diff::DiffParams>().body("application/yaml").json::<crate::Diff>();
     routes.add("DELETE /v1/topologies/{name}", delete, "Delete a topology's file; its state stays until `purge`")
         .query::<ScopeParams>().json::<Change>();
     routes.add("POST /v1/topologies/{name}/pause", pause, "Commit, and take no more records").json::<Change>();

@@ -1,6 +1,7 @@
 //! The API, its guards, and the commands that use it. Everything listens on loopback.
 
 mod commands;
+mod diff;
 mod guards;
 mod history;
 mod queries;

@@ -89,6 +89,11 @@ impl<P> TopologyRegistry<P> {
         (version.is_current() || task.drains.is_some()).then_some(&version.definition)
     }
 
+    /// The definition of `name` with this layout, whether it is current or retired.
+    pub fn version(&self, name: &Name, layout: LayoutId) -> Option<&Definition<P>> {
+        self.versions.get(&(name.clone(), layout)).map(|version| &version.definition)
+    }
+
     pub fn current(&self, name: &Name) -> Option<&TopologyVersion<P>> {
         self.versions_of(name).find(|version| version.is_current())
     }

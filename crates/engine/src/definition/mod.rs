@@ -20,6 +20,7 @@ mod document;
 mod expression;
 mod flow;
 mod json;
+mod overrides;
 mod read;
 pub mod reference;
 mod schema;

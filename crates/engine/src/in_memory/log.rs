@@ -26,6 +26,12 @@ impl MemoryLog {
         Ok(batch)
     }
 
+    /// Fills an empty partition with uncompressed `batches` from another log, which keep their offsets.
+    pub fn preload(&mut self, partition: &Partition, batches: &[Batch]) {
+        let end = batches.last().map_or(Offset(0), |batch| batch.header().next_offset());
+        self.partitions.insert(partition.clone(), Batches { kept: batches.iter().cloned().collect(), end });
+    }
+
     pub fn end(&self, partition: &Partition) -> Offset {
         self.partitions.get(partition).map_or(Offset(0), |batches| batches.end)
     }

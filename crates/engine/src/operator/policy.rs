@@ -10,6 +10,9 @@ use crate::record::{Body, ValueError};
 use anabranch_types::batch::{HeadersBuf, WireHeaders};
 use anabranch_types::{Millis, Name, Offset};
 
+/// How the message in the dead letter of a late record begins.
+pub const LATE_MESSAGE: &str = "the record is late";
+
 const WARNING_INTERVAL_MS: Millis = 10_000;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
@@ -72,7 +75,7 @@ impl OperatorContext<'_> {
             return Ok(());
         }
         let time = jiff::Timestamp::from_millisecond(record.time).map_or(record.time.to_string(), |at| at.to_string());
-        let failure = self.failure(format_args!("the record is late: every window for {time} has closed"));
+        let failure = self.failure(format_args!("{LATE_MESSAGE}: every window for {time} has closed"));
         self.warn("left out a late record", &failure);
         self.dead_letter(&Record { original: None, ..*record }, &failure)
     }

@@ -52,6 +52,11 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The definition, without its tests, and the extensions that this plan was compiled from.
+    pub(super) fn compiled_from(&self) -> (&Definition, &Extensions) {
+        (&self.other_levels.definition, &self.other_levels.extensions)
+    }
+
     /// Names an option of the definition that the releases of `level` reject, if it has one.
     pub fn option_unknown_at(&self, level: FormatLevel) -> Option<String> {
         if level.has_retention_and_file_options() {

@@ -20,6 +20,7 @@ mod consumers;
 mod copartition;
 mod dependencies;
 mod describe;
+mod diff_plan;
 mod edit;
 mod event_order;
 mod extensions;
@@ -49,6 +50,7 @@ mod topology;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use diff_plan::DiffPlan;
 pub use edit::{EditBaseline, EditPlan, Fate, StepPlan};
 pub use event_order::OrderedStepInputs;
 pub use extensions::{Extensions, Function};

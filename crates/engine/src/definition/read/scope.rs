@@ -217,6 +217,12 @@ pub struct Secrets {
 }
 
 impl Secrets {
+    /// Whether an override went into any text that is not among the `public` ones.
+    pub fn has_any_but<'a>(&self, public: impl Iterator<Item = &'a str>) -> bool {
+        let public: Vec<_> = public.map(quote).collect();
+        self.templates.keys().any(|text| !public.contains(text))
+    }
+
     pub fn hide(&self, message: String) -> String {
         self.templates.iter().fold(message, |message, (text, template)| message.replace(text, template))
     }
