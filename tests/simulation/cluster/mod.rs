@@ -13,6 +13,7 @@ mod models;
 mod parking;
 mod pipeline;
 mod random;
+mod rebuilds;
 mod wipes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -296,7 +297,7 @@ impl World {
         heard.into_iter().for_each(|line| self.record(line));
     }
 
-    /// Members of one generation can all commit, so among them a task has one owner and a topology one layout.
+    /// Members of one generation can all commit, so among them a task has one owner and a build one layout.
     fn assert_safe(&self) {
         let (mut owned, mut layouts) = (BTreeSet::new(), BTreeMap::new());
         for name in self.running() {
@@ -307,11 +308,13 @@ impl World {
                 Some(member.owned().map(move |(_, open)| (generation, &open.assigned, open.is_active)))
             });
             for (generation, assigned, is_active) in open_tasks.flatten() {
-                assert!(here.insert((assigned.id.clone(), assigned.layout)), "{name} holds {} twice", assigned.id);
+                // The tasks that a rebuild adds commit their progress under names of their own.
+                let (build, id) = (&assigned.progress_name, &assigned.id);
+                assert!(here.insert((build.clone(), id.clone(), assigned.layout)), "{name} holds {id} twice");
                 if is_active {
-                    assert!(owned.insert((generation, assigned.id.clone())), "{} has two owners", assigned.id);
-                    let layout = layouts.entry((generation, assigned.id.topology.clone())).or_insert(assigned.layout);
-                    assert_eq!(*layout, assigned.layout, "`{}` runs two layouts", assigned.id.topology);
+                    assert!(owned.insert((generation, build.clone(), id.clone())), "{id} of `{build}` has two owners");
+                    let layout = layouts.entry((generation, build.clone())).or_insert(assigned.layout);
+                    assert_eq!(*layout, assigned.layout, "`{build}` runs two layouts");
                 }
             }
         }

@@ -13,9 +13,9 @@ const NAMES: [&str; 2] = ["t", "u"];
 const STEPS: usize = 40;
 const QUICK_SEEDS: Range<u64> = 0..24;
 
-/// `ANABRANCH_SEEDS=100..5000` runs others than the quick set.
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("ANABRANCH_SEEDS") else { return QUICK_SEEDS };
+/// `ANABRANCH_SEEDS=100..5000` runs others than the `quick` set.
+pub fn seeds(quick: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("ANABRANCH_SEEDS") else { return quick };
     let (from, to) = text.split_once("..").expect("ANABRANCH_SEEDS is FROM..TO");
     from.parse().unwrap()..to.parse().unwrap()
 }
@@ -29,7 +29,7 @@ struct Schedule {
 
 #[test]
 fn random_schedules_converge_with_exact_output() {
-    for seed in seeds() {
+    for seed in seeds(QUICK_SEEDS) {
         simulate(seed, run);
     }
 }
