@@ -113,5 +113,6 @@ fn past_tense(action: ControlAction) -> &'static str {
         ControlAction::Reset(_) => "reset",
         ControlAction::Purge => "purged",
         ControlAction::Resize => "resized",
+        ControlAction::Rebuild { .. } => "began to rebuild",
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::history::{HistoryIndex, HistoryRecord};
-use super::{FormatError, TaskKey, TopologyEntry, TopologyIndex, Wipe};
+use super::{FormatError, Garbage, Part, TaskKey, TopologyEntry, TopologyIndex, Wipe};
 use anabranch_types::{Description, FormatLevel, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
 
 /// The version of every record but [`CatalogChange::FormatLevel`].
@@ -80,7 +80,7 @@ impl Catalog {
             CatalogChange::Description(description) => drop(self.descriptions.insert(description.layout, description)),
             CatalogChange::Topology(entry) => {
                 self.remove_entry(entry.name.as_str());
-                self.names.insert(entry.index, entry.name.clone());
+                self.names.extend(indexes_of(&entry).map(|index| (index, entry.name.clone())));
                 self.entries.insert(entry.name.clone(), entry);
             }
             CatalogChange::Roster(roster) => self.roster = roster,
@@ -103,7 +103,9 @@ impl Catalog {
 
     fn remove_entry(&mut self, name: &str) {
         if let Some(old) = self.entries.remove(name) {
-            self.names.remove(&old.index);
+            for index in indexes_of(&old) {
+                self.names.remove(&index);
+            }
         }
     }
 
@@ -119,11 +121,13 @@ impl Catalog {
         self.entries.get(name)
     }
 
+    /// The entry with this index, which may be nested in a rebuild.
     pub fn entry_at(&self, index: TopologyIndex) -> Option<&Arc<TopologyEntry>> {
-        self.entries.get(self.names.get(&index)?)
+        let entry = self.entries.get(self.names.get(&index)?)?;
+        std::iter::once(entry).chain(entry.nested_entries()).find(|entry| entry.index == index)
     }
 
-    /// In order of name.
+    /// The topologies' own entries, in order of name.
     pub fn entries(&self) -> impl Iterator<Item = &Arc<TopologyEntry>> {
         self.entries.values()
     }
@@ -161,11 +165,44 @@ impl Catalog {
         Some(self.running(entry)?.diff(SizedLayout { layout: self.layout(next.layout)?, sizing: &next.sizing }))
     }
 
-    /// The task that keeps this partition of this step's state.
-    pub fn task_with_state(&self, topology: &Name, step: &Name, partition: u32) -> Option<TaskKey> {
-        let entry = self.entry(topology)?;
-        let stage = self.layout(entry.layout)?.stages.values().position(|stage| stage.state.contains_key(step))?;
-        Some(entry.key(stage, partition as usize))
+    /// B5: the old steps that must hold no record back for event-time order when `entry`'s rebuild switches. These are
+    /// the steps that the candidate runs too, and those that the new layout drops or moves.
+    pub fn drained_at_switch(&self, entry: &TopologyEntry) -> BTreeSet<Name> {
+        let Some((old, rebuild)) = self.running(entry).zip(entry.rebuild.as_ref()) else { return BTreeSet::new() };
+        let new = self.layout(rebuild.layout).map(|layout| SizedLayout { layout, sizing: &rebuild.sizing });
+        let mut steps = new.map(|new| old.diff(new).drained_steps).unwrap_or_default();
+        let is_replayed = |step: &&Name| rebuild.scope.rebuilt.contains(*step) || rebuild.scope.scratch.contains(*step);
+        steps.extend(old.layout.steps().filter(is_replayed).cloned());
+        steps
+    }
+
+    /// The layout of `entry`'s tasks. For a publisher, that is not the layout which the entry names.
+    pub fn layout_of(&self, entry: &TopologyEntry) -> Option<Arc<Layout>> {
+        if entry.part() != Some(Part::Publisher) {
+            return self.layout(entry.layout).cloned();
+        }
+        Some(Arc::new(self.entry(&entry.name)?.rebuild.as_ref()?.scope.publisher_layout(&entry.name)))
+    }
+
+    /// The task that keeps this partition of the state that `step` has under the name of the build `owner`.
+    pub fn task_with_state(&self, owner: &Name, step: &Name, partition: u32) -> Option<TaskKey> {
+        // Only after a rename does a build belong to a topology of another name.
+        let namesake = self.entries.get(owner.split_build().0);
+        let renamed = self.entries().filter(|entry| entry.renamed_from.is_some());
+        let entries = namesake.into_iter().chain(renamed).flat_map(|entry| entry.with_nested());
+        entries.filter(|entry| entry.storage().owner(step) == owner).find_map(|entry| {
+            let stage = self.layout_of(entry)?.stages.values().position(|stage| stage.state.contains_key(step))?;
+            Some(entry.key(stage, partition as usize))
+        })
+    }
+
+    /// B9: the change that records that `deleted` is gone. It was the garbage of `topology`, which may have grown since.
+    pub fn garbage_deleted(&self, topology: &Name, deleted: &Garbage) -> Option<CatalogChange> {
+        let mut entry = TopologyEntry::clone(self.entry(topology)?);
+        entry.garbage.changelogs.retain(|topic| !deleted.changelogs.contains(topic));
+        entry.garbage.repartitions.retain(|topic| !deleted.repartitions.contains(topic));
+        entry.garbage.progress.retain(|name| !deleted.progress.contains(name));
+        Some(CatalogChange::Topology(Arc::new(entry)))
     }
 
     /// The changes that record that `entry`'s cleanup is done. After a purge they delete the entry and its layouts.
@@ -189,6 +226,11 @@ impl Catalog {
         let keys = layouts.flat_map(|(id, _)| [format!("layout/{id}"), format!("description/{id}")]);
         keys.map(CatalogChange::Forget).chain(self.history.forget(topology))
     }
+}
+
+/// The indexes that `entry` takes up. That of an ended nested entry is not given out again while a member holds its tasks.
+fn indexes_of(entry: &TopologyEntry) -> impl Iterator<Item = TopologyIndex> {
+    entry.with_nested().map(|entry| entry.index).chain(entry.garbage.held_by.iter().copied())
 }
 
 impl CatalogChange {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ResetTo, TaskKey, WorkerId};
+use super::{FinishedRebuild, Garbage, Nested, Part, Rebuild, ResetTo, RetainedAt, TaskKey, WorkerId};
 use anabranch_types::{LayoutId, Name, Sizing, StateSignature, Storage, TaskId};
 
 /// A topology's record in the catalog. Only the leader changes it.
@@ -46,6 +46,37 @@ pub struct TopologyEntry {
     pub controls: Controls,
     /// The ids of the last few requests, so that a request which is sent again acts only once.
     pub handled: Vec<u64>,
+
+    // The rest is written only at format level 2.
+    /// For the layouts in `refused`: the whole refusal, with the ways out.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub refusals: BTreeMap<LayoutId, String>,
+    /// Where each step in `retained_state` stopped.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub retained_at: BTreeMap<Name, RetainedAt>,
+    /// There is no `next` while there is a rebuild.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rebuild: Option<Box<Rebuild>>,
+    /// The layout of an edit that came after the rebuild's switch, and waits for the rebuild to end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queued: Option<LayoutId>,
+    /// The highest build number that has been given out, if any is above 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_build: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_rebuild: Option<FinishedRebuild>,
+    #[serde(default, skip_serializing_if = "Garbage::is_empty")]
+    pub garbage: Garbage,
+    /// B11: the topology whose state this one took over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_from: Option<Name>,
+    /// B11: the topology that took over this one's state. The entry stays, with no state and no tasks, so that a file
+    /// which is left over under the old name does not send everything again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_to: Option<Name>,
+    /// Set in the entries that are nested in a [`Rebuild`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nested: Option<Nested>,
 }
 
 /// A topology's short id in the group's messages. A topology gets a new index whenever its tasks are recreated, so an
@@ -109,7 +140,8 @@ pub struct Controls {
 }
 
 impl TopologyEntry {
-    pub(super) fn new(name: Name, incarnation: u64, index: TopologyIndex, layout: LayoutId, sizing: Sizing) -> Self {
+    /// The entry of a topology that has not run yet.
+    pub fn new(name: Name, incarnation: u64, index: TopologyIndex, layout: LayoutId, sizing: Sizing) -> Self {
         Self {
             name,
             incarnation,
@@ -126,6 +158,16 @@ impl TopologyEntry {
             start: None,
             controls: Controls::default(),
             handled: Vec::new(),
+            refusals: BTreeMap::new(),
+            retained_at: BTreeMap::new(),
+            rebuild: None,
+            queued: None,
+            last_build: None,
+            last_rebuild: None,
+            garbage: Garbage::default(),
+            renamed_from: None,
+            renamed_to: None,
+            nested: None,
         }
     }
 
@@ -134,12 +176,45 @@ impl TopologyEntry {
         self.storage.clone().unwrap_or_else(|| Arc::new(Storage::of(&self.name)))
     }
 
-    /// The layout that should run: that of the pending change, or else the current one.
-    pub fn wanted(&self) -> LayoutId {
-        self.next.as_ref().map_or(self.layout, |next| next.layout)
+    /// The name under which the progress of the entry's tasks is stored.
+    pub fn progress_name(&self) -> &Name {
+        self.nested.as_ref().map_or(&self.name, |nested| &nested.progress_name)
     }
 
-    /// Whether the leader has finished with every change.
+    /// `None` for a topology's own entry.
+    pub fn part(&self) -> Option<Part> {
+        self.nested.as_ref().map(|nested| nested.part)
+    }
+
+    /// The entries that are nested in this one's rebuild.
+    pub fn nested_entries(&self) -> impl Iterator<Item = &Arc<Self>> {
+        self.rebuild.iter().flat_map(|rebuild| rebuild.entries())
+    }
+
+    /// This entry, and then those that are nested in it.
+    pub fn with_nested(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.nested_entries().map(Arc::as_ref))
+    }
+
+    /// How many tasks of `stage` run. A nested entry has none of a stage that the rebuild does not need.
+    pub fn tasks_of(&self, stage: &Name) -> u32 {
+        let is_unused = self.nested.as_ref().is_some_and(|nested| nested.unused_stages.contains(stage));
+        if is_unused { 0 } else { self.sizing.tasks_of(stage) }
+    }
+
+    /// B8: whether the tasks may run with a definition that an edit has replaced. A candidate may not, since the same
+    /// edit cancels or replaces it.
+    pub fn runs_retired(&self) -> bool {
+        self.rebuild.is_some() || matches!(self.part(), Some(Part::Witness | Part::Publisher))
+    }
+
+    /// The layout that should run once every change that has been asked for is done.
+    pub fn wanted(&self) -> LayoutId {
+        let pending = self.next.as_ref().map(|next| next.layout);
+        pending.or(self.queued).or(self.rebuild.as_ref().map(|rebuild| rebuild.layout)).unwrap_or(self.layout)
+    }
+
+    /// Whether the leader has finished with every change. A rebuild does not count, as the topology runs meanwhile.
     pub fn is_steady(&self) -> bool {
         self.next.is_none() && self.cleanup.is_none()
     }

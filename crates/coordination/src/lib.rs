@@ -18,6 +18,7 @@ mod leader;
 pub mod member;
 mod message;
 mod negotiation;
+mod rebuild;
 mod size;
 mod tagged;
 mod versioned;
@@ -26,13 +27,15 @@ pub use anabranch_types::ResetTo;
 pub use catalog::{Catalog, CatalogChange, Peer, Roster, WorkerId};
 pub use entry::{Cleanup, Controls, PendingChange, Placement, TargetAssignment, TopologyEntry, TopologyIndex, Wipe};
 pub use history::{Channel, HISTORY_ENTRIES, HistoryId, HistoryIndex, HistoryRecord};
-pub use leader::{Decision, DrainStatus, LeaderInputs, WarmupConfig, lead, topics_to_size};
+pub use leader::{Decision, DrainStatus, LeaderInputs, PhaseReport, PhaseStatus, ProgressMove, WarmupConfig};
+pub use leader::{lead, topics_to_size};
 pub use message::MAX_STORED_TASKS;
 pub use message::{
     Assignment, ControlAction, ControlRequest, HeldAs, ProcessSubscription, Role, Subscription, SubscriptionSummary,
     TaskKey,
 };
 pub use negotiation::Negotiation;
+pub use rebuild::{FinishedRebuild, Garbage, Nested, Part, Phase, Rebuild, RetainedAt};
 pub use size::{Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes, overflow};
 pub use tagged::{AssignmentTags, SubscriptionTags};
 pub use versioned::{FormatError, decode_versioned, encode_versioned};

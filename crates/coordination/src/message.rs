@@ -112,6 +112,11 @@ pub enum ControlAction {
     Purge,
     /// A source has more partitions than it had.
     Resize,
+    /// Computes the state again from the input, with no edit. With `force`, also where some input is gone (B3). A leader
+    /// of release 0.1.0 cannot read this request, so it needs format level 2.
+    Rebuild {
+        force: bool,
+    },
 }
 
 /// The leader's answer to one member.

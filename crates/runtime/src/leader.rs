@@ -56,7 +56,7 @@ pub async fn lead(
     for _ in 0..MAX_PASSES {
         let inputs = gather_inputs(context, &subscriptions).await?;
         let decision = context.catalog(|catalog| anabranch_coordination::lead(catalog, &subscriptions, &inputs));
-        let Decision { mut changes, assignments: decided } = decision;
+        let Decision { mut changes, assignments: decided, .. } = decision;
         changes.extend(new_level.take());
         assignments = decided;
         if !apply_changes(context, membership, changes).await? {
@@ -128,6 +128,7 @@ async fn gather_inputs(context: &RuntimeContext, subscriptions: &[Subscription])
         partitions,
         drains: context.drains.examine(context).await,
         warmup_config: context.config.warmup_config,
+        ..LeaderInputs::default()
     })
 }
 

@@ -262,7 +262,9 @@ impl RuntimeContext {
             return self.catalog(|catalog| !catalog.describes(topology));
         }
         let is_in_effect = |instance: &InstanceState| match action {
-            ControlAction::Reset(_) | ControlAction::Purge | ControlAction::Resize => instance.has_settled(topology),
+            ControlAction::Reset(_) | ControlAction::Purge | ControlAction::Resize | ControlAction::Rebuild { .. } => {
+                instance.has_settled(topology)
+            }
             _ => instance.members.is_between_rebalances() && instance.has_applied(topology),
         };
         self.instance.until(|instance| (!granted || is_in_effect(instance)).then_some(())).await;

@@ -177,19 +177,13 @@ pub fn catalog() -> Vec<(&'static str, &'static str, CatalogChange)> {
         Placement { active: worker_id(1), standbys: vec![worker_id(2)], is_pending: true },
     ];
     let entry = TopologyEntry {
-        name,
-        incarnation: 77,
-        index: TopologyIndex(200),
-        layout: LayoutId(1),
-        sizing: sizing.clone(),
-        storage: None,
         target: Some(vec![placements]),
         seen: [LayoutId(1), LayoutId(2)].into(),
         refused: [(LayoutId(3), [(step.clone(), "its window changes".into())].into())].into(),
         retained_state: [(Name::new("old"), (signature, 4))].into(),
         next: Some(PendingChange {
             layout: LayoutId(2),
-            sizing,
+            sizing: sizing.clone(),
             wipe: Some(Wipe::Reset(Some(ResetTo::Time(5)))),
             retains_state: true,
             is_stalled: false,
@@ -203,6 +197,7 @@ pub fn catalog() -> Vec<(&'static str, &'static str, CatalogChange)> {
         start: Some(ResetTo::Latest),
         controls: Controls { paused: true, restarts: 6, skips: 7 },
         handled: vec![1000, u64::MAX],
+        ..TopologyEntry::new(name, 77, TopologyIndex(200), LayoutId(1), Sizing::clone(&sizing))
     };
     let peer = Peer { name: "one".into(), url: Some("http://localhost:7420".into()), workers: [0, 1].into() };
     // The digest version says how the revision was computed. It is data, and not part of the record's format.

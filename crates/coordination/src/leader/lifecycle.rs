@@ -168,6 +168,7 @@ impl TopologyLifecycle<'_> {
             }
             ControlAction::Purge if !self.is_unknown(&entry.name) => return,
             ControlAction::Purge => entry.next = Some(recreate(None, Some(Wipe::Purge))),
+            ControlAction::Rebuild { .. } => return,
             ControlAction::Resize => {
                 let grown = self.catalog.running(entry).and_then(|old| {
                     let sizing = self.size(Some(old), old.layout).filter(|sizing| sizing != old.sizing)?;

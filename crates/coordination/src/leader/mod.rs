@@ -17,8 +17,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{Assignment, Catalog, CatalogChange, HeldAs, Role, Roster, Subscription, TopologyEntry, WorkerId};
-use anabranch_types::{Layout, Name, Topic};
+use crate::{Assignment, Catalog, CatalogChange, HeldAs, Phase, Role, Roster, Subscription, TopologyEntry, WorkerId};
+use anabranch_types::{Layout, Name, PublishCounts, Topic};
 use assignor::{AssignableTopology, assign};
 use group::Group;
 use lifecycle::{TopologyLifecycle, held_layouts};
@@ -32,7 +32,29 @@ pub struct LeaderInputs {
     pub partitions: BTreeMap<Topic, u32>,
     /// The topologies whose drain has finished or stalled. A drain that is still making progress is not listed.
     pub drains: BTreeMap<Name, DrainStatus>,
+    /// What has been found of each rebuild, after the subscriptions arrived. A rebuild that is not listed stays as it is.
+    pub rebuilds: BTreeMap<Name, PhaseReport>,
     pub warmup_config: WarmupConfig,
+}
+
+/// Whether a rebuild's phase has done its work, as measured in the log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PhaseReport {
+    /// The build and the phase that were examined. The report is void for any other.
+    pub build: Name,
+    pub phase: Phase,
+    pub status: PhaseStatus,
+    /// What the publisher has done so far.
+    pub counts: PublishCounts,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PhaseStatus {
+    Unfinished,
+    /// For `Switching` and `Closing`, this means that the two versions stand at the same offsets.
+    Finished,
+    /// The phase will not finish by itself, for this reason. A switch is then given up, and the old version runs on.
+    HeldUp(String),
 }
 
 /// How the draining of a topology's old layout has ended.
@@ -55,8 +77,23 @@ pub struct WarmupConfig {
 /// What the leader does in one round: it commits the changes, and only then sends the assignments.
 pub struct Decision {
     pub changes: Vec<CatalogChange>,
+    /// These must be committed in the same transaction as `changes`. Each reads the progress as it was before that.
+    pub moves: Vec<ProgressMove>,
     /// One for each subscription, in the same order.
     pub assignments: Vec<Assignment>,
+}
+
+/// A change to the committed progress. No member holds a task whose progress it reads or writes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ProgressMove {
+    /// B5: a rebuild switches, and the topology takes over its candidate's progress. `old` is the entry just before,
+    /// with the rebuild and its candidate. A repartition topic that `new` stores under another build than `old` did
+    /// takes the candidate's progress, if it has any.
+    Switch { old: Arc<TopologyEntry>, new: Arc<TopologyEntry> },
+    /// Copies the progress in every input but the repartition topics, so that a removed step can resume from there.
+    Retain { from: Name, to: Name },
+    /// B11: moves all progress to another name.
+    Rename { from: Name, to: Name },
 }
 
 /// Decides one round of the group.
@@ -64,7 +101,11 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
     let group = Group::of(subscriptions);
     if group.awaits_workers() {
         // Another round is about to start, and would take back most of what this one gave.
-        return Decision { changes: Vec::new(), assignments: subscriptions.iter().map(keep_current_tasks).collect() };
+        return Decision {
+            changes: Vec::new(),
+            moves: Vec::new(),
+            assignments: subscriptions.iter().map(keep_current_tasks).collect(),
+        };
     }
 
     // Admit the new topologies.
@@ -105,7 +146,7 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
     if roster != *catalog.roster() {
         changes.push(CatalogChange::Roster(roster));
     }
-    Decision { changes, assignments }
+    Decision { changes, moves: Vec::new(), assignments }
 }
 
 /// The topics whose partitions must be counted for this round.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::OwnershipEpoch;
 use super::lag::LeastLag;
-use crate::{Catalog, Controls, ResetTo, Role, TaskKey};
+use crate::{Catalog, Controls, Part, Phase, Rebuild, ResetTo, Role, TaskKey, TopologyEntry};
 use anabranch_types::{LayoutId, Name, RebuildDuty, Sizing, Storage, TaskId};
 
 /// A task that the leader assigned, with what the catalog said of its topology then.
@@ -23,9 +23,13 @@ pub struct AssignedTask {
     /// the topology during a rebuild.
     pub progress_name: Name,
     pub duty: Option<RebuildDuty>,
+    /// For a candidate task: the lineage that its definition must have.
+    pub lineage: Option<u64>,
+    /// B8: the task may run with a definition that an edit has replaced.
+    pub runs_retired: bool,
     pub start: Option<ResetTo>,
     pub controls: Controls,
-    /// The layout is on its way out, and the task runs only to empty these repartition topics.
+    /// The task reads no sources, and runs only to empty these repartition topics.
     pub drains: Option<BTreeSet<Name>>,
     /// The steps that must take all the records that wait for them meanwhile.
     pub drained_steps: BTreeSet<Name>,
@@ -87,21 +91,44 @@ impl AssignedTask {
     /// `None` if the catalog no longer has the task, because a later round has overtaken the one that assigned it.
     pub(super) fn new(task: TaskKey, role: Role, catalog: &Catalog) -> Option<Self> {
         let entry = catalog.entry_at(task.topology)?;
-        let (drains, steps) = catalog.pending_diff(entry).map(|diff| (diff.dropped, diff.drained_steps)).unzip();
+        let rebuild = catalog.entry(&entry.name)?.rebuild.as_deref().filter(|rebuild| !rebuild.lacks_publisher());
+        let (drains, steps) = match rebuild {
+            Some(rebuild) => drain_for_rebuild(entry, rebuild, catalog),
+            None => catalog.pending_diff(entry).map(|diff| (diff.dropped, diff.drained_steps)),
+        }
+        .unzip();
         Some(Self {
             id: entry.task_id(task)?,
             role,
             layout: entry.layout,
             sizing: entry.sizing.clone(),
             storage: entry.storage(),
-            progress_name: entry.name.clone(),
-            duty: None,
+            progress_name: entry.progress_name().clone(),
+            duty: rebuild.map(|rebuild| rebuild.duty_of(entry.part())),
+            lineage: rebuild.filter(|_| entry.part() == Some(Part::Candidate)).map(|rebuild| rebuild.lineage),
+            runs_retired: entry.runs_retired(),
             start: entry.start,
             controls: entry.controls,
             drains,
             drained_steps: steps.unwrap_or_default(),
         })
     }
+}
+
+/// B5: around the switch, the topology's own tasks read only their repartition topics. Returns those topics, and the
+/// steps that must take the records which wait for them.
+fn drain_for_rebuild(
+    entry: &TopologyEntry,
+    rebuild: &Rebuild,
+    catalog: &Catalog,
+) -> Option<(BTreeSet<Name>, BTreeSet<Name>)> {
+    let steps = match rebuild.phase {
+        _ if entry.nested.is_some() => return None,
+        Phase::Building | Phase::Publishing | Phase::Retiring => return None,
+        Phase::Switching | Phase::Closing => catalog.drained_at_switch(entry),
+        Phase::Rederiving => BTreeSet::new(),
+    };
+    Some((catalog.layout(entry.layout)?.repartitions().cloned().collect(), steps))
 }
 
 impl OpenTask {

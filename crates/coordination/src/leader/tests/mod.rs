@@ -93,7 +93,7 @@ impl Cluster {
 
     /// One rebalance, which must be safe. Returns whether another must follow.
     fn round(&mut self) -> bool {
-        let Decision { changes, assignments } = lead(&self.catalog, &self.subscriptions, &self.inputs);
+        let Decision { changes, assignments, .. } = lead(&self.catalog, &self.subscriptions, &self.inputs);
         self.assert_safe(&assignments);
         for change in changes {
             self.catalog.apply(CatalogChange::decode(change.key().as_bytes(), change.encode().as_deref()).unwrap());
