@@ -50,7 +50,7 @@ impl Group {
         };
         let (inputs, state) = ([Input::Topic(Topic::new(name))].into(), [(Name::new("count"), signature)].into());
         let stage = StageLayout { inputs, state, ..StageLayout::default() };
-        let layout = Layout { topology: Name::new(name), stages: [(Name::new("in"), stage)].into() };
+        let layout = Layout { topology: Name::new(name), stages: [(Name::new("in"), stage)].into(), logic: None };
         self.process.known.insert(layout.id());
         self.facts.partitions.insert(Topic::new(name), PARTITIONS);
         self.catalog.apply(CatalogChange::Layout(Arc::new(layout)));

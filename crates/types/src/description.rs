@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{LayoutId, Name, Revision};
+use super::{LayoutId, Logic, Name, Revision};
 
 /// The parts of a definition that its state depends on, beyond the layout.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +17,9 @@ pub struct Description {
     /// By aggregate, then by field: the calls that accumulate for it, in order.
     #[serde(default)]
     pub accumulators: Accumulators,
+    /// `None` if release 0.1.0 wrote the description. That release passes over this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logic: Option<Logic>,
 }
 
 pub type Accumulators = BTreeMap<Name, BTreeMap<String, Vec<AccumulatorCall>>>;
@@ -35,7 +38,21 @@ impl Description {
     pub const DIGEST_VERSION: u8 = 2;
 
     pub fn new(layout: LayoutId, revision: Revision, accumulators: Accumulators) -> Self {
-        Self { layout, revision: Some(revision), digest_version: Self::DIGEST_VERSION, accumulators }
+        Self { layout, revision: Some(revision), digest_version: Self::DIGEST_VERSION, accumulators, logic: None }
+    }
+
+    pub fn with_logic(self, logic: Logic) -> Self {
+        Self { logic: Some(logic), ..self }
+    }
+
+    /// One digest of all that could change a stored result.
+    pub fn lineage(&self) -> u64 {
+        self.logic.as_ref().map_or(0, Logic::lineage)
+    }
+
+    /// B11: the topology whose state and progress this one takes over.
+    pub fn renamed_from(&self) -> Option<&Name> {
+        self.logic.as_ref()?.renamed_from.as_ref()
     }
 
     /// E5: whether this description is known to be of `revision`. A recorded revision that is missing, or that another

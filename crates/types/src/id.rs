@@ -92,6 +92,12 @@ number_id! {
 }
 
 number_id! {
+    /// The digest of a part of a topology's logic.
+    #[derive(Default)]
+    LogicDigest
+}
+
+number_id! {
     /// Identifies an instance across restarts. It is stored in the state directory.
     ProcessId
 }

@@ -11,6 +11,10 @@ use super::{LayoutId, Name, TaskId, Topic, digest_of};
 pub struct Layout {
     pub topology: Name,
     pub stages: BTreeMap<Name, StageLayout>,
+    /// A [digest of the logic](super::Logic::layout_digest) that stored results depend on, so that an edit which needs
+    /// a rebuild has another layout. It is `None` at format level 1, and the id is then that of release 0.1.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logic: Option<u64>,
 }
 
 /// The part of a topology between two repartitions.

@@ -11,7 +11,9 @@ mod digest;
 pub mod encoding;
 mod format_level;
 mod id;
+mod judge;
 mod layout;
+mod logic;
 mod order;
 mod partitioner;
 mod position;
@@ -28,8 +30,12 @@ pub use description::{AccumulatorCall, Accumulators, Description};
 pub use diff::{LayoutDiff, SizedLayout};
 pub use digest::digest_of;
 pub use format_level::FormatLevel;
-pub use id::{LayoutId, Name, Offset, Partition, ProcessId, Revision, TaskId, Topic, TopicId};
+pub use id::{LayoutId, LogicDigest, Name, Offset, Partition, ProcessId, Revision, TaskId, Topic, TopicId};
+pub use judge::{
+    EditKind, Mixture, Refusal, ReplayFacts, Request, RetainedFacts, Verdict, Version, judge, refuse_copy,
+};
 pub use layout::{Input, Layout, Sizing, StageLayout, StateSignature};
+pub use logic::{FieldLogic, Logic, OnEdit, OutputLogic, StepInput, StepLogic, TimeSpan};
 pub use order::OrderKey;
 pub use partitioner::partition_for;
 pub use position::{Position, ResetTo};

@@ -31,7 +31,7 @@ pub struct RebuildScope {
     pub partial: BTreeSet<Name>,
     /// The `rebuilt` steps that an earlier edit removed, and that go on from the state and offsets which were kept.
     pub resumed: BTreeSet<Name>,
-    /// For a `rebuilt` step with a new id: the old step whose place it takes.
+    /// For a `rebuilt` or `rederived` step with a new id: the old step whose place it takes.
     pub replaces: BTreeMap<Name, Name>,
     /// The candidate reads what is left of the input, although some of it is gone.
     pub is_forced: bool,

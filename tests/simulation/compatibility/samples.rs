@@ -168,7 +168,7 @@ pub fn catalog() -> Vec<(&'static str, &'static str, CatalogChange)> {
         feeds: [Name::new("forth")].into(),
         state: [(step.clone(), signature.clone())].into(),
     };
-    let layout = Layout { topology: name.clone(), stages: [(Name::new("orders"), stage)].into() };
+    let layout = Layout { topology: name.clone(), stages: [(Name::new("orders"), stage)].into(), logic: None };
     let call = AccumulatorCall { function: "sum".into(), arguments: "value.total".into() };
     let accumulators = [(step.clone(), [("total".into(), vec![call])].into())].into();
     let sizing = Arc::new(Sizing { topics: [(Topic::new("orders"), 2)].into(), tasks: [(step.clone(), 3)].into() });

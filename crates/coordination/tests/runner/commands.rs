@@ -170,7 +170,11 @@ fn parse_file(name: &str, options: &mut Options<'_>) -> Result<File> {
             [(Name::new(topic), StageLayout { feeds: [id.clone()].into(), ..source }), (id, last)].into()
         }
     };
-    let layout = Layout { topology: Name::new(name.split_once('.').map_or(name, |(topology, _)| topology)), stages };
+    let layout = Layout {
+        topology: Name::new(name.split_once('.').map_or(name, |(topology, _)| topology)),
+        stages,
+        logic: None,
+    };
     let standbys = options.0.remove("standbys").map(parse).transpose()?;
     let allows_state_loss = options.or("on_state_loss", String::new())? == "allow";
     let revision = Revision(digest_of(&(layout.id(), options.or("revision", 1_u32)?, standbys, allows_state_loss)));

@@ -47,7 +47,7 @@ pub fn into_stages(
     let OrderAnalysis { upstreams, uses } = OrderAnalysis::of(&graph, lookups, |node| stage_positions[&node].0.clone());
     let splitter = StageSplitter { stage_positions, graph, needs, order_uses: uses, outputs };
     let layouts = components.iter().map(|(name, nodes)| (name.clone(), splitter.layout(nodes)));
-    let layout = Layout { topology: definition.name.clone(), stages: layouts.collect() };
+    let layout = Layout { topology: definition.name.clone(), stages: layouts.collect(), logic: None };
     let stages = components
         .iter()
         .map(|(name, nodes)| (name.clone(), Arc::new(splitter.stage(nodes, &layout.stages[name], &definition.errors))));

@@ -27,7 +27,7 @@ fn layout(name: &str) -> Layout {
         StateSignature { kind: "count".into(), keyed_by: "key".into(), partitioned_by: name.into(), window: "".into() };
     let (inputs, state) = ([Input::Topic(Topic::new(name))].into(), [(Name::new("count"), signature)].into());
     let stage = StageLayout { inputs, state, ..StageLayout::default() };
-    Layout { topology: Name::new(name), stages: [(Name::new("in"), stage)].into() }
+    Layout { topology: Name::new(name), stages: [(Name::new("in"), stage)].into(), logic: None }
 }
 
 fn cluster(workers: &[u16]) -> Cluster {
