@@ -85,7 +85,7 @@ impl RebuildScope {
             let inputs = [Input::Topic(output.clone()), Input::Repartition(id.clone())].into();
             (id.clone(), StageLayout { inputs, state: [(id, signature)].into(), ..StageLayout::default() })
         };
-        Layout { topology: topology.clone(), stages: self.published().map(stage).collect() }
+        Layout { topology: topology.clone(), stages: self.published().map(stage).collect(), logic: None }
     }
 
     /// The publisher's sizing, which must not change during the rebuild: one task for each partition of each output.

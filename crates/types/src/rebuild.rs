@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Description, Name, Sizing, Topic};
+use super::{Description, Millis, Name, Sizing, Topic};
 
 /// The state and the outputs that an edit makes anew.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +28,8 @@ pub struct RebuildScope {
     /// B7: the windowed steps of the old layout that the witness replays, since closed windows are not stored.
     pub witnessed: BTreeSet<Name>,
     /// B3: the windowed steps that have lost some input. Only their windows whose input is whole are computed again.
-    pub partial: BTreeSet<Name>,
+    /// Each has the event time from which that is so: no lost record has that time or a later one.
+    pub partial: BTreeMap<Name, Millis>,
     /// The `rebuilt` steps that an earlier edit removed, and that go on from the state and offsets which were kept.
     pub resumed: BTreeSet<Name>,
     /// For a `rebuilt` or `rederived` step with a new id: the old step whose place it takes.

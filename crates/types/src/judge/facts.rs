@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, StateSignature, StepLogic, Topic};
+use crate::{Millis, Name, StateSignature, StepLogic, Topic};
 
 /// What stands in the way of reading a topology's input again. The default says that nothing does.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,8 +14,9 @@ pub struct ReplayFacts {
     pub gone: BTreeMap<Topic, String>,
     /// B3: the compacted topics from which the topology has read.
     pub compacted: BTreeSet<Topic>,
-    /// B3: the windowed steps whose open windows all begin after the records that are `gone`.
-    pub whole_open_windows: BTreeSet<Name>,
+    /// B3: the windowed steps whose open windows all begin after the records that are `gone`, each with the event time
+    /// from which its input is whole.
+    pub whole_from: BTreeMap<Name, Millis>,
     /// B2: the steps whose state a replay of the running definition would not give.
     pub mixed: BTreeMap<Name, Mixture>,
     /// The steps that an earlier edit removed, and whose state was kept.

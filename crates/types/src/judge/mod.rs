@@ -263,7 +263,7 @@ impl Comparison<'_> {
         }
         let Some(scope) = &verdict.scope else { return };
         verdict.reads = self.topics_of(scope.rebuilt.union(&scope.scratch));
-        for id in &scope.partial {
+        for id in scope.partial.keys() {
             verdict.warnings.push(format!("the windows of `{id}` whose input is no longer whole stay as they are"));
         }
     }

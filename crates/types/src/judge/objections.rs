@@ -43,7 +43,9 @@ impl Comparison<'_> {
                 gone.into_iter().for_each(|cause| object(Ground::Gone, cause));
             } else {
                 match self.gone_input(step).filter(|_| !scope.is_forced) {
-                    Some(_) if self.may_be_partial(id, step) => drop(scope.partial.insert(id.clone())),
+                    Some(_) if self.may_be_partial(id, step) => {
+                        drop(scope.partial.insert(id.clone(), self.facts.whole_from[id]))
+                    }
                     // The rows of whole windows are whole, and the aggregate answers for the input.
                     Some(_) if self.only_follows_windows(step) => {}
                     Some(cause) => object(Ground::Gone, cause),
@@ -80,7 +82,7 @@ impl Comparison<'_> {
         is_window
             && change.origin == Origin::Running
             && !change.loses_state
-            && self.facts.whole_open_windows.contains(id)
+            && self.facts.whole_from.contains_key(id)
             && step.history.is_disjoint(&self.facts.compacted)
             && later.all(|later| later.open_windows_of.contains(id))
     }

@@ -13,15 +13,9 @@ impl Comparison<'_> {
         let resumed = self.resumable(&rebuilt);
         let scope = self.close(RebuildScope { rebuilt: rebuilt.clone(), resumed, ..RebuildScope::default() });
 
-        // One task cannot read a topic both from its start and from the offsets that were kept.
-        let mut from_start = scope.rebuilt.union(&scope.scratch).filter(|id| !scope.resumed.contains(*id));
-        let resumed_topics = self.topics_of(&scope.resumed);
-        let clashes = from_start.any(|id| {
-            let step = &self.new.steps[id];
-            let is_looked_up = step.input != StepInput::Events && scope.scratch.contains(id);
-            !is_looked_up && !step.topics.is_disjoint(&resumed_topics)
-        });
-        if clashes { self.close(RebuildScope { rebuilt, ..RebuildScope::default() }) } else { scope }
+        // A candidate reads either from the start or from the offsets that were kept, but not both.
+        let is_mixed = !scope.resumed.is_empty() && (scope.resumed != scope.rebuilt || !scope.scratch.is_empty());
+        if is_mixed { self.close(RebuildScope { rebuilt, ..RebuildScope::default() }) } else { scope }
     }
 
     /// Those of `rebuilt` that can go on from the state and the offsets that were kept when they were removed.
