@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{LayoutId, Logic, Name, Revision};
+use super::{LayoutId, Logic, Name, Revision, SwitchFacts};
 
 /// The parts of a definition that its state depends on, beyond the layout.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +20,9 @@ pub struct Description {
     /// `None` if release 0.1.0 wrote the description. That release passes over this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logic: Option<Logic>,
+    /// `None` if release 0.1.0 wrote the description.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switch: Option<SwitchFacts>,
 }
 
 pub type Accumulators = BTreeMap<Name, BTreeMap<String, Vec<AccumulatorCall>>>;
@@ -38,7 +41,14 @@ impl Description {
     pub const DIGEST_VERSION: u8 = 2;
 
     pub fn new(layout: LayoutId, revision: Revision, accumulators: Accumulators) -> Self {
-        Self { layout, revision: Some(revision), digest_version: Self::DIGEST_VERSION, accumulators, logic: None }
+        Self {
+            layout,
+            revision: Some(revision),
+            digest_version: Self::DIGEST_VERSION,
+            accumulators,
+            logic: None,
+            switch: None,
+        }
     }
 
     pub fn with_logic(self, logic: Logic) -> Self {

@@ -34,6 +34,22 @@ pub struct Progress {
     pub skipped: Vec<(Offset, Offset)>,
     /// B2: for a task's first input, the steps whose state depends on when they ran, because of idleness.
     pub timing_dependent: Vec<Name>,
-    /// For a task's first input during a rebuild: identifies the work that the task has finished for its duty.
+    /// For the first input of a candidate or witness task: a digest of the old version's progress, once the task has
+    /// followed that exactly.
     pub finished: Option<u64>,
+    /// For a repartition topic of a candidate or witness: each upstream task's port and number, and the last such digest
+    /// for which it has sent every record.
+    pub followed: Vec<(u8, u32, u64)>,
+    /// For a task's first input during a rebuild: what the steps hold back, where their watermarks do not tell.
+    pub open: Vec<OpenWork>,
+}
+
+/// B5: the results that a step with sessions, or a lookup at event time, has yet to emit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenWork {
+    pub step: Name,
+    /// No open session starts before this time. For a lookup: no event before this time has to wait for the table.
+    pub from: Millis,
+    /// The time that the table must pass for the first of the waiting events to leave.
+    pub first_waiting: Option<Millis>,
 }

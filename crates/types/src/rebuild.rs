@@ -44,6 +44,12 @@ impl RebuildScope {
         !self.rebuilt.is_empty()
     }
 
+    /// Whether the old version's `step` is computed again, for good or as scratch state.
+    pub fn affects(&self, step: &Name) -> bool {
+        [&self.rebuilt, &self.scratch, &self.rederived].iter().any(|steps| steps.contains(step))
+            || self.replaces.values().any(|old| old == step)
+    }
+
     pub fn needs_publisher(&self) -> bool {
         !self.outputs.is_empty() || self.dead_letters.is_some()
     }

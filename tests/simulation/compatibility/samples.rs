@@ -134,6 +134,8 @@ pub fn progress() -> Progress {
         skipped: vec![(Offset(9), Offset(11))],
         timing_dependent: vec![Name::new("quiet")],
         finished: Some(12),
+        followed: vec![(1, 400, 12)],
+        open: vec![anabranch_types::OpenWork { step: Name::new("visits"), from: -4, first_waiting: Some(13) }],
     }
 }
 

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use super::graph::{GraphNode, NodeInfo, deliver};
 use super::table::GlobalTable;
-use super::{NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, Tap, TaskFailure};
+use super::{FollowControl, NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, Tap, TaskFailure};
 use crate::expr::{Env, EvalBudget, Secrets, Source};
 use crate::format::Schemas;
 use crate::record::ValueError;
 use crate::state::State;
+use anabranch_types::RebuildDuty;
 use anabranch_types::batch::WireHeaders;
 use anabranch_types::{FormatLevel, Millis, Offset, OrderKey, Partition, TaskId, TimestampTracker, Topic, Watermark};
 
@@ -30,6 +31,14 @@ pub struct TaskContext {
     /// The formats that the task may write.
     pub level: FormatLevel,
     pub policy: Policy,
+    /// The task's part in a rebuild.
+    pub duty: Option<RebuildDuty>,
+    /// Set if the task is a candidate's or a witness's.
+    pub following: Option<FollowControl>,
+    /// The links of the stage that end in an output of events.
+    pub event_links: Vec<(NodeId, NodeId)>,
+    /// B2: the states that idleness has changed since the last advance, as indices into `states`.
+    pub timing_dependent: Vec<usize>,
     /// The state of each stateful step of the stage.
     pub states: Vec<State>,
     /// One entry for each global table of the plan. It is None unless this stage looks the table up.
@@ -115,6 +124,10 @@ impl TaskContext {
             task,
             level: FormatLevel::LATEST,
             policy,
+            duty: None,
+            following: None,
+            event_links: Vec::new(),
+            timing_dependent: Vec::new(),
             states: Vec::new(),
             globals: Vec::new(),
             closed_links: Vec::new(),
@@ -154,6 +167,11 @@ impl TaskContext {
             + self.held_bytes
             + self.queued_bytes
             + self.states.iter().map(State::open_bytes).sum::<usize>()
+    }
+
+    /// Whether the switch of a rebuild is near, so that nothing may be held back for later.
+    pub fn is_switching(&self) -> bool {
+        self.duty.as_ref().is_some_and(|duty| duty.is_switching)
     }
 
     #[inline]

@@ -49,6 +49,9 @@ impl Dedupe {
         // Older events may or may not have been deleted yet. Ignoring them keeps the outcome independent of how far the
         // expiry scan has got.
         let remembered_from = cx.watermark_at(event).saturating_sub(self.within);
+        if (event.watermark.saturating_sub(self.within)..remembered_from).contains(&event.time) {
+            cx.note_timing_dependence();
+        }
         let first = event.time.saturating_sub(self.within).max(remembered_from);
         let last = event.time.saturating_add(self.within);
         let state = cx.state_mut();

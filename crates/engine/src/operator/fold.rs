@@ -170,7 +170,13 @@ impl Fold {
             ..Record::default()
         };
         match shape.eval(&Env { state: &folded.state, ..cx.env(&result) }) {
-            Ok(value) => cx.emit(&Record { value: Body::Owned(&value), ..result }),
+            Ok(value) => {
+                // No earlier version can have sent the timeout of a state that has only just begun.
+                let due_at = if watermark.is_some() { Millis::MAX } else { self.deadline(folded.newest) };
+                cx.with_final_result(Port::default(), due_at, |cx| {
+                    cx.emit(&Record { value: Body::Owned(&value), ..result })
+                })
+            }
             Err(error) => {
                 cx.reject(&Record { value: Body::Owned(&folded.state), ..result }, &in_option("on_timeout")(error))
             }
@@ -181,6 +187,9 @@ impl Fold {
     fn fire(&mut self, key: &[u8], until: Millis, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let slot = self.find(key, cx.state_mut())?;
         let Some(folded) = cx.state_mut().get_mut::<FoldState>(slot).filter(|folded| folded.newest > until) else {
+            if let Some(newest) = cx.state().get::<FoldState>(slot).map(|folded| folded.newest) {
+                cx.note_expiry(self.deadline(newest));
+            }
             return self.time_out(key, slot, None, cx);
         };
         let (old, new) = (std::mem::replace(&mut folded.timer, folded.newest), folded.newest);

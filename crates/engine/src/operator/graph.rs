@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::handover::{Handover, HandoverGate};
-use super::{KeyUse, Operator, OperatorContext, OperatorError, Port, Record, TaskContext};
+use super::{CoveredBefore, KeyUse, Operator, OperatorContext, OperatorError, Port, Record, TaskContext};
 use crate::record::ValueError;
 use anabranch_types::{Millis, Name, OrderKey, Watermark};
 
@@ -78,6 +78,9 @@ pub(super) struct NodeInfo {
     pub wiring: Arc<Wiring>,
     pub watermark: Watermark,
     pub side_watermark: Watermark,
+    /// B2: how far the watermark could have come if no partition were ever idle.
+    pub watermark_without_idleness: Millis,
+    pub covered_before: CoveredBefore,
     /// The lowest order key that the nodes before it still hold back.
     pub held_before: OrderKey,
     /// Whether all the node's records come from one source partition, or are merged as if they did.
@@ -95,8 +98,16 @@ impl Graph {
     pub fn add(&mut self, operator: Box<dyn Operator>, wiring: Arc<Wiring>, time: Millis, has_one_origin: bool) {
         let (watermark, side_watermark) = (Watermark::new(time, false), Watermark::START);
         let held = OrderKey::LAST;
-        let info =
-            NodeInfo { id: self.nodes.len(), wiring, watermark, side_watermark, held_before: held, has_one_origin };
+        let info = NodeInfo {
+            id: self.nodes.len(),
+            wiring,
+            watermark,
+            side_watermark,
+            watermark_without_idleness: Millis::MAX,
+            covered_before: CoveredBefore::NOTHING,
+            held_before: held,
+            has_one_origin,
+        };
         self.nodes.push(GraphNode {
             operator,
             info,
@@ -108,6 +119,9 @@ impl Graph {
 
     pub fn open(&mut self, shared: &mut TaskContext) -> Result<(), OperatorError> {
         for id in 0..self.nodes.len() {
+            if let Some(state) = self.nodes[id].info.wiring.state {
+                self.nodes[id].info.covered_before = CoveredBefore::load(&mut shared.states[state])?;
+            }
             self.nodes[id].gate = self.with(id, shared, |operator, cx| {
                 operator.open(cx)?;
                 cx.info.wiring.handover.as_ref().map_or(Ok(HandoverGate::Open), |handover| handover.open(cx))
@@ -167,10 +181,11 @@ impl Graph {
 
     /// Carries watermarks from the entries to the ends, and returns whether all that was due is done.
     ///
-    /// With `flush`, each node also emits what it holds, so that its records go before the watermark that follows them.
+    /// `entry_watermark` gives an entry's watermark, and the time that it would have without idleness. With `flush`, each
+    /// node also emits what it holds, so that its records go before the watermark that follows them.
     pub fn advance(
         &mut self,
-        entry_watermark: impl Fn(NodeId) -> Watermark,
+        entry_watermark: impl Fn(NodeId) -> (Watermark, Millis),
         flush: bool,
         shared: &mut TaskContext,
     ) -> Result<bool, OperatorError> {
@@ -190,14 +205,21 @@ impl Graph {
 
             // The input watermark is the lowest of the feeders'. They come earlier, so this pass has already updated
             // them.
-            let feeders = self.nodes[id].info.wiring.feeders.iter().map(|feeder| self.nodes[*feeder].output_watermark);
-            let watermark = feeders.reduce(Watermark::merge).unwrap_or_else(|| entry_watermark(id)).limited();
-            let watermark = if is_holding { Watermark::START } else { watermark };
-            self.nodes[id].info.watermark.follow(watermark);
+            let feeders = self.nodes[id].info.wiring.feeders.iter().map(|feeder| &self.nodes[*feeder]);
+            let (watermark, without_idleness) = feeders
+                .map(|feeder| (feeder.output_watermark, feeder.info.watermark_without_idleness))
+                .reduce(|one, other| (one.0.merge(other.0), one.1.min(other.1)))
+                .unwrap_or_else(|| entry_watermark(id));
+            let mut watermark = if is_holding { Watermark::START } else { watermark.limited() };
+            self.nodes[id].info.watermark_without_idleness = without_idleness;
             if let Some(side) = self.nodes[id].info.wiring.side {
                 self.nodes[id].info.side_watermark =
                     if is_holding { Watermark::START } else { self.nodes[side].output_watermark };
             }
+            if let Some(following) = &mut shared.following {
+                watermark = following.limit(&mut self.nodes[id].info, watermark);
+            }
+            self.nodes[id].info.watermark.follow(watermark);
 
             // Let the operator catch up, and work out its output watermark.
             self.nodes[id].output_watermark = self.with(id, shared, |operator, cx| {
@@ -207,7 +229,13 @@ impl Graph {
                 }
                 let advance = operator.advance(cx)?;
                 all_done &= advance.done;
-                held = operator.held().or((!advance.done).then_some(OrderKey::first_at(advance.output_watermark)));
+                if let Some(following) = &mut cx.shared.following {
+                    following.note_advance(cx.info, advance.done, &cx.shared.reorders);
+                }
+                held = operator
+                    .held()
+                    .filter(|_| !cx.keeps_events_past_switch())
+                    .or((!advance.done).then_some(OrderKey::first_at(advance.output_watermark)));
                 // Idleness is only passed on once all due work is done. It then names the earliest result still to
                 // come, so that downstream watermarks stop there.
                 if !(watermark.idle && advance.done) {
@@ -239,6 +267,15 @@ impl Graph {
     pub fn save(&mut self, shared: &mut TaskContext) -> Result<(), OperatorError> {
         shared.queued_bytes = 0;
         (0..self.nodes.len()).try_for_each(|id| self.with(id, shared, |operator, cx| operator.save(cx)))
+    }
+
+    /// See [`Operator::open_work`].
+    pub fn open_work(
+        &mut self,
+        id: NodeId,
+        shared: &mut TaskContext,
+    ) -> Result<Option<(Millis, Option<Millis>)>, OperatorError> {
+        self.with(id, shared, |operator, cx| operator.open_work(cx))
     }
 
     /// The lowest order key that is still on its way to the node `id`, if any record is.

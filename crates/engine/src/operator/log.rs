@@ -23,7 +23,7 @@ impl Operator for Log {
         let (topology, flow) = (&cx.shared.task.topology, &self.flow);
         let shown = (!record.is_delete()).then(|| self.shape.eval(&cx.env(record))).transpose()?;
         match shown {
-            _ if cx.shared.replaying => {}
+            _ if cx.shared.replaying || cx.shared.following.is_some() => {}
             None => {
                 let key = String::from_utf8_lossy(record.key.unwrap_or_default());
                 tracing::info!(target: "anabranch::operator::log", "{topology}/{flow}: deleted {key:?}");

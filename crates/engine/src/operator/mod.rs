@@ -15,7 +15,7 @@
 //! key's row, and a null value deletes the row.
 //!
 //! The first byte of a key in a step's state is a **tag**, which fixes the type of the value. Each step numbers its own
-//! tags from 0. These are reserved in every state: 250 for `handover`, 251 for `reorder`, 252 for `floor`, 253 for
+//! tags from 0. These are reserved in every state: 249 for `follow`, 250 for `handover`, 251 for `reorder`, 252 for `floor`, 253 for
 //! `backfill` and 254 for [`Timers`](crate::state::Timers).
 
 pub mod aggregate;
@@ -32,6 +32,7 @@ mod filter;
 mod flat_map;
 mod floor;
 mod fold;
+mod follow;
 mod generator;
 mod graph;
 pub mod handover;
@@ -70,6 +71,7 @@ pub use field_order::{FieldOrder, KeyExpr};
 pub use filter::Filter;
 pub use flat_map::FlatMap;
 pub use fold::{Fold, FoldSpec};
+pub use follow::{ClosedBranch, CoveredBefore, FollowControl, NodeLimit};
 pub use generator::Generator;
 pub use graph::{Graph, NodeId, OrderUse, RowConsumer, Wiring};
 pub use key_by::KeyBy;
@@ -152,6 +154,17 @@ pub trait Operator: CloneOperator + Send + Sync {
     /// are no such records.
     fn held(&self) -> Option<OrderKey> {
         None
+    }
+
+    /// For a rebuild: the `from` and `first_waiting` of the step's [`OpenWork`](anabranch_types::OpenWork), if its
+    /// watermark alone does not tell which results it has emitted.
+    fn open_work(&mut self, _cx: &mut OperatorContext<'_>) -> Result<Option<(Millis, Option<Millis>)>, OperatorError> {
+        Ok(None)
+    }
+
+    /// Whether the operator writes each record to a topic that it picks for that record.
+    fn picks_topics(&self) -> bool {
+        false
     }
 
     /// What the operator does with a record's key. This is a hint for prefetching, and only affects speed.

@@ -99,6 +99,10 @@ impl Route {
 }
 
 impl Operator for Route {
+    fn picks_topics(&self) -> bool {
+        true
+    }
+
     fn prepare(&mut self, after: Needs) -> Needs {
         after.reading(self.spec.topic.reads())
     }

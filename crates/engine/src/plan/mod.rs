@@ -37,11 +37,13 @@ mod lookup;
 mod lower;
 mod planner;
 mod publisher;
+mod reach;
 mod route;
 mod source;
 mod split;
 mod stage;
 mod stream;
+mod switch_facts;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -58,6 +60,7 @@ pub use files::{Read, read_files, text_of};
 pub use formats::{TopicEncoding, codec, key_codec};
 pub use graph::{Graph, GraphEdge, GraphNode};
 pub use load_order::LoadOrder;
+pub use reach::{PlanLinks, PlanNode};
 pub use stage::{EntryPoint, Output, PortPlan, SourcePlan, Stage, Target};
 pub use table::{ReplicatedTable, TableState};
 pub use topology::Topology;
@@ -124,13 +127,15 @@ impl Plan {
         let loading = LoadOrder::of(&planner.graph, &planner.lookups, planner.looked_up_in_place);
         let (layout, stages, upstreams) = split::into_stages(definition, planner.graph, &planner.lookups);
         let (layout_id, revision) = (layout.id(), definition.revision());
+        let mut description = Description::new(layout_id, revision, planner.accumulators);
+        description.switch = Some(switch_facts::of(definition, &layout, &stages));
         let plan = Self {
             level,
             other_levels: level::OtherLevels::new(definition, extensions),
             layout_id,
             layout: Arc::new(layout),
             revision,
-            description: Arc::new(Description::new(layout_id, revision, planner.accumulators)),
+            description: Arc::new(description),
             allows_state_loss: definition.on_state_loss == definition::OnStateLoss::Allow,
             standbys: settings.standbys.map(|count| count.value),
             stages,
@@ -195,6 +200,10 @@ impl Plan {
     /// The encoding with which a `topic_from` would write `topic`, if the `allow` pattern of one matches it.
     pub fn routed_encoding(&self, topic: &Topic) -> Option<&TopicEncoding> {
         self.dynamic_outputs.iter().find(|output| output.allow.is_match(topic.as_str())).map(|output| &output.encoding)
+    }
+
+    pub fn links(&self) -> PlanLinks<'_> {
+        PlanLinks::of(&self.stages)
     }
 
     pub fn stage(&self, name: &Name) -> Option<&Arc<Stage>> {

@@ -13,6 +13,10 @@ impl Task {
     /// Reads one page of the committed rows of `step`. Returns None if the step has no rows to show.
     pub fn query(&mut self, step: &Name, selection: &Selection) -> Result<Option<Page>, TaskFailure> {
         let Ok(at) = self.stage.states.binary_search(step) else { return Ok(None) };
+        // B4: the old version answers until the switch.
+        if self.follower.is_some() {
+            return Ok(None);
+        }
         let mut keepers = self.stage.nodes.iter().filter(|node| node.wiring.state == Some(at));
         let Some(rows) = keepers.find_map(|node| node.operator.queryable()) else { return Ok(None) };
         let committed = self.shared.states[at].committed();

@@ -12,9 +12,9 @@ use super::input::InputPartition;
 use super::{Task, TaskInput};
 use crate::format::KeyFormat;
 use crate::operator::table::{GlobalTables, PlacedTopic, PlacementCheck};
-use crate::operator::{OperatorError, Port, TaskFailure, repartition};
+use crate::operator::{OperatorError, Port, TaskContext, TaskFailure, repartition};
 use crate::plan::{EntryPoint, Plan, Stage, Target};
-use anabranch_types::Millis;
+use anabranch_types::{Duty, Millis};
 
 /// How often a task checks whether its global tables are loaded, and its placement checks have passed.
 const GLOBAL_POLL_MS: Millis = 20;
@@ -43,7 +43,16 @@ struct Announcement {
 }
 
 impl TableLoading {
-    pub fn new(plan: &Plan, stage: &Stage, inputs: &[InputPartition], globals: &GlobalTables) -> Self {
+    pub fn new(
+        plan: &Plan,
+        stage: &Stage,
+        inputs: &[InputPartition],
+        globals: &GlobalTables,
+        shared: &TaskContext,
+    ) -> Self {
+        // The check goes by the progress of the tasks that wait for it.
+        let candidate = shared.duty.as_ref().filter(|duty| duty.duty == Duty::Candidate);
+        let progress_name = candidate.map_or(plan.name(), |duty| &duty.build);
         let positions = |wanted: &BTreeSet<anabranch_types::Input>| {
             (0..inputs.len()).filter(|at| wanted.contains(&inputs[*at].key)).collect::<Vec<_>>()
         };
@@ -61,7 +70,7 @@ impl TableLoading {
         let check = |input: &InputPartition| {
             let topic = input.key.topic().filter(|topic| plan.loading().in_place.contains(*topic))?.clone();
             let (TaskInput { start, table, .. }, (topic_id, partitions)) = (input.describe(), input.topic_shape());
-            let of = PlacedTopic { topology: plan.name().clone(), topic, topic_id, partitions, start, table };
+            let of = PlacedTopic { topology: progress_name.clone(), topic, topic_id, partitions, start, table };
             (table.is_some() && partitions > 1).then(|| globals.placement().get(of))
         };
         let checks = inputs.iter().map(check).collect();

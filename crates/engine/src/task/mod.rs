@@ -22,7 +22,9 @@
 mod blocked;
 mod buffer;
 mod changelog;
+mod duty;
 mod epoch;
+mod follow;
 mod input;
 mod inspect;
 mod loading;
@@ -32,6 +34,7 @@ mod recovery;
 mod report;
 mod restore;
 mod schemas;
+mod switch;
 mod work;
 
 use std::collections::BTreeMap;
@@ -39,6 +42,7 @@ use std::sync::Arc;
 
 pub use ordering::{LogSnapshot, StepQueue, WatchedPartition};
 pub use report::TaskReport;
+pub use switch::{Switch, VersionProgress};
 
 pub use crate::operator::{Counters, Reply, Request, TaskFailure};
 
@@ -51,6 +55,7 @@ use anabranch_types::batch::{Batch, Chunk};
 use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId, Topic, TopicInfo};
 use anabranch_types::{RebuildDuty, Storage, TopologyTopics};
 use changelog::Changelog;
+use follow::Follower;
 use input::InputPartition;
 use loading::TableLoading;
 use ordering::EventTimeOrdering;
@@ -130,6 +135,7 @@ pub struct Task {
     inputs: Vec<InputPartition>,
     loading: TableLoading,
     ordering: EventTimeOrdering,
+    follower: Option<Follower>,
     globals: GlobalTables,
     /// One for each of the task's states.
     changelogs: Vec<Changelog>,
@@ -157,11 +163,11 @@ pub struct Task {
 impl Task {
     /// Opens the task's local state.
     pub fn create(setup: TaskSetup) -> Result<Self, TaskFailure> {
-        let TaskSetup { app, id, plan, sizing, storage, duty: _, store, globals, topics } = setup;
+        let TaskSetup { app, id, plan, sizing, storage, duty, store, globals, topics } = setup;
         plan.check_copartitioning(&sizing).map_err(TaskFailure::new)?;
         let (internal, stage) = (InternalTopics::of(&app).in_storage(storage), stage_of(&plan, &id)?);
         let mut shared = TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
-        shared.level = plan.level();
+        (shared.level, shared.duty) = (plan.level(), duty);
         shared.standalone_watermark_interval = STANDALONE_WATERMARK_INTERVAL_MS;
         let mut changelogs = Vec::new();
         for step in &stage.states {
@@ -172,10 +178,11 @@ impl Task {
             shared.max_changelog_bytes = shared.max_changelog_bytes.min(info.max_batch_bytes);
             changelogs.push(Changelog { partition: Partition::new(&topic, id.partition), info });
         }
-        let inputs = InputPartition::all_of(&plan, &stage, &id, &sizing, &internal, &topics)?;
+        let inputs = InputPartition::all_of(&plan, &stage, &shared, &sizing, &internal, &topics)?;
         shared.globals = globals_of(&plan, &stage, &globals);
         Ok(Self {
-            loading: TableLoading::new(&plan, &stage, &inputs, &globals),
+            loading: TableLoading::new(&plan, &stage, &inputs, &globals, &shared),
+            follower: None,
             ordering: EventTimeOrdering::default(),
             globals,
             throttle: Throttle::of(&plan, &sizing),
@@ -210,7 +217,9 @@ impl Task {
     /// Begins to run, with one `StartPosition` for each input. Errors from here on show in [`Task::failure`].
     pub fn start(&mut self, resumes: Vec<StartPosition>, now: Millis) {
         (self.started, self.shared.now) = (true, now);
+        self.plan_following();
         self.plan_ordering();
+        self.apply_duty();
         self.shared.is_new = resumes.iter().all(|resume| matches!(resume, StartPosition::Fresh(_)));
         match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
             Ok(()) => self.run_guarded(Self::rewind),
@@ -261,10 +270,12 @@ impl Task {
         (self.shared.policy, self.shared.now) = (stage.policy, now);
         self.inputs.iter_mut().for_each(|input| input.replan(&stage, now));
         self.throttle = Throttle::of(&plan, &self.sizing);
-        self.loading = TableLoading::new(&plan, &stage, &self.inputs, &self.globals);
+        self.loading = TableLoading::new(&plan, &stage, &self.inputs, &self.globals, &self.shared);
         self.shared.globals = globals_of(&plan, &stage, &self.globals);
         (self.plan, self.stage) = (plan, stage);
+        self.plan_following();
         self.plan_ordering();
+        self.apply_duty();
         self.sealed_counters.emitted.clear();
         self.shared.schemas.refresh();
         if self.started {

@@ -82,11 +82,16 @@ const WAKING_MS: Millis = 2000;
 pub struct WakeUpGrace {
     was_awake: bool,
     until: Option<Millis>,
+    /// Whether the wall clock must not change anything for now.
+    is_frozen: bool,
 }
 
 impl WakeUpGrace {
     /// Takes whether each watermark is idle, and returns whether idleness must be disregarded at `now`.
     pub fn observe(&mut self, idle: impl Iterator<Item = bool>, now: Millis) -> bool {
+        if self.is_frozen {
+            return self.until.is_some();
+        }
         let (any_idle, any_awake) = idle.fold((false, false), |(some, other), idle| (some || idle, other || !idle));
         let wakes = !std::mem::replace(&mut self.was_awake, any_awake) && any_awake;
         self.until = match self.until {
@@ -96,7 +101,11 @@ impl WakeUpGrace {
         self.until.is_some()
     }
 
+    pub fn set_frozen(&mut self, is_frozen: bool) {
+        self.is_frozen = is_frozen;
+    }
+
     pub fn until(&self) -> Option<Millis> {
-        self.until
+        self.until.filter(|_| !self.is_frozen)
     }
 }

@@ -12,7 +12,7 @@ use super::input::InputPartition;
 use super::work::{SLICE_RECORDS, SLICE_RESULTS};
 use super::{StopReason, Task, TaskFailure};
 use crate::expr::panic_text;
-use crate::operator::{Graph, OperatorError, Policy};
+use crate::operator::{ClosedBranch, Graph, OperatorError, Policy};
 use crate::record::level_guard;
 use crate::state::State;
 use anabranch_types::Millis;
@@ -60,7 +60,10 @@ impl Task {
         // A replay of this epoch would meet the record again, so the skip is sealed before any more work.
         self.awaits_seal = true;
         self.run_guarded(|task| match task.inputs.iter_mut().find(|input| input.stands_at(&record)) {
-            Some(input) => input.pass_over().map(|()| task.shared.counters.skipped += 1),
+            Some(input) => input.pass_over().map(|()| {
+                input.note_skipped(record.1);
+                task.shared.counters.skipped += 1;
+            }),
             None => {
                 // What failed is not an input's next record, but a result or a queued record. Emit just that one under
                 // `skip`.
@@ -92,6 +95,7 @@ impl Task {
         self.shared.states.iter_mut().for_each(State::discard_open);
         self.shared.outbox.discard();
         self.shared.closed_links.clear();
+        self.shared.timing_dependent.clear();
         self.loading.rewind();
         self.ordering.rewind();
         self.shared.counters.clone_from(&self.sealed_counters);
@@ -109,8 +113,10 @@ impl Task {
             let name = self.stage.committed_watermarks.iter().find(|(_, kept)| *kept == id).map(|(name, _)| name);
             let time = kept.clone().filter(|(step, _)| Some(step) == name).map(|(_, time)| *time).max();
             let has_one_origin = node.watermark_origin.is_one_partition(has_one_sender);
-            self.graph.add(node.operator.fork(), node.wiring.clone(), time.unwrap_or(Millis::MIN), has_one_origin);
+            let operator = if self.runs_node(id) { node.operator.fork() } else { Box::new(ClosedBranch) };
+            self.graph.add(operator, node.wiring.clone(), time.unwrap_or(Millis::MIN), has_one_origin);
         }
+        self.shared.event_links = self.stage.event_links();
         if let Some(first) = self.inputs.first() {
             self.shared.position = first.position();
         }

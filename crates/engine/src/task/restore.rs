@@ -37,9 +37,11 @@ impl Task {
 
     /// Turns a running task into a standby, with its state still open. All that the task did must be committed.
     pub fn stand_by(&mut self, topics: &BTreeMap<Topic, TopicInfo>) -> Result<(), TaskFailure> {
-        self.inputs = InputPartition::all_of(&self.plan, &self.stage, self.id(), &self.sizing, &self.internal, topics)?;
+        self.inputs =
+            InputPartition::all_of(&self.plan, &self.stage, &self.shared, &self.sizing, &self.internal, topics)?;
         (self.graph, self.waking, self.next_input) = Default::default();
         self.loading.rewind();
+        self.follower = None;
         (self.started, self.has_due_work, self.awaits_seal, self.stop_reason) = (false, false, false, None);
         Ok(())
     }

@@ -100,13 +100,17 @@ impl Task {
 
     /// Carries the inputs' watermarks through the graph, which may emit up to `quota` results.
     pub(super) fn advance(&mut self, quota: usize, flush: bool) -> Result<(), OperatorError> {
-        let flush = std::mem::take(&mut self.loading.needs_flush) || flush;
+        let flush = std::mem::take(&mut self.loading.needs_flush) || flush || self.shared.is_switching();
         let bounds = self.set_limits();
-        let Self { inputs, graph, shared, stage, waking, .. } = self;
+        self.note_complete_entries();
+        let Self { inputs, graph, shared, stage, waking, plan, .. } = self;
         inputs.iter_mut().for_each(|input| input.update_idleness(shared.now, graph));
         let is_waking = stage.uses_time && waking.observe(inputs.iter().flat_map(InputPartition::idleness), shared.now);
+        let may_drift = plan.sources().iter().any(|source| source.advance_when_idle);
         let entry_watermark = |entry: NodeId| {
-            inputs.iter().map(|input| input.watermark_of(entry, is_waking)).fold(Watermark::ABSENT, Watermark::merge)
+            let watermarks = inputs.iter().map(|input| input.watermark_of(entry, is_waking));
+            let without_idleness = inputs.iter().map(|input| input.watermark_without_idleness(entry, may_drift)).min();
+            (watermarks.fold(Watermark::ABSENT, Watermark::merge), without_idleness.unwrap_or(Millis::MAX))
         };
         shared.quota = quota;
         self.has_due_work = !graph.advance(entry_watermark, flush, shared)?;
@@ -122,6 +126,6 @@ impl Task {
             first.progress.steps.extend(reached.map(|(name, time)| (name.clone(), time)));
         }
         self.note_released(bounds);
-        Ok(())
+        self.note_for_rebuilds(flush)
     }
 }

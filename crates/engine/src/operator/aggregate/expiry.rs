@@ -104,6 +104,9 @@ impl GroupExpiry {
                 }
                 // The group may have had newer input since the timer was set. It then gets a new timer.
                 self.expire_if_due(groups, slot, watermark, cx)?;
+                if cx.state().get::<Group>(slot).is_none() {
+                    cx.note_expiry(time + ttl);
+                }
                 self.ensure_timer(slot, cx.state_mut())?;
             }
         }

@@ -220,6 +220,11 @@ impl Operator for Aggregate {
         Ok(Advance { output_watermark: self.output_watermark, done: collect_garbage(cx)? && advance.done })
     }
 
+    fn open_work(&mut self, cx: &mut OperatorContext<'_>) -> Result<Option<(Millis, Option<Millis>)>, OperatorError> {
+        let WindowKind::Sessions(sessions) = &mut self.kind else { return Ok(None) };
+        Ok(Some((sessions.open_from(cx.state_mut())?, None)))
+    }
+
     fn earliest_result(&mut self, cx: &mut OperatorContext<'_>) -> Result<Option<Millis>, OperatorError> {
         if self.groups.spec.emits_updates {
             return Ok(self.has_pending().then_some(self.output_watermark));

@@ -9,7 +9,7 @@ use super::group::Group;
 use super::summary::{Pages, Summary};
 use super::{AggregateSpec, FieldSource, Grouping};
 use crate::expr::{Env, EvalBudget};
-use crate::operator::{FilterMemo, OperatorContext, OperatorError, Record, RowChange};
+use crate::operator::{FilterMemo, OperatorContext, OperatorError, Port, Record, RowChange};
 use crate::record::{Body, Field, Timestamp, Value, ValueError, WireKey};
 use crate::state::CacheSlot;
 use anabranch_types::{Millis, Name};
@@ -121,6 +121,9 @@ impl ResultBuilder {
         bounds: WindowBounds,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {
+        if cx.is_partial_window(bounds.start) {
+            return Ok(());
+        }
         let (computed, time) = (self.compute(key, Some(bounds), cx), bounds.last_instant);
         let record = Record {
             key: Some(key),
@@ -131,7 +134,7 @@ impl ResultBuilder {
             ..Record::default()
         };
         match computed {
-            Ok(()) => cx.emit(&record),
+            Ok(()) => cx.with_final_result(Port::default(), time, |cx| cx.emit(&record)),
             Err(error) => cx.reject(&record, &error),
         }
     }
@@ -145,7 +148,8 @@ impl ResultBuilder {
         time: Millis,
         cx: &mut OperatorContext<'_>,
     ) -> Result<(), OperatorError> {
-        let Some(group) = cx.state().get::<Group>(slot) else { return Ok(()) };
+        let is_partial = bounds.is_some_and(|bounds| cx.is_partial_window(bounds.start));
+        let Some(group) = cx.state().get::<Group>(slot).filter(|_| !is_partial) else { return Ok(()) };
         let memo = FilterMemo::new(group.hidden_in.clone());
         let row = Some(RowChange { existed: group.emitted, memo: &memo });
         cx.shared.budget.reset();

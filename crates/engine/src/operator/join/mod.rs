@@ -127,6 +127,9 @@ impl Join {
         // it is a straggler whose matches may still be buffered.
         let behind =
             Some(self.metadata.horizon.max(event.watermark.saturating_sub(self.grace))).filter(|at| event.time < *at);
+        if behind.is_some_and(|horizon| horizon > event.watermark.saturating_sub(self.grace)) {
+            cx.note_timing_dependence();
+        }
         let latest_match = event.time.saturating_add(self.sides[own].reach);
         if behind
             .is_some_and(|horizon| !self.takes_stragglers(cx) || latest_match < horizon.saturating_sub(self.window()))
@@ -227,20 +230,9 @@ impl Join {
             }
             held.load(reader, headers).ok_or_else(|| damaged(cx))?;
             let ((value, wire_key), headers) = (reader.get().map_err(|_| damaged(cx))?, headers.as_wire());
-            emit_unmatched(
-                port,
-                field,
-                &Record {
-                    key: Some(key),
-                    wire_key,
-                    value,
-                    time: id.time,
-                    watermark: id.time,
-                    headers,
-                    ..Record::default()
-                },
-                cx,
-            )
+            let time = id.time;
+            let event = Record { key: Some(key), wire_key, value, time, watermark: time, headers, ..Record::default() };
+            cx.with_final_result(port, time, |cx| emit_unmatched(port, field, &event, cx))
         })
     }
 

@@ -142,6 +142,11 @@ impl Operator for Versioned {
         Ok(Advance { output_watermark: cx.watermark().time.min(earliest), done: is_released && is_freed })
     }
 
+    fn open_work(&mut self, cx: &mut OperatorContext<'_>) -> Result<Option<(Millis, Option<Millis>)>, OperatorError> {
+        // An idle table keeps no event waiting, but may wake before the events after the watermark come.
+        Ok(Some((cx.side_watermark().holds_to().unwrap_or(cx.watermark().time), self.waiting.due_at())))
+    }
+
     fn earliest_result(&mut self, _: &mut OperatorContext<'_>) -> Result<Option<Millis>, OperatorError> {
         Ok(self.waiting.earliest())
     }

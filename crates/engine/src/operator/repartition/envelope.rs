@@ -46,6 +46,8 @@ pub enum Content<'a> {
         #[serde(serialize_with = "as_bytes")]
         message: &'a [u8],
     },
+    /// From a candidate or witness: the sender has passed on every record of this round of following the old version.
+    Followed(u64),
 }
 
 /// All of a record but its key and headers.

@@ -15,8 +15,12 @@ use anabranch_types::{Millis, Name, Watermark};
 
 /// Writes [`Content::Loaded`] to every partition of `output`.
 pub fn announce_loaded(output: usize, port: Port, shared: &mut TaskContext) -> Result<(), OperatorError> {
+    announce(output, port, Content::Loaded, shared)
+}
+
+fn announce(output: usize, port: Port, content: Content<'_>, shared: &mut TaskContext) -> Result<(), OperatorError> {
     let mut buffer = Vec::new();
-    Envelope::new(port.0, shared.task.partition, Content::Loaded).encode(shared.level, &mut buffer);
+    Envelope::new(port.0, shared.task.partition, content).encode(shared.level, &mut buffer);
     for partition in 0..shared.outbox.partitions(output) {
         shared.outbox.write(output, partition, shared.now, None, Some(&buffer), WireHeaders::default())?;
     }
@@ -51,6 +55,8 @@ pub struct RepartitionSender {
     watermark: Watermark,
     /// No watermark goes without data before this wall-clock time.
     next_standalone_at: Millis,
+    /// The last round whose end the readers have been told of, if the task follows another version.
+    announced_round: Option<u64>,
     value: Vec<u8>,
     buffer: Vec<u8>,
 }
@@ -76,6 +82,7 @@ impl RepartitionSender {
             destinations,
             watermark,
             next_standalone_at,
+            announced_round: None,
             value,
             buffer,
         }
@@ -156,6 +163,11 @@ impl Operator for RepartitionSender {
 
     fn advance(&mut self, cx: &mut OperatorContext<'_>) -> Result<Advance, OperatorError> {
         self.watermark = cx.watermark();
+        // Every advance near a switch flushes, so nothing of the round can come after this.
+        if let Some(round) = cx.completed_round().filter(|round| self.announced_round != Some(*round)) {
+            announce(cx.output(), self.port, Content::Followed(round), cx.shared)?;
+            self.announced_round = Some(round);
+        }
         Ok(Advance { output_watermark: self.watermark.time, done: true })
     }
 
@@ -165,7 +177,7 @@ impl Operator for RepartitionSender {
         // it later would emit its results too late for the merge.
         let sends_to_all =
             cx.order_use() == OrderUse::KeysAndWatermarks && self.destinations.iter().any(|it| it.has_data);
-        let may_go_alone = now >= self.next_standalone_at;
+        let may_go_alone = now >= self.next_standalone_at || cx.shared.is_switching();
         Envelope::new(self.port.0, cx.shared.task.partition, Content::Watermark(watermark))
             .encode(cx.shared.level, &mut self.buffer);
         for (partition, destination) in (0..).zip(&mut self.destinations) {

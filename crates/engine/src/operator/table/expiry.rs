@@ -102,6 +102,7 @@ impl RowExpiry {
             release(&key[1..], None, cx.state_mut())?;
         }
         let (time, memo) = (row.time + self.ttl, FilterMemo::new(row.hidden_in));
+        cx.note_expiry(time);
         let (wire_key, row) = (row.kept.wire_key(), Some(RowChange { existed: true, memo: &memo }));
         cx.emit(&Record { key: Some(&key[1..]), wire_key, time, watermark: time, row, ..Record::default() })
     }

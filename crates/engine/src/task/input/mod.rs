@@ -3,20 +3,23 @@
 //! The progress never passes a record that was not processed or skipped, and the input can always go back to the last
 //! seal.
 
+mod limit;
 mod read;
 mod watermark;
 
 use std::collections::BTreeMap;
 
+pub use limit::Reading;
+
 use super::buffer::InputBuffer;
 use super::pace::GeneratorSchedule;
 use super::{InputKind, StartPosition, TaskFailure, TaskInput, info_of};
 use crate::definition::Start;
-use crate::operator::InputPosition;
+use crate::operator::{InputPosition, TaskContext};
 use crate::plan::{EntryPoint, Plan, Stage};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{InternalTopics, Millis, Offset, Partition, Progress, Sizing, TaskId, Watermark};
-use anabranch_types::{Topic, TopicId, TopicInfo, TopologyTopics, digest_of};
+use anabranch_types::{Duty, Topic, TopicId, TopicInfo, TopologyTopics, digest_of};
+use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, Watermark};
 use watermark::IdleTracker;
 
 /// A partition of a source's topic, of a repartition topic or of a generator.
@@ -39,6 +42,9 @@ pub struct InputPartition {
     /// Whether the caller feeds the records in chunks. In a run in memory, that is so even for a generator.
     is_fed: bool,
     idle_tracker: IdleTracker,
+    reading: Reading,
+    /// Set if the task follows another version. See [`Self::set_reading`].
+    lift: Option<Millis>,
     pub progress: Progress,
     /// The progress as of the last seal.
     sealed: Progress,
@@ -52,16 +58,22 @@ pub struct InputPartition {
 }
 
 impl InputPartition {
-    /// The inputs of the task `id`: those of its stage that have a partition with its number.
+    /// The inputs of a task: those of its stage that have a partition with its number.
     pub fn all_of(
         plan: &Plan,
         stage: &Stage,
-        id: &TaskId,
+        shared: &TaskContext,
         sizing: &Sizing,
         internal: &TopologyTopics,
         topics: &BTreeMap<Topic, TopicInfo>,
     ) -> Result<Vec<Self>, TaskFailure> {
-        let mut inputs = Vec::new();
+        // B10: the scratch copy of a table ends at the switch, so its digest must not replace that of the kept state.
+        let is_scratch = |state: &Name| {
+            shared.duty.as_ref().is_some_and(|duty| {
+                duty.duty == Duty::Witness || duty.duty == Duty::Candidate && !duty.scope.rebuilt.contains(state)
+            })
+        };
+        let (id, mut inputs) = (&shared.task, Vec::new());
         for (key, entry_point) in &stage.entry_points {
             let (topic, partitions) = match key {
                 anabranch_types::Input::Topic(topic) => (topic.clone(), sizing.topics.get(topic).copied().unwrap_or(0)),
@@ -77,7 +89,7 @@ impl InputPartition {
             let state =
                 if let EntryPoint::Source { source, .. } = entry_point { plan.table_state(&source.name) } else { None };
             // The topic's id tells a state that was dropped and created again from the old one.
-            let table = state.map(|state| {
+            let table = state.filter(|state| !is_scratch(&state.id)).map(|state| {
                 let name = if state.is_repartitioned { TopologyTopics::repartition } else { TopologyTopics::changelog };
                 info_of(topics, &name(internal, &state.id)).map(|info| digest_of(&(state.digest, info.id)))
             });
@@ -94,6 +106,8 @@ impl InputPartition {
                 schedule: None,
                 is_fed: is_real,
                 idle_tracker: IdleTracker::default(),
+                reading: Reading::Freely,
+                lift: None,
                 progress: Progress::default(),
                 sealed: Progress::default(),
                 is_recorded: true,
@@ -181,7 +195,7 @@ impl InputPartition {
     }
 
     pub fn wanted(&self) -> Option<Offset> {
-        self.buffer.wanted().filter(|_| self.is_fed)
+        self.buffer.wanted().filter(|_| self.is_fed && self.reading != Reading::Never)
     }
 
     pub fn feed(&mut self, chunk: Chunk) -> Result<(), TaskFailure> {
@@ -192,6 +206,8 @@ impl InputPartition {
     /// The wall-clock time from which it has a record to read.
     pub fn readable_at(&self) -> Option<Millis> {
         match &self.schedule {
+            // A replay must get as far as the epoch that it repeats, which may have been read before the pause.
+            _ if self.limit.is_none() && (self.reading == Reading::Paused || self.has_followed()) => None,
             _ if self.limit.is_some_and(|limit| self.progress.next >= limit) => None,
             Some(schedule) => schedule.due(self.progress.next),
             None => self.buffer.has_unread().then_some(Millis::MIN),
@@ -200,18 +216,26 @@ impl InputPartition {
 
     /// Whether nothing is known to be left.
     pub fn is_exhausted(&self) -> bool {
-        self.schedule.map_or(self.buffer.is_at_end(), |schedule| schedule.due(self.progress.next).is_none())
+        self.has_followed()
+            || self.schedule.map_or(self.buffer.is_at_end(), |schedule| schedule.due(self.progress.next).is_none())
     }
 
     /// Whether all that it held when the task started has been processed, and likewise by the tasks that write it.
     pub fn is_loaded(&self) -> bool {
-        let is_read = !self.is_fed || self.buffer.first_end().is_some_and(|end| self.progress.next >= end);
-        is_read && self.progress.loaded.len() >= self.senders() as usize
+        self.has_followed() || self.has_read_first_end() && self.progress.loaded.len() >= self.senders() as usize
+    }
+
+    fn has_read_first_end(&self) -> bool {
+        !self.is_fed || self.buffer.first_end().is_some_and(|end| self.progress.next >= end)
     }
 
     /// None until a chunk has told where the partition ends.
     pub fn lag(&self) -> Option<u64> {
-        if self.is_fed { self.buffer.end().map(|end| self.progress.next.distance_to(end)) } else { Some(0) }
+        if self.is_fed && self.reading != Reading::Never {
+            self.buffer.end().map(|end| self.progress.next.distance_to(end))
+        } else {
+            Some(0)
+        }
     }
 
     pub fn read_bytes(&self) -> usize {

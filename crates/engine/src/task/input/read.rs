@@ -56,7 +56,8 @@ impl InputPartition {
         shared: &mut TaskContext,
     ) -> Result<usize, OperatorError> {
         (shared.position, shared.can_replay_record) = (self.position(), true);
-        let limit = self.limit.into_iter().chain(stop).min().unwrap_or(Offset(i64::MAX));
+        let limit =
+            self.pass_over_skipped()?.into_iter().chain(self.limit).chain(stop).min().unwrap_or(Offset(i64::MAX));
         let entry = match &self.entry_point {
             EntryPoint::Source { entry, .. } => Some(*entry),
             EntryPoint::Repartition(ports) => ports.first().map(|port| port.entry),
@@ -92,7 +93,7 @@ impl InputPartition {
         shared: &mut TaskContext,
     ) -> Result<(), OperatorError> {
         let Self { entry_point, partition, buffer, schedule, progress, .. } = self;
-        let Progress { next, upstream, loaded, .. } = progress;
+        let Progress { next, upstream, loaded, followed, .. } = progress;
         match (&*entry_point, schedule.zip(entry_point.generator())) {
             (EntryPoint::Source { entry, .. }, Some((schedule, generator))) => {
                 while let Some(time) = schedule.due(*next).filter(|due| *due <= shared.now && *next < limit) {
@@ -107,7 +108,8 @@ impl InputPartition {
                 enter(record, *entry, graph, shared).map(|()| slice.count(record.value, shared))
             })?,
             (EntryPoint::Repartition(ports), _) => buffer.read(partition, next, limit, |record| {
-                receive(record, ports, (upstream, loaded), graph, shared).map(|()| slice.count(record.value, shared))
+                receive(record, ports, Senders { upstream, loaded, followed }, graph, shared)
+                    .map(|()| slice.count(record.value, shared))
             })?,
         }
         Ok(())
@@ -146,11 +148,18 @@ fn generate(
     }
 }
 
+/// The parts of a repartition topic's [`Progress`] that hold what its senders have told.
+struct Senders<'a> {
+    upstream: &'a mut [Vec<Watermark>],
+    loaded: &'a mut Vec<(u8, u32)>,
+    followed: &'a mut Vec<(u8, u32, u64)>,
+}
+
 /// Takes one record of a repartition topic: data for the graph, or a control message from an upstream task.
 fn receive(
     wire: &WireRecord<'_>,
     ports: &[PortPlan],
-    (upstream, loaded): (&mut [Vec<Watermark>], &mut Vec<(u8, u32)>),
+    Senders { upstream, loaded, followed }: Senders<'_>,
     graph: &mut Graph,
     shared: &mut TaskContext,
 ) -> Result<(), OperatorError> {
@@ -175,6 +184,12 @@ fn receive(
             if let (Some(_), Err(at)) = (sender, loaded.binary_search(&(port, task))) {
                 loaded.insert(at, (port, task));
             }
+            shared.budget.reset();
+            Ok(())
+        }
+        Content::Followed(round) => {
+            followed.retain(|(own_port, own_task, _)| (*own_port, *own_task) != (port, task));
+            followed.extend(sender.map(|_| (port, task, round)));
             shared.budget.reset();
             Ok(())
         }

@@ -4,7 +4,7 @@
 //! partition no longer holds back the watermarks of the others. With `advance_when_idle`, its watermark also follows
 //! the wall clock.
 
-use super::InputPartition;
+use super::{InputPartition, Reading};
 use crate::operator::{Graph, NodeId};
 use crate::plan::EntryPoint;
 use anabranch_types::{Millis, Name, TaskId, Watermark};
@@ -49,12 +49,13 @@ impl InputPartition {
             Some(schedule) => schedule.due(self.progress.next).is_none_or(|due| due > idle_at),
             None => self.buffer.is_at_end(),
         };
-        is_silent.then_some(idle_at)
+        (is_silent && self.lift.is_none()).then_some(idle_at)
     }
 
     /// The wall-clock time at which the input's watermark will change even if no record is read.
     pub fn tick_at(&self) -> Option<Millis> {
         match (self.idle_tracker.idle, &self.entry_point) {
+            _ if self.reading == Reading::Paused => None,
             (None, _) => self.idle_at(),
             (Some(idle), EntryPoint::Source { source, .. }) if source.advance_when_idle && idle.base != Millis::MIN => {
                 Some(idle.observed_at + DRIFT_INTERVAL_MS)
@@ -65,6 +66,9 @@ impl InputPartition {
 
     pub fn update_idleness(&mut self, now: Millis, graph: &Graph) {
         let EntryPoint::Source { entry, .. } = &self.entry_point else { return };
+        if self.reading == Reading::Paused {
+            return;
+        }
         let is_idle = self.idle_at().is_some_and(|at| at <= now) && self.readable_at().is_none_or(|at| at > now);
         if is_idle && let Some(time) = self.progress.timestamps.highest_ahead.take() {
             // This event time was held back as suspiciously far ahead. No record has followed that could show it to be
@@ -102,8 +106,26 @@ impl InputPartition {
                 let drift = observed_at - self.idle_tracker.active_at - source.idle_after;
                 Watermark::new(base.saturating_add(drift).min(Watermark::END.time - 1), true)
             }
-            idle => Watermark::new(self.progress.watermark.unwrap_or(Millis::MIN), idle.is_some()),
+            idle => {
+                let lift = self.lift.filter(|_| self.has_followed() || self.is_exhausted_table());
+                Watermark::new(self.progress.watermark.max(lift).unwrap_or(Millis::MIN), idle.is_some())
+            }
         })
+    }
+
+    /// Whether it is a table that the followed version lacks, and has been read to its end.
+    fn is_exhausted_table(&self) -> bool {
+        self.reading == Reading::Freely && self.buffer.is_at_end()
+    }
+
+    /// B2: the time to which this input would hold `entry` if no partition were ever idle. If the topology's watermarks
+    /// `may_drift` with the wall clock, that of an idle sender proves nothing.
+    pub fn watermark_without_idleness(&self, entry: NodeId, may_drift: bool) -> Millis {
+        if matches!(&self.entry_point, EntryPoint::Source { entry: own, .. } if *own == entry) {
+            return self.progress.watermark.unwrap_or(Millis::MIN);
+        }
+        let time = |watermark: Watermark| if watermark.idle && may_drift { Millis::MIN } else { watermark.time };
+        self.senders_to(entry).map(|(_, _, watermark)| time(watermark)).min().unwrap_or(Millis::MAX)
     }
 
     /// Its watermark and its partition, if it is a source's and not idle.

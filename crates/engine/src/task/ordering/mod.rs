@@ -10,6 +10,7 @@
 
 mod lead;
 mod merge;
+mod rebuild;
 mod setup;
 mod snapshot;
 
@@ -95,6 +96,11 @@ impl EventTimeOrdering {
         self.merges.iter_mut().for_each(ReleaseTracker::seal);
     }
 
+    /// Cuts the pause before the next snapshot short, because the same snapshot may now release more.
+    pub fn ask_again_soon(&mut self) {
+        self.pause = FIRST_PAUSE_MS;
+    }
+
     pub fn rewind(&mut self) {
         self.merges.iter_mut().for_each(ReleaseTracker::rewind);
         self.leads.iter_mut().for_each(LeadLimiter::rewind);
@@ -133,7 +139,8 @@ impl Task {
 
     /// Takes a snapshot of [`Task::watched`], or None if the log gave none. Returns true if that changes nothing.
     pub fn observe(&mut self, snapshot: Option<LogSnapshot>, now: Millis) -> bool {
-        let Self { ordering, inputs, shared, .. } = self;
+        let limited = snapshot.as_ref().and_then(|snapshot| self.limit_snapshot(snapshot));
+        let Self { ordering, inputs, shared, stage, .. } = self;
         let is_same = snapshot.is_none() || snapshot == ordering.last;
         ordering.pause = if is_same { (2 * ordering.pause).min(MAX_PAUSE_MS) } else { FIRST_PAUSE_MS };
         (ordering.answered_at, ordering.has_failed, shared.now) = (now, snapshot.is_none(), now);
@@ -143,7 +150,8 @@ impl Task {
         ordering.unmoved_since.resize(ordering.merges.len(), now);
         for (merge, since) in ordering.merges.iter_mut().zip(&mut ordering.unmoved_since) {
             let waited_for = merge.waits_for;
-            merge.observe(&snapshot, &ordering.watched, &shared.reorders[merge.state], position);
+            let seen = limited.as_ref().and_then(|limited| limited.for_queue(&stage.states[merge.state], shared));
+            merge.observe(seen.unwrap_or(&snapshot), &ordering.watched, &shared.reorders[merge.state], position);
             let is_unmoved =
                 |at: usize| ordering.last.as_ref().is_some_and(|last| last.progress[at] == snapshot.progress[at]);
             if merge.waits_for != waited_for || !merge.waits_for.is_some_and(is_unmoved) {
@@ -151,7 +159,8 @@ impl Task {
             }
             self.has_due_work |= merge.due(position).is_some();
         }
-        ordering.leads.iter_mut().for_each(|lead| lead.observe(&snapshot, &ordering.watched));
+        let readable = limited.as_ref().map_or(&snapshot, |limited| &limited.readable);
+        ordering.leads.iter_mut().for_each(|lead| lead.observe(readable, &ordering.watched));
         ordering.last = Some(snapshot);
         is_same
     }

@@ -17,7 +17,12 @@ impl Task {
         let mut watch = WatchListBuilder { task: self, watched: Vec::new(), positions: BTreeMap::new() };
         let in_order = ReorderControl { is_in_order: true, ..ReorderControl::default() };
         let mut controls = vec![in_order; self.stage.states.len()];
-        let merged: Vec<_> = self.plan.upstreams().iter().filter(|step| !step.is_in_order(&self.sizing)).collect();
+        let merged: Vec<_> = self
+            .plan
+            .upstreams()
+            .iter()
+            .filter(|it| !it.is_in_order(&self.sizing) && self.runs_step(&it.step))
+            .collect();
 
         let (mut merges, mut loads) = (Vec::new(), Vec::new());
         for upstream in &merged {

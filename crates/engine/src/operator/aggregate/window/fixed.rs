@@ -240,6 +240,9 @@ impl WindowStrategy for Fixed {
     ) -> Result<(), OperatorError> {
         // The record was in time by its own partition's watermark, but this task may have closed some of its windows.
         let WindowRange { first, last } = WindowRange { first: next.span.first.max(self.frontier.0), ..next.span };
+        if first > next.span.first {
+            cx.note_timing_dependence();
+        }
         if first > last {
             return cx.late(record, next.summary.records);
         }

@@ -44,6 +44,11 @@ impl Grid {
         self.first_after(self.local(late_before(watermark, self.grace)) - self.size)
     }
 
+    /// The start of that window. Every record before it has all its windows closed.
+    pub fn first_open_start(&self, watermark: Millis) -> Millis {
+        self.bounds(self.first_open(watermark)).start
+    }
+
     pub(super) fn bounds(&self, window: Millis) -> WindowBounds {
         let [start, end] =
             [window, window + self.size].map(|local| self.zone.as_ref().map_or(local, |zone| zone.time(local)));

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use super::times::{SortedTimes, find_timeline};
 use super::{FAR_FUTURE, Frontier, advance_up_to, late_before};
 use crate::operator::aggregate::WindowStrategy;
-use crate::operator::aggregate::codec::WindowedKey;
+use crate::operator::aggregate::codec::{GROUPS, WindowedKey};
 use crate::operator::aggregate::contribution::Contribution;
 use crate::operator::aggregate::group::Group;
 use crate::operator::aggregate::groups::Groups;
@@ -25,6 +25,8 @@ pub struct Sessions {
     gap: Millis,
     grace: Millis,
     frontier: Frontier,
+    /// No session starts before this time, now or later.
+    open_from: Millis,
     timers: Timers,
     /// The sessions that the current record belongs to, latest first. Sessions are more than a gap apart, so there are
     /// two at most.
@@ -35,7 +37,22 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(gap: Millis, grace: Millis) -> Self {
         let (timers, near, key) = Default::default();
-        Self { gap, grace, frontier: Frontier(late_before(Millis::MIN, grace)), timers, near, key }
+        Self {
+            gap,
+            grace,
+            frontier: Frontier(late_before(Millis::MIN, grace)),
+            open_from: -FAR_FUTURE,
+            timers,
+            near,
+            key,
+        }
+    }
+
+    /// A time before which every record's session has closed.
+    pub fn open_from(&mut self, state: &mut State) -> Result<Millis, StateError> {
+        let first = state.keys(&WindowedKey::before(self.open_from), &[GROUPS + 1], 1)?.pop();
+        self.open_from = first.map_or(Millis::MAX, |stored| WindowedKey::read(&stored).window).min(self.frontier.0);
+        Ok(self.open_from)
     }
 
     /// Fills `near` for a record at `time`, and gives the start and the last time of the session that they would make.
@@ -122,6 +139,7 @@ impl WindowStrategy for Sessions {
     ) -> Result<(), OperatorError> {
         let time = next.span.first;
         if time < self.frontier.0 {
+            cx.note_timing_dependence();
             return cx.late(record, next.summary.records);
         }
         let (start, last) = self.find_near(groups, &next.key, time, cx.state_mut())?;

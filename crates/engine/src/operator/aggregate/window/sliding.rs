@@ -303,6 +303,7 @@ impl WindowStrategy for Sliding {
     ) -> Result<(), OperatorError> {
         let (time, state) = (next.span.first, cx.state_mut());
         if time < self.frontier.0 {
+            cx.note_timing_dependence();
             return cx.late(record, next.summary.records);
         }
         let slice = groups.find(WindowedKey::group(time, &next.key), state)?;

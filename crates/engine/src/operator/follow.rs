@@ -1,0 +1,158 @@
+//! The operators' side of a rebuild: how far a candidate's steps may go, and which results they leave out.
+//!
+//! The task works the limits out from the old version's progress, in [`task::follow`](crate::task). Here they are only
+//! applied.
+
+use super::graph::NodeInfo;
+use super::stored::PostcardValue;
+use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record, ReorderControl};
+use crate::state::{State, StateError};
+use anabranch_types::{Millis, Name, Watermark};
+
+/// The whole key of [`CoveredBefore`] in a step's state.
+const COVERED: u8 = 249;
+
+/// What a candidate or witness task tells its operators.
+pub struct FollowControl {
+    /// By node.
+    pub limits: Vec<NodeLimit>,
+    /// While the switch is near: identifies the progress that is being followed.
+    pub round: Option<u64>,
+    /// By node, as of the last advance: whether it has had every record of the round, and has passed on all that they
+    /// cause.
+    pub is_complete: Vec<bool>,
+}
+
+/// B5: how far one node's watermark may go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeLimit {
+    pub cap: Millis,
+    /// Whether the watermark goes up to `cap` once the node has had every record of the round.
+    pub is_raised: bool,
+    /// For a lookup at event time: the cap of the table's watermark, and its value at the end of the round.
+    pub table: Option<(Millis, Millis)>,
+    /// B3: windows that start before this time have lost some input, and give no results.
+    pub whole_from: Millis,
+}
+
+impl Default for NodeLimit {
+    fn default() -> Self {
+        Self { cap: Millis::MAX, is_raised: false, table: None, whole_from: Millis::MIN }
+    }
+}
+
+impl FollowControl {
+    /// Limits the watermarks of a node, whose feeders have advanced. `watermark` is what they give it.
+    pub(super) fn limit(&mut self, node: &mut NodeInfo, watermark: Watermark) -> Watermark {
+        let mut feeders = node.wiring.feeders.iter().chain(&node.wiring.side);
+        self.is_complete[node.id] &= feeders.all(|feeder| self.is_complete[*feeder]);
+        let (limit, is_complete) = (self.limits[node.id], self.is_complete[node.id]);
+        if let Some((cap, at_end)) = limit.table {
+            let natural = node.side_watermark.holds_to().unwrap_or(Millis::MAX);
+            node.side_watermark = Watermark::new(if is_complete { at_end } else { natural.min(cap) }, false);
+        }
+        // Raising it any sooner would make late the records that are still on their way.
+        let time = if is_complete && limit.is_raised { limit.cap } else { watermark.time.min(limit.cap) };
+        Watermark { time, ..watermark }
+    }
+
+    /// Notes that a node has advanced, and whether it has `done` all that was due.
+    pub(super) fn note_advance(&mut self, node: &NodeInfo, done: bool, queues: &[ReorderControl]) {
+        self.is_complete[node.id] &= done && node.wiring.state.is_none_or(|state| queues[state].waiting == 0);
+    }
+}
+
+/// B5: the final results of a step that the version before the switch has sent. They are those before these times, of
+/// which a join uses one for each side.
+///
+/// A rebuild to a longer grace, gap, `within` or `timeout` leaves such results open, since a watermark high enough to
+/// close them would make good records late. When they close, they reach every step but the outputs of events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct CoveredBefore(pub [Millis; 2]);
+
+impl PostcardValue for CoveredBefore {}
+
+impl CoveredBefore {
+    pub const NOTHING: Self = Self([Millis::MIN; 2]);
+
+    pub(super) fn load(state: &mut State) -> Result<Self, StateError> {
+        let slot = state.find(&[COVERED], Self::decode)?;
+        Ok(state.get(slot).copied().unwrap_or(Self::NOTHING))
+    }
+
+    pub fn save(self, state: &mut State) -> Result<(), StateError> {
+        if Self::load(state)? != self {
+            let slot = state.find(&[COVERED], Self::decode)?;
+            *state.get_or_put(slot, || self) = self;
+        }
+        Ok(())
+    }
+}
+
+impl OperatorContext<'_> {
+    /// Runs `emit` for a final result that is due at `time`, and was made from the input `port`.
+    #[inline]
+    pub(super) fn with_final_result<T>(&mut self, port: Port, time: Millis, emit: impl FnOnce(&mut Self) -> T) -> T {
+        if time >= self.info.covered_before.0[usize::from(port.0)] {
+            return emit(self);
+        }
+        let shared = &mut *self.shared;
+        let open = shared.closed_links.len();
+        shared.closed_links.extend_from_slice(&shared.event_links);
+        let outcome = emit(self);
+        self.shared.closed_links.truncate(open);
+        outcome
+    }
+
+    /// B3: whether the window that begins at `start` has lost some of its input.
+    #[inline]
+    pub(super) fn is_partial_window(&self, start: Millis) -> bool {
+        self.shared.following.as_ref().is_some_and(|following| start < following.limits[self.info.id].whole_from)
+    }
+
+    /// The round of which this node has had every record, if the task follows another version.
+    pub(super) fn completed_round(&self) -> Option<u64> {
+        self.shared.following.as_ref().filter(|following| following.is_complete[self.info.id])?.round
+    }
+
+    /// Whether this is a lookup whose events will still wait for their table after a switch that is near. The queues
+    /// after it must empty for the switch, and so cannot wait for those events.
+    pub(super) fn keeps_events_past_switch(&self) -> bool {
+        let duty = self.shared.duty.as_ref().filter(|duty| duty.is_switching && self.info.wiring.side.is_some());
+        duty.is_some_and(|duty| duty.scope.affects(&Name::new(&self.info.wiring.step)))
+    }
+
+    /// B2: notes that the step's state now depends on when it ran.
+    #[cold]
+    pub(super) fn note_timing_dependence(&mut self) {
+        let state = self.state_index();
+        if !self.shared.timing_dependent.contains(&state) {
+            self.shared.timing_dependent.push(state);
+        }
+    }
+
+    /// B2: notes that a `ttl` or `timeout` has fired for `deadline`, which only idleness may have caused.
+    pub(super) fn note_expiry(&mut self, deadline: Millis) {
+        if deadline > self.info.watermark_without_idleness && deadline <= self.info.watermark.time {
+            self.note_timing_dependence();
+        }
+    }
+}
+
+/// Stands in for a node that a candidate or witness does not run.
+#[derive(Clone)]
+pub struct ClosedBranch;
+
+impl Operator for ClosedBranch {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        after
+    }
+
+    fn push(&mut self, _: Port, _: &Record<'_>, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        Ok(())
+    }
+
+    fn retire(&mut self, _: Port, _: &Record<'_>, _: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        Ok(())
+    }
+}

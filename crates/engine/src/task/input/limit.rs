@@ -1,0 +1,83 @@
+//! How far a rebuild lets an input be read.
+
+use super::InputPartition;
+use crate::operator::{NodeId, OperatorError};
+use crate::plan::EntryPoint;
+use anabranch_types::{Millis, Offset};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Reading {
+    #[default]
+    Freely,
+    /// Not for now. Its idleness stays as it is meanwhile.
+    Paused,
+    /// The task has no use for its records.
+    Never,
+    /// Up to the offset `next` of the version that the task follows, and without the ranges which that has skipped.
+    Until { next: Offset, skipped: Vec<(Offset, Offset)> },
+    /// A table that the old version lacks has no offset to stop at, and any will do once it is loaded.
+    UntilLoaded,
+}
+
+impl InputPartition {
+    /// `lift` is given if the task follows another version. It is the least watermark of a source that has been read as
+    /// far as it may be.
+    pub fn set_reading(&mut self, reading: Reading, lift: Option<Millis>) {
+        (self.reading, self.lift) = (reading, lift);
+    }
+
+    pub fn entry_point(&self) -> &EntryPoint {
+        &self.entry_point
+    }
+
+    /// Whether it has been read as far as the version that the task follows.
+    pub(super) fn has_followed(&self) -> bool {
+        match &self.reading {
+            Reading::Freely | Reading::Paused => false,
+            Reading::Never => true,
+            Reading::Until { next, .. } => self.progress.next >= *next,
+            Reading::UntilLoaded => self.has_read_first_end(),
+        }
+    }
+
+    /// The entries to which it has yet to bring some record of `round`.
+    pub fn entries_short_of(&self, round: u64) -> impl Iterator<Item = NodeId> {
+        let source = match &self.entry_point {
+            EntryPoint::Source { entry, .. } => (!self.has_followed()).then_some(*entry),
+            EntryPoint::Repartition(_) => None,
+        };
+        let ports = self.entry_point.ports().iter().zip(&self.sender_counts).enumerate();
+        let short = ports.filter(move |(port, (_, senders))| {
+            let told = self.progress.followed.iter();
+            told.filter(|(own, _, told)| usize::from(*own) == *port && *told == round).count() < **senders as usize
+        });
+        short.map(|(_, (port, _))| port.entry).chain(source)
+    }
+
+    /// B5: passes over the records that the followed version has skipped, if they come next. Returns the offset before
+    /// which reading must then stop.
+    pub(super) fn pass_over_skipped(&mut self) -> Result<Option<Offset>, OperatorError> {
+        let Reading::Until { next: stop, skipped } = &self.reading else { return Ok(None) };
+        let next = &mut self.progress.next;
+        for (start, end) in skipped {
+            if (*start..*end).contains(next) {
+                self.buffer.read(&self.partition, next, *end, |_| Ok(true))?;
+            }
+            if *next < *end {
+                return Ok(Some(*start.min(stop)));
+            }
+        }
+        Ok(Some(*stop))
+    }
+
+    /// B5: records that `skip` has passed over the record at `offset`, so that a rebuild does too.
+    pub fn note_skipped(&mut self, offset: Offset) {
+        if !self.is_source() {
+            return;
+        }
+        match self.progress.skipped.last_mut() {
+            Some((_, end)) if *end == offset => *end = offset.next(),
+            _ => self.progress.skipped.push((offset, offset.next())),
+        }
+    }
+}

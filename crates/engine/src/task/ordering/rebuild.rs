@@ -1,0 +1,52 @@
+//! Event-time order during a rebuild, when the sources are not read to their ends.
+//!
+//! A queue would wait for ever for records that nobody reads, so it is shown snapshots in which the sources end sooner.
+
+use super::LogSnapshot;
+use crate::operator::TaskContext;
+use crate::task::Task;
+use anabranch_types::{Name, Offset};
+
+/// A snapshot with other ends for its sources.
+pub struct LimitedSnapshot {
+    /// Each source ends where reading stops for now.
+    pub readable: LogSnapshot,
+    /// For a candidate or witness before the switch is near. Its queues wait for records that the old version has yet
+    /// to read, as in a fresh run, but not for sources which that version lacks.
+    awaited: Option<LogSnapshot>,
+}
+
+impl LimitedSnapshot {
+    /// What the queue of `step` goes by, unless that is the real snapshot.
+    pub fn for_queue(&self, step: &Name, shared: &TaskContext) -> Option<&LogSnapshot> {
+        // B10: the old version's other queues keep their records, and so their order, through the switch.
+        let must_empty = shared.following.is_some() || shared.duty.as_ref().is_some_and(|it| it.scope.affects(step));
+        self.awaited.as_ref().or(must_empty.then_some(&self.readable))
+    }
+}
+
+impl Task {
+    /// None if the task's sources are read as usual.
+    pub(super) fn limit_snapshot(&self, snapshot: &LogSnapshot) -> Option<LimitedSnapshot> {
+        let is_switching = self.shared.is_switching();
+        let followed = match &self.follower {
+            Some(follower) => Some(&follower.old.as_ref()?.sources),
+            None if is_switching => None,
+            None => return None,
+        };
+        let (mut readable, mut awaited) = (snapshot.ends.to_vec(), snapshot.ends.to_vec());
+        for (at, watched) in self.ordering.watched.iter().enumerate().filter(|(_, watched)| watched.rank.is_some()) {
+            let is_table = self.plan.source_of(&watched.partition.topic).is_some_and(|source| source.is_table);
+            match followed.and_then(|sources| sources.get(&watched.partition)) {
+                Some((next, _)) => readable[at] = readable[at].min(*next),
+                None if is_table && !is_switching => {}
+                None => {
+                    let committed = snapshot.progress[at].as_ref().map_or(Offset(0), |progress| progress.next);
+                    (readable[at], awaited[at]) = (committed, committed);
+                }
+            }
+        }
+        let ending_at = |ends: Vec<Offset>| LogSnapshot { progress: snapshot.progress.clone(), ends: ends.into() };
+        Some(LimitedSnapshot { readable: ending_at(readable), awaited: (!is_switching).then(|| ending_at(awaited)) })
+    }
+}
