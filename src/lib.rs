@@ -76,7 +76,7 @@ pub use client::{InputRecord, Location, OutputRecord};
 pub use error::{Error, ErrorKind};
 pub use instance::{Added, Instance, InstanceBuilder, Outcome, Query, Row, Rows};
 pub use instance::{Diff, DiffExample, DiffFailures, DiffInput, DiffRange, FailedRecord, FieldDiff, OutputDiff};
-pub use instance::{History, HistoryEntry};
+pub use instance::{History, HistoryEntry, LeftLetters, Redrive};
 
 /// The Kafka client as the engine uses it, for `benches/floor.rs`. It is no part of the API.
 #[cfg(feature = "unstable-raw")]

@@ -22,6 +22,7 @@ mod plan;
 mod produce;
 mod progress;
 mod query;
+mod redrive;
 mod registry;
 mod remote;
 mod run;
@@ -91,6 +92,7 @@ enum Command {
     Remove(change::Remove),
     History(history::ShowHistory),
     Rollback(history::Rollback),
+    Redrive(redrive::Redrive),
     #[command(flatten)]
     Control(control::Control),
     Query(query::Query),
@@ -134,6 +136,7 @@ fn execute(cli: Cli) -> Outcome {
         Command::Remove(command) => block_on(command.execute()),
         Command::History(command) => block_on(command.execute()),
         Command::Rollback(command) => block_on(command.execute()),
+        Command::Redrive(command) => block_on(command.execute()),
         Command::Control(command) => block_on(command.execute()),
         Command::Query(command) => block_on(command.execute()),
         Command::Tap(command) => block_on(command.execute()),

@@ -16,6 +16,7 @@ mod history;
 pub(crate) mod network;
 pub(crate) mod peers;
 pub(crate) mod query;
+mod redrive;
 mod review;
 mod saving;
 mod state_dir;
@@ -28,6 +29,7 @@ pub use builder::InstanceBuilder;
 pub use diff::{Diff, DiffExample, DiffFailures, DiffInput, DiffRange, FailedRecord, FieldDiff, OutputDiff};
 pub use history::{History, HistoryEntry};
 pub use query::{Query, Row, Rows};
+pub use redrive::{LeftLetters, Redrive};
 
 use crate::error::{Error, ErrorKind};
 use anabranch_engine::plan::{EditPlan, Topology};

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::history::{HistoryIndex, HistoryRecord};
+use super::redrive::Redrives;
 use super::{FormatError, Garbage, Part, TaskKey, TopologyEntry, TopologyIndex, Wipe};
 use anabranch_types::{Description, FormatLevel, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
 
@@ -24,6 +25,7 @@ pub struct Catalog {
     entries: BTreeMap<Name, Arc<TopologyEntry>>,
     names: BTreeMap<TopologyIndex, Name>,
     history: HistoryIndex,
+    redrives: BTreeMap<Name, Arc<Redrives>>,
     roster: Roster,
     format_level: Option<FormatLevel>,
 }
@@ -46,8 +48,8 @@ pub struct Peer {
     pub workers: BTreeSet<u16>,
 }
 
-/// One record of the catalog topic. Any instance may publish a layout, a description or an entry of a history; only
-/// the leader writes the rest.
+/// One record of the catalog topic. Any instance may publish a layout, a description, an entry of a history or a
+/// redrive; only the leader writes the rest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CatalogChange {
@@ -58,6 +60,7 @@ pub enum CatalogChange {
     Roster(Roster),
     /// Only its offset is kept in memory: see [`HistoryIndex::note`].
     History(Arc<HistoryRecord>),
+    Redrives(Arc<Redrives>),
     /// The record's version is the level itself. So a release that does not know the level refuses the catalog, and can
     /// neither run a task nor lead.
     FormatLevel(FormatLevel),
@@ -85,6 +88,7 @@ impl Catalog {
             }
             CatalogChange::Roster(roster) => self.roster = roster,
             CatalogChange::History(_) => {}
+            CatalogChange::Redrives(redrives) => drop(self.redrives.insert(redrives.topology.clone(), redrives)),
             CatalogChange::FormatLevel(level) => self.format_level = Some(level),
             CatalogChange::Forget(key) => self.forget(&key),
         }
@@ -94,6 +98,7 @@ impl Catalog {
         let (kind, name) = key.split_once('/').unwrap_or_default();
         match (kind, u64::from_str_radix(name, 16).map(LayoutId)) {
             ("topology", _) => self.remove_entry(name),
+            ("redrives", _) => drop(self.redrives.remove(name)),
             ("history", _) => drop(self.history.note(key.as_bytes(), None)),
             ("layout", Ok(id)) => drop(self.layouts.remove(&id)),
             ("description", Ok(id)) => drop(self.descriptions.remove(&id)),
@@ -143,6 +148,11 @@ impl Catalog {
 
     pub fn history_mut(&mut self) -> &mut HistoryIndex {
         &mut self.history
+    }
+
+    /// By topology.
+    pub fn redrives(&self) -> &BTreeMap<Name, Arc<Redrives>> {
+        &self.redrives
     }
 
     pub fn roster(&self) -> &Roster {
@@ -220,11 +230,12 @@ impl Catalog {
         self.layouts.values().any(|layout| layout.topology == *topology)
     }
 
-    /// The changes that forget every layout of `topology`, and its history.
+    /// The changes that forget every layout of `topology`, its history and its redrives.
     pub(super) fn without_layouts_of(&self, topology: &Name) -> impl Iterator<Item = CatalogChange> {
         let layouts = self.layouts.iter().filter(move |(_, layout)| layout.topology == *topology);
         let keys = layouts.flat_map(|(id, _)| [format!("layout/{id}"), format!("description/{id}")]);
-        keys.map(CatalogChange::Forget).chain(self.history.forget(topology))
+        let redrives = self.redrives.contains_key(topology).then(|| format!("redrives/{topology}"));
+        keys.chain(redrives).map(CatalogChange::Forget).chain(self.history.forget(topology))
     }
 }
 
@@ -241,6 +252,7 @@ impl CatalogChange {
             Self::Description(description) => format!("description/{}", description.layout),
             Self::Topology(entry) => format!("topology/{}", entry.name),
             Self::History(record) => record.id.key(&record.topology),
+            Self::Redrives(redrives) => format!("redrives/{}", redrives.topology),
             Self::Roster(_) => "roster".into(),
             Self::FormatLevel(_) => "format_level".into(),
             Self::Forget(key) => key.clone(),

@@ -19,6 +19,7 @@ pub mod member;
 mod message;
 mod negotiation;
 mod rebuild;
+mod redrive;
 mod size;
 mod tagged;
 mod versioned;
@@ -36,6 +37,7 @@ pub use message::{
 };
 pub use negotiation::Negotiation;
 pub use rebuild::{FinishedRebuild, Garbage, Nested, Part, Phase, Rebuild, RetainedAt};
+pub use redrive::Redrives;
 pub use size::{Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes, overflow};
 pub use tagged::{AssignmentTags, SubscriptionTags};
 pub use versioned::{FormatError, decode_versioned, encode_versioned};

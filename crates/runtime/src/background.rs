@@ -19,6 +19,7 @@ pub fn start(context: &Arc<RuntimeContext>, services: &mut JoinSet<()>) {
         tokio::join!(
             publish(&context),
             super::history::record(&context),
+            super::redrive::feed(&context),
             sources::await_topics(&context),
             drain::watch(&context),
             tidy(&context),
@@ -42,7 +43,11 @@ async fn publish(context: &RuntimeContext) {
             (!found.is_empty()).then_some(found)
         });
         let (plans, changes): (Vec<_>, Vec<_>) = unpublished.await.into_iter().unzip();
-        match context.catalog.commit(&changes.concat(), Vec::new(), None).await {
+        let published = async {
+            let passed_letters = context.pass_letters_of_predecessors(&plans).await?;
+            context.catalog.commit(&[changes.concat(), passed_letters].concat(), Vec::new(), None).await
+        };
+        match published.await {
             Ok(()) => {
                 context.instance.update(|instance| {
                     for plan in &plans {

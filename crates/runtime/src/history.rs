@@ -114,6 +114,20 @@ impl RuntimeContext {
         if !is_defined && !is_described {
             return Ok(None);
         }
+        // B11: the history goes with the state to the new name.
+        let renamed_from = queue.first().and_then(|first| first.topology.plan().description().renamed_from());
+        if let Some(old) = renamed_from.filter(|_| ids.is_empty()) {
+            for record in self.read_history(old).await? {
+                ids.push(record.id);
+                let former_name = Some(record.former_name.unwrap_or_else(|| old.clone())).filter(|it| it != name);
+                changes.push(CatalogChange::History(Arc::new(HistoryRecord {
+                    topology: name.clone(),
+                    former_name,
+                    ..record
+                })));
+            }
+            changes.extend(self.catalog(|catalog| catalog.history().forget(old)));
+        }
         for arrival in queue {
             let revision = arrival.topology.plan().revision();
             if let Some(number) = recorded_number(&ids, held, arrival.previous, revision, is_alone) {

@@ -203,7 +203,11 @@ async fn clean_up(
     // The progress changes in the same transaction that ends the cleanup, so no new task can see the old progress.
     let records = progress.iter().map(|(input, progress)| (&entry.name, input, progress.as_ref()));
     let batches = context.progress.batches(records, context.upgrade.level(), context.clock.now())?;
-    context.catalog.commit(&context.catalog(|catalog| catalog.cleanup_done(entry)), batches, Some(membership)).await?;
+    let mut changes = context.catalog(|catalog| catalog.cleanup_done(entry));
+    if let Some(Wipe::Reset(_)) = cleanup.wipe {
+        changes.extend(context.pass_letters_at_reset(entry).await?);
+    }
+    context.catalog.commit(&changes, batches, Some(membership)).await?;
     context.event_log.recovered(DELETING);
     if !cleanup.changelogs.is_empty() {
         let steps: Vec<_> = cleanup.changelogs.iter().map(|step| format!("`{step}`")).collect();

@@ -30,6 +30,7 @@ mod partition_view;
 mod placement;
 pub mod progress;
 mod query;
+mod redrive;
 pub mod registry;
 mod sources;
 mod state_cleaner;
@@ -50,6 +51,7 @@ pub use commit_times::COMMIT_BUCKETS_SECONDS;
 pub use event_log::{Event, EventKind, EventLog, Events};
 pub use instance_state::{Arrival, DefinitionChange, InstanceState};
 pub use query::{QueryError, StateLocation};
+pub use redrive::RedriveError;
 pub use status::{RebuildOutcome, RebuildPhase, RebuildStatus};
 pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
@@ -134,6 +136,7 @@ pub struct RuntimeContext {
     clock: WallClock,
     catalog: CatalogTopic,
     history: history::HistoryRecorder,
+    offered_letters: redrive::OfferedLetters,
     pub progress: ProgressTopic,
     pub upgrade: upgrade::Upgrade,
     drains: drain::DrainTracker,
@@ -166,6 +169,7 @@ impl Runtime {
             catalog,
             upgrade,
             history: Default::default(),
+            offered_letters: Default::default(),
             progress: ProgressTopic::new(&log, &topics.progress(), &infos[1]),
             instance: SharedInstanceState::new(&config, &event_log),
             globals: GlobalTables::default(),

@@ -94,6 +94,12 @@ impl FormatLevel {
         self >= Self::V2
     }
 
+    /// Whether the catalog may record a redrive, and a dead letter may hold a record in its stored form. 0.1.0 takes the
+    /// catalog's record for damaged, and its tasks would not redrive their letters.
+    pub fn redrives_dead_letters(self) -> bool {
+        self >= Self::V2
+    }
+
     /// Whether a definition may give an output a `retention`, or say how to read a table's file. 0.1.0 rejects such a
     /// file, and so could not share its tasks.
     pub fn has_retention_and_file_options(self) -> bool {

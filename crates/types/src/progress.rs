@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Millis, Name, Offset, OrderKey, RowScan, TimestampTracker, TopicId, Watermark};
+use super::{DeadLetterOffsets, Millis, Name, Offset, OrderKey, RowScan, TimestampTracker, TopicId, Watermark};
 
 /// A checkpoint of one input partition. It plays the part of a consumer's committed offset, and is committed in the
 /// same transaction as the output and state that the input produced.
@@ -42,6 +42,8 @@ pub struct Progress {
     pub followed: Vec<(u8, u32, u64)>,
     /// For a task's first input during a rebuild: what the steps hold back, where their watermarks do not tell.
     pub open: Vec<OpenWork>,
+    /// How far the task that reads this input has redriven the topology's dead letters.
+    pub redriven: Option<Box<DeadLetterOffsets>>,
 }
 
 /// B5: the results that a step with sessions, or a lookup at event time, has yet to emit.

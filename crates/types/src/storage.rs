@@ -30,6 +30,11 @@ impl Storage {
     pub fn owner(&self, id: &Name) -> &Name {
         self.rebuilt.get(id).unwrap_or(&self.base)
     }
+
+    /// The highest number among the builds that own anything.
+    pub fn latest_build(&self) -> u32 {
+        self.rebuilt.values().fold(self.base.split_build().1, |latest, build| latest.max(build.split_build().1))
+    }
 }
 
 impl Name {

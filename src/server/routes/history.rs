@@ -1,4 +1,4 @@
-//! A topology's history, and going back in it.
+//! A topology's history, going back in it, and redriving its dead letters.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::topologies::{Saved, answer};
 use super::{Path, Query, Result, State};
-use crate::instance::History;
+use crate::instance::{History, Redrive};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -25,6 +25,14 @@ pub struct RollbackParams {
     /// Only answer with the plan.
     #[serde(default)]
     dry_run: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RedriveParams {
+    /// Leave for good the dead letters whose step the topology no longer has.
+    #[serde(default)]
+    force: bool,
 }
 
 pub async fn history(
@@ -46,4 +54,12 @@ pub async fn rollback(api: State, Path(name): Path<String>, Query(params): Query
         return Ok(Json(Saved::Planned(instance.plan(topology).await?)).into_response());
     }
     Ok(answer(instance.rollback_via(&name, revision, api.channel).await?))
+}
+
+pub async fn redrive(
+    api: State,
+    Path(name): Path<String>,
+    Query(params): Query<RedriveParams>,
+) -> Result<Json<Redrive>> {
+    Ok(Json(if params.force { api.instance.force_redrive(&name).await? } else { api.instance.redrive(&name).await? }))
 }

@@ -122,6 +122,8 @@ fn of_history(routes: &mut Routes<Arc<Api>>) {
         .query::<HistoryParams>().json::<crate::History>();
     routes.add("POST /v1/topologies/{name}/rollback", rollback, "Save an earlier revision's text on every instance")
         .query::<RollbackParams>().json::<topologies::Saved>();
+    routes.add("POST /v1/topologies/{name}/redrive", redrive, "Feed the topology's dead letters back to it, each once")
+        .query::<RedriveParams>().json::<crate::Redrive>();
 }
 
 #[rustfmt::skip]

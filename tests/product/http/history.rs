@@ -117,3 +117,18 @@ fn history_covers_a_topology_that_a_program_added_but_rollback_does_not() {
         assert_eq!(instance.rollback("t", None).await.unwrap_err().kind(), ErrorKind::Conflict);
     });
 }
+
+#[test]
+fn b11_history_goes_with_a_topology_to_its_new_name() {
+    let sandbox = Sandbox::new();
+    sandbox.run("topics create in").ok();
+    let served = Served::start(&sandbox, "a");
+    served.send("PUT /v1/topologies/t", &[], COUNTS).ok();
+    served.send("PUT /v1/topologies/t", &[], &with_minimum(1)).ok();
+    sandbox.write("a/t.yaml", with_minimum(1).replace("name: t", "name: u\nrenamed_from: t"));
+    until("the new name", || served.instance.topology("u").is_some());
+    let history = served.runtime.block_on(served.instance.history("u")).unwrap();
+    let names = Vec::from_iter(history.revisions.iter().map(|entry| (entry.number, entry.former_name.as_deref())));
+    assert_eq!(names, [(3, None), (2, Some("t")), (1, Some("t"))]);
+    served.command(&sandbox, "rollback u").fails(1, "its text defines `t`");
+}

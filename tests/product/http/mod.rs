@@ -5,6 +5,7 @@ mod diff;
 mod guards;
 mod history;
 mod queries;
+mod redrive;
 mod routes;
 
 use std::io::{BufRead, BufReader, Read, Write};

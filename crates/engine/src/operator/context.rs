@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::dead_letter::Obstacle;
 use super::graph::{GraphNode, NodeInfo, deliver};
 use super::table::GlobalTable;
 use super::{FollowControl, NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, Tap, TaskFailure};
@@ -79,6 +80,10 @@ pub struct TaskContext {
     /// Whether the current record came from an input or a reorder queue. A replay can stop just before such a record,
     /// and so reject it as a whole.
     pub can_replay_record: bool,
+    /// Set while a dead letter is written that cannot be redriven, for a reason that only the step knows.
+    pub obstacle: Option<Obstacle>,
+    /// The topology's latest build, which its dead letters name.
+    pub build: u32,
     pub taps: Vec<Arc<Tap>>,
     /// Operators bind their formats to these when they open.
     pub schemas: Schemas,
@@ -155,6 +160,8 @@ impl TaskContext {
             budget: EvalBudget::default(),
             over_budget: None,
             can_replay_record: false,
+            obstacle: None,
+            build: 1,
             taps: Vec::new(),
             schemas: Schemas::default(),
             secrets: Arc::default(),

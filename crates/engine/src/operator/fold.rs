@@ -177,9 +177,10 @@ impl Fold {
                     cx.emit(&Record { value: Body::Owned(&value), ..result })
                 })
             }
-            Err(error) => {
-                cx.reject(&Record { value: Body::Owned(&folded.state), ..result }, &in_option("on_timeout")(error))
-            }
+            Err(error) => cx.reject_result(
+                &Record { value: Body::Owned(&folded.state), ..result },
+                &in_option("on_timeout")(error),
+            ),
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::handover::{Handover, HandoverGate};
 use super::{CoveredBefore, KeyUse, Operator, OperatorContext, OperatorError, Port, Record, TaskContext};
+use crate::plan::RedriveFacts;
 use crate::record::ValueError;
 use anabranch_types::{Millis, Name, OrderKey, Watermark};
 
@@ -37,6 +38,7 @@ pub struct Wiring {
     /// Set if an earlier release may have kept the step's state under other keys.
     pub handover: Option<Handover>,
     pub order_use: OrderUse,
+    pub redrive: RedriveFacts,
 }
 
 /// What the steps after a node need, in order to take its records in event-time order.

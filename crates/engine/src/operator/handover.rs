@@ -280,7 +280,7 @@ impl Handover {
             HandoverMessage::Part(part) => {
                 return match movable(step, cx)?.merge_part(key, &part, cx) {
                     Err(OperatorError::Record(error)) => {
-                        cx.reject(&Record { key: Some(key), ..Record::default() }, &error)
+                        cx.reject_result(&Record { key: Some(key), ..Record::default() }, &error)
                     }
                     outcome => outcome,
                 };
@@ -423,7 +423,7 @@ pub fn report_dropped(key: &[u8], dropped: &Value, cx: &mut OperatorContext<'_>)
     tracing::warn!(target: "anabranch::operator::handover", "{}: step {}: {}", cx.shared.task, cx.info.wiring.step, cx.shared.secrets.hide(cause.clone()));
     if matches!(cx.shared.policy, Policy::DeadLetter { .. }) {
         let record = Record { key: Some(key), value: Body::Owned(dropped), time: cx.shared.now, ..Record::default() };
-        cx.reject(&record, &ValueError::new(cause))?;
+        cx.reject_result(&record, &ValueError::new(cause))?;
     }
     Ok(())
 }

@@ -24,6 +24,7 @@ mod by_topic;
 pub mod call;
 mod changes;
 mod context;
+pub mod dead_letter;
 mod dedupe;
 mod expiry_scan;
 mod failure;

@@ -4,6 +4,7 @@
 //! is written to a topic in the same transaction as the output. A late record never stops the task by itself.
 
 use super::context::InputPosition;
+use super::dead_letter::{LetterForm, Obstacle};
 use super::{OperatorContext, OperatorError, Record, Request, TaskFailure};
 use crate::format::{self, Json};
 use crate::record::{Body, ValueError};
@@ -77,7 +78,7 @@ impl OperatorContext<'_> {
         let time = jiff::Timestamp::from_millisecond(record.time).map_or(record.time.to_string(), |at| at.to_string());
         let failure = self.failure(format_args!("{LATE_MESSAGE}: every window for {time} has closed"));
         self.warn("left out a late record", &failure);
-        self.dead_letter(&Record { original: None, ..*record }, &failure)
+        self.with_obstacle(Obstacle::Late, |cx| cx.dead_letter(&Record { original: None, ..*record }, &failure))
     }
 
     /// Stops the task at this step, whatever the policy.
@@ -130,8 +131,13 @@ impl OperatorContext<'_> {
         let InputPosition { partition, offset, .. } = &self.shared.position;
         let fallback_key = rules.needs_key.then(|| format!("{}/{}/{offset}", partition.topic, partition.index));
 
-        let mut write = |key: Option<&[u8]>, value: Option<&[u8]>, own: WireHeaders<'_>, omission: Option<&str>| {
-            let headers = self.error_headers(own, failure, refused_time.as_deref(), omission);
+        let form = self.letter_form(record, failure, payload);
+        let mut write = |key: Option<&[u8]>,
+                         value: Option<&[u8]>,
+                         own: WireHeaders<'_>,
+                         omission: Option<&str>,
+                         form: &LetterForm| {
+            let headers = self.error_headers(own, failure, refused_time.as_deref(), omission, form);
             // One record can fail once for each item of a list, so dead letters count towards its budget. The step that
             // makes the items notices when the budget is exceeded.
             let bytes = key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.as_wire().len_bytes();
@@ -140,10 +146,15 @@ impl OperatorContext<'_> {
             let partition = outbox.choose_partition(output, key, self.shared.task.partition);
             outbox.write(output, partition, time, key, value, headers.as_wire())
         };
-        let mut written = write(key, value, headers, omission.as_deref());
+        let mut written = write(key, value, headers, omission.as_deref(), &form);
+        // A second copy of the record, for a redrive, must not cost the letter its content.
+        if written.is_err() && matches!(form, LetterForm::Step(_)) {
+            written = write(key, value, headers, omission.as_deref(), &LetterForm::Unfit(Obstacle::Other));
+        }
         if let Err(error) = &written {
             omission = Some(format!("the key, value and headers are left out: {error}"));
-            written = write(None, None, WireHeaders::default(), omission.as_deref());
+            written =
+                write(None, None, WireHeaders::default(), omission.as_deref(), &LetterForm::Unfit(Obstacle::Omitted));
         }
         written.map_err(|error| self.stop(format_args!("{}; and its dead letter is {error}", failure.cause)))?;
         self.shared.counters.dead_lettered += 1;
@@ -164,19 +175,25 @@ impl OperatorContext<'_> {
         failure: &TaskFailure,
         refused_time: Option<&str>,
         omission: Option<&str>,
+        form: &LetterForm,
     ) -> HeadersBuf {
+        let output = self.info.wiring.output.filter(|_| self.info.wiring.step == "to");
+        let (form, build) = (form.header(), (self.shared.build > 1).then(|| self.shared.build.to_string()));
         let position = &self.shared.position;
         let (partition, offset) = (position.partition.index.to_string(), position.offset.to_string());
         let added = [
             ("error.topology", Some(self.shared.task.topology.as_str())),
             ("error.flow", failure.flow.as_ref().map(Name::as_str)),
             ("error.step", failure.step.as_deref()),
+            ("error.to", output.map(|output| self.shared.outbox.topic(output).as_str())),
             ("error.message", Some(&failure.cause[..failure.cause.floor_char_boundary(MAX_MESSAGE_BYTES)])),
             ("error.topic", Some(position.partition.topic.as_str())),
             ("error.partition", Some(&partition)),
             ("error.offset", Some(&offset)),
             ("error.timestamp", refused_time),
             ("error.omitted", omission),
+            ("error.build", build.as_deref()),
+            ("error.redrive", Some(&form)),
         ];
         let mut headers = HeadersBuf::default();
         for (name, value) in own.iter().filter(|(name, _)| added.iter().all(|(ours, _)| ours.as_bytes() != *name)) {

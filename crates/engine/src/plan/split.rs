@@ -262,6 +262,7 @@ impl StageSplitter {
             output: None,
             order_use: self.order_uses[node.index()],
             handover: None,
+            redrive: super::RedriveFacts::of(&self.graph, node),
         }
     }
 

@@ -31,6 +31,7 @@ mod loading;
 mod ordering;
 mod pace;
 mod recovery;
+mod redrive;
 mod report;
 mod restore;
 mod schemas;
@@ -41,6 +42,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use ordering::{LogSnapshot, StepQueue, WatchedPartition};
+pub use redrive::DeadLetterRun;
 pub use report::TaskReport;
 pub use switch::{Switch, VersionProgress};
 
@@ -157,6 +159,8 @@ pub struct Task {
     /// Whether work must pause until the next seal: a record was skipped that a replay would meet again, a replay was
     /// cut short, or a source is too far ahead of the others.
     awaits_seal: bool,
+    /// The dead letters that wait for an epoch of their own.
+    dead_letters: Option<DeadLetterRun>,
     stop_reason: Option<StopReason>,
 }
 
@@ -169,6 +173,7 @@ impl Task {
         let mut shared = TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
         (shared.level, shared.duty) = (plan.level(), duty);
         shared.standalone_watermark_interval = STANDALONE_WATERMARK_INTERVAL_MS;
+        shared.build = internal.storage.latest_build();
         let mut changelogs = Vec::new();
         for step in &stage.states {
             let topic = internal.changelog(step);
@@ -202,6 +207,7 @@ impl Task {
             in_flight: false,
             write_amplification: 0.0,
             awaits_seal: false,
+            dead_letters: None,
             stop_reason: None,
         })
     }

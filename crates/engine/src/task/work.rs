@@ -27,7 +27,7 @@ impl Task {
         if let Some(at) = self.globals_due_at() {
             return Some(at);
         }
-        if self.has_due_work || self.due_announcement().is_some() {
+        if self.has_due_work || self.due_announcement().is_some() || self.is_redrive_due() {
             return Some(Millis::MIN);
         }
         let reads = (0..self.inputs.len()).filter_map(|input| self.readable_at(input));
@@ -43,6 +43,9 @@ impl Task {
         self.shared.now = now;
         if self.globals_due_at().is_some() {
             return;
+        }
+        if self.is_redrive_due() {
+            return self.run_guarded(Self::redrive);
         }
         self.run_guarded(|task| {
             // Results that are due go before more input, so that they cannot pile up.

@@ -127,6 +127,11 @@ impl SharedInstanceState {
         }
     }
 
+    /// Has `worker` look at its desired tasks again.
+    pub(crate) fn wake_worker(&self, worker: usize) {
+        self.worker_signals[worker].notify_one();
+    }
+
     /// Waits until `worker` should look at its desired tasks again. Cancel-safe.
     pub(super) async fn worker_notified(&self, worker: u16) {
         self.worker_signals[usize::from(worker)].notified().await;

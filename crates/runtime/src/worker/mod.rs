@@ -171,6 +171,13 @@ impl Worker {
             }
         }
         new.into_iter().for_each(|task| self.with_task(task, |_, _| {}));
+        for (task, letters) in self.runtime.offered_letters.take(|task| self.handles.contains_key(task)) {
+            self.with_task(task, |handle, _| {
+                if let Phase::Running(run) = &mut handle.phase {
+                    run.task.offer_dead_letters(letters);
+                }
+            });
+        }
     }
 
     fn is_full(&self) -> bool {

@@ -135,7 +135,7 @@ impl ResultBuilder {
         };
         match computed {
             Ok(()) => cx.with_final_result(Port::default(), time, |cx| cx.emit(&record)),
-            Err(error) => cx.reject(&record, &error),
+            Err(error) => cx.reject_result(&record, &error),
         }
     }
 

@@ -125,7 +125,7 @@ impl Call {
             ..Record::default()
         };
         match self.run(&timer, Some(self.floor.result_time(time, set_by.map(|_| watermark))), cx) {
-            Err(OperatorError::Record(error)) => cx.reject(&timer, &error)?,
+            Err(OperatorError::Record(error)) => cx.reject_result(&timer, &error)?,
             outcome => outcome?,
         }
         Ok(true)
