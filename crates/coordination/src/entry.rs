@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{FinishedRebuild, Garbage, Nested, Part, Rebuild, ResetTo, RetainedAt, TaskKey, WorkerId};
+use super::{FinishedRebuild, Garbage, Nested, Part, Phase, Rebuild, ResetTo, RetainedAt, TaskKey, WorkerId};
 use anabranch_types::{LayoutId, Name, Sizing, StateSignature, Storage, TaskId};
 
 /// A topology's record in the catalog. Only the leader changes it.
@@ -32,7 +32,7 @@ pub struct TopologyEntry {
     /// Layouts that the leader refused because they would lose state without `on_state_loss: allow`. Each has the steps
     /// concerned, with the reason.
     pub refused: BTreeMap<LayoutId, BTreeMap<Name, String>>,
-    /// Steps of an abandoned layout whose changelogs are kept in case the layout returns, each with its signature and
+    /// Removed steps whose changelogs are kept in case they return, each with its signature and
     /// number of partitions.
     #[serde(rename = "shelved")]
     pub retained_state: BTreeMap<Name, (StateSignature, u32)>,
@@ -47,7 +47,7 @@ pub struct TopologyEntry {
     /// The ids of the last few requests, so that a request which is sent again acts only once.
     pub handled: Vec<u64>,
 
-    // The rest is written only at format level 2.
+    // Release 0.1.0 passes over the rest. All but `refusals` need format level 2.
     /// For the layouts in `refused`: the whole refusal, with the ways out.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub refusals: BTreeMap<LayoutId, String>,
@@ -104,13 +104,16 @@ pub struct PendingChange {
     pub layout: LayoutId,
     pub sizing: Arc<Sizing>,
     pub wipe: Option<Wipe>,
-    /// The leader fell back to this layout and no user asked for it, so the state of the steps that it lacks is kept.
+    /// The state of the steps that this layout lacks is kept.
     #[serde(rename = "shelves")]
     pub retains_state: bool,
     /// The old layout's drain makes no progress, and the new file does not allow the unread records to be lost.
     pub is_stalled: bool,
     /// The old layout has records to drain, and cannot while the topology is paused.
     pub awaits_resume: bool,
+    /// Steps whose state is deleted, even if their signature stays or `retains_state` is set.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub lost: BTreeSet<Name>,
 }
 
 /// A request to discard all state and progress.
@@ -208,6 +211,28 @@ impl TopologyEntry {
         self.rebuild.is_some() || matches!(self.part(), Some(Part::Witness | Part::Publisher))
     }
 
+    /// A task must not open internal topics that are about to be deleted. After a rebuild's switch, it must not write rows
+    /// before there is a publisher to stage them for.
+    pub(super) fn may_open_tasks(&self) -> bool {
+        let lacks_publisher = |rebuild: &Rebuild| rebuild.has_switched() && rebuild.lacks_publisher();
+        self.cleanup.is_none() && !self.rebuild.as_deref().is_some_and(lacks_publisher)
+    }
+
+    pub(super) fn may_open_nested_tasks(&self) -> bool {
+        self.cleanup.is_none() && !self.rebuild.as_deref().is_some_and(Rebuild::lacks_publisher)
+    }
+
+    /// The entries whose tasks a rebuild has revoked, and waits to see released.
+    pub fn revoked(&self) -> impl Iterator<Item = TopologyIndex> {
+        let is_revoked = |tasks: &&Self| match self.rebuild.as_deref() {
+            Some(Rebuild { is_replaced: true, .. }) => true,
+            Some(Rebuild { phase: Phase::Closing, .. }) => tasks.part() != Some(Part::Publisher),
+            Some(Rebuild { phase: Phase::Retiring, .. }) => tasks.part().is_none(),
+            _ => false,
+        };
+        self.with_nested().filter(is_revoked).map(|tasks| tasks.index).chain(self.garbage.held_by.iter().copied())
+    }
+
     /// The layout that should run once every change that has been asked for is done.
     pub fn wanted(&self) -> LayoutId {
         let pending = self.next.as_ref().map(|next| next.layout);
@@ -246,6 +271,20 @@ impl TopologyEntry {
         self.target.iter().flatten().enumerate().flat_map(move |(stage, placements)| {
             placements.iter().enumerate().map(move |(partition, placement)| (self.key(stage, partition), placement))
         })
+    }
+}
+
+impl PendingChange {
+    pub(super) fn to(layout: LayoutId, sizing: Arc<Sizing>, wipe: Option<Wipe>) -> Self {
+        Self {
+            layout,
+            sizing,
+            wipe,
+            retains_state: false,
+            is_stalled: false,
+            awaits_resume: false,
+            lost: BTreeSet::new(),
+        }
     }
 }
 

@@ -72,9 +72,9 @@ pub struct ProcessSubscription {
     pub edits: BTreeMap<LayoutId, BTreeSet<LayoutId>>,
     /// Known layouts that do not run yet, and whose files say `on_state_loss: allow`.
     pub may_lose: BTreeSet<LayoutId>,
-    /// Replaced layouts that the instance can still run, in order to drain their repartition topics.
+    /// Replaced layouts that the instance can still run, for a drain or during a rebuild.
     pub retired: BTreeSet<LayoutId>,
-    /// Topologies whose tasks have been parked here for the park timeout.
+    /// Topologies whose tasks have been parked here for the park timeout, and candidates whose lineage the definition here lacks.
     pub overdue: BTreeSet<TopologyIndex>,
     /// Topologies with a task here that has stopped at something that can be skipped.
     pub can_skip: BTreeSet<TopologyIndex>,
@@ -152,8 +152,8 @@ pub struct SubscriptionSummary {
 pub enum Role {
     Active,
     Standby,
-    /// A standby that becomes active once it has caught up. Unlike a warm-up it is not an extra copy, so it does not
-    /// count against `max_warmups`.
+    /// A standby that the leader waits for: to make it active, or to switch a rebuild. Unlike a warm-up it is not an extra
+    /// copy, so it does not count against `max_warmups`.
     PromotingStandby,
     /// An extra copy, which replaces the owner or a standby once it has caught up.
     Warmup,

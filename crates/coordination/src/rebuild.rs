@@ -29,8 +29,6 @@ pub struct Rebuild {
     pub old: Option<Arc<Description>>,
     /// The old steps that the new layout lacks, and whose state is retained at the switch.
     pub retained: BTreeSet<Name>,
-    /// The steps that start empty at the switch, because the file allows the loss of their state.
-    pub lost: BTreeSet<Name>,
     pub phase: Phase,
     /// Why the rebuild does not go on, in words for the user.
     pub held_up: Option<String>,
@@ -39,6 +37,8 @@ pub struct Rebuild {
     /// B8: no instance has had the old definition for the park timeout. The switch is at the old version's last commit,
     /// and waits for no claim, drain or witness.
     pub is_old_lost: bool,
+    /// B9: it cannot derive its rows, and the queued edit takes its place once its tasks are released.
+    pub is_replaced: bool,
     /// Until the switch, if the scope has steps to rebuild.
     pub candidate: Option<Arc<TopologyEntry>>,
     /// Until the switch, if the scope has steps to witness.
@@ -109,10 +109,8 @@ pub struct FinishedRebuild {
 pub struct RetainedAt {
     /// The last layout that had the step. The catalog keeps its description until the topology is purged.
     pub layout: LayoutId,
-    /// The build under whose name the offsets are kept. The candidate that resumes the step runs as this build.
+    /// The build under whose name the offsets are kept. Steps that were removed together share it.
     pub build: Name,
-    /// The repartition topics of `build`. A cancelled candidate may have left records for the step in them.
-    pub repartitions: BTreeSet<Name>,
 }
 
 /// B9: internal topics and progress that no task will use again. Their names are never given out again, so they can be

@@ -190,6 +190,7 @@ pub fn catalog() -> Vec<(&'static str, &'static str, CatalogChange)> {
             retains_state: true,
             is_stalled: false,
             awaits_resume: true,
+            lost: Default::default(),
         }),
         cleanup: Some(Cleanup {
             changelogs: [step].into(),

@@ -4,6 +4,8 @@
 //! process's workers. The assignor prefers a process that has a task's state, but does not wait for state. That is the
 //! refiner's job.
 
+use std::sync::Arc;
+
 use super::balance::{Eligibility, StageTasks, balance};
 use super::group::{Group, Process};
 use super::lifecycle::InheritedPlacements;
@@ -14,10 +16,14 @@ use anabranch_types::Layout;
 /// A topology whose tasks may be placed.
 pub struct AssignableTopology<'a> {
     pub entry: &'a mut TopologyEntry,
-    pub layout: &'a Layout,
+    pub layout: Arc<Layout>,
     /// Some instance has a definition of this topology, even if only with an outdated layout.
     pub is_held: bool,
     pub inherited: Option<InheritedPlacements>,
+    /// For a candidate: where the running tasks of the matching stages should be. Empty for any other entry.
+    pub beside: InheritedPlacements,
+    /// For a candidate: the switch waits for its standbys to catch up.
+    pub awaits_standbys: bool,
 }
 
 /// Each task's worker, by stage and partition. `None` for a task that needs one.
@@ -55,6 +61,9 @@ pub fn assign(topologies: &mut Vec<AssignableTopology<'_>>, group: &Group<'_>, m
     let mut placements = worker_ids.into_iter().map(|stage| stage.into_iter().flatten().map(Placement::at).collect());
     let mut targets: Vec<_> =
         topologies.iter().map(|topology| placements.by_ref().take(topology.layout.stages.len()).collect()).collect();
+    for (topology, target) in topologies.iter().zip(&mut targets) {
+        topology.follow_running_tasks(target, group);
+    }
     standbys::place(topologies, &mut targets, group);
     if members_changed {
         standbys::spread(topologies, &mut targets, group);
@@ -70,6 +79,31 @@ impl AssignableTopology<'_> {
     pub fn earlier_placement(&self, task: TaskKey) -> Option<&Placement> {
         let placements = self.entry.target.as_ref().or(self.inherited.as_ref())?;
         placements.get(task.stage as usize)?.get(task.partition as usize)
+    }
+
+    /// For a candidate's task: the placement of the running task whose kept state it must meet at the switch.
+    pub fn running_placement(&self, task: TaskKey) -> Option<&Placement> {
+        self.beside.get(task.stage as usize)?.get(task.partition as usize)
+    }
+
+    /// Whether a copy of a candidate's task may go to `worker_id`, which has a copy of the running task. P2 and P6 apply.
+    pub fn may_follow(&self, task: TaskKey, worker_id: WorkerId, group: &Group<'_>) -> bool {
+        let was_there = |earlier: &Placement| earlier.worker_ids().any(|earlier| earlier == worker_id);
+        group.member(worker_id).is_some()
+            && (self.entry.target.is_none()
+                || group.process(worker_id.process).is_some_and(|process| process.knows(self.entry))
+                || self.earlier_placement(task).is_some_and(was_there) && self.keeps(task, worker_id, group))
+    }
+
+    /// B10: puts a candidate's tasks with the running ones, so that kept and rebuilt state meet on one disk.
+    fn follow_running_tasks(&self, target: &mut TargetAssignment, group: &Group<'_>) {
+        for (stage, (placements, running)) in target.iter_mut().zip(&self.beside).enumerate() {
+            for (partition, (placement, running)) in placements.iter_mut().zip(running).enumerate() {
+                if self.may_follow(self.entry.key(stage, partition), running.active, group) {
+                    placement.active = running.active;
+                }
+            }
+        }
     }
 
     /// Whether the worker `worker_id` may keep a task that the last target gave it.
@@ -123,8 +157,8 @@ impl AssignableTopology<'_> {
         let kept =
             |task| Some(self.earlier_placement(task)?.active).filter(|worker_id| self.keeps(task, *worker_id, group));
         let stage =
-            |(stage, count): (usize, &u32)| (0..*count as usize).map(|at| kept(self.entry.key(stage, at))).collect();
-        self.entry.sizing.tasks.values().enumerate().map(stage).collect()
+            |(stage, name)| (0..self.entry.tasks_of(name) as usize).map(|at| kept(self.entry.key(stage, at))).collect();
+        self.entry.sizing.tasks.keys().enumerate().map(stage).collect()
     }
 
     /// Describes each stage for [`balance`], with one bin for each process.

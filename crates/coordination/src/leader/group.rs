@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::{HeldAs, Peer, ProcessSubscription, Roster, Subscription, TaskKey, TopologyEntry, TopologyIndex, WorkerId};
+use crate::{
+    HeldAs, Part, Peer, ProcessSubscription, Roster, Subscription, TaskKey, TopologyEntry, TopologyIndex, WorkerId,
+};
 use anabranch_types::ProcessId;
 
 /// The members of one round. Processes are sorted by id, so that the order of the subscriptions cannot affect the
@@ -90,6 +92,16 @@ impl<'a> Group<'a> {
         &from[..from.partition_point(|holding| holding.task.topology == topology)]
     }
 
+    /// Whether the reporting member of every process is in this round.
+    pub fn has_all_reports(&self) -> bool {
+        self.processes.iter().all(|process| process.subscription.is_some())
+    }
+
+    /// Whether any process has had tasks of `entry` parked for the park timeout.
+    pub fn has_park_timed_out(&self, entry: &TopologyEntry) -> bool {
+        self.processes.iter().any(|process| process.park_timed_out(entry))
+    }
+
     /// Whether a process has just started and some of its workers have not joined yet.
     pub fn awaits_workers(&self) -> bool {
         self.processes.iter().any(|process| {
@@ -114,9 +126,17 @@ impl<'a> Group<'a> {
 }
 
 impl Process<'_> {
-    /// Whether the process has a definition with the layout that `entry` runs.
+    /// Whether the process has a definition that can run the tasks of `entry`.
     pub fn knows(&self, entry: &TopologyEntry) -> bool {
-        self.subscription.is_some_and(|subscription| subscription.known.contains(&entry.layout))
+        let Some(subscription) = self.subscription else { return false };
+        if subscription.known.contains(&entry.layout) {
+            // A process whose definition has a candidate's layout but another lineage reports the candidate as overdue.
+            return entry.part() != Some(Part::Candidate) || !subscription.overdue.contains(&entry.index);
+        }
+        // B8, P7: a definition that an edit has replaced counts during a rebuild, but one that was removed does not.
+        entry.runs_retired()
+            && subscription.retired.contains(&entry.layout)
+            && !entry.seen.is_disjoint(&subscription.known)
     }
 
     /// Whether the process has had tasks of `entry` parked for the park timeout, and still lacks the definition.

@@ -6,24 +6,33 @@
 
 mod assignor;
 mod balance;
+mod builds;
+mod choice;
 mod group;
 mod lifecycle;
+mod rebuild;
 mod reconciler;
 mod refiner;
+mod rename;
 mod standbys;
+mod switch;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{Assignment, Catalog, CatalogChange, HeldAs, Phase, Role, Roster, Subscription, TopologyEntry, WorkerId};
-use anabranch_types::{Layout, Name, PublishCounts, Topic};
+use crate::{
+    Assignment, Catalog, CatalogChange, HeldAs, Part, Phase, Role, Roster, Subscription, TopologyEntry, TopologyIndex,
+    WorkerId,
+};
+use anabranch_types::{Layout, Name, PublishCounts, ReplayFacts, Topic};
 use assignor::{AssignableTopology, assign};
 use group::Group;
 use lifecycle::{TopologyLifecycle, held_layouts};
 use reconciler::{DesiredPlacement, reconcile};
 use refiner::refine;
+use switch::matching_placements;
 
 /// What the leader needs beside the catalog and the subscriptions.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +41,8 @@ pub struct LeaderInputs {
     pub partitions: BTreeMap<Topic, u32>,
     /// The topologies whose drain has finished or stalled. A drain that is still making progress is not listed.
     pub drains: BTreeMap<Name, DrainStatus>,
+    /// For each topology that [`topologies_to_judge`] names. An edit of one that is not listed waits for a later round.
+    pub facts: BTreeMap<Name, ReplayFacts>,
     /// What has been found of each rebuild, after the subscriptions arrived. A rebuild that is not listed stays as it is.
     pub rebuilds: BTreeMap<Name, PhaseReport>,
     pub warmup_config: WarmupConfig,
@@ -92,6 +103,8 @@ pub enum ProgressMove {
     Switch { old: Arc<TopologyEntry>, new: Arc<TopologyEntry> },
     /// Copies the progress in every input but the repartition topics, so that a removed step can resume from there.
     Retain { from: Name, to: Name },
+    /// Copies the progress in the source `topics` from where it was retained to a candidate that resumes a step.
+    Resume { from: Name, to: Name, topics: BTreeSet<Topic> },
     /// B11: moves all progress to another name.
     Rename { from: Name, to: Name },
 }
@@ -108,36 +121,82 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
         };
     }
 
-    // Admit the new topologies.
-    let held = held_layouts(catalog, &group);
+    let (held, unused_index) = (held_layouts(catalog, &group), catalog.unused_index());
     let mut lifecycle =
-        TopologyLifecycle { catalog, group: &group, inputs, held: &held, unused_index: catalog.unused_index() };
+        TopologyLifecycle { catalog, group: &group, inputs, held: &held, unused_index, moves: Vec::new() };
+
+    // B11: a rename changes two entries at once, so the rest of the round is decided as if it had come before.
+    let renames = lifecycle.pending_renames();
+    let stopping: Vec<_> = renames.iter().filter(|(_, old)| lifecycle.may_stop(old)).collect();
+    if let Some(mut changes) = stopping.iter().find_map(|(name, old)| lifecycle.rename(old, name)) {
+        let mut renamed = catalog.clone();
+        changes.iter().for_each(|change| renamed.apply(change.clone()));
+        let rest = lead(&renamed, subscriptions, inputs);
+        changes.extend(rest.changes);
+        return Decision { changes, moves: [lifecycle.moves, rest.moves].concat(), assignments: rest.assignments };
+    }
+
+    // Admit the new topologies.
     let mut entries: Vec<TopologyEntry> = catalog.entries().map(|entry| TopologyEntry::clone(entry)).collect();
-    entries.extend(lifecycle.admit());
+    entries.extend(lifecycle.admit(|name| renames.contains_key(name)));
     entries.sort_by(|a, b| a.name.cmp(&b.name));
 
-    // Advance each topology's lifecycle. One with a pending change keeps only the tasks that must drain, and all others
-    // go to the assignor.
+    // Advance each topology's lifecycle. One with a pending change keeps only the tasks that must drain. All others go to
+    // the assignor, unless their tasks are `ending`: revoked, with the leader waiting for their release.
     let (mut topologies, mut desired_placements, mut ending) = (Vec::new(), Vec::new(), Vec::new());
     for entry in &mut entries {
-        let inherited = lifecycle.advance(entry);
-        let Some(layout) = catalog.layout(entry.layout) else { continue };
+        if stopping.iter().any(|(_, old)| old.name == entry.name) {
+            ending.extend(entry.with_nested().map(|tasks| tasks.index).chain(entry.revoked()));
+            continue;
+        }
+        let inherited = if renames.contains_key(&entry.name) { None } else { lifecycle.advance(entry) };
+        ending.extend(entry.revoked());
+        let Some(layout) = catalog.layout(entry.layout).cloned() else { continue };
         if entry.next.is_some() {
-            desired_placements.extend(draining_placements(entry, layout, &lifecycle.to_drain(entry), &group));
+            desired_placements.extend(draining_placements(entry, &layout, &lifecycle.to_drain(entry), &group));
             ending.push(entry.index);
-        } else {
-            topologies.push(AssignableTopology { is_held: held.contains_key(&entry.name), entry, layout, inherited });
+        } else if entry.renamed_to.is_none() && !entry.revoked().any(|index| index == entry.index) {
+            let (is_held, beside) = (held.contains_key(&entry.name), Vec::new());
+            topologies.push(AssignableTopology { entry, layout, is_held, inherited, beside, awaits_standbys: false });
         }
     }
 
-    // Compute the target, hold back the moves whose state is cold, and grant what is safe now.
+    // Compute the target. The tasks of rebuilds come second, so that they move no running task (B4).
     let roster = group.roster(catalog.roster());
-    assign(&mut topologies, &group, !same_workers(&roster, catalog.roster()));
-    // A task must not open internal topics that are about to be deleted.
-    topologies.retain(|topology| topology.entry.cleanup.is_none());
+    let members_changed = !same_workers(&roster, catalog.roster());
+    assign(&mut topologies, &group, members_changed);
+    let assigned: BTreeMap<_, _> = topologies.into_iter().map(|it| (it.entry.index, it.layout)).collect();
+    let mut nested: Vec<_> = entries.iter().flat_map(|entry| nested_to_assign(entry, &ending)).collect();
+    let mut topologies = Vec::new();
+    for (parent, entry) in &mut nested {
+        let (Some(rebuild), Some(running)) = (&parent.rebuild, catalog.layout(parent.layout)) else { continue };
+        let Some(layout) = lifecycle.nested_layout(entry, &rebuild.scope) else { continue };
+        let is_candidate = entry.part() == Some(Part::Candidate);
+        let beside = if is_candidate { matching_placements(parent, running, &layout) } else { Vec::new() };
+        let (is_held, awaits_standbys) = (held.contains_key(&entry.name), rebuild.awaits_copies);
+        topologies.push(AssignableTopology { entry, layout, is_held, inherited: None, beside, awaits_standbys });
+    }
+    assign(&mut topologies, &group, members_changed);
+
+    // Hold back the moves whose state is cold, and grant what is safe now.
+    let own = entries.iter_mut().filter(|entry| entry.may_open_tasks()).filter_map(|entry| {
+        let (layout, beside) = (assigned.get(&entry.index)?.clone(), Vec::new());
+        Some(AssignableTopology { entry, layout, is_held: true, inherited: None, beside, awaits_standbys: false })
+    });
+    let mut topologies: Vec<_> = own.chain(topologies).collect();
     desired_placements.extend(refine(&mut topologies, &group, inputs.warmup_config));
     let mut assignments = reconcile(&desired_placements, &ending, &group, subscriptions);
     assignments.iter_mut().for_each(|assignment| assignment.acceptable_lag = inputs.warmup_config.acceptable_lag);
+
+    // The nested entries take their new targets, and their topology's controls.
+    for entry in &mut entries {
+        for tasks in entry.rebuild.iter_mut().flat_map(|rebuild| rebuild.entries_mut()) {
+            tasks.controls = entry.controls;
+            if let Some((_, assigned)) = nested.iter_mut().find(|(_, assigned)| assigned.index == tasks.index) {
+                tasks.target = assigned.target.take();
+            }
+        }
+    }
 
     // Write back only what has changed.
     let changed = entries.into_iter().filter(|entry| catalog.entry(&entry.name).is_none_or(|old| **old != *entry));
@@ -146,7 +205,21 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
     if roster != *catalog.roster() {
         changes.push(CatalogChange::Roster(roster));
     }
-    Decision { changes, moves: Vec::new(), assignments }
+    Decision { changes, moves: lifecycle.moves, assignments }
+}
+
+/// Copies of the nested entries of `entry` whose tasks should run, each with a copy of `entry`.
+fn nested_to_assign(entry: &TopologyEntry, ending: &[TopologyIndex]) -> Vec<(TopologyEntry, TopologyEntry)> {
+    let running =
+        entry.nested_entries().filter(|nested| entry.may_open_nested_tasks() && !ending.contains(&nested.index));
+    // `seen` tells which processes have the topology in any version.
+    let copy = |nested: &TopologyEntry| TopologyEntry { seen: entry.seen.clone(), ..nested.clone() };
+    running.map(|nested| (entry.clone(), copy(nested))).collect()
+}
+
+/// The topologies whose [`ReplayFacts`] this round needs.
+pub fn topologies_to_judge(catalog: &Catalog, subscriptions: &[Subscription]) -> BTreeSet<Name> {
+    choice::topologies_to_judge(catalog, &Group::of(subscriptions))
 }
 
 /// The topics whose partitions must be counted for this round.

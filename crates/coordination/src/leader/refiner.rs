@@ -29,7 +29,7 @@ pub fn refine(
     warmup_config: WarmupConfig,
 ) -> Vec<DesiredPlacement> {
     let (mut desired_placements, mut candidates) = (Vec::new(), Vec::new());
-    for AssignableTopology { entry, layout, .. } in topologies {
+    for AssignableTopology { entry, layout, awaits_standbys, .. } in topologies {
         let is_stateful: Vec<_> = layout.stages.values().map(|stage| !stage.state.is_empty()).collect();
         let first = desired_placements.len();
         for (task, placement) in entry.placements() {
@@ -56,6 +56,9 @@ pub fn refine(
                         .into_iter()
                         .map(|worker_id| refiner.warmup_on(worker_id, desired_placements.len())),
                 );
+            }
+            if *awaits_standbys {
+                refiner.await_cold_standbys(&mut desired);
             }
             desired_placements.push(desired);
         }
@@ -182,6 +185,16 @@ impl TaskRefiner<'_> {
             .zip(cold)
             .map(|(holding, (worker_id, _))| std::mem::replace(worker_id, holding.worker_id))
             .collect()
+    }
+
+    /// B4: has each standby that is still behind rejoin once it has caught up.
+    fn await_cold_standbys(&self, desired: &mut DesiredPlacement) {
+        for (worker_id, role) in desired.copies.iter_mut().filter(|(_, role)| *role == Role::Standby) {
+            if !self.holders.iter().any(|holder| holder.worker_id.process == worker_id.process && self.is_warm(holder))
+            {
+                *role = Role::PromotingStandby;
+            }
+        }
     }
 
     /// A6: a copy that reports no lag is not warm.

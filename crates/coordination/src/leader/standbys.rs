@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::assignor::AssignableTopology;
 use super::balance::Ratio;
 use super::group::{Group, Process};
-use crate::{Placement, TargetAssignment, TaskKey, WorkerId};
+use crate::{Part, Placement, TargetAssignment, TaskKey, WorkerId};
 
 /// How many standbys each worker has.
 #[derive(Default)]
@@ -24,6 +24,15 @@ pub fn place(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssignm
         for (stage, (placements, _)) in stages.filter(|(_, (_, stage))| wanted > 0 && !stage.state.is_empty()) {
             for (partition, placement) in placements.iter_mut().enumerate() {
                 let task = topology.entry.key(stage, partition);
+                // B4: a candidate's standbys go with those of the running task.
+                for &worker_id in topology.running_placement(task).iter().flat_map(|running| &running.standbys) {
+                    if placement.standbys.len() < wanted
+                        && is_free(placement, worker_id)
+                        && topology.may_follow(task, worker_id, group)
+                    {
+                        loads.add(placement, worker_id);
+                    }
+                }
                 // The previous owner has the state too. It comes last, because it is no second copy while it still runs
                 // the task.
                 let earlier = topology.earlier_placement(task).into_iter();
@@ -65,7 +74,7 @@ pub fn spread(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssign
     }
     let workers = |at: usize| group.processes[at].members.len();
     let mean = Ratio(counts.iter().sum(), (0..counts.len()).map(workers).sum());
-    for (topology, target) in topologies.iter().zip(targets) {
+    for (topology, target) in topologies.iter().zip(targets).filter(|(topology, _)| topology.beside.is_empty()) {
         for placement in target.iter_mut().flatten() {
             for worker_id in placement.standbys.clone() {
                 let load = |at: usize, more: usize| Ratio(counts[at] + more, workers(at));
@@ -91,9 +100,14 @@ pub fn spread(topologies: &[AssignableTopology<'_>], targets: &mut [TargetAssign
 
 /// The highest number of standbys that any instance with the definition asks for.
 fn wanted_for(topology: &AssignableTopology<'_>, group: &Group<'_>) -> usize {
+    // No live work waits for a witness, and a publisher's state is only of use for a short while.
+    if matches!(topology.entry.part(), Some(Part::Witness | Part::Publisher)) {
+        return 0;
+    }
     let layout = &topology.entry.layout;
-    let knowing = group.subscriptions().filter(|subscription| subscription.known.contains(layout));
+    let knowing = group.processes.iter().filter(|process| process.knows(topology.entry));
     knowing
+        .filter_map(|process| process.subscription)
         .map(|subscription| *subscription.standbys_of.get(layout).unwrap_or(&subscription.standbys))
         .max()
         .unwrap_or(0) as usize

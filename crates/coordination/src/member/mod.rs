@@ -247,10 +247,11 @@ impl<P> LocalMembers<P> {
     fn process_subscription(&self, stored: BTreeSet<TaskKey>, now: Instant) -> ProcessSubscription {
         let is_unassigned = |task: &TaskKey| self.members.iter().all(|member| !member.assigned.contains_key(task));
         let open = self.members.iter().flat_map(|member| &member.open);
+        let of_other_lineage = self.registry.candidates_of_other_lineage(&self.entries);
         let mut subscription = ProcessSubscription {
             name: self.config.name.clone(),
             url: self.config.url.clone(),
-            overdue: self.parked.overdue(now),
+            overdue: self.parked.overdue(now).into_iter().chain(of_other_lineage).collect(),
             can_skip: open.filter(|(_, open)| open.progress.can_skip).map(|(task, _)| task.topology).collect(),
             stored: stored.into_iter().filter(is_unassigned).take(MAX_STORED_TASKS).collect(),
             standbys: self.config.standbys,
@@ -319,6 +320,7 @@ impl<P> LocalMembers<P> {
             if is_exact_answer || reused.is_some_and(|old| old.digest == sent.summary.digest) {
                 self.registry.note_answered(&sent.layouts, self.generation());
             }
+            self.registry.note_rebuilds(&self.entries);
         }
         if self.is_between_rebalances() {
             let (instances, tasks) = (catalog.roster().len(), self.assigned_tasks().count());
@@ -332,7 +334,7 @@ impl<P> LocalMembers<P> {
         (old.worker_id, old.workers, old.standbys) == (new.worker_id, new.workers, new.standbys)
             && catalog.roster().get(&old.worker_id.process).is_some_and(|peer| peer.url == self.config.url)
             // The leader may have been this process, and have had a change to see through.
-            && catalog.entries().all(|entry| entry.is_steady())
+            && catalog.entries().all(|entry| entry.is_steady() && entry.rebuild.is_none() && entry.garbage.is_empty())
     }
 
     fn read_catalog(&mut self, catalog: &Catalog) {

@@ -123,14 +123,16 @@ impl ParkedTasks {
     }
 
     /// Reads from the catalog what the leader has placed on `process`. The tasks of a topology with a pending change do
-    /// not count, since they are about to be replaced.
+    /// not count, since they are about to be replaced. Nor do those of a rebuild's old version: an edit back to it cancels
+    /// the rebuild, so the leader must hear of that (B9).
     pub(super) fn read_placements(&mut self, catalog: &Catalog, process: ProcessId) {
         self.placed_here.clear();
         for entry in catalog.entries().filter(|entry| entry.next.is_none()) {
-            let copies = entry.placements().flat_map(|(_, placement)| placement.worker_ids());
+            let wanted = entry.with_nested().filter(|tasks| tasks.layout == entry.wanted());
+            let copies = wanted.flat_map(|tasks| tasks.placements()).flat_map(|(_, placement)| placement.worker_ids());
             let count = copies.filter(|worker_id| worker_id.process == process).count();
             if count > 0 {
-                self.placed_here.insert(entry.layout, count);
+                self.placed_here.insert(entry.wanted(), count);
             }
         }
     }

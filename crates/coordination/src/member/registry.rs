@@ -1,15 +1,16 @@
 //! The definitions that an instance holds, and how far the leader has heard of each.
 //!
 //! The registry is keyed by name and layout, so it can hold several versions of one topology. One of them is *current*:
-//! the instance reports it to the leader and runs it. The others are *retired*, and run only to drain (E7).
+//! the instance reports it to the leader and runs it. The others are *retired*, and run only to drain (E7) or while a rebuild needs them
+//! (B8).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::{AssignedTask, MemberEvent};
-use crate::{Catalog, CatalogChange, ProcessSubscription, TopologyEntry};
-use anabranch_types::{Description, Layout, LayoutId, Name, Revision, Topic};
+use crate::{Catalog, CatalogChange, ProcessSubscription, TopologyEntry, TopologyIndex};
+use anabranch_types::{Description, Layout, LayoutId, Name, OnEdit, Revision, Topic};
 
 /// What coordination must know of a compiled topology. The plan `P` is only handed on to the workers.
 pub struct Definition<P> {
@@ -50,6 +51,11 @@ pub struct TopologyVersion<P> {
     pub(super) is_answered: bool,
     /// The layouts that this one has replaced since the leader last heard of the topology.
     pub(super) edited_from: BTreeSet<LayoutId>,
+    /// An edit has changed something that only the leader can act on. The leader reads that from the description, so the
+    /// instance rejoins only once the description is published.
+    concerns_leader: bool,
+    /// B4: the version is retired, and its tasks run on because a rebuild is under way, or may be about to start.
+    runs_on: bool,
     /// `None` for the current version. Among retired versions, the one that was retired last has the highest number.
     retirement: Option<u64>,
 }
@@ -85,8 +91,18 @@ impl<P> TopologyRegistry<P> {
     /// The definition to run `task` with. Without one, the task is parked (P3).
     pub fn definition_for(&self, task: &AssignedTask) -> Option<&Definition<P>> {
         let version = self.versions.get(&(task.id.topology.clone(), task.layout))?;
-        // E7: a retired version may drain, and nothing else.
-        (version.is_current() || task.drains.is_some()).then_some(&version.definition)
+        let may_run = match task.lineage {
+            // B9: a candidate's state must come from one logic. An edit that changes it makes the leader start again.
+            Some(lineage) => version.is_current() && version.definition.description.lineage() == lineage,
+            None if version.is_current() => true,
+            // B8, P7: the old version runs on after an edit, and stops when the file is removed.
+            None if task.runs_retired || version.runs_on && task.drains.is_none() => {
+                self.current(&task.id.topology).is_some()
+            }
+            // E7.
+            None => task.drains.is_some(),
+        };
+        may_run.then_some(&version.definition)
     }
 
     /// The definition of `name` with this layout, whether it is current or retired.
@@ -145,8 +161,15 @@ impl<P> TopologyRegistry<P> {
             let new = &version.definition;
             let is_held_back = entry.is_some_and(|entry| entry.next.is_some() || !entry.refused.is_empty());
             let now_allows_loss = new.allows_state_loss && !old.allows_state_loss;
-            let concerns_leader = old.standbys != new.standbys || is_held_back && now_allows_loss;
-            self.has_unreported_settings |= concerns_leader;
+            // Other logic may end a refusal, or change what a rebuild must compute.
+            let awaits_verdict = entry.is_some_and(|entry| entry.refused.contains_key(&layout));
+            let has_other_logic = old.description.logic != new.description.logic;
+            version.concerns_leader |= old.standbys != new.standbys
+                || is_held_back && now_allows_loss
+                || has_other_logic && (awaits_verdict || changes_rebuild(entry, new));
+            if is_described && std::mem::take(&mut version.concerns_leader) {
+                self.has_unreported_settings = true;
+            }
             // E2: the same revision is no edit.
             return (old.revision != revision).then_some(MemberEvent::Edited { topology, revision, new_layout: None });
         }
@@ -157,6 +180,8 @@ impl<P> TopologyRegistry<P> {
         let event = if let Some(old) = self.retire_current(&topology) {
             edited_from = std::mem::take(&mut old.edited_from);
             edited_from.insert(old.definition.layout_id);
+            // B4: the edit may need a rebuild, so the old tasks do not stop while the leader has yet to answer.
+            old.runs_on = old.definition.layout.logic != definition.layout.logic;
             MemberEvent::Edited { topology: topology.clone(), revision, new_layout: Some(layout) }
         } else {
             // A file that was removed and then put back in another form is an edit too.
@@ -164,8 +189,17 @@ impl<P> TopologyRegistry<P> {
             edited_from.extend(last.filter(|_| has_joined).map(|version| version.definition.layout_id));
             MemberEvent::Added { topology: topology.clone(), revision }
         };
-        let is_published = catalog.layout(layout).is_some();
-        let version = TopologyVersion { is_published, is_described, edited_from, ..TopologyVersion::new(definition) };
+        // The leader judges a layout by its description, so it must not hear of the layout while that is out of date.
+        let is_judged = entry.is_some_and(|entry| entry.wanted() == layout);
+        let is_published = catalog.layout(layout).is_some() && (is_described || is_judged);
+        let concerns_leader = !is_described && changes_rebuild(entry, &definition);
+        let version = TopologyVersion {
+            is_published,
+            is_described,
+            edited_from,
+            concerns_leader,
+            ..TopologyVersion::new(definition)
+        };
         self.versions.insert((topology, layout), version);
         Some(event)
     }
@@ -189,12 +223,38 @@ impl<P> TopologyRegistry<P> {
         }
     }
 
-    /// Forgets the retired versions whose layouts have no tasks in the cluster, and so nothing to drain.
+    /// Forgets the retired versions that neither a drain nor a rebuild can need.
     pub(super) fn forget_unused(&mut self, entries: &BTreeMap<Name, Arc<TopologyEntry>>) {
         self.versions.retain(|(name, layout), version| {
-            version.is_current()
-                || entries.get(name).is_some_and(|entry| entry.target.is_some() && entry.layout == *layout)
+            let is_used = |entry: &Arc<TopologyEntry>| match &entry.rebuild {
+                Some(rebuild) => [entry.layout, rebuild.layout].contains(layout),
+                None => entry.target.is_some() && entry.layout == *layout,
+            };
+            version.is_current() || entries.get(name).is_some_and(is_used)
         });
+    }
+
+    /// B4: decides which retired versions run on, now that the leader has answered. `entries` are those of that round.
+    pub(super) fn note_rebuilds(&mut self, entries: &BTreeMap<Name, Arc<TopologyEntry>>) {
+        let unanswered = self.current_versions().filter(|version| !version.is_answered && version.arrival.is_none());
+        let unanswered: BTreeSet<_> = unanswered.map(|version| version.definition.name().clone()).collect();
+        for ((name, _), version) in self.versions.iter_mut().filter(|(_, version)| !version.is_current()) {
+            // The tasks say so too, but the other members here may not have had their assignments yet.
+            let is_rebuilt = entries.get(name).is_some_and(|entry| entry.rebuild.is_some());
+            version.runs_on = is_rebuilt || version.runs_on && unanswered.contains(name);
+        }
+    }
+
+    /// The candidates whose layout is current here, but with another lineage.
+    pub(super) fn candidates_of_other_lineage<'a>(
+        &'a self,
+        entries: &'a BTreeMap<Name, Arc<TopologyEntry>>,
+    ) -> impl Iterator<Item = TopologyIndex> + 'a {
+        entries.values().filter_map(|entry| {
+            let (rebuild, definition) = (entry.rebuild.as_ref()?, &self.current(&entry.name)?.definition);
+            let differs = definition.layout_id == rebuild.layout && definition.description.lineage() != rebuild.lineage;
+            Some(rebuild.candidate.as_ref().filter(|_| differs)?.index)
+        })
     }
 
     /// Notes that the catalog now describes this revision of this layout.
@@ -202,6 +262,9 @@ impl<P> TopologyRegistry<P> {
         if let Some(version) = self.current_mut(name) {
             version.is_published |= version.definition.layout_id == layout;
             version.is_described |= version.definition.revision == revision;
+            if version.is_described && std::mem::take(&mut version.concerns_leader) {
+                self.has_unreported_settings = true;
+            }
         }
     }
 
@@ -210,6 +273,9 @@ impl<P> TopologyRegistry<P> {
         for ((name, layout), version) in &self.versions {
             if !version.is_current() {
                 subscription.retired.insert(*layout);
+                // B4: the old version keeps its standbys during a rebuild.
+                let standbys = version.definition.standbys.filter(|_| self.current(name).is_some());
+                subscription.standbys_of.extend(standbys.map(|count| (*layout, count)));
             } else if version.is_published {
                 subscription.known.insert(*layout);
                 if !version.edited_from.is_empty() {
@@ -281,6 +347,8 @@ impl<P> TopologyVersion<P> {
             is_described: false,
             is_answered: false,
             edited_from: BTreeSet::new(),
+            concerns_leader: false,
+            runs_on: false,
             retirement: None,
         }
     }
@@ -299,6 +367,16 @@ impl<P> TopologyVersion<P> {
     pub fn is_taken_up(&self, entry: Option<&TopologyEntry>) -> bool {
         self.is_answered && !self.is_unplaced(entry)
     }
+}
+
+/// B9: whether `definition` has the layout that `entry` is building, and the leader may have to build something else.
+fn changes_rebuild<P>(entry: Option<&TopologyEntry>, definition: &Definition<P>) -> bool {
+    let Some(rebuild) = entry.and_then(|entry| entry.rebuild.as_ref()) else { return false };
+    let goes_forward = definition.description.logic.as_ref().is_some_and(|logic| logic.on_edit == OnEdit::Forward);
+    let is_unassigned = rebuild.candidate.as_ref().is_some_and(|candidate| candidate.target.is_none());
+    !rebuild.has_switched()
+        && rebuild.layout == definition.layout_id
+        && (rebuild.lineage != definition.description.lineage() || goes_forward || is_unassigned)
 }
 
 fn keys_of(name: &Name) -> RangeInclusive<(Name, LayoutId)> {

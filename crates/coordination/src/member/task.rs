@@ -91,6 +91,7 @@ impl AssignedTask {
     /// `None` if the catalog no longer has the task, because a later round has overtaken the one that assigned it.
     pub(super) fn new(task: TaskKey, role: Role, catalog: &Catalog) -> Option<Self> {
         let entry = catalog.entry_at(task.topology)?;
+        // No nested task is assigned before the publisher is there, so only the old version can lack a duty.
         let rebuild = catalog.entry(&entry.name)?.rebuild.as_deref().filter(|rebuild| !rebuild.lacks_publisher());
         let (drains, steps) = match rebuild {
             Some(rebuild) => drain_for_rebuild(entry, rebuild, catalog),

@@ -1,0 +1,227 @@
+//! The moment at which a topology takes another layout: what becomes of its state, and where its new tasks should start.
+//!
+//! There are two kinds of switch. A plain change reuses the names of the topics that it discards, so its [`Cleanup`] must
+//! be done before any task starts. A rebuild stores what it makes under a new build's name, so the old topics are
+//! garbage, which is deleted while the new tasks run. Both need all old tasks released, and both give the entry a new
+//! index.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::lifecycle::{InheritedPlacements, TopologyLifecycle};
+use crate::{Cleanup, Phase, Placement, ProgressMove, Rebuild, ResetTo, RetainedAt, TopologyEntry, Wipe};
+use anabranch_types::{
+    FormatLevel, Layout, Name, PublishCounts, Request, SizedLayout, Sizing, StateSignature, Storage,
+};
+
+impl TopologyLifecycle<'_> {
+    /// E8: makes `next` the layout that runs, and notes which internal topics must be deleted before it does.
+    pub(super) fn switch(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
+        let (old, new) = (self.catalog.layout(entry.layout)?, self.catalog.layout(entry.wanted())?);
+        let diff = self.catalog.pending_diff(entry);
+        let next = entry.next.take()?;
+        let (changelogs, repartitions) = match diff {
+            Some(diff) => (diff.lost.into_keys().collect(), diff.dropped),
+            None => (old.steps().cloned().collect(), old.repartitions().cloned().collect()),
+        };
+        let mut cleanup = Cleanup { changelogs, repartitions, wipe: next.wipe };
+
+        // Retained state is used again if its step returns unchanged, and stays retained if the step is still absent. A
+        // changed step or a wipe deletes it.
+        for (step, retained_state) in entry.retained_state.clone() {
+            match shape_of(&step, new, &next.sizing) {
+                None if next.wipe.is_none() => continue,
+                Some(shape) if shape == retained_state && next.wipe.is_none() => {}
+                _ => drop(cleanup.changelogs.insert(step.clone())),
+            }
+            entry.retained_state.remove(&step);
+            entry.forget_offsets_of(&step);
+        }
+        if next.retains_state && next.wipe.is_none() {
+            let is_removed = |step: &Name| new.stage_with_state(step).is_none() && !next.lost.contains(step);
+            let removed = cleanup.changelogs.extract_if(.., is_removed).collect();
+            self.retain_steps(entry, old, &removed);
+        }
+        cleanup.changelogs.extend(next.lost);
+        entry.cleanup = (cleanup != Cleanup::default()).then_some(cleanup);
+        entry.delete_before_reuse(new.steps().chain(new.repartitions()));
+
+        entry.start = match next.wipe {
+            Some(Wipe::Reset(to)) => to,
+            // Only its partitions have changed, and nothing in the new ones may be skipped.
+            _ => (next.layout == entry.layout).then_some(ResetTo::Earliest),
+        };
+        (entry.index, entry.layout, entry.sizing) = (self.new_index(), next.layout, next.sizing);
+        entry.renamed_to.take_if(|_| next.wipe != Some(Wipe::Purge));
+        let inherited = entry.target.is_some().then(|| matching_placements(entry, old, new));
+        entry.target = None;
+        inherited
+    }
+
+    /// B5: makes the rebuild's layout the one that runs, with the candidate's state for the steps that it rebuilt.
+    pub(super) fn switch_rebuild(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
+        let (old, new) = (self.catalog.layout(entry.layout)?, self.catalog.layout(entry.rebuild.as_ref()?.layout)?);
+        let before = Arc::new(entry.clone());
+        let mut rebuild = entry.rebuild.take()?;
+        let (old_sized, new_sized) =
+            (SizedLayout { layout: old, sizing: &before.sizing }, SizedLayout { layout: new, sizing: &rebuild.sizing });
+        let stale = stale_repartitions(old_sized, new_sized);
+
+        self.retain_steps(entry, old, &rebuild.retained);
+        let (old_storage, storage) = (entry.storage(), storage_after(entry, &rebuild, new, &stale));
+
+        // Whatever either version has stored is garbage, unless the new tasks use it or it is retained.
+        entry.garbage.add_topics(old, &old_storage);
+        for nested in [&rebuild.candidate, &rebuild.witness].into_iter().flatten() {
+            self.discard_nested(entry, nested, &rebuild.scope);
+        }
+        for step in new.steps() {
+            if entry.retained_state.remove(step).is_some() {
+                entry.garbage.changelogs.insert((old_storage.owner(step).clone(), step.clone()));
+                entry.forget_offsets_of(step);
+            }
+        }
+        for step in new.steps().chain(entry.retained_state.keys()) {
+            entry.garbage.changelogs.remove(&(storage.owner(step).clone(), step.clone()));
+        }
+        for id in new.repartitions() {
+            entry.garbage.repartitions.remove(&(storage.owner(id).clone(), id.clone()));
+        }
+
+        // A kept step's repartition topic keeps the step's build, and so its name. If its writers change, it must be
+        // deleted first, as in a plain change.
+        let repartitions: BTreeSet<_> =
+            stale.into_iter().filter(|id| storage.owner(id) == old_storage.owner(id)).collect();
+        entry.cleanup = (!repartitions.is_empty()).then(|| Cleanup { repartitions, ..Cleanup::default() });
+        entry.storage = Some(Arc::new(storage));
+
+        // A rebuilt stage starts where the candidate ran, which is as a rule where the kept state is too.
+        let mut inherited = matching_placements(entry, old, new);
+        let built = rebuild.candidate.iter().flat_map(|candidate| candidate.target.iter().flatten());
+        for ((placements, built), stage) in inherited.iter_mut().zip(built).zip(new.stages.values()) {
+            if placements.is_empty() || stage.state.keys().any(|step| rebuild.scope.rebuilt.contains(step)) {
+                placements.clone_from(built);
+            }
+        }
+        entry.start.take_if(|_| rebuild.layout != entry.layout);
+        (entry.index, entry.layout, entry.sizing) = (self.new_index(), rebuild.layout, rebuild.sizing.clone());
+        entry.target = None;
+
+        (rebuild.candidate, rebuild.witness, rebuild.is_old_lost) = (None, None, false);
+        rebuild.phase = if rebuild.scope.rescanned.is_empty() { Phase::Publishing } else { Phase::Rederiving };
+        let is_done = rebuild.phase == Phase::Publishing && !rebuild.scope.needs_publisher();
+        entry.rebuild = Some(rebuild);
+        if is_done {
+            self.finish_rebuild(entry, PublishCounts::default());
+        }
+        self.moves.push(ProgressMove::Switch { old: before, new: Arc::new(entry.clone()) });
+        Some(inherited)
+    }
+
+    /// B9: the rebuild that should take the place of one which cannot derive its rows, such as after a step has failed
+    /// on one of them. The queued edit may be the cure, and would otherwise wait for ever.
+    ///
+    /// The stuck rebuild has written nothing to the outputs. If neither reads input again, the new one can therefore do
+    /// the work of both.
+    pub(super) fn replace_stuck_rebuild(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
+        let (stuck, id) = (entry.rebuild.clone()?, entry.queued?);
+        if stuck.phase != Phase::Rederiving || stuck.scope.needs_candidate() {
+            return None;
+        }
+        let layout = self.catalog.layout(id)?;
+        let logic = self.catalog.description(id)?.logic.as_ref()?;
+        let sizing = self.size(self.catalog.running(entry), layout)?;
+        let mut verdict = self.judge(entry, id, SizedLayout { layout, sizing: &sizing }, Request::Edit)?;
+        let mut scope = verdict.scope.take().unwrap_or_default();
+        let is_possible = verdict.refusal.is_none() && verdict.lost.is_empty() && !scope.needs_candidate();
+        let is_replaced = is_possible && (stuck.held_up.is_some() || stuck.is_replaced);
+        entry.rebuild.as_mut()?.is_replaced = is_replaced;
+        if !is_replaced || entry.with_nested().any(|tasks| !self.group.holders_of_any(tasks.index).is_empty()) {
+            return None;
+        }
+
+        let is_step = |step: &&Name| logic.steps.contains_key(*step);
+        scope.rederived.extend(stuck.scope.rederived.iter().filter(is_step).cloned());
+        scope.rescanned.extend(stuck.scope.rescanned.iter().filter(is_step).cloned());
+        scope.rescanned.retain(|step| !scope.rederived.contains(step));
+        scope.outputs.extend(stuck.scope.outputs.iter().filter(|topic| logic.outputs.contains_key(*topic)).cloned());
+        scope.dead_letters.clone_from(&logic.dead_letters);
+        // The state of these steps is incomplete, so there is nothing to go on from.
+        verdict.retained.retain(|step| !stuck.scope.rederived.contains(step));
+        verdict.scope = Some(scope);
+        self.cancel_rebuild(entry);
+        entry.queued = None;
+        self.start_rebuild(entry, id, sizing, verdict);
+        self.switch_rebuild(entry)
+    }
+
+    /// Keeps the state of the removed `steps`, and the offsets at which they stopped, until they return or a purge.
+    fn retain_steps(&mut self, entry: &mut TopologyEntry, old: &Layout, steps: &BTreeSet<Name>) {
+        let shapes = steps.iter().filter_map(|step| Some((step.clone(), shape_of(step, old, &entry.sizing)?)));
+        entry.retained_state.extend(shapes);
+        if !steps.is_empty() && self.catalog.format_level() >= FormatLevel::V2 {
+            let at = RetainedAt { layout: entry.layout, build: self.new_build(entry) };
+            self.moves.push(ProgressMove::Retain { from: entry.name.clone(), to: at.build.clone() });
+            entry.retained_at.extend(steps.iter().map(|step| (step.clone(), at.clone())));
+        }
+    }
+}
+
+fn shape_of(step: &Name, layout: &Layout, sizing: &Sizing) -> Option<(StateSignature, u32)> {
+    layout.stage_with_state(step).map(|(stage, signature)| (signature.clone(), sizing.tasks_of(stage)))
+}
+
+/// The repartition topics that both layouts have, but with other partitions or other writers.
+fn stale_repartitions(old: SizedLayout<'_>, new: SizedLayout<'_>) -> BTreeSet<Name> {
+    let shape = |sized: SizedLayout<'_>, id: &Name| {
+        let writers = sized.layout.stages.iter().filter(|(_, stage)| stage.feeds.contains(id));
+        let writers: Vec<_> = writers.map(|(name, _)| name.clone()).collect();
+        Some((sized.sizing.tasks_of(sized.layout.reader_of(id)?), writers))
+    };
+    let is_stale = |id: &&Name| shape(old, id).is_some_and(|before| Some(before) != shape(new, id));
+    new.layout.repartitions().filter(is_stale).cloned().collect()
+}
+
+/// B10: which build owns each topic of `new` after the switch. What the rebuild does not affect stays where it is.
+fn storage_after(entry: &TopologyEntry, rebuild: &Rebuild, new: &Layout, stale: &BTreeSet<Name>) -> Storage {
+    let (scope, running) = (&rebuild.scope, entry.storage());
+    let built = rebuild.candidate.as_ref().map_or_else(|| Arc::new(Storage::of(&rebuild.build)), |it| it.storage());
+    let is_made_anew = |step: &Name| scope.rebuilt.contains(step) || scope.rederived.contains(step);
+    // A topic that waits to be deleted must not be taken up again.
+    let is_garbage = |id: &Name| {
+        let topic = (running.owner(id).clone(), id.clone());
+        entry.garbage.repartitions.contains(&topic) || entry.garbage.changelogs.contains(&topic)
+    };
+
+    let mut storage = Storage::of(&running.base);
+    let mut set = |id: &Name, is_moved: bool| {
+        let owner = if is_moved { built.owner(id) } else { running.owner(id) };
+        storage.rebuilt.extend((*owner != running.base).then(|| (id.clone(), owner.clone())));
+    };
+    for stage in new.stages.values() {
+        let has_rebuilt = stage.state.keys().any(|step| scope.rebuilt.contains(step));
+        let is_all_anew = !stage.state.is_empty() && stage.state.keys().all(is_made_anew);
+        // A repartition topic that is named after a step goes with that step.
+        for id in stage.repartitions().filter(|id| new.stage_with_state(id).is_none()) {
+            set(id, has_rebuilt || is_all_anew || stale.contains(id) || is_garbage(id));
+        }
+        for step in stage.state.keys() {
+            set(step, is_made_anew(step) || is_garbage(step));
+        }
+    }
+    entry.retained_state.keys().filter(|step| new.stage_with_state(step).is_none()).for_each(|step| set(step, false));
+    storage
+}
+
+/// For each stage of `new`, the placements of the stage of `old` that had its state, or else of the one with its name.
+/// `entry` still has the target of `old`.
+pub(super) fn matching_placements(entry: &TopologyEntry, old: &Layout, new: &Layout) -> InheritedPlacements {
+    let placements_of = |name: &Name| -> Option<Vec<Placement>> {
+        entry.target.as_ref()?.get(old.stages.keys().position(|old| old == name)?).cloned()
+    };
+    let placements = new.stages.iter().map(|(name, stage)| {
+        let with_state = stage.state.keys().find_map(|step| old.stage_with_state(step));
+        placements_of(with_state.map_or(name, |(old_name, _)| old_name)).unwrap_or_default()
+    });
+    placements.collect()
+}
