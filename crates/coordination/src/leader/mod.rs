@@ -131,7 +131,8 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
     if let Some(mut changes) = stopping.iter().find_map(|(name, old)| lifecycle.rename(old, name)) {
         let mut renamed = catalog.clone();
         changes.iter().for_each(|change| renamed.apply(change.clone()));
-        let rest = lead(&renamed, subscriptions, inputs);
+        // The facts were gathered under the names as they were, so every edit waits for the next round.
+        let rest = lead(&renamed, subscriptions, &LeaderInputs { facts: BTreeMap::new(), ..inputs.clone() });
         changes.extend(rest.changes);
         return Decision { changes, moves: [lifecycle.moves, rest.moves].concat(), assignments: rest.assignments };
     }

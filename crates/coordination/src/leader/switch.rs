@@ -124,7 +124,8 @@ impl TopologyLifecycle<'_> {
     /// The stuck rebuild has written nothing to the outputs. If neither reads input again, the new one can therefore do
     /// the work of both.
     pub(super) fn replace_stuck_rebuild(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
-        let (stuck, id) = (entry.rebuild.clone()?, entry.queued?);
+        let was_replaced = std::mem::take(&mut entry.rebuild.as_mut()?.is_replaced);
+        let (id, stuck) = (entry.queued?, entry.rebuild.clone()?);
         if stuck.phase != Phase::Rederiving || stuck.scope.needs_candidate() {
             return None;
         }
@@ -134,7 +135,7 @@ impl TopologyLifecycle<'_> {
         let mut verdict = self.judge(entry, id, SizedLayout { layout, sizing: &sizing }, Request::Edit)?;
         let mut scope = verdict.scope.take().unwrap_or_default();
         let is_possible = verdict.refusal.is_none() && verdict.lost.is_empty() && !scope.needs_candidate();
-        let is_replaced = is_possible && (stuck.held_up.is_some() || stuck.is_replaced);
+        let is_replaced = is_possible && (stuck.held_up.is_some() || was_replaced);
         entry.rebuild.as_mut()?.is_replaced = is_replaced;
         if !is_replaced || entry.with_nested().any(|tasks| !self.group.holders_of_any(tasks.index).is_empty()) {
             return None;
