@@ -67,7 +67,7 @@ mod watch;
 pub use anabranch_coordination::ResetTo;
 pub use anabranch_engine::definition::{Diagnostic, Document, UnusedOverride, Variables, json_schema};
 pub use anabranch_engine::expr::{ExpressionError, evaluate};
-pub use anabranch_engine::plan::{EditPlan, Fate, Graph, GraphEdge, GraphNode, StepPlan, Topology};
+pub use anabranch_engine::plan::{EditCase, EditPlan, Fate, Graph, GraphEdge, GraphNode, StepPlan, Topology};
 pub use anabranch_log::kafka::{KafkaConfig, KafkaConfigError};
 pub use anabranch_runtime::registry::{RegistryConfig, RegistryError, SchemaRegistry};
 pub use anabranch_runtime::{Event, EventKind, Events, Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus};

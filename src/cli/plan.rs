@@ -58,15 +58,32 @@ fn show(plan: &EditPlan, output: &mut Output) -> Outcome {
     let effect = match plan {
         EditPlan { refusal: Some(_), .. } => "would be refused",
         EditPlan { changes_nothing: true, .. } => "nothing changes",
+        EditPlan { rebuilds: true, .. } => "a rebuild, while the running version goes on",
         EditPlan { rebalances: true, .. } => "a new layout, which takes one rebalance",
         _ => "takes effect in place, with no rebalance",
     };
     output.line(format_args!("{}: {effect}", plan.name))?;
+    if let Some(old) = &plan.renames {
+        output.line(format_args!("it takes over the state and progress of `{old}`"))?;
+    }
+    for case in plan.cases.iter().filter(|_| !plan.changes_nothing) {
+        output.line(format_args!("the edit {case}"))?;
+    }
     if !plan.steps.is_empty() && !plan.changes_nothing {
         output.line("")?;
         output.table(["STEP", "STATE", "WHY"], &plan.steps.iter().map(row).collect::<Vec<_>>())?;
     }
-    for id in plan.drains.iter().filter(|_| plan.refusal.is_none()) {
+    if plan.rebuilds && plan.refusal.is_none() {
+        output.line("")?;
+        match plan.reads.is_empty() {
+            true => output.line("reads no input again, only the stored rows")?,
+            false => output.line(format_args!("reads again: {}", plan.reads.join(", ")))?,
+        }
+        if !plan.publishes.is_empty() {
+            output.line(format_args!("writes the difference to: {}", plan.publishes.join(", ")))?;
+        }
+    }
+    for id in plan.drains.iter().filter(|_| plan.refusal.is_none() && !plan.rebuilds) {
         output.line(format_args!("the repartition topic of `{id}` is drained first"))?;
     }
     plan.warnings.iter().try_for_each(|warning| output.labelled(DOUBTFUL, "warning: ", warning))

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::review::partition_counts;
 use anabranch_coordination::{Catalog, Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes};
 use anabranch_engine::plan::{Plan, Topology};
 use anabranch_runtime::RuntimeContext;
@@ -43,7 +42,7 @@ impl GroupCapacity {
             return Self::default();
         }
         let plans: Vec<&Plan> = unplaced.iter().map(|topology| &**topology.plan()).collect();
-        let partitions = partition_counts(context, plans).await;
+        let partitions = context.partition_counts(plans).await;
         let mut capacity = Self { reserved: BTreeMap::new(), partitions: Some(partitions) };
         held.iter().for_each(|topology| capacity.reserve(context, topology.plan()));
         capacity
@@ -87,7 +86,7 @@ impl GroupCapacity {
 }
 
 fn is_placed(catalog: &Catalog, plan: &Plan) -> bool {
-    catalog.entry(plan.name()).is_some_and(|entry| entry.target.is_some() && entry.wanted() == plan.layout_id())
+    catalog.entry(plan.name()).is_some_and(|entry| entry.target.is_some() && plan.has_layout(entry.wanted()))
 }
 
 /// What `plan` adds to the tasks that are placed under its name.

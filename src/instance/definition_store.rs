@@ -37,7 +37,8 @@ pub struct SavedDefinition {
     /// The definition's path in the watched folder. None if a library call added it.
     pub file: Option<PathBuf>,
     pub document: Document,
-    /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout.
+    /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout, and
+    /// runs on during a rebuild (B8).
     pub earlier: Option<Document>,
 }
 

@@ -9,12 +9,12 @@ use parking_lot::Mutex;
 
 use super::capacity::GroupCapacity;
 use super::definition_store::DefinitionStore;
-use super::review::{LOG_TIMEOUT, admit};
+use super::review::admit;
 use super::{Error, ErrorKind, Result};
 use anabranch_coordination::Channel;
 use anabranch_engine::definition::{Document, Variables};
 use anabranch_engine::plan::{Extensions, Topology};
-use anabranch_runtime::{DefinitionChange, EventKind, Rejected, RuntimeContext};
+use anabranch_runtime::{DefinitionChange, EventKind, LOG_TIMEOUT, Rejected, RuntimeContext};
 use anabranch_types::Name;
 
 /// The topology files of a folder.
@@ -56,7 +56,8 @@ struct DefinitionTable {
 pub struct HeldDefinition {
     pub topology: Topology,
     pub origin: Origin,
-    /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout.
+    /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout, and
+    /// runs on during a rebuild (B8).
     earlier: Option<Topology>,
 }
 
@@ -297,12 +298,16 @@ impl Definitions {
             // runtime does not know that definition, so it is passed on as retired.
             let running = context.catalog(|catalog| catalog.entry(&name).map(|entry| entry.layout));
             let is_still_run = |old: &Topology| {
-                Some(old.plan().layout_id()) == running && running != Some(topology.plan().layout_id())
+                let (old, new) = (old.plan(), topology.plan());
+                running
+                    .is_some_and(|id| old.has_layout(id) && new.layout_id() != id && old.revision() != new.revision())
             };
+            let had_earlier = last.as_ref().is_some_and(|last| last.earlier.is_some());
             let earlier =
                 last.into_iter().flat_map(|last| [Some(last.topology), last.earlier]).flatten().find(is_still_run);
             amendments
                 .extend(earlier.iter().filter(|_| is_first).map(|old| DefinitionChange::Retire(old.plan().clone())));
+            let is_same = is_same && had_earlier == earlier.is_some();
             let held = HeldDefinition { topology, origin, earlier };
             changed.extend((!is_same).then(|| (name.clone(), Some(held.clone()))));
             table.held.insert(name, held);

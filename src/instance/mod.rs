@@ -348,7 +348,7 @@ impl Core {
         // Stop the folder's loader and the HTTP server first, so that they bring no more changes.
         services.shutdown().await;
         // If this fails, the next start records the revision that it then has.
-        let _ = tokio::time::timeout(review::LOG_TIMEOUT, self.context.write_history()).await;
+        let _ = tokio::time::timeout(anabranch_runtime::LOG_TIMEOUT, self.context.write_history()).await;
         if !runtime.stop().await {
             return Err(Error::new(
                 ErrorKind::Log,

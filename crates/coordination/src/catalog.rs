@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::history::{HistoryIndex, HistoryRecord};
+use super::mixed::{MixedState, MixedStates};
 use super::redrive::Redrives;
 use super::{FormatError, Garbage, Part, TaskKey, TopologyEntry, TopologyIndex, Wipe};
 use anabranch_types::{Description, FormatLevel, Layout, LayoutDiff, LayoutId, Name, ProcessId, SizedLayout};
@@ -26,6 +27,7 @@ pub struct Catalog {
     names: BTreeMap<TopologyIndex, Name>,
     history: HistoryIndex,
     redrives: BTreeMap<Name, Arc<Redrives>>,
+    pub(crate) mixed: MixedStates,
     roster: Roster,
     format_level: Option<FormatLevel>,
 }
@@ -58,6 +60,8 @@ pub enum CatalogChange {
     Description(Arc<Description>),
     Topology(Arc<TopologyEntry>),
     Roster(Roster),
+    /// B2: any instance may write this too.
+    Mixed(MixedState),
     /// Only its offset is kept in memory: see [`HistoryIndex::note`].
     History(Arc<HistoryRecord>),
     Redrives(Arc<Redrives>),
@@ -86,6 +90,7 @@ impl Catalog {
                 self.names.extend(indexes_of(&entry).map(|index| (index, entry.name.clone())));
                 self.entries.insert(entry.name.clone(), entry);
             }
+            CatalogChange::Mixed(state) => drop(self.mixed.insert(state.key(), state)),
             CatalogChange::Roster(roster) => self.roster = roster,
             CatalogChange::History(_) => {}
             CatalogChange::Redrives(redrives) => drop(self.redrives.insert(redrives.topology.clone(), redrives)),
@@ -97,6 +102,7 @@ impl Catalog {
     fn forget(&mut self, key: &str) {
         let (kind, name) = key.split_once('/').unwrap_or_default();
         match (kind, u64::from_str_radix(name, 16).map(LayoutId)) {
+            ("mixed", _) => drop(self.mixed.remove(key)),
             ("topology", _) => self.remove_entry(name),
             ("redrives", _) => drop(self.redrives.remove(name)),
             ("history", _) => drop(self.history.note(key.as_bytes(), None)),
@@ -253,6 +259,7 @@ impl CatalogChange {
             Self::Topology(entry) => format!("topology/{}", entry.name),
             Self::History(record) => record.id.key(&record.topology),
             Self::Redrives(redrives) => format!("redrives/{}", redrives.topology),
+            Self::Mixed(state) => state.key(),
             Self::Roster(_) => "roster".into(),
             Self::FormatLevel(_) => "format_level".into(),
             Self::Forget(key) => key.clone(),

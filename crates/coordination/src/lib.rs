@@ -17,6 +17,7 @@ mod history;
 mod leader;
 pub mod member;
 mod message;
+mod mixed;
 mod negotiation;
 mod rebuild;
 mod redrive;
@@ -35,6 +36,7 @@ pub use message::{
     Assignment, ControlAction, ControlRequest, HeldAs, ProcessSubscription, Role, Subscription, SubscriptionSummary,
     TaskKey,
 };
+pub use mixed::MixedState;
 pub use negotiation::Negotiation;
 pub use rebuild::{FinishedRebuild, Garbage, Nested, Part, Phase, Rebuild, RetainedAt};
 pub use redrive::Redrives;

@@ -42,7 +42,11 @@ async fn publish(context: &RuntimeContext) {
             let found: Vec<_> = unpublished.map(|(definition, changes)| (definition.plan.clone(), changes)).collect();
             (!found.is_empty()).then_some(found)
         });
-        let (plans, changes): (Vec<_>, Vec<_>) = unpublished.await.into_iter().unzip();
+        let (plans, mut changes): (Vec<_>, Vec<_>) = unpublished.await.into_iter().unzip();
+        // B2: the description that is replaced is the only record of the logic that the state has had until now.
+        for plan in &plans {
+            changes.push(context.catalog(|catalog| catalog.mixed_by_revision(plan.name(), plan.description())));
+        }
         let published = async {
             let passed_letters = context.pass_letters_of_predecessors(&plans).await?;
             context.catalog.commit(&[changes.concat(), passed_letters].concat(), Vec::new(), None).await

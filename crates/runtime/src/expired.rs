@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use super::RuntimeContext;
 use super::metadata::start_position;
+use super::replay_facts::is_same_topic;
 use anabranch_coordination::ResetTo;
 use anabranch_engine::definition::Start;
-use anabranch_log::{Position, Recovery, Result};
-use anabranch_types::{Input, InternalTopics, Layout, Name, Offset, Partition, Topic, TopicId};
+use anabranch_log::{Position, Result};
+use anabranch_types::{Input, InternalTopics, Layout, Name, Offset, Partition, Topic};
 
 impl RuntimeContext {
     /// Describes each piece of input that a reset of `topology` to the position `to` could not read again. Records
@@ -28,7 +29,7 @@ impl RuntimeContext {
     }
 
     /// Like [`Self::expired_input`], for the `partitions` of one topic in which the topology has progress.
-    async fn expired_in(
+    pub(crate) async fn expired_in(
         &self,
         topology: &Name,
         topic: &Topic,
@@ -40,10 +41,7 @@ impl RuntimeContext {
             partitions.iter().map(|at| Partition::new(&InternalTopics::first_read(topic), at.index)).collect();
         let (progress, firsts) =
             tokio::try_join!(self.progress.read(topology, partitions), self.progress.read(topology, &marks))?;
-        let info = match self.metadata.describe(vec![topic.clone()]).await {
-            Err(error) if error.recovery == Recovery::MissingTopic => None,
-            infos => infos?.pop(),
-        };
+        let info = self.topic_info(topic).await?;
         let mut expired = Vec::new();
         for ((partition, progress), first) in partitions.iter().zip(progress).zip(firsts) {
             let first = first.map_or(Offset(0), |first| first.next);
@@ -54,8 +52,7 @@ impl RuntimeContext {
             if position == Position::Latest {
                 continue;
             }
-            let is_same = |id| id == progress.topic_id || [id, progress.topic_id].contains(&TopicId::default());
-            let Some(info) = info.as_ref().filter(|info| is_same(info.id)) else {
+            let Some(info) = info.as_ref().filter(|info| is_same_topic(info, &progress)) else {
                 return Ok(vec![format!("topic `{topic}` was deleted")]);
             };
             // Offsets do not show which events compaction has removed.

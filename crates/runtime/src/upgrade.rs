@@ -11,10 +11,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{DefinitionChange, EventKind, EventLog, RuntimeContext, Status, TopologyState, TopologyStatus};
-use anabranch_coordination::{Assignment, AssignmentTags, Catalog, Subscription, SubscriptionTags};
+use super::{
+    DefinitionChange, EventKind, EventLog, InstanceState, RuntimeContext, Status, TopologyState, TopologyStatus,
+};
+use anabranch_coordination::{Assignment, AssignmentTags, Catalog, Subscription, SubscriptionTags, TopologyEntry};
 use anabranch_engine::plan::Plan;
-use anabranch_types::{FormatLevel, Name};
+use anabranch_types::{FormatLevel, Name, ReplayFacts, Request, SizedLayout, Topic, Version, judge};
 
 const SHARING: &str = "share work with every instance";
 
@@ -28,6 +30,8 @@ struct UpgradeState {
     has_met_older_member: bool,
     /// The definitions that wait for a higher level, each with the reason. The previous definition runs meanwhile.
     waiting: BTreeMap<Name, (Arc<Plan>, String)>,
+    /// Below the level that judges logic: the current definitions, whose layouts get other ids when it rises.
+    held: BTreeMap<Name, Arc<Plan>>,
 }
 
 /// Whether members of an earlier release share the group. The level cannot fall, so it must not rise while the last
@@ -57,6 +61,7 @@ impl Upgrade {
             older_members: OlderMembers::Gone,
             has_met_older_member: false,
             waiting: BTreeMap::new(),
+            held: BTreeMap::new(),
         }))
     }
 
@@ -70,30 +75,55 @@ impl Upgrade {
         SubscriptionTags { known_level: FormatLevel::LATEST, expects_older_member }
     }
 
-    /// Returns the changes that may take effect now, and keeps the definitions that need a higher level.
+    /// Returns the changes that may take effect now, with the layouts of the present level, and keeps the definitions that need a higher level.
     pub(super) fn admit(
         &self,
-        mut changes: Vec<DefinitionChange>,
+        changes: Vec<DefinitionChange>,
         catalog: &Catalog,
         event_log: &EventLog,
     ) -> Vec<DefinitionChange> {
         let mut state = self.0.lock();
-        changes.retain(|change| match change {
-            DefinitionChange::Define(plan) => {
-                let name = plan.name();
-                state.waiting.remove(name);
-                let Some(reason) = reason_to_wait(plan, state.level, catalog) else { return true };
-                event_log.emit(EventKind::Waiting, Some(name), format!("`{name}`: {reason}"));
-                state.waiting.insert(name.clone(), (plan.clone(), reason));
-                false
+        // An application that has never run gets the latest level in its first round.
+        let level =
+            if catalog.roster().is_empty() { FormatLevel::LATEST } else { state.level.max(catalog.format_level()) };
+        let retired = |name: &Name| {
+            changes.iter().find_map(|change| match change {
+                DefinitionChange::Retire(plan) if plan.name() == name => Some(plan.clone()),
+                _ => None,
+            })
+        };
+        let mut admitted = Vec::new();
+        for change in &changes {
+            match change {
+                DefinitionChange::Define(plan) => {
+                    let name = plan.name();
+                    state.waiting.remove(name);
+                    let (held, retired) = (state.held.get(name).cloned(), retired(name));
+                    let Some(reason) = reason_to_wait(plan, held.as_ref().or(retired.as_ref()), level, catalog) else {
+                        admitted.push(state.define(plan, level));
+                        continue;
+                    };
+                    event_log.emit(EventKind::Waiting, Some(name), format!("`{name}`: {reason}"));
+                    state.waiting.insert(name.clone(), (plan.clone(), reason));
+                    // An instance that starts with such an edit runs the definition that it had before.
+                    admitted.extend(retired.filter(|_| held.is_none()).map(|plan| state.define(&plan, level)));
+                }
+                DefinitionChange::Remove(name) => {
+                    state.waiting.remove(name);
+                    state.held.remove(name);
+                    admitted.push(DefinitionChange::Remove(name.clone()));
+                }
+                DefinitionChange::Retire(plan) => {
+                    let is_running = catalog.entry(plan.name()).is_some_and(|entry| entry.layout == plan.layout_id());
+                    admitted.push(DefinitionChange::Retire(if is_running {
+                        plan.clone()
+                    } else {
+                        without_logic(plan)
+                    }));
+                }
             }
-            DefinitionChange::Remove(name) => {
-                state.waiting.remove(name);
-                true
-            }
-            DefinitionChange::Retire(_) => true,
-        });
-        changes
+        }
+        admitted
     }
 
     /// Each topology whose definition waits for a higher level, with the reason.
@@ -122,18 +152,57 @@ impl Upgrade {
     }
 }
 
-/// Why `plan` cannot run in an application at `level`, if it cannot.
-fn reason_to_wait(plan: &Plan, level: FormatLevel, catalog: &Catalog) -> Option<String> {
-    // An application that has never run gets the latest level in its first round.
-    if catalog.roster().is_empty() {
+impl UpgradeState {
+    /// The change that registers `plan` in an application at `level`.
+    fn define(&mut self, plan: &Arc<Plan>, level: FormatLevel) -> DefinitionChange {
+        if !self.level.judges_logic() {
+            self.held.insert(plan.name().clone(), plan.clone());
+        }
+        DefinitionChange::Define(if level.judges_logic() { plan.clone() } else { without_logic(plan) })
+    }
+
+    /// The definitions to register again now that the level is known: those whose layout has another id at that level,
+    /// and then those that wait.
+    fn redefinitions(&mut self, instance: &InstanceState, catalog: &Catalog, has_risen: bool) -> Vec<DefinitionChange> {
+        let mut plans = BTreeMap::new();
+        for (name, plan) in &self.held {
+            let has_logic = instance.plan(name).is_some_and(|registered| registered.layout().logic.is_some());
+            // An outdated file must stay outdated, and under a new id it would count as an edit.
+            let is_outdated = catalog.entry(name).is_some_and(|entry| {
+                !plan.has_layout(entry.wanted()) && entry.seen.iter().any(|id| plan.has_layout(*id))
+            });
+            let has_other_id = plan.layout().logic.is_some() && has_logic != self.level.judges_logic();
+            if has_other_id && !is_outdated && !self.waiting.contains_key(name) {
+                plans.insert(name.clone(), plan.clone());
+            }
+        }
+        if has_risen {
+            self.held.clear();
+            plans.extend(std::mem::take(&mut self.waiting).into_iter().map(|(name, (plan, _))| (name, plan)));
+        }
+        plans.into_values().map(DefinitionChange::Define).collect()
+    }
+}
+
+fn without_logic(plan: &Arc<Plan>) -> Arc<Plan> {
+    // The definition has compiled once, so only a processor that is set up differently each time could fail now.
+    plan.without_logic().unwrap_or_else(|_| plan.clone())
+}
+
+/// Why `plan` cannot run in an application at `level`, if it cannot. `last` is what this instance had before.
+fn reason_to_wait(plan: &Plan, last: Option<&Arc<Plan>>, level: FormatLevel, catalog: &Catalog) -> Option<String> {
+    if level == FormatLevel::LATEST {
         return None;
     }
-    let running = catalog.entry(plan.name()).and_then(|entry| catalog.layout(entry.layout));
+    let entry = catalog.entry(plan.name());
+    let running = entry.and_then(|entry| catalog.layout(entry.layout));
+    let repartitioned = running.and_then(|running| running.step_repartitioned_in(plan.layout()));
     let cause = if let Some(option) = plan.option_unknown_at(level) {
         format!("does not know {option}")
-    } else if !level.keeps_state_when_repartitioned() {
-        let step = running?.step_repartitioned_in(plan.layout())?;
+    } else if let Some(step) = repartitioned.filter(|_| !level.keeps_state_when_repartitioned()) {
         format!("would delete the state of `{step}`, which the edit repartitions")
+    } else if !level.judges_logic() && needs_judged_logic(plan, last, entry?, catalog)? {
+        "cannot rebuild, or keep the state of a removed step".to_owned()
     } else {
         return None;
     };
@@ -142,6 +211,26 @@ fn reason_to_wait(plan: &Plan, level: FormatLevel, catalog: &Catalog) -> Option<
         "revision {revision} waits until every instance is upgraded and one park timeout has passed, because the earlier \
          release {cause}"
     ))
+}
+
+/// Whether release 0.1.0 would do something else with the edit to `plan` than this release does.
+fn needs_judged_logic(plan: &Plan, last: Option<&Arc<Plan>>, entry: &TopologyEntry, catalog: &Catalog) -> Option<bool> {
+    // A file that the application is changing to, or has moved on from, is no edit.
+    let is_known = !plan.has_layout(entry.layout) && entry.seen.iter().any(|id| plan.has_layout(*id));
+    if is_known && (last.is_none() || plan.has_layout(entry.wanted())) {
+        return Some(false);
+    }
+    // An instance of 0.1.0 may have replaced the description in the catalog with one that has no logic.
+    let own = last.filter(|last| last.has_layout(entry.layout)).map(|last| last.description());
+    let description = own.or(catalog.description(entry.layout)).map(|description| &**description);
+    let old = Version { sized: catalog.running(entry)?, description };
+    let count = |topic: &Topic| Some(entry.sizing.topics.get(topic).copied().unwrap_or(1));
+    let sizing = &old.sized.size_next(plan.layout(), count).ok()?;
+    let new = Version { sized: SizedLayout { layout: plan.layout(), sizing }, description: Some(plan.description()) };
+    let verdict = judge(old, new, &ReplayFacts::default(), Request::Edit);
+    let lost = old.sized.diff(new.sized).lost;
+    let loses_more = verdict.lost.keys().any(|step| !lost.contains_key(step));
+    Some(verdict.scope.is_some() || loses_more || !verdict.retained.is_empty() && !plan.allows_state_loss())
 }
 
 /// Learns the level from a round, and returns the assignment to act on. The catalog must have been read as far as
@@ -169,7 +258,8 @@ pub fn on_assignment(
 
     // The instance state stays locked, so that a definition which is released here cannot overtake a newer one.
     context.instance.update(|instance| {
-        let released = {
+        let changes = {
+            let catalog = context.catalog.view.table();
             let mut state = context.upgrade.0.lock();
             let are_present = (recorded..FormatLevel::LATEST).contains(&tags.oldest_level);
             if are_present && state.older_members == OlderMembers::Gone {
@@ -178,17 +268,14 @@ pub fn on_assignment(
             state.has_met_older_member |= are_present;
             state.older_members =
                 state.older_members.after_round(are_present, Instant::now(), context.config.park_timeout);
-            if recorded <= state.level {
-                return;
-            }
-            if state.has_met_older_member {
+            let has_risen = recorded > state.level;
+            if has_risen && state.has_met_older_member {
                 tracing::info!(target: "anabranch::runtime::upgrade", "the upgrade is complete: writing {recorded} from now on");
             }
-            state.level = recorded;
-            std::mem::take(&mut state.waiting)
+            state.level = state.level.max(recorded);
+            if catalog.roster().is_empty() { Vec::new() } else { state.redefinitions(instance, &catalog, has_risen) }
         };
-        if !released.is_empty() {
-            let changes = released.into_values().map(|(plan, _)| DefinitionChange::Define(plan)).collect();
+        if !changes.is_empty() {
             context.apply_definitions(instance, changes);
         }
     });

@@ -100,6 +100,12 @@ impl FormatLevel {
         self >= Self::V2
     }
 
+    /// Whether an edit may rebuild, and a definition may say `on_edit` or `renamed_from`. 0.1.0 rejects such a file,
+    /// and would compute another id for a layout that has a digest of its logic.
+    pub fn judges_logic(self) -> bool {
+        self >= Self::V2
+    }
+
     /// Whether a definition may give an output a `retention`, or say how to read a table's file. 0.1.0 rejects such a
     /// file, and so could not share its tasks.
     pub fn has_retention_and_file_options(self) -> bool {

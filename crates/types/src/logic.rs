@@ -26,7 +26,7 @@ pub struct Logic {
     pub steps: BTreeMap<Name, StepLogic>,
     /// The topics that get rows. All `topic_from` outputs of rows share the entry `topic_from *`.
     pub outputs: BTreeMap<Topic, OutputLogic>,
-    /// The topics under `sources`.
+    /// The topics whose records it takes as events: those of `sources`, and those of tables before a `changes`.
     pub event_topics: BTreeSet<Topic>,
     #[serde(skip_serializing_if = "is_default")]
     pub dead_letters: Option<Topic>,

@@ -201,7 +201,11 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
 
     // Write back only what has changed.
     let changed = entries.into_iter().filter(|entry| catalog.entry(&entry.name).is_none_or(|old| **old != *entry));
-    let mut changes: Vec<_> = changed.map(|entry| CatalogChange::Topology(Arc::new(entry))).collect();
+    let mut changes = Vec::new();
+    for entry in changed {
+        changes.extend(catalog.mixed_by_change(&entry));
+        changes.push(CatalogChange::Topology(Arc::new(entry)));
+    }
     changes.extend(lifecycle.purged_without_entry().into_iter().flat_map(|name| catalog.without_layouts_of(name)));
     if roster != *catalog.roster() {
         changes.push(CatalogChange::Roster(roster));

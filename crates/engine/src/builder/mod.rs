@@ -82,7 +82,13 @@ impl TopologyBuilder {
         dead_letter(topic: &str) => "errors": json!({"dead_letter": topic});
         /// Like [`dead_letter`](Self::dead_letter), but with only the headers.
         dead_letter_without_payload(topic: &str) => "errors": json!({"dead_letter": topic, "payload": false});
-        /// Lets this definition replace one whose state it cannot keep.
+        /// Rebuilds for every edit that could change a stored result.
+        rebuild_on_edit() => "on_edit": "rebuild";
+        /// Applies every edit from now on, and reads no input again.
+        forward_on_edit() => "on_edit": "forward";
+        /// Takes over the state and progress of the topology `name`.
+        renamed_from(name: &str) => "renamed_from": name;
+        /// Lets a step start empty where the edit would otherwise be refused.
         allow_state_loss() => "on_state_loss": "allow";
     }
 

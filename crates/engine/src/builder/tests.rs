@@ -10,6 +10,8 @@ description: Text.
 vars: {least: 2, odd: "it's \"quoted\": 😀"}
 errors: {dead_letter: bad, payload: false}
 on_state_loss: allow
+on_edit: rebuild
+renamed_from: some
 settings: {compression: zstd, standbys: 1, max_records_per_second: 50}
 sources:
   a: {topic: [a1, a2], format: text, key_format: long, key: value, time: value, time_unit: us, start: latest,
@@ -83,6 +85,8 @@ fn everything() -> TopologyBuilder {
         .var("odd", "it's \"quoted\": 😀")
         .dead_letter_without_payload("bad")
         .allow_state_loss()
+        .rebuild_on_edit()
+        .renamed_from("some")
         .compression(Compression::Zstd)
         .standbys(1)
         .max_records_per_second(50)

@@ -17,14 +17,26 @@ use bytes::Bytes;
 use serde::{Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
-use super::{Definition, Located, Source};
-use anabranch_types::{Description, Revision, digest_of};
+use super::{Definition, Located, Source, SourceKind, Start};
+use anabranch_types::{Description, LogicDigest, Revision, digest_of};
 
 impl Definition {
     /// The digest of everything that affects how the topology behaves. That includes formats, settings, error policies,
     /// the values of variables and the content of referenced files (E4), and excludes comments and tests (E2).
     pub fn revision(&self) -> Revision {
         Revision(canonical_digest(self))
+    }
+
+    /// B11: the revision without the name, and without the keys that only say how an edit is applied. `None` if every
+    /// source of events has `start: latest`, since a copy of such a topology sends nothing a second time.
+    pub fn nameless_digest(&self) -> Option<LogicDigest> {
+        let mut events =
+            self.sources.iter().filter(|source| matches!(source.kind, SourceKind::Events { .. })).peekable();
+        if events.peek().is_some() && events.all(|source| source.start == Start::Latest) {
+            return None;
+        }
+        let Self { vars, sources, flows, errors, settings, files, .. } = self;
+        Some(LogicDigest(canonical_digest(&(vars, sources, flows, errors, settings, file_digests(files)))))
     }
 
     /// A digest of `source` and of all that it can refer to. It is not stored, and may change between releases.

@@ -56,7 +56,7 @@ pub use step::{
 pub use test_case::{Expectation, ExpectedRecord, Header, Payload, TestCase, TestInput};
 pub use variables::{UnusedOverride, Variable, Variables};
 
-use anabranch_types::{Name, Topic};
+use anabranch_types::{Name, OnEdit, Topic};
 use canonical::is_default;
 
 /// One topology. It serializes as the canonical form that [`Definition::revision`] is a digest of.
@@ -79,6 +79,11 @@ pub struct Definition {
     pub errors: ErrorPolicy,
     #[serde(skip_serializing_if = "is_default")]
     pub on_state_loss: OnStateLoss,
+    #[serde(skip_serializing_if = "is_default")]
+    pub on_edit: OnEdit,
+    /// The topology whose state and progress this one takes over. Never its own name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renamed_from: Option<Name>,
     #[serde(skip_serializing_if = "is_default")]
     pub settings: Settings,
     /// The content of the files that the topology refers to, by their paths as written. The planner fills this in.

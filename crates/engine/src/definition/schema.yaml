@@ -210,7 +210,9 @@ properties:
       - enum: [fail, skip]
       - *variable
       - {<<: *options, required: [dead_letter], properties: {dead_letter: *topic, payload: *flag}}
-  on_state_loss: {description: Whether an edit may discard state., default: refuse, anyOf: [enum: [refuse, allow], *variable]}
+  on_edit: {description: Whether an edit reads the input again., default: auto, anyOf: [enum: [auto, rebuild, forward], *variable]}
+  renamed_from: {<<: *name, description: The topology whose state and progress this one takes over.}
+  on_state_loss: {description: Whether a step may start empty where an edit would otherwise be refused., default: refuse, anyOf: [enum: [refuse, allow], *variable]}
   settings:
     <<: *options
     properties:

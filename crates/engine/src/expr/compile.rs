@@ -83,9 +83,10 @@ impl<'a> Compiler<'a> {
         // Printing with a set of variables replaces them with their values, so two prints differ exactly if the
         // expression reads a variable that is in one set and not in the other.
         let reads_secret = canonical != syntax::print(expr, Some(&self.scope.public_vars));
-        let reads_vars = canonical != syntax::print(expr, None);
+        let symbolic = syntax::print(expr, None);
+        let reads_vars = canonical != symbolic;
         let (steps, reads, uses) = (self.steps, self.reads, self.uses);
-        let program = Program { root, steps, reads, uses, reads_vars, reads_secret, text, canonical };
+        let program = Program { root, steps, reads, uses, reads_vars, reads_secret, text, canonical, symbolic };
         Ok((Expr(program.into()), self.calls))
     }
 

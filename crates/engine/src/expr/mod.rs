@@ -62,6 +62,7 @@ struct Program {
     reads_secret: bool,
     text: String,
     canonical: String,
+    symbolic: String,
 }
 
 impl Expr {
@@ -157,6 +158,11 @@ impl Expr {
     /// It holds the values of the variables that are read, so it must not be shown.
     pub fn canonical(&self) -> &str {
         &self.0.canonical
+    }
+
+    /// Like [`Self::canonical`], with the names of variables in place of their values.
+    pub fn symbolic(&self) -> &str {
+        &self.0.symbolic
     }
 }
 

@@ -136,6 +136,7 @@ impl Planner<'_> {
             let refuse = |offset, message| self.definition.expression_diagnostic(&field.value, offset, message);
             let (expr, calls) = Expr::compile_aggregate(&field.value.text, input, &result)
                 .map_err(|error| refuse(error.offset, error.message))?;
+            self.exprs.note(&field.value, &expr, &calls);
             fields.described.insert(field.name.to_string(), calls.iter().map(describe_call).collect());
             let first = fields.calls.len();
             for call in &calls {

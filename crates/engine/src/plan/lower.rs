@@ -29,6 +29,7 @@ impl Planner<'_> {
 
     pub fn expr(&self, expression: &Expression, scope: &Scope) -> Result<Expr> {
         Expr::compile(&expression.text, scope)
+            .inspect(|expr| self.exprs.note(expression, expr, &[]))
             .map_err(|error| self.definition.expression_diagnostic(expression, error.offset, error.message))
     }
 

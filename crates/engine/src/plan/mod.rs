@@ -6,10 +6,10 @@
 //! 3. `split` cuts that graph at the repartitions. Each connected component is a [`Stage`], which Kafka Streams calls a
 //!    sub-topology.
 //!
-//! A plan has two digests. The *layout* id covers the stages, their inputs and the signatures of their state. The
-//! *revision* covers the whole definition. Stages, state and internal topics are named after sources and step ids,
-//! never after positions, so adding, moving or changing a stateless step gives a new revision of the same layout.
-//! `edit` compares two plans to say which state an edit keeps.
+//! A plan has two digests. The *layout* id covers the stages, their inputs, the signatures of their state, and the part
+//! of their `logic` whose change needs a rebuild. The *revision* covers the whole definition. Stages, state and internal
+//! topics are named after sources and step ids, never after positions, so adding, moving or changing a stateless step
+//! on events gives a new revision of the same layout. `edit` says what an edit does to each step's state.
 //!
 //! Every mistake that can be found without data is refused here, with its place in the file. The planner never talks to
 //! the log, so it knows no partition counts: what depends on them is checked when a task starts.
@@ -33,6 +33,7 @@ mod join;
 mod keyed;
 mod level;
 mod load_order;
+mod logic;
 mod lookup;
 mod lower;
 mod planner;
@@ -54,7 +55,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use diff_plan::DiffPlan;
-pub use edit::{EditBaseline, EditPlan, Fate, StepPlan};
+pub use edit::{EditBaseline, EditCase, EditPlan, Fate, StepPlan};
 pub use event_order::OrderedStepInputs;
 pub use extensions::{Extensions, Function};
 pub use files::{Read, read_files, text_of};
@@ -106,18 +107,21 @@ pub struct Plan {
 impl Plan {
     /// Returns the plan and its warnings, or the first mistake.
     pub fn compile(definition: &Definition, extensions: &Extensions) -> Result<(Self, Vec<Diagnostic>)> {
-        Self::compile_for(FormatLevel::LATEST, definition, extensions)
+        Self::compile_for(FormatLevel::LATEST, true, definition, extensions)
     }
 
+    /// Without `has_logic`, the layout is the one that release 0.1.0 gives the definition.
     fn compile_for(
         level: FormatLevel,
+        has_logic: bool,
         definition: &Definition,
         extensions: &Extensions,
     ) -> Result<(Self, Vec<Diagnostic>)> {
         let settings = &definition.settings;
         let mut planner = Planner::new(level, definition, extensions)?;
         let mut sources = Vec::new();
-        for part in dependencies::sort(definition)? {
+        let parts = dependencies::sort(definition)?;
+        for &part in &parts {
             match part {
                 SourceOrFlow::Source(source) => match &source.origin.value {
                     Origin::File(path) => planner.file_table(source, path)?,
@@ -127,7 +131,9 @@ impl Plan {
             }
         }
         let loading = LoadOrder::of(&planner.graph, &planner.lookups, planner.looked_up_in_place);
-        let (layout, stages, upstreams) = split::into_stages(definition, planner.graph, &planner.lookups);
+        let (mut layout, stages, upstreams) = split::into_stages(definition, planner.graph, &planner.lookups);
+        let logic = logic::describe(definition, &parts, &layout, &planner.exprs);
+        layout.logic = logic.layout_digest().filter(|_| has_logic);
         let (layout_id, revision) = (layout.id(), definition.revision());
         let mut description = Description::new(layout_id, revision, planner.accumulators);
         description.switch = Some(switch_facts::of(definition, &layout, &stages));
@@ -137,7 +143,7 @@ impl Plan {
             layout_id,
             layout: Arc::new(layout),
             revision,
-            description: Arc::new(description),
+            description: Arc::new(description.with_logic(logic)),
             allows_state_loss: definition.on_state_loss == definition::OnStateLoss::Allow,
             standbys: settings.standbys.map(|count| count.value),
             stages,

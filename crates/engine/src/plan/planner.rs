@@ -9,6 +9,7 @@ use std::sync::Arc;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::copartition::CopartitionCheck;
+use super::logic::CompiledExprs;
 use super::route::DynamicOutput;
 use super::stream::{Partitioning, Stream, WatermarkOrigin};
 use super::table::{ReplicatedTable, TableState};
@@ -50,6 +51,7 @@ pub struct Planner<'a> {
     pub looked_up_in_place: BTreeSet<Topic>,
     pub warnings: Vec<Diagnostic>,
     pub accumulators: Accumulators,
+    pub exprs: CompiledExprs,
 }
 
 /// An operator in the logical graph, before it is assigned to a stage.
@@ -135,6 +137,7 @@ impl<'a> Planner<'a> {
             scope,
             copartition_checks,
             accumulators,
+            exprs: CompiledExprs::default(),
         })
     }
 

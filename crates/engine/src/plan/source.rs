@@ -5,14 +5,15 @@ use std::sync::Arc;
 use super::describe::describe_key;
 use super::planner::{NodeRole, Planner, StepSite};
 use super::stream::{Partitioning, RowOrigin, Stream, WatermarkOrigin};
-use super::{Result, SourcePlan, TopicEncoding};
+use super::{Plan, Result, SourcePlan, TopicEncoding};
 use crate::definition::{self, Envelope, Origin, SourceKind, Tombstones};
-use crate::expr::Binding;
-use crate::format::KeyFormat;
+use crate::expr::{self, Binding, Env, EvalBudget};
+use crate::format::{Decoder, KeyFormat, Projection};
 use crate::operator::table::{RowReader, TableSource};
 use crate::operator::{FieldOrder, Generator, KeyExpr, Source, SourceSpec};
 use crate::record::TimeUnit;
-use anabranch_types::Input;
+use anabranch_types::batch::WireRecord;
+use anabranch_types::{Input, Millis, NO_TIMESTAMP, Partition};
 
 impl Planner<'_> {
     pub fn source(&mut self, source: &definition::Source) -> Result<Arc<SourcePlan>> {
@@ -131,6 +132,31 @@ impl Planner<'_> {
     /// Whether steps may read a key of `source` that is not UTF-8.
     fn has_binary_keys(&self, source: &definition::Source) -> bool {
         source.key_format.value == definition::KeyFormat::Bytes && self.level.has_lossless_values()
+    }
+}
+
+impl Plan {
+    /// The event time that its source gives `record` of `input`. `None` if that cannot be told without a task, as for a
+    /// format whose schemas come from the registry.
+    pub fn event_time_of(&self, input: &Partition, record: &WireRecord<'_>) -> Option<Millis> {
+        let (definition, extensions) = self.compiled_from();
+        let source = self.source_of(&input.topic)?;
+        let planner = Planner::new(self.level(), definition, extensions).ok()?;
+        let spec = planner.source_spec(definition.source(&source.name)?, &source.encoding).ok()?;
+        let Some(time) = &spec.time else { return (record.timestamp != NO_TIMESTAMP).then_some(record.timestamp) };
+
+        let (mut decoder, key_format) =
+            (Decoder::new(spec.codec.clone(), &Projection::whole()), spec.key_format.clone());
+        let (budget, mut key) = (EvalBudget::default(), Vec::new());
+        let env = Env {
+            key: key_format.decode(record.key, &mut key).ok()?,
+            value: &decoder.decode(record.value).ok()?,
+            timestamp: record.timestamp,
+            headers: record.headers,
+            source: expr::Source { topic: input.topic.as_str(), partition: input.index, offset: record.offset.0 },
+            ..Env::new(&budget)
+        };
+        time.eval(&env).ok()?.to_event_time(spec.time_unit).ok()
     }
 }
 

@@ -48,6 +48,8 @@ pub struct Verdict {
     pub scope: Option<RebuildScope>,
     /// The steps whose state is deleted, each with the reason. That can be more than the layouts alone would lose.
     pub lost: BTreeMap<Name, String>,
+    /// The aggregates that keep their state but for a field whose function changes, each with the reason.
+    pub lost_fields: BTreeMap<Name, String>,
     /// The removed steps, whose state and offsets are kept.
     pub retained: BTreeSet<Name>,
     /// The steps that keep their state although their logic changes, each with the reason.
@@ -212,6 +214,7 @@ impl Comparison<'_> {
         for (id, _, change) in self.steps().filter(|(id, _, change)| change.loses_field && !verdict.makes_anew(id)) {
             losses.entry(id.clone()).or_insert_with(|| change.stores.clone().unwrap_or_default());
         }
+        verdict.lost_fields = losses.clone().into_iter().filter(|(id, _)| !verdict.lost.contains_key(id)).collect();
         let described: Vec<_> = losses.iter().map(|(id, reason)| format!("`{id}` ({reason})")).collect();
         if self.new.allows_state_loss {
             verdict.warnings.extend(described.iter().map(|step| format!("discards the state of {step}")));
@@ -257,7 +260,7 @@ impl Comparison<'_> {
             if verdict.makes_anew(id) {
                 verdict.reasons.extend(reason.map(|reason| (id.clone(), reason)));
                 verdict.warnings.extend(self.overlap(id));
-            } else if !verdict.lost.contains_key(self.old_id(id)) {
+            } else if !verdict.lost.contains_key(self.old_id(id)) && !verdict.lost_fields.contains_key(id) {
                 self.explain_kept(id, reason, is_before, verdict);
             }
         }

@@ -44,7 +44,7 @@ impl Comparison<'_> {
             } else {
                 match self.gone_input(step).filter(|_| !scope.is_forced) {
                     Some(_) if self.may_be_partial(id, step) => {
-                        drop(scope.partial.insert(id.clone(), self.facts.whole_from[id]))
+                        scope.partial.insert(id.clone(), self.facts.whole_from[id]);
                     }
                     // The rows of whole windows are whole, and the aggregate answers for the input.
                     Some(_) if self.only_follows_windows(step) => {}

@@ -22,10 +22,22 @@ use super::diagnostic::{Mistake, Result};
 use super::tree::{Content, Entry, Node};
 use super::{At, Compression, Definition, Document, ErrorPolicy, OnStateLoss, Settings, Variables, yaml};
 use super::{Format, KeyFormat, Outline};
-use anabranch_types::Name;
+use anabranch_types::{Name, OnEdit};
 
-const KEYS: &[&str] =
-    &["name", "description", "vars", "sources", "tables", "flows", "errors", "on_state_loss", "settings", "tests"];
+const KEYS: &[&str] = &[
+    "name",
+    "description",
+    "vars",
+    "sources",
+    "tables",
+    "flows",
+    "errors",
+    "on_edit",
+    "on_state_loss",
+    "renamed_from",
+    "settings",
+    "tests",
+];
 
 pub fn definition(root: &Node, document: &Document, overrides: &Variables) -> Result<Definition> {
     let no_vars = Scope::default();
@@ -110,8 +122,15 @@ fn sections(file: &Options<'_>, document: &Document) -> Result<Definition> {
         return Err(file.at().mistake("a topology needs at least one entry under `flows`"));
     }
     names::check(&sources, &flows)?;
+    let renamed_from = file.optional("renamed_from", Item::name)?;
+    if let Some(old) = renamed_from.as_ref().filter(|old| old.value == name) {
+        return Err(old.at.mistake("`renamed_from` must be the topology's earlier name, and this is its present one"));
+    }
     Ok(Definition {
         name,
+        renamed_from: renamed_from.map(|old| old.value),
+        on_edit: file
+            .choice("on_edit", &[("auto", OnEdit::Auto), ("rebuild", OnEdit::Rebuild), ("forward", OnEdit::Forward)])?,
         description: file.optional("description", |item| Ok(item.scalar("text")?.text.clone()))?,
         vars: file.scope().variables(),
         errors: file.optional("errors", error_policy)?.unwrap_or_default(),

@@ -55,6 +55,7 @@ fn spelling_out_a_default_changes_nothing_and_any_other_value_does() {
     check(&with_sections, "vars", "{}", "{a: 1}");
     check(&with_sections, "errors", "fail", "skip");
     check(&with_sections, "on_state_loss", "refuse", "allow");
+    check(&with_sections, "on_edit", "auto", "rebuild");
     check(&dead_letter, "payload", "true", "false");
     check(&settings, "compression", "none", "lz4");
     check(&settings, "standbys", "null", "0");
