@@ -11,6 +11,7 @@ mod lifecycle;
 mod lookups;
 mod multiplying;
 mod ordering;
+mod publishing;
 mod routes;
 mod shuffled;
 mod tables;

@@ -111,8 +111,9 @@ pub fn only_towards<T>(
     let wanted = consumers.iter().filter(|consumer| digests.contains(&consumer.digest));
     let open: BTreeSet<&(NodeId, NodeId)> = wanted.flat_map(|consumer| &consumer.path).collect();
     let forks = consumers.iter().flat_map(|consumer| &consumer.forks);
-    cx.shared.closed_links = forks.filter(|link| !open.contains(link)).copied().collect();
+    let closed_before = cx.shared.closed_links.len();
+    cx.shared.closed_links.extend(forks.filter(|link| !open.contains(link)));
     let outcome = emit(cx);
-    cx.shared.closed_links.clear();
+    cx.shared.closed_links.truncate(closed_before);
     outcome
 }

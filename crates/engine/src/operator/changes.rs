@@ -1,7 +1,7 @@
 //! `changes`: turns the changes of a table into a stream of events, and leaves deletes out.
 
 use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
-use anabranch_types::{Offset, OrderKey};
+use anabranch_types::{Duty, Offset, OrderKey};
 
 #[derive(Clone)]
 pub struct Changes {
@@ -16,7 +16,8 @@ impl Operator for Changes {
     }
 
     fn push(&mut self, _: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
-        if record.is_delete() {
+        // B6: rows that are derived anew have not changed for any reason in the input.
+        if record.is_delete() || cx.rebuild_duty() == Some(Duty::Rederive) {
             return Ok(());
         }
         let partition = cx.shared.task.partition;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use super::dead_letter::Obstacle;
 use super::graph::{GraphNode, NodeInfo, deliver};
 use super::table::GlobalTable;
-use super::{FollowControl, NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, Tap, TaskFailure};
+use super::{FollowControl, NodeId, OperatorError, OrderUse, Outbox, Policy, Record, ReorderControl, ScanContext};
+use super::{Tap, TaskFailure};
 use crate::expr::{Env, EvalBudget, Secrets, Source};
 use crate::format::Schemas;
 use crate::record::ValueError;
@@ -49,6 +50,8 @@ pub struct TaskContext {
     /// The largest batch that all their changelogs take.
     pub max_changelog_bytes: usize,
     pub outbox: Outbox,
+    /// During a rebuild: the scan of stored rows.
+    pub scan: ScanContext,
     pub counters: Counters,
     /// The input record that is being processed.
     pub position: InputPosition,
@@ -138,6 +141,7 @@ impl TaskContext {
             closed_links: Vec::new(),
             max_changelog_bytes: usize::MAX,
             outbox,
+            scan: ScanContext::default(),
             counters: Counters::default(),
             position: InputPosition {
                 partition,

@@ -298,6 +298,11 @@ impl Graph {
         }
     }
 
+    /// A task that has discarded its epoch has no operators until it rewinds.
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
     pub fn flush_at(&self) -> Option<Millis> {
         self.nodes.iter().filter_map(|node| node.operator.flush_at()).min()
     }
@@ -320,7 +325,7 @@ impl Graph {
     }
 
     /// Calls `action` with the operator at `id` and a context for it.
-    fn with<T>(
+    pub(super) fn with<T>(
         &mut self,
         id: NodeId,
         shared: &mut TaskContext,

@@ -47,19 +47,22 @@ mod map;
 mod outbox;
 mod pass;
 mod policy;
+pub mod publisher;
 mod queryable;
 mod record;
 mod reorder;
 pub mod repartition;
 mod request;
+mod resend;
 mod route;
 pub mod rows;
-mod scan;
+pub mod scan;
 mod set_fields;
 mod set_headers;
 mod sink;
 mod source;
 mod source_watermark;
+mod staging;
 mod stored;
 pub mod table;
 mod tap;
@@ -86,6 +89,7 @@ pub use policy::{LATE_MESSAGE, Policy};
 pub use record::{FilterMemo, Record, RowChange};
 pub use reorder::{Reorder, ReorderControl};
 pub use request::{Reply, Request};
+pub use resend::{Rescannable, ScanContext, ScanRoute};
 pub use route::{Route, RouteSpec};
 pub use set_fields::SetFields;
 pub use set_headers::SetHeaders;
@@ -180,6 +184,11 @@ pub trait Operator: CloneOperator + Send + Sync {
 
     /// Access to the operator's state for a [`handover`], if that state can move to other keys.
     fn movable(&mut self) -> Option<&mut dyn handover::MovableState> {
+        None
+    }
+
+    /// Access to the operator's rows for the scan of a rebuild, if it stores any.
+    fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
         None
     }
 

@@ -21,21 +21,38 @@ struct OutputTopic {
     info: TopicInfo,
     /// Empty, or one for each partition.
     writers: Vec<BatchWriter>,
+    /// During a rebuild: the index of its staging topic.
+    staging: Option<usize>,
 }
 
 impl Outbox {
     pub fn new(topics: impl IntoIterator<Item = (Topic, TopicInfo)>, compression: Compression) -> Self {
-        let outputs =
-            topics.into_iter().map(|(topic, info)| OutputTopic { topic, info, writers: Vec::new() }).collect();
+        let outputs = topics
+            .into_iter()
+            .map(|(topic, info)| OutputTopic { topic, info, writers: Vec::new(), staging: None })
+            .collect();
         Self { routes: Routes::default(), outputs, compression, size_bytes: 0 }
     }
 
     /// Adds `topic` if it is new, and returns its index. A topic has only one index, so that its records stay in order.
     pub fn add(&mut self, topic: &Topic, info: TopicInfo) -> usize {
-        self.outputs.iter().position(|output| output.topic == *topic).unwrap_or_else(|| {
-            self.outputs.push(OutputTopic { topic: topic.clone(), info, writers: Vec::new() });
+        self.find(topic).unwrap_or_else(|| {
+            self.outputs.push(OutputTopic { topic: topic.clone(), info, writers: Vec::new(), staging: None });
             self.outputs.len() - 1
         })
+    }
+
+    pub fn find(&self, topic: &Topic) -> Option<usize> {
+        self.outputs.iter().position(|output| output.topic == *topic)
+    }
+
+    /// Adds `staging` as the staging topic of `output`.
+    pub fn stage_through(&mut self, output: usize, staging: &Topic, info: TopicInfo) {
+        self.outputs[output].staging = Some(self.add(staging, info));
+    }
+
+    pub fn staging_of(&self, output: usize) -> Option<usize> {
+        self.outputs[output].staging
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -64,6 +81,23 @@ impl Outbox {
             .map_err(|rule| ValueError::new(format!("topic `{topic}` refuses the record: {rule}")))
     }
 
+    /// Fails if a record that the publisher will write later is too large for the topic.
+    pub fn check_size(
+        &self,
+        output: usize,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: WireHeaders<'_>,
+    ) -> Result<(), ValueError> {
+        let OutputTopic { topic, info, .. } = &self.outputs[output];
+        // Only a record that may be too large is encoded to find out.
+        if key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.len_bytes() < info.max_batch_bytes / 2 {
+            return Ok(());
+        }
+        let pushed = BatchWriter::new(self.compression, info.max_batch_bytes).push(0, key, value, headers);
+        pushed.map_err(|error| ValueError::new(format!("too large for topic `{topic}`: {error}")))
+    }
+
     /// The partition for `key`. A record with no key goes by `own`, the number of its input partition.
     #[inline]
     pub fn choose_partition(&self, output: usize, key: Option<&[u8]>, own: u32) -> u32 {
@@ -84,7 +118,7 @@ impl Outbox {
         value: Option<&[u8]>,
         headers: WireHeaders<'_>,
     ) -> Result<(), ValueError> {
-        let OutputTopic { topic, info, writers } = &mut self.outputs[output];
+        let OutputTopic { topic, info, writers, .. } = &mut self.outputs[output];
         if writers.is_empty() {
             let count = info.partitions.max(partition + 1) as usize;
             writers.resize_with(count, || BatchWriter::new(self.compression, info.max_batch_bytes));

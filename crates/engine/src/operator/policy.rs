@@ -37,6 +37,9 @@ impl OperatorContext<'_> {
         if let Some(request) = error.needed_schema() {
             return Err(OperatorError::Blocked(Box::new(Request::Schema(request.clone()))));
         }
+        if self.is_failure_repeated() {
+            return Ok(());
+        }
         let failure = self.failure(error);
         // A record that has used up its budget may have emitted some of its results. Stop, so that the task undoes them
         // and then applies the policy to the whole record.
@@ -142,9 +145,8 @@ impl OperatorContext<'_> {
             // makes the items notices when the budget is exceeded.
             let bytes = key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len) + headers.as_wire().len_bytes();
             let _may_exceed = self.spend_on_bytes(bytes);
-            let (key, outbox) = (key.or(fallback_key.as_ref().map(String::as_bytes)), &mut self.shared.outbox);
-            let partition = outbox.choose_partition(output, key, self.shared.task.partition);
-            outbox.write(output, partition, time, key, value, headers.as_wire())
+            let key = key.or(fallback_key.as_ref().map(String::as_bytes));
+            self.write_dead_letter(output, time, key, value, headers.as_wire())
         };
         let mut written = write(key, value, headers, omission.as_deref(), &form);
         // A second copy of the record, for a redrive, must not cost the letter its content.

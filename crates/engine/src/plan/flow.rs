@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::describe::{describe_key, digest_if_long};
 use super::planner::{NodeRole, Planner, StepSite};
-use super::stream::Stream;
+use super::stream::{RowOrigin, Stream};
 use super::{Output, Result, Target};
 use crate::definition::{self, Destination, FieldPath, Flow, StepKind};
 use crate::operator::{
@@ -125,7 +125,7 @@ impl Planner<'_> {
             Destination::Topic { topic, partitions, retention } => (topic.clone(), *partitions, *retention),
             Destination::Computed { topic_from, allow } => return self.route(input, topic_from, allow, encoding, site),
         };
-        let operator = Sink::new(encoding.value.clone(), encoding.key.clone());
+        let operator = Sink::new(encoding.value.clone(), encoding.key.clone(), input.row_origin == RowOrigin::Windows);
         let output = Output { topic, partitions, retention, rows: input.rows, encoding: Some(encoding) };
         self.add(&[(input, Port::default())], site, NodeRole::Writer(Target::Topic(output)), operator).map(drop)
     }

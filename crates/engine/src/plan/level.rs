@@ -75,6 +75,14 @@ impl Plan {
         (&self.other_levels.definition, &self.other_levels.extensions)
     }
 
+    /// A plan with the same name and settings, and no sources or flows.
+    pub(super) fn without_steps(&self) -> Result<Self> {
+        let OtherLevels { definition, extensions, .. } = &self.other_levels;
+        let mut definition = definition.clone();
+        (definition.sources, definition.flows) = (Vec::new(), Vec::new());
+        Ok(Self::compile_for(self.level, &definition, extensions)?.0)
+    }
+
     /// Names an option of the definition that the releases of `level` reject, if it has one.
     pub fn option_unknown_at(&self, level: FormatLevel) -> Option<String> {
         let definition = &self.other_levels.definition;

@@ -23,6 +23,8 @@ pub struct LoadOrder {
     pub waits: BTreeMap<Input, Inputs>,
     /// The repartition senders that some input waits for.
     pub senders: Vec<LoadAnnouncer>,
+    /// The other repartition senders. Only a candidate's announce anything.
+    pub other_senders: Vec<LoadAnnouncer>,
     /// The table topics that are looked up without a repartition, and whose partitioning must therefore be checked.
     pub in_place: BTreeSet<Topic>,
 }
@@ -39,9 +41,6 @@ pub struct LoadAnnouncer {
 impl LoadOrder {
     /// `lookups` is `Planner::lookups`.
     pub fn of(graph: &LogicalGraph, lookups: &[(NodeIndex, NodeIndex)], in_place: BTreeSet<Topic>) -> Self {
-        if lookups.is_empty() {
-            return Self::default();
-        }
         let (fed_by, senders) = (local_inputs(graph), senders(graph));
 
         // `needs` has what must be read before each input can be. A repartition topic needs the inputs of its senders.
@@ -64,13 +63,14 @@ impl LoadOrder {
 
         // Only the repartition topics that are waited for, directly or not, need announcements.
         let awaited = all_needed(waits.values().flatten(), &needs);
-        let announcers = senders.into_iter().filter(|(_, id, _)| awaited.contains(&Input::Repartition(id.clone())));
-        let senders = announcers.map(|(node, repartition, port)| LoadAnnouncer {
+        let announcers = senders.into_iter().map(|(node, repartition, port)| LoadAnnouncer {
             repartition,
             port,
             inputs: fed_by[node.index()].clone(),
         });
-        Self { senders: senders.collect(), waits, in_place }
+        let (senders, other_senders) =
+            announcers.partition(|sender| awaited.contains(&Input::Repartition(sender.repartition.clone())));
+        Self { senders, other_senders, waits, in_place }
     }
 }
 

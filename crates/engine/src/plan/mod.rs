@@ -41,6 +41,7 @@ mod publisher;
 mod reach;
 mod redrive;
 mod route;
+mod row_holders;
 mod source;
 mod split;
 mod stage;

@@ -13,7 +13,7 @@ use petgraph::visit::EdgeRef;
 use super::event_order::{OrderAnalysis, OrderedStepInputs};
 use super::planner::{Edge, LogicalGraph, NodeRole};
 use super::stage::StageNode;
-use super::{EntryPoint, Output, PortPlan, Stage, Target, consumers};
+use super::{EntryPoint, Output, PortPlan, Stage, Target, consumers, row_holders};
 use crate::definition::{Definition, ErrorPolicy};
 use crate::operator::handover::Handover;
 use crate::operator::{Needs, NodeId, OrderUse, Policy, Wiring};
@@ -227,6 +227,7 @@ impl StageSplitter {
             timed_steps,
             committed_watermarks,
             ordered_senders,
+            row_holders: row_holders::of(&self.graph, members, |node| self.stage_positions[&node].1),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::row_holders::RowHolder;
 use super::stream::WatermarkOrigin;
 use super::{Plan, TopicEncoding};
 use crate::definition::Start;
@@ -30,6 +31,8 @@ pub struct Stage {
     pub committed_watermarks: Vec<(Name, NodeId)>,
     /// The nodes that write to a repartition topic on the way to a step that depends on order, with the topic's id.
     pub ordered_senders: Vec<(Name, NodeId)>,
+    /// The steps that hold rows, sorted by id.
+    pub row_holders: Vec<RowHolder>,
 }
 
 /// One operator of a stage, and its connections.

@@ -34,6 +34,7 @@ mod recovery;
 mod redrive;
 mod report;
 mod restore;
+mod row_scan;
 mod schemas;
 mod switch;
 mod work;
@@ -62,6 +63,7 @@ use input::InputPartition;
 use loading::TableLoading;
 use ordering::EventTimeOrdering;
 use pace::{Throttle, WakeUpGrace};
+use row_scan::ScanStart;
 
 /// A watermark is sent across a repartition without any records at most this often.
 const STANDALONE_WATERMARK_INTERVAL_MS: Millis = 1000;
@@ -137,6 +139,7 @@ pub struct Task {
     inputs: Vec<InputPartition>,
     loading: TableLoading,
     ordering: EventTimeOrdering,
+    scan_start: ScanStart,
     follower: Option<Follower>,
     globals: GlobalTables,
     /// One for each of the task's states.
@@ -170,7 +173,8 @@ impl Task {
         let TaskSetup { app, id, plan, sizing, storage, duty, store, globals, topics } = setup;
         plan.check_copartitioning(&sizing).map_err(TaskFailure::new)?;
         let (internal, stage) = (InternalTopics::of(&app).in_storage(storage), stage_of(&plan, &id)?);
-        let mut shared = TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, &internal, &topics)?);
+        let mut shared =
+            TaskContext::new(id.clone(), stage.policy, outbox(&plan, &stage, duty.as_ref(), &internal, &topics)?);
         (shared.level, shared.duty) = (plan.level(), duty);
         shared.standalone_watermark_interval = STANDALONE_WATERMARK_INTERVAL_MS;
         shared.build = internal.storage.latest_build();
@@ -189,6 +193,7 @@ impl Task {
             loading: TableLoading::new(&plan, &stage, &inputs, &globals, &shared),
             follower: None,
             ordering: EventTimeOrdering::default(),
+            scan_start: ScanStart::default(),
             globals,
             throttle: Throttle::of(&plan, &sizing),
             waking: WakeUpGrace::default(),
@@ -241,13 +246,14 @@ impl Task {
     /// Whether a chunk has told where `input` ends. Until then a fetch must not wait, or an empty partition would
     /// never be seen to be idle.
     pub fn knows_end(&self, input: usize) -> bool {
-        self.inputs[input].lag().is_some()
+        self.inputs[input].lag().is_some() && !self.awaits_end(input)
     }
 
     /// Hands over a fetched chunk. One that does not start at the offset last wanted is ignored.
     pub fn feed(&mut self, input: usize, chunk: Chunk, now: Millis) {
         self.shared.now = now;
         self.expire_schemas(now);
+        self.note_end(input, chunk.end);
         if let Err(failure) = self.inputs[input].feed(chunk) {
             self.discard_and_stop(StopReason::Failed(failure));
         }
@@ -272,7 +278,7 @@ impl Task {
         let plan = plan.at_level(self.plan.level()).map_err(TaskFailure::new)?;
         plan.check_copartitioning(&self.sizing).map_err(TaskFailure::new)?;
         let stage = stage_of(&plan, self.id())?;
-        self.shared.outbox = outbox(&plan, &stage, &self.internal, topics)?;
+        self.shared.outbox = outbox(&plan, &stage, self.shared.duty.as_ref(), &self.internal, topics)?;
         (self.shared.policy, self.shared.now) = (stage.policy, now);
         self.inputs.iter_mut().for_each(|input| input.replan(&stage, now));
         self.throttle = Throttle::of(&plan, &self.sizing);
@@ -317,6 +323,7 @@ impl Task {
             && !(self.has_due_work || self.in_flight || self.has_unsealed())
             && self.graph.flush_at().or(self.waking.until()).is_none()
             && self.due_announcement().is_none()
+            && !self.is_scan_due()
     }
 
     /// Sets the memory of each of the task's states.
@@ -381,10 +388,13 @@ fn info_of(topics: &BTreeMap<Topic, TopicInfo>, topic: &Topic) -> Result<TopicIn
 fn outbox(
     plan: &Plan,
     stage: &Stage,
+    duty: Option<&RebuildDuty>,
     internal: &TopologyTopics,
     topics: &BTreeMap<Topic, TopicInfo>,
 ) -> Result<Outbox, TaskFailure> {
     let names = stage.targets.iter().map(|target| target.topic(internal));
     let outputs = names.map(|topic| info_of(topics, &topic).map(|info| (topic, info)));
-    Ok(Outbox::new(outputs.collect::<Result<Vec<_>, _>>()?, plan.compression()))
+    let mut outbox = Outbox::new(outputs.collect::<Result<Vec<_>, _>>()?, plan.compression());
+    row_scan::add_staging(&mut outbox, stage, duty, &internal.internal, topics)?;
+    Ok(outbox)
 }

@@ -121,6 +121,7 @@ impl Task {
             self.shared.position = first.position();
         }
         (self.has_due_work, self.shared.secrets) = (true, self.plan.secrets().clone());
+        self.resume_scan();
         self.graph.open(&mut self.shared)
     }
 

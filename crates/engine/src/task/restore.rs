@@ -39,7 +39,7 @@ impl Task {
     pub fn stand_by(&mut self, topics: &BTreeMap<Topic, TopicInfo>) -> Result<(), TaskFailure> {
         self.inputs =
             InputPartition::all_of(&self.plan, &self.stage, &self.shared, &self.sizing, &self.internal, topics)?;
-        (self.graph, self.waking, self.next_input) = Default::default();
+        (self.graph, self.waking, self.next_input, self.scan_start) = Default::default();
         self.loading.rewind();
         self.follower = None;
         (self.started, self.has_due_work, self.awaits_seal, self.stop_reason) = (false, false, false, None);

@@ -21,6 +21,9 @@ impl Task {
 
     /// The wall-clock time from which the task is ready even if it is fed nothing more. It may be long past.
     pub fn wake_at(&self) -> Option<Millis> {
+        if self.is_scan_due() {
+            return Some(Millis::MIN);
+        }
         if !self.is_running() || self.awaits_seal && self.has_unsealed() {
             return None;
         }
@@ -37,10 +40,10 @@ impl Task {
 
     /// Does one bounded slice of work.
     pub fn work(&mut self, now: Millis) {
-        if !self.is_running() {
-            return;
-        }
         self.shared.now = now;
+        if !self.is_running() {
+            return self.scan_beside_input();
+        }
         if self.globals_due_at().is_some() {
             return;
         }
@@ -60,6 +63,7 @@ impl Task {
                 Err(error) => task.recover_result(error),
             }
         });
+        self.scan_beside_input();
     }
 
     /// Processes up to `max_records` of one input. Returns false if none could be read.
@@ -104,6 +108,9 @@ impl Task {
     /// Carries the inputs' watermarks through the graph, which may emit up to `quota` results.
     pub(super) fn advance(&mut self, quota: usize, flush: bool) -> Result<(), OperatorError> {
         let flush = std::mem::take(&mut self.loading.needs_flush) || flush || self.shared.is_switching();
+        self.shared.quota = quota;
+        self.scan_before_input()?;
+        let flush = flush || self.scan_needs_flush();
         let bounds = self.set_limits();
         self.note_complete_entries();
         let Self { inputs, graph, shared, stage, waking, plan, .. } = self;
@@ -115,7 +122,6 @@ impl Task {
             let without_idleness = inputs.iter().map(|input| input.watermark_without_idleness(entry, may_drift)).min();
             (watermarks.fold(Watermark::ABSENT, Watermark::merge), without_idleness.unwrap_or(Millis::MAX))
         };
-        shared.quota = quota;
         self.has_due_work = !graph.advance(entry_watermark, flush, shared)?;
         shared.states.iter_mut().for_each(State::trim);
 
@@ -129,6 +135,7 @@ impl Task {
             first.progress.steps.extend(reached.map(|(name, time)| (name.clone(), time)));
         }
         self.note_released(bounds);
+        self.note_scan_results();
         self.note_for_rebuilds(flush)
     }
 }

@@ -173,6 +173,19 @@ impl Groups {
         self.emit_update(slot, cx)
     }
 
+    /// Like [`Self::emit_again`] for the scan of a rebuild, which must not write every group to the changelog. A group
+    /// with a pending update is passed over, since the next flush emits it.
+    pub fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let slot = self.find_stored(stored, cx.state_mut())?;
+        // A group with no window has a row even if none was emitted, because the old fields could not be computed.
+        let has_row = |group: &&Group| group.pending.is_none() && (group.emitted || self.spec.window.is_none());
+        let Some(group) = cx.state().get::<Group>(slot).filter(has_row) else { return Ok(()) };
+        let summary = group.summary.clone();
+        self.results.gather(&summary, &mut Pages::Stored(cx.state_mut()))?;
+        let (key, bounds) = self.identify(stored, summary.time);
+        self.results.emit_row(slot, key, bounds, summary.time, cx)
+    }
+
     /// Takes the group in `slot` out of the store, and emits its last update or its final result.
     pub fn close(&mut self, slot: CacheSlot, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.emit_update(slot, cx)?;
@@ -183,7 +196,7 @@ impl Groups {
             if let (key, Some(bounds)) = self.identify(&stored, group.summary.time) {
                 self.results.emit_final(key, bounds, cx)?;
             }
-        } else if group.emitted && cx.has_consumers() {
+        } else if group.emitted && cx.wants_retirements() {
             let stored = cx.state().key(slot).clone();
             if let (key, Some(bounds)) = self.identify(&stored, group.summary.time) {
                 self.results.retire(key, bounds, cx)?;

@@ -37,7 +37,7 @@ pub use window::{Grid, Window};
 use super::backfill::Backfill;
 use super::handover::MovableState;
 use super::queryable::QueryableState;
-use super::{Advance, KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
+use super::{Advance, KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record, Rescannable};
 use crate::state::{CacheSlot, State, StateError};
 use anabranch_types::Millis;
 use contribution::Contribution;
@@ -164,6 +164,23 @@ impl Aggregate {
     }
 }
 
+impl Rescannable for Aggregate {
+    fn row_tag(&self) -> u8 {
+        codec::GROUPS
+    }
+
+    fn needs_flush(&self) -> bool {
+        matches!(&self.kind, WindowKind::Sliding(sliding) if sliding.has_pending())
+    }
+
+    fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        match &mut self.kind {
+            WindowKind::Sliding(sliding) => sliding.emit_again(&mut self.groups, stored, cx),
+            _ => self.groups.resend(stored, cx),
+        }
+    }
+}
+
 impl Operator for Aggregate {
     fn prepare(&mut self, after: Needs) -> Needs {
         let spec = &self.groups.spec;
@@ -177,6 +194,10 @@ impl Operator for Aggregate {
     }
 
     fn movable(&mut self) -> Option<&mut dyn MovableState> {
+        Some(self)
+    }
+
+    fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
         Some(self)
     }
 

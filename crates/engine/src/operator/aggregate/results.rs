@@ -150,21 +150,29 @@ impl ResultBuilder {
     ) -> Result<(), OperatorError> {
         let is_partial = bounds.is_some_and(|bounds| cx.is_partial_window(bounds.start));
         let Some(group) = cx.state().get::<Group>(slot).filter(|_| !is_partial) else { return Ok(()) };
-        let memo = FilterMemo::new(group.hidden_in.clone());
-        let row = Some(RowChange { existed: group.emitted, memo: &memo });
+        let (existed, hidden_in) = (group.emitted, group.hidden_in.clone());
         cx.shared.budget.reset();
         let computed = self.compute(key, bounds, cx);
         self.write_row_key(key, bounds);
         let value = Body::Object(&self.fields);
         // A windowed row has the key `KEY@START`, so the bytes of the original key no longer apply.
         let wire_key = self.wire_key.as_deref().filter(|_| bounds.is_none());
-        let record = Record { key: Some(&self.key), wire_key, value, time, watermark: time, row, ..Record::default() };
+        let record = Record { key: Some(&self.key), wire_key, value, time, watermark: time, ..Record::default() };
         if let Err(error) = computed {
             return cx.reject(&record, &error);
         }
-        cx.emit(&record)?;
-        if let Some(group) = cx.state_mut().get_mut::<Group>(slot) {
-            (group.emitted, group.hidden_in) = (true, memo.finish());
+        let hidden_in = if cx.is_resending() {
+            let is_first = !existed && !cx.is_in_read_only_scan();
+            cx.emit_stored_row(&record, &hidden_in)?.or(is_first.then_some(hidden_in))
+        } else {
+            let memo = FilterMemo::new(hidden_in);
+            cx.emit(&Record { row: Some(RowChange { existed, memo: &memo }), ..record })?;
+            Some(memo.finish())
+        };
+        if let Some(hidden_in) = hidden_in
+            && let Some(group) = cx.state_mut().get_mut::<Group>(slot)
+        {
+            (group.emitted, group.hidden_in) = (true, hidden_in);
         }
         Ok(())
     }

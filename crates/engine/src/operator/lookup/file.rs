@@ -16,8 +16,8 @@ use crate::operator::queryable::{QueryableState, StateRow};
 use crate::operator::scan::{SCAN_KEYS, rest_from};
 use crate::operator::stored::PostcardValue;
 use crate::operator::table::{FileTable, check_key};
-use crate::operator::{Advance, Needs, Operator, OperatorContext, OperatorError, Port, Record};
-use crate::record::Value;
+use crate::operator::{Advance, Needs, Operator, OperatorContext, OperatorError, Port, Record, Rescannable};
+use crate::record::{Body, Value};
 use crate::state::{Blob, State};
 use anabranch_types::batch::HeadersBuf;
 use anabranch_types::{Millis, Watermark};
@@ -126,6 +126,27 @@ impl QueryableState for InFile {
     }
 }
 
+impl Rescannable for InFile {
+    fn row_tag(&self) -> u8 {
+        LEFT
+    }
+
+    fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let (key, state) = (&stored[1..], cx.state_mut());
+        let slot = TypedSlot::<LeftRow>::find(stored, state)?;
+        let Some(left) = slot.get(state) else { return Ok(()) };
+        let (time, emitted, held, row) = (left.time, left.emitted.clone(), left.held.clone(), left.found.clone());
+        let record = Record { key: Some(key), ..held.record(time, time, &mut self.headers) };
+        let resend = |value: Body<'_>, cx: &mut OperatorContext<'_>| emitted.resend(&Record { value, ..record }, cx);
+        if let Some(emitted) = self.spec.join(&record.value, row.as_ref(), cx, resend)?
+            && let Some(left) = slot.get_mut(cx.state_mut())
+        {
+            left.emitted = emitted;
+        }
+        Ok(())
+    }
+}
+
 impl Operator for InFile {
     fn prepare(&mut self, after: Needs) -> Needs {
         self.spec.needs(after)
@@ -141,6 +162,10 @@ impl Operator for InFile {
             self.stale_from = Some([LEFT][..].into());
         }
         Ok(())
+    }
+
+    fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
+        Some(self)
     }
 
     fn queryable(&self) -> Option<&dyn QueryableState> {

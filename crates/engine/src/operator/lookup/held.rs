@@ -40,7 +40,7 @@ impl StoredRecord {
 }
 
 /// What the steps after a lookup know of one of its rows.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct EmittedRow {
     exists: bool,
     hidden_in: Vec<Name>,
@@ -54,5 +54,17 @@ impl EmittedRow {
             cx.emit(&Record { row: Some(RowChange { existed: self.exists, memo: &memo }), ..*record })?;
         }
         Ok(Self { exists, hidden_in: memo.finish() })
+    }
+
+    /// Emits `record` for the scan of a rebuild. Returns what to store in place of `self`, unless that stays as it is.
+    pub fn resend(self, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<Option<Self>, OperatorError> {
+        let exists = !record.value.is_null();
+        if !(exists || self.exists) {
+            return Ok(None);
+        }
+        let hidden_in = cx.emit_stored_row(record, &self.hidden_in)?;
+        // An edit of the lookup's `kind` can add or remove the row.
+        let has_changed = hidden_in.is_some() || exists != self.exists && !cx.is_in_read_only_scan();
+        Ok(has_changed.then(|| Self { exists, hidden_in: hidden_in.unwrap_or(self.hidden_in) }))
     }
 }

@@ -14,7 +14,7 @@ use crate::operator::queryable::{QueryableState, StateRow};
 use crate::operator::scan::SCAN_KEYS;
 use crate::operator::stored::PostcardValue;
 use crate::operator::table::check_key;
-use crate::operator::{Advance, Needs, Operator, OperatorContext, OperatorError, Port, Record};
+use crate::operator::{Advance, Needs, Operator, OperatorContext, OperatorError, Port, Record, Rescannable};
 use crate::record::{Body, Value};
 use crate::state::{State, Timers};
 use anabranch_types::Millis;
@@ -135,6 +135,28 @@ impl QueryableState for ByOwnKey {
     }
 }
 
+impl Rescannable for ByOwnKey {
+    fn row_tag(&self) -> u8 {
+        LEFT
+    }
+
+    fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let (key, state) = (&stored[1..], cx.state_mut());
+        let row = TypedSlot::<Value>::at(RIGHT, &[key], &mut self.stored_key, state)?.get(state).cloned();
+        let slot = TypedSlot::<LeftRow>::find(stored, state)?;
+        let Some(left) = slot.get(state) else { return Ok(()) };
+        let (time, emitted, held) = (left.time, left.emitted.clone(), left.held.clone());
+        let record = Record { key: Some(key), ..held.record(time, time, &mut self.headers) };
+        let resend = |value: Body<'_>, cx: &mut OperatorContext<'_>| emitted.resend(&Record { value, ..record }, cx);
+        if let Some(emitted) = self.spec.join(&record.value, row.as_ref(), cx, resend)?
+            && let Some(left) = slot.get_mut(cx.state_mut())
+        {
+            left.emitted = emitted;
+        }
+        Ok(())
+    }
+}
+
 impl Operator for ByOwnKey {
     fn prepare(&mut self, after: Needs) -> Needs {
         Needs { placement: true, time: after.time || self.pairs_windows, ..after }
@@ -143,6 +165,10 @@ impl Operator for ByOwnKey {
     fn open(&mut self, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         self.backfill = Backfill::open(LEFT, cx)?;
         Ok(())
+    }
+
+    fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
+        Some(self)
     }
 
     fn queryable(&self) -> Option<&dyn QueryableState> {

@@ -32,7 +32,9 @@ use super::backfill::Backfill;
 use super::handover::{MovableState, damaged, encode};
 use super::queryable::{QueryableState, StateRow};
 use super::stored::{check_size, fit_to_changelog};
-use super::{Advance, FilterMemo, Needs, Operator, OperatorContext, OperatorError, Port, Record, RowChange};
+use super::{
+    Advance, FilterMemo, Needs, Operator, OperatorContext, OperatorError, Port, Record, Rescannable, RowChange,
+};
 use crate::format::{Projection, RetainedValue};
 use crate::record::{Body, Value};
 use crate::state::State;
@@ -134,6 +136,16 @@ impl QueryableState for Table {
     }
 }
 
+impl Rescannable for Table {
+    fn row_tag(&self) -> u8 {
+        ROWS
+    }
+
+    fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        send_again(stored, cx)
+    }
+}
+
 impl Operator for Table {
     fn prepare(&mut self, after: Needs) -> Needs {
         Needs { fields: Projection::whole(), time: after.time || self.expiry.is_some(), ..after }
@@ -149,6 +161,10 @@ impl Operator for Table {
     }
 
     fn movable(&mut self) -> Option<&mut dyn MovableState> {
+        Some(self)
+    }
+
+    fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
         Some(self)
     }
 
@@ -241,27 +257,17 @@ impl MovableState for Table {
     }
 }
 
-/// Emits the row under the stored `key` once more, for a backfill.
+/// Emits the row under the stored `key` once more, for a backfill or a rebuild.
 fn send_again(key: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
     let slot = row::find_stored(key, cx.state_mut())?;
     let Some(stored) = cx.state().get::<StoredRow>(slot) else { return Ok(()) };
     let (kept, time, before) = (stored.kept.clone(), stored.time, stored.hidden_in.clone());
-    let memo = FilterMemo::new(before.clone());
-    let row = Some(RowChange { existed: true, memo: &memo });
-    cx.emit(&Record {
-        key: Some(&key[1..]),
-        wire_key: kept.wire_key(),
-        value: kept.body(),
-        time,
-        watermark: time,
-        row,
-        ..Record::default()
-    })?;
-    let after = memo.finish();
-    if after != before
+    let (wire_key, value) = (kept.wire_key(), kept.body());
+    let record = Record { key: Some(&key[1..]), wire_key, value, time, watermark: time, ..Record::default() };
+    if let Some(hidden_in) = cx.emit_stored_row(&record, &before)?
         && let Some(stored) = cx.state_mut().get_mut::<StoredRow>(slot)
     {
-        stored.hidden_in = after;
+        stored.hidden_in = hidden_in;
     }
     Ok(())
 }

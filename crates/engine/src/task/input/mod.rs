@@ -121,8 +121,8 @@ impl InputPartition {
     pub fn describe(&self) -> TaskInput {
         let (kind, start) = match (&self.key, &self.entry_point) {
             (anabranch_types::Input::Topic(_), EntryPoint::Source { source, .. }) => (InputKind::Topic, source.start),
-            (_, EntryPoint::Source { .. }) => (InputKind::Generator, Start::Earliest),
-            (_, EntryPoint::Repartition(_)) => (InputKind::Repartition, Start::Earliest),
+            (anabranch_types::Input::Generator { .. }, _) => (InputKind::Generator, Start::Earliest),
+            _ => (InputKind::Repartition, Start::Earliest),
         };
         TaskInput { partition: self.partition.clone(), start, kind, table: self.table }
     }

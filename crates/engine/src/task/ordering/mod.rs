@@ -277,7 +277,10 @@ impl Task {
                 .is_some_and(|(it, waiting)| it.remote.iter().chain([&it.local]).any(|level| level.contains(waiting)))
         };
         let mut loads = self.ordering.loads.iter().filter(|load| load.input == input);
-        self.inputs[input].is_loaded() && loads.all(|load| load.highest == Some(OrderKey::FIRST) || feeds(load))
+        // While rows are derived anew no source is read, so waiting for more of one would never end.
+        let is_rederiving = self.shared.duty.as_ref().is_some_and(|duty| duty.duty == anabranch_types::Duty::Rederive);
+        (self.inputs[input].is_loaded() || is_rederiving && self.inputs[input].is_source())
+            && loads.all(|load| load.highest == Some(OrderKey::FIRST) || feeds(load))
     }
 
     pub(super) fn queues(&self) -> Vec<StepQueue> {

@@ -277,7 +277,7 @@ impl Sliding {
             let slot = groups.find_stored(stored, state)?;
             let Some(slice) = state.take::<Group>(slot) else { continue };
             self.forget(groups, windowed, &slice.summary, state)?;
-            if slice.emitted && cx.has_consumers() {
+            if slice.emitted && cx.wants_retirements() {
                 groups.results.retire(windowed.key, self.bounds(windowed.window), cx)?;
             }
         }

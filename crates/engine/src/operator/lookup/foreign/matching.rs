@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::SubscriptionId;
+use super::{RESEND, SubscriptionId};
 use crate::operator::backfill::Backfill;
 use crate::operator::handover::{MovableState, damaged, encode};
 use crate::operator::lookup::held::StoredRecord;
@@ -111,6 +111,11 @@ impl Match {
     /// Stores or removes a subscriber. It is answered, unless it has only moved to another foreign key.
     fn subscribe(&mut self, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let (subscription_id, left_key) = SubscriptionId::read(record, cx)?;
+        if subscription_id.number == RESEND {
+            self.subscriber(record.key, left_key, cx.state_mut())?;
+            let stored = self.buffer.clone();
+            return self.answer_again(&stored, &RESEND.to_be_bytes(), cx);
+        }
         let (held, mut row, state) = (StoredRecord::of(record, cx)?, None, cx.state_mut());
         let slot = self.subscriber(record.key, left_key, state)?;
         // A subscription that a handover has forwarded from an old key may have been overtaken by a newer one.

@@ -22,7 +22,7 @@ use crate::operator::backfill::only_towards;
 use crate::operator::queryable::{QueryableState, StateRow, object};
 use crate::operator::stored::PostcardValue;
 use crate::operator::table::check_key;
-use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
+use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record, Rescannable};
 use crate::record::{Body, Value, ValueError};
 use crate::state::{MAX_KEY_BYTES, State};
 
@@ -30,6 +30,10 @@ use crate::state::{MAX_KEY_BYTES, State};
 const SUBSCRIPTIONS: u8 = 0;
 /// The whole key of the counter that numbers subscriptions.
 const COUNT: u8 = 1;
+
+/// In place of a subscription's number, this asks for the last answer again, for the scan of a rebuild. That answer has
+/// it in place of the digests of new steps.
+const RESEND: u64 = u64::MAX;
 
 /// Identifies the subscription that a message belongs to. It starts the attachment, in both directions. On the way out,
 /// the left key follows. On the way back, a backfill's answer goes on with the digests of the new steps.
@@ -109,9 +113,29 @@ impl QueryableState for Subscribe {
     }
 }
 
+/// The values are stored in the tasks of the right rows. The scan still begins here, because the answers come back here,
+/// and only this task knows that it has the duty to act on them.
+impl Rescannable for Subscribe {
+    fn row_tag(&self) -> u8 {
+        SUBSCRIPTIONS
+    }
+
+    fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let slot = TypedSlot::<ForeignKeySubscription>::find(stored, cx.state_mut())?;
+        let Some(known) = slot.get(cx.state()).filter(|known| !known.has_ended) else { return Ok(()) };
+        let foreign_key = known.foreign_key.clone();
+        SubscriptionId { home: cx.shared.task.partition, number: RESEND }.write(&stored[1..], &mut self.buffer);
+        cx.emit(&Record { key: foreign_key.as_deref(), attachment: &self.buffer, ..Record::default() })
+    }
+}
+
 impl Operator for Subscribe {
     fn prepare(&mut self, after: Needs) -> Needs {
         self.spec.needs(after)
+    }
+
+    fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
+        Some(self)
     }
 
     fn queryable(&self) -> Option<&dyn QueryableState> {
@@ -187,6 +211,25 @@ pub struct Resolve {
     stored_key: Vec<u8>,
 }
 
+/// Emits an answer that the scan of a rebuild has asked for, unless that rebuild has been cancelled since.
+#[cold]
+fn resend_row(
+    slot: &TypedSlot<ForeignKeySubscription>,
+    row: &Record<'_>,
+    cx: &mut OperatorContext<'_>,
+) -> Result<(), OperatorError> {
+    let Some(known) = slot.get(cx.state()).filter(|_| cx.shared.scan.routes.contains_key(&cx.info.id)) else {
+        return Ok(());
+    };
+    let emitted = known.emitted.clone();
+    if let Some(emitted) = cx.resending(|cx| emitted.resend(row, cx))?
+        && let Some(known) = slot.get_mut(cx.state_mut())
+    {
+        known.emitted = emitted;
+    }
+    Ok(())
+}
+
 impl Operator for Resolve {
     fn prepare(&mut self, after: Needs) -> Needs {
         after.of_another_value()
@@ -199,6 +242,9 @@ impl Operator for Resolve {
             TypedSlot::<ForeignKeySubscription>::at(SUBSCRIPTIONS, &[key], &mut self.stored_key, cx.state_mut())?;
         if slot.get(cx.state()).is_none_or(|known| number < known.answered) {
             return Ok(());
+        }
+        if digests == RESEND.to_be_bytes() {
+            return resend_row(&slot, &Record { attachment: &[], ..*record }, cx);
         }
         let Some(known) = slot.take(cx.state_mut()) else { return Ok(()) };
         let emit_joined = |cx: &mut OperatorContext<'_>| {

@@ -1,0 +1,202 @@
+//! Publishes the difference between an output of rows and the new version's rows (B6, B7).
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{HeldRecord, PUBLISHED, publish};
+use crate::operator::resend::Rescannable;
+use crate::operator::staging::{Staged, digest_of_value};
+use crate::operator::stored::PostcardValue;
+use crate::operator::{KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
+use crate::state::{CacheSlot, StateError};
+use anabranch_types::batch::{HeadersBuf, WireHeaders, WireRecord};
+use anabranch_types::{Duty, Topic};
+
+/// The tag of a [`Comparison`]. The encoded key of the row follows.
+const ROWS: u8 = 0;
+
+/// What is known of one key of the output.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Comparison {
+    /// The output's latest record, unless that is a tombstone.
+    published: Option<Digests>,
+    claimed: Option<u64>,
+    witnessed: Option<u64>,
+    new: NewRow,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Digests {
+    value: u64,
+    /// 0 if there are none.
+    headers: u64,
+}
+
+/// What the new version has for a key.
+#[derive(Clone, Default, Serialize, Deserialize)]
+enum NewRow {
+    #[default]
+    Absent,
+    Rebuilt(HeldRecord),
+    /// A change since the switch, which came before the publisher had its turn.
+    Live(HeldRecord),
+    /// A change since the switch has been written. Nothing older may follow it (B6).
+    Written,
+}
+
+impl PostcardValue for Comparison {
+    fn heap_bytes(&self) -> usize {
+        match &self.new {
+            NewRow::Rebuilt(row) | NewRow::Live(row) => row.heap_bytes(),
+            NewRow::Absent | NewRow::Written => 0,
+        }
+    }
+}
+
+impl Digests {
+    fn of(value: &[u8], headers: WireHeaders<'_>) -> Self {
+        let add = |digest, (name, value): (&[u8], Option<&[u8]>)| {
+            let digest = xxh3_64_with_seed(name, digest);
+            value.map_or(digest, |value| xxh3_64_with_seed(value, digest))
+        };
+        Self { value: digest_of_value(value), headers: headers.iter().fold(0, add) }
+    }
+
+    /// Whether this new row need not replace the `published` one. A table does not store the headers that its rows came
+    /// with, so a new row without headers says nothing against those that are published.
+    fn is_same_as(self, published: Self) -> bool {
+        self.value == published.value && (self.headers == 0 || self.headers == published.headers)
+    }
+}
+
+#[derive(Clone)]
+pub struct RowPublisher {
+    output: Topic,
+    stored_key: Vec<u8>,
+    headers: HeadersBuf,
+}
+
+impl RowPublisher {
+    pub fn new(output: Topic) -> Self {
+        Self { output, stored_key: Vec::new(), headers: HeadersBuf::default() }
+    }
+
+    fn find(&mut self, key: &[u8], cx: &mut OperatorContext<'_>) -> Result<CacheSlot, StateError> {
+        self.stored_key.clear();
+        self.stored_key.push(ROWS);
+        self.stored_key.extend_from_slice(key);
+        cx.state_mut().find(&self.stored_key, Comparison::decode)
+    }
+
+    /// Changes what is known of `key`. A key of which nothing is known any more is not stored.
+    fn update(
+        &mut self,
+        key: &[u8],
+        cx: &mut OperatorContext<'_>,
+        change: impl FnOnce(&mut Comparison),
+    ) -> Result<(), OperatorError> {
+        let (slot, state) = (self.find(key, cx)?, cx.state_mut());
+        let known = state.get_or_put(slot, Comparison::default);
+        let bytes_before = known.heap_bytes();
+        change(known);
+        let is_empty =
+            matches!(known, Comparison { published: None, claimed: None, witnessed: None, new: NewRow::Absent });
+        // Only `put` tells the state of a value's new size.
+        if (is_empty || known.heap_bytes() != bytes_before)
+            && let Some(known) = state.take::<Comparison>(slot).filter(|_| !is_empty)
+        {
+            state.put(slot, *known);
+        }
+        Ok(())
+    }
+
+    /// Notes a record of the output. It goes on during the scan, so that a row which another writer replaces meanwhile
+    /// is not deleted. The publisher's own records come back here too, but only for keys that it is done with.
+    fn note_published(&mut self, read: &WireRecord<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        // No version can have written a record with no key, or with one that is too large to stage.
+        let Some(key) = read.key.filter(|key| !cx.shared.scan.has_ended && cx.has_room_for(key.len())) else {
+            return Ok(());
+        };
+        let published = read.value.map(|value| Digests::of(value, read.headers));
+        self.update(key, cx, |known| known.published = published)
+    }
+
+    fn note_staged(&mut self, read: &WireRecord<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let staged = Staged::decode(read.value).map_err(|cause| cx.stop(cause))?;
+        let key = read.key.ok_or_else(|| cx.stop("the staged row has no key"))?;
+        let (has_begun, is_publishing) = (cx.shared.scan.has_begun, cx.rebuild_duty() == Some(Duty::Publish));
+        match staged {
+            Staged::Claim(_) | Staged::Witnessed(_) if has_begun => Ok(()),
+            Staged::Claim(digest) => self.update(key, cx, |known| known.claimed = digest),
+            Staged::Witnessed(digest) => self.update(key, cx, |known| known.witnessed = digest),
+            Staged::Rebuilt { time, value } if !has_begun => {
+                let new = value.map_or(NewRow::Absent, |_| NewRow::Rebuilt(HeldRecord::new(time, value, read.headers)));
+                self.update(key, cx, |known| known.new = new)
+            }
+            Staged::Live { time, value } if !is_publishing => {
+                self.update(key, cx, |known| known.new = NewRow::Live(HeldRecord::new(time, value, read.headers)))
+            }
+            Staged::Rebuilt { time, value } | Staged::Live { time, value } => {
+                publish(&self.output, time, (Some(key), value), read.headers, cx)?;
+                if cx.shared.scan.has_ended {
+                    Ok(())
+                } else {
+                    self.update(key, cx, |known| known.new = NewRow::Written)
+                }
+            }
+        }
+    }
+}
+
+impl Rescannable for RowPublisher {
+    fn row_tag(&self) -> u8 {
+        ROWS
+    }
+
+    fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let (slot, key) = (cx.state_mut().find(stored, Comparison::decode)?, Some(&stored[1..]));
+        let Some(known) = cx.state().get::<Comparison>(slot) else { return Ok(()) };
+        let row = match (&known.new, known.published) {
+            (NewRow::Written, _) | (NewRow::Absent, None) => return Ok(()),
+            (NewRow::Live(row), _) => row.clone(),
+            (NewRow::Rebuilt(row), published) => {
+                let new = Digests::of(row.value.as_deref().unwrap_or_default(), row.headers(&mut self.headers));
+                if published.is_some_and(|published| new.is_same_as(published)) {
+                    return Ok(());
+                }
+                let row = row.clone();
+                cx.shared.scan.counts.written += 1;
+                row
+            }
+            // B7: the row is deleted only if its latest record is the one that the old version wrote.
+            (NewRow::Absent, Some(published)) if [known.claimed, known.witnessed].contains(&Some(published.value)) => {
+                cx.shared.scan.counts.deleted += 1;
+                HeldRecord::new(cx.shared.now, None, WireHeaders::default())
+            }
+            (NewRow::Absent, Some(_)) => {
+                cx.shared.scan.counts.left += 1;
+                return Ok(());
+            }
+        };
+        publish(&self.output, row.time, (key, row.value.as_deref()), row.headers(&mut self.headers), cx)
+    }
+}
+
+impl Operator for RowPublisher {
+    fn prepare(&mut self, after: Needs) -> Needs {
+        after
+    }
+
+    fn key_use(&self) -> KeyUse<'_> {
+        KeyUse::Finds(&[ROWS])
+    }
+
+    fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
+        Some(self)
+    }
+
+    fn push(&mut self, port: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+        let Some(read) = record.original else { return Ok(()) };
+        if port == PUBLISHED { self.note_published(read, cx) } else { self.note_staged(read, cx) }
+    }
+}
