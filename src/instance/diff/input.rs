@@ -15,8 +15,6 @@ use anabranch_types::{Input, Millis, Offset, Partition, Topic, TopicInfo};
 const FETCH_BYTES: usize = 1 << 20;
 /// How many partitions are fetched from at once.
 const CONCURRENT_FETCHES: usize = 16;
-/// The fewest offsets that one step backwards reads.
-const MIN_STEP_OFFSETS: u64 = 256;
 
 /// The records that both versions are run over.
 #[derive(Default)]
@@ -180,7 +178,8 @@ fn ranges(job: &Job<'_>, topic: &Topic, info: &TopicInfo, start: Position) -> Re
 /// The last `count` records of a topic. It merges the partitions backwards by timestamp, and fetches more of one only
 /// when the merge needs it, so a partition that has long been silent costs one small read.
 fn latest(ranges: Ranges, count: u64, fetch: &mut dyn FnMut(Ranges) -> Result<Vec<Vec<Batch>>>) -> Result<TopicCopy> {
-    let step = count.div_ceil(ranges.len().max(1) as u64).max(MIN_STEP_OFFSETS);
+    // The first step is an even share, and one more record to tell whether that is all.
+    let step = count.div_ceil(ranges.len().max(1) as u64).saturating_add(1);
     let mut tails = Vec::from_iter(ranges.into_iter().map(|(partition, unread)| Tail {
         partition,
         first_taken: unread.end,
@@ -192,6 +191,8 @@ fn latest(ranges: Ranges, count: u64, fetch: &mut dyn FnMut(Ranges) -> Result<Ve
     let first_steps = fetch(tails.iter_mut().map(Tail::step_back).collect())?;
     let mut newest = BinaryHeap::new();
     for (at, batches) in first_steps.into_iter().enumerate() {
+        // Most partitions that need more need only a little.
+        tails[at].step = step.div_ceil(4);
         tails[at].prepend(batches)?;
         newest.extend(tails[at].newest(fetch)?.map(|time| (time, 0_i64, at)));
     }

@@ -82,7 +82,9 @@ impl Instance {
 impl Core {
     /// The version that `edited` would replace. During a rebuild, that is not the one which was saved last.
     fn running_plan(&self, edited: &Plan) -> Result<Option<Arc<Plan>>> {
-        let name = edited.name();
+        // B11: `renamed_from` acts only while the new name has no state.
+        let is_known = self.context.catalog(|catalog| catalog.entry(edited.name()).is_some());
+        let name = edited.description().renamed_from().filter(|_| !is_known).unwrap_or(edited.name());
         let placed = |catalog: &anabranch_coordination::Catalog| {
             catalog.entry(name).filter(|entry| entry.target.is_some()).map(|entry| entry.layout)
         };

@@ -84,6 +84,8 @@ fn diff_counts_events_and_rows_shows_fields_and_writes_nothing() {
 
     let fresh = served.send("POST /v1/topologies/u/diff", &[], &ORDERS.replace("name: t", "name: u")).ok();
     assert_eq!(counts(&fresh, "large"), [20, 0, 0, 0]);
+    let renamed = ORDERS.replace("name: t", "name: u\nrenamed_from: t");
+    assert_eq!(counts(&served.send("POST /v1/topologies/u/diff", &[], &renamed).ok(), "large"), [0, 0, 0, 20]);
     served.send("POST /v1/topologies/t/diff?last=0", &[], ORDERS).fails(400, "at least 1");
     served.send("POST /v1/topologies/t/diff?last=5&all=true", &[], ORDERS).fails(400, "not both");
     sandbox.write("broken.yaml", ORDERS.replace("filter", "fitler"));
