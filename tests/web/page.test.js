@@ -99,6 +99,122 @@ test("parked tasks start while the rebalance count stands still, and an edit sho
   await photograph(page, "dark");
 });
 
+const TOTALS = `name: t
+sources: {s: {topic: in}}
+flows:
+  f:
+    from: s
+    steps: [aggregate: {id: totals, by: value.country, fields: {total: sum(value.net)}}]
+    to: out
+`;
+
+/** @type {(url: string, values: object[]) => Promise<void>} */
+async function produce(url, values) {
+  const response = await fetch(`${url}/v1/topologies/t/sources/s`, { method: "POST", body: values.map((value) => JSON.stringify(value)).join("\n") });
+  assert.equal(response.status, 200);
+}
+
+/** @type {(page: Page, total: number) => Promise<void>} */
+async function awaitTotal(page, total) {
+  await page.getByRole("link", { name: "State", exact: true }).click();
+  await page.getByRole("cell", { name: `{"total":${total}}` }).waitFor();
+}
+
+test("the editor shows the plan and the difference before saving, and the rebuild shows its progress", async (context) => {
+  const [sandbox, page] = await begin(context);
+  sandbox.save("only/t.yaml", TOTALS);
+  const url = await sandbox.start("only");
+  await produce(url, Array.from({ length: 200 }, (_, at) => (at % 2 ? { country: MARKUP, net: 10, gross: 12 } : { country: "DE", net: 1, gross: 1 })));
+  await page.goto(`${url}/#/t/t`);
+  await awaitTotal(page, 1000);
+  await page.getByRole("link", { name: "Edit", exact: true }).click();
+  const [text, difference] = [page.getByLabel("Definition"), page.getByRole("region", { name: "Difference" })];
+  await page.getByText("No change").waitFor();
+  assert.ok(await difference.isHidden());
+
+  await text.fill(TOTALS.replace("value.net", "value.tax"));
+  await difference.getByText("It would fail 200 times").waitFor();
+  await difference.locator(".failures td", { hasText: "<img src=x" }).first().waitFor();
+  await photograph(page, "would-fail");
+  // The limit makes the rebuild last long enough to be watched.
+  await text.fill(`${TOTALS.replace("value.net", "value.gross")}settings: {max_records_per_second: 10}\n`);
+  await page.locator("#verdict .notice", { hasText: "A rebuildIt reads in again" }).waitFor();
+  await page.locator(".fates li", { hasText: "rebuilttotals" }).waitFor();
+  await difference.locator(".examples tr", { hasText: "value.total 1000 1200" }).waitFor();
+  assert.deepEqual(await difference.locator(".totals td").allTextContents(), ["out", "rows", "0", "1", "0", "1"]);
+  assert.equal(await page.locator("main img, main b").count(), 0);
+  await page.getByLabel("Input to compare on").selectOption("The last 100 records");
+  await difference.locator(".examples tr", { hasText: "value.total 500 600" }).waitFor();
+  await photograph(page, "difference");
+
+  await page.getByRole("button", { name: "Save" }).click();
+  const rebuild = page.getByRole("region", { name: "Rebuild" });
+  await rebuild.locator(".badge", { hasText: "building" }).waitFor();
+  await rebuild.getByText(/^[1-9]\d?% · \d+ s left$/).waitFor();
+  const done = Number(await rebuild.getByRole("progressbar").getAttribute("value"));
+  assert.ok(done > 0 && done <= 1, String(done));
+  await photograph(page, "rebuilding");
+  await page.locator(".notice", { hasText: "The last rebuildwrote 1 row, and deleted 0 rows." }).waitFor();
+  assert.equal(await rebuild.count(), 0);
+  await awaitTotal(page, 1200);
+});
+
+test("Rebuild computes the past again, and History shows each text and rolls back", async (context) => {
+  const [sandbox, page] = await begin(context);
+  sandbox.save("only/t.yaml", TOTALS);
+  const url = await sandbox.start("only");
+  await produce(url, [1, 20].map((net) => ({ country: "FR", net })));
+  page.on("dialog", (dialog) => dialog.accept());
+  await page.goto(`${url}/#/t/t`);
+  await awaitTotal(page, 21);
+
+  // A new filter leaves the past as it is, until the button is pressed.
+  await fetch(`${url}/v1/topologies/t`, { method: "PUT", body: `${TOTALS.replace("steps: [", "steps: [filter: value.net > 5, ")}# ${MARKUP}\n` });
+  await page.locator(".node.filter").waitFor();
+  await page.getByRole("button", { name: "Rebuild" }).click();
+  await page.locator(".notice", { hasText: "The last rebuildwrote 1 row" }).waitFor();
+  await page.getByRole("link", { name: "History" }).click();
+  const newest = page.getByRole("region", { name: "Text of revision 2" });
+  await newest.locator(".fresh", { hasText: "filter: value.net > 5" }).waitFor();
+  assert.match(await newest.locator(".gone").textContent() ?? "", /steps: \[aggregate/);
+  assert.ok((await newest.textContent())?.includes(MARKUP));
+  assert.equal(await page.getByRole("button", { name: "Roll back" }).count(), 0);
+  await photograph(page, "history");
+  await awaitTotal(page, 20);
+
+  await page.getByRole("link", { name: "History" }).click();
+  await page.getByRole("link", { name: "Revision 1" }).click();
+  assert.equal(await page.getByRole("region", { name: "Text of revision 1" }).textContent(), TOTALS.replaceAll("\n", ""));
+  await page.locator(".fates li", { hasText: "totals" }).waitFor();
+  await photograph(page, "rollback");
+  await page.getByRole("button", { name: "Roll back" }).click();
+  await page.getByRole("link", { name: "Revision 3" }).waitFor();
+  await page.locator(".node.filter").waitFor({ state: "detached" });
+  assert.equal((await (await fetch(`${url}/v1/topologies/t`)).json()).text, TOTALS);
+});
+
+test("Redrive appears with a dead-letter topic, and feeds the letters back", async (context) => {
+  const [sandbox, page] = await begin(context);
+  sandbox.save("only/t.yaml", TOTALS);
+  const url = await sandbox.start("only");
+  await produce(url, [{ country: "FR", net: 1, ok: true }]);
+  await page.goto(`${url}/#/t/t`);
+  await awaitTotal(page, 1);
+  const redrive = page.getByRole("button", { name: "Redrive" });
+  assert.equal(await redrive.count(), 0);
+
+  const save = (/** @type {string} */ condition) => fetch(`${url}/v1/topologies/t`, { method: "PUT", body: `${TOTALS.replace("steps: [", `steps: [filter: ${condition}, `)}errors: {dead_letter: bad}\n` });
+  assert.equal((await save("value.ok")).status, 200);
+  await produce(url, [{ country: "FR", net: 4 }]);
+  await page.locator(".canvas .errors", { hasText: "1 dead letter" }).waitFor();
+  assert.equal((await save("value.net > 0")).status, 200);
+  page.once("dialog", (dialog) => dialog.accept());
+  await redrive.click();
+  await page.getByText("Redrove 1 dead letter").waitFor();
+  await page.getByRole("link", { name: "Tasks" }).click();
+  await awaitTotal(page, 5);
+});
+
 test("markup in keys, values, descriptions and errors stays text", async (context) => {
   const [sandbox, page] = await begin(context);
   sandbox.save("only/t.yaml", JSON.stringify({

@@ -2,7 +2,7 @@
 
 import { sum } from "./dom.js";
 
-/** @import { Member, Task, TopologyStatus } from "./types.js" */
+/** @import { Member, Rebuild, Task, TopologyStatus } from "./types.js" */
 /** @typedef {Task & { instance: string }} Copy */
 
 const RATE_WINDOW_MS = 5000;
@@ -38,6 +38,11 @@ export class Topology {
   /** @returns {number} */
   get lag() {
     return sum([...this.byInstance.values()].map(({ lag }) => lag));
+  }
+
+  /** @returns {Rebuild | undefined} as the first instance that has heard of it tells it */
+  get rebuild() {
+    return [...this.byInstance.values()].find(({ rebuild }) => rebuild)?.rebuild ?? undefined;
   }
 
   /** @returns {Copy[]} */

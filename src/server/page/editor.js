@@ -1,9 +1,11 @@
-// Edits a definition. The instance checks each draft, so mistakes and the plan show before anything is saved.
+// Edits a definition. The instance checks each draft, so mistakes, the plan and the difference show before saving.
 
 import { ApiError, call, explain, topologyPath } from "./api.js";
 import { Cluster, linkTo } from "./cluster.js";
-import { badge, h, notice, patch, prose } from "./dom.js";
+import { difference } from "./difference.js";
+import { h, notice, patch, prose } from "./dom.js";
 import { yaml } from "./highlight.js";
+import { describeChange, describePlan, needsReading } from "./plan.js";
 
 /** @import { Change, Definition, Failure, Plan, View } from "./types.js" */
 
@@ -28,8 +30,6 @@ flows:
             visits: count()
     to: hello-counts
 `;
-/** @type {Record<string, string>} */
-const OUTCOMES = { unparked: "started its parked tasks, with no rebalance", rebalanced: "added, with one rebalance", updated: "swapped in place, with no rebalance", unchanged: "saved; it behaves as before" };
 
 /**
  * @param {Definition} [saved] without one, it writes a new topology
@@ -44,13 +44,16 @@ export function editor(saved) {
   let clean = area.value;
   const [lines, report, buttons] = [h("pre", { "aria-hidden": "true" }), h("div", { id: "verdict", class: "notices", role: "status" }), h("div", "actions")];
   const outcome = h("div", { class: "notices", role: "status" });
-  const body = h("div", "editor", h("div", "sheet", h("div", "layers", lines, area)), h("div", "side", h("h3", {}, "Plan"), report, buttons, outcome));
+  const compared = difference();
+  const body = h("div", {}, h("div", "editor", h("div", "sheet", h("div", "layers", lines, area)), h("div", "side", h("h3", {}, "Plan"), report, buttons, outcome)), compared.element);
   const name = () => saved?.name ?? /(?:^|[{,]\s*)"?name"?:\s*["']?([\w-]+)/m.exec(area.value)?.[1] ?? "unnamed";
   const maySave = () => !isSaving && verdict.plan !== undefined && !verdict.plan.refusal && !isTaken();
   const isTaken = () => !saved && Boolean(cluster.topologies.get(name())?.revisions.length);
 
   function paint() {
-    const { failure } = verdict;
+    const { plan, failure } = verdict;
+    if (!plan && !failure) compared.outdate();
+    else compared.show(plan && !plan.changes_nothing && !isTaken() ? { name: name(), text: area.value } : undefined);
     patch(lines, area.value.split("\n").map((text, at) => (failure?.line === at + 1 ? mistake(text, failure) : h("div", {}, yaml(text)))));
     area.setAttribute("aria-invalid", String(Boolean(failure)));
     offer();
@@ -59,7 +62,7 @@ export function editor(saved) {
   function offer() {
     const { plan, failure } = verdict;
     patch(report, failure && notice("failed", failure.line ? `Line ${failure.line}` : "Cannot be saved", cause(failure), failure.line && h("button", { onclick: () => reveal(failure) }, "Go there")),
-      isTaken() ? notice("failed", "The name is taken", "Choose another.", h("a", { href: linkTo(name(), "edit") }, `Edit ${name()} instead`)) : plan && describe(plan),
+      isTaken() ? notice("failed", "The name is taken", "Choose another.", h("a", { href: linkTo(name(), "edit") }, `Edit ${name()} instead`)) : plan && describePlan(plan),
       isOvertaken && notice("waiting", "The file has changed", "Saving replaces what was written since this draft began."));
     const isShared = cluster.instances.length > 1;
     patch(buttons, h("button", { class: "primary", disabled: !maySave(), onclick: () => save(true), title: "Ctrl+S" }, isShared ? "Save on every instance" : "Save"),
@@ -102,9 +105,8 @@ export function editor(saved) {
       /** @type {Change} */
       const change = await call(topologyPath(topology), { all }, { method: "PUT", body: text });
       [clean, isOvertaken] = [text, false];
-      const each = change.instances ?? [{ instance: "This instance", outcome: change.outcome, error: null }];
-      patch(outcome, each.map((on) => notice(on.error ? "failed" : "running", on.instance, on.error?.message ?? OUTCOMES[on.outcome ?? ""])));
-      if (!saved && each.every(({ error }) => !error)) location.hash = linkTo(topology);
+      patch(outcome, describeChange(change));
+      if (!saved && !change.instances?.some(({ error }) => error)) location.hash = linkTo(topology);
     } catch (error) {
       patch(outcome, notice("failed", "Not saved", explain(error)));
     }
@@ -118,9 +120,8 @@ export function editor(saved) {
     const isUnseen = !verdict.plan;
     clearTimeout(timer);
     if (isUnseen) await check();
-    const { warnings = [], steps = [] } = verdict.plan ?? {};
     if (!maySave()) patch(outcome, notice("failed", "Not saved", "The plan does not allow it."));
-    else if (isUnseen && (warnings.length || steps.some(({ fate }) => fate === "lost"))) patch(outcome, notice("waiting", "Not saved yet", "Read the plan, and press Ctrl+S again."));
+    else if (isUnseen && verdict.plan && needsReading(verdict.plan)) patch(outcome, notice("waiting", "Not saved yet", "Read the plan, and press Ctrl+S again."));
     else await save(true);
   }
 
@@ -167,18 +168,4 @@ function mistake(text, failure) {
   const [before, rest] = [characters.slice(0, (failure.column ?? 1) - 1).join(""), characters.slice((failure.column ?? 1) - 1).join("")];
   const word = /^(?:[\w.-]+|.?)/u.exec(rest)?.[0] ?? "";
   return h("div", "mistake", before, h("mark", {}, word || " "), rest.slice(word.length), h("span", "hint", prose(cause(failure))));
-}
-
-/** @type {(plan: Plan) => (HTMLElement | false)[]} */
-function describe({ refusal, changes_nothing: isSame, rebalances, steps, drains, warnings }) {
-  const headline = refusal ? notice("failed", "It would be refused", refusal)
-    : isSame ? notice("removed", "No change", "It behaves exactly as what this instance runs.")
-    : rebalances ? notice("starting", "One rebalance", "Its layout is new, so its tasks are placed anew.")
-    : notice("running", "No rebalance", "It takes effect in place.");
-  return [
-    headline,
-    !isSame && steps.length > 0 && h("ul", "fates", steps.map(({ id, fate, reason }) => h("li", {}, badge(fate), h("code", {}, id), h("small", "muted", reason)))),
-    ...drains.map((id) => notice("starting", "Drained first", `The repartition topic of ${id}.`)),
-    ...warnings.map((text) => notice("waiting", "Warning", text)),
-  ];
 }

@@ -13,7 +13,7 @@ const LISTED_TASKS = 500;
 export function grid(cluster, topologies) {
   const row = (/** @type {Topology} */ topology) => h("tr", { "data-topology": topology.name },
     h("th", { scope: "row" }, h("a", { href: linkTo(topology.name) }, topology.name)),
-    h("td", {}, badge(topology.state), topology.revisions.length > 1 && h("span", "badge outdated", "revisions differ")),
+    h("td", {}, badge(topology.state), topology.rebuild && h("span", "badge rebuilding", "rebuilding"), topology.revisions.length > 1 && h("span", "badge outdated", "revisions differ")),
     cluster.instances.map((member) => cell(member, topology.byInstance.get(member.instance))),
     h("td", "number", rate(cluster.intake(topology.active))),
     h("td", "number", number(topology.lag)));

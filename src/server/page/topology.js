@@ -1,16 +1,24 @@
-// One topology: where it runs, its graph, and a tab for its tasks, records, state or file.
+// One topology: where it runs, its graph, and a tab for its tasks, records, state, file or history.
 
 import { ApiError, call, explain, topologyPath } from "./api.js";
 import { Cluster, linkTo } from "./cluster.js";
-import { badge, h, notice, patch } from "./dom.js";
+import { badge, counted, h, notice, patch } from "./dom.js";
 import { editor } from "./editor.js";
 import { Diagram, passedOver } from "./graph.js";
+import { historyOf } from "./history.js";
+import { lastRebuild, rebuildProgress } from "./rebuild.js";
 import { stateBrowser, tap } from "./records.js";
 import { grid, reasons, taskTables, troubles } from "./tasks.js";
 
-/** @import { Change, Definition, View } from "./types.js" */
+/** @import { Change, Definition, Redrive, View } from "./types.js" */
 
-const TABS = { tasks: "Tasks", tap: "Tap", state: "State", edit: "Edit" };
+const TABS = { tasks: "Tasks", tap: "Tap", state: "State", edit: "Edit", history: "History" };
+/** @type {Record<string, (name: string) => string>} What to ask before an action is forced. */
+const FORCING = {
+  reset: (name) => `Empty the state of ${name} for good, though it cannot be built again in full?`,
+  rebuild: (name) => `Replace the state of ${name} for good, by one that is built from only a part of its input?`,
+  redrive: (name) => `Give up for good the dead letters of ${name} whose step is gone?`,
+};
 
 export class TopologyView {
   #name;
@@ -28,14 +36,14 @@ export class TopologyView {
   /** @type {ReturnType<typeof editor> | undefined} It outlives its tab, so that a draft does. */
   #editor;
   #isClosed = false;
-  #parts = { title: h("div", "title"), outcome: h("div", { class: "notices", role: "status" }), notices: h("div", "notices"), placement: h("section", "card"),
+  #parts = { title: h("div", "title"), outcome: h("div", { class: "notices", role: "status" }), rebuild: h("div", "notices"), notices: h("div", "notices"), placement: h("section", "card"),
     graph: h("section", { class: "card canvas", "aria-label": "Graph" }), tabs: h("nav", { class: "tabs", "aria-label": "Details" }), panel: h("div") };
 
   /** @param {string} name */
   constructor(name) {
     this.#name = name;
-    const { title, outcome, notices, placement, graph, tabs, panel } = this.#parts;
-    this.element = h("div", "stack", title, outcome, placement, notices, graph, h("section", "card", tabs, panel));
+    const { title, outcome, rebuild, notices, placement, graph, tabs, panel } = this.#parts;
+    this.element = h("div", "stack", title, outcome, rebuild, placement, notices, graph, h("section", "card", tabs, panel));
   }
 
   /** @type {(tab: string, detail: string) => void} */
@@ -54,14 +62,15 @@ export class TopologyView {
     const topology = cluster.topologies.get(this.#name);
     const revisions = cluster.instances.map(({ instance }) => topology?.byInstance.get(instance)?.revision).join();
     if (revisions !== this.#revisions) this.#load(revisions);
-    const { title, notices, placement, graph } = this.#parts;
+    const { title, rebuild, notices, placement, graph } = this.#parts;
     const definition = this.#definition;
     patch(title,
       h("div", {}, h("h1", {}, this.#name, topology && badge(topology.state)), h("p", "muted", definition?.description)),
       h("dl", "facts", [["Revision", topology?.revisions.map((it) => it.slice(0, 8)).join(", ")], ["Rebalances", cluster.generation]]
         .map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value || "none")))),
       h("div", "actions", this.#actions(topology?.state)));
-    patch(notices, topology && reasons(topology), troubles(cluster, (file) => file === definition?.file), definition?.warnings.map((text) => notice("waiting", "Warning", text)));
+    patch(rebuild, topology && rebuildProgress(topology));
+    patch(notices, topology && reasons(topology), topology && lastRebuild(topology), troubles(cluster, (file) => file === definition?.file), definition?.warnings.map((text) => notice("waiting", "Warning", text)));
     patch(placement, topology ? grid(cluster, [topology]) : h("p", "empty", "There is no such topology."));
     patch(graph, this.#diagram?.render(cluster, topology, graph.clientWidth, this.#tab === "tap" ? this.#detail : "") ?? h("p", "empty", "No instance has its definition."),
       topology && passedOver(topology));
@@ -95,7 +104,8 @@ export class TopologyView {
       return;
     }
     const points = (/** @type {Definition | undefined} */ it) => it?.graph.nodes.map(({ id }) => id).join();
-    if (!old || (this.#tab !== "edit" && points(old) !== points(this.#definition))) this.#fillPanel();
+    const showsSteps = this.#tab === "tap" || this.#tab === "state";
+    if ((!old && this.#tab !== "history") || (showsSteps && points(old) !== points(this.#definition))) this.#fillPanel();
     this.update(this.#cluster);
   }
 
@@ -103,7 +113,8 @@ export class TopologyView {
   #fillPanel() {
     const [name, definition, element] = [this.#name, this.#definition, h("div")];
     this.#panel?.close?.();
-    if (!definition || this.#tab === "tasks") {
+    if (this.#tab === "history") this.#panel = historyOf(name, this.#detail);
+    else if (!definition || this.#tab === "tasks") {
       this.#panel = { element, update: (cluster) => patch(element, taskTables(cluster, cluster.topologies.get(name))) };
     } else if (this.#tab === "edit") this.#panel = this.#editor ??= editor(definition);
     else this.#panel = (this.#tab === "tap" ? tap : stateBrowser)(definition, this.#detail);
@@ -122,6 +133,8 @@ export class TopologyView {
     return [
       isPaused ? button("Resume", "resume") : button("Pause", "pause"),
       button("Restart", "restart"),
+      !this.#cluster.topologies.get(name)?.rebuild && button("Rebuild", "rebuild", `Compute the state of ${name} again from its input, and write the rows that differ? It runs on meanwhile.`),
+      Boolean(this.#definition?.dead_letters) && button("Redrive", "redrive", `Feed the dead letters of ${name} to it again?`),
       button("Reset", "reset", `Empty the state of ${name}, and read its input again from its start?`),
       button("Remove", "", `Delete the file of ${name} on every instance? Its state stays until it is purged.`),
       state === "failed" && button("Skip record", "skip", "Pass over the records at which tasks failed?"),
@@ -132,14 +145,28 @@ export class TopologyView {
   async #act(action, force) {
     const { outcome } = this.#parts;
     try {
+      if (action === "redrive") {
+        patch(outcome, notice("starting", "Redriving", "This ends once the results are committed."));
+        return patch(outcome, describeRedrive(await call(topologyPath(this.#name, action), { force }, { method: "POST" })));
+      }
       /** @type {Change} */
       const change = await (action ? call(topologyPath(this.#name, action), { force }, { method: "POST" }) : call(topologyPath(this.#name), { all: true }, { method: "DELETE" }));
       patch(outcome, change.instances?.map(({ instance, error }) => error && notice("failed", `Not done on ${instance}`, error.message)));
     } catch (error) {
       const why = explain(error);
-      const insist = () => confirm(`Empty the state of ${this.#name} for good, though it cannot be built again in full?`) && this.#act(action, true);
-      const mayForce = action === "reset" && why.includes("`--force`");
-      patch(outcome, notice("failed", "Not done", why), mayForce && h("div", "actions", h("button", { class: "danger", onclick: insist }, "Force reset")));
+      const question = FORCING[action]?.(this.#name);
+      const insist = () => confirm(question) && this.#act(action, true);
+      const mayForce = question !== undefined && !force && why.includes("--force");
+      patch(outcome, notice("failed", "Not done", why), mayForce && h("div", "actions", h("button", { class: "danger", onclick: insist }, `Force ${action}`)));
     }
   }
+}
+
+/** @type {(done: Redrive) => (HTMLElement | false)[]} */
+function describeRedrive({ redriven, passed_over: passed, left }) {
+  return [
+    notice("running", `Redrove ${counted(redriven, "dead letter")}`, redriven ? "Any that failed again are new dead letters." : ""),
+    passed > 0 && notice("removed", `Passed over ${counted(passed, "dead letter")}`, "A rebuild has read their records again."),
+    ...left.map(({ count, cause }) => notice("waiting", `Left ${counted(count, "dead letter")}`, cause)),
+  ];
 }

@@ -8,7 +8,12 @@ export interface Member {
 export interface TopologyStatus {
   name: string; state: string; revision: string | null; layout: string; lag: number;
   error: string | null; reason: string | null; tasks: Task[];
+  rebuild: Rebuild | null; last_rebuild: RebuildOutcome | null;
 }
+export interface Rebuild {
+  build: number; phase: string; steps: string[]; done: number; seconds_left: number | null; reason: string | null; error: string | null;
+}
+export interface RebuildOutcome { build: number; rows_written: number; rows_deleted: number; rows_left: number; new_failures: number }
 export interface Task {
   id: string; worker: number; role: string; state: string; lag: number; restore_lag: number | null;
   error: string | null; failed_at: string | null; slowest_input: string | null; records_in: number; records_out: number;
@@ -18,7 +23,7 @@ export interface Task {
 export interface Step { clock: number | null; held_by: string | null; waiting: number; late: number; misses: number; memory_bytes: number | null }
 export interface Definition {
   name: string; description: string | null; revision: string; file: string | null; instance: string;
-  text: string; warnings: string[]; graph: Graph;
+  text: string; warnings: string[]; dead_letters: string | null; graph: Graph;
 }
 export interface Graph { nodes: GraphNode[]; edges: GraphEdge[]; flows: string[] }
 export interface GraphNode {
@@ -28,8 +33,21 @@ export interface GraphNode {
 export interface GraphEdge { from: string; to: string; side: boolean }
 export interface Plan {
   changes_nothing: boolean; rebalances: boolean; refusal: string | null; warnings: string[]; drains: string[];
+  cases: string[]; rebuilds: boolean; reads: string[]; publishes: string[]; renames: string | null;
   steps: { id: string; fate: string; reason: string | null }[];
 }
+export interface Diff {
+  inputs: Record<string, { records: number; whole: boolean }>;
+  outputs: Record<string, { rows: boolean; added: number; changed: number; dropped: number; same: number; examples: Example[] }>;
+  failures: { count: number; new: number; fixed: number; stops: boolean; examples: FailedRecord[] }; notes: string[];
+}
+export interface Example { change: string; key: string | null; time: number | null; input: string | null; fields: { field: string; old: string | null; new: string | null }[] }
+export interface FailedRecord { input: string | null; message: string; key: string | null; value: string | null }
+export interface Revision {
+  number: number; revision: string; time: number; via: string; has_token: boolean; instance: string;
+  offsets: Record<string, (number | null)[]>; text?: string; diff?: string;
+}
+export interface Redrive { redriven: number; passed_over: number; left: { count: number; cause: string }[] }
 export interface Failure { code: string; message: string; line: number | null; column: number | null }
 export interface Change {
   outcome: string | null;

@@ -67,6 +67,8 @@ pub struct Shown {
     /// The file as it was written, without overrides.
     text: String,
     warnings: Vec<String>,
+    /// The topic that takes the records which fail, if `errors` names one.
+    dead_letters: Option<String>,
     pub graph: Graph,
 }
 
@@ -86,6 +88,7 @@ pub async fn find(api: &Api, name: &str, anywhere: bool) -> Result<Shown> {
             instance: api.instance.context().config.name.clone(),
             text: topology.document().text.clone(),
             warnings: topology.warnings().iter().map(ToString::to_string).collect(),
+            dead_letters: dead_letter_topic(&topology),
             graph: tokio::task::block_in_place(|| topology.graph()).map_err(Error::from)?,
         });
     }
@@ -95,6 +98,12 @@ pub async fn find(api: &Api, name: &str, anywhere: bool) -> Result<Shown> {
     }
     let calls: Vec<_> = peers.iter().map(|peer| Box::pin(peer.call(PEER_TIMEOUT, ("GET", &path), &[], &[]))).collect();
     select_ok(calls).await.map(|(shown, _)| shown).map_err(|_| absent(name))
+}
+
+fn dead_letter_topic(topology: &Topology) -> Option<String> {
+    let plan = topology.plan();
+    let mut outputs = plan.layout().stages.keys().flat_map(|stage| plan.outputs(stage));
+    outputs.find(|output| output.encoding.is_none()).map(|output| output.topic.to_string())
 }
 
 pub fn absent(name: &str) -> Failure {
