@@ -77,8 +77,12 @@ fn show_example(example: &DiffExample, output: &mut Output) -> Outcome {
         _ => (DOUBTFUL, "  changed"),
     };
     let key = example.key.as_ref().map(|key| format!(" key {key}")).unwrap_or_default();
-    let input = example.input.as_ref().map(|input| format!(" from {input}")).unwrap_or_default();
-    output.labelled(style, label, printable_line(&format!("{key}{input}")))?;
+    let origin = match (&example.input, example.time.map(jiff::Timestamp::from_millisecond)) {
+        (Some(input), _) => format!(" from {input}"),
+        (None, Some(Ok(time))) => format!(" at {time}"),
+        _ => String::new(),
+    };
+    output.labelled(style, label, printable_line(&format!("{key}{origin}")))?;
     for FieldDiff { field, old, new, .. } in &example.fields {
         let [before, after] = [old, new].map(|value| value.as_deref().unwrap_or("(absent)"));
         let line = match example.change.as_str() {

@@ -158,5 +158,6 @@ fn example(old: Option<&Found>, new: Option<&Found>) -> Option<DiffExample> {
         (old, None) => ("dropped", old?),
     };
     let input = if let Label::Input(place) = &shown.label { Some(place.clone()) } else { None };
-    Some(DiffExample { change: change.to_owned(), key: shown.key.clone(), input, fields })
+    let time = (shown.label != Label::Row).then_some(shown.time);
+    Some(DiffExample { change: change.to_owned(), key: shown.key.clone(), time, input, fields })
 }

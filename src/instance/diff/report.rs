@@ -81,6 +81,8 @@ pub struct DiffExample {
     pub change: String,
     /// Its key, as text.
     pub key: Option<String>,
+    /// An event's time, in milliseconds since the Unix epoch. It tells the windows of one key apart.
+    pub time: Option<i64>,
     /// The record that it was made from, as `TOPIC/PARTITION@OFFSET`, if that is known.
     pub input: Option<String>,
     /// The first 20 fields that differ.

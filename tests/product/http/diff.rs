@@ -61,7 +61,7 @@ fn diff_counts_events_and_rows_shows_fields_and_writes_nothing() {
     let found = diff(&served, "?all=true", &edited);
     assert_eq!((counts(&found, "large"), counts(&found, "totals")), ([5, 6, 2, 12], [0, 1, 0, 2]));
     let fields = json!([{"field": "value.total", "old": "135", "new": "145"}]);
-    let example = json!({"change": "changed", "key": "FR", "input": null, "fields": fields});
+    let example = json!({"change": "changed", "key": "FR", "time": null, "input": null, "fields": fields});
     assert_eq!(found["outputs"]["totals"]["examples"], json!([example]));
     let examples = found["outputs"]["large"]["examples"].as_array().unwrap();
     assert_eq!(examples.len(), 3 + 3 + 2);
