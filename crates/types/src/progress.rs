@@ -28,6 +28,9 @@ pub struct Progress {
     /// For each step: how many records the task has read that are still buffered for event-time order.
     pub waiting: Vec<(Name, u64)>,
     pub timestamps: TimestampTracker,
+    /// From a switch until the task's first commit: a digest of each step that the rebuild gives all its rows, and that
+    /// therefore needs no backfill.
+    pub filled: Vec<u64>,
     /// For a task's first input during a rebuild: how far the task has scanned its rows.
     pub scan: Option<Box<RowScan>>,
     /// B5: the offsets that `skip` has passed over, as ranges in order. Each range excludes its end.

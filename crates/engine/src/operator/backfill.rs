@@ -46,10 +46,11 @@ impl Backfill {
     pub fn open(kind: u8, cx: &mut OperatorContext<'_>) -> Result<Self, StateError> {
         let (slot, consumers) = (find_filled(cx.state_mut())?, &cx.info.wiring.consumers);
         let known = cx.state().get::<Filled>(slot).map_or(&[][..], |filled| &filled.0);
+        let is_filled = |digest: &u64| known.contains(digest) || cx.shared.scan.filled.contains(digest);
         let (filled, unfilled): (Vec<_>, Vec<_>) =
-            consumers.iter().map(|consumer| consumer.digest).partition(|digest| known.contains(digest));
+            consumers.iter().map(|consumer| consumer.digest).partition(is_filled);
         // A step that an edit has removed has lost its state, so it needs a backfill if it comes back.
-        if known.iter().any(|digest| !filled.contains(digest)) {
+        if known.iter().any(|digest| !filled.contains(digest)) || filled.iter().any(|digest| !known.contains(digest)) {
             cx.state_mut().put(slot, Filled(filled));
         }
         let mut backfill = Self { unfilled, kind, from: [kind][..].into() };

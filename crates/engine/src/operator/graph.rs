@@ -9,7 +9,7 @@ use super::handover::{Handover, HandoverGate};
 use super::{CoveredBefore, KeyUse, Operator, OperatorContext, OperatorError, Port, Record, TaskContext};
 use crate::plan::RedriveFacts;
 use crate::record::ValueError;
-use anabranch_types::{Millis, Name, OrderKey, Watermark};
+use anabranch_types::{Millis, Name, OrderKey, StateSignature, Watermark, digest_of};
 
 /// A node's position in its stage.
 pub type NodeId = usize;
@@ -62,6 +62,12 @@ pub struct RowConsumer {
     pub path: Vec<(NodeId, NodeId)>,
     /// Every link that leaves a node on that path.
     pub forks: Vec<(NodeId, NodeId)>,
+}
+
+impl RowConsumer {
+    pub fn digest_of(id: &Name, signature: &StateSignature) -> u64 {
+        digest_of(&(id, signature))
+    }
 }
 
 pub(super) struct GraphNode {

@@ -34,6 +34,8 @@ pub struct ScanContext {
     pub has_begun: bool,
     pub has_ended: bool,
     pub counts: PublishCounts,
+    /// Just after a switch: the [`RowConsumer::digest`](super::RowConsumer::digest) of each step that needs no backfill.
+    pub filled: Vec<u64>,
 }
 
 /// Where the rows of one step go when they are sent again.

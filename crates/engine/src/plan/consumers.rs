@@ -9,7 +9,6 @@ use petgraph::visit::EdgeRef;
 use super::Target;
 use super::planner::{Edge, LogicalGraph, NodeRole};
 use crate::operator::{NodeId, RowConsumer};
-use anabranch_types::digest_of;
 
 /// The consumers of the rows that `holder` stores, if it stores any. `id` gives a node's position in its stage.
 pub fn of(graph: &LogicalGraph, holder: NodeIndex, id: impl Fn(NodeIndex) -> NodeId) -> Vec<RowConsumer> {
@@ -48,7 +47,7 @@ fn after(graph: &LogicalGraph, outlet: NodeIndex, id: impl Fn(NodeIndex) -> Node
 /// Identifies the state that `node` owns. For a repartition, it is the first state on the receiving side.
 fn state_at(graph: &LogicalGraph, node: NodeIndex) -> Option<u64> {
     match &graph[node].role {
-        NodeRole::Stateful { id, signature, .. } => Some(digest_of(&(id, signature))),
+        NodeRole::Stateful { id, signature, .. } => Some(RowConsumer::digest_of(id, signature)),
         NodeRole::Writer(Target::Repartition(_)) | NodeRole::Receiver(..) => {
             graph.neighbors(node).filter_map(|next| state_at(graph, next)).min()
         }

@@ -81,6 +81,8 @@ impl Task {
             has_begun: self.row_scan().is_some(),
             has_ended: self.row_scan().is_some_and(|scan| scan.next.is_none()),
             counts: self.row_scan().map(|scan| scan.counts).unwrap_or_default(),
+            // The steps that hold rows store this as they open, in the same epoch in which it leaves the progress.
+            filled: self.inputs.iter_mut().flat_map(|input| std::mem::take(&mut input.progress.filled)).collect(),
         };
         let duty = self.scanning_duty();
         let inputs = if duty == Some(Duty::Publish) { self.inputs.len() } else { 0 };

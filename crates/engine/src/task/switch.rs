@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::follow::OldProgress;
+use crate::operator::RowConsumer;
 use anabranch_types::{Description, Input, InternalTopics, Layout, Name, Offset, Partition, Progress};
 use anabranch_types::{RebuildScope, Sizing, SwitchFacts, TopologyTopics};
 
@@ -142,10 +143,18 @@ impl Switch<'_> {
                 let is_rebuilt = |step: &Name| states.contains_key(step) && scope.rebuilt.contains(step);
                 take_steps(first, self.old.at_index(index), is_kept);
                 take_steps(first, candidate.into_iter().flat_map(|candidate| candidate.at_index(index)), is_rebuilt);
+                first.filled = self.filled_steps();
             }
             merged.extend(inputs);
         }
         merged
+    }
+
+    /// B6: a backfill would send these steps every row once more, and they would emit them all as changes.
+    fn filled_steps(&self) -> Vec<u64> {
+        let steps = self.new_layout.stages.values().flat_map(|stage| &stage.state);
+        let made_anew = steps.filter(|(id, _)| self.scope.rebuilt.contains(*id) || self.scope.rederived.contains(*id));
+        made_anew.map(|(id, signature)| RowConsumer::digest_of(id, signature)).collect()
     }
 
     fn facts(&self) -> Option<&SwitchFacts> {
@@ -192,6 +201,7 @@ fn merge_input(old: Option<&Progress>, candidate: Option<&Progress>) -> Option<P
         merged.skipped = Vec::from_iter(BTreeSet::from_iter(old.skipped.iter().chain(&candidate.skipped).copied()));
     }
     (merged.steps, merged.timing_dependent, merged.open, merged.followed, merged.finished) = Default::default();
+    merged.scan = None;
     Some(merged)
 }
 

@@ -148,6 +148,16 @@ fn b6_rows_are_derived_again_while_a_table_that_they_look_up_has_unread_records(
 }
 
 #[test]
+fn b6_a_rebuilt_step_after_a_kept_table_does_not_get_its_rows_again_after_the_switch() {
+    let mut run = started(&flow("in", "map: value.v"), "in", 10, 0);
+    let new = flow("in", "lookup: {id: l, table: file, as: r, kind: left}, map: 'value.r == null ? value.v : -1'");
+    let before = run.world.output.len();
+    let scope = RebuildScope { rebuilt: names(&["l"]), scratch: names(&["in.table"]), ..rebuilding() };
+    assert_eq!(run.rebuild(&new, scope), counts(1, 0, 0));
+    assert_eq!(written_since(&run, before), [("1".into(), vec!["-1".into()])].into());
+}
+
+#[test]
 fn b6_a_new_output_gets_every_row() {
     let mut run = started(&topology("  copy: {from: in, to: copy}"), "in", KEYS, 0);
     let new = topology("  copy: {from: in, to: copy}\n  f: {from: in, to: out}");
