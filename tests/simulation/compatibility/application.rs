@@ -243,6 +243,7 @@ async fn every_step_has_state_and_repartition_records_are_unread() {
                     Content::Record(PackedRecord { retraction: false, .. }) => "record",
                     Content::Record(PackedRecord { retraction: true, .. }) => "retraction",
                     Content::Loaded => "loaded",
+                    Content::Followed(_) => "followed",
                     Content::Retired { .. } => "retired",
                     Content::Handover { .. } => "handover",
                 };

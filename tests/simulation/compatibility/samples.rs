@@ -136,6 +136,15 @@ pub fn progress() -> Progress {
         finished: Some(12),
         followed: vec![(1, 400, 12)],
         open: vec![anabranch_types::OpenWork { step: Name::new("visits"), from: -4, first_waiting: Some(13) }],
+        filled: vec![14],
+        scan: Some(Box::new(anabranch_types::RowScan {
+            build: Name::new("revenue@2"),
+            duty: anabranch_types::Duty::Publish,
+            next: Some((Name::new("totals"), vec![0, 15])),
+            is_complete: false,
+            counts: anabranch_types::PublishCounts { written: 16, deleted: 17, left: 18, failures: 19 },
+        })),
+        redriven: None,
     }
 }
 
