@@ -14,6 +14,7 @@ mod failover;
 mod formats;
 #[path = "../product/process.rs"]
 pub mod process;
+mod rebuilds;
 #[path = "../product/sandbox.rs"]
 pub mod sandbox;
 mod security;

@@ -5,6 +5,7 @@ mod application;
 mod digests;
 mod generate;
 mod input;
+mod rebuilds;
 mod records;
 mod samples;
 mod stopped;

@@ -118,7 +118,7 @@ impl Shop<'_> {
         assert_each_once("`copies`", copies.iter().map(|(_, copy)| copy["n"].as_u64().unwrap()), 0..self.orders);
     }
 
-    /// B9: the log and the disks have only what `file` needs.
+    /// B9: the log and the disks have only what `file` needs, and what is kept for removed steps.
     pub async fn assert_nothing_left_over(&mut self, file: &Topology) {
         // Topics are deleted in the background, and the disks are swept every five seconds.
         let end = Instant::now() + Duration::from_secs(15);
@@ -137,7 +137,8 @@ impl Shop<'_> {
         let (topics, mut left) = (self.topics().await, Vec::new());
 
         // Each step and repartition has one topic, of whichever build.
-        let changelogs = layout.steps().map(|step| format!("{step}.changelog"));
+        let entry = self.entry().unwrap();
+        let changelogs = layout.steps().chain(entry.retained_state.keys()).map(|step| format!("{step}.changelog"));
         let mut needed =
             BTreeSet::from_iter(changelogs.chain(layout.repartitions().map(|id| format!("{id}.repartition"))));
         for topic in &topics {
@@ -152,7 +153,8 @@ impl Shop<'_> {
         for (key, _) in progress.iter().filter(|(_, exists)| **exists) {
             let [owner, topic, _] = key.split('/').collect::<Vec<_>>()[..] else { panic!("the progress key {key}") };
             let topic = topic.rsplit(':').next().unwrap();
-            if owner != self.name.as_str() || !topics.iter().any(|existing| existing == topic) {
+            let is_for_removed_step = entry.retained_at.values().any(|retained| retained.build.as_str() == owner);
+            if owner != self.name.as_str() && !is_for_removed_step || !topics.iter().any(|existing| existing == topic) {
                 left.push(format!("the progress {key}"));
             }
         }

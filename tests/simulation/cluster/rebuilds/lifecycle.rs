@@ -2,6 +2,7 @@
 
 use super::checks::assert_same_rows;
 use super::*;
+use Phase::{Building, Closing, Publishing, Rederiving, Retiring, Switching};
 
 impl Shop<'_> {
     fn leader(&self) -> &'static str {
@@ -13,7 +14,7 @@ impl Shop<'_> {
         self.order(json!({"gross": "?"})).await;
         self.settle().await;
         self.save(new);
-        self.until_phase("building").await;
+        self.until_phase(Building).await;
         self.trade(20).await;
         self.pass(Duration::from_secs(2)).await;
     }
@@ -45,7 +46,7 @@ fn b4_the_standbys_of_the_new_version_are_warm_at_the_switch() {
         shop.settings.standbys = 1;
         shop.open(&["a", "b"], &old).await;
         shop.save(&new);
-        shop.until_phase("switching").await;
+        shop.until_phase(Switching).await;
         for host in ["a", "b"] {
             let tasks = shop.status_on(host).unwrap().rebuild.map(|rebuild| rebuild.tasks).unwrap_or_default();
             assert!(tasks.iter().any(|task| task.role == TaskRole::Standby), "{tasks:?}");
@@ -111,7 +112,7 @@ fn b8_if_every_copy_of_the_old_file_is_lost_the_switch_is_at_its_last_commit() {
 fn b8_a_rebuild_survives_the_loss_of_the_leader_and_its_disk_in_each_phase() {
     let old = shop_file(&format!("{REVENUE}{CREDITS}"));
     let new = old.replacing("by: value.country", "by: value.city").replacing(">= 20", ">= 50");
-    for phase in ["building", "switching", "closing", "rederiving", "publishing", "retiring"] {
+    for phase in [Building, Switching, Closing, Rederiving, Publishing, Retiring] {
         in_shop(&old, async |shop| {
             // With slower requests, each phase lasts long enough to be seen.
             shop.network.0.lock().max_delay_ms = 10;
@@ -168,7 +169,7 @@ fn b9_a_file_that_is_saved_after_the_switch_is_not_forgotten() {
     in_shop(&old, async |shop| {
         shop.network.0.lock().max_delay_ms = 10;
         shop.save(&old.summing_gross());
-        shop.until_phase("publishing").await;
+        shop.until_phase(Publishing).await;
         shop.apply(&old).await;
         shop.assert_ends_at(&old).await;
     });

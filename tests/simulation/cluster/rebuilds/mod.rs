@@ -6,10 +6,13 @@
 
 mod checks;
 mod defaults;
+mod faults;
 mod files;
 mod lifecycle;
 mod nine_edits;
 mod outputs;
+mod random_edits;
+mod random_files;
 mod refusals;
 
 use std::ops::{Deref, DerefMut};
@@ -19,6 +22,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use anabranch::InputRecord;
+use anabranch_coordination::{Phase, TopologyEntry};
 use anabranch_engine::in_memory::batches_of;
 use anabranch_engine::operator::rows::Selection;
 use anabranch_log::{Log, Position, TopicKind, TopicSpec};
@@ -43,15 +47,28 @@ struct Shop<'a> {
     input: Vec<(Partition, InputRecord)>,
     /// How many orders there are. Order `n` is `n` seconds after the opening.
     orders: u64,
+    /// Whether some records are dated before those that were sent earlier.
+    is_disordered: bool,
     /// The phase that the trace last recorded.
-    last_phase: Option<String>,
+    last_phase: Option<Phase>,
+    /// B8: a rebuild was seen to go on without the old file.
+    has_lost_old_file: bool,
 }
 
 /// Runs a scenario in which no instance has started yet.
 fn in_empty_shop(seed: u64, scenario: impl AsyncFnOnce(&mut Shop)) {
     simulate(seed, async |world| {
         let (random, name) = (Rng::with_seed(seed), Name::new("shop"));
-        let mut shop = Shop { world, random, name, input: Vec::new(), orders: 0, last_phase: None };
+        let mut shop = Shop {
+            world,
+            random,
+            name,
+            input: Vec::new(),
+            orders: 0,
+            is_disordered: false,
+            last_phase: None,
+            has_lost_old_file: false,
+        };
         shop.create_topic("customers", TopicKind::Rows).await;
         shop.create_topic("payments", TopicKind::Events).await;
         scenario(&mut shop).await;
@@ -74,12 +91,13 @@ impl Shop<'_> {
         self.log.ensure_topics(&[spec]).await.unwrap().remove(0).unwrap();
     }
 
-    fn event_time(&self) -> Millis {
-        OPENING + self.orders as Millis * 1000
+    fn event_time(&mut self) -> Millis {
+        let is_delayed = self.is_disordered && self.random.u8(..5) == 0;
+        OPENING + self.orders as Millis * 1000 - if is_delayed { self.random.i64(0..25_000) } else { 0 }
     }
 
     /// Writes a record that is no input of the fresh runs.
-    async fn write(&self, topic: &str, key: &str, value: Option<String>) -> (Partition, InputRecord) {
+    async fn write(&mut self, topic: &str, key: &str, value: Option<String>) -> (Partition, InputRecord) {
         let info = self.log.describe_topics(&[Topic::new(topic)]).await.unwrap().remove(0).unwrap();
         let partition = Partition::new(&Topic::new(topic), partition_for(key.as_bytes(), info.partitions));
         let (key, value, time) = (Some(key.into()), value.map(String::into_bytes), Some(self.event_time()));
@@ -170,31 +188,38 @@ impl Shop<'_> {
     }
 
     /// The topology's entry in the catalog, as an instance has read it.
-    fn entry_on(&self, host: &str) -> Value {
-        self.context(host).catalog(|catalog| json!(catalog.entry(&self.name)))
+    fn entry_on(&self, host: &str) -> Option<Arc<TopologyEntry>> {
+        self.context(host).catalog(|catalog| catalog.entry(&self.name).cloned())
     }
 
-    /// The phase of the rebuild that is under way, as the instance that is furthest in the catalog may know it.
-    fn phase(&self) -> Option<String> {
-        let host = self.running().into_iter().max_by_key(|host| self.status(host).generation)?;
-        self.entry_on(host)["rebuild"]["phase"].as_str().map(str::to_lowercase)
+    /// The entry on the instance that took part in the latest rebalance.
+    fn entry(&self) -> Option<Arc<TopologyEntry>> {
+        self.entry_on(self.running().into_iter().max_by_key(|host| self.status(host).generation)?)
+    }
+
+    fn phase(&self) -> Option<Phase> {
+        Some(self.entry()?.rebuild.as_ref()?.phase)
     }
 
     fn record_phase(&mut self) {
-        let phase = self.phase();
-        if phase != self.last_phase {
-            self.record(format_args!("the rebuild is {}", phase.as_deref().unwrap_or("over")));
-            self.last_phase = phase;
+        let rebuild = self.entry().and_then(|entry| entry.rebuild.clone());
+        self.has_lost_old_file |= rebuild.as_ref().is_some_and(|rebuild| rebuild.is_old_lost);
+        let phase = rebuild.as_ref().map(|rebuild| rebuild.phase);
+        match (std::mem::replace(&mut self.last_phase, phase), rebuild) {
+            (last, _) if last == phase => {}
+            (None, Some(new)) => self.record(format_args!("{} is {:?}: {}", new.build, new.phase, json!(new.scope))),
+            (_, Some(rebuild)) => self.record(format_args!("{} is {:?}", rebuild.build, rebuild.phase)),
+            (_, None) => self.record("the rebuild is over"),
         }
     }
 
     /// Whether every instance runs the layout of `file`, with no rebuild under way.
     fn runs(&self, file: &Topology) -> bool {
+        let is_done = |entry: Arc<TopologyEntry>| {
+            entry.layout == file.plan().layout_id() && entry.rebuild.is_none() && entry.next.is_none()
+        };
         self.running().into_iter().all(|host| {
-            let entry = self.entry_on(host);
-            entry["layout"] == json!(file.plan().layout_id())
-                && entry["rebuild"].is_null()
-                && entry["next"].is_null()
+            self.entry_on(host).is_some_and(is_done)
                 && self.state(host, self.name.as_str()) == Some(TopologyState::Running)
         })
     }
@@ -228,10 +253,18 @@ impl Shop<'_> {
         self.record_phase();
     }
 
-    async fn until_phase(&mut self, phase: &str) {
+    /// Like `pass`, and records each phase.
+    async fn observe(&mut self, time: Duration) {
+        let end = Instant::now() + time;
+        while Instant::now() < end {
+            self.watch(TICK.min(end - Instant::now())).await;
+        }
+    }
+
+    async fn until_phase(&mut self, phase: Phase) {
         let end = Instant::now() + STEP_TIMEOUT;
-        while self.phase().as_deref() != Some(phase) {
-            assert!(Instant::now() < end, "no rebuild came to be {phase}");
+        while self.phase() != Some(phase) {
+            assert!(Instant::now() < end, "no rebuild came to be {phase:?}");
             self.watch(Duration::from_millis(1)).await;
         }
     }
@@ -239,7 +272,7 @@ impl Shop<'_> {
     /// Gives `file` to `a` alone. Its build cannot finish until `b` has the file too, or the park timeout has passed.
     async fn begin_on_one_instance(&mut self, file: &Topology) {
         self.give("a", &[file]);
-        self.until_phase("building").await;
+        self.until_phase(Phase::Building).await;
         self.settle().await;
     }
 
@@ -249,7 +282,7 @@ impl Shop<'_> {
         self.give("b", &[new]);
         self.settle().await;
         self.pass(Duration::from_secs(1)).await;
-        assert_eq!((self.phase(), &self.entry_on("a")["layout"]), (None, &json!(old.plan().layout_id())));
+        assert_eq!((self.phase(), self.entry_on("a").unwrap().layout), (None, old.plan().layout_id()));
         let status = self.status_on("b").unwrap();
         self.apply(old).await;
         assert!(self.outputs(old).await == before, "a refused edit wrote something");
@@ -259,7 +292,7 @@ impl Shop<'_> {
     /// Asks for a rebuild with no edit, and returns whether it was granted.
     async fn rebuild(&mut self, force: bool) -> bool {
         let name = self.name.clone();
-        self.ask("a", name.as_str(), serde_json::from_value(json!({"Rebuild": {"force": force}})).unwrap()).await
+        self.ask("a", name.as_str(), ControlAction::Rebuild { force }).await
     }
 
     /// The rows that queries of `step` give.
@@ -316,7 +349,7 @@ impl Drop for Shop<'_> {
                 }
             }
             if let Some(host) = self.running().first() {
-                let entry = self.entry_on(host);
+                let entry = json!(self.entry_on(host));
                 self.record(format_args!("the catalog on {host} has {entry}"));
             }
         }

@@ -1,0 +1,75 @@
+//! Random edits of random topologies, with random input before, during and after each.
+
+use std::ops::Range;
+
+use super::super::random::seeds;
+use super::checks::assert_each_once;
+use super::random_files::RandomFile;
+use super::*;
+
+const QUICK_SEEDS: Range<u64> = 0..12;
+const EDITS: usize = 4;
+
+impl Shop<'_> {
+    /// Opens the shop with a random topology, on two instances with random settings.
+    async fn open_at_random(&mut self, on_edit: &'static str) -> RandomFile {
+        let file = RandomFile::new(&mut self.random, on_edit);
+        self.is_disordered = file.is_disordered;
+        let (workers, standbys, delay) = (self.random.u16(1..=2), self.random.u32(0..2), self.random.u64(1..8));
+        (self.settings.workers, self.settings.standbys) = (workers, standbys);
+        self.network.0.lock().max_delay_ms = delay;
+        self.open(&["a", "b"], &file.compile()).await;
+        file
+    }
+
+    async fn trade_up_to(&mut self, orders: u64) {
+        let orders = self.random.u64(0..=orders);
+        self.trade(orders).await;
+    }
+
+    /// Makes the edit, either under load or with no input. In the second case, checks that only the difference is
+    /// written, so that no key changes twice.
+    async fn edit_at_random(&mut self, old: &Topology, new: &Topology) {
+        self.trade_up_to(20).await;
+        if self.random.bool() {
+            self.save(new);
+            // The input ends at some point, which may be in any phase.
+            let end = self.orders + self.random.u64(..150);
+            self.finish_while(new, async |shop| shop.trade_up_to(2 * u64::from(shop.orders < end)).await).await;
+        } else {
+            self.finish(old).await;
+            let before = self.outputs(old).await;
+            self.apply(new).await;
+            self.assert_only_the_difference(&before, new).await;
+        }
+    }
+
+    /// B5: no event is doubled or lost.
+    pub async fn assert_events_once(&mut self, file: &RandomFile) {
+        if file.finals.is_some() {
+            let (covered, orders) = self.covered_by_finals(&file.compile()).await;
+            assert_each_once("`finals`", covered.into_iter(), orders);
+        }
+        self.assert_copied_once().await;
+    }
+}
+
+#[test]
+fn with_on_edit_rebuild_every_table_equals_a_fresh_run_of_the_last_file() {
+    for seed in seeds(QUICK_SEEDS) {
+        in_empty_shop(seed, async |shop| {
+            let mut file = shop.open_at_random("on_edit: rebuild").await;
+            let mut running = file.compile();
+            shop.assert_fresh(&running).await;
+            for _ in 0..EDITS {
+                file.edit(&mut shop.random);
+                let new = file.compile();
+                shop.edit_at_random(&running, &new).await;
+                shop.assert_fresh(&new).await;
+                running = new;
+            }
+            shop.assert_ends_at(&running).await;
+            shop.assert_events_once(&file).await;
+        });
+    }
+}
