@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::super::random::seeds;
-use super::checks::assert_each_once;
+use super::checks::{assert_each_once, assert_same_rows};
 use super::random_files::RandomFile;
 use super::*;
+use anabranch::{EditPlan, Fate};
 
 const QUICK_SEEDS: Range<u64> = 0..12;
 const EDITS: usize = 4;
@@ -44,6 +45,31 @@ impl Shop<'_> {
         }
     }
 
+    /// Makes an edit that `plan` allows, and checks that each step and output meets the fate that `plan` gave it.
+    async fn edit_as_planned(&mut self, old: &Topology, new: &Topology, plan: &EditPlan) {
+        self.finish(old).await;
+        let (topics, last_rebuild) = (self.topics().await, self.status_on("a").unwrap().last_rebuild);
+        self.edit_at_random(old, new).await;
+        self.assert_nothing_left_over(new).await;
+        assert_eq!(self.status_on("a").unwrap().last_rebuild != last_rebuild, plan.rebuilds, "whether it was rebuilt");
+
+        let topics = [topics, self.topics().await];
+        for step in &plan.steps {
+            let prefix = format!("app.shop.{}.changelog", step.id);
+            let [before, after] =
+                topics.each_ref().map(|topics| topics.iter().find(|topic| topic.starts_with(&prefix)));
+            let is_as_planned = match step.fate {
+                Fate::Kept | Fate::Changed | Fate::Retained | Fate::Resumed => after.is_some() && after == before,
+                Fate::New => after.is_some() && before.is_none(),
+                Fate::Rebuilt | Fate::Rederived => after.is_some() && after != before,
+                Fate::Replaced => after.is_none(),
+                // No file here allows state to be lost.
+                _ => false,
+            };
+            assert!(is_as_planned, "{step:?}, but its changelog was {before:?} and is {after:?}");
+        }
+    }
+
     /// B5: no event is doubled or lost.
     pub async fn assert_events_once(&mut self, file: &RandomFile) {
         if file.finals.is_some() {
@@ -69,6 +95,40 @@ fn with_on_edit_rebuild_every_table_equals_a_fresh_run_of_the_last_file() {
                 running = new;
             }
             shop.assert_ends_at(&running).await;
+            shop.assert_events_once(&file).await;
+        });
+    }
+}
+
+/// No table may differ from a fresh run unless `plan` warned of that.
+#[test]
+fn by_default_each_edit_does_what_plan_said() {
+    for seed in seeds(QUICK_SEEDS) {
+        in_empty_shop(seed, async |shop| {
+            let mut file = shop.open_at_random("").await;
+            let mut warned_flows = BTreeSet::new();
+            for _ in 0..EDITS {
+                let mut edited = file.clone();
+                edited.edit(&mut shop.random);
+                let (old, new) = (file.compile(), edited.compile());
+                let plan = shop.context("b").clone().plan_edit(new.plan()).await;
+                shop.record(format_args!("plan says {} of:\n{}", json!(plan), new.document().text));
+                if plan.refusal.is_some() {
+                    shop.finish(&old).await;
+                    shop.refusal_of(&old, &new).await;
+                    continue;
+                }
+                shop.edit_as_planned(&old, &new, &plan).await;
+                file = edited;
+                for flow in &file.flows {
+                    if plan.warnings.iter().any(|warning| flow.is_named_in(warning)) {
+                        warned_flows.insert(flow.number);
+                    } else if !warned_flows.contains(&flow.number) {
+                        let expected = table_of(&shop.fresh_run(&new, &flow.output()));
+                        assert_same_rows(&flow.output(), &shop.table(&flow.output()).await, &expected);
+                    }
+                }
+            }
             shop.assert_events_once(&file).await;
         });
     }

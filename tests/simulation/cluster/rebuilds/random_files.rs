@@ -154,6 +154,11 @@ impl RandomFlow {
         format!("out_{}", self.number)
     }
 
+    /// Whether `message` names one of its steps, or its output.
+    pub fn is_named_in(&self, message: &str) -> bool {
+        message.contains(&format!("_{}`", self.number)) || message.contains(&format!("_{}.", self.number))
+    }
+
     fn text(&self, is_disordered: bool) -> String {
         let [table, filter, shape, keyed, id, by, window, total, field, row_filter, lookup, set, regroup] = self.parts;
         let fields = format!("total: {total}, buyer: max(value.customer), place: min(value.country){field}");
