@@ -1,8 +1,8 @@
 name: revenue
 description: Running totals by country, and a summary of every five seconds.
 
-# So that changing the window or the grouping just works in a demo. Without it, such an edit is refused.
-on_state_loss: allow
+# Change a field, `by` or the window, and save: the results are computed again from all the orders so far.
+# Once you have changed `minimum`, such an edit needs `on_edit: rebuild`, since past orders get the new minimum too.
 
 vars:
   minimum: 20 # Change it and save: it applies at once, and the totals carry on.
