@@ -151,7 +151,8 @@ fn e7_a_dropped_repartition_topic_is_drained_before_it_is_deleted() {
         world.until("the switch", |world| layout_on(world, "a") == PLAIN.file().plan().layout_id()).await;
         world.assert_exact("t").await;
         assert_eq!(world.latest("t-sums").await["all"], 40, "all that was sent, and nothing after the edit");
-        assert!(!world.topics().await.iter().any(|topic| topic.starts_with("app.t.sum.")));
+        let left = Vec::from_iter(world.topics().await.into_iter().filter(|topic| topic.starts_with("app.t.sum.")));
+        assert_eq!(left, ["app.t.sum.changelog"], "the state is kept in case the step returns");
     });
 }
 
@@ -195,14 +196,17 @@ fn e7_a_paused_topology_is_drained_after_its_resume_however_late_that_is() {
 fn e9_the_leader_too_refuses_a_layout_that_would_lose_state() {
     simulate(1, async |world| {
         running(world, SUMMING).await;
-        world.give("b", &[&cautious(PLAIN)]);
+        let regrouped = SUMMING.file().document().text.replace("by: {}", "by: value.k");
+        let regrouped = regrouped.replace("name: t,", "name: t, on_edit: forward,");
+        world.give("b", &[&compiled(regrouped.replace("allow", "refuse"))]);
         world.pass(PARK_TIMEOUT * 2).await;
         let refused = world.status("b").topology("t").unwrap().clone();
-        assert!(refused.reason.unwrap().starts_with("this file would lose the state of `sum` (the step is gone)"));
+        let reason = refused.reason.unwrap();
+        assert!(reason.contains("would lose the state of `sum` (what it is keyed by changes"), "{reason}");
         world.assert_exact("t").await;
         assert_eq!(world.latest("t-sums").await["all"], 30);
 
-        world.give("b", &[&PLAIN.file()]);
+        world.give("b", &[&compiled(regrouped)]);
         world.until("the switch", |world| world.has_logged("deleted the state of `sum` in `t`")).await;
     });
 }
@@ -242,14 +246,15 @@ fn e10_a_reset_to_latest_is_to_that_moment_even_if_no_task_runs() {
 }
 
 #[test]
-fn e8_state_and_progress_outlive_edits_that_keep_the_signature_and_a_dropped_step_starts_anew() {
+fn e8_state_and_progress_outlive_edits_that_keep_the_signature_and_a_dropped_step_catches_up() {
     simulate(1, async |world| {
         running(world, SUMMING).await;
         for file in [Pipeline { ticks: true, ..SUMMING }, PLAIN, SUMMING] {
             world.give_all(&file.file()).await;
+            world.until_edited("t").await;
             world.assert_exact("t").await;
         }
-        assert_eq!(world.latest("t-sums").await["all"], 10);
+        assert_eq!(world.latest("t-sums").await["all"], 50);
     });
 }
 

@@ -284,6 +284,12 @@ impl World {
         }
     }
 
+    /// Waits until no rebuild of `topology` is under way.
+    async fn until_edited(&mut self, topology: &str) {
+        let is_over = |world: &Self, name| world.status(name).topology(topology).is_some_and(|it| it.rebuild.is_none());
+        self.until("the rebuild to end", |world| world.running().into_iter().all(|name| is_over(world, name))).await;
+    }
+
     fn listen(&mut self) {
         let mut heard = Vec::new();
         for (name, process) in self.hosts.iter_mut().filter_map(|(name, host)| Some((name, host.running.as_mut()?))) {
