@@ -80,7 +80,7 @@ impl Plan {
         let OtherLevels { definition, extensions, .. } = &self.other_levels;
         let mut definition = definition.clone();
         (definition.sources, definition.flows) = (Vec::new(), Vec::new());
-        Ok(Self::compile_for(self.level, &definition, extensions)?.0)
+        Ok(Self::compile_for(self.level, false, &definition, extensions)?.0)
     }
 
     /// Names an option of the definition that the releases of `level` reject, if it has one.
