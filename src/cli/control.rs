@@ -1,4 +1,4 @@
-//! `anabranch pause`, `resume`, `restart`, `skip`, `reset` and `purge`
+//! `anabranch pause`, `resume`, `restart`, `skip`, `rebuild`, `reset` and `purge`
 
 use std::io::{self, BufRead, IsTerminal, Write};
 
@@ -23,6 +23,17 @@ pub enum Control {
     /// Pass over the records at which a topology's tasks failed
     #[command(after_help = "Examples:\n  anabranch skip revenue")]
     Skip(Target),
+    /// Compute a topology's state again while it runs, and write the rows that differ
+    #[command(after_help = "Examples:\n  anabranch rebuild revenue\n  anabranch rebuild revenue --force --yes")]
+    Rebuild {
+        /// Do it from what is left, even if input that the state was built from is gone
+        #[arg(long, env = "ANABRANCH_FORCE")]
+        force: bool,
+        #[command(flatten)]
+        consent: Consent,
+        #[command(flatten)]
+        target: Target,
+    },
     /// Empty a topology's state and move its inputs. What it has written stays
     #[command(
         after_help = "Examples:\n  anabranch reset revenue\n  anabranch reset revenue --to 2025-01-31T09:00:00Z --yes"
@@ -72,6 +83,14 @@ impl Control {
             Self::Resume(target) => ("resume", target),
             Self::Restart(target) => ("restart", target),
             Self::Skip(target) => ("skip", target),
+            Self::Rebuild { force, consent, target } => {
+                if force {
+                    consent
+                        .obtain(&format!("replaces the state of `{}` by what its input still gives", target.name))?;
+                    query.push(("force", "true".to_owned()));
+                }
+                ("rebuild", target)
+            }
             Self::Reset { to, force, consent, target } => {
                 consent.obtain(&format!("empties the state of `{}` and moves its inputs", target.name))?;
                 query.extend(to.map(|to| ("to", to)));

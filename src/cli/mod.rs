@@ -22,6 +22,7 @@ mod plan;
 mod produce;
 mod progress;
 mod query;
+mod rebuild_status;
 mod redrive;
 mod registry;
 mod remote;

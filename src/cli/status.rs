@@ -8,6 +8,7 @@ use anabranch::{TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
 use super::failure::{Failure, Outcome};
 use super::output::Output;
+use super::rebuild_status;
 use super::remote::RemoteArgs;
 use super::terminal::{BAD, DOUBTFUL, printable_line};
 
@@ -106,7 +107,7 @@ impl Status {
         if self.name.is_some() {
             topologies.values().try_for_each(|copies| show_tasks(copies, output))?;
         }
-        show_reasons(&cluster, &topologies, output)
+        show_reasons(&cluster, &topologies, self.name.is_some(), output)
     }
 }
 
@@ -151,7 +152,7 @@ fn topology_row(name: &str, copies: &Copies<'_>) -> [String; 5] {
 
 fn show_tasks(copies: &Copies<'_>, output: &mut Output) -> Outcome {
     let mut tasks: Vec<(&str, &TaskStatus)> =
-        copies.iter().flat_map(|(instance, topology)| topology.tasks.iter().map(|task| (*instance, task))).collect();
+        copies.iter().flat_map(|(instance, topology)| topology.all_tasks().map(|task| (*instance, task))).collect();
     tasks.sort_by_key(|(_, task)| (task.id.rsplit_once('/').map(|(stage, n)| (stage, n.len(), n)), task.role));
     let row = |(instance, task): &(&str, &TaskStatus)| {
         let lag = match (task.lag, task.restore_lag) {
@@ -195,7 +196,13 @@ fn show_tasks(copies: &Copies<'_>, output: &mut Output) -> Outcome {
     Ok(())
 }
 
-fn show_reasons(cluster: &Cluster, topologies: &BTreeMap<&str, Copies<'_>>, output: &mut Output) -> Outcome {
+/// With `is_detailed`, this also tells of a last rebuild that needs no attention.
+fn show_reasons(
+    cluster: &Cluster,
+    topologies: &BTreeMap<&str, Copies<'_>>,
+    is_detailed: bool,
+    output: &mut Output,
+) -> Outcome {
     let mut lines = Vec::new();
     for Member { status, error, .. } in &cluster.instances {
         let instance = &status.instance;
@@ -214,7 +221,20 @@ fn show_reasons(cluster: &Cluster, topologies: &BTreeMap<&str, Copies<'_>>, outp
         }
     }
     for (name, copies) in topologies {
-        let mut tasks = copies.iter().flat_map(|(_, topology)| &topology.tasks);
+        let rebuilds = || copies.iter().filter_map(|(instance, topology)| Some((instance, topology.rebuild.as_ref()?)));
+        let outcomes = copies.iter().filter_map(|(_, topology)| topology.last_rebuild.as_ref());
+        if let Some((_, rebuild)) = rebuilds().max_by_key(|(_, rebuild)| (rebuild.build, rebuild.reason.is_some())) {
+            lines.push((DOUBTFUL, "rebuilding".to_owned(), format!("{name}: {}", rebuild_status::progress(rebuild))));
+        } else if let Some(outcome) = outcomes.max_by_key(|outcome| outcome.build)
+            && (is_detailed || rebuild_status::needs_attention(outcome))
+        {
+            lines.push((DOUBTFUL, "rebuilt".to_owned(), format!("{name}: {outcome}")));
+        }
+        for (instance, error) in rebuilds().filter_map(|(instance, rebuild)| Some((instance, rebuild.error.as_ref()?)))
+        {
+            lines.push((BAD, "rebuild failed".to_owned(), format!("{name} on {instance}: {error}")));
+        }
+        let mut tasks = copies.iter().flat_map(|(_, topology)| topology.all_tasks());
         if tasks.any(|task| task.state == TaskState::Failed && task.failed_at.is_some()) {
             let ways_out =
                 format!("save a file that can take the record, or pass over it with `anabranch skip {name}`");

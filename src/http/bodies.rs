@@ -37,7 +37,7 @@ pub struct Change {
     /// The revision that was saved.
     pub revision: Option<String>,
     /// On the instance that was asked: `unparked`, `rebalanced`, `updated` or `unchanged`; `removed` or `absent`;
-    /// `paused`, `resumed`, `restarted`, `skipped`, `reset` or `purged`.
+    /// `paused`, `resumed`, `restarted`, `skipped`, `rebuilding`, `reset` or `purged`.
     pub outcome: Option<String>,
     /// With `all`, how it went on each instance.
     #[serde(skip_serializing_if = "Vec::is_empty")]

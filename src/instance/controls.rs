@@ -30,6 +30,20 @@ impl Instance {
         self.request(name, ControlAction::Skip).await
     }
 
+    /// Computes the state of `name` again from its input, while it runs, and then writes the rows that differ. Use it
+    /// when something outside the definition has changed, such as a lookup file.
+    ///
+    /// It returns once the rebuild has begun: [`Self::status`] shows its progress, and [`Self::until_idle`] waits for
+    /// its end. It is refused if input that the state was built from is gone.
+    pub async fn rebuild(&self, name: &str) -> Result<()> {
+        self.request(name, ControlAction::Rebuild { force: false }).await
+    }
+
+    /// Like [`Self::rebuild`], even if the state can then be built only from a part of its input.
+    pub async fn force_rebuild(&self, name: &str) -> Result<()> {
+        self.request(name, ControlAction::Rebuild { force: true }).await
+    }
+
     /// Empties the state of `name` and moves its sources: `to` there, or else to their own `start`. Tables are read
     /// again from their own `start`. What it has written stays in its outputs.
     ///
@@ -67,6 +81,12 @@ impl Instance {
             if !(has_run || is_described && action == ControlAction::Purge) {
                 return Err(Error::new(ErrorKind::Refused, format!("`{name}` has not run yet")));
             }
+            // The leader judges a rebuild too, but its answer has no reasons.
+            if let ControlAction::Rebuild { force } = action
+                && let Some(refusal) = core.context.refusal_to_rebuild(&name, force).await?
+            {
+                return Err(Error::new(ErrorKind::Refused, refusal));
+            }
             match (core.context.request(&name, action).await, action) {
                 (true, _) => {
                     core.context.event_log.emit(
@@ -82,6 +102,11 @@ impl Instance {
                 }
                 (false, ControlAction::Skip) => {
                     let message = format!("nothing was skipped: no task of `{name}` has stopped at a record");
+                    Err(Error::new(ErrorKind::Refused, message))
+                }
+                (false, ControlAction::Rebuild { force }) => {
+                    let refusal = core.context.refusal_to_rebuild(&name, force).await?;
+                    let message = refusal.unwrap_or_else(|| format!("`{name}` was being changed just then; try again"));
                     Err(Error::new(ErrorKind::Refused, message))
                 }
                 (false, _) => Err(Error::not_found(&name)),

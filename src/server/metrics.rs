@@ -4,6 +4,7 @@ use std::fmt::{Display, Write};
 
 use crate::instance::Instance;
 use anabranch_runtime::{COMMIT_BUCKETS_SECONDS, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState};
+use anabranch_runtime::{RebuildOutcome, RebuildStatus};
 
 /// A metric's name after `anabranch_`, its help, and how to read it.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
@@ -42,6 +43,21 @@ const OF_STEPS: [Metric<StepStatus>; 4] = [
     ("state_memory_bytes", "The memory that a step's state takes.", |it| Some(it.memory_bytes? as f64)),
 ];
 
+#[rustfmt::skip]
+const OF_REBUILDS: [Metric<RebuildStatus>; 3] = [
+    ("rebuild_done_ratio", "The share of the phase's input that a rebuild has read.", |it| Some(it.done)),
+    ("rebuild_seconds_left", "How long the rest of that input will take.", |it| Some(it.seconds_left? as f64)),
+    ("rebuild_failed", "1 if a task of the rebuild has stopped here.", |it| Some(u8::from(it.error.is_some()).into())),
+];
+
+#[rustfmt::skip]
+const OF_LAST_REBUILDS: [Metric<RebuildOutcome>; 4] = [
+    ("last_rebuild_rows_written", "Rows that were new or had changed.", |it| Some(it.rows_written as f64)),
+    ("last_rebuild_rows_deleted", "Rows that got a tombstone.", |it| Some(it.rows_deleted as f64)),
+    ("last_rebuild_rows_left", "Old rows that another writer may have written.", |it| Some(it.rows_left as f64)),
+    ("last_rebuild_new_failures", "Past records that only the new version fails on.", |it| Some(it.new_failures as f64)),
+];
+
 const TASK_STATES: [TaskState; 6] = {
     use TaskState::{Created, Failed, Parked, Paused, Restoring, Running};
     [Parked, Created, Restoring, Running, Paused, Failed]
@@ -73,6 +89,7 @@ pub fn render(instance: &Instance) -> String {
     out.sample("_sum", &[], commits.total.as_secs_f64());
     out.sample("_count", &[], count);
     of_topologies(&status, &mut out);
+    of_rebuilds(&status, &mut out);
     out.text
 }
 
@@ -108,6 +125,17 @@ fn of_topologies(status: &Status, out: &mut Exposition) {
     out.table(&OF_STEPS, || active().flat_map(|(labels, task)| by_step(labels, &task.steps)));
     let emitted: Metric<u64> = ("step_records_total", "Records that left a source, step or flow.", |n| Some(*n as f64));
     out.table(&[emitted], || active().flat_map(|(labels, task)| by_step(labels, &task.emitted)));
+}
+
+fn of_rebuilds(status: &Status, out: &mut Exposition) {
+    let topologies = || status.topologies.iter().filter(|topology| topology.state != TopologyState::Removed);
+    let rebuilds = || topologies().filter_map(|it| Some((&*it.name, it.rebuild.as_ref()?)));
+    out.family("rebuild_phase", "gauge", "1 for the phase that a topology's rebuild is in.");
+    rebuilds().for_each(|(name, it)| out.sample("", &[("topology", name), ("phase", &it.phase.to_string())], 1));
+    out.table(&OF_REBUILDS, || rebuilds().map(|(name, rebuild)| (vec![("topology", name)], rebuild)));
+    out.table(&OF_LAST_REBUILDS, || {
+        topologies().filter_map(|it| Some((vec![("topology", &*it.name)], it.last_rebuild.as_ref()?)))
+    });
 }
 
 type Labels<'a> = Vec<(&'a str, &'a str)>;

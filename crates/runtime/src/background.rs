@@ -22,6 +22,7 @@ pub fn start(context: &Arc<RuntimeContext>, services: &mut JoinSet<()>) {
             super::redrive::feed(&context),
             sources::await_topics(&context),
             drain::watch(&context),
+            super::rebuild::run(&context),
             tidy(&context),
             follow_progress(&context),
             lag::watch(&context),

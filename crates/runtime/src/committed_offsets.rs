@@ -43,7 +43,7 @@ impl CommittedOffsets {
         }
         let trimmed = context.source.release(&read).await;
         // A build that runs beside its topology gets no group, which would outlive it.
-        let own = committed_offsets.iter().filter(|(name, _)| name.split_build().1 == 1);
+        let own = committed_offsets.iter().filter(|(name, _)| !name.as_str().contains('@'));
         let mirrors = own.map(|(topology, inputs)| async move {
             let offsets: Vec<_> = inputs.iter().map(|(input, committed)| (input.clone(), committed.next)).collect();
             context.log.mirror_offsets(&format!("{}.{topology}", context.config.app), &offsets).await

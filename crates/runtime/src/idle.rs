@@ -20,11 +20,13 @@ pub struct Idleness {
 
 /// Whether this is the only instance, so that the leader will soon fall back to its layout of `name`.
 fn is_alone(catalog: &Catalog, name: &str) -> bool {
-    catalog.roster().len() == 1 && catalog.entry(&Name::new(name)).is_some_and(|entry| entry.refused.is_empty())
+    let may_fall_back = |entry: &TopologyEntry| entry.refused.is_empty() && entry.renamed_to.is_none();
+    catalog.roster().len() == 1 && catalog.entry(&Name::new(name)).is_some_and(|entry| may_fall_back(entry))
 }
 
 impl RuntimeContext {
-    /// Waits until every topology here has either committed all of its input or come to a stop.
+    /// Waits until every topology here has either committed all of its input or come to a stop. A rebuild counts as
+    /// input.
     pub async fn idle(&self) -> Idleness {
         let mut last = None;
         loop {
@@ -53,7 +55,23 @@ impl RuntimeContext {
         // A topology that cannot go on is reported as stuck, and its input is not waited for.
         let waiting = self.upgrade.waiting().into_iter();
         let mut stuck: Vec<_> = waiting.map(|(name, reason)| format!("`{name}`: {reason}")).collect();
+        // A program that exits now would leave the topics of an ended build behind.
+        let has_garbage = self.catalog(|catalog| catalog.entries().any(|entry| entry.garbage.is_due()));
+        if status.leader && has_garbage && status.troubles.is_empty() {
+            return None;
+        }
         for topology in &status.topologies {
+            // This comes before the topology's state, since the rebuild may be the cure for a failure.
+            if let Some(rebuild) = topology.rebuild.as_ref().filter(|_| topology.revision.is_some()) {
+                let is_paused = topology.state == TopologyState::Paused;
+                let held_up = self
+                    .catalog(|catalog| catalog.entry(&Name::new(&topology.name))?.rebuild.as_ref()?.held_up.clone());
+                match rebuild.error.as_ref().or(held_up.as_ref()) {
+                    Some(why) => stuck.push(format!("the rebuild of `{}` has stopped: {why}", topology.name)),
+                    None if is_paused || topology.state == TopologyState::Failed && rebuild.reason.is_some() => {}
+                    None => return None,
+                }
+            }
             match topology.state {
                 TopologyState::Running | TopologyState::Parked | TopologyState::Removed => continue,
                 TopologyState::Starting => return None,
@@ -70,7 +88,10 @@ impl RuntimeContext {
             stuck.push(format!("`{}` is {}{}", topology.name, topology.state, why.unwrap_or_default()));
             plans.retain(|(plan, _)| plan.name().as_str() != topology.name);
         }
-        let unread = plans.iter().filter_map(|(plan, entry)| Some((plan, self.inputs(plan.layout(), entry.as_ref()?))));
+        // Until a rebuild switches, the layout that runs is not that of the file.
+        let inputs =
+            |entry: &TopologyEntry| Some(self.inputs(&*self.catalog(|catalog| catalog.layout_of(entry))?, entry));
+        let unread = plans.iter().filter_map(|(plan, entry)| Some((plan, inputs(entry.as_ref()?)?)));
         let unread = unread.map(|(plan, inputs)| async move { Unread::of(self, plan.name(), &inputs).await });
         let unread = try_join_all(unread).await.ok()?;
         unread.iter().all(Unread::is_empty).then_some((unread, stuck))

@@ -62,7 +62,10 @@ fn topics_of(context: &RuntimeContext, subject: &LagSubject) -> Vec<(Topic, Opti
             .collect();
     };
     // A parked task has no file, but its layout is in the catalog.
-    let layout = context.catalog(|catalog| catalog.layout(assigned.layout).cloned());
+    let layout = context.catalog(|catalog| match subject.reader {
+        LagOwner::Task(task) if assigned.duty.is_some() => catalog.layout_of(catalog.entry_at(task.topology)?),
+        _ => catalog.layout(assigned.layout).cloned(),
+    });
     let inputs =
         layout.iter().filter_map(|layout| layout.stages.get(&assigned.id.stage)).flat_map(|stage| &stage.inputs);
     let topic = |input: &Input| match input {

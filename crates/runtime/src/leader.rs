@@ -10,19 +10,20 @@ use futures_util::future::join_all;
 
 use super::catalog::CatalogTopic;
 use super::progress::first_read;
-use super::{Appenders, EventKind, RuntimeContext};
+use super::rebuild::{ProgressRecords, garbage_progress, garbage_topics, progress_after};
+use super::{Appenders, EventKind, RuntimeContext, rebuild};
 use anabranch_coordination::{
-    Assignment, Catalog, CatalogChange, Decision, LeaderInputs, Negotiation, ResetTo, Subscription, SubscriptionTags,
-    TopologyEntry, Wipe, WorkerId,
+    Assignment, Catalog, CatalogChange, Decision, LeaderInputs, Negotiation, ProgressMove, ResetTo, Subscription,
+    SubscriptionTags, TopologyEntry, Wipe, WorkerId,
 };
 use anabranch_log::{MemberId, Membership, Recovery, Result};
-use anabranch_types::{Partition, Progress, Topic, TopicId};
+use anabranch_types::{Name, Partition, Progress, ReplayFacts, Topic, TopicId};
 
 /// One round may decide several times. If nobody holds the old tasks, a change of layout can then be chosen, switched
-/// to and cleaned up after in a single round.
-const MAX_PASSES: usize = 3;
+/// to and cleaned up after in a single round. A rebuild's phases that have nothing to wait for also end in one round.
+const MAX_PASSES: usize = 5;
 
-const DELETING: &str = "delete internal topics";
+pub const DELETING: &str = "delete internal topics";
 pub const FITTING: &str = "fit the group's messages in 1 MiB";
 
 /// One member of the round, with its decoded subscription.
@@ -56,10 +57,10 @@ pub async fn lead(
     for _ in 0..MAX_PASSES {
         let inputs = gather_inputs(context, &subscriptions).await?;
         let decision = context.catalog(|catalog| anabranch_coordination::lead(catalog, &subscriptions, &inputs));
-        let Decision { mut changes, assignments: decided, .. } = decision;
+        let Decision { mut changes, moves, assignments: decided } = decision;
         changes.extend(new_level.take());
         assignments = decided;
-        if !apply_changes(context, membership, changes).await? {
+        if !apply_changes(context, membership, changes, &moves).await? {
             break;
         }
     }
@@ -126,13 +127,33 @@ async fn gather_inputs(context: &RuntimeContext, subscriptions: &[Subscription])
         if topics.is_empty() { BTreeMap::new() } else { context.metadata.count_partitions(topics).await? };
     Ok(LeaderInputs {
         partitions,
+        facts: gather_facts(context, subscriptions).await?,
+        rebuilds: rebuild::report(context).await,
         drains: context.drains.examine(context).await,
         warmup_config: context.config.warmup_config,
-        ..LeaderInputs::default()
     })
 }
 
-/// Commits `changes`, and does the cleanup that the catalog then asks for. Returns whether to decide again.
+/// B2, B3: what the log says of the input of each topology whose edit this round must judge.
+async fn gather_facts(context: &RuntimeContext, subscriptions: &[Subscription]) -> Result<BTreeMap<Name, ReplayFacts>> {
+    let names = context.catalog(|catalog| anabranch_coordination::topologies_to_judge(catalog, subscriptions));
+    let found = join_all(names.iter().map(|name| context.replay_facts(name))).await;
+    let mut facts = BTreeMap::new();
+    for (name, found) in names.into_iter().zip(found) {
+        match found {
+            Ok(found) => drop(facts.insert(name, found)),
+            Err(error) if error.recovery == Recovery::Retry => return Err(error),
+            // Only this edit waits, and a later round tries again.
+            Err(error) => {
+                let message = format!("the edit of `{name}` waits, since its input cannot be checked: {error}");
+                context.event_log.emit(EventKind::Waiting, Some(&name), message);
+            }
+        }
+    }
+    Ok(facts)
+}
+
+/// Commits `changes` together with `moves`, and does the cleanup that the catalog then asks for. Returns whether to decide again.
 ///
 /// The log cannot fence the deletion of a topic. So the topics' ids are read first, a fenced commit then proves that
 /// this member was still the leader after that, and only topics with those ids are deleted. A stalled former leader
@@ -141,6 +162,7 @@ async fn apply_changes(
     context: &RuntimeContext,
     membership: &Membership,
     mut changes: Vec<CatalogChange>,
+    moves: &[ProgressMove],
 ) -> Result<bool> {
     let entry_of =
         |change: &CatalogChange| if let CatalogChange::Topology(entry) = change { Some(entry.clone()) } else { None };
@@ -155,9 +177,12 @@ async fn apply_changes(
     }
     let cleanup: Vec<_> = changed.iter().chain(&left_over).filter(|entry| entry.cleanup.is_some()).collect();
     let to_delete = join_all(cleanup.iter().map(|entry| topics_to_delete(context, entry))).await;
-    context.catalog.commit(&changes, Vec::new(), Some(membership)).await?;
+    let mut has_moved_on =
+        !moves.is_empty() || context.catalog(|catalog| changed.iter().any(|entry| may_go_on(catalog, entry)));
+    // B5: a switch is this one transaction, so it happens entirely or not at all.
+    let progress = progress_after(context, moves).await?.into_batches(context)?;
+    context.catalog.commit(&changes, progress, Some(membership)).await?;
 
-    let mut has_moved_on = changed.iter().any(|entry| entry.next.is_some());
     for (entry, topics) in cleanup.into_iter().zip(to_delete) {
         match async { clean_up(context, membership, entry, &topics?).await }.await {
             Ok(()) => has_moved_on = true,
@@ -169,13 +194,30 @@ async fn apply_changes(
     Ok(has_moved_on)
 }
 
+/// Whether deciding again may take `entry` further. `catalog` still has the entry as it was before this decision.
+fn may_go_on(catalog: &Catalog, entry: &TopologyEntry) -> bool {
+    let phase_of = |entry: &TopologyEntry| entry.rebuild.as_ref().map(|rebuild| (rebuild.build.clone(), rebuild.phase));
+    entry.next.is_some()
+        || entry.rebuild.as_ref().is_some_and(|rebuild| rebuild.lacks_publisher())
+        || phase_of(entry) != catalog.entry(&entry.name).and_then(|earlier| phase_of(earlier))
+}
+
 /// The existing topics that `entry`'s cleanup deletes, with their present ids.
 async fn topics_to_delete(context: &RuntimeContext, entry: &TopologyEntry) -> Result<Vec<(Topic, TopicId)>> {
     let (names, mut topics) = (context.config.topics_in(&entry.storage()), Vec::new());
     if let Some(cleanup) = &entry.cleanup {
         topics.extend(cleanup.changelogs.iter().map(|step| names.changelog(step)));
         topics.extend(cleanup.repartitions.iter().map(|id| names.repartition(id)));
+        // A purge deletes the entry, and with it the list of what earlier builds have left.
+        if cleanup.wipe == Some(Wipe::Purge) {
+            topics.extend(garbage_topics(&names.internal, &entry.garbage));
+        }
     }
+    existing_topics(context, topics).await
+}
+
+/// Those of `topics` that exist, with their present ids.
+pub async fn existing_topics(context: &RuntimeContext, topics: Vec<Topic>) -> Result<Vec<(Topic, TopicId)>> {
     let infos = context.log.describe_topics(&topics).await?;
     let existing = topics.into_iter().zip(infos).filter_map(|(topic, info)| match info {
         Err(error) if error.recovery == Recovery::MissingTopic => None,
@@ -194,15 +236,22 @@ async fn clean_up(
     context.log.delete_topics(topics).await?;
     let (names, cleanup) = (context.config.topics_in(&entry.storage()), entry.cleanup.clone().unwrap_or_default());
     let dropped: Vec<_> = cleanup.repartitions.iter().map(|id| names.repartition(id)).collect();
-    let mut obsolete = context.progress.inputs_of(&entry.name).await?;
-    obsolete.retain(|input| cleanup.wipe.is_some() || dropped.contains(&input.topic));
-    let mut progress: BTreeMap<_, _> = obsolete.into_iter().map(|input| (input, None)).collect();
+    let mut progress = match cleanup.wipe {
+        Some(Wipe::Purge) => garbage_progress(context, entry).await?,
+        _ => ProgressRecords::default(),
+    };
+    for input in context.progress.inputs_of(&entry.name).await? {
+        if cleanup.wipe.is_some() || dropped.contains(&input.topic) {
+            progress.delete(&entry.name, input);
+        }
+    }
     if let Some(Wipe::Reset(Some(to))) = cleanup.wipe {
-        progress.extend(sources_at(context, entry, to).await?.into_iter().map(|(input, start)| (input, Some(start))));
+        for (input, start) in sources_at(context, entry, to).await? {
+            progress.put(&entry.name, input, start);
+        }
     }
     // The progress changes in the same transaction that ends the cleanup, so no new task can see the old progress.
-    let records = progress.iter().map(|(input, progress)| (&entry.name, input, progress.as_ref()));
-    let batches = context.progress.batches(records, context.upgrade.level(), context.clock.now())?;
+    let batches = progress.into_batches(context)?;
     let mut changes = context.catalog(|catalog| catalog.cleanup_done(entry));
     if let Some(Wipe::Reset(_)) = cleanup.wipe {
         changes.extend(context.pass_letters_at_reset(entry).await?);

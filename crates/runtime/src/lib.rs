@@ -31,6 +31,7 @@ mod partition_view;
 mod placement;
 pub mod progress;
 mod query;
+mod rebuild;
 mod redrive;
 pub mod registry;
 mod replay_facts;
@@ -143,6 +144,8 @@ pub struct RuntimeContext {
     pub progress: ProgressTopic,
     pub upgrade: upgrade::Upgrade,
     drains: drain::DrainTracker,
+    rebuilds: rebuild::RebuildTrackers,
+    followed_progress: rebuild::FollowedProgress,
     committed_offsets: committed_offsets::CommittedOffsets,
     latency_sensitive: latency::LatencySensitiveTopologies,
     /// By worker.
@@ -177,6 +180,8 @@ impl Runtime {
             instance: SharedInstanceState::new(&config, &event_log),
             globals: GlobalTables::default(),
             drains: drain::DrainTracker::default(),
+            rebuilds: rebuild::RebuildTrackers::default(),
+            followed_progress: rebuild::FollowedProgress::default(),
             taps: Default::default(),
             commit_times: Default::default(),
             query_queues: (0..config.workers).map(|_| Default::default()).collect(),

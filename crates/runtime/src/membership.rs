@@ -87,9 +87,10 @@ async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, b
     })?;
     while_member(member, context.catalog.view.reach(assignment.catalog_end)).await?;
     let assignment = upgrade::on_assignment(context, &subscription, assignment, tags);
-    context
-        .instance
-        .update(|instance| instance.members.synced(worker, assignment, &context.catalog.view.table(), now()));
+    context.instance.update(|instance| {
+        instance.members.synced(worker, assignment, &context.catalog.view.table(), now());
+        instance.log_rebuilds();
+    });
     context.event_log.recovered(ACTIVITY);
     if !context.instance.lock().members.leads() {
         context.event_log.recovered(leader::FITTING);

@@ -19,6 +19,9 @@ const VERSION: u8 = 2;
 /// cost.
 const PARTITIONS: u32 = 4;
 
+/// All that is committed under one name, by input.
+pub type ProgressMap = BTreeMap<Partition, Progress>;
+
 /// Reads and encodes the progress records. All the records of one topology are in one partition.
 pub struct ProgressTopic {
     views: Vec<PartitionView<Records>>,
@@ -75,11 +78,21 @@ impl ProgressTopic {
         view.catch_up().await?;
         let records = view.table();
         let keys = records.0.range(prefix.clone()..).map_while(|(key, _)| key.strip_prefix(&prefix[..]));
-        let parse = |key| {
-            let (topic, index) = str::from_utf8(key).ok()?.rsplit_once('/')?;
-            Some(Partition::new(&Topic::new(topic), index.parse().ok()?))
-        };
-        Ok(keys.filter_map(parse).collect())
+        Ok(keys.filter_map(input_of).collect())
+    }
+
+    /// All the progress of `topology`, as of one moment that is no earlier than this call.
+    pub async fn all_of(&self, topology: &Name) -> Result<ProgressMap> {
+        let (view, prefix) = (&self.views[partition_of(topology)], format!("{topology}/").into_bytes());
+        view.catch_up().await?;
+        let mut all = ProgressMap::new();
+        for (key, value) in view.table().0.range(prefix.clone()..) {
+            let Some(key) = key.strip_prefix(&prefix[..]) else { break };
+            if let Some(input) = input_of(key) {
+                all.insert(input, decode(value).map_err(|error| view.unreadable(error))?);
+            }
+        }
+        Ok(all)
     }
 
     /// Reads the new records, so that a task which moves here later has little left to read.
@@ -137,8 +150,12 @@ pub fn decode(bytes: &[u8]) -> std::result::Result<Progress, FormatError> {
 /// The record which says that a topology began to read `input` at `start`, unless that is offset 0. Records that had
 /// expired by then never reached its state, so a reset does not miss them.
 pub fn first_read(input: &Partition, start: Offset) -> Option<(Partition, Progress)> {
-    let mark = Partition::new(&InternalTopics::first_read(&input.topic), input.index);
-    (start > Offset(0)).then(|| (mark, Progress { next: start, ..Progress::default() }))
+    (start > Offset(0)).then(|| (first_read_key(input), Progress { next: start, ..Progress::default() }))
+}
+
+/// Stands for `input` in the record of [`first_read`].
+pub fn first_read_key(input: &Partition) -> Partition {
+    Partition::new(&InternalTopics::first_read(&input.topic), input.index)
 }
 
 fn partition_of(topology: &Name) -> usize {
@@ -147,4 +164,10 @@ fn partition_of(topology: &Name) -> usize {
 
 fn key_of(topology: &Name, input: &Partition) -> String {
     format!("{topology}/{}/{}", input.topic, input.index)
+}
+
+/// The input in a key, from which the topology's name has been removed.
+fn input_of(key: &[u8]) -> Option<Partition> {
+    let (topic, index) = str::from_utf8(key).ok()?.rsplit_once('/')?;
+    Some(Partition::new(&Topic::new(topic), index.parse().ok()?))
 }

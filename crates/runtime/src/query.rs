@@ -102,7 +102,13 @@ impl RuntimeContext {
         id: &str,
         selection: &Selection,
     ) -> Option<Result<Page, QueryError>> {
-        let plan = plan.at_level(self.upgrade.level()).ok()?;
+        // B4: until a rebuild switches, the version that runs answers.
+        let running = {
+            let members = &self.instance.lock().members;
+            let entry = members.entries().get(plan.name()).filter(|entry| entry.rebuild.is_some());
+            entry.and_then(|entry| Some(members.registry().version(&entry.name, entry.layout)?.plan.clone()))
+        };
+        let plan = running.as_ref().unwrap_or(plan).at_level(self.upgrade.level()).ok()?;
         let table = match plan.shared(&Name::new(id))? {
             ReplicatedTable::File(table, _) => return Some(Ok(block_in_place(|| table.pick(selection)))),
             ReplicatedTable::Global { index, .. } => self.globals.get(&plan.globals()[*index]),

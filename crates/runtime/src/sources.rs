@@ -65,7 +65,9 @@ fn own_inputs(plan: &Plan, counts: &BTreeMap<Topic, u32>) -> Vec<TopicSpec> {
 
 /// Checks whether the source topics of the running topologies have gained partitions.
 pub async fn check_all(context: &RuntimeContext) {
-    let is_running = |plan: &Plan, entry: &TopologyEntry| entry.is_steady() && entry.layout == plan.layout_id();
+    let is_running = |plan: &Plan, entry: &TopologyEntry| {
+        entry.is_steady() && entry.rebuild.is_none() && entry.layout == plan.layout_id()
+    };
     let (plans, entries): (Vec<_>, Vec<_>) = {
         let instance = context.instance.lock();
         let placed = instance.plans().filter_map(|(plan, entry)| Some((plan.clone(), entry?.clone())));

@@ -1,4 +1,4 @@
-//! Deletes local state that is no longer needed: of steps that an edit dropped, of purged topologies, and of tasks that
+//! Deletes local state that is no longer needed: of steps that an edit dropped or rebuilt, of purged topologies, and of tasks that
 //! moved away long ago.
 
 use std::time::Duration;
@@ -32,12 +32,14 @@ pub async fn run(context: &RuntimeContext) {
     }
 }
 
-fn is_obsolete(context: &RuntimeContext, instance: &InstanceState, id @ (topology, step, partition): &StateId) -> bool {
-    let owner = context
-        .catalog(|catalog| catalog.entry(topology).cloned().zip(catalog.task_with_state(topology, step, *partition)));
+fn is_obsolete(context: &RuntimeContext, instance: &InstanceState, id @ (build, step, partition): &StateId) -> bool {
+    let owner = context.catalog(|catalog| {
+        let task = catalog.task_with_state(build, step, *partition)?;
+        Some((catalog.entry_at(task.topology)?.clone(), task))
+    });
     match owner.filter(|(entry, task)| entry.task_id(*task).is_some()) {
         Some((entry, task)) => is_long_gone(context, instance, &entry, task, id),
-        None => !instance.has_open(topology, step),
+        None => !instance.has_open(build, step),
     }
 }
 

@@ -83,7 +83,8 @@ pub struct RebuildStatus {
     pub reason: Option<String>,
     /// Why one of its `tasks` has stopped.
     pub error: Option<String>,
-    /// The tasks on this instance that run beside the topology's own, and end with the rebuild.
+    /// The tasks on this instance that run beside the topology's own, and end with the rebuild. Their ids begin with
+    /// the name of a build, such as `revenue@2`.
     pub tasks: Vec<TaskStatus>,
 }
 
@@ -282,5 +283,33 @@ impl Status {
     /// The topology called `name`.
     pub fn topology(&self, name: &str) -> Option<&TopologyStatus> {
         self.topologies.iter().find(|topology| topology.name == name)
+    }
+}
+
+impl TopologyStatus {
+    /// Its own tasks on this instance, and then those of its rebuild.
+    pub fn all_tasks(&self) -> impl Iterator<Item = &TaskStatus> {
+        self.tasks.iter().chain(self.rebuild.iter().flat_map(|rebuild| &rebuild.tasks))
+    }
+}
+
+/// Such as "build 2 wrote 97 rows and deleted 3".
+impl fmt::Display for RebuildOutcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted = |count: u64, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        write!(
+            f,
+            "build {} wrote {} and deleted {}",
+            self.build,
+            counted(self.rows_written, "row"),
+            self.rows_deleted
+        )?;
+        if self.rows_left > 0 {
+            write!(f, "; it left {} that another writer may have written", counted(self.rows_left, "old row"))?;
+        }
+        if self.new_failures > 0 {
+            write!(f, "; it failed on {} that the old version took", counted(self.new_failures, "past record"))?;
+        }
+        Ok(())
     }
 }

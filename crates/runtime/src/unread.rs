@@ -58,12 +58,20 @@ impl Unread {
 
 /// Whether `from..end` holds a record. Comparing offsets would not do, since transaction markers and aborted records
 /// take up offsets too. A transaction that is still open counts as records.
-async fn has_records(context: &RuntimeContext, partition: &Partition, mut from: Offset, end: Offset) -> Result<bool> {
+pub async fn has_records(
+    context: &RuntimeContext,
+    partition: &Partition,
+    mut from: Offset,
+    end: Offset,
+) -> Result<bool> {
     while from < end {
         let chunk =
             context.source.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await?;
-        if chunk.next == from || chunk.records().next().is_some() {
+        if chunk.next == from {
             return Ok(true);
+        }
+        if let Some(first) = chunk.records().next() {
+            return Ok(first.map_or(true, |record| record.offset < end));
         }
         from = chunk.next;
     }

@@ -19,6 +19,14 @@ pub struct Reset {
     force: bool,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rebuild {
+    /// Rebuild it from what is left, even if input that its state was built from is gone.
+    #[serde(default)]
+    force: bool,
+}
+
 pub async fn pause(api: State, Path(name): Path<String>, _: NoQuery) -> Result<Json<Change>> {
     api.instance.pause(&name).await?;
     Ok(done(name, "paused"))
@@ -37,6 +45,15 @@ pub async fn restart(api: State, Path(name): Path<String>, _: NoQuery) -> Result
 pub async fn skip(api: State, Path(name): Path<String>, _: NoQuery) -> Result<Json<Change>> {
     api.instance.skip(&name).await?;
     Ok(done(name, "skipped"))
+}
+
+pub async fn rebuild(api: State, Path(name): Path<String>, Query(rebuild): Query<Rebuild>) -> Result<Json<Change>> {
+    if rebuild.force {
+        api.instance.force_rebuild(&name).await?;
+    } else {
+        api.instance.rebuild(&name).await?;
+    }
+    Ok(done(name, "rebuilding"))
 }
 
 pub async fn reset(api: State, Path(name): Path<String>, Query(reset): Query<Reset>) -> Result<Json<Change>> {

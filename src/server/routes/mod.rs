@@ -110,6 +110,8 @@ fn of_topologies(routes: &mut Routes<Arc<Api>>) {
     routes.add("POST /v1/topologies/{name}/resume", resume, "End a pause").json::<Change>();
     routes.add("POST /v1/topologies/{name}/restart", restart, "Close every task and open it again").json::<Change>();
     routes.add("POST /v1/topologies/{name}/skip", skip, "Pass over the records that tasks failed at").json::<Change>();
+    routes.add("POST /v1/topologies/{name}/rebuild", rebuild, "Begin to compute the state again from the input")
+        .query::<Rebuild>().json::<Change>();
     routes.add("POST /v1/topologies/{name}/reset", reset, "Empty the state, and move the inputs")
         .query::<Reset>().json::<Change>();
     routes.add("POST /v1/topologies/{name}/purge", purge, "Delete all that a removed topology left").json::<Change>();

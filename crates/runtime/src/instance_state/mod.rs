@@ -5,6 +5,7 @@
 
 mod events;
 mod input_lag;
+mod rebuild_view;
 mod status_view;
 mod task_views;
 
@@ -26,8 +27,9 @@ use anabranch_coordination::member::{
 use anabranch_coordination::{Catalog, Role, TaskKey, TopologyEntry};
 use anabranch_engine::plan::Plan;
 use anabranch_log::Membership;
-use anabranch_types::Name;
+use anabranch_types::{Name, TaskId};
 use input_lag::InputLags;
+use rebuild_view::RebuildViews;
 use task_views::TaskViews;
 
 const USING_EVERY_WORKER: &str = "use every worker";
@@ -59,8 +61,11 @@ pub struct InstanceState {
     event_log: Arc<EventLog>,
     /// By worker, the result of its last join.
     memberships: Vec<Option<Membership>>,
+    /// The worker here that has most recently led a round.
+    last_leader: Option<u16>,
     views: TaskViews,
     pub(crate) input_lags: InputLags,
+    rebuilds: RebuildViews,
     /// Why the instance stopped without being asked to.
     replaced_reason: Option<String>,
 }
@@ -87,8 +92,10 @@ impl SharedInstanceState {
             config: config.clone(),
             event_log: event_log.clone(),
             memberships: vec![None; config.workers.into()],
+            last_leader: None,
             views: vec![BTreeMap::new(); config.workers.into()],
             input_lags: InputLags::default(),
+            rebuilds: RebuildViews::default(),
             replaced_reason: None,
         };
         let worker_signals = (0..config.workers).map(|_| Notify::new()).collect();
@@ -152,6 +159,7 @@ impl InstanceState {
     pub(crate) fn joined(&mut self, worker: u16, membership: Membership, is_leader: bool) {
         self.members.joined(worker, membership.generation, is_leader, now());
         self.memberships[usize::from(worker)] = Some(membership);
+        self.last_leader = is_leader.then_some(worker).or(self.last_leader);
     }
 
     pub(crate) fn desired_tasks(&mut self, worker: u16) -> DesiredTasks<Plan> {
@@ -189,6 +197,11 @@ impl InstanceState {
     pub(crate) fn membership(&self, worker: u16, ownership_epoch: OwnershipEpoch) -> Option<&Membership> {
         self.members.member(worker).commit_generation(ownership_epoch)?;
         self.memberships[usize::from(worker)].as_ref()
+    }
+
+    /// The membership of the worker here that led the last round, if one did.
+    pub(crate) fn leader_membership(&self) -> Option<&Membership> {
+        self.memberships[usize::from(self.last_leader?)].as_ref().filter(|_| self.members.leads())
     }
 
     pub(crate) fn group_replies(&self, worker: u16) -> u64 {
@@ -277,8 +290,9 @@ impl InstanceState {
     pub fn has_applied(&self, name: &Name) -> bool {
         let Some(entry) = self.members.entries().get(name) else { return true };
         self.members.members().all(|(worker, member)| {
-            let mut tasks =
-                member.assigned().range(entry.key(0, 0)..).take_while(|(task, _)| task.topology == entry.index);
+            let mut tasks = entry.with_nested().flat_map(|entry| {
+                member.assigned().range(entry.key(0, 0)..).take_while(|(task, _)| task.topology == entry.index)
+            });
             tasks.all(|(task, assigned)| match (self.plan_for(assigned), self.view(worker, *task)) {
                 (Some(plan), Some(view)) => {
                     let is_current = view.revision == Some(plan.revision()) && view.controls == assigned.controls;
@@ -314,11 +328,14 @@ impl InstanceState {
         self.members.members().position(|(_, member)| member.owns(task))
     }
 
-    /// Whether a worker may have the state of `step` open: it has a task of `topology` whose layout may keep that.
-    pub(crate) fn has_open(&self, topology: &Name, step: &Name) -> bool {
-        let without_step = self.plan(topology).filter(|plan| plan.layout().stage_with_state(step).is_none());
-        let without_step = without_step.map(|plan| plan.layout_id());
-        self.open().any(|(_, task)| task.id.topology == *topology && Some(task.layout) != without_step)
+    /// Whether a worker may have open the state that `step` has under the name of `build`.
+    pub(crate) fn has_open(&self, build: &Name, step: &Name) -> bool {
+        let lacks_step = |task: &AssignedTask| {
+            let plan = self.plan(&task.id.topology).filter(|plan| plan.layout_id() == task.layout);
+            // A publisher has state that its layout does not list.
+            !is_beside(task) && plan.is_some_and(|plan| plan.layout().stage_with_state(step).is_none())
+        };
+        self.open().any(|(_, task)| task.storage.owner(step) == build && !lacks_step(task))
     }
 
     /// Whether a worker has `task` of `topology`, or a task of an earlier layout, which may have the same state.
@@ -340,6 +357,16 @@ impl InstanceState {
     fn plan_for(&self, task: &AssignedTask) -> Option<&Arc<Plan>> {
         self.members.registry().definition_for(task).map(|definition| &definition.plan)
     }
+}
+
+/// Whether `task` runs beside its topology's own tasks, for a rebuild.
+pub(crate) fn is_beside(task: &AssignedTask) -> bool {
+    task.progress_name != task.id.topology
+}
+
+/// The id by which users know `task`. One that runs beside its topology is named after its build.
+pub(crate) fn shown_id(task: &AssignedTask) -> TaskId {
+    TaskId { topology: task.progress_name.clone(), ..task.id.clone() }
 }
 
 fn definition_of(plan: Arc<Plan>) -> Definition<Plan> {

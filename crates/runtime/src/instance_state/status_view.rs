@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{AssignedTask, InstanceState};
+use super::rebuild_view::outcome_of;
+use super::{AssignedTask, InstanceState, is_beside, shown_id};
 use crate::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 use anabranch_coordination::{Role, TaskKey, TopologyEntry};
 use anabranch_types::{Name, TaskId};
@@ -17,14 +18,22 @@ impl InstanceState {
         let mut tasks: BTreeMap<&Name, BTreeMap<&TaskId, TaskStatus>> = BTreeMap::new();
         let removed = self.members.entries().iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);
         tasks.extend(self.members.registry().names().chain(removed).map(|name| (name, BTreeMap::new())));
+        let mut beside: BTreeMap<&Name, BTreeMap<TaskId, TaskStatus>> = BTreeMap::new();
         for (worker, member) in self.members.members() {
             for (task, assigned) in member.assigned() {
                 let status = self.task_status(worker, *task, assigned);
-                tasks.entry(&assigned.id.topology).or_default().insert(&assigned.id, status);
+                let own = tasks.entry(&assigned.id.topology).or_default();
+                if is_beside(assigned) {
+                    beside.entry(&assigned.id.topology).or_default().insert(shown_id(assigned), status);
+                } else {
+                    own.insert(&assigned.id, status);
+                }
             }
         }
-        let topology =
-            |(name, tasks): (&Name, BTreeMap<_, _>)| self.topology_status(name, tasks.into_values().collect());
+        let topology = |(name, tasks): (&Name, BTreeMap<_, _>)| {
+            let beside = beside.remove(name).unwrap_or_default();
+            self.topology_status(name, tasks.into_values().collect(), beside.into_values().collect())
+        };
         Status {
             instance: self.config.name.clone(),
             app: self.config.app.to_string(),
@@ -53,7 +62,7 @@ impl InstanceState {
             None if self.plan_for(assigned).is_some() => TaskStatus::default(),
             None => TaskStatus { state: TaskState::Parked, ..TaskStatus::default() },
         };
-        let mut status = TaskStatus { id: assigned.id.to_string(), worker, role, ..seen };
+        let mut status = TaskStatus { id: shown_id(assigned).to_string(), worker, role, ..seen };
         if role == TaskRole::Active {
             let ranges = view.map_or(&[][..], |view| &view.ranges);
             self.input_lags.add_to(&mut status, task, assigned, self.plan_for(assigned), ranges);
@@ -61,7 +70,7 @@ impl InstanceState {
         status
     }
 
-    fn topology_status(&self, name: &Name, tasks: Vec<TaskStatus>) -> TopologyStatus {
+    fn topology_status(&self, name: &Name, tasks: Vec<TaskStatus>, beside: Vec<TaskStatus>) -> TopologyStatus {
         let (plan, entry) = (self.plan(name), self.members.entries().get(name));
         let layout = plan.map(|plan| plan.layout_id()).or(entry.map(|entry| entry.wanted()));
         let (state, why) = self.state_of(name, entry.map(|entry| &**entry), &tasks);
@@ -76,8 +85,8 @@ impl InstanceState {
             error,
             reason,
             tasks,
-            rebuild: None,
-            last_rebuild: None,
+            rebuild: entry.and_then(|entry| self.rebuild_status(entry, beside)),
+            last_rebuild: entry.and_then(|entry| entry.last_rebuild.as_ref()).map(outcome_of),
         }
     }
 
@@ -100,6 +109,17 @@ impl InstanceState {
         let layout = known.definition.layout_id;
         let failed = tasks.iter().find(|task| task.state == TaskState::Failed);
         let failure = failed.map(|task| format!("{}: {}", task.id, task.error.as_deref().unwrap_or_default()));
+        if let Some(refusal) = entry.and_then(|entry| entry.refusals.get(&layout)) {
+            return (Outdated, Some(refusal.clone()));
+        }
+        if let Some(new_name) = entry.and_then(|entry| entry.renamed_to.as_ref()) {
+            return (
+                Outdated,
+                Some(format!(
+                    "it was renamed to `{new_name}`, which has its state; remove this file, or purge `{name}`"
+                )),
+            );
+        }
         if let Some(lost) = entry.and_then(|entry| entry.refused.get(&layout)) {
             let lost: Vec<_> = lost.iter().map(|(step, why)| format!("`{step}` ({why})")).collect();
             let ways_out = "put the file back that the cluster ran, or set `on_state_loss: allow`";
@@ -134,6 +154,9 @@ impl InstanceState {
                 (Waiting, Some(format!("{} {why}", task.id)))
             }
             Some(task) => (Starting, Some(format!("{} is {}", task.id, task.state))),
+            None if entry.queued == Some(layout) => {
+                (Running, Some("this file starts when the rebuild has ended".into()))
+            }
             None => (Running, tasks.iter().find_map(stalled_step)),
         }
     }

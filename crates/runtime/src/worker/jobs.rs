@@ -2,6 +2,7 @@
 //! store.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::future::{AbortHandle, Abortable, BoxFuture};
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -11,6 +12,7 @@ use super::changelog_poller::EndOffsetSample;
 use super::fetch_limiter::FetchPermit;
 use super::opening::StartOffsets;
 use super::requests::RequestError;
+use crate::progress::ProgressMap;
 use anabranch_coordination::TaskKey;
 use anabranch_engine::task::{LogSnapshot, Reply};
 use anabranch_log::Result;
@@ -30,6 +32,8 @@ pub enum JobResult {
     EndOffsetsSampled(Vec<EndOffsetSample>),
     /// A snapshot of the partitions that the task merges, unless the log could not give one.
     SnapshotTaken(Option<LogSnapshot>),
+    /// The committed progress of the version that the task follows.
+    ProgressRead(Arc<ProgressMap>),
     /// The outcome of one attempt at the request that the task is blocked on.
     RequestEnded(std::result::Result<Reply, RequestError>),
 }

@@ -5,15 +5,19 @@
 use std::sync::Arc;
 
 use super::jobs::Topics;
+use super::rebuild;
 use crate::RuntimeContext;
 use crate::backoff::Backoff;
 use crate::instance_state::DesiredTask;
 use crate::metadata::{spec_of, start_position};
+use crate::progress::first_read_key;
+use crate::rebuild::follows;
 use anabranch_coordination::ResetTo;
-use anabranch_engine::task::{InputKind, StartPosition, TaskInput};
+use anabranch_engine::definition::Start;
+use anabranch_engine::task::{InputKind, StartPosition, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, LogError, Position, Recovery, Result, TopicKind, TopicSpec};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{Input, Millis, Offset, Partition, Progress, Topic, TopicInfo};
+use anabranch_types::{Input, Millis, Name, Offset, Partition, Progress, Topic, TopicInfo};
 
 const READING: &str = "read from the log";
 
@@ -29,11 +33,15 @@ pub struct StartOffsets {
 }
 
 /// The topics of a task: those that must exist, and those that are created if need be.
-pub fn topics_of(runtime: &RuntimeContext, desired: &DesiredTask) -> (Vec<Topic>, Vec<TopicSpec>) {
+pub fn topics_of(
+    runtime: &RuntimeContext,
+    desired: &DesiredTask,
+) -> std::result::Result<(Vec<Topic>, Vec<TopicSpec>), TaskFailure> {
     let (id, sizing) = (&desired.assigned.id, &desired.assigned.sizing);
     let names = runtime.config.topics_in(&desired.assigned.storage);
-    let (layout, tasks) = (desired.plan.layout(), sizing.tasks_of(&id.stage));
-    let Some(stage) = layout.stages.get(&id.stage) else { return Default::default() };
+    let (plan, duty) = (rebuild::plan_of(desired)?, desired.assigned.duty.as_ref());
+    let (layout, tasks) = (plan.layout(), sizing.tasks_of(&id.stage));
+    let Some(stage) = layout.stages.get(&id.stage) else { return Ok(Default::default()) };
     let changelog = |step| TopicSpec::new(names.changelog(step), tasks, TopicKind::Changelog);
     let repartition = |step| {
         TopicSpec::new(
@@ -42,10 +50,13 @@ pub fn topics_of(runtime: &RuntimeContext, desired: &DesiredTask) -> (Vec<Topic>
             TopicKind::Repartition,
         )
     };
-    let outputs = desired.plan.outputs(&id.stage).map(|output| spec_of(output, tasks));
+    let outputs = plan.outputs(&id.stage).map(|output| spec_of(output, tasks));
     let internal = stage.state.keys().map(changelog).chain(stage.repartitions().chain(&stage.feeds).map(repartition));
-    let sources = stage.inputs.iter().filter_map(Input::topic).cloned();
-    (sources.collect(), internal.chain(outputs).collect())
+    let staging = duty.into_iter().flat_map(|duty| plan.staging_topics(&id.stage, duty, &names.internal));
+    let staging = staging.map(|(topic, partitions)| TopicSpec::new(topic, partitions, TopicKind::Repartition));
+    let sources = stage.inputs.iter().filter_map(Input::topic);
+    let sources = sources.filter(|topic| duty.is_none_or(|duty| duty.needs_input(topic))).cloned();
+    Ok((sources.collect(), internal.chain(outputs).chain(staging).collect()))
 }
 
 /// Describes the `sources`, and creates those of the `made` topics that are missing.
@@ -102,6 +113,9 @@ async fn resumes(
         let offset = |at| runtime.source.offset(&input.partition, at);
         resumes.push(match (progress.filter(|progress| input.goes_on_from(progress)), input.kind) {
             (None, InputKind::Generator) => StartPosition::Fresh(Offset(0)),
+            (None, InputKind::Topic) if follows(&desired.assigned) => {
+                StartPosition::Fresh(start_of_replay(runtime, &desired.assigned.id.topology, input).await?)
+            }
             (None, _) => StartPosition::Fresh(offset(start_of(input, desired.assigned.start)).await?),
             (Some(progress), InputKind::Topic | InputKind::Repartition) if skips_gaps => {
                 StartPosition::Committed(Progress {
@@ -113,6 +127,19 @@ async fn resumes(
         });
     }
     Ok(resumes)
+}
+
+/// B1: where a rebuild begins to read a source. That is the source's own `start`, whatever a reset has done since.
+async fn start_of_replay(runtime: &RuntimeContext, topology: &Name, input: &TaskInput) -> Result<Offset> {
+    let offset = |at| runtime.source.offset(&input.partition, at);
+    // `latest` means the time at which the running version began to read.
+    if input.start == Start::Latest
+        && let [Some(_), first] =
+            &runtime.progress.read(topology, &[input.partition.clone(), first_read_key(&input.partition)]).await?[..]
+    {
+        return Ok(first.as_ref().map_or(Offset(0), |first| first.next).max(offset(Position::Earliest).await?));
+    }
+    offset(start_position(input.start)).await
 }
 
 /// Where an input with no progress begins. A reset's position applies to event sources, and not to tables or

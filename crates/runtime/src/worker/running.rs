@@ -1,5 +1,7 @@
 //! An active task that has started: its fetches, its open epoch, and a change of revision.
 
+use std::collections::BTreeSet;
+
 use tokio::time::Instant;
 
 use super::context::WorkerContext;
@@ -7,6 +9,7 @@ use super::fetch_limiter::{FetchPermit, HeldPermits};
 use super::jobs::{Job, JobResult, Topics};
 use super::opening;
 use super::pacer::EpochPacer;
+use super::rebuild::{self, Follower};
 use super::requests::PendingRequest;
 use super::restore::RestoringTask;
 use super::snapshots;
@@ -15,7 +18,7 @@ use crate::progress::first_read;
 use anabranch_engine::task::{InputKind, LogSnapshot, Request, StartPosition, Task, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, Result, TopicSpec};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{Millis, Offset, Partition, Progress, StageLayout};
+use anabranch_types::{Millis, Name, Offset, Partition, Progress, StageLayout};
 
 /// An active task that processes input.
 pub struct RunningTask {
@@ -24,6 +27,7 @@ pub struct RunningTask {
     pub desired: DesiredTask,
     /// Answers what the task is blocked on.
     pub request: PendingRequest,
+    pub follower: Follower,
     topics: Topics,
     inputs: Vec<InputFetcher>,
     /// Finds the topics of the next revision.
@@ -81,6 +85,7 @@ impl RunningTask {
             task,
             desired,
             request: PendingRequest::default(),
+            follower: Follower::default(),
             topics,
             inputs,
             describing: None,
@@ -90,24 +95,26 @@ impl RunningTask {
         }
     }
 
-    /// E3, E4: changes to the revision in `desired`. That happens at once, unless a topic must first be created or
-    /// given another retention.
+    /// E3, E4: changes to the revision and the duty in `desired`. That happens at once, unless a topic must first be
+    /// created or given another retention.
     pub fn revise(
         &mut self,
         desired: &DesiredTask,
         cx: &mut WorkerContext<'_>,
     ) -> std::result::Result<(), TaskFailure> {
         self.describing = None;
-        if desired.plan.revision() == self.desired.plan.revision() {
+        if desired.plan.revision() == self.desired.plan.revision()
+            && desired.assigned.duty == self.desired.assigned.duty
+        {
             return Ok(());
         }
-        let (sources, made) = opening::topics_of(cx.runtime, desired);
+        let (sources, made) = opening::topics_of(cx.runtime, desired)?;
         let is_met = |spec: &TopicSpec| {
             self.topics
                 .get(&spec.topic)
                 .is_some_and(|info| spec.retention.is_none() || spec.retention == info.retention)
         };
-        if made.iter().all(is_met) {
+        if made.iter().all(is_met) && sources.iter().all(|topic| self.topics.contains_key(topic)) {
             return self.swap(desired, self.topics.clone(), cx.now);
         }
         let described = opening::describe(cx.runtime.clone(), sources, made);
@@ -115,9 +122,17 @@ impl RunningTask {
         Ok(())
     }
 
-    /// Replaces the task's logic with that of `desired`, keeping its state open.
+    /// Replaces the task's logic and duty with those of `desired`, keeping its state open.
     pub fn swap(&mut self, desired: &DesiredTask, topics: Topics, now: Millis) -> std::result::Result<(), TaskFailure> {
-        self.task.swap(desired.plan.clone(), &topics, now)?;
+        let is_edited = desired.plan.revision() != self.desired.plan.revision();
+        if desired.assigned.duty != self.desired.assigned.duty {
+            // Until the swap below, the task still needs the outputs of its earlier revision.
+            let both: Topics = self.topics.clone().into_iter().chain(topics.clone()).collect();
+            self.task.set_duty(desired.assigned.duty.clone(), &both, now)?;
+        }
+        if is_edited {
+            self.task.swap(rebuild::plan_of(desired)?, &topics, now)?;
+        }
         (self.desired, self.topics, self.describing) = (desired.clone(), topics, None);
         self.observing = None;
         // A swap discards the open epoch, so epochs start short again in case another edit follows soon.
@@ -241,16 +256,25 @@ impl RunningTask {
         // described too soon for that to be worth a commit.
         let needs_schema = matches!(self.task.blocked_on(), Some(Request::Schema(_)));
         let has_stopped = self.task.failure().is_some() || needs_schema || self.task.awaits_seal();
-        let has_more = self.inputs.iter().any(|fetcher| fetcher.has_backlog) || self.task.is_ready(now);
-        let at = self.pacer.seal_at(has_more && !has_stopped, self.task.merges());
+        // In a rebuild, a task may have to stop within its backlog. It then fetches no more, and others wait for it.
+        let duty = self.desired.assigned.duty.as_ref();
+        let reads_on = |fetcher: &InputFetcher| fetcher.has_backlog && (duty.is_none() || fetcher.job.is_some());
+        let has_more = self.inputs.iter().any(reads_on) || self.task.is_ready(now);
+        let may_merge = self.task.merges() && !duty.is_some_and(|duty| duty.is_switching);
+        let at = self.pacer.seal_at(has_more && !has_stopped, may_merge);
         Some(if may_work && !has_stopped { at } else { at.min(Instant::now()) })
     }
+}
+
+/// E7: the repartition topics that the task runs to empty. At a rebuild's switch, its duty makes it drain by itself.
+pub fn drains_of(desired: &DesiredTask) -> Option<&BTreeSet<Name>> {
+    desired.assigned.drains.as_ref().filter(|_| desired.assigned.duty.is_none())
 }
 
 /// Whether the task may fetch `input`. During a drain, a task always reads the dropped topics. It reads its other
 /// inputs only if its stage reads a dropped topic and writes none, so that nothing refills what is being drained.
 fn may_read(input: &TaskInput, desired: &DesiredTask, cx: &WorkerContext<'_>) -> bool {
-    desired.assigned.drains.as_ref().is_none_or(|dropped| {
+    drains_of(desired).is_none_or(|dropped| {
         let (id, names) = (&desired.assigned.id, cx.runtime.config.topics_in(&desired.assigned.storage));
         let empties_topic = |stage: &StageLayout| stage.repartitions().any(|id| dropped.contains(id));
         desired

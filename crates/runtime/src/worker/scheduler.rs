@@ -8,11 +8,16 @@ use tokio::time::Instant;
 
 use anabranch_coordination::TaskKey;
 
+/// While other tasks have work, those that yield get one turn in this many, so that a rebuild still ends.
+const YIELDING_TURN_EVERY: u32 = 4;
+
 /// What a task needs from its worker next.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct TaskNeeds {
     /// The task has records or timers to process now.
     pub work: bool,
+    /// B4: that work is a rebuild's, and gives way to the work of other tasks.
+    pub yields: bool,
     /// The task's open epoch is due to be committed.
     pub seal: bool,
     /// The task is nearly due, and should join another task's commit rather than need its own soon.
@@ -32,7 +37,11 @@ pub struct TaskScheduler {
     woken: VecDeque<TaskKey>,
     /// Tasks that still had work after their last slice.
     busy: VecDeque<TaskKey>,
-    /// The tasks in `woken` and `busy`.
+    /// Tasks that have work and yield.
+    yielding: VecDeque<TaskKey>,
+    /// How many turns have passed since one of those had a slice.
+    turns_yielded: u32,
+    /// The tasks in `woken`, `busy` and `yielding`.
     queued: BTreeSet<TaskKey>,
     due: BTreeSet<TaskKey>,
     nearly_due: BTreeSet<TaskKey>,
@@ -52,7 +61,12 @@ impl TaskScheduler {
             self.timers.extend(needs.wake_at.map(|at| (at, task)));
         }
         if needs.work && self.queued.insert(task) {
-            if old.work { &mut self.busy } else { &mut self.woken }.push_back(task);
+            let queue = match (needs.yields, old.work) {
+                (true, _) => &mut self.yielding,
+                (false, true) => &mut self.busy,
+                (false, false) => &mut self.woken,
+            };
+            queue.push_back(task);
         }
         for (tasks, belongs) in [(&mut self.due, needs.seal), (&mut self.nearly_due, needs.join_commit)] {
             if belongs {
@@ -82,10 +96,18 @@ impl TaskScheduler {
         !self.queued.is_empty()
     }
 
-    /// The tasks that get a slice now: up to `most` that have just woken, and one with a backlog.
+    /// The tasks that get a slice now: up to `most` that have just woken, one with a backlog, and at times one that
+    /// yields.
     pub fn take_turns(&mut self, most: usize) -> Vec<TaskKey> {
         let woken = self.woken.len().min(most);
         let mut turns: Vec<_> = self.woken.drain(..woken).chain(self.busy.pop_front()).collect();
+        if !self.yielding.is_empty() {
+            self.turns_yielded += 1;
+            if turns.is_empty() || self.turns_yielded >= YIELDING_TURN_EVERY {
+                turns.extend(self.yielding.pop_front());
+                self.turns_yielded = 0;
+            }
+        }
         turns.retain(|task| self.queued.remove(task) && self.needs.get(task).is_some_and(|needs| needs.work));
         turns
     }
@@ -123,6 +145,19 @@ impl TaskScheduler {
 mod tests {
     use super::*;
     use anabranch_coordination::TopologyIndex;
+
+    #[test]
+    fn b4_a_rebuild_gets_the_turns_that_live_work_leaves_and_is_never_starved() {
+        let [live, rebuild] = [0, 1].map(|index| TaskKey { topology: TopologyIndex(index), stage: 0, partition: 0 });
+        let mut scheduler = TaskScheduler::default();
+        let mut turn = |has_live_work| {
+            scheduler.set(rebuild, TaskNeeds { work: true, yields: true, ..TaskNeeds::default() });
+            scheduler.set(live, TaskNeeds { work: has_live_work, ..TaskNeeds::default() });
+            scheduler.take_turns(8)
+        };
+        assert_eq!([(); 4].map(|()| turn(true)), [vec![live], vec![live], vec![live], vec![live, rebuild]]);
+        assert_eq!([(); 2].map(|()| turn(false)), [[rebuild], [rebuild]]);
+    }
 
     #[test]
     fn a_task_that_is_nearly_due_joins_a_commit_and_never_causes_one() {

@@ -15,12 +15,12 @@ use super::commit::SealedTask;
 use super::context::WorkerContext;
 use super::jobs::{Job, JobResult, Topics};
 use super::restore::RestoringTask;
-use super::running::RunningTask;
+use super::running::{RunningTask, drains_of};
 use super::scheduler::TaskNeeds;
-use super::{changelog_poller, opening};
+use super::{changelog_poller, opening, rebuild};
 use crate::EventKind;
 use crate::backoff::Backoff;
-use crate::instance_state::DesiredTask;
+use crate::instance_state::{DesiredTask, is_beside, shown_id};
 use anabranch_coordination::Role;
 use anabranch_engine::task::{Task, TaskFailure, TaskSetup};
 use anabranch_log::Recovery;
@@ -110,7 +110,7 @@ impl TaskHandle {
             restore.stand_by();
         }
         let is_skipped = old.controls.skips != new.controls.skips;
-        let is_revised = self.desired.plan.revision() != desired.plan.revision();
+        let is_revised = self.desired.plan.revision() != desired.plan.revision() || old.duty != new.duty;
         self.desired = desired;
         self.skips_gaps |= is_skipped && std::mem::take(&mut self.has_gap);
         match &mut self.phase {
@@ -142,6 +142,7 @@ impl TaskHandle {
                 run.fetched(at, chunk, permit, cx).map_err(TaskFailure::new)
             }
             (Phase::Running(run), JobResult::SnapshotTaken(snapshot)) => return run.observed(snapshot, cx.now),
+            (Phase::Running(run), JobResult::ProgressRead(read)) => return run.follower.hand_over(read, &mut run.task),
             (_, JobResult::EndOffsetsSampled(samples)) => self.on_end_offsets(samples, cx),
             (Phase::Running(run), JobResult::RequestEnded(outcome)) => run.request.ended(outcome, &mut run.task, cx),
             (_, JobResult::TopicsDescribed(Err(error)) | JobResult::StartOffsetsFound(Err(error))) => {
@@ -165,7 +166,7 @@ impl TaskHandle {
     }
 
     fn create(&mut self, topics: Topics, cx: &mut WorkerContext<'_>) -> Result<(), TaskFailure> {
-        let (DesiredTask { assigned, plan, .. }, runtime) = (&self.desired, cx.runtime);
+        let (assigned, plan, runtime) = (&self.desired.assigned, rebuild::plan_of(&self.desired)?, cx.runtime);
         let (app, id, sizing) = (runtime.config.app.clone(), assigned.id.clone(), assigned.sizing.clone());
         let setup = TaskSetup {
             app,
@@ -201,7 +202,13 @@ impl TaskHandle {
                 return TaskNeeds { wake_at: Some(*until), ..TaskNeeds::default() };
             }
             Phase::Closed(_) => {
-                let (sources, made) = opening::topics_of(cx.runtime, &self.desired);
+                let (sources, made) = match opening::topics_of(cx.runtime, &self.desired) {
+                    Ok(topics) => topics,
+                    Err(failure) => {
+                        self.fail(failure, cx);
+                        return self.drive(cx);
+                    }
+                };
                 let described = opening::describe(cx.runtime.clone(), sources, made);
                 self.phase =
                     Phase::Describing { _job: cx.start(async { JobResult::TopicsDescribed(described.await) }) };
@@ -250,10 +257,11 @@ impl TaskHandle {
 
         // Start the requests that the task needs. One that is closing, demoted or halted reads no more input.
         let is_wanted = !self.is_closing && !is_demoted && self.desired.halt.is_none();
-        run.task.drain(self.desired.assigned.drains.as_ref().map(|_| &self.desired.assigned.drained_steps));
+        run.task.drain(drains_of(&self.desired).map(|_| &self.desired.assigned.drained_steps));
         let mut observe_at = None;
         if is_wanted {
             run.fetch(&self.desired, cx);
+            run.follower.drive(&self.desired.assigned, cx);
             observe_at = run.observe(cx);
         }
         run.request.drive(&run.task, is_wanted, cx);
@@ -269,6 +277,7 @@ impl TaskHandle {
         let timers = pause.into_iter().chain(observe_at.map(pause_until)).map(|pause| now + pause);
         let needs = TaskNeeds {
             work: pause == Some(Duration::ZERO),
+            yields: rebuild::yields(&self.desired.assigned),
             seal: seal_at.is_some_and(|at| at <= Instant::now()),
             join_commit: cx.limits.joins_commits && !run.task.merges() && run.pacer.is_half_grown(),
             release: self.is_closing && seal_at.is_none() && !self.is_in_flight,
@@ -319,7 +328,8 @@ impl TaskHandle {
         if let Some(sealed) = &mut sealed {
             sealed.progress.append(&mut run.first_reads);
         }
-        if !run.pacer.is_behind() && sealed.as_ref().is_some_and(|sealed| !sealed.writes.is_empty()) {
+        let is_live = !is_beside(&self.desired.assigned);
+        if is_live && !run.pacer.is_behind() && sealed.as_ref().is_some_and(|sealed| !sealed.writes.is_empty()) {
             cx.runtime.latency_sensitive.note_caught_up(&self.desired.assigned.id.topology);
         }
         run.pacer.note_sealed();
@@ -402,8 +412,8 @@ impl TaskHandle {
 
     fn log_failure(&mut self, cause: String, cx: &WorkerContext<'_>) {
         if self.logged_failure.as_ref() != Some(&cause) {
-            let id = &self.desired.assigned.id;
-            cx.runtime.event_log.emit(EventKind::Failed, Some(&id.topology), format!("task {id} failed: {cause}"));
+            let (id, topology) = (shown_id(&self.desired.assigned), &self.desired.assigned.id.topology);
+            cx.runtime.event_log.emit(EventKind::Failed, Some(topology), format!("task {id} failed: {cause}"));
             self.logged_failure = Some(cause);
         }
     }
