@@ -238,3 +238,20 @@ fn b11_a_later_topology_under_the_old_name_shares_no_state_with_the_renamed_one(
         shop.assert_copied_once().await;
     });
 }
+
+#[test]
+fn b11_the_same_file_under_a_new_name_is_refused_until_it_takes_a_way_out() {
+    let old = shop_file(REVENUE);
+    let copy = old.replacing("name: shop", "name: store");
+    in_shop(&old, async |shop| {
+        assert!(shop.plan(&copy).await.refusal.unwrap().contains("renamed_from: shop"));
+        ["a", "b"].into_iter().for_each(|host| shop.take(host, "shop"));
+        shop.settle().await;
+        assert!(shop.plan(&copy).await.refusal.is_some(), "a removed topology counts too");
+
+        assert_eq!(shop.plan(&copy.with("renamed_from: shop")).await.refusal, None);
+        assert_eq!(shop.plan(&copy.replacing("topic: orders", "topic: orders, start: latest")).await.refusal, None);
+        assert!(shop.ask("a", "shop", ControlAction::Purge).await);
+        assert_eq!(shop.plan(&copy).await.refusal, None);
+    });
+}

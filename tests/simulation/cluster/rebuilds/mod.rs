@@ -21,7 +21,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::*;
-use anabranch::InputRecord;
+use anabranch::{EditPlan, InputRecord};
 use anabranch_coordination::{Phase, TopologyEntry};
 use anabranch_engine::in_memory::batches_of;
 use anabranch_engine::operator::rows::Selection;
@@ -287,6 +287,10 @@ impl Shop<'_> {
         self.apply(old).await;
         assert!(self.outputs(old).await == before, "a refused edit wrote something");
         status.reason.or(status.error).expect("status says why the edit is refused")
+    }
+
+    async fn plan(&self, file: &Topology) -> EditPlan {
+        self.context("b").plan_edit(file.plan()).await
     }
 
     /// Asks for a rebuild with no edit, and returns whether it was granted.

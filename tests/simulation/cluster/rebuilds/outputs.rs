@@ -75,6 +75,11 @@ fn b5_a_longer_window_overlaps_only_the_one_that_spans_the_switch() {
     in_shop(&old, async |shop| {
         shop.trade(15).await;
         shop.finish(&old).await;
+        let warnings = shop.plan(&new).await.warnings;
+        assert!(
+            warnings.iter().any(|warning| warning.contains("`closed`") && warning.contains("overlap")),
+            "{warnings:?}"
+        );
         shop.apply(&new).await;
         let (covered, orders) = shop.covered_by_finals(&new).await;
         // The old version covered the orders up to 59, and the new window that is open begins with order 40.
@@ -191,6 +196,17 @@ fn b6_the_difference_makes_no_events_in_changes() {
         let notices = shop.written_since(&before, "revenue-notices").await;
         assert_eq!(Vec::from_iter(notices.iter().map(value_of)), [shop.table("revenue").await["fr"].clone()]);
         shop.assert_ends_at(&new).await;
+    });
+}
+
+#[test]
+fn b6_plan_names_a_topology_that_would_take_the_difference_for_events() {
+    let old = shop_file(REVENUE);
+    let reader = "{name: alerts, sources: {totals: {topic: revenue}}, flows: {all: {from: totals, to: alerts}}}";
+    in_shop(&old, async |shop| {
+        shop.give_all(&Topology::from_yaml(reader).unwrap()).await;
+        let warnings = shop.plan(&old.summing_gross()).await.warnings;
+        assert!(warnings.iter().any(|warning| warning.contains("`alerts`")), "{warnings:?}");
     });
 }
 

@@ -6,7 +6,7 @@ use super::super::random::seeds;
 use super::checks::{assert_each_once, assert_same_rows};
 use super::random_files::RandomFile;
 use super::*;
-use anabranch::{EditPlan, Fate};
+use anabranch::Fate;
 
 const QUICK_SEEDS: Range<u64> = 0..12;
 const EDITS: usize = 4;
@@ -111,7 +111,7 @@ fn by_default_each_edit_does_what_plan_said() {
                 let mut edited = file.clone();
                 edited.edit(&mut shop.random);
                 let (old, new) = (file.compile(), edited.compile());
-                let plan = shop.context("b").clone().plan_edit(new.plan()).await;
+                let plan = shop.plan(&new).await;
                 shop.record(format_args!("plan says {} of:\n{}", json!(plan), new.document().text));
                 if plan.refusal.is_some() {
                     shop.finish(&old).await;
