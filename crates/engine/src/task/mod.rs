@@ -45,7 +45,7 @@ use std::sync::Arc;
 pub use ordering::{LogSnapshot, StepQueue, WatchedPartition};
 pub use redrive::DeadLetterRun;
 pub use report::TaskReport;
-pub use switch::{Switch, VersionProgress};
+pub use switch::{Switch, VersionProgress, task_inputs};
 
 pub use crate::operator::{Counters, Reply, Request, TaskFailure};
 

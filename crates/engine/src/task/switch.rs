@@ -44,7 +44,7 @@ fn tasks_of(sizing: &Sizing) -> impl Iterator<Item = TaskOfStage<'_>> {
 }
 
 /// The inputs of a task, in the task's own order.
-fn task_inputs<'a>(
+pub fn task_inputs<'a>(
     layout: &'a Layout,
     sizing: &Sizing,
     topics: &TopologyTopics,

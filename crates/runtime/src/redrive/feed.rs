@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -13,9 +12,9 @@ use super::FETCH_BYTES;
 use crate::RuntimeContext;
 use crate::backoff::Backoff;
 use anabranch_coordination::{Catalog, Redrives, TaskKey, TopologyEntry};
-use anabranch_engine::task::DeadLetterRun;
+use anabranch_engine::task::{DeadLetterRun, task_inputs};
 use anabranch_log::{Fetch, Position, Result};
-use anabranch_types::{DeadLetterOffsets, Input, InternalTopics, Layout, Name, Offset, Partition, StageLayout, Topic};
+use anabranch_types::{DeadLetterOffsets, Layout, Name, Offset, Partition, Topic};
 
 /// The letters that wait for the worker of each task to pick them up.
 #[derive(Default)]
@@ -34,7 +33,8 @@ pub async fn feed(context: &RuntimeContext) {
     loop {
         let pending = context.instance.until(|instance| {
             let mut pending = context.catalog(pending_topologies);
-            pending.retain(|name| instance.plan(name).is_some());
+            // A letter that fails again needs a dead-letter topic, so the request waits while the file names none.
+            pending.retain(|name| instance.plan(name).is_some_and(|plan| plan.dead_letter_topic().is_some()));
             (!pending.is_empty()).then_some(pending)
         });
         let mut needs = Vec::new();
@@ -74,15 +74,16 @@ async fn feed_once(context: &RuntimeContext, name: &Name) -> Result<Vec<(TaskKey
         Some((entry.clone(), catalog.layout(entry.layout)?.clone()))
     });
     let (Some((topic, ends)), Some((entry, layout))) = (&redrives.pending, running) else { return Ok(Vec::new()) };
-    // Without its topic the request is withdrawn, and a later one takes the letters that are left.
-    let has_policy = context.instance.lock().plan(name).is_none_or(|plan| plan.dead_letter_topic().is_some());
-    if !has_policy || context.ends_of(topic).await?.is_none_or(|now| now.topic_id != ends.topic_id) {
-        return replace(context, &redrives, Redrives { pending: None, ..redrives.clone() }).await.map(|()| Vec::new());
-    }
-
-    let needs = needs_of_tasks(context, &entry, &layout, &redrives, topic, ends).await?;
+    // If the topic was deleted, its letters are gone and the request is over.
+    let has_topic = context.ends_of(topic).await?.is_some_and(|now| now.topic_id == ends.topic_id);
+    let needs =
+        if has_topic { needs_of_tasks(context, &entry, &layout, &redrives, topic, ends).await? } else { Vec::new() };
     if needs.is_empty() {
-        replace(context, &redrives, redrives.clone().passing(topic, ends)).await?;
+        // Another instance or a reset may have changed the record meanwhile.
+        context.refresh_catalog().await?;
+        if context.redrives_of(name) == redrives {
+            context.write_redrives(redrives.clone().passing(topic, ends)).await?;
+        }
     }
     // The tasks mostly keep in step, and then share one fetch.
     let mut runs = BTreeMap::new();
@@ -111,25 +112,19 @@ async fn feed_once(context: &RuntimeContext, name: &Name) -> Result<Vec<(TaskKey
 /// Each task that has not committed all letters before `ends`, with the first partition and offset that it lacks.
 async fn needs_of_tasks(
     context: &RuntimeContext,
-    entry: &Arc<TopologyEntry>,
+    entry: &TopologyEntry,
     layout: &Layout,
     redrives: &Redrives,
     topic: &Topic,
     ends: &DeadLetterOffsets,
 ) -> Result<Vec<(TaskKey, u32, Offset)>> {
     let (names, mut needs) = (context.config.topics_in(&entry.storage()), Vec::new());
+    // One read of the log serves all the tasks.
     context.progress.read(&entry.name, &[]).await?;
-    for (position, (stage, StageLayout { inputs, .. })) in layout.stages.iter().enumerate() {
-        let tasks = entry.sizing.tasks_of(stage);
-        let topic_of = |input: &Input| match input {
-            Input::Topic(topic) => (topic.clone(), entry.sizing.topics.get(topic).copied().unwrap_or(0)),
-            Input::Generator { source, partitions } => (InternalTopics::generator(source), *partitions),
-            Input::Repartition(id) => (names.repartition(id), tasks),
-        };
-        let inputs: Vec<_> = inputs.iter().map(topic_of).collect();
+    for (position, (stage, &tasks)) in entry.sizing.tasks.iter().enumerate() {
         for task in 0..tasks {
-            let own = inputs.iter().filter(|(_, partitions)| task < *partitions);
-            let own: Vec<_> = own.map(|(topic, _)| Partition::new(topic, task)).collect();
+            let inputs = task_inputs(layout, &entry.sizing, &names, (stage, task));
+            let own: Vec<_> = inputs.into_iter().map(|(_, partition)| partition).collect();
             let progress = context.progress.last_read(&entry.name, &own)?;
             let lacking = (0..).zip(&ends.offsets).find_map(|(index, end)| {
                 let each =
@@ -141,10 +136,4 @@ async fn needs_of_tasks(
         }
     }
     Ok(needs)
-}
-
-/// Writes `new`, unless another instance or a reset has changed the record since it was `old`.
-async fn replace(context: &RuntimeContext, old: &Redrives, new: Redrives) -> Result<()> {
-    context.refresh_catalog().await?;
-    if context.redrives_of(&old.topology) == *old { context.write_redrives(new).await } else { Ok(()) }
 }
