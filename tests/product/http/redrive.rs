@@ -104,6 +104,47 @@ fn redrive_repeats_neither_a_flat_map_nor_a_step_with_state() {
 }
 
 #[test]
+fn redrive_reaches_every_branch_from_a_source_and_only_the_output_that_refused() {
+    let text = |format: &str, key: &str| {
+        let routed = "  routed: {from: s, to: {topic_from: \"'picked'\", allow: picked}}\n";
+        let outputs = format!("  both: {{from: s, steps: [key_by: {key}], to: [plain, keyed]}}\n");
+        topology(&(outputs + routed)).replace("{topic: in}", &format!("{{topic: in, format: {format}}}"))
+    };
+    let sandbox = Sandbox::new();
+    for topic in ["picked", "keyed --compact", "bad --compact"] {
+        sandbox.run(&format!("topics create {topic}")).ok();
+    }
+    let served = alone(&sandbox, &text("json", "key"));
+    sandbox.feed("produce in --format text", "no JSON\n").ok();
+    let counts = || {
+        served.settle();
+        ["copies", "picked", "plain", "keyed"].map(|topic| count(&sandbox, topic))
+    };
+    assert_eq!(counts(), [0, 0, 0, 0]);
+
+    // The record has no key, so the compacted output refuses it. The topic `picked` must first be looked up.
+    save(&served, &text("text", "key"));
+    assert_eq!((redriven(&served), counts()), (json!(1), [1, 1, 1, 0]));
+    save(&served, &text("text", "value"));
+    assert_eq!((redriven(&served), counts()), (json!(1), [1, 1, 1, 1]));
+}
+
+#[test]
+fn redrive_leaves_a_record_whose_copy_would_show_an_override() {
+    let sandbox = Sandbox::new();
+    sandbox.run("topics create in").ok();
+    let mut variables = anabranch::Variables::default();
+    variables.set("word", "swordfish");
+    let served = Served::with(&sandbox, "a", |builder| builder.variables(variables));
+    let steps = "[flat_map: '[value]', set: {word: vars.word}, map: int(value.n)]";
+    save(&served, &topology(&format!("  f: {{from: s, steps: {steps}, to: out}}\nvars: {{word: none}}\n")));
+    append(&served, &[json!("1 kg")]);
+    served.settle();
+    assert_eq!(sandbox.run("consume bad").json_lines()[0]["headers"]["error.redrive"], "no:secret");
+    assert!(served.command(&sandbox, "redrive t").ok().contains("1 left: held the value of an override"));
+}
+
+#[test]
 fn redrive_goes_on_after_a_crash_and_still_takes_each_letter_once() {
     const LETTERS: i64 = 3000;
     let sandbox = Sandbox::new();

@@ -58,6 +58,7 @@ pub enum Obstacle {
     Result,
     Rebuild,
     Omitted,
+    Secret,
     /// The record failed half-way through a step, or in a way that a later release knows.
     Other,
     Join,
@@ -139,6 +140,7 @@ impl LetterForm {
             "no:result" => Self::Unfit(Obstacle::Result),
             "no:rebuild" => Self::Unfit(Obstacle::Rebuild),
             "no:omitted" => Self::Unfit(Obstacle::Omitted),
+            "no:secret" => Self::Unfit(Obstacle::Secret),
             _ => {
                 let encoded = text.strip_prefix(STEP_PREFIX).and_then(|rest| STANDARD.decode(rest).ok());
                 encoded.map_or(Self::Unfit(Obstacle::Other), Self::Step)
@@ -157,6 +159,7 @@ impl LetterForm {
             Self::Unfit(Obstacle::Result) => "no:result",
             Self::Unfit(Obstacle::Rebuild) => "no:rebuild",
             Self::Unfit(Obstacle::Omitted) => "no:omitted",
+            Self::Unfit(Obstacle::Secret) => "no:secret",
             Self::Unfit(_) | Self::Unmarked => "no:other",
         }
         .to_owned()
@@ -193,22 +196,28 @@ impl OperatorContext<'_> {
                 return if wiring.flow.is_none() { LetterForm::Whole } else { LetterForm::Source };
             }
             None if failure.is_over_budget || wiring.flow.is_none() || !record.attachment.is_empty() => Obstacle::Other,
-            None => return self.encode_input(record).map_or(LetterForm::Unfit(Obstacle::Other), LetterForm::Step),
+            None => return self.encode_input(record).map_or_else(LetterForm::Unfit, LetterForm::Step),
         };
         LetterForm::Unfit(obstacle)
     }
 
-    fn encode_input(&self, record: &Record<'_>) -> Option<Vec<u8>> {
+    fn encode_input(&self, record: &Record<'_>) -> Result<Vec<u8>, Obstacle> {
         if !self.shared.level.redrives_dead_letters() {
-            return None;
+            return Err(Obstacle::Other);
         }
         let (mut value, mut encoded) = (Vec::new(), Vec::new());
-        let (task, packed) = (self.shared.task.partition, PackedRecord::of(record, &mut value).ok()?);
+        let (task, packed) =
+            (self.shared.task.partition, PackedRecord::of(record, &mut value).map_err(|_| Obstacle::Other)?);
         binary::put(
             &StepInput { task, key: record.key, headers: record.headers.iter().collect(), packed },
             &mut encoded,
         );
-        Some(encoded)
+        // An earlier step may have put an override into the record, and a letter of the source's record would not show it.
+        let text = String::from_utf8_lossy(&encoded).into_owned();
+        if self.shared.secrets.hide(text.clone()) != text {
+            return Err(Obstacle::Secret);
+        }
+        Ok(encoded)
     }
 }
 
@@ -220,6 +229,7 @@ impl fmt::Display for Obstacle {
             Self::Result => "results that a step failed to make, and not input. A rebuild computes them again",
             Self::Rebuild => "failed in a rebuild, after the old version had processed them. Rebuild again",
             Self::Omitted => "written without their content, for their size or because of `payload: false`",
+            Self::Secret => "held the value of an override when they failed, and so were not copied for a redrive",
             Self::Other => "failed at a point from which the record cannot go on. A rebuild reads it again",
             Self::Join => "failed in a join, and do not say on which side. A rebuild reads them again",
             Self::Unmarked => {
