@@ -129,6 +129,8 @@ impl RunningTask {
             // Until the swap below, the task still needs the outputs of its earlier revision.
             let both: Topics = self.topics.clone().into_iter().chain(topics.clone()).collect();
             self.task.set_duty(desired.assigned.duty.clone(), &both, now)?;
+            // The new duty may need to know where an input ends now, which a fetch that waits for records never tells.
+            self.inputs.iter_mut().for_each(|fetcher| fetcher.job = None);
         }
         if is_edited {
             self.task.swap(rebuild::plan_of(desired)?, &topics, now)?;
