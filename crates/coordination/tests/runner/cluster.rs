@@ -1,15 +1,17 @@
 //! The group coordinator and the catalog topic, which carry the members' messages to the leader and back.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Instant;
 
-use crate::instance::{Instance, Plan};
-use anabranch_coordination::member::{Definition, Rejoin};
+use crate::files::File;
+use crate::instance::{Instance, label_of};
+use crate::stored::{self, Stored};
+use anabranch_coordination::member::{OpenTask, Rejoin};
 use anabranch_coordination::{
-    Assignment, Catalog, ControlRequest, LeaderInputs, Role, Subscription, TaskKey, WarmupConfig, Wipe, lead,
+    Assignment, Catalog, CatalogChange, ControlRequest, LeaderInputs, PhaseReport, ProgressMove, Rebuild, Role,
+    Subscription, TaskKey, WarmupConfig, Wipe, lead, topics_to_size, topologies_to_judge,
 };
-use anabranch_types::{Description, Layout, LayoutId, Name, Revision};
+use anabranch_types::{FormatLevel, LayoutId, Name, ReplayFacts, RetainedFacts};
 
 /// A group that has not settled after this many rounds never will.
 const MAX_ROUNDS: usize = 10;
@@ -24,6 +26,9 @@ pub struct Cluster {
     pub now: Instant,
     pub catalog: Catalog,
     pub inputs: LeaderInputs,
+    /// What the script has said of the past, which holds for every topology.
+    pub facts: ReplayFacts,
+    pub stored: BTreeSet<Stored>,
     /// In the order in which the script declared them.
     pub files: Vec<File>,
     pub instances: BTreeMap<String, Instance>,
@@ -36,15 +41,6 @@ pub struct Cluster {
     pub output: Vec<String>,
 }
 
-/// A topology file, reduced to what coordination sees of it.
-pub struct File {
-    pub name: Arc<Plan>,
-    pub layout: Arc<Layout>,
-    pub revision: Revision,
-    pub allows_state_loss: bool,
-    pub standbys: Option<u32>,
-}
-
 /// What the group coordinator keeps of a member.
 #[derive(Default)]
 pub struct GroupMember {
@@ -54,27 +50,17 @@ pub struct GroupMember {
     pub is_away: bool,
 }
 
-impl File {
-    pub fn definition(&self) -> Definition<Plan> {
-        Definition {
-            plan: self.name.clone(),
-            layout: self.layout.clone(),
-            layout_id: self.layout.id(),
-            revision: self.revision,
-            description: Arc::new(Description::new(self.layout.id(), self.revision, BTreeMap::new())),
-            allows_state_loss: self.allows_state_loss,
-            standbys: self.standbys,
-        }
-    }
-}
-
 impl Cluster {
     pub fn new() -> Self {
         let warmup_config = WarmupConfig { max_warmups: 2, acceptable_lag: 100 };
+        let mut catalog = Catalog::default();
+        catalog.apply(CatalogChange::FormatLevel(FormatLevel::LATEST));
         Self {
             // An `Instant` has no other constructor. Only `wait` moves this one.
             now: Instant::now(),
-            catalog: Catalog::default(),
+            catalog,
+            facts: ReplayFacts::default(),
+            stored: BTreeSet::new(),
             inputs: LeaderInputs { warmup_config, ..LeaderInputs::default() },
             files: Vec::new(),
             instances: BTreeMap::new(),
@@ -97,6 +83,15 @@ impl Cluster {
         for instance in self.instances.values_mut().filter(|instance| instance.is_running) {
             instance.work(&mut self.catalog, self.now);
         }
+        let used: Vec<_> = self.owned().flat_map(|(_, task)| stored::used_by(&task.assigned, &self.catalog)).collect();
+        self.stored.extend(used);
+    }
+
+    /// The open tasks of the members that can commit, each with its instance.
+    fn owned(&self) -> impl Iterator<Item = (&String, &OpenTask)> {
+        self.group.iter().filter(|(_, member)| !member.is_away).flat_map(|((name, worker), _)| {
+            self.instances[name].members.member(*worker).owned().map(move |(_, task)| (name, task))
+        })
     }
 
     /// Rebalances until no member has a reason to rejoin.
@@ -144,17 +139,29 @@ impl Cluster {
             }
         }
         self.inputs.drains.retain(|name, _| self.catalog.entry(name).is_some_and(|entry| entry.next.is_some()));
+        self.inputs.rebuilds.retain(|name, PhaseReport { build, phase, .. }| {
+            let rebuild = self.catalog.entry(name).and_then(|entry| entry.rebuild.as_ref());
+            rebuild.is_some_and(|rebuild| (&rebuild.build, rebuild.phase) == (build, *phase))
+        });
+        self.delete_garbage();
         self.work();
     }
 
     /// One pass of the leader, with the cleanup that follows it. Returns whether to decide again.
     fn decide(&mut self, subscriptions: &[Subscription]) -> bool {
-        let decision = lead(&self.catalog, subscriptions, &self.inputs);
+        let decision = lead(&self.catalog, subscriptions, &self.inputs_for(subscriptions));
         for (member, assignment) in self.group.values_mut().zip(decision.assignments) {
             member.assignment = assignment;
         }
         let has_changed = !decision.changes.is_empty();
-        decision.changes.into_iter().for_each(|change| self.catalog.apply(change));
+        for change in decision.changes {
+            let decoded = CatalogChange::decode(change.key().as_bytes(), change.encode().as_deref());
+            self.catalog.apply(decoded.expect("a record that can be read back"));
+        }
+        for change in &decision.moves {
+            let line = stored::move_progress(change, &mut self.stored);
+            self.output.push(line);
+        }
 
         let unsteady: Vec<_> = self.catalog.entries().filter(|entry| !entry.is_steady()).cloned().collect();
         for entry in &unsteady {
@@ -164,9 +171,50 @@ impl Cluster {
             deleted.extend(cleanup.wipe.map(|_| "the progress".to_owned()));
             deleted.extend((cleanup.wipe == Some(Wipe::Purge)).then(|| "the catalog's entry".to_owned()));
             self.output.push(format!("the leader deletes from {}: {}", entry.name, deleted.join(", ")));
+            self.delete(&stored::in_cleanup(entry));
             self.catalog.cleanup_done(entry).into_iter().for_each(|change| self.catalog.apply(change));
         }
-        has_changed && !unsteady.is_empty()
+        let mut rebuilds = self.catalog.entries().filter_map(|entry| entry.rebuild.as_deref());
+        let has_renamed = decision.moves.iter().any(|change| matches!(change, ProgressMove::Rename { .. }));
+        has_changed && (!unsteady.is_empty() || has_renamed || rebuilds.any(Rebuild::lacks_publisher))
+    }
+
+    /// Only what the leader asks for, so that the scripts also show that it asks for enough.
+    fn inputs_for(&self, subscriptions: &[Subscription]) -> LeaderInputs {
+        let (mut inputs, topics) = (self.inputs.clone(), topics_to_size(&self.catalog, subscriptions));
+        inputs.partitions.retain(|topic, _| topics.contains(topic));
+        for name in topologies_to_judge(&self.catalog, subscriptions) {
+            let (entry, mut facts) = (self.catalog.entry(&name).expect("an entry to judge by"), self.facts.clone());
+            for (step, (signature, tasks)) in entry.retained_state.clone() {
+                let offsets = entry.retained_at.get(&step).map(|at| at.build.split_build().1.into());
+                let at = entry.retained_at.get(&step).and_then(|at| self.catalog.description(at.layout));
+                let logic = at.and_then(|description| description.logic.as_ref()?.steps.get(&step).cloned());
+                let gone = facts.gone.values().next().cloned();
+                facts.retained.insert(step, RetainedFacts { signature, tasks, logic, offsets, gone });
+            }
+            inputs.facts.insert(name, facts);
+        }
+        inputs
+    }
+
+    fn delete_garbage(&mut self) {
+        let due: Vec<_> = self.catalog.entries().filter(|entry| entry.garbage.is_due()).cloned().collect();
+        for entry in due {
+            let mut garbage = stored::in_garbage(&entry.garbage);
+            garbage.retain(|stored| self.stored.contains(stored));
+            self.output.extend(garbage.iter().map(|stored| format!("the leader deletes {stored}")));
+            self.delete(&garbage);
+            let change = self.catalog.garbage_deleted(&entry.name, &entry.garbage);
+            self.catalog.apply(change.expect("an entry with garbage"));
+        }
+    }
+
+    fn delete(&mut self, deleted: &[Stored]) {
+        for (name, task) in self.owned() {
+            let used = stored::used_by(&task.assigned, &self.catalog).into_iter().find(|used| deleted.contains(used));
+            assert_eq!(used, None, "it is deleted while {name} has {} open", label_of(&task.assigned));
+        }
+        self.stored.retain(|stored| !deleted.contains(stored));
     }
 
     /// The second half of a round: every member gets its assignment.
@@ -207,18 +255,22 @@ impl Cluster {
         self.work();
     }
 
-    /// Every script also checks A1, A2 and E6: among the members that can commit, a task has one active owner, a
-    /// process has it open once, and a topology runs one layout.
-    fn assert_safe(&self) {
+    /// Every script also checks A1, A2 and E6 among the members that can commit. A task has one active owner, and a process
+    /// has it open once. So has each partition of a state, whichever tasks use it. One layout writes a build's progress.
+    pub fn assert_safe(&self) {
         let (mut active, mut open, mut layouts) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
-        for ((name, worker), _) in self.group.iter().filter(|(_, member)| !member.is_away) {
-            for (_, task) in self.instances[name].members.member(*worker).owned() {
-                let (id, layout) = (&task.assigned.id, task.assigned.layout);
-                assert!(open.insert((name, id, layout)), "{name} has {id} open twice");
-                if task.is_active {
-                    assert!(active.insert(id), "{id} has two active owners");
-                    assert_eq!(*layouts.entry(&id.topology).or_insert(layout), layout, "{id} has two layouts");
-                }
+        for (name, OpenTask { assigned: task, is_active, .. }) in self.owned() {
+            let states = stored::stage_of(task, &self.catalog).state.into_keys();
+            let states =
+                states.map(|step| format!("the state {}/{step}/{}", task.storage.owner(&step), task.id.partition));
+            let id = format!("the task {}/{}/{}", task.progress_name, task.id.stage, task.id.partition);
+            for held in states.chain([id]) {
+                assert!(open.insert((name, held.clone())), "{name} has {held} open twice");
+                assert!(!is_active || active.insert(held.clone()), "{held} has two active owners");
+            }
+            if *is_active {
+                let layout = *layouts.entry(&task.progress_name).or_insert(task.layout);
+                assert_eq!(layout, task.layout, "{} has two layouts", task.progress_name);
             }
         }
     }

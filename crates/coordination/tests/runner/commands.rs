@@ -5,20 +5,25 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::cluster::{Cluster, File, GroupMember, Worker};
+use crate::cluster::{Cluster, GroupMember, Worker};
+use crate::files::File;
 use crate::instance::{Condition, Instance};
 use anabranch_coordination::member::{ProcessConfig, RegistryChange};
 use anabranch_coordination::{
-    CatalogChange, ControlAction, DrainStatus, HeldAs, Placement, Role, TaskKey, TopologyEntry, WorkerId,
+    CatalogChange, ControlAction, DrainStatus, HeldAs, PhaseReport, PhaseStatus, Placement, Role, TaskKey,
+    TopologyEntry, WorkerId,
 };
-use anabranch_types::{Input, Layout, Name, ProcessId, Revision, StageLayout, StateSignature, Topic, digest_of};
+use anabranch_types::{Mixture, Name, ProcessId, Topic};
 
 const PARK_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Result<T = ()> = std::result::Result<T, String>;
+/// How many phases a rebuild can have.
+const PHASES: usize = 6;
+
+pub type Result<T = ()> = std::result::Result<T, String>;
 
 /// A command's `key=value` words. The command removes those that it knows.
-struct Options<'a>(BTreeMap<&'a str, &'a str>);
+pub struct Options<'a>(pub BTreeMap<&'a str, &'a str>);
 
 pub fn run(cluster: &mut Cluster, line: &str) -> Result {
     let words: Vec<_> = line.split_whitespace().filter(|word| !word.contains('=')).collect();
@@ -28,7 +33,7 @@ pub fn run(cluster: &mut Cluster, line: &str) -> Result {
         ["topic", name] => {
             cluster.inputs.partitions.insert(Topic::new(name), options.or("partitions", 1)?);
         }
-        ["file", name] => cluster.files.push(parse_file(name, &mut options)?),
+        ["file", name] => cluster.files.push(File::parse(name, &mut options)?),
         ["set"] => cluster.inputs.warmup_config.max_warmups = parse(options.required("max-warmups")?)?,
         ["given", task] => given(cluster, task, &mut options)?,
         ["given-state", name, task] => {
@@ -57,6 +62,7 @@ pub fn run(cluster: &mut Cluster, line: &str) -> Result {
             // The process id is stored with the state.
             let instance = instance(cluster, name)?;
             instance.disk.clear();
+            instance.retired.clear();
             instance.config.process.0 += 100;
         }
         ["add", names, ref files @ ..] => names.split(',').try_for_each(|name| add(cluster, name, files))?,
@@ -121,8 +127,36 @@ pub fn run(cluster: &mut Cluster, line: &str) -> Result {
         ["drain", topology, status @ ("empty" | "stalled")] => {
             let status = if status == "empty" { DrainStatus::Empty } else { DrainStatus::Stalled };
             cluster.inputs.drains.insert(Name::new(topology), status);
-            let mut running = cluster.instances.values_mut().filter(|instance| instance.is_running);
-            running.find(|instance| instance.members.leads()).ok_or("no instance leads")?.members.start_round();
+            tell_leader(cluster)?;
+        }
+        ["phase", topology, status, ref why @ ..] => {
+            let status = match status {
+                "finished" => PhaseStatus::Finished,
+                "unfinished" => PhaseStatus::Unfinished,
+                "held-up" => PhaseStatus::HeldUp(why.join(" ")),
+                _ => return Err(format!("a phase cannot be `{status}`")),
+            };
+            let rebuild = entry(cluster, topology)?.rebuild.ok_or(format!("`{topology}` is not being rebuilt"))?;
+            let report = PhaseReport { build: rebuild.build, phase: rebuild.phase, status, counts: Default::default() };
+            cluster.inputs.rebuilds.insert(Name::new(topology), report);
+            tell_leader(cluster)?;
+        }
+        ["finish", topology] => {
+            let printed = cluster.output.len();
+            for _ in 0..PHASES {
+                if entry(cluster, topology)?.rebuild.is_some() {
+                    run(cluster, &format!("phase {topology} finished"))?;
+                    cluster.settle()?;
+                }
+            }
+            let lines = cluster.output.split_off(printed);
+            cluster.output.extend(lines.into_iter().filter(|line| line.starts_with("the leader")));
+        }
+        ["gone", topic] => {
+            cluster.facts.gone.insert(Topic::new(topic), format!("topic `{topic}` has lost its oldest records"));
+        }
+        ["idleness", step] => {
+            cluster.facts.mixed.insert(Name::new(step), Mixture::Idleness);
         }
         ["fault", name, topology, ref why @ ..] => {
             let layout = entry(cluster, topology)?.layout;
@@ -142,43 +176,12 @@ pub fn run(cluster: &mut Cluster, line: &str) -> Result {
             cluster.output.extend(log.iter().map(|line| format!("log of {name}: {line}")));
         }
         ["subscription", name] => show_subscription(cluster, name)?,
+        ["stored"] => cluster.output.extend(cluster.stored.iter().map(|stored| format!("the log has {stored}"))),
         ["catalog", topology] => show_entry(cluster, topology),
         _ => return Err(format!("`{line}` is not a command")),
     }
     cluster.work();
     options.0.keys().next().map_or(Ok(()), |key| Err(format!("`{}` has no option `{key}`", words[0])))
-}
-
-/// A file called `revenue` or `revenue.v2` defines the topology `revenue`.
-fn parse_file(name: &str, options: &mut Options<'_>) -> Result<File> {
-    let (topic, repartition) = (options.required("reads")?, options.0.remove("repartition").map(Name::new));
-    let signature = StateSignature {
-        kind: "aggregate".into(),
-        keyed_by: options.or("keyed-by", "key".to_owned())?,
-        partitioned_by: repartition.as_ref().map_or(format!("topic {topic}"), |id| format!("repartition {id}")),
-        window: String::new(),
-    };
-    let steps = options.0.remove("state").into_iter().flat_map(|steps| steps.split(','));
-    let state = steps.map(|step| (Name::new(step), signature.clone())).collect();
-
-    // The stateful steps are in the last stage.
-    let source = StageLayout { inputs: [Input::Topic(Topic::new(topic))].into(), ..StageLayout::default() };
-    let stages = match repartition {
-        None => [(Name::new(topic), StageLayout { state, ..source })].into(),
-        Some(id) => {
-            let last = StageLayout { inputs: [Input::Repartition(id.clone())].into(), state, ..StageLayout::default() };
-            [(Name::new(topic), StageLayout { feeds: [id.clone()].into(), ..source }), (id, last)].into()
-        }
-    };
-    let layout = Layout {
-        topology: Name::new(name.split_once('.').map_or(name, |(topology, _)| topology)),
-        stages,
-        logic: None,
-    };
-    let standbys = options.0.remove("standbys").map(parse).transpose()?;
-    let allows_state_loss = options.or("on_state_loss", String::new())? == "allow";
-    let revision = Revision(digest_of(&(layout.id(), options.or("revision", 1_u32)?, standbys, allows_state_loss)));
-    Ok(File { name: Arc::new(name.into()), layout: Arc::new(layout), revision, allows_state_loss, standbys })
 }
 
 /// Starts instances. One that ran before has its earlier settings, files and disk.
@@ -196,6 +199,11 @@ fn start(cluster: &mut Cluster, names: &[&str], options: &mut Options<'_>) -> Re
         let (boot, standbys) = (earlier.config.boot + 1000, standbys.unwrap_or(earlier.config.standbys));
         let mut instance = Instance::new(ProcessConfig { boot, standbys, ..earlier.config });
         instance.disk = earlier.disk;
+        // The state directory also keeps the definitions that an edit has replaced.
+        let replaced = cluster.files.iter().filter(|file| earlier.retired.contains(&*file.name));
+        let retired = replaced.map(|file| RegistryChange::Retire(file.definition())).collect();
+        instance.members.change_definitions(retired, &cluster.catalog, cluster.now);
+        instance.retired = earlier.retired;
         let workers = instance.config.workers;
         cluster.instances.insert(name.into(), instance);
         add(cluster, name, &earlier.files.values().map(String::as_str).collect::<Vec<_>>())?;
@@ -214,6 +222,13 @@ fn start(cluster: &mut Cluster, names: &[&str], options: &mut Options<'_>) -> Re
     Ok(())
 }
 
+/// Has the leader start a round, as the runtime does when it finds something that the leader waits for.
+fn tell_leader(cluster: &mut Cluster) -> Result {
+    let mut running = cluster.instances.values_mut().filter(|instance| instance.is_running);
+    running.find(|instance| instance.members.leads()).ok_or("no instance leads")?.members.start_round();
+    Ok(())
+}
+
 fn set_away(cluster: &mut Cluster, name: &str, is_away: bool) {
     for (_, member) in cluster.group.iter_mut().filter(|((instance, _), _)| instance == name) {
         member.is_away = is_away;
@@ -225,7 +240,8 @@ fn add(cluster: &mut Cluster, name: &str, files: &[&str]) -> Result {
     let mut changes = Vec::new();
     for &name in files {
         let file = cluster.files.iter().find(|file| *file.name == name).ok_or(format!("there is no file `{name}`"))?;
-        instance.files.insert(file.layout.topology.clone(), name.into());
+        let replaced = instance.files.insert(file.layout.topology.clone(), name.into());
+        instance.retired.extend(replaced.filter(|replaced| replaced != name));
         changes.push(RegistryChange::Define(file.definition()));
     }
     if instance.is_running {
@@ -250,6 +266,8 @@ fn request(cluster: &mut Cluster, name: &str, action: &str, topology: &str) -> R
         "reset" => ControlAction::Reset(None),
         "purge" => ControlAction::Purge,
         "resize" => ControlAction::Resize,
+        "rebuild" => ControlAction::Rebuild { force: false },
+        "force-rebuild" => ControlAction::Rebuild { force: true },
         _ => return Err(format!("`{action}` is not a request")),
     };
     let incarnation = entry(cluster, topology)?.incarnation;
@@ -338,9 +356,17 @@ fn show_entry(cluster: &mut Cluster, topology: &str) {
         let stalled = if next.is_stalled { ", but the drain has stalled" } else { "" };
         facts.push(format!("the leader wants {}{stalled}", cluster.name_of(next.layout)));
     }
+    if let Some(rebuild) = &entry.rebuild {
+        facts.push(format!("{} of {} is {}", rebuild.build, cluster.name_of(rebuild.layout), rebuild.phase));
+        facts.extend(rebuild.held_up.iter().map(|why| format!("it is held up: {why}")));
+        facts.extend(rebuild.awaits_copies.then(|| "it waits for copies to catch up".to_owned()));
+        facts.extend(rebuild.is_old_lost.then(|| "no instance has the old definition".to_owned()));
+    }
+    facts.extend(entry.queued.map(|layout| format!("{} is next", cluster.name_of(layout))));
+    facts.extend(entry.renamed_to.iter().map(|name| format!("{topology} was renamed to {name}")));
     for (layout, lost) in &entry.refused {
         let file = cluster.name_of(*layout);
-        facts.extend(lost.iter().map(|(step, why)| format!("{file} is refused, as it would lose {step}: {why}")));
+        facts.extend(lost.iter().map(|(step, why)| format!("{file} is refused because of {step}: {why}")));
     }
     facts.extend(entry.retained_state.keys().map(|step| format!("the state of {step} is retained")));
     facts.extend(entry.target.is_none().then(|| format!("{topology} has no tasks")));
@@ -375,19 +401,19 @@ fn state_of(cluster: &Cluster, task: &str) -> Result<Vec<(Name, Name, u32)>> {
     let (entry, key) = find_task(cluster, task)?;
     let stage = cluster.catalog.layout(entry.layout).and_then(|layout| layout.stages.values().nth(key.stage.into()));
     let steps = stage.into_iter().flat_map(|stage| stage.state.keys());
-    Ok(steps.map(|step| (entry.name.clone(), step.clone(), key.partition)).collect())
+    Ok(steps.map(|step| (entry.storage().owner(step).clone(), step.clone(), key.partition)).collect())
 }
 
-fn parse<T: FromStr>(text: &str) -> Result<T> {
+pub fn parse<T: FromStr>(text: &str) -> Result<T> {
     text.parse().map_err(|_| format!("`{text}` is not a valid value here"))
 }
 
 impl<'a> Options<'a> {
-    fn required(&mut self, key: &str) -> Result<&'a str> {
+    pub fn required(&mut self, key: &str) -> Result<&'a str> {
         self.0.remove(key).ok_or(format!("`{key}=` is missing"))
     }
 
-    fn or<T: FromStr>(&mut self, key: &str, default: T) -> Result<T> {
+    pub fn or<T: FromStr>(&mut self, key: &str, default: T) -> Result<T> {
         self.0.remove(key).map_or(Ok(default), parse)
     }
 }

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use crate::stored::stage_of;
 use anabranch_coordination::member::{
     AssignedTask, DesiredTask, Halt, LocalMembers, MemberEvent, OwnershipEpoch, ParkCause, ProcessConfig, TaskProgress,
 };
 use anabranch_coordination::{Catalog, Role, Subscription, TaskKey};
-use anabranch_types::Name;
+use anabranch_types::{Duty, Name, TaskId};
 
 /// A script's plan is the name of its file.
 pub type Plan = String;
@@ -18,7 +19,9 @@ pub struct Instance {
     pub is_running: bool,
     /// The file of each topology. The files and the disk outlast a restart.
     pub files: BTreeMap<Name, String>,
-    /// The state on disk, as topology, step and partition.
+    /// The files that edits have replaced.
+    pub retired: BTreeSet<String>,
+    /// The state on disk, as build, step and partition.
     pub disk: BTreeSet<(Name, Name, u32)>,
     /// By task id. An entry is dropped when its task closes.
     pub conditions: BTreeMap<String, Condition>,
@@ -41,12 +44,24 @@ pub struct Condition {
     pub has_failed: bool,
 }
 
+/// How the output and the commands name a task: by its id, or with its part if it runs beside the topology.
+pub fn label_of(task: &AssignedTask) -> String {
+    let TaskId { topology, stage, partition } = &task.id;
+    match task.duty.as_ref().map(|duty| (duty.duty, &duty.build)) {
+        Some((Duty::Candidate, build)) => format!("{build}/{stage}/{partition}"),
+        Some((Duty::Witness, _)) => format!("{topology}:witness/{stage}/{partition}"),
+        Some((Duty::Compare | Duty::Publish, build)) => format!("{build}:publisher/{partition}"),
+        _ => task.id.to_string(),
+    }
+}
+
 impl Instance {
     pub fn new(config: ProcessConfig) -> Self {
         Self {
             members: LocalMembers::new(config.clone()),
             is_running: true,
             files: BTreeMap::new(),
+            retired: BTreeSet::new(),
             disk: BTreeSet::new(),
             conditions: BTreeMap::new(),
             uncommitted: None,
@@ -89,14 +104,14 @@ impl Instance {
         let open = &mut self.open[usize::from(worker)];
         let member = self.members.member(worker);
         for (_, task) in open.extract_if(.., |key, _| !member.owns(*key)) {
-            self.conditions.remove(&task.assigned.id.to_string());
-            self.log.push(format!("drops {} without committing", task.assigned.id));
+            self.conditions.remove(&label_of(&task.assigned));
+            self.log.push(format!("drops {} without committing", label_of(&task.assigned)));
         }
 
         let desired = self.members.desired_tasks(worker).tasks;
         let undesired: Vec<_> = open.keys().copied().filter(|key| !desired.contains_key(key)).collect();
         for key in undesired {
-            let id = open[&key].assigned.id.to_string();
+            let id = label_of(&open[&key].assigned);
             if !self.conditions.get(&id).is_some_and(|condition| condition.is_committing) {
                 open.remove(&key);
                 self.conditions.remove(&id);
@@ -106,8 +121,8 @@ impl Instance {
         }
 
         for (key, task) in desired {
-            let AssignedTask { id, role, layout, .. } = &*task.assigned;
-            let condition = self.conditions.entry(id.to_string()).or_default();
+            let (AssignedTask { role, storage, .. }, id) = (&*task.assigned, label_of(&task.assigned));
+            let condition = self.conditions.entry(id.clone()).or_default();
             let has_started = *role == Role::Active && !condition.is_restoring;
             if has_started {
                 condition.lag = Some(0);
@@ -121,8 +136,8 @@ impl Instance {
             };
             self.members.observe(worker, key, progress, now);
 
-            let steps = catalog.layout(*layout).into_iter().flat_map(|layout| layout.stages[&id.stage].state.keys());
-            self.disk.extend(steps.map(|step| (id.topology.clone(), step.clone(), id.partition)));
+            let (steps, partition) = (stage_of(&task.assigned, catalog).state.into_keys(), task.assigned.id.partition);
+            self.disk.extend(steps.map(|step| (storage.owner(&step).clone(), step, partition)));
             match open.insert(key, task.clone()) {
                 None => self.log.push(format!("opens {id}")),
                 Some(old) if old.plan != task.plan => self.log.push(format!("hands {} to {id}", task.plan)),
@@ -163,16 +178,21 @@ impl Instance {
         let mut lines = Vec::new();
         for (key, task) in open.iter().filter(|(key, _)| !member.assigned().contains_key(key)) {
             assert!(member.owns(*key), "a worker drops the tasks of an ended ownership epoch at once");
-            lines.push(format!("{} closing", task.assigned.id));
+            lines.push(format!("{} closing", label_of(&task.assigned)));
         }
         for (key, assigned) in member.assigned() {
-            let id = &assigned.id;
-            let condition = self.conditions.get(&id.to_string()).copied().unwrap_or_default();
+            let (id, duty) = (label_of(assigned), assigned.duty.as_ref().map(|duty| duty.duty));
+            let condition = self.conditions.get(&id).copied().unwrap_or_default();
             let role = match assigned.role {
+                Role::Active if duty == Some(Duty::Rederive) => "rederiving",
+                Role::Active if duty == Some(Duty::Stage) => "staging",
+                Role::Active if duty == Some(Duty::Compare) => "comparing",
+                Role::Active if duty == Some(Duty::Publish) => "publishing",
                 Role::Active if assigned.drains.is_some() => "draining",
                 Role::Active if condition.is_restoring => "restoring",
                 Role::Active => "running",
                 Role::Standby => "standby",
+                Role::PromotingStandby if duty == Some(Duty::Candidate) => "standby that the switch waits for",
                 Role::PromotingStandby => "standby that will take over",
                 Role::Warmup => "warm-up",
             };
@@ -190,7 +210,12 @@ impl Instance {
                         None if !is_active && condition.is_committing => format!("committing, then {role}"),
                         None => role.to_owned(),
                     };
-                    if names_file(&id.topology) { format!("{state} {}", task.plan) } else { state }
+                    let is_publisher = matches!(duty, Some(Duty::Compare | Duty::Publish));
+                    if names_file(&assigned.id.topology) && !is_publisher {
+                        format!("{state} {}", task.plan)
+                    } else {
+                        state
+                    }
                 }
             };
             lines.push(format!("{id} {state}"));

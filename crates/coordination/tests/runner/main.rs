@@ -5,7 +5,10 @@
 
 mod cluster;
 mod commands;
+mod files;
 mod instance;
+mod random;
+mod stored;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -46,6 +49,23 @@ scripts! {
     e8_signature
     e9_state_loss
     e10_requests
+    e9_removed_step
+    b2_unfaithful
+    b3_input_gone
+    b4_old_runs_on
+    b4_standbys
+    b5_switch
+    b6_publishing
+    b7_witness
+    b8_outdated
+    b8_restarts
+    b8_old_definition_lost
+    b8_requests
+    b9_cancel_and_replace
+    b9_held_up
+    b9_after_the_switch
+    b10_kept_step
+    b11_rename
     a1_one_owner
     a2_once_per_process
     a3_static_restart
@@ -76,8 +96,9 @@ fn every_script_is_run_and_every_rule_has_one() {
     for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "txt")) {
         assert!(SCRIPTS.iter().any(|name| path == path_of(name)), "add {} to `scripts!`", path.display());
     }
-    for (letter, count) in [('p', 9), ('e', 10), ('a', 7), ('f', 7)] {
-        for rule in (1..=count).map(|number| format!("{letter}{number}_")) {
+    // B1 is about the records in a table, and no records flow here.
+    for (letter, numbers) in [('p', 1..=9), ('e', 1..=10), ('b', 2..=11), ('a', 1..=7), ('f', 1..=7)] {
+        for rule in numbers.map(|number| format!("{letter}{number}_")) {
             assert!(SCRIPTS.iter().any(|name| name.starts_with(&rule)), "no script's name starts with {rule}");
         }
     }
