@@ -181,17 +181,6 @@ impl Catalog {
         Some(self.running(entry)?.diff(SizedLayout { layout: self.layout(next.layout)?, sizing: &next.sizing }))
     }
 
-    /// B5: the old steps that must hold no record back for event-time order when `entry`'s rebuild switches. These are
-    /// the steps that the candidate runs too, and those that the new layout drops or moves.
-    pub fn drained_at_switch(&self, entry: &TopologyEntry) -> BTreeSet<Name> {
-        let Some((old, rebuild)) = self.running(entry).zip(entry.rebuild.as_ref()) else { return BTreeSet::new() };
-        let new = self.layout(rebuild.layout).map(|layout| SizedLayout { layout, sizing: &rebuild.sizing });
-        let mut steps = new.map(|new| old.diff(new).drained_steps).unwrap_or_default();
-        let is_replayed = |step: &&Name| rebuild.scope.rebuilt.contains(*step) || rebuild.scope.scratch.contains(*step);
-        steps.extend(old.layout.steps().filter(is_replayed).cloned());
-        steps
-    }
-
     /// The layout of `entry`'s tasks. For a publisher, that is not the layout which the entry names.
     pub fn layout_of(&self, entry: &TopologyEntry) -> Option<Arc<Layout>> {
         if entry.part() != Some(Part::Publisher) {

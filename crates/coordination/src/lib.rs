@@ -8,6 +8,7 @@
 //!   computes where the tasks should finally be, the `refiner` holds moves back until state is warm, and the
 //!   `reconciler` grants what is safe now.
 //! - The two exchange a [`Subscription`] and an [`Assignment`], and share the [`Catalog`].
+//! - A [`Rebuild`] runs a second version of a topology beside the first. `leader/rebuild.rs` leads it through its phases.
 //!
 //! Comments cite the rules of `docs/rules.md` by number, such as P4. Each rule has a script in `tests/scripts/`.
 

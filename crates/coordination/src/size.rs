@@ -45,7 +45,7 @@ pub fn group_bytes(catalog: &Catalog, standbys: u32, growth: Growth) -> usize {
     let topologies = growth.topologies + catalog.entries().filter(|entry| entry.target.is_some()).count();
     let least = (1 + standbys as usize).min(instances);
     let (mut tasks, mut copies) = (growth.tasks, growth.copies);
-    for (_, placement) in catalog.entries().flat_map(|entry| entry.placements()) {
+    for (_, placement) in catalog.entries().flat_map(|entry| entry.with_nested()).flat_map(|entry| entry.placements()) {
         tasks += 1;
         copies += placement.worker_ids().count().max(least);
     }

@@ -352,11 +352,20 @@ impl<P> LocalMembers<P> {
         let member = self.member(worker);
         let (ownership_epoch, are_final) = (member.ownership_epoch, self.phase != ProcessPhase::Working);
         let mut tasks = BTreeMap::new();
+        // The leader does not hear of the tasks that a fenced worker has yet to drop. It may have switched their topology
+        // since, and given their state to tasks with other keys.
+        let others = self.members().filter(|(other, _)| *other != worker).map(|(_, other)| other);
+        let lost =
+            others.flat_map(|other| other.open.values().filter(|open| open.ownership_epoch != other.ownership_epoch));
+        let lost: BTreeSet<_> = lost.map(|open| &open.assigned.id.topology).collect();
         for (key, assigned) in member.assigned.iter().filter(|_| !are_final) {
             // P3, P4: a task is skipped, and so stays parked, until its definition is here.
             let Some(definition) = self.registry.definition_for(assigned) else { continue };
             // A2: the workers share one store, so a task waits until no other worker here has it open.
-            if !member.open.contains_key(key) && self.members.iter().any(|other| other.open.contains_key(key)) {
+            let is_in_use = || {
+                lost.contains(&assigned.id.topology) || self.members.iter().any(|other| other.open.contains_key(key))
+            };
+            if !member.open.contains_key(key) && is_in_use() {
                 continue;
             }
             let fault = self.registry.current(&assigned.id.topology).and_then(|version| version.fault.clone());

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::OwnershipEpoch;
 use super::lag::LeastLag;
-use crate::{Catalog, Controls, Part, Phase, Rebuild, ResetTo, Role, TaskKey, TopologyEntry};
+use crate::{Catalog, Controls, Part, ResetTo, Role, TaskKey};
 use anabranch_types::{LayoutId, Name, RebuildDuty, Sizing, Storage, TaskId};
 
 /// A task that the leader assigned, with what the catalog said of its topology then.
@@ -29,7 +29,7 @@ pub struct AssignedTask {
     pub runs_retired: bool,
     pub start: Option<ResetTo>,
     pub controls: Controls,
-    /// The task reads no sources, and runs only to empty these repartition topics.
+    /// The layout is on its way out, and the task runs only to empty these repartition topics.
     pub drains: Option<BTreeSet<Name>>,
     /// The steps that must take all the records that wait for them meanwhile.
     pub drained_steps: BTreeSet<Name>,
@@ -93,11 +93,7 @@ impl AssignedTask {
         let entry = catalog.entry_at(task.topology)?;
         // No nested task is assigned before the publisher is there, so only the old version can lack a duty.
         let rebuild = catalog.entry(&entry.name)?.rebuild.as_deref().filter(|rebuild| !rebuild.lacks_publisher());
-        let (drains, steps) = match rebuild {
-            Some(rebuild) => drain_for_rebuild(entry, rebuild, catalog),
-            None => catalog.pending_diff(entry).map(|diff| (diff.dropped, diff.drained_steps)),
-        }
-        .unzip();
+        let (drains, steps) = catalog.pending_diff(entry).map(|diff| (diff.dropped, diff.drained_steps)).unzip();
         Some(Self {
             id: entry.task_id(task)?,
             role,
@@ -114,22 +110,6 @@ impl AssignedTask {
             drained_steps: steps.unwrap_or_default(),
         })
     }
-}
-
-/// B5: around the switch, the topology's own tasks read only their repartition topics. Returns those topics, and the
-/// steps that must take the records which wait for them.
-fn drain_for_rebuild(
-    entry: &TopologyEntry,
-    rebuild: &Rebuild,
-    catalog: &Catalog,
-) -> Option<(BTreeSet<Name>, BTreeSet<Name>)> {
-    let steps = match rebuild.phase {
-        _ if entry.nested.is_some() => return None,
-        Phase::Building | Phase::Publishing | Phase::Retiring => return None,
-        Phase::Switching | Phase::Closing => catalog.drained_at_switch(entry),
-        Phase::Rederiving => BTreeSet::new(),
-    };
-    Some((catalog.layout(entry.layout)?.repartitions().cloned().collect(), steps))
 }
 
 impl OpenTask {

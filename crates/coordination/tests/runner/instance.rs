@@ -182,8 +182,10 @@ impl Instance {
         }
         for (key, assigned) in member.assigned() {
             let (id, duty) = (label_of(assigned), assigned.duty.as_ref().map(|duty| duty.duty));
+            let is_switching = assigned.duty.as_ref().is_some_and(|duty| duty.is_switching);
             let condition = self.conditions.get(&id).copied().unwrap_or_default();
             let role = match assigned.role {
+                Role::Active if duty == Some(Duty::Claim) && is_switching => "draining",
                 Role::Active if duty == Some(Duty::Rederive) => "rederiving",
                 Role::Active if duty == Some(Duty::Stage) => "staging",
                 Role::Active if duty == Some(Duty::Compare) => "comparing",

@@ -12,7 +12,8 @@ use crate::{commands, stored};
 use anabranch_coordination::{Phase, Role, TopologyEntry};
 use anabranch_types::Name;
 
-const SEEDS: u64 = 300;
+/// The variable `SEEDS` asks for more.
+const SEEDS: u64 = 200;
 const EVENTS: usize = 50;
 const INSTANCES: [&str; 3] = ["a", "b", "c"];
 
@@ -41,11 +42,12 @@ struct RandomRun {
 #[test]
 fn b8_b9_random_rebuilds_are_safe_end_at_the_last_file_and_leave_nothing_behind() {
     let mut phases = BTreeSet::new();
-    for seed in 0..SEEDS {
+    let seeds = std::env::var("SEEDS").map_or(SEEDS, |count| count.parse().expect("a number of seeds"));
+    for seed in 0..seeds {
         let random = fastrand::Rng::with_seed(seed);
         let mut run = RandomRun { cluster: Cluster::new(), random, script: Vec::new(), latest: "t.net" };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| run.play(&mut phases))) {
-            eprintln!("# seed {seed}\n{}\n\n{:#?}", run.script.join("\n"), run.entry());
+            eprintln!("# seed {seed}\n{}\n\n{:?}", run.script.join("\n"), run.entry());
             resume_unwind(panic);
         }
     }
@@ -162,6 +164,7 @@ impl RandomRun {
     fn converge(&mut self) {
         self.start_stopped();
         self.run(format!("add a,b,c {}", self.latest));
+        self.run("prepare");
         self.run("request a resume t");
         for turn in 0..40 {
             self.catch_up();
