@@ -10,6 +10,7 @@ mod builds;
 mod choice;
 mod group;
 mod lifecycle;
+mod nested;
 mod rebuild;
 mod reconciler;
 mod refiner;
@@ -22,17 +23,14 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{
-    Assignment, Catalog, CatalogChange, HeldAs, Part, Phase, Role, Roster, Subscription, TopologyEntry, TopologyIndex,
-    WorkerId,
-};
+use crate::{Assignment, Catalog, CatalogChange, HeldAs, Phase, Role, Roster, Subscription, TopologyEntry, WorkerId};
 use anabranch_types::{Layout, Name, PublishCounts, ReplayFacts, Topic};
 use assignor::{AssignableTopology, assign};
 use group::Group;
 use lifecycle::{TopologyLifecycle, held_layouts};
+use nested::{nested_to_assign, update_nested};
 use reconciler::{DesiredPlacement, reconcile};
 use refiner::refine;
-use switch::matching_placements;
 
 /// What the leader needs beside the catalog and the subscriptions.
 #[derive(Clone, Debug, Default)]
@@ -168,15 +166,7 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
     assign(&mut topologies, &group, members_changed);
     let assigned: BTreeMap<_, _> = topologies.into_iter().map(|it| (it.entry.index, it.layout)).collect();
     let mut nested: Vec<_> = entries.iter().flat_map(|entry| nested_to_assign(entry, &ending)).collect();
-    let mut topologies = Vec::new();
-    for (parent, entry) in &mut nested {
-        let (Some(rebuild), Some(running)) = (&parent.rebuild, catalog.layout(parent.layout)) else { continue };
-        let Some(layout) = lifecycle.nested_layout(entry, &rebuild.scope) else { continue };
-        let is_candidate = entry.part() == Some(Part::Candidate);
-        let beside = if is_candidate { matching_placements(parent, running, &layout) } else { Vec::new() };
-        let (is_held, awaits_standbys) = (held.contains_key(&entry.name), rebuild.awaits_copies);
-        topologies.push(AssignableTopology { entry, layout, is_held, inherited: None, beside, awaits_standbys });
-    }
+    let mut topologies: Vec<_> = nested.iter_mut().filter_map(|tasks| lifecycle.assignable(tasks, &entries)).collect();
     assign(&mut topologies, &group, members_changed);
 
     // Hold back the moves whose state is cold, and grant what is safe now.
@@ -189,15 +179,7 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
     let mut assignments = reconcile(&desired_placements, &ending, &group, subscriptions);
     assignments.iter_mut().for_each(|assignment| assignment.acceptable_lag = inputs.warmup_config.acceptable_lag);
 
-    // The nested entries take their new targets, and their topology's controls.
-    for entry in &mut entries {
-        for tasks in entry.rebuild.iter_mut().flat_map(|rebuild| rebuild.entries_mut()) {
-            tasks.controls = entry.controls;
-            if let Some((_, assigned)) = nested.iter_mut().find(|(_, assigned)| assigned.index == tasks.index) {
-                tasks.target = assigned.target.take();
-            }
-        }
-    }
+    entries.iter_mut().for_each(|entry| update_nested(entry, &nested));
 
     // Write back only what has changed.
     let changed = entries.into_iter().filter(|entry| catalog.entry(&entry.name).is_none_or(|old| **old != *entry));
@@ -211,15 +193,6 @@ pub fn lead(catalog: &Catalog, subscriptions: &[Subscription], inputs: &LeaderIn
         changes.push(CatalogChange::Roster(roster));
     }
     Decision { changes, moves: lifecycle.moves, assignments }
-}
-
-/// Copies of the nested entries of `entry` whose tasks should run, each with a copy of `entry`.
-fn nested_to_assign(entry: &TopologyEntry, ending: &[TopologyIndex]) -> Vec<(TopologyEntry, TopologyEntry)> {
-    let running =
-        entry.nested_entries().filter(|nested| entry.may_open_nested_tasks() && !ending.contains(&nested.index));
-    // `seen` tells which processes have the topology in any version.
-    let copy = |nested: &TopologyEntry| TopologyEntry { seen: entry.seen.clone(), ..nested.clone() };
-    running.map(|nested| (entry.clone(), copy(nested))).collect()
 }
 
 /// The topologies whose [`ReplayFacts`] this round needs.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::lifecycle::{InheritedPlacements, TopologyLifecycle};
 use crate::{FinishedRebuild, Nested, Part, Phase, PhaseReport, PhaseStatus, ProgressMove, Rebuild, TopologyEntry};
-use anabranch_types::{Layout, LayoutId, Name, PublishCounts, RebuildScope, Sizing, Storage, Topic, Verdict};
+use anabranch_types::{Layout, LayoutId, Name, PublishCounts, Sizing, Storage, Topic, Verdict};
 
 impl TopologyLifecycle<'_> {
     /// Begins the rebuild that `verdict` calls for. The topology's own tasks stay where they are (B4).
@@ -175,14 +175,6 @@ impl TopologyLifecycle<'_> {
             };
             !placement.is_pending && placement.standbys.iter().all(|standby| is_warm_on(standby.process))
         })
-    }
-
-    /// The layout of the tasks of `nested`, which belongs to a rebuild with this `scope`.
-    pub(super) fn nested_layout(&self, nested: &TopologyEntry, scope: &RebuildScope) -> Option<Arc<Layout>> {
-        match nested.part() {
-            Some(Part::Publisher) => Some(Arc::new(scope.publisher_layout(&nested.name))),
-            _ => self.catalog.layout(nested.layout).cloned(),
-        }
     }
 }
 

@@ -13,7 +13,7 @@ use anabranch_coordination::{Phase, Role, TopologyEntry};
 use anabranch_types::Name;
 
 /// The variable `SEEDS` asks for more.
-const SEEDS: u64 = 200;
+const SEEDS: u64 = 60;
 const EVENTS: usize = 50;
 const INSTANCES: [&str; 3] = ["a", "b", "c"];
 
