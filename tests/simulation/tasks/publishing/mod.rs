@@ -279,7 +279,7 @@ fn b7_an_old_version_that_has_failed_still_claims_its_rows() {
 #[test]
 fn b9_a_stored_row_that_fails_is_named_and_can_be_skipped() {
     let mut run = started(&flow("in", "map: value.v"), "in", 3 * KEYS, 0);
-    run.begin(&flow("in", "map: value.v + 0 * (1 / (value.v - 999))"), rederiving());
+    run.begin(&flow("in", "map: 'value.v == 999 ? 1 / (value.v - 999) : value.v'"), rederiving());
     run.switch();
     while let Some(failure) = run.failure(Part::Own) {
         assert!(failure.contains("in the stored row") && failure.contains("999"), "{failure}");
