@@ -4,6 +4,7 @@ mod backfills;
 mod blocked;
 mod calls;
 mod errors;
+mod following;
 mod format_levels;
 mod joins;
 mod keyed;

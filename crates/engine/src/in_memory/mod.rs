@@ -9,7 +9,8 @@ mod log;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use self::log::MemoryLog;
+pub use self::log::MemoryLog;
+
 use crate::format::RegistryAccess;
 use crate::input::{InputRecord, OutputRecord, output_record};
 use crate::operator::table::GlobalTables;

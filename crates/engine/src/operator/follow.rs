@@ -33,11 +33,13 @@ pub struct NodeLimit {
     pub table: Option<(Millis, Millis)>,
     /// B3: windows that start before this time have lost some input, and give no results.
     pub whole_from: Millis,
+    /// Set if the step splits the old version's sessions. See [`OldSessions`].
+    pub old_gap: Option<Millis>,
 }
 
 impl Default for NodeLimit {
     fn default() -> Self {
-        Self { cap: Millis::MAX, is_raised: false, table: None, whole_from: Millis::MIN }
+        Self { cap: Millis::MAX, is_raised: false, table: None, whole_from: Millis::MIN, old_gap: None }
     }
 }
 
@@ -62,18 +64,32 @@ impl FollowControl {
     }
 }
 
-/// B5: the final results of a step that the version before the switch has sent. They are those before these times, of
-/// which a join uses one for each side.
+/// B5: the final results of a step that the version before the switch has sent.
 ///
 /// A rebuild to a longer grace, gap, `within` or `timeout` leaves such results open, since a watermark high enough to
 /// close them would make good records late. When they close, they reach every step but the outputs of events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct CoveredBefore(pub [Millis; 2]);
+pub struct CoveredBefore {
+    /// The results before these times are covered. A join has one time for each side.
+    pub times: [Millis; 2],
+    pub sessions: Option<OldSessions>,
+}
+
+/// B5: the sessions that the old version has sent, after a rebuild to a shorter gap.
+///
+/// An old session is then a run of new ones, and was sent whole or not at all. So a new session's own time does not
+/// tell whether it is covered. The last of its run does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct OldSessions {
+    pub gap: Millis,
+    /// Those whose last record is before this time were sent.
+    pub sent_before: Millis,
+}
 
 impl PostcardValue for CoveredBefore {}
 
 impl CoveredBefore {
-    pub const NOTHING: Self = Self([Millis::MIN; 2]);
+    pub const NOTHING: Self = Self { times: [Millis::MIN; 2], sessions: None };
 
     pub(super) fn load(state: &mut State) -> Result<Self, StateError> {
         let slot = state.find(&[COVERED], Self::decode)?;
@@ -93,15 +109,28 @@ impl OperatorContext<'_> {
     /// Runs `emit` for a final result that is due at `time`, and was made from the input `port`.
     #[inline]
     pub(super) fn with_final_result<T>(&mut self, port: Port, time: Millis, emit: impl FnOnce(&mut Self) -> T) -> T {
-        if time >= self.info.covered_before.0[usize::from(port.0)] {
-            return emit(self);
-        }
+        if time >= self.info.covered_before.times[usize::from(port.0)] { emit(self) } else { self.without_events(emit) }
+    }
+
+    /// Runs `emit` with the stage's outputs of events closed.
+    #[cold]
+    pub(super) fn without_events<T>(&mut self, emit: impl FnOnce(&mut Self) -> T) -> T {
         let shared = &mut *self.shared;
         let open = shared.closed_links.len();
         shared.closed_links.extend_from_slice(&shared.event_links);
         let outcome = emit(self);
         self.shared.closed_links.truncate(open);
         outcome
+    }
+
+    /// The old version's sessions, if this step splits them. A candidate is capped to close none that were not sent.
+    pub(super) fn old_sessions(&self) -> Option<OldSessions> {
+        match &self.shared.following {
+            Some(following) => {
+                following.limits[self.info.id].old_gap.map(|gap| OldSessions { gap, sent_before: Millis::MAX })
+            }
+            None => self.info.covered_before.sessions,
+        }
     }
 
     /// B3: whether the window that begins at `start` has lost some of its input.

@@ -29,6 +29,8 @@ pub struct TimedStep {
     /// Whether every timed step before it closes as in the old version. Otherwise such a step may still hold results
     /// that the old watermark has passed.
     pub has_same_upstream: bool,
+    /// Whether no step after it follows a watermark.
+    pub is_last_timed: bool,
     /// B3: windows that start before this time have lost some input.
     pub whole_from: Millis,
 }
@@ -130,6 +132,10 @@ impl<'a> Analysis<'a> {
                 && has_final_results(&timing.closing)
                 && after.into_iter().any(|node| links.sends_events(node)),
             has_same_upstream: links.upstream(links.previous(node).iter().copied()).into_iter().all(closes_as_before),
+            is_last_timed: links
+                .downstream([node], |_, _| true)
+                .into_iter()
+                .all(|it| it == node || self.timing(it).is_none()),
             whole_from,
         })
     }

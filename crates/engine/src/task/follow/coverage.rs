@@ -7,8 +7,8 @@
 use jiff::tz::TimeZone;
 
 use super::old::OldStep;
-use crate::operator::CoveredBefore;
 use crate::operator::aggregate::Grid;
+use crate::operator::{CoveredBefore, OldSessions};
 use anabranch_types::{Closing, Millis, StepTiming, WindowShape};
 
 /// Which of a new step's final results the old step has covered.
@@ -21,8 +21,20 @@ pub struct Coverage {
 impl Coverage {
     pub const NOTHING: Self = Self { cap: Millis::MIN, before: CoveredBefore::NOTHING };
 
-    pub fn of(old: &StepTiming, new: &StepTiming, reached: OldStep) -> Self {
+    /// The new step `may_delay` results past its watermark if no later step could find them late.
+    pub fn of(old: &StepTiming, new: &StepTiming, reached: OldStep, may_delay: bool) -> Self {
         let watermark = reached.watermark;
+        if let (Some((old_gap, old_grace)), Some((gap, grace))) = (sessions_of(old), sessions_of(new))
+            && gap < old_gap
+            && old.placement == new.placement
+            && may_delay
+            && watermark != Millis::MIN
+        {
+            let sessions =
+                Some(OldSessions { gap: old_gap, sent_before: watermark.saturating_sub(old_gap + old_grace) });
+            let cap = watermark.min(watermark.saturating_add(grace - old_grace));
+            return Self { cap, before: CoveredBefore { sessions, ..CoveredBefore::NOTHING } };
+        }
         let (before, cap) = match (&old.closing, &new.closing) {
             _ if watermark == Millis::MIN => return Self::NOTHING,
             (Closing::Windows { shape: old_shape, grace: old_grace, .. }, Closing::Windows { shape, grace, .. }) => {
@@ -47,7 +59,7 @@ impl Coverage {
             }
             _ => return Self::NOTHING,
         };
-        Self { cap: cap.min(watermark), before: CoveredBefore(before) }
+        Self { cap: cap.min(watermark), before: CoveredBefore { times: before, sessions: None } }
     }
 }
 
@@ -71,6 +83,14 @@ fn covered_windows(
             Grid::new(*size, *every, grace, zone).first_open_start(reached.watermark)
         }
         (WindowShape::Fixed { .. } | WindowShape::Sliding { .. }, _) => closed_before,
+    }
+}
+
+/// The gap and the grace of a step with sessions.
+fn sessions_of(timing: &StepTiming) -> Option<(Millis, Millis)> {
+    match timing.closing {
+        Closing::Windows { shape: WindowShape::Session { gap }, grace, .. } => Some((gap, grace)),
+        _ => None,
     }
 }
 

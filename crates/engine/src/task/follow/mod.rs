@@ -169,7 +169,7 @@ fn limit_of(step: &TimedStep, old: &OldProgress, task: u32, is_switching: bool) 
     }
     // B8: an old version that no instance can run reports nothing, and must not hold the switch up.
     reached.open_from = reached.open_from.or(is_switching.then_some(Millis::MAX));
-    let Coverage { cap, before } = Coverage::of(timing, &step.timing, reached);
-    limit.cap = cap;
+    let Coverage { cap, before } = Coverage::of(timing, &step.timing, reached, step.is_last_timed);
+    (limit.cap, limit.old_gap) = (cap, before.sessions.map(|old| old.gap));
     (limit, (timing.closing != step.timing.closing || !limit.is_raised).then_some(before))
 }

@@ -16,7 +16,7 @@ use crate::operator::aggregate::groups::Groups;
 use crate::operator::aggregate::handover::MovedGroup;
 use crate::operator::aggregate::summary::{Keep, Pages};
 use crate::operator::scan::SCAN_KEYS;
-use crate::operator::{Advance, OperatorContext, OperatorError, Record};
+use crate::operator::{Advance, OldSessions, OperatorContext, OperatorError, Record};
 use crate::state::{CacheSlot, State, StateError, Timers};
 use anabranch_types::Millis;
 
@@ -102,6 +102,44 @@ impl Sessions {
         Ok(())
     }
 
+    fn close(
+        &mut self,
+        groups: &mut Groups,
+        slot: CacheSlot,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        self.set_in_timeline(slot, false, cx.state_mut())?;
+        groups.close(slot, cx)
+    }
+
+    /// B5: closes `session`, which ends at `end`, with the sessions before it that were one with it under the `old` gap.
+    /// If that old session went on and may have been sent, they all wait, with no timer, for the one that ends it.
+    #[cold]
+    fn close_run(
+        &mut self,
+        groups: &mut Groups,
+        session: WindowedKey<'_>,
+        end: Millis,
+        old: OldSessions,
+        cx: &mut OperatorContext<'_>,
+    ) -> Result<(), OperatorError> {
+        let timeline = find_timeline(session.key, &mut self.key, cx.state_mut(), SortedTimes::decode)?;
+        let starts = cx.state().get::<SortedTimes>(timeline).cloned().unwrap_or_default();
+        let (may_be_sent, pages) = (end < old.sent_before, &mut Pages::Stored(cx.state_mut()));
+        if may_be_sent && !starts.within(end + 1..=end + old.gap, pages)?.is_empty() {
+            return Ok(());
+        }
+        for start in starts.within(-FAR_FUTURE..=session.window, pages)? {
+            cx.spend_quota();
+            let slot = groups.find(WindowedKey::group(start, session.key), cx.state_mut())?;
+            match may_be_sent {
+                true => cx.without_events(|cx| self.close(groups, slot, cx))?,
+                false => self.close(groups, slot, cx)?,
+            }
+        }
+        Ok(())
+    }
+
     /// Deletes the session in `from`, and adds what it held to the one in `into`.
     fn merge(
         &mut self,
@@ -166,7 +204,10 @@ impl WindowStrategy for Sessions {
         let watermark = cx.watermark().time;
         self.frontier.raise(late_before(watermark, self.grace), cx.state_mut())?;
         // A session can grow as long as a record within a gap of its end would be in time.
-        let open_from = self.frontier.0 - self.gap;
+        let old = cx.old_sessions();
+        // B5: before the switch, a session stays until it is known whether the old version's session went on.
+        let open_from =
+            self.frontier.0 - old.filter(|old| old.sent_before == Millis::MAX).map_or(self.gap, |old| old.gap);
         loop {
             let limit = cx.quota_left().clamp(1, SCAN_KEYS);
             let mut due = BTreeSet::from_iter(self.timers.due(cx.state_mut(), open_from - 1, limit)?);
@@ -185,8 +226,10 @@ impl WindowStrategy for Sessions {
                 session.timer = None;
                 let moved = (session.summary.time, stored);
                 if moved.0 == time {
-                    self.set_in_timeline(slot, false, cx.state_mut())?;
-                    groups.close(slot, cx)?;
+                    match old {
+                        None => self.close(groups, slot, cx)?,
+                        Some(old) => self.close_run(groups, WindowedKey::read(&moved.1), time, old, cx)?,
+                    }
                     continue;
                 }
                 // The session has grown since its timer was set. Results must come in order of time, so it goes back

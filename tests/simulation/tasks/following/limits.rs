@@ -1,0 +1,129 @@
+//! What a candidate reads and runs, and what it leaves out.
+
+use super::*;
+use anabranch_types::Offset;
+
+const TOTAL: &str = "fold: {id: total, start: 0, update: state + value.n, as: total}, map: value.total";
+
+#[test]
+fn b4_a_candidate_stops_at_the_old_offset_and_runs_no_other_branch() {
+    let flows = format!(
+        "  f: {{from: in, to: out, steps: [{TOTAL}]}}
+  other: {{from: in, to: others, steps: [fold: {{id: kept, start: 0, update: state + 1, as: c}}, map: value.c]}}"
+    );
+    let mut world = World::start(&topology("", &flows), 1);
+    send(&mut world, 0, &[1, 2]);
+    world.settle();
+    world.begin_rebuild(&topology("", &flows.replace("value.n", "10 * value.n")), scope(&["total"], &[]));
+    assert!(world.check_aligned().unwrap_err().contains("has not reached the running version"));
+    world.set_switching(true);
+    send(&mut world, 0, &[3]);
+    world.settle();
+    let task = &world.candidate.as_ref().unwrap().tasks[0];
+    assert_eq!((task.position(0), task.report().emitted["other/kept"]), (Offset(2), 0));
+
+    world.switch();
+    world.settle();
+    assert_eq!(world.output("out"), [1, 3, 60]);
+    assert_eq!(world.output("others"), [1, 2, 3]);
+}
+
+#[test]
+fn b5_only_what_skip_passed_over_stays_skipped() {
+    let mut world = World::start(&flow("", &format!("filter: 12 / value.n > 0, {TOTAL}")), 1);
+    send(&mut world, 0, &[1, 0, 0, 2, 0, 3]);
+    for _ in 0..3 {
+        world.settle();
+        world.running.tasks[0].skip();
+    }
+    world.settle();
+    world.rebuild(&flow("", &TOTAL.replace("value.n", "1")), scope(&["total"], &[]));
+    send(&mut world, 0, &[4]);
+    world.settle();
+    let skipped = &world.running.progress[&partition("in", 0)].skipped;
+    assert_eq!(*skipped, [(Offset(1), Offset(3)), (Offset(4), Offset(5))]);
+    assert_eq!(world.output("out"), [1, 3, 6, 4]);
+}
+
+#[test]
+fn b5_a_failed_old_task_holds_up_the_switch_only_if_it_owes_events() {
+    let version = |by: &str, rest: &str| {
+        let aggregate = format!("aggregate: {{id: a, by: value.g, fields: {{x: '12 / {by}'}}}}");
+        flow("", &format!("{aggregate}{rest}"))
+    };
+    for (rest, is_aligned) in [("", true), (", changes", false)] {
+        let mut world = World::start(&version("sum(value.n)", rest), 2);
+        send(&mut world, 0, &[0]);
+        world.settle();
+        assert!(world.running.tasks.iter().any(|task| task.failure().is_some()));
+        world.begin_rebuild(&version("count()", rest), scope(&["a"], &[]));
+        world.set_switching(true);
+        world.settle();
+        assert_eq!(world.check_aligned().is_ok(), is_aligned, "{rest}: {:?}", world.check_aligned());
+    }
+}
+
+#[test]
+fn b5_a_step_with_a_new_id_goes_on_from_the_one_that_it_replaces() {
+    let step = windows("tumbling: 10ms, grace: 0s", "");
+    for replaces in [true, false] {
+        let mut world = World::start(&flow("", &step), 1);
+        send(&mut world, 0, &[1, 12]);
+        world.settle();
+        let replaces = replaces.then(|| (Name::new("v"), Name::new("w"))).into_iter().collect();
+        let scope = RebuildScope { replaces, ..scope(&["v"], &[]) };
+        // No version has sent the windows of a step that replaces none.
+        let expected = if scope.replaces.is_empty() { &[[1], [1], [12]][..] } else { &[[1], [12]] };
+        world.rebuild(&flow("", &step.replace("id: w", "id: v")), scope);
+        world.finish();
+        assert_eq!(numbers(&world.output("out")), expected);
+    }
+}
+
+#[test]
+fn b5_events_that_the_old_version_lacks_are_read_after_the_switch() {
+    let mut world = World::start(&flow("", TOTAL), 1);
+    send(&mut world, 0, &[1]);
+    world.produce(&partition("more", 0), &[record("k", 2, r#"{"n": 20}"#)]);
+    world.settle();
+    let yaml = format!(
+        "name: t\nsources: {{in: {{topic: in}}, more: {{topic: more}}}}
+flows: {{f: {{from: [in, more], to: out, steps: [{TOTAL}]}}}}"
+    );
+    world.rebuild(&Topology::from_yaml(&yaml).unwrap(), scope(&["total"], &[]));
+    world.settle();
+    assert_eq!(world.output("out"), [1, 21]);
+}
+
+#[test]
+fn b1_a_table_that_the_old_version_lacks_is_loaded_first_and_not_again() {
+    let mut world = World::start(&flow("", TOTAL), 1);
+    send(&mut world, 0, &[1, 2]);
+    world.produce(&partition("rates", 0), &[record("k", 0, "10")]);
+    world.settle();
+    let steps = format!("lookup: {{table: rates, as: rate}}, {}", TOTAL.replace("value.n", "value.n * value.rate"));
+    let yaml = format!(
+        "name: t\nsources: {{in: {{topic: in}}}}\ntables: {{rates: {{topic: rates}}}}
+flows: {{f: {{from: in, to: out, steps: [{steps}]}}}}"
+    );
+    world.rebuild(&Topology::from_yaml(&yaml).unwrap(), scope(&["total", "rates"], &[]));
+    send(&mut world, 0, &[3]);
+    world.settle();
+    assert_eq!(world.output("out"), [1, 3, 60]);
+    assert_eq!(world.running.tasks[0].report().counters.records_in, 1);
+}
+
+#[test]
+fn b3_a_window_that_has_lost_input_gives_no_result() {
+    // A lost record just before 12 could have been in the window of 14, whatever its kind.
+    for window in ["tumbling: 10ms", "session: 3ms", "sliding: 3ms"] {
+        let step = format!("aggregate: {{id: w, window: {{{window}, grace: 0s}}, fields: {{c: count()}}}}");
+        let mut world = World::start(&flow("", &step), 1);
+        send(&mut world, 0, &[5, 14, 21, 35]);
+        world.settle();
+        let partial = [(Name::new("w"), 12)].into();
+        world.begin_rebuild(&flow("", &step), RebuildScope { partial, ..scope(&["w"], &[]) });
+        world.settle();
+        assert_eq!(world.candidate.as_ref().unwrap().tasks[0].report().emitted["f/w"], 2, "{window}");
+    }
+}
