@@ -36,8 +36,9 @@ fn catalog_records_are_read() {
 
 #[test]
 fn progress_is_read() {
-    let (held, waiting, timestamps) = Default::default();
-    let expected = [Progress { held, waiting, timestamps, ..samples::progress() }, samples::progress()];
+    let Progress { topic_id, next, watermark, upstream, steps, loaded, table, .. } = samples::progress();
+    let first = Progress { topic_id, next, watermark, upstream, steps, loaded, table, ..Progress::default() };
+    let expected = [first, samples::progress()];
     assert_eq!(generations().map(|fixtures| progress::decode(&stored(&fixtures, "progress")).unwrap()), expected);
 }
 
