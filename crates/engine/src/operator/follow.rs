@@ -35,11 +35,23 @@ pub struct NodeLimit {
     pub whole_from: Millis,
     /// Set if the step splits the old version's sessions. See [`OldSessions`].
     pub old_gap: Option<Millis>,
+    pub old_join: Option<OldJoin>,
+}
+
+/// B5: the join that a candidate's join with unmatched events takes the place of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OldJoin {
+    /// By side: how much later than an event its match may be.
+    pub reach: [Millis; 2],
+    /// Whether the new join reports the right side's unmatched events too.
+    pub reports_right: bool,
+    /// The old join has reported every event before this time.
+    pub covered_before: Millis,
 }
 
 impl Default for NodeLimit {
     fn default() -> Self {
-        Self { cap: Millis::MAX, is_raised: false, table: None, whole_from: Millis::MIN, old_gap: None }
+        Self { cap: Millis::MAX, is_raised: false, table: None, whole_from: Millis::MIN, old_gap: None, old_join: None }
     }
 }
 
@@ -121,6 +133,26 @@ impl OperatorContext<'_> {
         let outcome = emit(self);
         self.shared.closed_links.truncate(open);
         outcome
+    }
+
+    /// Runs `emit` for a result that the later steps have had already, and that only the stage's outputs of events lack.
+    #[cold]
+    pub(super) fn without_state<T>(&mut self, emit: impl FnOnce(&mut Self) -> T) -> T {
+        let open = self.shared.closed_links.len();
+        for node in self.downstream.iter().map(|node| &node.info) {
+            let is_lookup = node.wiring.side.is_some();
+            if node.wiring.state.is_some() && !is_lookup || node.wiring.output.is_some() {
+                let links = node.wiring.feeders.iter().map(|feeder| (*feeder, node.id));
+                self.shared.closed_links.extend(links.filter(|link| !self.shared.event_links.contains(link)));
+            }
+        }
+        let outcome = emit(self);
+        self.shared.closed_links.truncate(open);
+        outcome
+    }
+
+    pub(super) fn old_join(&self) -> Option<OldJoin> {
+        self.shared.following.as_ref()?.limits[self.info.id].old_join
     }
 
     /// The old version's sessions, if this step splits them. A candidate is capped to close none that were not sent.

@@ -75,7 +75,7 @@ pub use field_order::{FieldOrder, KeyExpr};
 pub use filter::Filter;
 pub use flat_map::FlatMap;
 pub use fold::{Fold, FoldSpec};
-pub use follow::{ClosedBranch, CoveredBefore, FollowControl, NodeLimit, OldSessions};
+pub use follow::{ClosedBranch, CoveredBefore, FollowControl, NodeLimit, OldJoin, OldSessions};
 pub use generator::Generator;
 pub use graph::{Graph, NodeId, OrderUse, RowConsumer, Wiring};
 pub use key_by::KeyBy;

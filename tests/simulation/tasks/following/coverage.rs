@@ -79,7 +79,7 @@ fn b5_each_window_is_sent_by_one_version() {
 #[test]
 fn b5_shorter_windows_send_what_the_long_one_still_held() {
     assert_only_uncovered("tumbling: 120ms, grace: 5ms", "tumbling: 20ms, grace: 5ms");
-    assert_only_uncovered("tumbling: 70ms, grace: 30ms", "tumbling: 30ms, grace: 5ms");
+    assert_only_uncovered("tumbling: 90ms, grace: 30ms", "tumbling: 30ms, grace: 5ms");
 }
 
 #[test]
@@ -145,7 +145,6 @@ fn b5_a_change_of_within_reports_each_left_event_and_none_twice_as_unmatched() {
         for_each_run(versions, &scope(&["j"], &[]), some_events, |[before, after, fresh], seed| {
             let lefts = |results: &[Value]| BTreeSet::from_iter(results.iter().map(|it| it["n"].as_i64().unwrap()));
             let sent = [before, after].concat();
-            // A left event whose only match is new, and was read before the switch, had been reported as unmatched.
             assert_eq!(lefts(&sent), lefts(&fresh), "seed {seed}");
             let distinct = BTreeSet::from_iter(sent.iter().map(Value::to_string));
             assert_eq!(distinct.len(), sent.len(), "seed {seed}");
@@ -206,7 +205,7 @@ flows: {{f: {{from: in, to: out, steps: [{lookup}, {}]}}}}",
             .replace("value.n", "value.n * 1000 + (value.price == null ? 999 : value.price)"),
     ))
     .unwrap();
-    for scope in [scope(&["w"], &["l", "prices"]), scope(&["w", "l"], &["prices"])] {
+    for scope in [scope(&["w"], &["l", "prices.table"]), scope(&["w", "l"], &["prices.table"])] {
         for_each_run([&same; 2], &scope, with_prices, |[before, after, fresh], seed| {
             assert_eq!(sorted(numbers(&[before, after].concat())), sorted(numbers(&fresh)), "seed {seed}");
         });

@@ -74,7 +74,7 @@ fn b2_an_expiry_is_recorded_only_if_idleness_caused_it() {
         ["fold: {id: s, update: 1, as: c, timeout: 10ms}", "aggregate: {id: s, ttl: 10ms, fields: {c: count()}}"]
     {
         let mut world = World::start(&flow("idle_after: 1s, advance_when_idle: true", step), 1);
-        world.produce(&partition("in", 0), &[record("a", 1, "1"), record("b", 50, "1")]);
+        world.produce(&partition("in", 0), &[record("a", 1, "{}"), record("b", 50, "{}")]);
         world.settle();
         assert_eq!(timing_dependent(&world), [""; 0], "{step}");
         world.wait(3000);

@@ -106,7 +106,7 @@ fn b1_a_table_that_the_old_version_lacks_is_loaded_first_and_not_again() {
         "name: t\nsources: {{in: {{topic: in}}}}\ntables: {{rates: {{topic: rates}}}}
 flows: {{f: {{from: in, to: out, steps: [{steps}]}}}}"
     );
-    world.rebuild(&Topology::from_yaml(&yaml).unwrap(), scope(&["total", "rates"], &[]));
+    world.rebuild(&Topology::from_yaml(&yaml).unwrap(), scope(&["total", "rates.table"], &[]));
     send(&mut world, 0, &[3]);
     world.settle();
     assert_eq!(world.output("out"), [1, 3, 60]);

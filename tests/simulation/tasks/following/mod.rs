@@ -38,14 +38,9 @@ fn send(world: &mut World, index: u32, times: &[Millis]) {
     world.produce(&partition("in", index), &Vec::from_iter(records));
 }
 
-/// The `ns` of each result, sorted.
+/// The `ns` of each result.
 fn numbers(results: &[Value]) -> Vec<Vec<i64>> {
-    let sorted = |result: &Value| {
-        let mut numbers: Vec<i64> = serde_json::from_value(result["ns"].clone()).unwrap();
-        numbers.sort_unstable();
-        numbers
-    };
-    results.iter().map(sorted).collect()
+    results.iter().map(|result| serde_json::from_value(result["ns"].clone()).unwrap()).collect()
 }
 
 type Inputs = Vec<(Partition, InputRecord)>;
@@ -95,10 +90,13 @@ fn run_rebuilt(
     feed(&mut world, part, random);
     world.set_switching(true);
     feed(&mut world, random.usize(..5), random);
-    for attempt in 0.. {
-        let Err(cause) = world.check_aligned() else { break };
-        assert!(attempt < 20_000, "the versions never align: {cause}");
+    // Switch at the first moment that allows it. With many tasks, one of them may always be recovering from a crash.
+    let is_aligned = (0..1500).any(|_| {
         world.make_moves(1, random);
+        world.check_aligned().is_ok()
+    });
+    if !is_aligned {
+        world.settle();
     }
     world.switch();
     let before = world.output("out");

@@ -284,10 +284,17 @@ impl World {
         self.wait(4000);
     }
 
-    /// The values committed to `topic` so far, in order.
+    /// The values committed to `topic` so far, in order. Each `ns` is sorted, since records of one time come in any order.
     pub fn output(&self, topic: &str) -> Vec<Value> {
         let chunk = self.shared.log.read(&Partition::new(&Topic::new(topic), 0), Offset(0), u32::MAX);
         let records = chunk.batches.iter().flat_map(|batch| batch.records());
-        records.map(|record| serde_json::from_slice(record.unwrap().value.unwrap_or(b"null")).unwrap()).collect()
+        let parse = |bytes: Option<&[u8]>| {
+            let mut value: Value = serde_json::from_slice(bytes.unwrap_or(b"null")).unwrap();
+            if let Some(Value::Array(numbers)) = value.get_mut("ns") {
+                numbers.sort_by_key(Value::as_i64);
+            }
+            value
+        };
+        records.map(|record| parse(record.unwrap().value)).collect()
     }
 }

@@ -14,6 +14,7 @@
 mod event;
 mod handover;
 mod index;
+mod owed;
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -31,12 +32,13 @@ use anabranch_types::batch::HeadersBuf;
 use anabranch_types::{Millis, OrderKey, Watermark};
 use event::{BufferedEvent, EventId};
 use index::JoinIndex;
+use owed::OwedPairs;
 
 pub const LEFT: Port = Port(0);
 pub const RIGHT: Port = Port(1);
 
 /// The tags of the stored keys. Apart from this first one, each is for the left side, and the next number is for the
-/// right.
+/// right. `owed` has one more.
 const METADATA: u8 = 0;
 const EVENTS: u8 = 2;
 const LISTS: u8 = 4;
@@ -89,6 +91,7 @@ pub struct Join {
     /// By side: every held event before this one has a match.
     unmatched_from: [EventId; 2],
     index: JoinIndex,
+    owed: OwedPairs,
     matches: Vec<EventId>,
     reader: RetainedValueReader,
     headers: HeadersBuf,
@@ -97,12 +100,25 @@ pub struct Join {
 
 impl Join {
     pub fn new(sides: [Side; 2], grace: Millis, field: SmolStr) -> Self {
-        let (index, matches, headers, buffer) = Default::default();
+        let (index, owed, matches, headers, buffer) = Default::default();
         let metadata = JoinMetadata { horizon: Millis::MIN, events: 0, unmatched: [0; 2] };
         let expiry_scans = [EVENTS, EVENTS + 1].map(ExpiryScan::new);
         let unmatched_from = [EventId { time: Millis::MIN, number: 0 }; 2];
         let reader = RetainedValueReader::new(&Projection::whole());
-        Self { sides, grace, field, metadata, expiry_scans, unmatched_from, index, matches, reader, headers, buffer }
+        Self {
+            sides,
+            grace,
+            field,
+            metadata,
+            expiry_scans,
+            unmatched_from,
+            index,
+            owed,
+            matches,
+            reader,
+            headers,
+            buffer,
+        }
     }
 
     /// Only an inner join can, because it reports no event as unmatched.
@@ -178,7 +194,7 @@ impl Join {
 
         // Emit a pair for each match.
         let own_order = cx.order_of(event);
-        let window = self.window();
+        let (window, own_id) = (self.window(), id);
         for id in &self.matches {
             cx.spend(1)?;
             // If the match is a straggler, apply the limit that would have applied had it come second.
@@ -201,7 +217,12 @@ impl Join {
             let order = Some(&OrderKey { watermark: own_order.watermark.max(id.time), ..own_order });
             // The steps after the join do not wait for stragglers, and so judge such a pair by its straggler's horizon.
             let watermark = behind.max(found_behind).map_or(time, |horizon| horizon.max(time));
-            cx.emit(&Record { key: Some(key), wire_key, value, time, watermark, headers, order, ..Record::default() })?;
+            let pair = Record { key: Some(key), wire_key, value, time, watermark, headers, order, ..Record::default() };
+            if cx.shared.following.is_some() {
+                let events = if port == LEFT { [own_id, *id] } else { [*id, own_id] };
+                owed::note_pair(&pair, (events.map(|id| id.time), events.map(|id| id.number)), cx)?;
+            }
+            cx.emit(&pair)?;
         }
         Ok(())
     }
@@ -297,7 +318,7 @@ impl Operator for Join {
         let horizon = if watermark == Watermark::END.time { watermark } else { watermark.saturating_sub(self.grace) };
         self.metadata.horizon = self.metadata.horizon.max(horizon);
         // Not `&&`: the right side is tried even if the left is unfinished.
-        let mut done = self.release(LEFT, cx)? & self.release(RIGHT, cx)?;
+        let mut done = self.owed.advance(cx)? & self.release(LEFT, cx)? & self.release(RIGHT, cx)?;
         // While the input is idle, the graph asks for `earliest_result`, which needs the earliest unmatched event.
         if cx.watermark().idle {
             for side in Vec::from_iter(self.waiting_sides()) {

@@ -28,7 +28,6 @@ impl Coverage {
             && gap < old_gap
             && old.placement == new.placement
             && may_delay
-            && watermark != Millis::MIN
         {
             let sessions =
                 Some(OldSessions { gap: old_gap, sent_before: watermark.saturating_sub(old_gap + old_grace) });

@@ -22,7 +22,7 @@ pub(super) use old::OldProgress;
 
 use super::Task;
 use super::input::Reading;
-use crate::operator::{CoveredBefore, FollowControl, NodeId, NodeLimit, OperatorError};
+use crate::operator::{CoveredBefore, FollowControl, NodeId, NodeLimit, OldJoin, OperatorError};
 use crate::plan::EntryPoint;
 use anabranch_types::{Closing, Duty, Millis, Name, Partition, Progress};
 use branches::{FollowedBranches, TimedStep, WatermarkUse};
@@ -171,5 +171,11 @@ fn limit_of(step: &TimedStep, old: &OldProgress, task: u32, is_switching: bool) 
     reached.open_from = reached.open_from.or(is_switching.then_some(Millis::MAX));
     let Coverage { cap, before } = Coverage::of(timing, &step.timing, reached, step.is_last_timed);
     (limit.cap, limit.old_gap) = (cap, before.sessions.map(|old| old.gap));
+    if let (Closing::Join { reach, .. }, Closing::Join { emits_unmatched: [_, reports_right], .. }) =
+        (&timing.closing, &step.timing.closing)
+    {
+        let covered_before = if *reports_right { before.times[0].min(before.times[1]) } else { before.times[0] };
+        limit.old_join = Some(OldJoin { reach: *reach, reports_right: *reports_right, covered_before });
+    }
     (limit, (timing.closing != step.timing.closing || !limit.is_raised).then_some(before))
 }
