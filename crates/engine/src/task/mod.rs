@@ -114,6 +114,7 @@ pub enum InputKind {
 
 /// Where an input starts reading.
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "it is made once for each input, and nearly always has progress")]
 pub enum StartPosition {
     Committed(Progress),
     /// There is no progress, and the input's `start` is at this offset.

@@ -120,7 +120,10 @@ impl<'a> Analysis<'a> {
             links.state(node).is_some_and(|step| states[step].kind.starts_with("aggregate"))
         };
         let after = links.downstream([node], |_, next| !is_aggregate(next));
-        let whole_from = match (self.duty.scope.partial.get(step), &timing.closing) {
+        // A witness must leave out the same windows, or their rows would be deleted. It knows the step by its old id.
+        let scope = &self.duty.scope;
+        let renamed = scope.replaces.iter().find(|(_, old)| *old == step && self.duty.duty == Duty::Witness);
+        let whole_from = match (scope.partial.get(renamed.map_or(step, |(new, _)| new)), &timing.closing) {
             (Some(time), Closing::Windows { shape, .. }) => time.saturating_add(gap_of(shape)),
             _ => Millis::MIN,
         };
