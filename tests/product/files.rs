@@ -108,11 +108,11 @@ fn e4_another_variable_compression_or_error_policy_takes_effect_with_the_same_st
 #[test]
 fn e9_an_edit_that_loses_state_is_refused_unless_the_file_allows_it_also_after_a_removal() {
     let (mut counting, process) = running();
-    let regrouped = counting.text("first").replace("value.n % 7", "value.n % 2 + 10");
+    let regrouped = counting.text("first").replace("value.n % 7", "value.n % 2 + 10") + "on_edit: forward\n";
     counting.give("a", &regrouped);
     let error = rejection(&process, "t.yaml", "would lose the state of `count` (what it is keyed by changes");
     assert!(error.contains("`on_state_loss: allow`"), "{error}");
-    counting.give("a", &counting.text("first").replace("count()", "sum(value.n)"));
+    counting.give("a", &(counting.text("first").replace("count()", "sum(value.n)") + "on_edit: forward\n"));
     rejection(&process, "t.yaml", "`n` changes its function from `count` to `sum`");
     counting.assert_exact();
 

@@ -133,7 +133,7 @@ fn nor_does_one_that_drops_a_step_whose_stage_reads_no_repartition_topic() {
     sandbox.run(&format!("pause t --url {}", process.url())).ok();
     sandbox.run(&format!("skip t --url {}", process.url())).ok();
     sandbox.save("topologies/t.yaml", topology("filter: 'true'"));
-    process.await_log("discards the state");
+    process.await_log("`last` is removed");
     sandbox.run(&format!("resume t --url {}", process.url())).ok();
     until("all results", || results(&sandbox).len() == 49);
 }

@@ -7,5 +7,6 @@ mod cases;
 mod cluster;
 mod compatibility;
 mod fuzzing;
+mod judging;
 mod shuffle;
 mod tasks;

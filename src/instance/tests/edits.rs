@@ -20,13 +20,14 @@ async fn the_plan_tells_what_the_edit_then_does() {
 
     let wider = edited("n: count()", "n: count(), total: sum(value)");
     let plan = instance.plan(wider.clone()).await.unwrap();
-    assert_eq!((fates(&plan), plan.rebalances), (vec![("count".into(), Fate::Changed)], false));
+    assert_eq!((fates(&plan), plan.rebalances), (vec![("count".into(), Fate::Rebuilt)], true));
     assert_eq!(plan, wider.plan_against(&counter("t")));
-    assert_eq!(instance.update_named_topology(wider).await.unwrap(), Outcome::Updated);
+    assert!(matches!(instance.update_named_topology(wider).await.unwrap(), Outcome::Added(Added::Rebalanced { .. })));
     site.feed(2).await;
-    assert_eq!(site.result(&instance, "t").await, r#"{"n":5,"total":2}"#);
+    assert_eq!(site.result(&instance, "t").await, r#"{"n":5,"total":5}"#);
 
-    let renamed = edited("id: count", "id: tally");
+    let renamed = counter_text("t").replace("id: count", "id: tally").replace("name: t", "name: t, on_edit: forward");
+    let renamed = Topology::from_yaml(&renamed).unwrap();
     let plan = instance.plan(renamed.clone()).await.unwrap();
     assert_eq!(
         (fates(&plan), plan.rebalances),
@@ -39,7 +40,7 @@ async fn the_plan_tells_what_the_edit_then_does() {
     assert!(matches!(instance.update_named_topology(allowed).await.unwrap(), Outcome::Added(Added::Rebalanced { .. })));
     site.feed(1).await;
     instance.until_idle().await.unwrap();
-    assert!(site.client.topics().await.unwrap().iter().all(|topic| !topic.name.starts_with("app.t.count")));
+    assert!(site.client.topics().await.unwrap().iter().all(|topic| !topic.name.contains(".count.")));
 }
 
 #[tokio::test]

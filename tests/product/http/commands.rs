@@ -15,9 +15,15 @@ fn a_topology_is_added_planned_steered_and_purged() {
     let [a, b] = Served::pair(&sandbox, COUNTS);
     let run = |line: &str| a.command(&sandbox, line);
     sandbox.write("edit.yaml", COUNTS.replace(">= 0", ">= 1"));
-    sandbox.write("lossy.yaml", COUNTS.replace("id: counts", "id: others"));
+    sandbox.write("lossy.yaml", COUNTS.replace("id: counts", "id: others") + "on_edit: forward\n");
     sandbox.write("broken.yaml", COUNTS.replace("filter", "fitler"));
     assert!(run("plan edit.yaml").ok().contains("no rebalance"));
+    sandbox.write("wider.yaml", COUNTS.replace("count()", "count(), most: max(value.n)"));
+    let planned = run("plan wider.yaml").ok();
+    for line in ["changes what a stateful step stores", "counts  rebuilt", "reads again: in", "the difference to: out"]
+    {
+        assert!(planned.contains(line), "{planned}");
+    }
     assert!(run("plan lossy.yaml").fails(1, "on_state_loss").stdout.contains("counts  lost"));
     sandbox.run("plan lossy.yaml --against edit.yaml").fails(1, "on_state_loss");
     run("add broken.yaml").fails(1, "- fitler: value.n");

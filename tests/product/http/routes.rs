@@ -59,7 +59,7 @@ fn a_definition_is_checked_planned_saved_and_deleted() {
     let edited = COUNTS.replace(">= 0", ">= 1");
     let saved = put("", &edited).ok();
     assert_eq!(saved["outcome"], "updated");
-    put("", &COUNTS.replace("id: counts", "id: others")).fails(409, "on_state_loss");
+    put("", &(COUNTS.replace("id: counts", "id: others") + "on_edit: forward\n")).fails(409, "on_state_loss");
     assert_eq!(std::fs::read_to_string(&file).unwrap(), edited);
     let shown = served.ask("GET /v1/topologies/t").ok();
     assert_eq!((&shown["text"], &shown["revision"]), (&json!(edited), &saved["revision"]));

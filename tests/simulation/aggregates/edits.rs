@@ -20,8 +20,8 @@ fn e8_the_shape_and_zone_are_in_the_signature_and_grace_emit_and_ttl_are_not() {
         &["window: {session: 1h}"],
         &["window: {sliding: 1d}", "window: {sliding: 1d, grace: 0s}, emit: final"],
     ];
-    let layouts =
-        classes.map(|class| Vec::from_iter(class.iter().map(|options| over_events(options).plan().layout_id())));
+    let layouts = classes
+        .map(|class| Vec::from_iter(class.iter().map(|options| over_events(options).plan().layout().stages.clone())));
     for (at, class) in layouts.iter().enumerate() {
         assert!(class.iter().all(|layout| *layout == class[0]), "{:?}", classes[at]);
         assert!(layouts[..at].iter().all(|other| other[0] != class[0]), "{:?}", classes[at]);

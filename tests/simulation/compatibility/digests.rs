@@ -11,7 +11,7 @@ pub fn lines(fixtures: &Path) -> Vec<String> {
     let (mut lines, topics) = (Vec::new(), InternalTopics::of(&Name::new("app")));
     for topology in [SHOP.folder, LIBRARY.folder, "layouts"].iter().flat_map(|name| topologies(&fixtures.join(name))) {
         let (plan, name) = (topology.plan(), topology.plan().name());
-        lines.push(format!("layout {name} {}", plan.layout_id()));
+        lines.push(format!("layout {name} {}", plan.without_logic().unwrap().layout_id()));
         lines.push(format!("revision {name} {}", plan.revision()));
         for stage in plan.layout().stages.values() {
             lines.extend(stage.feeds.iter().map(|id| format!("topic {}", topics.repartition(name, id))));
@@ -45,6 +45,19 @@ fn revisions_keep_their_digests() {
     let found: Vec<_> = lines(&latest).into_iter().filter(|line| line.starts_with("revision ")).collect();
     let pinned = latest.with_file_name(format!("revisions-{}.txt", Description::DIGEST_VERSION));
     assert_eq!(found, Vec::from_iter(fs::read_to_string(pinned).unwrap().lines()));
+}
+
+/// If this fails, an upgrade would look like an edit of what the steps store, and would rebuild them.
+#[test]
+fn the_logic_of_a_file_keeps_its_digests() {
+    let [.., latest] = generations();
+    let mut found = Vec::new();
+    for topology in [SHOP.folder, LIBRARY.folder, "layouts"].iter().flat_map(|name| topologies(&latest.join(name))) {
+        let plan = topology.plan();
+        found.push(format!("{} {} {:016x}", plan.name(), plan.layout_id(), plan.description().lineage()));
+    }
+    let pinned = fs::read_to_string(latest.with_file_name("logic.txt")).unwrap();
+    assert_eq!(found, Vec::from_iter(pinned.lines()));
 }
 
 #[test]

@@ -44,13 +44,12 @@ fn e2_comments_formatting_and_tests_leave_the_revision_alone() {
 }
 
 #[test]
-fn e3_stateless_steps_grace_and_fields_change_only_the_revision() {
+fn e3_steps_on_events_and_grace_change_only_the_revision() {
     let steps = "aggregate: {id: n, by: value.a, window: {tumbling: 1m}, fields: {n: count()}}";
     let before = plan(&file(steps));
     for edit in [
-        format!("filter: value.b > 1, {steps}, drop: [n]"),
-        steps.replace("1m}", "1m, grace: 1s}, emit: final"),
-        steps.replace("count()", "count(), b: sum(value.b)"),
+        format!("filter: value.b > 1, {steps}"),
+        steps.replace("1m}", "1m, grace: 1s}"),
         steps.replace("value.a", "value .a"),
     ] {
         let after = plan(&file(&edit));
@@ -58,7 +57,18 @@ fn e3_stateless_steps_grace_and_fields_change_only_the_revision() {
         assert_ne!(after.revision(), before.revision(), "{edit}");
     }
     for edit in [steps.replace("1m", "2m"), steps.replace("value.a", "value.b"), steps.replace("id: n", "id: m")] {
-        assert_ne!(plan(&file(&edit)).layout_id(), before.layout_id(), "{edit}");
+        assert_ne!(plan(&file(&edit)).layout().stages, before.layout().stages, "{edit}");
+    }
+
+    // These keep every signature, and have another layout only so that the leader judges them.
+    for edit in [
+        format!("{steps}, drop: [n]"),
+        steps.replace("1m}", "1m}, emit: final"),
+        steps.replace("count()", "count(), b: sum(value.b)"),
+    ] {
+        let after = plan(&file(&edit));
+        assert_eq!(after.without_logic().unwrap().layout_id(), before.without_logic().unwrap().layout_id(), "{edit}");
+        assert_ne!(after.layout_id(), before.layout_id(), "{edit}");
     }
 }
 
@@ -103,7 +113,7 @@ fn a_layout_is_frozen_and_shows_no_variable() {
     assert!(!format!("{:?}", layout("secret")).contains("secret"));
     assert_ne!(layout("secret").id(), layout("other").id());
     // Running applications compare this digest, so a change here would refuse their files.
-    assert_eq!(layout("secret").id().to_string(), "397efb6d49e481e1");
+    assert_eq!(Layout { logic: None, ..Layout::clone(&layout("secret")) }.id().to_string(), "397efb6d49e481e1");
 }
 
 #[test]

@@ -273,7 +273,7 @@ impl Task {
         topics: &BTreeMap<Topic, TopicInfo>,
         now: Millis,
     ) -> Result<(), TaskFailure> {
-        if plan.layout_id() != self.plan.layout_id() {
+        if plan.layout().stages != self.plan.layout().stages {
             return Err(TaskFailure::new("a running task cannot change its layout"));
         }
         let plan = plan.at_level(self.plan.level()).map_err(TaskFailure::new)?;

@@ -190,8 +190,9 @@ impl Comparison<'_> {
             let starts_empty = change.loses_state || !is_chosen && step.input == StepInput::Events;
             if let Some(reason) = reason.filter(|_| starts_empty) {
                 verdict.lost.insert(self.old_id(id).clone(), reason.clone());
-                rows_stay = true;
             }
+            // Its stored rows are not the new file's either, so there is no gain in sending them again.
+            rows_stay |= reason.is_some();
         }
 
         // Stored rows can still be sent again, which reads no input.
@@ -232,6 +233,9 @@ impl Comparison<'_> {
     /// Fills in the parts of `verdict` that follow from its scope and its losses.
     fn explain(&self, verdict: &mut Verdict) {
         verdict.retained = self.removed.clone();
+        let removed =
+            self.removed.iter().map(|id| format!("`{id}` is removed, and its state is kept in case it returns"));
+        verdict.warnings.extend(removed);
         verdict.kinds.extend((!self.removed.is_empty()).then_some(EditKind::Removal));
         for (topic, output) in &self.new.outputs {
             // The rows of a step that is new, or stores something else, change as a matter of course.

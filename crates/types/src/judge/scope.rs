@@ -13,8 +13,10 @@ impl Comparison<'_> {
         let resumed = self.resumable(&rebuilt);
         let scope = self.close(RebuildScope { rebuilt: rebuilt.clone(), resumed, ..RebuildScope::default() });
 
-        // A candidate reads either from the start or from the offsets that were kept, but not both.
-        let is_mixed = !scope.resumed.is_empty() && (scope.resumed != scope.rebuilt || !scope.scratch.is_empty());
+        // A candidate reads events either from the start or from the offsets that were kept, but not both. A table that
+        // is only looked up can be loaded beside them.
+        let replays_events = !self.topics_of(&scope.scratch).is_disjoint(&self.new.event_topics);
+        let is_mixed = !scope.resumed.is_empty() && (scope.resumed != scope.rebuilt || replays_events);
         if is_mixed { self.close(RebuildScope { rebuilt, ..RebuildScope::default() }) } else { scope }
     }
 
