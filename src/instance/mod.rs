@@ -145,7 +145,7 @@ impl Instance {
     }
 
     /// Replaces the definition of a topology that [`add_named_topology`](Self::add_named_topology) added. An edit that
-    /// would lose state is refused, unless the new definition allows that.
+    /// changes stored results rebuilds them, or else is refused. [`plan`](Self::plan) tells which.
     pub async fn update_named_topology(&self, topology: Topology) -> Result<Outcome> {
         self.call(|core| async move {
             let old = core.definitions.replace(&core.context, topology.clone()).await?;

@@ -58,16 +58,22 @@ fn e2_comments_tests_and_a_new_file_name_change_nothing() {
 }
 
 #[test]
-fn e3_counting_goes_on_through_an_inserted_filter_and_a_new_field() {
+fn e3_counting_goes_on_through_an_inserted_filter_and_under_on_edit_forward_a_new_field() {
     let (mut counting, process) = running();
     let generation = process.status().generation;
     let text = counting.text("first").replace("      - aggregate", "      - filter: value.n >= 0\n      - aggregate");
-    counting.give("a", &text.replace("n: count()", "n: count(), since: count()"));
-    process.await_log("the new field `since` starts empty");
+    counting.give("a", &text);
+    process.await_log("the past of `count` keeps the old logic");
     process.await_log("edited `t`");
     counting.assert_exact();
-    assert!(counting.read("counts").last().unwrap()["value"]["since"].as_u64().unwrap() <= 2);
     assert_eq!(process.status().generation, generation);
+
+    counting.give("a", &(text.replace("n: count()", "n: count(), since: count()") + "on_edit: forward\n"));
+    process.await_log("the field `since` is new");
+    until("the new layout", || process.status().generation > generation);
+    process.await_tasks("t", TASKS, Running);
+    counting.assert_exact();
+    assert!(counting.read("counts").last().unwrap()["value"]["since"].as_u64().unwrap() <= 2);
 }
 
 #[test]
