@@ -21,7 +21,9 @@ pub async fn admit(
         return Err(Error::new(ErrorKind::Refused, refusal));
     }
     let name = new.plan().name();
-    let is_removed = context.catalog(|catalog| catalog.entry(name).is_some_and(|entry| entry.target.is_none()));
+    let was_here = context.instance.lock().members.registry().has_retired(name);
+    let is_removed =
+        context.catalog(|catalog| catalog.entry(name).is_some_and(|entry| was_here || entry.target.is_none()));
     if last.is_none() && is_removed && plan.renames.is_none() {
         tracing::info!(
             "`{name}` resumes the removed topology of that name, with its state and progress; to start afresh, remove \

@@ -127,6 +127,7 @@ fn e9_an_edit_that_loses_state_is_refused_unless_the_file_allows_it_also_after_a
     counting.sandbox.save("a/other.yaml", &regrouped);
     rejection(&process, "other.yaml", "would lose the state of `count`");
     counting.sandbox.save("a/other.yaml", regrouped + "on_state_loss: allow\n");
+    process.await_log("`t` resumes the removed topology");
     process.await_tasks("t", TASKS, Running);
     counting.feed(1);
     until("a new count", || {

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::RuntimeContext;
 use super::replay_facts::recorded_facts;
 use anabranch_coordination::{Catalog, TopologyEntry};
-use anabranch_engine::plan::{EditBaseline, EditPlan, Plan};
+use anabranch_engine::plan::{EditBaseline, EditCase, EditPlan, Plan};
 use anabranch_types::{Name, ReplayFacts, SizedLayout, Topic, Version, refuse_copy};
 
 /// How long a check waits for the log. After that the cached catalog has to do, as an edit may be what ends the outage.
@@ -35,7 +35,7 @@ impl RuntimeContext {
         // Most edits read no input again, and so need not ask the log what is left of it.
         let recorded = self.catalog(|catalog| recorded_facts(catalog, &entry));
         let mut edit = self.catalog(|catalog| plan_change(catalog, &entry, plan, &counts, &recorded));
-        if edit.reads.is_empty() && recorded.retained.is_empty() {
+        if edit.reads.is_empty() && !edit.cases.contains(&EditCase::Return) {
             return edit;
         }
         match timeout(FACTS_TIMEOUT, self.replay_facts_with(&entry.name, Some(plan))).await {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{ReplayFacts, Version};
-use crate::{AccumulatorCall, Description, Logic, LogicDigest, Name, OutputLogic, StepInput, StepLogic};
+use crate::{AccumulatorCall, Description, Logic, LogicDigest, Name, OnEdit, OutputLogic, StepInput, StepLogic};
 
 /// Two definitions, compared step by step.
 pub struct Comparison<'a> {
@@ -85,6 +85,8 @@ impl<'a> Comparison<'a> {
             if loss.is_some() {
                 (change.stores, change.loses_state, change.differs) = (loss, true, true);
             }
+            // A field that is dropped may have failed on records, which the other fields then missed too.
+            change.differs |= comparison.new.on_edit == OnEdit::Rebuild && !change.dropped_fields.is_empty();
             comparison.changes.insert(id.clone(), change);
         }
         comparison
@@ -189,7 +191,7 @@ fn assumed_logic(old: Version<'_>, new: Option<&Description>, new_logic: &Logic)
         }
     }
     // The rows that a step of another id wrote came from the old steps.
-    let old_steps: OutputLogic = OutputLogic {
+    let old_steps = OutputLogic {
         writers: logic.steps.keys().map(|id| (id.clone(), LogicDigest::default())).collect(),
         obstacle: None,
     };

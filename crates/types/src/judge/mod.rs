@@ -121,8 +121,8 @@ pub fn refuse_copy<'a>(
     let (name, _) = others.into_iter().find(|(_, other)| is_same(other))?;
     Some(format!(
         "this is the topology `{name}` under another name, and would send everything again. To carry its state and \
-         progress over, set `renamed_from: {name}`. To start afresh, remove `{name}` and run `anabranch purge {name}`. \
-         To read only new records, set `start: latest` on the sources"
+         progress over, set `renamed_from: {name}`. To start afresh, remove `{name}`, run `anabranch purge {name}` \
+         and save this file again. To read only new records, set `start: latest` on the sources"
     ))
 }
 

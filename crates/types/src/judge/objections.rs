@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::compare::{Comparison, Origin};
 use super::{Refusal, Request};
-use crate::{Name, OnEdit, RebuildScope, StepInput, StepLogic, TimeSpan};
+use crate::{Mixture, Name, OnEdit, RebuildScope, StepInput, StepLogic};
 
 /// One reason why a rebuild would not be right.
 pub struct Objection {
@@ -75,12 +75,9 @@ impl Comparison<'_> {
 
     /// B3's exception: whether the windows of `id` whose input is whole may be computed again, while older ones stay.
     fn may_be_partial(&self, id: &Name, step: &StepLogic) -> bool {
-        let is_window =
-            matches!(step.span, Some(TimeSpan::Fixed { .. } | TimeSpan::Sliding { .. } | TimeSpan::Session { .. }));
         let change = &self.changes[id];
         let mut later = self.new.steps.values().filter(|later| later.upstream.contains(id));
-        is_window
-            && change.origin == Origin::Running
+        change.origin == Origin::Running
             && !change.loses_state
             && self.facts.whole_from.contains_key(id)
             && step.history.is_disjoint(&self.facts.compacted)
@@ -103,7 +100,7 @@ impl Comparison<'_> {
         }
         let old_id = self.old_id(id);
         let timing = step.timing.as_ref().or_else(|| self.old.steps.get(old_id)?.timing.as_ref());
-        let mixture = self.is_unrecorded.then_some(&super::Mixture::EarlierRelease).or(self.facts.mixed.get(old_id));
+        let mixture = self.is_unrecorded.then_some(&Mixture::EarlierRelease).or(self.facts.mixed.get(old_id));
         let cause = timing.map(|timing| format!("its state depends on when it ran, because of {timing}"));
         Some((Ground::Unfaithful, cause.or(mixture.map(ToString::to_string))?))
     }
