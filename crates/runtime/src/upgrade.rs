@@ -305,7 +305,7 @@ pub async fn watch(context: &RuntimeContext) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use anabranch_coordination::{CatalogChange, Peer};
+    use anabranch_coordination::{CatalogChange, Peer, TopologyIndex};
     use anabranch_engine::plan::Topology;
     use anabranch_log::clock::WallClock;
     use anabranch_types::ProcessId;
@@ -342,6 +342,32 @@ mod tests {
         assert!(upgrade.waiting()[&Name::new("t")].ends_with("does not know the `retention` of topic `out`"));
         assert_eq!(upgrade.admit(define("out"), &catalog, &event_log).len(), 1);
         assert!(upgrade.waiting().is_empty());
+    }
+
+    #[test]
+    fn the_first_level_gets_layouts_without_logic_and_an_edit_that_needs_a_rebuild_waits() {
+        let plan = |steps: &str| {
+            let flow = format!("{{from: in, to: out, steps: [{steps}]}}");
+            let text = format!("{{name: t, sources: {{in: {{topic: in}}}}, flows: {{f: {flow}}}}}");
+            Topology::from_yaml(&text).unwrap().plan().clone()
+        };
+        let sum = "aggregate: {id: n, fields: {n: sum(value.a)}}";
+        let (running, mut catalog) = (plan(sum).without_logic().unwrap(), Catalog::default());
+        let sizing = running.layout().size(|_| Some(1)).unwrap();
+        let entry = TopologyEntry::new(Name::new("t"), 1, TopologyIndex(0), running.layout_id(), sizing);
+        catalog.apply(CatalogChange::Roster([(ProcessId(1), Peer::default())].into()));
+        catalog.apply(CatalogChange::Layout(running.layout().clone()));
+        catalog.apply(CatalogChange::Description(running.description().clone()));
+        catalog.apply(CatalogChange::Topology(entry.into()));
+
+        let (upgrade, event_log) = (Upgrade::new(FormatLevel::V1), EventLog::new(WallClock::System));
+        let admit = |steps: &str| upgrade.admit(vec![DefinitionChange::Define(plan(steps))], &catalog, &event_log);
+        let admitted = admit(&format!("filter: value.a > 0, {sum}"));
+        assert!(matches!(&admitted[..], [DefinitionChange::Define(plan)] if plan.layout() == running.layout()));
+        for steps in [sum.replace("value.a", "value.b"), format!("{sum}, map: value.n"), String::new()] {
+            assert!(admit(&steps).is_empty(), "{steps}");
+            assert!(upgrade.waiting()[&Name::new("t")].contains("cannot rebuild"), "{steps}");
+        }
     }
 
     #[test]
