@@ -200,7 +200,8 @@ fn b2_a_rebuild_that_is_not_faithful_needs_on_edit_rebuild() {
     }
 
     let looked_up = |options: &str| with_users(&events(&format!("lookup: {{table: users, as: user{options}}}, {SUM}")));
-    let (latest, versioned, changes) = (looked_up(""), looked_up(", at: event_time"), rows(&format!("changes, {SUM}")));
+    let (latest, versioned, changes) =
+        (looked_up(""), looked_up(", at: {event_time: 1h}"), rows(&format!("changes, {SUM}")));
     let deduped = events(&format!("{DEDUPE}, {SUM}"));
     check(
         &mixed("once", Mixture::Edited),
@@ -249,7 +250,7 @@ fn b3_nothing_is_rebuilt_from_less_input_than_it_has_had() {
     assert!(rebuild(&generated, true).contains("the generator `orders` does not keep its records"));
 
     // A table needs only its present rows, unless a lookup needs its versions.
-    let versioned = with_users(&events(&format!("lookup: {{table: users, as: user, at: event_time}}, {SUM}")));
+    let versioned = with_users(&events(&format!("lookup: {{table: users, as: user, at: {{event_time: 1h}}}}, {SUM}")));
     check(
         &ReplayFacts { compacted: [Topic::new("users")].into(), ..ReplayFacts::default() },
         &[

@@ -65,7 +65,7 @@ fn end(runner: &mut InMemoryTopology) {
 }
 
 fn swap(runner: &mut InMemoryTopology, topology: &Topology) {
-    assert_eq!(topology.plan().layout_id(), runner.plan.layout_id());
+    assert_eq!(topology.plan().layout().stages, runner.plan.layout().stages);
     runner.plan = topology.plan().clone();
     runner.tasks.iter_mut().for_each(|task| task.swap(runner.plan.clone(), &runner.topics, runner.now).unwrap());
 }

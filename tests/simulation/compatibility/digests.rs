@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::{LIBRARY, SHOP, answers, generations, topologies};
+use super::{LIBRARY, SHOP, Topology, Variables, answers, extensions, generations, topologies};
 use anabranch_types::{Description, InternalTopics, Name};
 
 /// For each topology, its digests and its internal topics.
@@ -52,9 +52,12 @@ fn revisions_keep_their_digests() {
 fn the_logic_of_a_file_keeps_its_digests() {
     let [.., latest] = generations();
     let mut found = Vec::new();
-    for topology in [SHOP.folder, LIBRARY.folder, "layouts"].iter().flat_map(|name| topologies(&latest.join(name))) {
-        let plan = topology.plan();
-        found.push(format!("{} {} {:016x}", plan.name(), plan.layout_id(), plan.description().lineage()));
+    for topology in [SHOP.folder, "layouts"].iter().flat_map(|name| topologies(&latest.join(name))) {
+        // With this key, the layout covers all of the logic.
+        let mut document = topology.document().clone();
+        document.text += "\non_edit: rebuild\n";
+        let whole = Topology::compile_with(document, &Variables::default(), &extensions()).unwrap();
+        found.push(format!("{} {} {}", topology.name(), topology.plan().layout_id(), whole.plan().layout_id()));
     }
     let pinned = fs::read_to_string(latest.with_file_name("logic.txt")).unwrap();
     assert_eq!(found, Vec::from_iter(pinned.lines()));
