@@ -37,7 +37,9 @@ fn live(sandbox: &Sandbox, process: &Process, numbers: Range<usize>) {
         let names = Vec::from_iter((first..first + AT_ONCE).map(|number| format!("t{number}")));
         for name in &names {
             let flow = "{from: in, steps: [aggregate: {id: n, fields: {n: count()}}], to: out}";
-            let text = format!("{{name: {name}, sources: {{in: {{topic: in}}}}, flows: {{f: {flow}}}}}");
+            // The variable keeps it from being refused as a copy of the others (B11).
+            let text =
+                format!("{{name: {name}, vars: {{me: {name}}}, sources: {{in: {{topic: in}}}}, flows: {{f: {flow}}}}}");
             sandbox.save(&format!("a/{name}.yaml"), text);
         }
         let all_are = |state| process.status().topologies.iter().filter(|it| it.state == state).count() == AT_ONCE;

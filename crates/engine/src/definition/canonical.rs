@@ -17,7 +17,7 @@ use bytes::Bytes;
 use serde::{Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
-use super::{Definition, Located, Source, SourceKind, Start};
+use super::{Definition, Located, Origin, Source, SourceKind, Start};
 use anabranch_types::{Description, LogicDigest, Revision, digest_of};
 
 impl Definition {
@@ -28,11 +28,14 @@ impl Definition {
     }
 
     /// B11: the revision without the name, and without the keys that only say how an edit is applied. `None` if every
-    /// source of events has `start: latest`, since a copy of such a topology sends nothing a second time.
+    /// topic of events is read from `start: latest`, since a copy of such a topology sends nothing a second time.
     pub fn nameless_digest(&self) -> Option<LogicDigest> {
-        let mut events =
-            self.sources.iter().filter(|source| matches!(source.kind, SourceKind::Events { .. })).peekable();
-        if events.peek().is_some() && events.all(|source| source.start == Start::Latest) {
+        let is_latest = |source: &Source| source.start == Start::Latest;
+        let reads_old_events = |source: &Source| {
+            matches!((&source.kind, &source.origin.value), (SourceKind::Events { .. }, Origin::Topics(_)))
+                && !is_latest(source)
+        };
+        if self.sources.iter().any(is_latest) && !self.sources.iter().any(reads_old_events) {
             return None;
         }
         let Self { vars, sources, flows, errors, settings, files, .. } = self;
