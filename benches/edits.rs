@@ -82,8 +82,10 @@ fn marked(mark: usize) -> String {
 }
 
 fn reader(name: &str, steps: &str) -> Outcome<Topology> {
+    // The variable keeps it from being refused as a copy of another reader (B11).
     let text = format!(
-        "{{name: {name}, sources: {{in: {{topic: in}}}}, flows: {{f: {{from: in, steps: [{steps}], to: out}}}}}}"
+        "{{name: {name}, vars: {{me: {name}}}, sources: {{in: {{topic: in}}}},
+          flows: {{f: {{from: in, steps: [{steps}], to: out}}}}}}"
     );
     Ok(Topology::from_yaml(&text)?)
 }

@@ -7,6 +7,7 @@
 mod digests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::slice;
 
 pub use digests::CompiledExprs;
 
@@ -96,7 +97,11 @@ impl<'a> Tracer<'a> {
         if let SourceKind::Table { ttl, .. } = source.kind {
             let (id, stores) = (Name::new(format!("{}.table", source.name)), LogicDigest::of(&(reading, key)));
             trace.feed = LogicDigest::of(&(stores, start, source.max_ahead, ttl));
-            self.record(&[id.clone()], &mut trace, StepLogic { input: StepInput::Table, stores, ..Default::default() });
+            self.record(
+                slice::from_ref(&id),
+                &mut trace,
+                StepLogic { input: StepInput::Table, stores, ..Default::default() },
+            );
             let digest = LogicDigest::default();
             trace.rows = Some(Rows { holder: id, digest, open_windows_of: BTreeSet::new(), are_of_tables: true });
         } else {
@@ -217,7 +222,7 @@ impl<'a> Tracer<'a> {
             (logic.input, logic.stores, logic.holders) = (StepInput::Rows, rows.digest, [rows.holder].into());
             self.record(&[id.clone(), Name::new(format!("{id}.rows"))], trace, logic);
         } else {
-            self.record(&[id.clone()], trace, logic);
+            self.record(slice::from_ref(id), trace, logic);
         }
         trace.before = LogicDigest::of(&(trace.before, "aggregate"));
         let digest = self.digests.results(step);
@@ -266,12 +271,12 @@ impl<'a> Tracer<'a> {
             table.history = table.topics.clone();
             trace.take_in(&table);
             trace.add_to_feed(&history);
-            self.record(&[id.clone()], trace, StepLogic { stores, holders, ..StepLogic::default() });
+            self.record(slice::from_ref(id), trace, StepLogic { stores, holders, ..StepLogic::default() });
         } else {
             // The lookup has a state only if it needs its own copy of the rows.
             let open_windows_of = rows.open_windows_of;
             let copy = StepLogic { input: StepInput::Rows, stores, holders, open_windows_of, ..StepLogic::default() };
-            self.record(&[id.clone()], &mut table, copy);
+            self.record(slice::from_ref(id), &mut table, copy);
             // Every instance has a global table anyway, and no task reads it for this lookup.
             let kind = self.definition.source(&step.table.value).map(|table| (&table.kind, &table.origin.value));
             if matches!(kind, Some((SourceKind::Table { global: true, .. }, Origin::Topics(_)))) {
@@ -288,7 +293,7 @@ impl<'a> Tracer<'a> {
     }
 
     fn record_on_events(&mut self, kind: &StepKind, id: &Name, trace: &mut Trace, logic: StepLogic) {
-        self.record(&[id.clone()], trace, logic);
+        self.record(slice::from_ref(id), trace, logic);
         trace.before = LogicDigest::of(&(trace.before, kind.name()));
     }
 
