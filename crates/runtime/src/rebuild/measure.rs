@@ -191,16 +191,24 @@ impl Versions {
         Ok(goals)
     }
 
-    /// The share of the offsets before `goals` that their readers have read.
+    /// The share of the way to `goals` that their readers have come.
     fn share_of(&self, goals: &[Goal]) -> f64 {
-        let (mut read, mut all) = (0, 0);
+        // The offsets read, and all offsets.
+        let [mut sources, mut repartitions, mut compared] = [(0, 0); 3];
         for Goal { reader, partition, offset } in goals {
             let Some(reader) = self.named(reader) else { continue };
-            let (progress, first) = (&reader.progress, reader.first_offset(partition));
-            read += progress.get(partition).map_or(0, |progress| first.distance_to(progress.next.min(*offset)));
-            all += first.distance_to(*offset);
+            let (read, all) = match self.publisher.as_ref().is_some_and(|publisher| publisher.name == reader.name) {
+                true => &mut compared,
+                false if reader.sizing.topics.contains_key(&partition.topic) => &mut sources,
+                false => &mut repartitions,
+            };
+            let first = reader.first_offset(partition);
+            *read += reader.progress.get(partition).map_or(0, |progress| first.distance_to(progress.next.min(*offset)));
+            *all += first.distance_to(*offset);
         }
-        read as f64 / all.max(1) as f64
+        let share = |(read, all): (u64, u64)| if all == 0 { 1.0 } else { read as f64 / all as f64 };
+        // The repartition topics hold only what came of the part of the sources that has been read.
+        f64::min(share(sources) * share(repartitions), share(compared))
     }
 
     /// B5: why the switch cannot be made at the offsets that are committed, if it cannot.
