@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::staging::{Staged, digest_of_value};
 use super::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
 use crate::format::{self, Codec, KeyFormat};
+use crate::record::Encoding;
 use anabranch_types::Duty;
 use anabranch_types::batch::WireHeaders;
 
@@ -55,9 +56,10 @@ impl Sink {
             cx.shared.counters.records_out += 1;
         }
         let Some(staging) = staging else { return Ok(()) };
+        let digest = |value| digest_of_value(value, self.codec.name() == format::Json.name());
         let (staged, headers) = match duty {
-            Duty::Claim => (Staged::Claim(value.map(digest_of_value)), WireHeaders::default()),
-            Duty::Witness => (Staged::Witnessed(value.map(digest_of_value)), WireHeaders::default()),
+            Duty::Claim => (Staged::Claim(value.map(digest)), WireHeaders::default()),
+            Duty::Witness => (Staged::Witnessed(value.map(digest)), WireHeaders::default()),
             _ => {
                 // Find here what the output would refuse, where the error policy applies. A row from before the switch
                 // may be too old by now, and the publisher then gives it the present time.

@@ -13,7 +13,8 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{OperatorContext, OperatorError};
-use crate::record::ValueError;
+use crate::format::Json;
+use crate::record::{Encoding, ValueError};
 use anabranch_types::batch::WireHeaders;
 use anabranch_types::{Duty, Millis};
 
@@ -33,7 +34,17 @@ pub enum Staged<'a> {
 }
 
 /// Stands for an encoded value in claims and comparisons. All instances must compute the same.
-pub fn digest_of_value(value: &[u8]) -> u64 {
+///
+/// A table passes a JSON row on with its spaces and escapes, but stores it without them. So those must not count, or no
+/// stored row would match what was written.
+pub fn digest_of_value(value: &[u8], is_json: bool) -> u64 {
+    let is_spelling = |byte: &u8| matches!(byte, b' ' | b'\t' | b'\n' | b'\r' | b'\\');
+    if is_json && value.iter().any(is_spelling) {
+        let mut plain = Vec::with_capacity(value.len());
+        if Json.to_value(value).is_ok_and(|decoded| decoded.write_json(&mut plain).is_ok()) {
+            return xxh3_64(&plain);
+        }
+    }
     xxh3_64(value)
 }
 

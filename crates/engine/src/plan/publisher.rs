@@ -10,6 +10,7 @@ use crate::definition::Start;
 use crate::format::{self, KeyFormat};
 use crate::operator::publisher::{DeadLetterPublisher, PUBLISHED, RowPublisher, STAGED};
 use crate::operator::{NodeId, Operator, PassThrough, Policy, Wiring};
+use crate::record::Encoding;
 use anabranch_types::{Input, InternalTopics, Millis, Name, RebuildDuty, RebuildScope, Topic, publisher_id};
 
 /// The node that compares. The entries of the output and of the staging topic come before it.
@@ -19,7 +20,10 @@ impl Plan {
     /// The plan of the publisher for a rebuild of this topology. Either version's plan gives one that will do.
     pub fn publisher(&self, scope: &RebuildScope) -> Result<Arc<Self>, String> {
         let layout = scope.publisher_layout(self.name());
-        let stage = |output| (publisher_id(output), Arc::new(stage_for(output, scope.outputs.contains(output))));
+        let stage = |output| {
+            let stage = stage_for(output, scope.outputs.contains(output), self.writes_json_to(output));
+            (publisher_id(output), Arc::new(stage))
+        };
         Ok(Arc::new(Self {
             layout_id: layout.id(),
             layout: Arc::new(layout),
@@ -27,6 +31,13 @@ impl Plan {
             max_records_per_second: None,
             ..self.without_steps().map_err(|mistake| mistake.to_string())?
         }))
+    }
+
+    fn writes_json_to(&self, topic: &Topic) -> bool {
+        let outputs = self.stages.keys().flat_map(|stage| self.outputs(stage)).filter(|output| output.topic == *topic);
+        outputs
+            .filter_map(|output| output.encoding.as_ref())
+            .any(|encoding| encoding.value.name() == format::Json.name())
     }
 
     /// The staging topics that a task of `stage` writes under `duty`, each with its partition count. They are created
@@ -38,7 +49,7 @@ impl Plan {
     }
 }
 
-fn stage_for(output: &Topic, has_rows: bool) -> Stage {
+fn stage_for(output: &Topic, has_rows: bool, is_json: bool) -> Stage {
     let id = publisher_id(output);
     let node = |operator: Box<dyn Operator>, wiring| StageNode {
         operator,
@@ -48,7 +59,7 @@ fn stage_for(output: &Topic, has_rows: bool) -> Stage {
     let entry =
         |port| node(Box::new(PassThrough), Wiring { targets: vec![(COMPARING_NODE, port)], ..Wiring::default() });
     let publisher: Box<dyn Operator> = match has_rows {
-        true => Box::new(RowPublisher::new(output.clone())),
+        true => Box::new(RowPublisher::new(output.clone(), is_json)),
         false => Box::new(DeadLetterPublisher::new(output.clone())),
     };
     let comparing = node(publisher, Wiring { feeders: vec![0, 1], state: Some(0), ..Wiring::default() });

@@ -230,6 +230,23 @@ fn b7_a_row_that_another_writer_wrote_last_is_not_deleted() {
 }
 
 #[test]
+fn b7_the_spaces_and_escapes_of_a_tables_rows_make_no_difference() {
+    let old = shop_file("\n  credits: {from: customers, to: credits, steps: [filter: value.credit >= 100]}");
+    let new = old.replacing(">= 100", ">= 200");
+    in_shop(&old, async |shop| {
+        for (key, credit) in [("gone", 150), ("stays", 250)] {
+            let row = format!(r#"{{ "name": "Zo\u00eb \/",  "credit": {credit}, "rate": 1.50 }}"#);
+            shop.write("customers", key, Some(row)).await;
+        }
+        shop.finish(&old).await;
+        let before = shop.outputs(&old).await;
+        shop.apply(&new).await;
+        assert_eq!(Vec::from_iter(shop.table("credits").await.into_keys()), ["stays"]);
+        assert_eq!(shop.written_since(&before, "credits").await.len(), 1);
+    });
+}
+
+#[test]
 fn b7_a_filter_on_a_table_deletes_only_this_topologys_rows() {
     let old = shop_file(CREDITS);
     let new = old.replacing(">= 20", ">= 1000");

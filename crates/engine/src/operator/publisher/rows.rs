@@ -54,12 +54,12 @@ impl PostcardValue for Comparison {
 }
 
 impl Digests {
-    fn of(value: &[u8], headers: WireHeaders<'_>) -> Self {
+    fn of(value: &[u8], is_json: bool, headers: WireHeaders<'_>) -> Self {
         let add = |digest, (name, value): (&[u8], Option<&[u8]>)| {
             let digest = xxh3_64_with_seed(name, digest);
             value.map_or(digest, |value| xxh3_64_with_seed(value, digest))
         };
-        Self { value: digest_of_value(value), headers: headers.iter().fold(0, add) }
+        Self { value: digest_of_value(value, is_json), headers: headers.iter().fold(0, add) }
     }
 
     /// Whether this new row need not replace the `published` one. A table does not store the headers that its rows came
@@ -72,13 +72,14 @@ impl Digests {
 #[derive(Clone)]
 pub struct RowPublisher {
     output: Topic,
+    is_json: bool,
     stored_key: Vec<u8>,
     headers: HeadersBuf,
 }
 
 impl RowPublisher {
-    pub fn new(output: Topic) -> Self {
-        Self { output, stored_key: Vec::new(), headers: HeadersBuf::default() }
+    pub fn new(output: Topic, is_json: bool) -> Self {
+        Self { output, is_json, stored_key: Vec::new(), headers: HeadersBuf::default() }
     }
 
     fn find(&mut self, key: &[u8], cx: &mut OperatorContext<'_>) -> Result<CacheSlot, StateError> {
@@ -117,7 +118,7 @@ impl RowPublisher {
         let Some(key) = read.key.filter(|key| !cx.shared.scan.has_ended && cx.has_room_for(key.len())) else {
             return Ok(());
         };
-        let published = read.value.map(|value| Digests::of(value, read.headers));
+        let published = read.value.map(|value| Digests::of(value, self.is_json, read.headers));
         self.update(key, cx, |known| known.published = published)
     }
 
@@ -160,7 +161,8 @@ impl Rescannable for RowPublisher {
             (NewRow::Written, _) | (NewRow::Absent, None) => return Ok(()),
             (NewRow::Live(row), _) => row.clone(),
             (NewRow::Rebuilt(row), published) => {
-                let new = Digests::of(row.value.as_deref().unwrap_or_default(), row.headers(&mut self.headers));
+                let new =
+                    Digests::of(row.value.as_deref().unwrap_or_default(), self.is_json, row.headers(&mut self.headers));
                 if published.is_some_and(|published| new.is_same_as(published)) {
                     return Ok(());
                 }
