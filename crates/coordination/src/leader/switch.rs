@@ -69,31 +69,17 @@ impl TopologyLifecycle<'_> {
 
         self.retain_steps(entry, old, &rebuild.retained);
         let (old_storage, storage) = (entry.storage(), storage_after(entry, &rebuild, new, &stale));
-
-        // Whatever either version has stored is garbage, unless the new tasks use it or it is retained.
-        entry.garbage.add_topics(old, &old_storage);
-        for nested in [&rebuild.candidate, &rebuild.witness].into_iter().flatten() {
-            self.discard_nested(entry, nested, &rebuild.scope);
-        }
-        for step in new.steps() {
-            if entry.retained_state.remove(step).is_some() {
-                entry.garbage.changelogs.insert((old_storage.owner(step).clone(), step.clone()));
-                entry.forget_offsets_of(step);
-            }
-        }
-        for step in new.steps().chain(entry.retained_state.keys()) {
-            entry.garbage.changelogs.remove(&(storage.owner(step).clone(), step.clone()));
-        }
-        for id in new.repartitions() {
-            entry.garbage.repartitions.remove(&(storage.owner(id).clone(), id.clone()));
-        }
+        entry.storage = Some(Arc::new(storage));
 
         // A kept step's repartition topic keeps the step's build, and so its name. If its writers change, it must be
         // deleted first, as in a plain change.
-        let repartitions: BTreeSet<_> =
-            stale.into_iter().filter(|id| storage.owner(id) == old_storage.owner(id)).collect();
-        entry.cleanup = (!repartitions.is_empty()).then(|| Cleanup { repartitions, ..Cleanup::default() });
-        entry.storage = Some(Arc::new(storage));
+        for id in stale {
+            if entry.storage().owner(&id) == old_storage.owner(&id) {
+                entry.cleanup.get_or_insert_default().repartitions.insert(id);
+            }
+        }
+        entry.delete_before_reuse(new.steps().chain(new.repartitions()));
+        self.discard_replaced(entry, &rebuild, (old, &old_storage), new);
 
         // A rebuilt stage starts where the candidate ran, which is as a rule where the kept state is too.
         let mut inherited = matching_placements(entry, old, new);
@@ -118,8 +104,31 @@ impl TopologyLifecycle<'_> {
         Some(inherited)
     }
 
-    /// B9: the rebuild that should take the place of one which cannot derive its rows, such as after a step has failed
-    /// on one of them. The queued edit may be the cure, and would otherwise wait for ever.
+    /// Makes garbage of whatever either version of `rebuild` has stored, unless the `new` layout uses it or it is retained.
+    /// `entry` already has the new storage.
+    fn discard_replaced(&self, entry: &mut TopologyEntry, rebuild: &Rebuild, old: (&Layout, &Storage), new: &Layout) {
+        let ((old, old_storage), storage) = (old, entry.storage());
+        entry.garbage.add_topics(old, old_storage);
+        for nested in [&rebuild.candidate, &rebuild.witness].into_iter().flatten() {
+            self.discard_nested(entry, nested, &rebuild.scope);
+        }
+        for step in new.steps() {
+            if entry.retained_state.remove(step).is_some() {
+                entry.garbage.changelogs.insert((old_storage.owner(step).clone(), step.clone()));
+                entry.forget_offsets_of(step);
+            }
+        }
+
+        for step in new.steps().chain(entry.retained_state.keys()) {
+            entry.garbage.changelogs.remove(&(storage.owner(step).clone(), step.clone()));
+        }
+        for id in new.repartitions() {
+            entry.garbage.repartitions.remove(&(storage.owner(id).clone(), id.clone()));
+        }
+    }
+
+    /// B9: lets the queued edit take the place of a rebuild that cannot derive its rows, as when a step fails on one of
+    /// them. That edit may mend the step, and would otherwise wait for ever.
     ///
     /// The stuck rebuild has written nothing to the outputs. If neither reads input again, the new one can therefore do
     /// the work of both.
@@ -188,11 +197,6 @@ fn storage_after(entry: &TopologyEntry, rebuild: &Rebuild, new: &Layout, stale: 
     let (scope, running) = (&rebuild.scope, entry.storage());
     let built = rebuild.candidate.as_ref().map_or_else(|| Arc::new(Storage::of(&rebuild.build)), |it| it.storage());
     let is_made_anew = |step: &Name| scope.rebuilt.contains(step) || scope.rederived.contains(step);
-    // A topic that waits to be deleted must not be taken up again.
-    let is_garbage = |id: &Name| {
-        let topic = (running.owner(id).clone(), id.clone());
-        entry.garbage.repartitions.contains(&topic) || entry.garbage.changelogs.contains(&topic)
-    };
 
     let mut storage = Storage::of(&running.base);
     let mut set = |id: &Name, is_moved: bool| {
@@ -204,10 +208,10 @@ fn storage_after(entry: &TopologyEntry, rebuild: &Rebuild, new: &Layout, stale: 
         let is_all_anew = !stage.state.is_empty() && stage.state.keys().all(is_made_anew);
         // A repartition topic that is named after a step goes with that step.
         for id in stage.repartitions().filter(|id| new.stage_with_state(id).is_none()) {
-            set(id, has_rebuilt || is_all_anew || stale.contains(id) || is_garbage(id));
+            set(id, has_rebuilt || is_all_anew || stale.contains(id));
         }
         for step in stage.state.keys() {
-            set(step, is_made_anew(step) || is_garbage(step));
+            set(step, is_made_anew(step));
         }
     }
     entry.retained_state.keys().filter(|step| new.stage_with_state(step).is_none()).for_each(|step| set(step, false));

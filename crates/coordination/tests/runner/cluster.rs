@@ -29,6 +29,8 @@ pub struct Cluster {
     /// What the script has said of the past, which holds for every topology.
     pub facts: ReplayFacts,
     pub stored: BTreeSet<Stored>,
+    /// Whether the leader gets round to deleting garbage after each round.
+    pub deletes_garbage: bool,
     /// In the order in which the script declared them.
     pub files: Vec<File>,
     pub instances: BTreeMap<String, Instance>,
@@ -61,6 +63,7 @@ impl Cluster {
             catalog,
             facts: ReplayFacts::default(),
             stored: BTreeSet::new(),
+            deletes_garbage: true,
             inputs: LeaderInputs { warmup_config, ..LeaderInputs::default() },
             files: Vec::new(),
             instances: BTreeMap::new(),
@@ -143,7 +146,9 @@ impl Cluster {
             let rebuild = self.catalog.entry(name).and_then(|entry| entry.rebuild.as_ref());
             rebuild.is_some_and(|rebuild| (&rebuild.build, rebuild.phase) == (build, *phase))
         });
-        self.delete_garbage();
+        if self.deletes_garbage {
+            self.delete_garbage();
+        }
         self.work();
     }
 

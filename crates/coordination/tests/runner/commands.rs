@@ -152,6 +152,7 @@ pub fn run(cluster: &mut Cluster, line: &str) -> Result {
             let lines = cluster.output.split_off(printed);
             cluster.output.extend(lines.into_iter().filter(|line| line.starts_with("the leader")));
         }
+        ["deletions", state @ ("fail" | "work")] => cluster.deletes_garbage = state == "work",
         ["gone", topic] => {
             cluster.facts.gone.insert(Topic::new(topic), format!("topic `{topic}` has lost its oldest records"));
         }

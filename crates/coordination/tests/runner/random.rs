@@ -62,6 +62,9 @@ impl RandomRun {
         let (standbys, is_static) = (self.random.u8(0..2), self.random.bool());
         self.run(format!("start a workers=2 standbys={standbys}"));
         self.run(format!("start b c standbys={standbys} static={is_static}"));
+        if self.random.bool() {
+            self.run("deletions fail");
+        }
         self.run("add a,b,c t.net");
         self.run("prepare");
         for _ in 0..EVENTS {
@@ -165,6 +168,7 @@ impl RandomRun {
         self.start_stopped();
         self.run(format!("add a,b,c {}", self.latest));
         self.run("prepare");
+        self.run("deletions work");
         self.run("request a resume t");
         for turn in 0..40 {
             self.catch_up();
