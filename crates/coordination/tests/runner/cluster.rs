@@ -208,6 +208,8 @@ impl Cluster {
             let mut garbage = stored::in_garbage(&entry.garbage);
             garbage.retain(|stored| self.stored.contains(stored));
             self.output.extend(garbage.iter().map(|stored| format!("the leader deletes {stored}")));
+            let kept = stored::kept_by(&entry, &self.catalog);
+            assert_eq!(garbage.iter().find(|stored| kept.contains(stored)), None, "it is deleted, and still needed");
             self.delete(&garbage);
             let change = self.catalog.garbage_deleted(&entry.name, &entry.garbage);
             self.catalog.apply(change.expect("an entry with garbage"));

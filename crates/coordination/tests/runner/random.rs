@@ -190,6 +190,7 @@ impl RandomRun {
         let open = members.flat_map(|(_, member)| member.assigned().iter().filter(|(task, _)| member.owns(**task)));
         let active = open.filter(|(_, task)| task.role == Role::Active && task.duty.is_none());
         assert_eq!(active.count(), entry.placements().count(), "a task does not run");
-        assert_eq!(self.cluster.stored, BTreeSet::from_iter(stored::kept_by(&entry, catalog)));
+        let kept = BTreeSet::from_iter(stored::kept_by(&entry, catalog));
+        assert_eq!(&self.cluster.stored - &kept, BTreeSet::new(), "this is left over");
     }
 }

@@ -37,7 +37,7 @@ pub fn used_by(task: &AssignedTask, catalog: &Catalog) -> Vec<Stored> {
     used
 }
 
-/// All that `entry` accounts for once it is at rest.
+/// All that belongs to the version which `entry` runs, and what is retained.
 pub fn kept_by(entry: &TopologyEntry, catalog: &Catalog) -> Vec<Stored> {
     let (layout, storage) = (catalog.layout(entry.layout).expect("the running layout"), entry.storage());
     let steps = layout.steps().chain(entry.retained_state.keys());
