@@ -13,6 +13,7 @@ use crate::metadata::{spec_of, start_position};
 use crate::progress::first_read_key;
 use crate::rebuild::follows;
 use anabranch_coordination::ResetTo;
+use anabranch_coordination::member::AssignedTask;
 use anabranch_engine::definition::Start;
 use anabranch_engine::task::{InputKind, StartPosition, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, LogError, Position, Recovery, Result, TopicKind, TopicSpec};
@@ -114,7 +115,7 @@ async fn resumes(
         resumes.push(match (progress.filter(|progress| input.goes_on_from(progress)), input.kind) {
             (None, InputKind::Generator) => StartPosition::Fresh(Offset(0)),
             (None, InputKind::Topic) if follows(&desired.assigned) => {
-                StartPosition::Fresh(start_of_replay(runtime, &desired.assigned.id.topology, input).await?)
+                StartPosition::Fresh(start_of_replay(runtime, &desired.assigned, input, skips_gaps).await?)
             }
             (None, _) => StartPosition::Fresh(offset(start_of(input, desired.assigned.start)).await?),
             (Some(progress), InputKind::Topic | InputKind::Repartition) if skips_gaps => {
@@ -130,16 +131,32 @@ async fn resumes(
 }
 
 /// B1: where a rebuild begins to read a source. That is the source's own `start`, whatever a reset has done since.
-async fn start_of_replay(runtime: &RuntimeContext, topology: &Name, input: &TaskInput) -> Result<Offset> {
+async fn start_of_replay(
+    runtime: &RuntimeContext,
+    task: &AssignedTask,
+    input: &TaskInput,
+    skips_gaps: bool,
+) -> Result<Offset> {
     let offset = |at| runtime.source.offset(&input.partition, at);
+    let keys = [input.partition.clone(), first_read_key(&input.partition)];
+    let [Some(running), first] = &runtime.progress.read(&task.id.topology, &keys).await?[..] else {
+        return offset(start_position(input.start)).await;
+    };
+    let (first, earliest) = (first.as_ref().map_or(Offset(0), |first| first.next), offset(Position::Earliest).await?);
     // `latest` means the time at which the running version began to read.
-    if input.start == Start::Latest
-        && let [Some(_), first] =
-            &runtime.progress.read(topology, &[input.partition.clone(), first_read_key(&input.partition)]).await?[..]
-    {
-        return Ok(first.as_ref().map_or(Offset(0), |first| first.next).max(offset(Position::Earliest).await?));
+    let start = match input.start {
+        Start::Latest => first.max(earliest),
+        start => offset(start_position(start)).await?,
+    };
+
+    // B3: the edit was judged with all of this input there. If some has expired since, the task must fail on the gap,
+    // or it would replace the state with less. Compaction alone removes only rows that later ones have replaced.
+    let needs_all = task.duty.as_ref().is_some_and(|duty| !duty.scope.is_forced && duty.scope.partial.is_empty());
+    let has_expired = needs_all && !skips_gaps && start == earliest && first < earliest.min(running.next);
+    if has_expired && !runtime.topic_info(&input.partition.topic).await?.is_some_and(|info| info.rules.needs_key) {
+        return Ok(first);
     }
-    offset(start_position(input.start)).await
+    Ok(start)
 }
 
 /// Where an input with no progress begins. A reset's position applies to event sources, and not to tables or

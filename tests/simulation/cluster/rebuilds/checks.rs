@@ -180,10 +180,11 @@ impl Shop<'_> {
     }
 }
 
-/// Checks that `found` has each of the `expected` orders once, and no other.
+/// Checks that `found` has each of the `expected` orders as often as it is listed, and no other.
 #[track_caller]
 pub fn assert_each_once(what: &str, found: impl Iterator<Item = u64>, expected: impl Iterator<Item = u64>) {
-    let mut surplus = BTreeMap::from_iter(expected.map(|n| (n, -1)));
+    let mut surplus = BTreeMap::<u64, i32>::new();
+    expected.for_each(|n| *surplus.entry(n).or_default() -= 1);
     found.for_each(|n| *surplus.entry(n).or_default() += 1);
     let orders = |sign: i32| Vec::from_iter(surplus.iter().filter(|(_, by)| **by * sign > 0).map(|(n, _)| n));
     let (lost, doubled) = (orders(-1), orders(1));

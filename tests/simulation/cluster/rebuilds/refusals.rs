@@ -141,6 +141,8 @@ fn b3_input_that_expires_during_a_build_does_not_shrink_the_state() {
         shop.give("b", &[&old.summing_gross()]);
         shop.pass(PARK_TIMEOUT * 2).await;
         shop.assert_fresh(&old).await;
+        let error = shop.status_on("b").unwrap().rebuild.unwrap().error.unwrap();
+        assert!(error.contains("were deleted unread"), "{error}");
         shop.apply(&old).await;
         shop.assert_ends_at(&old).await;
     });
