@@ -86,7 +86,7 @@ pub async fn measure(
 
     match rebuild.phase {
         Phase::Building => {
-            let latest = versions.goals_of_build(context).await?;
+            let latest = versions.goals_of_build(context, rebuild).await?;
             measured.done = versions.share_of(&latest);
             measured.goals = goals.unwrap_or_else(|| latest.into());
             measured.await_staged_rows(&versions, rebuild);
@@ -175,14 +175,24 @@ impl Versions {
     }
 
     /// Where the tasks beside the topology would stand if they had caught up now.
-    async fn goals_of_build(&self, context: &RuntimeContext) -> Result<Vec<Goal>> {
+    async fn goals_of_build(&self, context: &RuntimeContext, rebuild: &Rebuild) -> Result<Vec<Goal>> {
         let (mut goals, followed) = (Vec::new(), self.own.sources());
-        for version in self.followers() {
-            for partition in version.sources().into_iter().filter(|partition| followed.contains(partition)) {
+        let new = context.catalog(|catalog| catalog.description(rebuild.layout).cloned());
+        let followers = [
+            (&self.candidate, new.as_deref(), &rebuild.scope.rebuilt),
+            (&self.witness, rebuild.old.as_deref(), &rebuild.scope.witnessed),
+        ];
+        for (version, description, steps) in followers {
+            let Some(version) = version else { continue };
+            // A follower never reads an input that leads to none of its steps. If a description of release 0.1.0 hides
+            // which those are, only the switch waits for the follower.
+            let needed = description.map(|description| version.topics_before(steps, description)).unwrap_or_default();
+            let is_needed = |partition: &Partition| needed.contains(&partition.topic);
+            for partition in version.sources().into_iter().filter(|at| is_needed(at) && followed.contains(at)) {
                 let offset = self.own.progress.get(&partition).map(|progress| progress.next);
                 goals.extend(offset.map(|offset| Goal { reader: version.name.clone(), partition, offset }));
             }
-            goals.extend(ends_as_goals(context, version, version.repartitions()).await?);
+            goals.extend(ends_as_goals(context, version, version.repartitions().into_iter().filter(is_needed)).await?);
         }
         if let Some(publisher) = &self.publisher {
             let inputs = publisher.sources().into_iter().chain(publisher.repartitions());

@@ -8,6 +8,7 @@ use crate::progress::{ProgressMap, first_read_key};
 use anabranch_coordination::TopologyEntry;
 use anabranch_engine::task::VersionProgress;
 use anabranch_log::{LogError, Recovery, Result};
+use anabranch_types::{Description, StepInput, Topic};
 use anabranch_types::{Input, InternalTopics, Layout, Name, Offset, Partition, Sizing, TaskId, TopologyTopics};
 
 /// The topology's own tasks, or its candidate, witness or publisher.
@@ -71,6 +72,22 @@ impl Version {
     pub fn sources(&self) -> BTreeSet<Partition> {
         let inputs = VersionProgress::inputs_of(&self.layout, &self.sizing, &self.topics);
         inputs.into_iter().filter(|input| self.sizing.topics.contains_key(&input.topic)).collect()
+    }
+
+    /// The source and repartition topics that it must read in order to compute `steps`.
+    pub fn topics_before(&self, steps: &BTreeSet<Name>, description: &Description) -> BTreeSet<Topic> {
+        let mut topics = BTreeSet::new();
+        let all_steps = description.logic.iter().flat_map(|logic| &logic.steps);
+        for (id, step) in all_steps.filter(|(id, _)| steps.contains(*id)) {
+            topics.extend(step.topics.iter().cloned());
+            // The events that only look a table up count as leading to it too, and are not needed to compute it.
+            if step.input != StepInput::Table {
+                let repartitions = description.switch.iter().flat_map(|facts| &facts.repartitions);
+                let leading_here = repartitions.filter(|(_, after)| after.steps.contains(id));
+                topics.extend(leading_here.map(|(repartition, _)| self.topics.repartition(repartition)));
+            }
+        }
+        topics
     }
 
     /// The partitions that its tasks read of repartition topics. The publisher's are the staging topics.

@@ -18,7 +18,7 @@ use anabranch_engine::definition::Start;
 use anabranch_engine::task::{InputKind, StartPosition, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, LogError, Position, Recovery, Result, TopicKind, TopicSpec};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{Input, Millis, Name, Offset, Partition, Progress, Topic, TopicInfo};
+use anabranch_types::{Input, Millis, Offset, Partition, Progress, Topic, TopicInfo};
 
 const READING: &str = "read from the log";
 

@@ -267,3 +267,18 @@ fn b10_a_step_that_feeds_a_rebuilt_one_is_replayed_into_scratch_state() {
         assert!(shop.topics().await.contains(&"app.shop.seen.changelog".to_owned()));
     });
 }
+
+#[test]
+fn b10_a_build_does_not_wait_for_input_that_leads_to_no_rebuilt_step() {
+    let lookup = "
+  buyers: {from: orders, to: buyers, steps: [lookup: {table: customers, key: value.city, as: buyer, kind: left}]}
+  local: {from: orders, to: local, steps: [lookup: {id: local, table: customers, as: buyer, kind: left}]}";
+    let old = shop_file(&format!("{REVENUE}{lookup}"));
+    let new = old.summing_gross();
+    in_shop(&old, async |shop| {
+        shop.apply(&new).await;
+        assert!(shop.rebuild(false).await);
+        shop.finish(&new).await;
+        shop.assert_ends_at(&new).await;
+    });
+}

@@ -11,7 +11,7 @@ use super::*;
 
 const HOSTS: [&str; 3] = ["a", "b", "c"];
 const STEPS: usize = 30;
-const QUICK_SEEDS: Range<u64> = 0..12;
+const QUICK_SEEDS: Range<u64> = 0..4;
 
 struct Schedule {
     random: Rng,

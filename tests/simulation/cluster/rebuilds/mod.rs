@@ -194,7 +194,9 @@ impl Shop<'_> {
 
     /// The entry on the instance that took part in the latest rebalance.
     fn entry(&self) -> Option<Arc<TopologyEntry>> {
-        self.entry_on(self.running().into_iter().max_by_key(|host| self.status(host).generation)?)
+        self.entry_on(
+            self.running().into_iter().max_by_key(|host| self.context(host).instance.lock().members.generation())?,
+        )
     }
 
     fn phase(&self) -> Option<Phase> {
@@ -229,7 +231,7 @@ impl Shop<'_> {
         self.finish_while(file, async |_| {}).await;
     }
 
-    /// Like `finish`, and calls `meanwhile` about every 10 ms until `file` runs.
+    /// Like `finish`, and calls `meanwhile` every 10 ms at first, until `file` runs.
     async fn finish_while(&mut self, file: &Topology, mut meanwhile: impl AsyncFnMut(&mut Self)) {
         let end = Instant::now() + STEP_TIMEOUT;
         loop {
@@ -241,7 +243,9 @@ impl Shop<'_> {
                 }
             }
             meanwhile(self).await;
-            self.watch(Duration::from_millis(10)).await;
+            // An edit that hangs would otherwise take minutes to fail.
+            let is_slow = Instant::now() + STEP_TIMEOUT > end + Duration::from_secs(5);
+            self.watch(Duration::from_millis(if is_slow { 200 } else { 10 })).await;
         }
     }
 

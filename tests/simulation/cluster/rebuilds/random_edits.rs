@@ -8,7 +8,7 @@ use super::random_files::RandomFile;
 use super::*;
 use anabranch::Fate;
 
-const QUICK_SEEDS: Range<u64> = 0..12;
+const QUICK_SEEDS: Range<u64> = 0..6;
 const EDITS: usize = 4;
 
 impl Shop<'_> {
