@@ -80,7 +80,7 @@ test("parked tasks start while the rebalance count stands still, and an edit sho
   assert.equal(await text.evaluate((/** @type {HTMLTextAreaElement} */ area) => area.value.slice(area.selectionStart).split(":")[0]), "fitler");
   await photograph(page, "mistake");
   await text.fill(REVENUE.replace(">= vars.minimum", "> 50"));
-  await page.locator(".fates li", { hasText: "keptby_country" }).waitFor();
+  await page.locator(".fates li", { hasText: "changedby_country" }).waitFor();
   await text.press("Control+s");
   await page.locator(".notice", { hasText: "westswapped in place" }).waitFor();
   await page.locator(".node.filter", { hasText: "value.total > 50" }).waitFor();

@@ -26,7 +26,7 @@ export function describePlan({ refusal, changes_nothing: isSame, rebalances, reb
     publishes.length ? `Then only the rows that differ are written to ${listed(publishes)}.` : "",
   ];
   const headline = refusal ? notice("failed", "It would be refused", refusal)
-    : isSame ? notice("removed", "No change", "It behaves exactly as what this instance runs.")
+    : isSame ? notice("removed", "No change", "It behaves exactly as the file that this instance has.")
     : rebuilds ? notice("rebuilding", "A rebuild", rebuild.join(" "))
     : rebalances ? notice("starting", "One rebalance", "Its layout is new, so its tasks are placed anew.")
     : notice("running", "No rebalance", "It takes effect in place.");

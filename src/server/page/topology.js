@@ -36,7 +36,7 @@ export class TopologyView {
   /** @type {ReturnType<typeof editor> | undefined} It outlives its tab, so that a draft does. */
   #editor;
   #isClosed = false;
-  #parts = { title: h("div", "title"), outcome: h("div", { class: "notices", role: "status" }), rebuild: h("div", "notices"), notices: h("div", "notices"), placement: h("section", "card"),
+  #parts = { title: h("div", "title"), outcome: h("div", { class: "notices", role: "status" }), rebuild: h("div", "notices pinned"), notices: h("div", "notices"), placement: h("section", "card"),
     graph: h("section", { class: "card canvas", "aria-label": "Graph" }), tabs: h("nav", { class: "tabs", "aria-label": "Details" }), panel: h("div") };
 
   /** @param {string} name */
