@@ -206,7 +206,10 @@ async fn the_catalog_has_each_layout_and_the_roster() {
             catalog.apply(change);
         }
         for topology in topologies(&copy.fixtures.join(SHOP.folder)) {
-            let (plan, entry) = (topology.plan(), catalog.entry(topology.plan().name()).unwrap());
+            let (mut plan, entry) = (topology.plan().clone(), catalog.entry(topology.plan().name()).unwrap());
+            if fixtures.ends_with("v1") {
+                plan = plan.without_logic().unwrap();
+            }
             assert_eq!(entry.layout, plan.layout_id());
             assert_eq!(catalog.layout(entry.layout).unwrap().stages, plan.layout().stages);
             assert_eq!(catalog.description(entry.layout).unwrap().accumulators, plan.description().accumulators);

@@ -77,7 +77,9 @@ impl Site<'_> {
         self.call(run, 0);
         input::produce(&client, held).await;
         // The first may exit before the tasks that do not fail have finished.
-        (0..2).for_each(|_| self.call(&format!("{run} --var held=true"), 1));
+        self.with_unreadable_repartitions(|| {
+            (0..2).for_each(|_| self.call(&format!("{run} --var order.held=true"), 1))
+        });
 
         let builder = Instance::builder(LIBRARY.name).embedded(&data).workers(1).extensions(extensions());
         let library = builder.start().await.unwrap();
@@ -96,6 +98,33 @@ impl Site<'_> {
         };
         let (shop, library) = (process(SHOP).unwrap(), process(LIBRARY).unwrap());
         Stop { time: WallClock::System.now(), shop, library, cursor: page.cursor.unwrap() }
+    }
+
+    /// Gives some repartition topics other ids during `run`. Their readers then fail, and their writers go on. A step that
+    /// fails on purpose would not do, since changing a step on rows starts a rebuild.
+    fn with_unreadable_repartitions(&self, run: impl FnOnce()) {
+        let log = rusqlite::Connection::open(self.dir.join("data/log.sqlite")).unwrap();
+        let steps = [
+            "functions.ever",
+            "windows.days",
+            "windows.busiest",
+            "events.paid",
+            "table_rows.all",
+            "table_rows.shelves",
+        ];
+        let topics = steps.map(|step| format!("shop.{step}.repartition%"));
+        let select = "SELECT topic_id FROM partitions WHERE topic LIKE ?";
+        let ids =
+            topics.each_ref().map(|topic| log.query_row(select, [topic], |row| row.get::<_, Vec<u8>>(0)).unwrap());
+        let set_ids = |mask: u8| {
+            for (topic, id) in topics.iter().zip(&ids) {
+                let id = Vec::from_iter(id.iter().map(|byte| byte ^ mask));
+                log.execute("UPDATE partitions SET topic_id = ? WHERE topic LIKE ?", (id, topic)).unwrap();
+            }
+        };
+        set_ids(0xff);
+        run();
+        set_ids(0);
     }
 
     /// The log goes in without its free pages and side files.
