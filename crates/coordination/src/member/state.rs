@@ -238,7 +238,9 @@ impl Member {
     /// A5: whether a copy that the leader waits for is within the acceptable lag.
     pub(super) fn has_caught_up(&self) -> bool {
         let mut awaited = self.open_as(Role::Warmup).chain(self.open_as(Role::PromotingStandby));
-        awaited.any(|open| open.least_lag.get().is_some_and(|lag| lag <= self.last_sync.acceptable_lag))
+        // A copy whose last commit has yet to end is reported as releasing, with no lag, so a round would be in vain.
+        awaited
+            .any(|open| !open.is_active && open.least_lag.get().is_some_and(|lag| lag <= self.last_sync.acceptable_lag))
     }
 
     /// Whether a warm-up has failed, and the leader still keeps a slot for it.
