@@ -391,3 +391,11 @@ fn b11_a_new_name_for_the_same_definition_is_refused_unless_it_says_what_it_mean
     let mistake = Topology::from_yaml(&(old + "renamed_from: t")).unwrap_err();
     assert!(mistake.line == 6 && mistake.message.contains("earlier name"), "{mistake}");
 }
+
+#[test]
+fn b5_a_step_that_is_removed_beside_a_rebuild_is_drained_first() {
+    let (old, new) = (events(&format!("{DEDUPE}, {SUM}")), format!("{}on_edit: rebuild\n", events(SUM)));
+    let verdict = verdict_on(&old, &new, &ReplayFacts::default(), Request::Edit);
+    assert_eq!(outcome(&verdict), "rebuilt=total outputs=out retained=once");
+    assert_eq!(verdict.scope.unwrap().drained, [Name::new("once")].into());
+}

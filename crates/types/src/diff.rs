@@ -110,7 +110,8 @@ impl Layout {
         Some([own, steps.filter(|step| other.stage_with_state(step).is_some()).collect()])
     }
 
-    fn writers_of<'a>(&'a self, id: &'a Name) -> impl Iterator<Item = &'a Name> {
+    /// The stages that write the repartition topic `id`.
+    pub fn writers_of<'a>(&'a self, id: &'a Name) -> impl Iterator<Item = &'a Name> {
         self.stages.iter().filter(move |(_, stage)| stage.feeds.contains(id)).map(|(name, _)| name)
     }
 }

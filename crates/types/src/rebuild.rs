@@ -34,6 +34,9 @@ pub struct RebuildScope {
     pub resumed: BTreeSet<Name>,
     /// For a `rebuilt` or `rederived` step with a new id: the old step whose place it takes.
     pub replaces: BTreeMap<Name, Name>,
+    /// E7: the other old steps that must first process every record on its way to them, since they are removed or move.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub drained: BTreeSet<Name>,
     /// The candidate reads what is left of the input, although some of it is gone.
     pub is_forced: bool,
 }

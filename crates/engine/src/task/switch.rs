@@ -171,18 +171,46 @@ impl Switch<'_> {
     /// Records that are left in a topic would be counted twice if it is kept, and their events lost if it is not.
     fn must_drain(&self, id: &Name) -> bool {
         let Some(after) = self.facts().and_then(|facts| facts.repartitions.get(id)) else { return true };
+        if !after.steps.is_disjoint(&self.scope.drained) {
+            return true;
+        }
         let is_unaffected =
             after.steps.iter().all(|step| !self.is_replaced(step) && !self.scope.scratch.contains(step))
-                && self.new_layout.reader_of(id).is_some();
+                && self.has_same_ends(id)
+                && !self.leads_to_rebuilt_step(id);
         // A failed old task is often the reason for the edit, so nothing waits for it that need not.
         let is_dropped = self.new_layout.reader_of(id).is_none() || self.scope.rebuilt.contains(id);
         let is_of_no_use = is_dropped && !after.has_events && after.steps.iter().all(|step| self.is_replaced(step));
         !is_unaffected && !is_of_no_use
     }
 
+    /// Whether the same stages write and read the repartition topic `id` in both layouts. Otherwise it is made anew.
+    fn has_same_ends(&self, id: &Name) -> bool {
+        let [old, new] = [self.old.layout, self.new_layout].map(|layout| {
+            let inputs = layout.reader_of(id).map(|reader| &layout.stages[reader].inputs);
+            (inputs, Vec::from_iter(layout.writers_of(id)))
+        });
+        old == new
+    }
+
+    /// Whether the new layout has a rebuilt step in the stage that reads `id`, or after it. The old version's facts know
+    /// nothing of a step that the edit adds.
+    fn leads_to_rebuilt_step(&self, id: &Name) -> bool {
+        let (mut to_visit, mut visited) = (vec![id], BTreeSet::new());
+        while let Some(id) = to_visit.pop() {
+            let Some(reader) = self.new_layout.reader_of(id).filter(|reader| visited.insert(*reader)) else { continue };
+            let stage = &self.new_layout.stages[reader];
+            if stage.state.keys().any(|step| self.scope.rebuilt.contains(step)) {
+                return true;
+            }
+            to_visit.extend(&stage.feeds);
+        }
+        false
+    }
+
     fn must_empty_queue(&self, step: &Name) -> bool {
         let has_events = self.facts().is_none_or(|facts| facts.before_events.contains(step));
-        self.scope.scratch.contains(step) || self.scope.affects(step) && has_events
+        self.scope.scratch.contains(step) || self.scope.drained.contains(step) || self.scope.affects(step) && has_events
     }
 }
 

@@ -100,6 +100,10 @@ pub fn judge(old: Version<'_>, new: Version<'_>, facts: &ReplayFacts, request: R
         },
     };
     edit.explain(&mut verdict);
+    if let Some(scope) = &mut verdict.scope {
+        let drained = old.sized.diff(new.sized).drained_steps;
+        scope.drained = drained.into_iter().filter(|step| !scope.affects(step)).collect();
+    }
 
     // B11: a rename moves state as it is, in one step.
     let (from, to) = (&old.sized.layout.topology, &new.sized.layout.topology);

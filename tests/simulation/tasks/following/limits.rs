@@ -127,3 +127,41 @@ fn b3_a_window_that_has_lost_input_gives_no_result() {
         assert_eq!(world.candidate.as_ref().unwrap().tasks[0].report().emitted["f/w"], 2, "{window}");
     }
 }
+
+#[test]
+fn b5_the_switch_waits_for_the_records_on_their_way_to_a_removed_step() {
+    let kept = format!("  f: {{from: in, to: out, steps: [{TOTAL}]}}\n");
+    let removed = "  g: {from: in, to: sums, steps: [aggregate: {id: a, by: value.g, fields: {x: 12 / sum(value.n)}}]}";
+    let mut world = World::start(&topology("", &format!("{kept}{removed}")), 1);
+    send(&mut world, 0, &[0]);
+    world.settle();
+    let scope = RebuildScope { drained: [Name::new("a")].into(), ..scope(&["total"], &[]) };
+    world.begin_rebuild(&topology("", &kept.replace("value.n", "1")), scope);
+    world.set_switching(true);
+    world.settle();
+    assert!(world.check_aligned().unwrap_err().contains("to its end"));
+}
+
+#[test]
+fn b5_a_removed_step_sends_the_events_that_wait_in_its_queue() {
+    let flows = |steps: &str| {
+        format!("  f: {{from: in, to: out, steps: [{steps}]}}\n  g: {{from: in, to: totals, steps: [{TOTAL}]}}")
+    };
+    let (old, new) = (flows("dedupe: {id: once, by: value.n, within: 1h}, map: value.n"), flows("map: value.n"));
+    for seed in 0..30 {
+        let (mut world, mut random) = (World::start(&topology("", &old), 2), Rng::with_seed(seed));
+        let scope = RebuildScope { drained: [Name::new("once")].into(), ..scope(&["total"], &[]) };
+        world.begin_rebuild(&topology("", &new.replace("+ value.n", "+ 1")), scope);
+        for index in 0..2 {
+            (0..40).for_each(|n| send(&mut world, index, &[2 * n + Millis::from(index)]));
+        }
+        world.make_moves(120, &mut random);
+        world.set_switching(true);
+        world.settle();
+        world.switch();
+        world.finish();
+        let mut sent = Vec::from_iter(world.output("out").iter().filter_map(Value::as_i64));
+        sent.sort_unstable();
+        assert_eq!(sent, Vec::from_iter(0..80), "seed {seed}");
+    }
+}

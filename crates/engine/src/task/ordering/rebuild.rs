@@ -20,7 +20,9 @@ impl LimitedSnapshot {
     /// What the queue of `step` goes by, unless that is the real snapshot.
     pub fn for_queue(&self, step: &Name, shared: &TaskContext) -> Option<&LogSnapshot> {
         // B10: the old version's other queues keep their records, and so their order, through the switch.
-        let must_empty = shared.following.is_some() || shared.duty.as_ref().is_some_and(|it| it.scope.affects(step));
+        let scope = shared.duty.as_ref().map(|duty| &duty.scope);
+        let must_empty =
+            shared.following.is_some() || scope.is_some_and(|it| it.affects(step) || it.drained.contains(step));
         self.awaited.as_ref().or(must_empty.then_some(&self.readable))
     }
 }
