@@ -11,7 +11,7 @@ use anabranch_coordination::{ProgressMove, TopologyEntry};
 use anabranch_engine::task::Switch;
 use anabranch_log::{LogError, Recovery, Result};
 use anabranch_types::batch::Batch;
-use anabranch_types::{InternalTopics, Layout, Name, Partition, Progress};
+use anabranch_types::{InternalTopics, Name, Partition, Progress};
 
 /// Changes to the progress topic. A record without progress is a deletion.
 #[derive(Default)]
@@ -90,21 +90,19 @@ async fn switch(
         records.put(&new.name, input, progress);
     }
     if let Some(candidate) = &candidate {
-        let keeps_state = keeps_state(&own.layout, &layout, |step| rebuild.scope.rebuilt.contains(step));
-        move_first_reads(&own, candidate, keeps_state, records);
+        move_first_reads(&own, candidate, rebuild.scope.is_forced, records);
     }
     Ok(())
 }
 
-fn keeps_state(old: &Layout, new: &Layout, is_rebuilt: impl Fn(&Name) -> bool) -> bool {
-    new.steps().any(|step| !is_rebuilt(step) && old.stage_with_state(step).is_some())
-}
-
 /// B3: records from which offsets the state is now built, so that a later rebuild can tell whether that input is gone.
-fn move_first_reads(own: &Version, candidate: &Version, keeps_state: bool, records: &mut ProgressRecords) {
+///
+/// Only a forced rebuild gives up the input that it could not read. After any other, kept steps or old windows still hold
+/// what was computed from it.
+fn move_first_reads(own: &Version, candidate: &Version, is_forced: bool, records: &mut ProgressRecords) {
     for input in candidate.sources().into_iter().filter(|input| candidate.progress.contains_key(input)) {
         let mut first = candidate.first_offset(&input);
-        if keeps_state && own.progress.contains_key(&input) {
+        if !is_forced && own.progress.contains_key(&input) {
             first = first.min(own.first_offset(&input));
         }
         match first_read(&input, first) {

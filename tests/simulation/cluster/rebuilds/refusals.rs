@@ -187,6 +187,22 @@ fn b3_windows_whose_input_is_whole_are_computed_again_and_older_ones_stay() {
 }
 
 #[test]
+fn b3_input_is_still_gone_after_a_rebuild_of_the_whole_windows() {
+    let first = shop_file(WINDOWS);
+    let old = first.summing_gross();
+    in_shop(&first, async |shop| {
+        shop.expire_orders_before(25).await;
+        shop.apply(&old).await;
+        let before = shop.table("windows").await;
+        assert!(shop.rebuild(false).await);
+        shop.finish(&old).await;
+        assert_same_rows("`windows`", &shop.table("windows").await, &before);
+        let reason = shop.refusal_of(&old, &old.replacing("tumbling: 10s", "tumbling: 20s")).await;
+        assert!(reason.contains("`orders`"), "{reason}");
+    });
+}
+
+#[test]
 fn b3_a_window_is_not_rebuilt_if_an_open_one_is_not_whole_or_its_shape_changes() {
     let old = shop_file(WINDOWS);
     in_shop(&old, async |shop| {
