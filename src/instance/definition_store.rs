@@ -40,6 +40,8 @@ pub struct SavedDefinition {
     /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout, and
     /// runs on during a rebuild (B8).
     pub earlier: Option<Document>,
+    /// Release 0.1.0 saved it, or an earlier start has found it outdated since that release.
+    pub predates_upgrade: bool,
 }
 
 /// The format on disk. It has types of its own, so that it is no part of the API and does not change with it.
@@ -57,6 +59,8 @@ struct StoredDefinition {
     file: Option<PathBuf>,
     document: StoredDocument,
     earlier: Option<StoredDocument>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    predates_upgrade: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -95,8 +99,8 @@ impl DefinitionStore {
     }
 
     /// Saves a definition. A failure is only logged, because the topology can run without its saved copy.
-    pub fn save(&self, name: &Name, file: Option<PathBuf>, document: Document, earlier: Option<Document>) {
-        self.write_or_warn(&self.path_of(name), &SavedDefinition { file, document, earlier });
+    pub fn save(&self, name: &Name, copy: &SavedDefinition) {
+        self.write_or_warn(&self.path_of(name), copy);
     }
 
     pub fn delete(&self, name: &Name) {
@@ -128,7 +132,7 @@ impl DefinitionStore {
                     })?;
                 // Upgrade the file now. It has no checksum, and would otherwise get none until its topology was edited.
                 self.write_or_warn(path, &copy);
-                Ok(copy)
+                Ok(SavedDefinition { predates_upgrade: true, ..copy })
             }
             VERSION => {
                 let checked: Checked = serde_json::from_slice(&bytes).map_err(damaged)?;
@@ -170,6 +174,7 @@ impl DefinitionStore {
             file: copy.file.clone(),
             document: self.store(&copy.document)?,
             earlier: copy.earlier.as_ref().map(|earlier| self.store(earlier)).transpose()?,
+            predates_upgrade: copy.predates_upgrade,
         };
         let text = serde_json::value::to_raw_value(&stored)?;
         let checked = Checked { version: VERSION, checksum: digest(text.get().as_bytes()), copy: text };
@@ -221,6 +226,7 @@ impl StoredDefinition {
             file: self.file,
             document: document(self.document)?,
             earlier: self.earlier.map(document).transpose()?,
+            predates_upgrade: self.predates_upgrade,
         })
     }
 }
@@ -256,7 +262,12 @@ mod tests {
 
     fn sample() -> SavedDefinition {
         let document = Document::new("a.yaml", "new").with_file("r.csv", "k\n");
-        SavedDefinition { file: Some("a.yaml".into()), document, earlier: Some(Document::new("", "old")) }
+        SavedDefinition {
+            file: Some("a.yaml".into()),
+            document,
+            earlier: Some(Document::new("", "old")),
+            predates_upgrade: false,
+        }
     }
 
     fn load(dir: &Path) -> Vec<SavedDefinition> {
@@ -267,7 +278,7 @@ mod tests {
     fn a_copy_of_version_1_opens_and_becomes_the_frozen_form_of_version_2() {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("a.json"), VERSION_1).unwrap();
-        assert_eq!(load(dir.path()), [sample()]);
+        assert_eq!(load(dir.path()), [SavedDefinition { predates_upgrade: true, ..sample() }]);
         assert_eq!(fs::read_to_string(dir.path().join("a.json")).unwrap(), VERSION_2);
         assert_eq!(load(dir.path()), [sample()]);
     }
@@ -305,7 +316,10 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (copies, files) =
             (DefinitionStore::at(dir.path().to_owned()), || list(&dir.path().join(FILES_DIR)).count());
-        let save = |name, rows| copies.save(&Name::new(name), None, Document::new("", name).with_file("r", rows), None);
+        let save = |name, rows| {
+            let document = Document::new("", name).with_file("r", rows);
+            copies.save(&Name::new(name), &SavedDefinition { document, earlier: None, ..sample() });
+        };
         save("a", "1");
         save("b", "1");
         assert_eq!(files(), 1);

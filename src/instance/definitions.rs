@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 use super::capacity::GroupCapacity;
-use super::definition_store::DefinitionStore;
+use super::definition_store::{DefinitionStore, SavedDefinition};
 use super::review::admit;
 use super::{Error, ErrorKind, Result};
 use anabranch_coordination::Channel;
@@ -59,6 +59,8 @@ pub struct HeldDefinition {
     /// The definition whose layout the cluster ran when this one arrived. It is needed to drain that layout, and
     /// runs on during a rebuild (B8).
     earlier: Option<Topology>,
+    /// It has not changed since release 0.1.0 saved it. Once it is held, this stays set only if it is outdated.
+    predates_upgrade: bool,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -88,8 +90,9 @@ impl Definitions {
         };
         let saved = definition_store.load().into_iter().filter_map(|copy| {
             let (topology, earlier) = (compile(copy.document)?, copy.earlier.and_then(compile));
+            let predates_upgrade = copy.predates_upgrade;
             let origin = copy.file.filter(|_| has_folder).map_or(Origin::Call, Origin::File);
-            Some((topology.plan().name().clone(), HeldDefinition { topology, origin, earlier }))
+            Some((topology.plan().name().clone(), HeldDefinition { topology, origin, earlier, predates_upgrade }))
         });
         Self {
             change_lock: Default::default(),
@@ -284,11 +287,13 @@ impl Definitions {
                 changed.push((name, None));
                 continue;
             };
+            let predates_upgrade = predates_upgrade(context, &topology, held.as_ref(), saved.as_ref());
             if held.as_ref().is_none_or(|held| held.topology.plan().revision() != topology.plan().revision()) {
                 topology.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
                 let previous = held.as_ref().or(saved.as_ref()).map(|last| last.topology.plan().revision());
                 context.note_revision(&topology, previous, table.channel_of(&name, &origin));
-                amendments.push(DefinitionChange::Define(topology.plan().clone()));
+                let define = if predates_upgrade { DefinitionChange::Outdated } else { DefinitionChange::Define };
+                amendments.push(define(topology.plan().clone()));
             }
             let (is_first, last) = (held.is_none(), held.or(saved));
             let is_same = last
@@ -307,8 +312,8 @@ impl Definitions {
                 last.into_iter().flat_map(|last| [Some(last.topology), last.earlier]).flatten().find(is_still_run);
             amendments
                 .extend(earlier.iter().filter(|_| is_first).map(|old| DefinitionChange::Retire(old.plan().clone())));
-            let is_same = is_same && had_earlier == earlier.is_some();
-            let held = HeldDefinition { topology, origin, earlier };
+            let is_same = is_same && had_earlier == earlier.is_some() && !(is_first && predates_upgrade);
+            let held = HeldDefinition { topology, origin, earlier, predates_upgrade };
             changed.extend((!is_same).then(|| (name.clone(), Some(held.clone()))));
             table.held.insert(name, held);
         }
@@ -317,19 +322,32 @@ impl Definitions {
             context.change_definitions(amendments);
         }
         for (name, held) in changed {
-            let Some(HeldDefinition { topology, origin, earlier }) = held else {
+            let Some(HeldDefinition { topology, origin, earlier, predates_upgrade }) = held else {
                 self.definition_store.delete(&name);
                 continue;
             };
             let file = if let Origin::File(file) = origin { Some(file) } else { None };
-            self.definition_store.save(
-                &name,
-                file,
-                topology.document().clone(),
-                earlier.map(|old| old.document().clone()),
-            );
+            let (document, earlier) = (topology.document().clone(), earlier.map(|old| old.document().clone()));
+            self.definition_store.save(&name, &SavedDefinition { file, document, earlier, predates_upgrade });
         }
     }
+}
+
+/// B8: whether `new` is an old file that this instance has brought along from before an upgrade, and so is no edit.
+fn predates_upgrade(
+    context: &RuntimeContext,
+    new: &Topology,
+    held: Option<&HeldDefinition>,
+    saved: Option<&HeldDefinition>,
+) -> bool {
+    let plan = new.plan();
+    let is_unchanged =
+        held.or(saved).is_some_and(|last| last.predates_upgrade && last.topology.plan().revision() == plan.revision());
+    if held.is_some() {
+        return is_unchanged;
+    }
+    // A file that was removed here and is put back is an edit.
+    context.predates_upgrade(plan, is_unchanged) && !context.instance.lock().members.registry().has_retired(plan.name())
 }
 
 impl DefinitionTable {

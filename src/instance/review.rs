@@ -59,7 +59,7 @@ pub async fn review(
             !is_own(entry.wanted()) && entry.seen.iter().any(|id| is_own(*id)) && entry.target.is_some()
         })
     });
-    if is_stale && !had_it {
+    if !had_it && (is_stale || context.predates_upgrade(plan, false)) {
         edit = EditPlan::outdated(plan);
     }
     let is_same_layout = last.is_some_and(|last| last.plan().layout_id() == plan.layout_id());

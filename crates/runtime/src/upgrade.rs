@@ -30,7 +30,8 @@ struct UpgradeState {
     has_met_older_member: bool,
     /// The definitions that wait for a higher level, each with the reason. The previous definition runs meanwhile.
     waiting: BTreeMap<Name, (Arc<Plan>, String)>,
-    /// Below the level that judges logic: the current definitions, whose layouts get other ids when it rises.
+    /// The current definitions whose layouts have yet to get the ids of the level that judges logic. Below that level
+    /// these are all, and from then on only the outdated ones.
     held: BTreeMap<Name, Arc<Plan>>,
 }
 
@@ -108,6 +109,10 @@ impl Upgrade {
                     // An instance that starts with such an edit runs the definition that it had before.
                     admitted.extend(retired.filter(|_| held.is_none()).map(|plan| state.define(&plan, level)));
                 }
+                DefinitionChange::Outdated(plan) => {
+                    state.held.insert(plan.name().clone(), plan.clone());
+                    admitted.push(DefinitionChange::Define(without_logic(plan)));
+                }
                 DefinitionChange::Remove(name) => {
                     state.waiting.remove(name);
                     state.held.remove(name);
@@ -155,7 +160,9 @@ impl Upgrade {
 impl UpgradeState {
     /// The change that registers `plan` in an application at `level`.
     fn define(&mut self, plan: &Arc<Plan>, level: FormatLevel) -> DefinitionChange {
-        if !self.level.judges_logic() {
+        if self.level.judges_logic() {
+            self.held.remove(plan.name());
+        } else {
             self.held.insert(plan.name().clone(), plan.clone());
         }
         DefinitionChange::Define(if level.judges_logic() { plan.clone() } else { without_logic(plan) })
@@ -164,24 +171,52 @@ impl UpgradeState {
     /// The definitions to register again now that the level is known: those whose layout has another id at that level,
     /// and then those that wait.
     fn redefinitions(&mut self, instance: &InstanceState, catalog: &Catalog, has_risen: bool) -> Vec<DefinitionChange> {
+        let judges_logic = self.level.judges_logic();
+        let has_other_id = |plan: &Plan| {
+            let has_logic = instance.plan(plan.name()).is_some_and(|registered| registered.layout().logic.is_some());
+            plan.layout().logic.is_some() && has_logic != judges_logic
+        };
+        self.held.retain(|_, plan| !judges_logic || has_other_id(plan));
         let mut plans = BTreeMap::new();
         for (name, plan) in &self.held {
-            let has_logic = instance.plan(name).is_some_and(|registered| registered.layout().logic.is_some());
             // An outdated file must stay outdated, and under a new id it would count as an edit.
-            let is_outdated = catalog.entry(name).is_some_and(|entry| {
-                !plan.has_layout(entry.wanted()) && entry.seen.iter().any(|id| plan.has_layout(*id))
-            });
-            let has_other_id = plan.layout().logic.is_some() && has_logic != self.level.judges_logic();
-            if has_other_id && !is_outdated && !self.waiting.contains_key(name) {
+            let is_outdated = catalog.entry(name).is_some_and(|entry| is_seen_only_without_logic(plan, entry));
+            if has_other_id(plan) && !is_outdated && !self.waiting.contains_key(name) {
                 plans.insert(name.clone(), plan.clone());
             }
         }
         if has_risen {
-            self.held.clear();
             plans.extend(std::mem::take(&mut self.waiting).into_iter().map(|(name, (plan, _))| (name, plan)));
         }
         plans.into_values().map(DefinitionChange::Define).collect()
     }
+}
+
+impl RuntimeContext {
+    /// E6, B8: whether the application had moved on from `plan` before its format level rose. The leader knows such a
+    /// file only by its layout's id of level 1, and would take the new id for an edit.
+    ///
+    /// That id does not cover the logic. So if the topology has kept its stages, the file is known to be old only if it
+    /// `is_unchanged` since release 0.1.0 saved it on this instance.
+    pub fn predates_upgrade(&self, plan: &Plan, is_unchanged: bool) -> bool {
+        self.catalog(|catalog| predates_upgrade(catalog, plan, is_unchanged))
+    }
+}
+
+fn predates_upgrade(catalog: &Catalog, plan: &Plan, is_unchanged: bool) -> bool {
+    let Some(entry) = catalog.entry(plan.name()).filter(|_| catalog.format_level().judges_logic()) else {
+        return false;
+    };
+    let mut seen = entry.seen.iter().filter_map(|id| catalog.layout(*id));
+    let has_kept_stages = seen.any(|layout| layout.logic.is_some() && layout.stages == plan.layout().stages);
+    is_seen_only_without_logic(plan, entry) && (is_unchanged || !has_kept_stages && entry.target.is_some())
+}
+
+/// Whether `plan` is not what the topology should run, and the leader has seen its layout only under the id of level 1.
+fn is_seen_only_without_logic(plan: &Plan, entry: &TopologyEntry) -> bool {
+    !plan.has_layout(entry.wanted())
+        && !entry.seen.contains(&plan.layout_id())
+        && entry.seen.iter().any(|id| plan.has_layout(*id))
 }
 
 fn without_logic(plan: &Arc<Plan>) -> Arc<Plan> {
@@ -368,6 +403,39 @@ mod tests {
             assert!(admit(&steps).is_empty(), "{steps}");
             assert!(upgrade.waiting()[&Name::new("t")].contains("cannot rebuild"), "{steps}");
         }
+    }
+
+    #[test]
+    fn b8_a_file_from_before_the_upgrade_is_outdated_and_no_edit() {
+        let plan = |by: &str, field: &str| {
+            let flow =
+                format!("{{from: in, to: out, steps: [aggregate: {{id: n, by: {by}, fields: {{n: {field}}}}}]}}");
+            let text = format!("{{name: t, sources: {{in: {{topic: in}}}}, flows: {{f: {flow}}}}}");
+            Topology::from_yaml(&text).unwrap().plan().clone()
+        };
+        // Under release 0.1.0, one edit changed the stages and a later one only the field.
+        let (first, second, running) =
+            (plan("key", "count()"), plan("value.a", "count()"), plan("value.a", "max(value.b)"));
+        let (mut catalog, sizing) = (Catalog::default(), running.layout().size(|_| Some(1)).unwrap());
+        let mut entry = TopologyEntry::new(Name::new("t"), 1, TopologyIndex(0), running.layout_id(), sizing);
+        entry.target = Some(Vec::new());
+        for seen in [without_logic(&first), without_logic(&second), running.clone()] {
+            entry.seen.insert(seen.layout_id());
+            catalog.apply(CatalogChange::Layout(seen.layout().clone()));
+        }
+        catalog.apply(CatalogChange::Topology(entry.into()));
+        catalog.apply(CatalogChange::FormatLevel(FormatLevel::V2));
+
+        let predates = |plan: &Plan| [false, true].map(|is_unchanged| predates_upgrade(&catalog, plan, is_unchanged));
+        assert_eq!(predates(&first), [true, true]);
+        assert_eq!(predates(&second), [false, true], "a new file with this text would be an edit");
+        assert_eq!(predates(&running), [false, false]);
+        assert_eq!(predates(&plan("value.c", "count()")), [false, false]);
+
+        let (changes, event_log) = (vec![DefinitionChange::Outdated(second.clone())], EventLog::new(WallClock::System));
+        let admitted = Upgrade::new(FormatLevel::V2).admit(changes, &catalog, &event_log);
+        let seen = &catalog.entry(second.name()).unwrap().seen;
+        assert!(matches!(&admitted[..], [DefinitionChange::Define(plan)] if seen.contains(&plan.layout_id())));
     }
 
     #[test]

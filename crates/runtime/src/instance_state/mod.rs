@@ -41,6 +41,8 @@ pub type DesiredTask = member::DesiredTask<Plan>;
 pub enum DefinitionChange {
     /// Adds a topology, or replaces the definition of that name.
     Define(Arc<Plan>),
+    /// Adds a topology whose file [predates the upgrade](crate::RuntimeContext::predates_upgrade).
+    Outdated(Arc<Plan>),
     /// An earlier definition, which an instance that has just started can drain with.
     Retire(Arc<Plan>),
     Remove(Name),
@@ -149,7 +151,9 @@ impl SharedInstanceState {
 impl InstanceState {
     pub(crate) fn change_definitions(&mut self, changes: Vec<DefinitionChange>, catalog: &Catalog) {
         let changes = changes.into_iter().map(|change| match change {
-            DefinitionChange::Define(plan) => RegistryChange::Define(definition_of(plan)),
+            DefinitionChange::Define(plan) | DefinitionChange::Outdated(plan) => {
+                RegistryChange::Define(definition_of(plan))
+            }
             DefinitionChange::Retire(plan) => RegistryChange::Retire(definition_of(plan)),
             DefinitionChange::Remove(name) => RegistryChange::Remove(name),
         });
