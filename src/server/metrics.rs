@@ -45,8 +45,8 @@ const OF_STEPS: [Metric<StepStatus>; 4] = [
 
 #[rustfmt::skip]
 const OF_REBUILDS: [Metric<RebuildStatus>; 3] = [
-    ("rebuild_done_ratio", "The share of the phase's input that a rebuild has read.", |it| Some(it.done)),
-    ("rebuild_seconds_left", "How long the rest of that input will take.", |it| Some(it.seconds_left? as f64)),
+    ("rebuild_done_ratio", "The share of a rebuild's present phase that is done.", |it| Some(it.done)),
+    ("rebuild_seconds_left", "How long the rest of that phase will take.", |it| Some(it.seconds_left? as f64)),
     ("rebuild_failed", "1 if a task of the rebuild has stopped here.", |it| Some(u8::from(it.error.is_some()).into())),
 ];
 

@@ -56,7 +56,9 @@ impl RuntimeContext {
         let waiting = self.upgrade.waiting().into_iter();
         let mut stuck: Vec<_> = waiting.map(|(name, reason)| format!("`{name}`: {reason}")).collect();
         // A program that exits now would leave the topics of an ended build behind.
-        let has_garbage = self.catalog(|catalog| catalog.entries().any(|entry| entry.garbage.is_due()));
+        let has_garbage = self.catalog(|catalog| {
+            catalog.entries().any(|entry| entry.garbage.is_due() && entry.is_steady() && entry.rebuild.is_none())
+        });
         if status.leader && has_garbage && status.troubles.is_empty() {
             return None;
         }

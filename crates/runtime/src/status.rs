@@ -64,7 +64,7 @@ pub struct TopologyStatus {
     pub last_rebuild: Option<RebuildOutcome>,
 }
 
-/// A rebuild that is under way. Only `error` and `tasks` differ from one instance to another.
+/// A rebuild that is under way. Each instance measures all of it, but lists only its own `tasks` and their `error`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
@@ -75,9 +75,9 @@ pub struct RebuildStatus {
     pub phase: RebuildPhase,
     /// The ids of the stateful steps that are computed again.
     pub steps: Vec<String>,
-    /// The share of this phase's input that has been read, from 0 to 1.
+    /// The share of this phase that is done, from 0 to 1. After the switch, it counts the tasks that have finished.
     pub done: f64,
-    /// How long the rest of that input will take at the present rate, once there is a rate.
+    /// How long the rest of this phase will take at the present rate, once there is a rate.
     pub seconds_left: Option<u64>,
     /// In a sentence, why it is held up.
     pub reason: Option<String>,

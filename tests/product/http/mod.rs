@@ -5,6 +5,7 @@ mod diff;
 mod guards;
 mod history;
 mod queries;
+mod rebuilds;
 mod redrive;
 mod routes;
 

@@ -26,7 +26,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 const REPEAT_ROUND_AFTER: Duration = Duration::from_secs(2);
 /// The rate is measured over at least this long, and at most over `RATE_SAMPLES` times as long.
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
-const RATE_SAMPLES: usize = 30;
+const RATE_SAMPLES: usize = 15;
 
 /// What an instance remembers of one rebuild between measurements.
 pub struct PhaseTracker {
@@ -158,7 +158,8 @@ impl PhaseTracker {
     fn note_done(&mut self, done: f64, now: Instant) {
         // The input grows too, and a progress bar must not go back for that.
         self.done = self.done.max(done);
-        if self.samples.back().is_none_or(|(at, _)| now >= *at + SAMPLE_EVERY) {
+        // The time that the tasks take to open says nothing of their rate.
+        if self.done > 0.0 && self.samples.back().is_none_or(|(at, _)| now >= *at + SAMPLE_EVERY) {
             self.samples.push_back((now, self.done));
             self.samples.drain(..self.samples.len().saturating_sub(RATE_SAMPLES));
         }
@@ -228,8 +229,9 @@ mod tests {
     fn b4_a_build_ends_only_when_it_reaches_fresh_goals_quickly() {
         let mut scene = Scene::new(Phase::Building);
         assert_eq!(scene.measure(0, Some(0), None), PhaseStatus::Unfinished);
-        assert_eq!(scene.measure(2_000, Some(25), None), PhaseStatus::Unfinished);
-        assert_eq!(scene.0.estimate().time_left, Some(Duration::from_secs(6)));
+        assert_eq!(scene.measure(4_000, Some(25), None), PhaseStatus::Unfinished);
+        assert_eq!(scene.measure(5_000, Some(50), None), PhaseStatus::Unfinished);
+        assert_eq!(scene.0.estimate().time_left, Some(Duration::from_secs(2)));
         assert_eq!(scene.measure(8_000, None, None), PhaseStatus::Unfinished, "those goals are 8 s old");
         assert_eq!(scene.measure(8_050, Some(99), None), PhaseStatus::Unfinished);
         assert_eq!(scene.measure(8_300, None, None), PhaseStatus::Finished);
