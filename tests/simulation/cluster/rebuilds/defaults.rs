@@ -282,3 +282,19 @@ fn b10_a_build_does_not_wait_for_input_that_leads_to_no_rebuilt_step() {
         shop.assert_ends_at(&new).await;
     });
 }
+
+#[test]
+fn b1_a_join_with_a_new_source_pairs_the_past_too() {
+    let join = "join: {id: paid, with: payments, key: value.n, with_key: value.order, within: 3s, as: payment}";
+    let joined = WINDOWS.replace("steps:", &format!("steps:\n      - {join}"));
+    // With an output of events of their own, the payments are read only after the switch.
+    let events = "\n  notices: {from: payments, to: notices}";
+    for flows in [joined.clone(), joined + events] {
+        let new = shop_file(&flows).with("on_edit: rebuild");
+        in_shop(&shop_file(WINDOWS), async |shop| {
+            shop.apply(&new).await;
+            shop.assert_ends_at(&new).await;
+            shop.assert_same_events(&new, "notices").await;
+        });
+    }
+}

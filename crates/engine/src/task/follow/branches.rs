@@ -16,6 +16,8 @@ pub struct FollowedBranches {
     pub timed: Vec<TimedStep>,
     /// For the entry of each source: what its watermark reaches first, in any stage.
     pub first_reached: BTreeMap<NodeId, Vec<WatermarkUse>>,
+    /// The nodes whose records can cause an event in an output.
+    pub before_events: BTreeSet<NodeId>,
 }
 
 /// An open step that follows a watermark.
@@ -52,7 +54,9 @@ impl FollowedBranches {
             EntryPoint::Source { entry, .. } => own().nth(*entry),
             EntryPoint::Repartition(_) => None,
         });
+        let before_events = links.upstream(links.nodes().filter(|node| links.sends_events(*node)));
         Self {
+            before_events: own().filter(|node| before_events.contains(node)).map(|node| node.1).collect(),
             is_open: own().map(|node| open.contains(&node)).collect(),
             open_steps: open.iter().filter_map(|node| links.state(*node)).cloned().collect(),
             timed: own().filter(|node| open.contains(node)).filter_map(|node| analysis.timed_step(node)).collect(),

@@ -78,16 +78,20 @@ impl Task {
                 }
                 (EntryPoint::Source { entry, .. }, None) if is_open(*entry) => (Reading::Paused, Millis::MIN),
                 (EntryPoint::Source { entry, source }, Some(old)) if is_open(*entry) => {
-                    let reading = match old.sources.get(input.partition()) {
+                    let followed = old.sources.get(input.partition());
+                    let reading = match followed {
                         // A generator's records are not stored, so they cannot be read again.
                         _ if source.generator.is_some() => Reading::Never,
                         Some((next, skipped)) => Reading::Until { next: *next, skipped: skipped.clone() },
-                        None if source.is_table && is_switching => Reading::UntilLoaded,
-                        None if source.is_table => Reading::Freely,
                         // The old version has sent nothing for these events, so the new one must, after the switch.
-                        None => Reading::Never,
+                        None if !source.is_table && branches.before_events.contains(entry) => Reading::Never,
+                        None if is_switching => Reading::UntilLoaded,
+                        None => Reading::Freely,
                     };
-                    (reading, lift_of(&branches.first_reached[entry], old, task))
+                    // B1: the old watermarks say nothing of events that only the new version reads. Lifted to them, a
+                    // join would give up on the partners that those events are.
+                    let is_new = followed.is_none() && !source.is_table && source.generator.is_none();
+                    (reading, if is_new { Millis::MIN } else { lift_of(&branches.first_reached[entry], old, task) })
                 }
                 _ => (Reading::Never, Millis::MIN),
             };

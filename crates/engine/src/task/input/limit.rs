@@ -15,7 +15,7 @@ pub enum Reading {
     Never,
     /// Up to the offset `next` of the version that the task follows, and without the ranges which that has skipped.
     Until { next: Offset, skipped: Vec<(Offset, Offset)> },
-    /// A table that the old version lacks has no offset to stop at, and any will do once it is loaded.
+    /// A source that the old version lacks has no offset to stop at, and any will do once it is loaded.
     UntilLoaded,
 }
 
