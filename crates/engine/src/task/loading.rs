@@ -149,6 +149,11 @@ impl Task {
             && !self.inputs[input].is_loaded()
     }
 
+    /// Whether another input of this task waits until the table in `input` is loaded.
+    pub fn awaits_table(&self, input: usize) -> bool {
+        self.loading.waits.iter().any(|first| first.contains(&input)) && !self.inputs[input].is_loaded()
+    }
+
     /// The inputs whose waiting records go before those of `input`.
     pub(super) fn before(&self, input: usize) -> impl Iterator<Item = usize> {
         self.loading.waits[input].iter().copied()

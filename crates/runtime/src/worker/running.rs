@@ -160,10 +160,9 @@ impl RunningTask {
         for (at, fetcher) in self.inputs.iter_mut().enumerate() {
             // A task that has rewound has no use for the fetch in flight, which the new one replaces.
             let is_new = |from: &Offset| fetcher.job.as_ref().is_none_or(|(_, asked)| asked != from);
-            let Some(from) = self.task.wanted(at).filter(|from| is_new(from) && may_read(&fetcher.input, desired, cx))
-            else {
-                continue;
-            };
+            // E7: a task that opens during a drain can empty a topic only once the tables that it looks up are loaded.
+            let is_allowed = || may_read(&fetcher.input, desired, cx) || self.task.awaits_table(at);
+            let Some(from) = self.task.wanted(at).filter(|from| is_new(from) && is_allowed()) else { continue };
             // A fetch that may be large needs a permit: one within a backlog, or one made before the end is known. Only
             // fetches within a backlog are shared, since a shared chunk's `end` may be out of date.
             let (partition, wait) = (fetcher.input.partition.clone(), self.task.knows_end(at));
