@@ -18,7 +18,7 @@ use anabranch_engine::definition::Start;
 use anabranch_engine::task::{InputKind, StartPosition, TaskFailure, TaskInput};
 use anabranch_log::{Fetch, LogError, Position, Recovery, Result, TopicKind, TopicSpec};
 use anabranch_types::batch::Chunk;
-use anabranch_types::{Input, Millis, Offset, Partition, Progress, Topic, TopicInfo};
+use anabranch_types::{Duty, Input, Millis, Offset, Partition, Progress, Topic, TopicInfo};
 
 const READING: &str = "read from the log";
 
@@ -151,7 +151,8 @@ async fn start_of_replay(
 
     // B3: the edit was judged with all of this input there. If some has expired since, the task must fail on the gap,
     // or it would replace the state with less. Compaction alone removes only rows that later ones have replaced.
-    let needs_all = task.duty.as_ref().is_some_and(|duty| !duty.scope.is_forced && duty.scope.partial.is_empty());
+    let candidate = task.duty.as_ref().filter(|duty| duty.duty == Duty::Candidate);
+    let needs_all = candidate.is_some_and(|duty| !duty.scope.is_forced && duty.scope.partial.is_empty());
     let has_expired = needs_all && !skips_gaps && start == earliest && first < earliest.min(running.next);
     if has_expired && !runtime.topic_info(&input.partition.topic).await?.is_some_and(|info| info.rules.needs_key) {
         return Ok(first);

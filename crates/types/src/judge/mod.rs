@@ -274,6 +274,7 @@ impl Comparison<'_> {
         }
         let Some(scope) = &verdict.scope else { return };
         verdict.reads = self.topics_of(scope.rebuilt.union(&scope.scratch));
+        verdict.reads.extend(scope.witnessed.iter().flat_map(|id| &self.old.steps[id].topics).cloned());
         for id in scope.partial.keys() {
             verdict.warnings.push(format!("the windows of `{id}` whose input is no longer whole stay as they are"));
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::compare::{Comparison, Origin};
-use crate::{Name, OnEdit, RebuildScope, StepInput, StepLogic, Topic};
+use crate::{Logic, Name, OnEdit, RebuildScope, StepInput, StepLogic, Topic};
 
 impl Comparison<'_> {
     /// The scope of a rebuild that computes at least the steps `rebuilt` from the input, and derives again the rows
@@ -110,10 +110,20 @@ impl Comparison<'_> {
 
     /// B7: the old windowed steps whose closed windows are in an output, and may have to be deleted there.
     fn witnessed(&self, scope: &RebuildScope) -> BTreeSet<Name> {
-        let outputs = scope.outputs.iter().filter_map(|topic| self.old.outputs.get(topic));
-        let holders = outputs.flat_map(|output| &output.writers).filter_map(|(holder, _)| self.old.steps.get(holder));
-        let is_replayed = |old: &&Name| scope.rebuilt.iter().any(|id| self.old_id(id) == *old);
-        holders.flat_map(|holder| &holder.open_windows_of).filter(is_replayed).cloned().collect()
+        let windows_in = |logic: &Logic, topic: &Topic| -> BTreeSet<Name> {
+            let writers = logic.outputs.get(topic).into_iter().flat_map(|output| &output.writers);
+            let holders = writers.filter_map(|(holder, _)| logic.steps.get(holder));
+            holders.flat_map(|holder| &holder.open_windows_of).cloned().collect()
+        };
+        let mut witnessed = BTreeSet::new();
+        for topic in scope.outputs.iter().filter(|_| self.new.on_edit != OnEdit::Forward) {
+            // The closed windows of a step that goes on writing there, with its state, stay as they are.
+            let staying = &windows_in(&self.new, topic) - &scope.rebuilt;
+            witnessed.extend(&windows_in(&self.old, topic) - &staying);
+        }
+        // The logic that is assumed for release 0.1.0 can name steps of the new definition.
+        witnessed.retain(|id| self.old.steps.contains_key(id));
+        witnessed
     }
 
     /// The windowed aggregates whose closed windows are missing from the rows that `scope` derives again, or from those

@@ -247,6 +247,16 @@ fn b7_the_spaces_and_escapes_of_a_tables_rows_make_no_difference() {
 }
 
 #[test]
+fn b7_the_closed_windows_of_a_removed_step_are_deleted_when_other_rows_take_their_output() {
+    let old = shop_file(&format!("{WINDOWS}{CREDITS}"));
+    let new = shop_file(CREDITS).replacing("to: credits", "to: [credits, windows]");
+    in_shop(&old, async |shop| {
+        shop.apply(&new).await;
+        shop.assert_ends_at(&new).await;
+    });
+}
+
+#[test]
 fn b7_a_filter_on_a_table_deletes_only_this_topologys_rows() {
     let old = shop_file(CREDITS);
     let new = old.replacing(">= 20", ">= 1000");

@@ -39,8 +39,12 @@ impl Shop<'_> {
             self.finish_while(new, async |shop| shop.trade_up_to(2 * u64::from(shop.orders < end)).await).await;
         } else {
             self.finish(old).await;
-            let before = self.outputs(old).await;
+            let mut before = self.outputs(old).await;
             self.apply(new).await;
+            // A new flow may start as a new topology does, with no switch.
+            for (topic, records) in self.outputs(new).await {
+                before.entry(topic).or_insert(records);
+            }
             self.assert_only_the_difference(&before, new).await;
         }
     }
