@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{FinishedRebuild, Garbage, Nested, Part, Phase, Rebuild, ResetTo, RetainedAt, TaskKey, WorkerId};
-use anabranch_types::{LayoutId, Name, Sizing, StateSignature, Storage, TaskId};
+use anabranch_types::{LayoutId, Name, RebuildScope, Sizing, StateSignature, Storage, TaskId};
 
 /// A topology's record in the catalog. Only the leader changes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +60,10 @@ pub struct TopologyEntry {
     /// The layout of an edit that came after the rebuild's switch, and waits for the rebuild to end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queued: Option<LayoutId>,
+    /// B9: the scope of a rebuild that was given up after its switch. The state that it derives is incomplete, so the
+    /// topology's own tasks do not run until another rebuild, which covers this scope too, has switched.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unfinished: Option<Arc<RebuildScope>>,
     /// The highest build number that has been given out, if any is above 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_build: Option<u32>,
@@ -165,6 +169,7 @@ impl TopologyEntry {
             retained_at: BTreeMap::new(),
             rebuild: None,
             queued: None,
+            unfinished: None,
             last_build: None,
             last_rebuild: None,
             garbage: Garbage::default(),
@@ -225,7 +230,7 @@ impl TopologyEntry {
     /// The entries whose tasks a rebuild has revoked, and waits to see released.
     pub fn revoked(&self) -> impl Iterator<Item = TopologyIndex> {
         let is_revoked = |tasks: &&Self| match self.rebuild.as_deref() {
-            Some(Rebuild { is_replaced: true, .. }) => true,
+            _ if self.unfinished.is_some() && tasks.part().is_none() => true,
             Some(Rebuild { phase: Phase::Closing, .. }) => tasks.part() != Some(Part::Publisher),
             Some(Rebuild { phase: Phase::Retiring, .. }) => tasks.part().is_none(),
             _ => false,

@@ -34,11 +34,9 @@ pub struct Rebuild {
     pub held_up: Option<String>,
     /// The build is complete, but a copy of a candidate task has yet to catch up. Its member rejoins when it has.
     pub awaits_copies: bool,
-    /// B8: no instance has had the old definition for the park timeout. The switch is at the old version's last commit,
-    /// and waits for no claim, drain or witness.
+    /// B8: the old version cannot run, because no instance has had its definition for the park timeout, or because its
+    /// own rebuild is unfinished. The switch is at its last commit, and waits for no claim, drain or witness.
     pub is_old_lost: bool,
-    /// B9: it cannot derive its rows, and the queued edit takes its place once its tasks are released.
-    pub is_replaced: bool,
     /// Until the switch, if the scope has steps to rebuild.
     pub candidate: Option<Arc<TopologyEntry>>,
     /// Until the switch, if the scope has steps to witness.

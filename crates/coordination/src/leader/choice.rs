@@ -58,7 +58,8 @@ pub fn is_rebuild_outdated(catalog: &Catalog, entry: &TopologyEntry) -> bool {
     let Some(rebuild) = entry.rebuild.as_ref().filter(|rebuild| !rebuild.has_switched()) else { return false };
     let Some(description) = catalog.description(rebuild.layout) else { return false };
     let goes_forward = description.logic.as_ref().is_some_and(|logic| logic.on_edit == OnEdit::Forward);
-    let replays_for_an_edit = rebuild.scope.needs_candidate() && rebuild.layout != entry.layout;
+    let replays_for_an_edit =
+        rebuild.scope.needs_candidate() && rebuild.layout != entry.layout && entry.unfinished.is_none();
     description.lineage() != rebuild.lineage || goes_forward && replays_for_an_edit
 }
 
@@ -79,7 +80,7 @@ impl TopologyLifecycle<'_> {
         if rebuild.layout != entry.layout {
             entry.seen.remove(&rebuild.layout);
             self.take_up_best_layout(entry);
-        } else if is_outdated {
+        } else if is_outdated && entry.unfinished.is_none() {
             self.rebuild_on_request(entry, rebuild.scope.is_forced);
         }
     }
@@ -141,7 +142,10 @@ impl TopologyLifecycle<'_> {
     /// Whether the wait for the wanted layout is over: the topology has left the assignment, its tasks have been parked
     /// too long, or its drain has stalled.
     fn has_waited_in_vain(&self, entry: &TopologyEntry) -> bool {
-        let has_timed_out = entry.target.is_none() && entry.is_steady()
+        // An unfinished topology has no tasks that could be parked.
+        let mut held = layouts_of(self.held, entry).iter();
+        let is_stopped = entry.unfinished.is_some() && !held.any(|(id, _)| is_asked_for(self.group, entry, *id));
+        let has_timed_out = (entry.target.is_none() || is_stopped && self.group.has_all_reports()) && entry.is_steady()
             || self.group.has_park_timed_out(entry) && entry.next.is_none()
             || self.drain_of(entry) == Some(DrainStatus::Stalled);
         has_timed_out && entry.rebuild.is_none() && entry.renamed_to.is_none()

@@ -12,6 +12,7 @@
 //! |---|---|
 //! | `choice.rs` | Which layout is wanted, and whether it needs a rebuild |
 //! | `rebuild.rs` | When a rebuild goes from one phase to the next |
+//! | `unfinished.rs` | How an edit gets past a rebuild that has failed after its switch |
 //! | `switch.rs` | What becomes of the state when the layout changes |
 //! | `builds.rs` | The names of builds, and which topics are garbage |
 //! | `rename.rs` | When a new name takes over an old one's state |
@@ -140,14 +141,17 @@ impl TopologyLifecycle<'_> {
             self.choose_layout(entry);
         }
 
-        if let Some(inherited) = self.advance_rebuild(entry).or_else(|| self.replace_stuck_rebuild(entry)) {
+        if let Some(inherited) = self.advance_rebuild(entry) {
             return Some(inherited);
         }
+        self.give_up_if_stuck(entry);
         // The edit that has waited for a rebuild to end now counts as new.
         if let Some(queued) = entry.queued.take_if(|_| entry.rebuild.is_none()) {
             entry.seen.remove(&queued);
             self.choose_layout(entry);
         }
+
+        self.take_up_unfinished(entry);
 
         // Record what holds a pending change up, so that every instance can show it in its status.
         let is_stalled = self.drain_of(entry) == Some(DrainStatus::Stalled) && !self.may_lose(entry.wanted());
@@ -163,6 +167,8 @@ impl TopologyLifecycle<'_> {
     /// E7: the stages that must still drain before `entry` may switch.
     pub fn to_drain(&self, entry: &TopologyEntry) -> BTreeSet<Name> {
         match self.drain_of(entry) {
+            // No input has been read since the last switch drained the topics, and their rows will be derived again.
+            _ if entry.unfinished.is_some() => BTreeSet::new(),
             Some(DrainStatus::Empty) => BTreeSet::new(),
             Some(DrainStatus::Stalled) if self.may_lose(entry.wanted()) => BTreeSet::new(),
             _ => self.catalog.pending_diff(entry).map(|diff| diff.draining_stages).unwrap_or_default(),
@@ -226,7 +232,8 @@ impl TopologyLifecycle<'_> {
         // A wanted layout that cannot be sized now counts as new once it can.
         entry.seen.retain(|seen| *seen != wanted || wanted == layout);
         self.cancel_rebuild(entry);
-        (entry.next, entry.queued) = (Some(PendingChange::to(layout, sizing, Some(wipe))), None);
+        entry.next = Some(PendingChange::to(layout, sizing, Some(wipe)));
+        (entry.queued, entry.unfinished) = (None, None);
     }
 
     pub(super) fn may_lose(&self, layout: LayoutId) -> bool {

@@ -19,6 +19,7 @@ mod standbys;
 mod switch;
 #[cfg(test)]
 mod tests;
+mod unfinished;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

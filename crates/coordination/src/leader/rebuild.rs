@@ -14,7 +14,8 @@ impl TopologyLifecycle<'_> {
     /// Begins the rebuild that `verdict` calls for. The topology's own tasks stay where they are (B4).
     pub(super) fn start_rebuild(&mut self, entry: &mut TopologyEntry, id: LayoutId, sizing: Sizing, verdict: Verdict) {
         let (old, new) = (self.catalog.layout(entry.layout), self.catalog.layout(id));
-        let (Some(old), Some(new), Some(scope)) = (old, new, verdict.scope) else { return };
+        let (Some(old), Some(new), Some(mut scope)) = (old, new, verdict.scope) else { return };
+        self.add_unfinished(entry, id, &mut scope);
         let build = self.new_build(entry);
 
         let candidate = scope.needs_candidate().then(|| {
@@ -40,8 +41,7 @@ impl TopologyLifecycle<'_> {
             phase: Phase::Building,
             held_up: None,
             awaits_copies: false,
-            is_old_lost: false,
-            is_replaced: false,
+            is_old_lost: entry.unfinished.is_some(),
             candidate,
             witness,
             publisher: None,
@@ -155,9 +155,12 @@ impl TopologyLifecycle<'_> {
         entry.rebuild = Some(rebuild);
     }
 
-    /// B8: whether no instance has had the old definition for the park timeout.
+    /// B8: whether the old version cannot run, as when no instance has had its definition for the park timeout.
     fn is_old_lost(&self, entry: &TopologyEntry) -> bool {
         let Some(rebuild) = entry.rebuild.as_ref().filter(|rebuild| !rebuild.has_switched()) else { return false };
+        if entry.unfinished.is_some() {
+            return true;
+        }
         let has_timed_out = entry.target.is_none() || self.group.has_park_timed_out(entry);
         !self.group.processes.iter().any(|process| process.knows(entry))
             && (rebuild.is_old_lost || has_timed_out && self.group.has_all_reports())

@@ -65,6 +65,7 @@ impl<'a> TopologyLifecycle<'a> {
             target: old.target.clone(),
             retained_state: old.retained_state.clone(),
             retained_at: old.retained_at.clone(),
+            unfinished: old.unfinished.clone(),
             start: old.start,
             controls: old.controls,
             garbage: old.garbage.clone(),

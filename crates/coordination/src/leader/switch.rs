@@ -10,9 +10,7 @@ use std::sync::Arc;
 
 use super::lifecycle::{InheritedPlacements, TopologyLifecycle};
 use crate::{Cleanup, Phase, Placement, ProgressMove, Rebuild, ResetTo, RetainedAt, TopologyEntry, Wipe};
-use anabranch_types::{
-    FormatLevel, Layout, Name, PublishCounts, Request, SizedLayout, Sizing, StateSignature, Storage,
-};
+use anabranch_types::{FormatLevel, Layout, Name, PublishCounts, SizedLayout, Sizing, StateSignature, Storage};
 
 impl TopologyLifecycle<'_> {
     /// E8: makes `next` the layout that runs, and notes which internal topics must be deleted before it does.
@@ -96,7 +94,7 @@ impl TopologyLifecycle<'_> {
         (rebuild.candidate, rebuild.witness, rebuild.is_old_lost) = (None, None, false);
         rebuild.phase = if rebuild.scope.rescanned.is_empty() { Phase::Publishing } else { Phase::Rederiving };
         let is_done = rebuild.phase == Phase::Publishing && !rebuild.scope.needs_publisher();
-        entry.rebuild = Some(rebuild);
+        (entry.rebuild, entry.unfinished) = (Some(rebuild), None);
         if is_done {
             self.finish_rebuild(entry, PublishCounts::default());
         }
@@ -125,44 +123,6 @@ impl TopologyLifecycle<'_> {
         for id in new.repartitions() {
             entry.garbage.repartitions.remove(&(storage.owner(id).clone(), id.clone()));
         }
-    }
-
-    /// B9: lets the queued edit take the place of a rebuild that cannot derive its rows, as when a step fails on one of
-    /// them. That edit may mend the step, and would otherwise wait for ever.
-    ///
-    /// The stuck rebuild has written nothing to the outputs. If neither reads input again, the new one can therefore do
-    /// the work of both.
-    pub(super) fn replace_stuck_rebuild(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
-        let was_replaced = std::mem::take(&mut entry.rebuild.as_mut()?.is_replaced);
-        let (id, stuck) = (entry.queued?, entry.rebuild.clone()?);
-        if stuck.phase != Phase::Rederiving || stuck.scope.needs_candidate() {
-            return None;
-        }
-        let layout = self.catalog.layout(id)?;
-        let logic = self.catalog.description(id)?.logic.as_ref()?;
-        let sizing = self.size(self.catalog.running(entry), layout)?;
-        let mut verdict = self.judge(entry, id, SizedLayout { layout, sizing: &sizing }, Request::Edit)?;
-        let mut scope = verdict.scope.take().unwrap_or_default();
-        let is_possible = verdict.refusal.is_none() && verdict.lost.is_empty() && !scope.needs_candidate();
-        let is_replaced = is_possible && (stuck.held_up.is_some() || was_replaced);
-        entry.rebuild.as_mut()?.is_replaced = is_replaced;
-        if !is_replaced || entry.with_nested().any(|tasks| !self.group.holders_of_any(tasks.index).is_empty()) {
-            return None;
-        }
-
-        let is_step = |step: &&Name| logic.steps.contains_key(*step);
-        scope.rederived.extend(stuck.scope.rederived.iter().filter(is_step).cloned());
-        scope.rescanned.extend(stuck.scope.rescanned.iter().filter(is_step).cloned());
-        scope.rescanned.retain(|step| !scope.rederived.contains(step));
-        scope.outputs.extend(stuck.scope.outputs.iter().filter(|topic| logic.outputs.contains_key(*topic)).cloned());
-        scope.dead_letters.clone_from(&logic.dead_letters);
-        // The state of these steps is incomplete, so there is nothing to go on from.
-        verdict.retained.retain(|step| !stuck.scope.rederived.contains(step));
-        verdict.scope = Some(scope);
-        self.cancel_rebuild(entry);
-        entry.queued = None;
-        self.start_rebuild(entry, id, sizing, verdict);
-        self.switch_rebuild(entry)
     }
 
     /// Keeps the state of the removed `steps`, and the offsets at which they stopped, until they return or a purge.

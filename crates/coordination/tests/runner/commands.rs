@@ -361,7 +361,7 @@ fn show_entry(cluster: &mut Cluster, topology: &str) {
         facts.push(format!("{} of {} is {}", rebuild.build, cluster.name_of(rebuild.layout), rebuild.phase));
         facts.extend(rebuild.held_up.iter().map(|why| format!("it is held up: {why}")));
         facts.extend(rebuild.awaits_copies.then(|| "it waits for copies to catch up".to_owned()));
-        facts.extend(rebuild.is_old_lost.then(|| "no instance has the old definition".to_owned()));
+        facts.extend(rebuild.is_old_lost.then(|| "the old version cannot run".to_owned()));
     }
     facts.extend(entry.queued.map(|layout| format!("{} is next", cluster.name_of(layout))));
     facts.extend(entry.renamed_to.iter().map(|name| format!("{topology} was renamed to {name}")));
