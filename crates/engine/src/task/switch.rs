@@ -230,6 +230,11 @@ fn merge_input(old: Option<&Progress>, candidate: Option<&Progress>) -> Option<P
     }
     (merged.steps, merged.timing_dependent, merged.open, merged.followed, merged.finished) = Default::default();
     merged.scan = None;
+    // A candidate calls a table loaded at the old version's offset, which may be far from its end. So lookups must wait
+    // for the new version's own announcements.
+    if old.is_none() {
+        merged.loaded.clear();
+    }
     Some(merged)
 }
 

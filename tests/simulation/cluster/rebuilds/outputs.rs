@@ -267,3 +267,16 @@ fn b7_a_filter_on_a_table_deletes_only_this_topologys_rows() {
         assert_eq!(shop.table("credits").await, Table::from([(key, json!(-1))]));
     });
 }
+
+#[test]
+fn b1_windows_take_in_the_history_of_a_topic_that_the_edit_adds() {
+    let flows = WINDOWS.replace("sum(value.net)", "count()").replace("value.country", "key");
+    let old = shop_file(&flows);
+    for from in ["from: [orders, payments]", "from: payments"] {
+        let new = shop_file(&flows.replace("from: orders", from)).with("on_edit: rebuild");
+        in_shop(&old, async |shop| {
+            shop.apply(&new).await;
+            shop.assert_ends_at(&new).await;
+        });
+    }
+}

@@ -144,8 +144,9 @@ fn b5_the_switch_waits_for_the_records_on_their_way_to_a_removed_step() {
 
 #[test]
 fn b5_a_removed_step_sends_the_events_that_wait_in_its_queue() {
+    let total = TOTAL.replace("id: total,", "id: total, by: value.g,");
     let flows = |steps: &str| {
-        format!("  f: {{from: in, to: out, steps: [{steps}]}}\n  g: {{from: in, to: totals, steps: [{TOTAL}]}}")
+        format!("  f: {{from: in, to: out, steps: [{steps}]}}\n  g: {{from: in, to: totals, steps: [{total}]}}")
     };
     let (old, new) = (flows("dedupe: {id: once, by: value.n, within: 1h}, map: value.n"), flows("map: value.n"));
     for seed in 0..30 {
@@ -164,4 +165,14 @@ fn b5_a_removed_step_sends_the_events_that_wait_in_its_queue() {
         sent.sort_unstable();
         assert_eq!(sent, Vec::from_iter(0..80), "seed {seed}");
     }
+}
+
+#[test]
+fn b5_a_candidate_reads_no_partition_before_the_old_version_has_committed_there() {
+    let version = |field: &str| flow("", &format!("aggregate: {{id: a, fields: {{x: {field}}}}}"));
+    let mut world = World::start(&version("count()"), 1);
+    send(&mut world, 0, &[1, 2]);
+    world.begin_rebuild(&version("sum(value.n)"), scope(&["a"], &[]));
+    world.settle_candidate();
+    assert_eq!(world.candidate.as_ref().unwrap().tasks[0].position(0), Offset(0));
 }

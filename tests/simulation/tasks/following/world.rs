@@ -263,6 +263,10 @@ impl World {
 
     pub fn settle(&mut self) {
         self.running.settle(None, &mut self.shared);
+        self.settle_candidate();
+    }
+
+    pub fn settle_candidate(&mut self) {
         self.candidate.iter_mut().for_each(|candidate| candidate.settle(Some(&self.running), &mut self.shared));
     }
 

@@ -16,8 +16,9 @@ pub struct FollowedBranches {
     pub timed: Vec<TimedStep>,
     /// For the entry of each source: what its watermark reaches first, in any stage.
     pub first_reached: BTreeMap<NodeId, Vec<WatermarkUse>>,
-    /// The nodes whose records can cause an event in an output.
-    pub before_events: BTreeSet<NodeId>,
+    /// The nodes whose records can cause an event in an output, or reach a step that is not rebuilt. The candidate runs
+    /// neither, so what it alone read there would be lost.
+    pub serves_others: BTreeSet<NodeId>,
 }
 
 /// An open step that follows a watermark.
@@ -54,9 +55,11 @@ impl FollowedBranches {
             EntryPoint::Source { entry, .. } => own().nth(*entry),
             EntryPoint::Repartition(_) => None,
         });
-        let before_events = links.upstream(links.nodes().filter(|node| links.sends_events(*node)));
+        let is_kept =
+            |node| links.state(node).is_some_and(|step| !analysis.is_rebuilt(step) && !analysis.only_reads(node));
+        let serves_others = links.upstream(links.nodes().filter(|node| links.sends_events(*node) || is_kept(*node)));
         Self {
-            before_events: own().filter(|node| before_events.contains(node)).map(|node| node.1).collect(),
+            serves_others: own().filter(|node| serves_others.contains(node)).map(|node| node.1).collect(),
             is_open: own().map(|node| open.contains(&node)).collect(),
             open_steps: open.iter().filter_map(|node| links.state(*node)).cloned().collect(),
             timed: own().filter(|node| open.contains(node)).filter_map(|node| analysis.timed_step(node)).collect(),
@@ -78,17 +81,19 @@ impl<'a> Analysis<'a> {
         let (links, scope) = (&self.links, &self.duty.scope);
         let goals = if self.duty.duty == Duty::Witness { &scope.witnessed } else { &scope.rebuilt };
         let is_goal = |node: PlanNode<'a>| links.state(node).is_some_and(|step| goals.contains(step));
-        // A lookup that only reads a rebuilt table has no state of its own, and so nothing to rebuild.
-        let only_reads = |node: PlanNode<'a>| {
-            links.wiring(node).side.is_some_and(|side| links.state((node.0, side)) == links.state(node))
-        };
-        let steps = Vec::from_iter(links.nodes().filter(|node| is_goal(*node) && !only_reads(*node)));
+        let steps = Vec::from_iter(links.nodes().filter(|node| is_goal(*node) && !self.only_reads(*node)));
         let is_staged = |node: &PlanNode<'a>| match links.stage(*node).target_of(node.1) {
             Some(Target::Topic(output)) => output.rows && scope.outputs.contains(&output.topic),
             _ => false,
         };
         let outputs = links.downstream(steps.iter().copied(), |_, _| true).into_iter().filter(is_staged);
         links.upstream(outputs.chain(steps.iter().copied()))
+    }
+
+    /// Whether `node` is a lookup that only reads a table. It has no state of its own, and so nothing to rebuild or keep.
+    fn only_reads(&self, node: PlanNode<'a>) -> bool {
+        let links = &self.links;
+        links.wiring(node).side.is_some_and(|side| links.state((node.0, side)) == links.state(node))
     }
 
     fn timing(&self, node: PlanNode<'a>) -> Option<(&'a Name, &'a StepTiming)> {

@@ -70,6 +70,8 @@ impl Task {
     pub(super) fn set_follow_limits(&mut self) {
         let (is_switching, task) = (self.shared.is_switching(), self.shared.task.partition);
         let Some(Follower { branches, old, covered }) = &mut self.follower else { return };
+        let old_logic = self.shared.duty.as_ref().and_then(|duty| duty.old.as_ref()?.logic.as_ref());
+        let old_topics = old_logic.map(|logic| &logic.event_topics);
         let is_open = |entry: NodeId| branches.is_open[entry];
         for input in &mut self.inputs {
             let (reading, lift) = match (input.entry_point(), &*old) {
@@ -84,7 +86,13 @@ impl Task {
                         _ if source.generator.is_some() => Reading::Never,
                         Some((next, skipped)) => Reading::Until { next: *next, skipped: skipped.clone() },
                         // The old version has sent nothing for these events, so the new one must, after the switch.
-                        None if !source.is_table && branches.before_events.contains(entry) => Reading::Never,
+                        None if !source.is_table && branches.serves_others.contains(entry) => Reading::Never,
+                        // It has only not committed yet. Records read ahead of it would be read again after the switch.
+                        None if !source.is_table
+                            && old_topics.is_some_and(|it| it.contains(&input.partition().topic)) =>
+                        {
+                            Reading::Never
+                        }
                         None if is_switching => Reading::UntilLoaded,
                         None => Reading::Freely,
                     };
