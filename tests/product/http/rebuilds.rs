@@ -68,7 +68,7 @@ fn b9_status_says_why_a_rebuild_has_failed_while_the_topology_runs() {
     served.command(&sandbox, "skip t").ok();
     served.settle();
     assert_eq!((&status()["rebuild"], &status()["last_rebuild"]["rows_written"]), (&Value::Null, &json!(1)));
-    assert_eq!(totals(&sandbox), json!({"a": 16, "b": null}));
+    assert_eq!(totals(&sandbox), json!({"a": 16.0, "b": null}));
     assert!(served.command(&sandbox, "status t").ok().contains("build 2 wrote 1 row and deleted 1"));
 }
 

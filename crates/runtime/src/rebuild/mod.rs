@@ -7,6 +7,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `measure.rs` | Finds out from the log what a phase has left to do |
+//! | `version.rs` | Reads what one set of tasks has committed |
 //! | `tracker.rs` | Tells from a series of measurements whether a phase has finished or is held up, and the time left |
 //! | `following.rs` | Gives the candidate's tasks the running version's progress |
 //! | `moves.rs` | The progress that changes hands at a switch or a rename |
