@@ -176,6 +176,22 @@ fn b9_a_file_that_is_saved_after_the_switch_is_not_forgotten() {
 }
 
 #[test]
+fn b9_any_edit_replaces_a_rebuild_that_fails_on_a_stored_row() {
+    let old = shop_file(REVENUE);
+    let failing = old.replacing("}}]}", "}}, map: value.totl]}");
+    for mended in [old.clone(), failing.replacing("totl", "total"), old.summing_gross()] {
+        in_shop(&old, async |shop| {
+            shop.save(&failing);
+            shop.until_phase(Rederiving).await;
+            shop.until("a failed task", |world| world.has_logged("totl")).await;
+            shop.trade(20).await;
+            shop.apply(&mended).await;
+            shop.assert_ends_at(&mended).await;
+        });
+    }
+}
+
+#[test]
 fn b9_an_edit_mends_an_old_version_that_has_failed() {
     let old = shop_file(REVENUE);
     let new = old.summing_gross();
