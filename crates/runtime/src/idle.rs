@@ -65,13 +65,15 @@ impl RuntimeContext {
         for topology in &status.topologies {
             // This comes before the topology's state, since the rebuild may be the cure for a failure.
             if let Some(rebuild) = topology.rebuild.as_ref().filter(|_| topology.revision.is_some()) {
-                let is_paused = topology.state == TopologyState::Paused;
-                let held_up = self
-                    .catalog(|catalog| catalog.entry(&Name::new(&topology.name))?.rebuild.as_ref()?.held_up.clone());
-                match rebuild.error.as_ref().or(held_up.as_ref()) {
-                    Some(why) => stuck.push(format!("the rebuild of `{}` has stopped: {why}", topology.name)),
-                    None if is_paused || topology.state == TopologyState::Failed && rebuild.reason.is_some() => {}
-                    None => return None,
+                let entry = self.catalog(|catalog| catalog.entry(&Name::new(&topology.name)).cloned())?;
+                let recorded = entry.rebuild.as_ref()?;
+                // After the switch, the tasks that have failed are the new version's, and only a later edit cures them.
+                let is_beyond_cure = recorded.has_switched() && entry.queued.is_none();
+                match (rebuild.error.as_ref().or(recorded.held_up.as_ref()), topology.state) {
+                    (Some(why), _) => stuck.push(format!("the rebuild of `{}` has stopped: {why}", topology.name)),
+                    (None, TopologyState::Paused) => {}
+                    (None, TopologyState::Failed) if is_beyond_cure || entry.controls.paused => {}
+                    (None, _) => return None,
                 }
             }
             match topology.state {

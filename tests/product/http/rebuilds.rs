@@ -51,6 +51,21 @@ fn b1_run_until_idle_waits_for_a_rebuild_and_fails_if_that_has_stopped() {
 }
 
 #[test]
+fn b9_run_until_idle_reports_a_failure_on_a_stored_row_without_waiting_for_the_park_timeout() {
+    let (sandbox, run) = (Sandbox::new(), format!("{RUN} --park-timeout 1h"));
+    sandbox.feed("produce in", RECORDS).ok();
+    sandbox.write("topologies/t.yaml", summing("value.n"));
+    sandbox.run(&run).ok();
+
+    let mapped = |field: &str| summing("value.n").replace("], to", &format!(", map: {{n: value.{field} * 2}}], to"));
+    sandbox.write("topologies/t.yaml", mapped("typo"));
+    sandbox.run(&run).fails(1, "`t` is failed").fails(1, "in the stored row");
+    sandbox.write("topologies/t.yaml", mapped("n"));
+    sandbox.run(&run).ok();
+    assert_eq!(totals(&sandbox), json!({"a": 12, "b": 2}));
+}
+
+#[test]
 fn b9_status_says_why_a_rebuild_has_failed_while_the_topology_runs() {
     let sandbox = Sandbox::new();
     let served = running(&sandbox, &summing("value.n"));

@@ -76,6 +76,8 @@ impl InstanceState {
         let (state, why) = self.state_of(name, entry.map(|entry| &**entry), &tasks);
         let is_error = matches!(state, TopologyState::Failed | TopologyState::Waiting);
         let (error, reason) = if is_error { (why, None) } else { (None, why) };
+        let is_queued = entry.is_some_and(|entry| entry.queued.is_some() && entry.queued == layout);
+        let reason = reason.or_else(|| is_queued.then(|| "the last edit starts when the rebuild has ended".to_owned()));
         TopologyStatus {
             name: name.to_string(),
             state,
@@ -100,7 +102,10 @@ impl InstanceState {
         let Some(known) = self.members.registry().current(name) else {
             return match entry.filter(|_| !tasks.is_empty()) {
                 Some(entry) => (Parked, Some(format!("no file here defines it with layout {}", entry.layout))),
-                None => (Removed, None),
+                None => {
+                    let new_name = entry.and_then(|entry| entry.renamed_to.as_ref());
+                    (Removed, new_name.map(|new_name| format!("it was renamed to `{new_name}`, which has its state")))
+                }
             };
         };
         if let Some(topic) = &known.missing_topic {
@@ -154,9 +159,6 @@ impl InstanceState {
                 (Waiting, Some(format!("{} {why}", task.id)))
             }
             Some(task) => (Starting, Some(format!("{} is {}", task.id, task.state))),
-            None if entry.queued == Some(layout) => {
-                (Running, Some("this file starts when the rebuild has ended".into()))
-            }
             None => (Running, tasks.iter().find_map(stalled_step)),
         }
     }

@@ -27,12 +27,16 @@ impl RuntimeContext {
     }
 }
 
-fn obstacle(catalog: &Catalog, topology: &Name) -> Option<&'static str> {
+fn obstacle(catalog: &Catalog, topology: &Name) -> Option<String> {
     let entry = catalog.entry(topology)?;
-    match &entry.rebuild {
-        _ if !entry.is_steady() => Some("is changing its layout; try again when it runs"),
-        _ if entry.target.is_none() => Some("has been removed; put its file back first"),
-        Some(_) => Some("is being rebuilt already; `anabranch status` shows how far that is"),
-        None => None,
+    if let Some(new_name) = &entry.renamed_to {
+        return Some(format!("was renamed to `{new_name}`"));
     }
+    let cause = match &entry.rebuild {
+        Some(_) => "is being rebuilt already; `anabranch status` shows how far that is",
+        None if !entry.is_steady() => "is changing its layout; try again when it runs",
+        None if entry.target.is_none() => "has been removed; put its file back first",
+        None => return None,
+    };
+    Some(cause.to_owned())
 }
