@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{FinishedRebuild, Garbage, Nested, Part, Phase, Rebuild, ResetTo, RetainedAt, TaskKey, WorkerId};
+use super::{
+    FinishedRebuild, Garbage, KeptPublisher, Nested, Part, Phase, Rebuild, ResetTo, RetainedAt, TaskKey, WorkerId,
+};
 use anabranch_types::{LayoutId, Name, RebuildScope, Sizing, StateSignature, Storage, TaskId};
 
 /// A topology's record in the catalog. Only the leader changes it.
@@ -64,6 +66,8 @@ pub struct TopologyEntry {
     /// topology's own tasks do not run until another rebuild, which covers this scope too, has switched.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unfinished: Option<Arc<RebuildScope>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_publisher: Option<KeptPublisher>,
     /// The highest build number that has been given out, if any is above 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_build: Option<u32>,
@@ -170,6 +174,7 @@ impl TopologyEntry {
             rebuild: None,
             queued: None,
             unfinished: None,
+            kept_publisher: None,
             last_build: None,
             last_rebuild: None,
             garbage: Garbage::default(),
@@ -224,7 +229,9 @@ impl TopologyEntry {
     }
 
     pub(super) fn may_open_nested_tasks(&self) -> bool {
-        self.cleanup.is_none() && !self.rebuild.as_deref().is_some_and(Rebuild::lacks_publisher)
+        // A1: the tasks of an ended publisher may still have the state that the new one takes over.
+        let awaits_release = self.kept_publisher.is_some() && !self.garbage.held_by.is_empty();
+        self.cleanup.is_none() && !awaits_release && !self.rebuild.as_deref().is_some_and(Rebuild::lacks_publisher)
     }
 
     /// The entries whose tasks a rebuild has revoked, and waits to see released.

@@ -39,7 +39,7 @@ pub use message::{
 };
 pub use mixed::MixedState;
 pub use negotiation::Negotiation;
-pub use rebuild::{FinishedRebuild, Garbage, Nested, Part, Phase, Rebuild, RetainedAt};
+pub use rebuild::{FinishedRebuild, Garbage, KeptPublisher, Nested, Part, Phase, Rebuild, RetainedAt};
 pub use redrive::Redrives;
 pub use size::{Growth, MAX_GROUP_BYTES, MAX_RECORD_BYTES, group_bytes, overflow};
 pub use tagged::{AssignmentTags, SubscriptionTags};

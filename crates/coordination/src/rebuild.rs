@@ -102,6 +102,16 @@ pub struct FinishedRebuild {
     pub counts: PublishCounts,
 }
 
+/// B9: the publisher of a rebuild that was given up after its switch. Its state and staging topics have the claims of the
+/// version that wrote the outputs, which can no longer run. So the next rebuild's publisher goes on from them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeptPublisher {
+    /// The build under which it is stored.
+    pub build: Name,
+    /// Of every stage that it has had.
+    pub sizing: Sizing,
+}
+
 /// Where a removed step stopped, so that it can catch up if it returns.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RetainedAt {
@@ -160,6 +170,7 @@ impl Rebuild {
         RebuildDuty {
             duty,
             build: self.build.clone(),
+            staging: self.publisher.as_ref().map_or_else(|| self.build.clone(), |it| it.storage().base.clone()),
             scope: self.scope.clone(),
             publisher: self.publisher.as_ref().map(|publisher| publisher.sizing.clone()).unwrap_or_default(),
             old: self.old.clone(),

@@ -72,7 +72,7 @@ impl RebuildScope {
         self.outputs.iter().chain(self.dead_letters.iter().filter(|topic| !self.outputs.contains(*topic)))
     }
 
-    /// The publisher's layout. Its storage must be that of [`RebuildDuty::build`].
+    /// The publisher's layout. Its storage must be that of [`RebuildDuty::staging`].
     pub fn publisher_layout(&self, topology: &Name) -> Layout {
         let stage = |output: &Topic| {
             let id = publisher_id(output);

@@ -62,8 +62,11 @@ impl RebuildScope {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RebuildDuty {
     pub duty: Duty,
-    /// The name of the build that is being made, under which its staging topics are stored.
+    /// The name of the build that is being made.
     pub build: Name,
+    /// The build under which the staging topics are stored. That is `build`, unless this rebuild has taken the place of a
+    /// failed one and uses its claims (B9).
+    pub staging: Name,
     pub scope: Arc<RebuildScope>,
     /// The publisher's sizing, which gives the partition counts of the staging topics.
     pub publisher: Arc<Sizing>,

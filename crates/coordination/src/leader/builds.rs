@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::lifecycle::TopologyLifecycle;
-use crate::{Catalog, Garbage, TopologyEntry};
+use crate::{Catalog, Garbage, Part, TopologyEntry};
 use anabranch_types::{Layout, Name, RebuildScope, Storage};
 
 impl TopologyLifecycle<'_> {
@@ -16,6 +16,13 @@ impl TopologyLifecycle<'_> {
 
     /// B9: makes garbage of what `nested` has stored. It was part of `entry`'s rebuild, which had this `scope`.
     pub(super) fn discard_nested(&self, entry: &mut TopologyEntry, nested: &TopologyEntry, scope: &RebuildScope) {
+        entry.garbage.held_by.insert(nested.index);
+        self.note_releases(entry);
+        if let Some(kept) = entry.kept_publisher.as_mut().filter(|_| nested.part() == Some(Part::Publisher)) {
+            kept.sizing.topics.extend(nested.sizing.topics.clone());
+            kept.sizing.tasks.extend(nested.sizing.tasks.clone());
+            return;
+        }
         if let Some(layout) = self.nested_layout(nested, scope) {
             let storage = nested.storage();
             entry.garbage.add_topics(&layout, &storage);
@@ -25,8 +32,6 @@ impl TopologyLifecycle<'_> {
             }
         }
         entry.garbage.progress.insert(nested.progress_name().clone());
-        entry.garbage.held_by.insert(nested.index);
-        self.note_releases(entry);
     }
 
     /// Strikes the ended entries whose tasks nobody holds any more off the garbage.
@@ -44,9 +49,15 @@ pub(super) fn last_build_taken(catalog: &Catalog, topology: &Name) -> Option<u32
         builds.extend(entry.retained_at.values().map(|at| &at.build));
         builds.extend(garbage.changelogs.iter().chain(&garbage.repartitions).map(|(owner, _)| owner));
         builds.extend(&garbage.progress);
+        builds.extend(entry.kept_publisher.iter().map(|kept| &kept.build));
     }
     let builds = builds.into_iter().map(Name::split_build);
     builds.filter(|(name, _)| *name == topology.as_str()).map(|(_, number)| number).max()
+}
+
+/// The name under which the publisher that is stored under `build` has its progress. `build` itself is the candidate's.
+pub(super) fn publisher_progress(build: &Name) -> Name {
+    Name::new(format!("{build}.publisher"))
 }
 
 impl Garbage {
@@ -72,6 +83,17 @@ impl TopologyEntry {
                 self.cleanup.get_or_insert_default().repartitions.insert(id.clone());
             }
         }
+    }
+
+    /// Makes garbage of the kept publisher, once its claims have been used or are of no more use.
+    pub(super) fn discard_kept_publisher(&mut self) {
+        let Some(kept) = self.kept_publisher.take() else { return };
+        // A stage of a publisher has one state and one staging topic, and both have the stage's name.
+        for stage in kept.sizing.tasks.into_keys() {
+            self.garbage.changelogs.insert((kept.build.clone(), stage.clone()));
+            self.garbage.repartitions.insert((kept.build.clone(), stage));
+        }
+        self.garbage.progress.insert(publisher_progress(&kept.build));
     }
 
     /// Gives up the offsets at which `step` was removed. Steps that were removed together share them.

@@ -234,6 +234,7 @@ impl TopologyLifecycle<'_> {
         self.cancel_rebuild(entry);
         entry.next = Some(PendingChange::to(layout, sizing, Some(wipe)));
         (entry.queued, entry.unfinished) = (None, None);
+        entry.discard_kept_publisher();
     }
 
     pub(super) fn may_lose(&self, layout: LayoutId) -> bool {

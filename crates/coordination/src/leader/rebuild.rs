@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::builds::publisher_progress;
 use super::lifecycle::{InheritedPlacements, TopologyLifecycle};
 use crate::{FinishedRebuild, Nested, Part, Phase, PhaseReport, PhaseStatus, ProgressMove, Rebuild, TopologyEntry};
 use anabranch_types::{Layout, LayoutId, Name, PublishCounts, Sizing, Storage, Topic, Verdict};
@@ -139,6 +140,7 @@ impl TopologyLifecycle<'_> {
         entry.last_rebuild =
             entry.rebuild.as_ref().map(|rebuild| FinishedRebuild { build: rebuild.build.clone(), counts });
         self.cancel_rebuild(entry);
+        entry.discard_kept_publisher();
     }
 
     /// The outputs' partitions are counted only for a rebuild that the catalog had before this round.
@@ -147,11 +149,21 @@ impl TopologyLifecycle<'_> {
         let Some(mut rebuild) = entry.rebuild.take_if(|it| recorded.is_some_and(|old| old.build == it.build)) else {
             return;
         };
-        let sizing =
+        let mut sizing =
             rebuild.scope.publisher_sizing(&rebuild.sizing, |topic| self.inputs.partitions.get(topic).copied());
-        let progress_name = Name::new(format!("{}.publisher", rebuild.build));
-        let nested = Nested { part: Part::Publisher, progress_name, unused_stages: BTreeSet::new() };
-        rebuild.publisher = Some(self.nested_entry(entry, nested, rebuild.layout, sizing, Storage::of(&rebuild.build)));
+        let mut build = rebuild.build.clone();
+        if let Some(kept) = &entry.kept_publisher {
+            build = kept.build.clone();
+            for (topic, partitions) in &mut sizing.topics {
+                *partitions = *kept.sizing.topics.get(topic).unwrap_or(partitions);
+            }
+            for (stage, tasks) in &mut sizing.tasks {
+                *tasks = *kept.sizing.tasks.get(stage).unwrap_or(tasks);
+            }
+        }
+        let nested =
+            Nested { part: Part::Publisher, progress_name: publisher_progress(&build), unused_stages: BTreeSet::new() };
+        rebuild.publisher = Some(self.nested_entry(entry, nested, rebuild.layout, sizing, Storage::of(&build)));
         entry.rebuild = Some(rebuild);
     }
 

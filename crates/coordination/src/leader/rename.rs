@@ -66,10 +66,12 @@ impl<'a> TopologyLifecycle<'a> {
             retained_state: old.retained_state.clone(),
             retained_at: old.retained_at.clone(),
             unfinished: old.unfinished.clone(),
+            kept_publisher: old.kept_publisher.clone(),
             start: old.start,
             controls: old.controls,
             garbage: old.garbage.clone(),
-            last_build: earlier.and_then(|earlier| earlier.last_build),
+            // Staged rows and dead letters name a build by its number alone, so the numbers go on rising.
+            last_build: earlier.and_then(|earlier| earlier.last_build).max(old.last_build),
             renamed_from: Some(old.name.clone()),
             ..TopologyEntry::new(name.clone(), self.incarnation(), self.new_index(), id, sizing.clone())
         };

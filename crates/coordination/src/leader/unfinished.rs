@@ -3,12 +3,12 @@
 //! Stored rows meet the new steps only after the switch, so a step can fail on one when there is no old version to go back
 //! to. The edit that mends the step must not wait for that rebuild to end. The leader gives the rebuild up, and records
 //! its scope as `unfinished`. It has written nothing to the outputs and read no input, so the next rebuild can do the work
-//! of both.
+//! of both. That rebuild also takes over its publisher, which has the claims for the rows in the outputs (B7).
 
 use std::collections::BTreeSet;
 
 use super::lifecycle::TopologyLifecycle;
-use crate::{Phase, TopologyEntry};
+use crate::{KeptPublisher, Phase, TopologyEntry};
 use anabranch_types::{LayoutId, Name, RebuildScope, Sizing, Verdict};
 
 impl TopologyLifecycle<'_> {
@@ -18,6 +18,10 @@ impl TopologyLifecycle<'_> {
         let has_failed = self.group.subscriptions().any(|subscription| subscription.can_skip.contains(&entry.index));
         if rebuild.phase == Phase::Rederiving && (has_failed || rebuild.held_up.is_some()) {
             entry.unfinished = Some(rebuild.scope.clone());
+            if let Some(publisher) = &rebuild.publisher {
+                let build = publisher.storage().base.clone();
+                entry.kept_publisher.get_or_insert(KeptPublisher { build, sizing: Sizing::default() });
+            }
             self.cancel_rebuild(entry);
         }
     }
@@ -65,7 +69,7 @@ impl TopologyLifecycle<'_> {
         let made_anew = &(&scope.rebuilt - &scope.resumed) | &scope.rederived;
         scope.scratch = &scope.scratch - &made_anew;
         scope.rescanned = &scope.rescanned - &made_anew;
-        // B7: the version that wrote the outputs is gone, so there is nothing to witness.
+        // B7: the version that wrote the outputs is gone, and the kept publisher has its claims.
         scope.witnessed.clear();
     }
 }

@@ -8,7 +8,9 @@
 //! | `Rederive` | there are none | staged | staged |
 //! | `Stage` | written | staged as live | staged as live |
 //!
-//! A staging record has the key and the headers that its record would have in the output. Its value is a [`Staged`].
+//! A staging record has the key and the headers that its record would have in the output. Its value is a [`Staged`],
+//! with the number of the build that staged it. A rebuild that takes a failed one's place also takes its staging topics.
+//! The claims there are still true, and the number lets the publisher pass over the failed build's rows (B9).
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -49,8 +51,8 @@ pub fn digest_of_value(value: &[u8], is_json: bool) -> u64 {
 }
 
 impl<'a> Staged<'a> {
-    /// The version, the kind, whether there is a digest or a value, the digest or the time, and then the value.
-    fn encode(self, out: &mut Vec<u8>) {
+    /// The version, the kind, whether there is a digest or a value, the build, the digest or the time, and then the value.
+    fn encode(self, build: u32, out: &mut Vec<u8>) {
         let (kind, is_some, number, value) = match self {
             Self::Claim(digest) => (0, digest.is_some(), digest.unwrap_or(0).to_be_bytes(), None),
             Self::Witnessed(digest) => (1, digest.is_some(), digest.unwrap_or(0).to_be_bytes(), None),
@@ -59,26 +61,30 @@ impl<'a> Staged<'a> {
         };
         out.clear();
         out.extend([VERSION, kind, u8::from(is_some)]);
+        out.extend(build.to_be_bytes());
         out.extend(number);
         out.extend_from_slice(value.unwrap_or_default());
     }
 
-    pub fn decode(bytes: Option<&'a [u8]>) -> Result<Self, String> {
+    /// Also returns the number of the build.
+    pub fn decode(bytes: Option<&'a [u8]>) -> Result<(Self, u32), String> {
         const DAMAGED: &str = "the staging record is damaged";
         let (&[version, kind, is_some], rest) = bytes.and_then(<[u8]>::split_first_chunk).ok_or(DAMAGED)?;
         if version > VERSION {
             return Err(format!("the staging record has version {version}, and this release reads {VERSION}: upgrade"));
         }
+        let (build, rest) = rest.split_first_chunk().ok_or(DAMAGED)?;
         let (number, value) = rest.split_first_chunk().ok_or(DAMAGED)?;
         let (digest, value) = (is_some == 1).then_some((u64::from_be_bytes(*number), value)).unzip();
         let time = Millis::from_be_bytes(*number);
-        match (version, kind) {
-            (VERSION, 0) => Ok(Self::Claim(digest)),
-            (VERSION, 1) => Ok(Self::Witnessed(digest)),
-            (VERSION, 2) => Ok(Self::Rebuilt { time, value }),
-            (VERSION, 3) => Ok(Self::Live { time, value }),
-            _ => Err(DAMAGED.into()),
-        }
+        let staged = match (version, kind) {
+            (VERSION, 0) => Self::Claim(digest),
+            (VERSION, 1) => Self::Witnessed(digest),
+            (VERSION, 2) => Self::Rebuilt { time, value },
+            (VERSION, 3) => Self::Live { time, value },
+            _ => return Err(DAMAGED.into()),
+        };
+        Ok((staged, u32::from_be_bytes(*build)))
     }
 
     /// A row or a dead letter of the new version, as a task with `duty` stages it.
@@ -94,6 +100,11 @@ impl OperatorContext<'_> {
         self.shared.duty.as_ref().map(|duty| duty.duty)
     }
 
+    /// The number of the build that the task's duty is for.
+    pub(super) fn rebuild_number(&self) -> u32 {
+        self.shared.duty.as_ref().map_or(0, |duty| duty.build.split_build().1)
+    }
+
     /// Writes to the staging topic with the index `staging` in the outbox.
     pub(super) fn write_staged(
         &mut self,
@@ -103,7 +114,7 @@ impl OperatorContext<'_> {
         headers: WireHeaders<'_>,
         buffer: &mut Vec<u8>,
     ) -> Result<(), ValueError> {
-        staged.encode(buffer);
+        staged.encode(self.rebuild_number(), buffer);
         let partition = self.shared.outbox.choose_partition(staging, key, self.shared.task.partition);
         self.shared.outbox.write(staging, partition, self.shared.now, key, Some(buffer), headers)
     }

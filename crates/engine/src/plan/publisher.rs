@@ -45,7 +45,7 @@ impl Plan {
     pub fn staging_topics(&self, stage: &Name, duty: &RebuildDuty, names: &InternalTopics) -> Vec<(Topic, u32)> {
         let staged = self.outputs(stage).filter(|output| duty.scope.published().any(|topic| *topic == output.topic));
         let partitions = |output| duty.publisher.tasks_of(&publisher_id(output));
-        staged.map(|output| (names.staging(&duty.build, &output.topic), partitions(&output.topic))).collect()
+        staged.map(|output| (names.staging(&duty.staging, &output.topic), partitions(&output.topic))).collect()
     }
 }
 

@@ -50,7 +50,7 @@ pub(super) fn add_staging(
         if duty.duty == Duty::Publish && stage.entry_points.contains_key(&Input::Topic(topic.clone())) {
             outbox.add(topic, info_of(topics, topic)?);
         } else if let Some(output) = outbox.find(topic) {
-            let staging = names.staging(&duty.build, topic);
+            let staging = names.staging(&duty.staging, topic);
             outbox.stage_through(output, &staging, info_of(topics, &staging)?);
         }
     }

@@ -179,7 +179,10 @@ fn b9_a_file_that_is_saved_after_the_switch_is_not_forgotten() {
 fn b9_any_edit_replaces_a_rebuild_that_fails_on_a_stored_row() {
     let old = shop_file(REVENUE);
     let failing = old.replacing("}}]}", "}}, map: value.totl]}");
-    for mended in [old.clone(), failing.replacing("totl", "total"), old.summing_gross()] {
+    // The last two leave rows to delete, for which only the failed rebuild has gathered the claims.
+    let (few, by_city) =
+        (old.replacing("}}]}", "}}, filter: value.total < 0]}"), old.replacing("value.country", "value.city"));
+    for mended in [old.clone(), failing.replacing("totl", "total"), old.summing_gross(), few, by_city] {
         in_shop(&old, async |shop| {
             shop.save(&failing);
             shop.until_phase(Rederiving).await;
@@ -189,6 +192,21 @@ fn b9_any_edit_replaces_a_rebuild_that_fails_on_a_stored_row() {
             shop.assert_ends_at(&mended).await;
         });
     }
+}
+
+#[test]
+fn b9_the_rows_that_a_failed_rebuild_had_staged_are_never_written() {
+    let old = shop_file(CREDITS);
+    // This passes the rows that the old filter hides, and fails on a later one.
+    let failing = old.replacing("value.credit >= 20", "value.credit < 20 or value.credt > 0");
+    let mended = old.replacing("value.credit >= 20", "value.credit >= 40");
+    in_shop(&old, async |shop| {
+        shop.save(&failing);
+        shop.until_phase(Rederiving).await;
+        shop.until("a failed task", |world| world.has_logged("credt")).await;
+        shop.apply(&mended).await;
+        shop.assert_ends_at(&mended).await;
+    });
 }
 
 #[test]

@@ -201,7 +201,15 @@ impl World {
     pub fn begin_rebuild(&mut self, topology: &Topology, scope: RebuildScope) {
         let (build, old) = (topology.plan().name().of_build(2), Some(self.running.plan.description().clone()));
         let (storage, scope, publisher) = (Storage::of(&build), Arc::new(scope), Arc::default());
-        let duty = RebuildDuty { duty: Duty::Claim, build, scope, publisher, old, is_switching: false };
+        let duty = RebuildDuty {
+            duty: Duty::Claim,
+            staging: build.clone(),
+            build,
+            scope,
+            publisher,
+            old,
+            is_switching: false,
+        };
         self.running.set_duty(Some(duty.clone()), self.shared.now);
         let duty = Some(RebuildDuty { duty: Duty::Candidate, ..duty });
         self.candidate = Some(Version::start(topology.plan(), storage, duty, BTreeMap::new(), &self.shared));

@@ -222,6 +222,7 @@ impl Run {
         let duty = RebuildDuty {
             duty: Duty::Claim,
             build: build.clone(),
+            staging: build.clone(),
             scope: Arc::new(scope.clone()),
             publisher: publisher.clone(),
             old: Some(description),

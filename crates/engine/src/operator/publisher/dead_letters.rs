@@ -26,6 +26,8 @@ struct StagedLetter {
     held: HeldRecord,
     /// Its record came after the switch, so the old version never saw it.
     is_live: bool,
+    /// The number of the build that staged it.
+    build: u32,
 }
 
 impl PostcardValue for StagedLetter {
@@ -46,7 +48,9 @@ impl DeadLetterPublisher {
     }
 
     fn note_staged(&mut self, read: &WireRecord<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
-        let (time, value, is_live) = match Staged::decode(read.value).map_err(|cause| cx.stop(cause))? {
+        let (staged, build) = Staged::decode(read.value).map_err(|cause| cx.stop(cause))?;
+        let (time, value, is_live) = match staged {
+            _ if build != cx.rebuild_number() => return Ok(()),
             Staged::Rebuilt { time, value } => (time, value, false),
             Staged::Live { time, value } => (time, value, true),
             // The old version has written rows to this topic.
@@ -59,7 +63,7 @@ impl DeadLetterPublisher {
         let stored = [&[LETTERS][..], &read.offset.0.to_be_bytes()].concat();
         let (key, held) = (read.key.map(Vec::from), HeldRecord::new(time, value, read.headers));
         let slot = cx.state_mut().find(&stored, StagedLetter::decode)?;
-        cx.state_mut().put(slot, StagedLetter { key, held, is_live });
+        cx.state_mut().put(slot, StagedLetter { key, held, is_live, build });
         Ok(())
     }
 }
@@ -88,7 +92,9 @@ impl Rescannable for DeadLetterPublisher {
 
     fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let slot = cx.state_mut().find(stored, StagedLetter::decode)?;
-        let Some(letter) = cx.state_mut().take::<StagedLetter>(slot) else { return Ok(()) };
+        // B9: the letters of a failed build, whose place this one has taken, are dropped.
+        let letter = cx.state_mut().take::<StagedLetter>(slot);
+        let Some(letter) = letter.filter(|letter| letter.build == cx.rebuild_number()) else { return Ok(()) };
         let (time, content) = (letter.held.time, (letter.key.as_deref(), letter.held.value.as_deref()));
         let headers = letter.held.headers(&mut self.headers);
         if !letter.is_live {

@@ -37,7 +37,8 @@ struct Digests {
 enum NewRow {
     #[default]
     Absent,
-    Rebuilt(HeldRecord),
+    /// With the number of the build that staged it.
+    Rebuilt(HeldRecord, u32),
     /// A change since the switch, which came before the publisher had its turn.
     Live(HeldRecord),
     /// A change since the switch has been written. Nothing older may follow it (B6).
@@ -47,7 +48,7 @@ enum NewRow {
 impl PostcardValue for Comparison {
     fn heap_bytes(&self) -> usize {
         match &self.new {
-            NewRow::Rebuilt(row) | NewRow::Live(row) => row.heap_bytes(),
+            NewRow::Rebuilt(row, _) | NewRow::Live(row) => row.heap_bytes(),
             NewRow::Absent | NewRow::Written => 0,
         }
     }
@@ -123,15 +124,17 @@ impl RowPublisher {
     }
 
     fn note_staged(&mut self, read: &WireRecord<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
-        let staged = Staged::decode(read.value).map_err(|cause| cx.stop(cause))?;
+        let (staged, build) = Staged::decode(read.value).map_err(|cause| cx.stop(cause))?;
         let key = read.key.ok_or_else(|| cx.stop("the staged row has no key"))?;
         let (has_begun, is_publishing) = (cx.shared.scan.has_begun, cx.rebuild_duty() == Some(Duty::Publish));
         match staged {
             Staged::Claim(_) | Staged::Witnessed(_) if has_begun => Ok(()),
             Staged::Claim(digest) => self.update(key, cx, |known| known.claimed = digest),
             Staged::Witnessed(digest) => self.update(key, cx, |known| known.witnessed = digest),
+            Staged::Rebuilt { .. } if build != cx.rebuild_number() => Ok(()),
             Staged::Rebuilt { time, value } if !has_begun => {
-                let new = value.map_or(NewRow::Absent, |_| NewRow::Rebuilt(HeldRecord::new(time, value, read.headers)));
+                let new = value
+                    .map_or(NewRow::Absent, |_| NewRow::Rebuilt(HeldRecord::new(time, value, read.headers), build));
                 self.update(key, cx, |known| known.new = new)
             }
             Staged::Live { time, value } if !is_publishing => {
@@ -157,10 +160,15 @@ impl Rescannable for RowPublisher {
     fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let (slot, key) = (cx.state_mut().find(stored, Comparison::decode)?, Some(&stored[1..]));
         let Some(known) = cx.state().get::<Comparison>(slot) else { return Ok(()) };
-        let row = match (&known.new, known.published) {
+        let new = match &known.new {
+            // B9: the row is of a failed build, and the one that took its place has none.
+            NewRow::Rebuilt(_, build) if *build != cx.rebuild_number() => &NewRow::Absent,
+            new => new,
+        };
+        let row = match (new, known.published) {
             (NewRow::Written, _) | (NewRow::Absent, None) => return Ok(()),
             (NewRow::Live(row), _) => row.clone(),
-            (NewRow::Rebuilt(row), published) => {
+            (NewRow::Rebuilt(row, _), published) => {
                 let new =
                     Digests::of(row.value.as_deref().unwrap_or_default(), self.is_json, row.headers(&mut self.headers));
                 if published.is_some_and(|published| new.is_same_as(published)) {
