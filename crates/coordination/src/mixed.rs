@@ -42,15 +42,17 @@ impl Catalog {
         recorded.map(|state| (state.step.clone(), state.cause)).collect()
     }
 
-    /// The records to publish with `description`, which replaces another revision of the running layout in place.
+    /// The records to publish with `description`, which replaces that of another revision of its layout. That layout
+    /// either runs, or is the one under which a removed step last ran.
     pub fn mixed_by_revision(&self, topology: &Name, description: &Description) -> Vec<CatalogChange> {
-        let entry = self.entry(topology).filter(|entry| entry.layout == description.layout);
+        let entry = self.entry(topology);
         let (Some(entry), Some(old), Some(new)) = (entry, self.logic_of(description.layout), &description.logic) else {
             return Vec::new();
         };
         let mut changes = Vec::new();
         for (id, step) in new.steps.iter().filter(|(_, step)| step.input == StepInput::Events) {
-            if old.steps.get(id).is_some_and(|old| !step.continues(old)) {
+            let layout = entry.retained_at.get(id).map_or(entry.layout, |at| at.layout);
+            if layout == description.layout && old.steps.get(id).is_some_and(|old| !step.continues(old)) {
                 changes.push(mark(entry, id, Mixture::Edited));
             }
         }
@@ -80,12 +82,16 @@ impl Catalog {
         let was_read = |topic| old.sizing.topics.contains_key(topic);
         let is_rebuilt =
             |id| old.rebuild.as_ref().is_some_and(|it| !it.has_switched() && it.scope.rebuilt.contains(id));
+        let is_resumed =
+            |id| old.rebuild.as_ref().is_some_and(|it| !it.has_switched() && it.scope.resumed.contains(id));
+        let at_removal = |id: &Name| self.logic_of(old.retained_at.get(id)?.layout)?.steps.get(id);
         let steps = self.logic_of(new.layout).into_iter().flat_map(|logic| &logic.steps);
         for (id, step) in steps.filter(|(_, step)| step.input == StepInput::Events) {
             let is_kept = old_layout.is_some_and(|layout| layout.stage_with_state(id).is_some()) && !is_emptied(id);
             let cause = match (wipe, before.and_then(|logic| logic.steps.get(id))) {
                 (Some(Wipe::Reset(Some(to))), _) if to != ResetTo::Earliest => Mixture::Reset,
                 (Some(_), _) => continue,
+                _ if is_resumed(id) && at_removal(id).is_some_and(|then| !step.continues(then)) => Mixture::Edited,
                 _ if is_rebuilt(id) => continue,
                 _ if !is_kept && step.topics.iter().any(was_read) => Mixture::AddedLater,
                 _ if !is_kept => continue,

@@ -189,9 +189,15 @@ impl SizedLayout<'_> {
         let tasks = [self.sizing.tasks_of(old_stage), next.sizing.tasks_of(new_stage)].map(|count| count.to_string());
         let windows = [&old.window, &new.window].map(|window| as_written(window));
         let new = if self.layout.carries_over(old, new, next.layout) { old } else { new };
+        // The signature of an aggregate of rows also says how those rows are keyed and placed.
+        let [old_key, new_key] =
+            [old, new].map(|it| it.keyed_by.split(", of rows by ").next().unwrap_or("").to_owned());
+        if old.kind == new.kind && old_key == new_key && old.keyed_by != new.keyed_by {
+            return Some("the rows that it takes are keyed or partitioned in another way".into());
+        }
         let aspects = [
             ("its kind", &old.kind, &new.kind),
-            ("what it is keyed by", &old.keyed_by, &new.keyed_by),
+            ("what it is keyed by", &old_key, &new_key),
             ("its window", &windows[0], &windows[1]),
             ("how it is partitioned", &old.partitioned_by, &new.partitioned_by),
             ("its number of partitions", &tasks[0], &tasks[1]),
@@ -218,6 +224,7 @@ fn as_written(window: &str) -> String {
     let shortened = |word: &str| {
         let millis: u64 = word.strip_suffix("ms")?.parse().ok()?;
         let (size, unit) = UNITS.into_iter().find(|(size, _)| millis.is_multiple_of(*size))?;
+        let unit = if millis == 0 { "s" } else { unit };
         Some(format!("{}{unit}", millis / size))
     };
     let mut words: Vec<_> = window.split(' ').map(|word| shortened(word).unwrap_or_else(|| word.into())).collect();

@@ -46,7 +46,7 @@ pub use publisher::{PublishCounts, RowScan, publisher_id};
 pub use rebuild::{Duty, RebuildDuty, RebuildScope};
 pub use redrive::DeadLetterOffsets;
 pub use storage::Storage;
-pub use switch_facts::{Closing, Downstream, StepTiming, SwitchFacts, WindowShape};
+pub use switch_facts::{Closing, Downstream, EventRoute, StepTiming, SwitchFacts, WindowShape};
 pub use timestamps::{NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, TimestampTracker, WatermarkMove};
 pub use topics::{InternalTopics, RecordRules, Retention, TopicInfo, TopologyTopics};
 pub use watermark::Watermark;

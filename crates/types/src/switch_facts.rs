@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Millis, Name};
+use super::{Millis, Name, Topic};
 
 /// The part of a [`Description`](super::Description) that says when a version's results come, and where they go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +16,23 @@ pub struct SwitchFacts {
     pub repartitions: BTreeMap<Name, Downstream>,
     /// The steps that can cause an event in an output.
     pub before_events: BTreeSet<Name>,
+    /// The topics whose records can.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub topics_before_events: BTreeSet<Topic>,
+    /// The steps whose results reach an output of events with no aggregate on the way.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub event_routes: BTreeMap<Name, EventRoute>,
+    /// The names of the flows, which dead letters carry.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub flows: BTreeSet<Name>,
+}
+
+/// What lies between a step and any of its outputs of events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EventRoute {
+    pub passes_repartition: bool,
+    /// A stateful step other than a lookup.
+    pub passes_state: bool,
 }
 
 /// How one step follows its watermark.
@@ -47,6 +64,18 @@ pub enum Closing {
     Lookup,
     /// A `ttl`, the expiry of a `dedupe`, or the timers of a processor.
     Other,
+}
+
+impl Closing {
+    /// Whether the step has results that only its watermark causes, and that it gives once.
+    pub fn has_final_results(&self) -> bool {
+        match self {
+            Self::Windows { is_final, .. } => *is_final,
+            Self::Join { emits_unmatched, .. } => emits_unmatched.contains(&true),
+            Self::Timeout(_) => true,
+            Self::Lookup | Self::Other => false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Stage;
-use super::reach::PlanLinks;
+use super::reach::{PlanLinks, PlanNode};
+use super::{EntryPoint, Stage};
 use crate::definition::{Definition, Emit, JoinKind, StepKind, WindowKind};
-use anabranch_types::{Closing, Downstream, Layout, Name, StepTiming, SwitchFacts, WindowShape, digest_of};
+use anabranch_types::{Closing, Downstream, EventRoute, Layout, Name, StepTiming, SwitchFacts, WindowShape, digest_of};
 
 pub fn of(definition: &Definition, layout: &Layout, stages: &BTreeMap<Name, Arc<Stage>>) -> SwitchFacts {
     let steps = definition.flows.iter().flat_map(|flow| &flow.steps);
@@ -27,8 +27,34 @@ pub fn of(definition: &Definition, layout: &Layout, stages: &BTreeMap<Name, Arc<
         }
     }
     let before_events = links.upstream(links.nodes().filter(|node| links.sends_events(*node)));
-    facts.before_events = before_events.into_iter().filter_map(|node| links.state(node)).cloned().collect();
+    for (name, stage) in stages {
+        for (input, point) in &stage.entry_points {
+            if matches!(point, EntryPoint::Source { entry, .. } if before_events.contains(&(name, *entry))) {
+                facts.topics_before_events.extend(input.topic().cloned());
+            }
+        }
+    }
+    for (node, step) in before_events.into_iter().filter_map(|node| Some((node, links.state(node)?))) {
+        facts.before_events.insert(step.clone());
+        facts.event_routes.extend(event_route(node, &links, layout).map(|route| (step.clone(), route)));
+    }
+    facts.flows = definition.flows.iter().map(|flow| flow.name.clone()).collect();
     facts
+}
+
+/// `None` if the results of `from` become events only through an aggregate, which then answers for them.
+fn event_route<'a>(from: PlanNode<'a>, links: &PlanLinks<'a>, layout: &Layout) -> Option<EventRoute> {
+    let is_aggregate = |node: PlanNode<'a>| {
+        let signature = links.state(node).and_then(|step| layout.stages[node.0].state.get(step));
+        signature.is_some_and(|signature| signature.kind.starts_with("aggregate"))
+    };
+    let after = links.downstream([from], |_, next| !is_aggregate(next));
+    let before_outputs = links.upstream(after.iter().copied().filter(|node| links.sends_events(*node)));
+    let between = || after.intersection(&before_outputs).copied().filter(|node| *node != from);
+    before_outputs.contains(&from).then(|| EventRoute {
+        passes_repartition: between().any(|node| node.0 != from.0),
+        passes_state: between().any(|node| links.state(node).is_some() && links.wiring(node).side.is_none()),
+    })
 }
 
 /// For a step that follows a watermark.

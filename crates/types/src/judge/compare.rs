@@ -4,12 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{ReplayFacts, Version};
 use crate::{AccumulatorCall, Description, Logic, LogicDigest, Name, OnEdit, OutputLogic, StepInput, StepLogic};
+use crate::{SwitchFacts, Topic};
 
 /// Two definitions, compared step by step.
 pub struct Comparison<'a> {
     pub old: Logic,
     pub new: Logic,
     pub facts: &'a ReplayFacts,
+    /// `None` if release 0.1.0 described the definition.
+    pub old_switch: Option<&'a SwitchFacts>,
+    pub new_switch: Option<&'a SwitchFacts>,
+    /// The topics that the old definition reads.
+    pub old_topics: BTreeSet<Topic>,
     /// An earlier release computed the state, and did not record under which logic.
     pub is_unrecorded: bool,
     /// For each step of the new definition.
@@ -49,7 +55,7 @@ pub enum Origin {
 }
 
 impl<'a> Comparison<'a> {
-    pub fn of(old: Version<'_>, new: Version<'_>, facts: &'a ReplayFacts) -> Self {
+    pub fn of(old: Version<'a>, new: Version<'a>, facts: &'a ReplayFacts) -> Self {
         let recorded = |version: Version<'_>| version.description.and_then(|description| description.logic.clone());
         let new_logic = recorded(new).unwrap_or_else(|| Logic::sketch(new.sized.layout));
         let old_logic = recorded(old).unwrap_or_else(|| assumed_logic(old, new.description, &new_logic));
@@ -59,6 +65,9 @@ impl<'a> Comparison<'a> {
             old: old_logic,
             new: new_logic,
             facts,
+            old_switch: old.description.and_then(|description| description.switch.as_ref()),
+            new_switch: new.description.and_then(|description| description.switch.as_ref()),
+            old_topics: old.sized.layout.topics().cloned().collect(),
             changes: BTreeMap::new(),
             replaces: BTreeMap::new(),
         };

@@ -6,11 +6,13 @@
 //! 1. `compare` finds what changes about each stateful step.
 //! 2. `scope` works out what else must be made anew with the steps that change.
 //! 3. `objections` checks that against the rules B2 and B3.
+//! 4. `switch` finds the results that the switch would lose or repeat (B5).
 
 mod compare;
 mod facts;
 mod objections;
 mod scope;
+mod switch;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -268,11 +270,15 @@ impl Comparison<'_> {
             if verdict.makes_anew(id) {
                 verdict.reasons.extend(reason.map(|reason| (id.clone(), reason)));
                 verdict.warnings.extend(self.overlap(id));
+                if change.differs && verdict.scope.as_ref().is_some_and(|scope| scope.resumed.contains(id)) {
+                    verdict.warnings.push(format!("the past of `{id}` keeps the old logic, up to its removal"));
+                }
             } else if !verdict.lost.contains_key(self.old_id(id)) && !verdict.lost_fields.contains_key(id) {
                 self.explain_kept(id, reason, is_before, verdict);
             }
         }
         let Some(scope) = &verdict.scope else { return };
+        verdict.warnings.extend(self.switch_warnings(scope));
         verdict.reads = self.topics_of(scope.rebuilt.union(&scope.scratch));
         verdict.reads.extend(scope.witnessed.iter().flat_map(|id| &self.old.steps[id].topics).cloned());
         for id in scope.partial.keys() {

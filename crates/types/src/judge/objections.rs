@@ -1,4 +1,4 @@
-//! The reasons not to rebuild (B2, B3), and the ways out of each.
+//! The reasons not to rebuild (B2, B3, B5), and the ways out of each.
 
 use std::collections::BTreeMap;
 
@@ -26,6 +26,8 @@ pub enum Ground {
     Ambiguous,
     /// B2.
     Unfaithful,
+    /// B5.
+    LosesResults,
 }
 
 impl Comparison<'_> {
@@ -53,6 +55,9 @@ impl Comparison<'_> {
                 }
                 if let Some((ground, cause)) = self.unfaithfulness(id, step).filter(|_| must_be_faithful) {
                     object(ground, cause);
+                }
+                if let Some(cause) = self.lost_results(id).filter(|_| must_be_faithful) {
+                    object(Ground::LosesResults, cause.to_owned());
                 }
             }
         }
@@ -136,6 +141,7 @@ impl Comparison<'_> {
             Ground::Generated | Ground::Gone => "its input cannot be read again",
             Ground::Unpublishable => "the difference cannot be published",
             Ground::Ambiguous | Ground::Unfaithful => "that would change more of the past than the edit asks for",
+            Ground::LosesResults => "some results would be sent by neither version",
         };
         let mut ways_out = Vec::new();
         if ground >= Ground::Ambiguous {

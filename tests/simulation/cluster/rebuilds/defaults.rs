@@ -208,6 +208,22 @@ fn a_removed_step_catches_up_when_it_returns() {
 }
 
 #[test]
+fn b2_a_step_that_returns_behind_another_filter_is_not_faithful() {
+    let (with, without) = (shop_file(&format!("{REVENUE}{SPENDING}")), shop_file(REVENUE));
+    let filtered = with.replacing(">= 20", ">= 90");
+    // The first has the layout under which the step was removed, and the second has not.
+    for returned in [filtered.clone(), filtered.replacing(", sales: count()", "")] {
+        in_shop(&with, async |shop| {
+            shop.apply(&without).await;
+            shop.trade(30).await;
+            shop.apply(&returned).await;
+            let refusal = shop.plan(&returned.replacing("max(value.net)", "max(value.gross)")).await.refusal;
+            assert!(refusal.unwrap().contains("for `spent`, an earlier edit"));
+        });
+    }
+}
+
+#[test]
 fn a_removed_step_cannot_return_once_the_input_that_it_missed_is_gone() {
     let (with, without) = (shop_file(&format!("{REVENUE}{SPENDING}")), shop_file(SPENDING));
     in_shop(&with, async |shop| {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::coverage::{gap_of, has_final_results};
+use super::coverage::gap_of;
 use crate::operator::NodeId;
 use crate::plan::{EntryPoint, Plan, PlanLinks, PlanNode, Target};
 use anabranch_types::{Closing, Duty, Millis, Name, RebuildDuty, StepTiming};
@@ -141,7 +141,7 @@ impl<'a> Analysis<'a> {
             timing: timing.clone(),
             old: self.old_step(node),
             sends_final_results: self.is_rebuilt(step)
-                && has_final_results(&timing.closing)
+                && timing.closing.has_final_results()
                 && after.into_iter().any(|node| links.sends_events(node)),
             has_same_upstream: links.upstream(links.previous(node).iter().copied()).into_iter().all(closes_as_before),
             is_last_timed: links

@@ -97,13 +97,3 @@ fn sessions_of(timing: &StepTiming) -> Option<(Millis, Millis)> {
 pub fn gap_of(shape: &WindowShape) -> Millis {
     if let WindowShape::Session { gap } = shape { *gap } else { 0 }
 }
-
-/// Whether a step has results that only its watermark causes, and that it gives once.
-pub fn has_final_results(closing: &Closing) -> bool {
-    match closing {
-        Closing::Windows { is_final, .. } => *is_final,
-        Closing::Join { emits_unmatched, .. } => emits_unmatched.contains(&true),
-        Closing::Timeout(_) => true,
-        Closing::Lookup | Closing::Other => false,
-    }
-}

@@ -1,5 +1,7 @@
 //! What the judge decides for an edit, from the two files and the facts about the past.
 
+mod switching;
+
 use anabranch_engine::plan::{EditBaseline, EditCase, EditPlan, Fate, Topology};
 use anabranch_types::{Description, Mixture, Name, ReplayFacts, Request, RetainedFacts, SizedLayout, Topic, Verdict};
 use anabranch_types::{Version, judge};
