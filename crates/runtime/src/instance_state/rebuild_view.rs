@@ -6,7 +6,7 @@ use super::InstanceState;
 use crate::rebuild::Estimate;
 use crate::{EventKind, RebuildOutcome, RebuildPhase, RebuildStatus, TaskState, TaskStatus};
 use anabranch_coordination::{FinishedRebuild, Phase, Rebuild, TopologyEntry};
-use anabranch_types::Name;
+use anabranch_types::{LayoutId, Name};
 
 /// What the instance keeps of the rebuilds that are under way, by topology.
 #[derive(Default)]
@@ -25,6 +25,19 @@ struct Logged {
 impl InstanceState {
     pub(crate) fn note_estimate(&mut self, topology: &Name, estimate: Estimate) {
         self.rebuilds.estimates.insert(topology.clone(), estimate);
+    }
+
+    /// The edits that wait for a rebuild of which a task here has failed on a stored row, each with that build.
+    pub(crate) fn edits_behind_failures(&self) -> Vec<(Name, LayoutId)> {
+        let mut edits = Vec::new();
+        for entry in self.members.entries().values() {
+            let Some((rebuild, queued)) = entry.rebuild.as_ref().zip(entry.queued) else { continue };
+            let mut views = self.views.iter().flatten().filter(|(task, _)| task.topology == entry.index);
+            if rebuild.phase == Phase::Rederiving && views.any(|(_, view)| view.can_skip) {
+                edits.push((rebuild.build.clone(), queued));
+            }
+        }
+        edits
     }
 
     /// `tasks` are those that run here beside the topology's own.

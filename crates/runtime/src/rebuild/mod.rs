@@ -51,7 +51,7 @@ pub struct RebuildTrackers(Mutex<BTreeMap<Name, PhaseTracker>>);
 
 /// Runs the loops that serve rebuilds, until the instance stops.
 pub async fn run(context: &RuntimeContext) {
-    tokio::join!(watch(context), following::keep(context), garbage::collect(context));
+    tokio::join!(watch(context), report_failures(context), following::keep(context), garbage::collect(context));
 }
 
 /// Measures every rebuild for a round that this instance leads. One that cannot be measured is left out.
@@ -85,6 +85,20 @@ async fn watch(context: &RuntimeContext) {
         };
         let moved_on = context.instance.until(|instance| (phases_of(instance) != phases).then_some(()));
         let _ = timeout(pause, moved_on).await;
+    }
+}
+
+/// B9: an edit replaces a rebuild that has failed on a stored row. The leader hears of a failure only in a round, so one
+/// that happens after the edit has arrived, as on a restart, must start another.
+async fn report_failures(context: &RuntimeContext) {
+    let mut reported = Vec::new();
+    loop {
+        let changed = |instance: &InstanceState| Some(instance.edits_behind_failures()).filter(|now| *now != reported);
+        let edits = context.instance.until(changed).await;
+        if edits.iter().any(|edit| !reported.contains(edit)) {
+            context.instance.update(InstanceState::start_round);
+        }
+        reported = edits;
     }
 }
 
