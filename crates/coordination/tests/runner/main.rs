@@ -3,6 +3,8 @@
 //! `tests/scripts/README.md` describes the format and the commands. Only the I/O is simulated: `cluster.rs` stands in
 //! for the group coordinator and the catalog topic, and `instance.rs` for the workers.
 
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking too")]
+
 mod cluster;
 mod commands;
 mod files;
