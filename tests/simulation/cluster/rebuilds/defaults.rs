@@ -123,7 +123,7 @@ fn a_new_threshold_applies_from_now_on() {
 
 #[test]
 fn a_new_rate_does_not_rewrite_the_past() {
-    let old = shop_file(&REVENUE.replace("value.net", "value.net * vars.rate")).with("vars: {rate: 2}");
+    let old = shop_file(REVENUE).with("vars: {rate: 2}").replacing("value.net", "value.net * vars.rate");
     in_shop(&old, async |shop| {
         let edited_at = shop.orders;
         shop.apply(&old.replacing("rate: 2", "rate: 3")).await;
