@@ -210,6 +210,7 @@ pub async fn record(context: &RuntimeContext) {
                 Ok(()) if context.upgrade.level().keeps_history() => {}
                 // The format level is too low. The instance's state changes when the level rises.
                 Ok(()) => tokio::select! {
+                    biased;
                     () = context.instance.until(|_| context.upgrade.level().keeps_history().then_some(())) => {}
                     () = context.history.arrived.notified() => {}
                 },

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::SWITCHING_POLL_EVERY;
@@ -22,18 +23,22 @@ const POLL_EVERY: Duration = Duration::from_millis(100);
 
 /// By topology, the progress that was last read. A topology is listed only while a task here follows it.
 #[derive(Default)]
-pub struct FollowedProgress(watch::Sender<BTreeMap<Name, Arc<ProgressMap>>>);
+pub struct FollowedProgress {
+    latest: Mutex<BTreeMap<Name, Arc<ProgressMap>>>,
+    /// Not a `watch` channel, which wakes its receivers in a random order that no seed can replay.
+    changed: Notify,
+}
 
 impl FollowedProgress {
     /// Waits until the progress of `topology` is another than `last`.
     pub async fn after(&self, topology: &Name, last: Option<Arc<ProgressMap>>) -> Arc<ProgressMap> {
-        let mut changes = self.0.subscribe();
         loop {
-            let latest = changes.borrow_and_update().get(topology).cloned();
+            let changed = self.changed.notified();
+            let latest = self.latest.lock().get(topology).cloned();
             if let Some(new) = latest.filter(|new| last.as_ref().is_none_or(|last| !Arc::ptr_eq(last, new))) {
                 return new;
             }
-            changes.changed().await.expect("the sender is borrowed");
+            changed.await;
         }
     }
 }
@@ -45,10 +50,10 @@ pub fn follows(task: &AssignedTask) -> bool {
 
 /// Runs until the instance stops.
 pub async fn keep(context: &RuntimeContext) {
-    let sender = &context.followed_progress.0;
+    let shared = &context.followed_progress;
     loop {
         let wanted = followed(&context.instance.lock());
-        let mut all = sender.borrow().clone();
+        let mut all = shared.latest.lock().clone();
         all.retain(|topology, _| wanted.contains_key(topology));
         for topology in wanted.keys() {
             let entry = context.catalog(|catalog| catalog.entry(topology).cloned());
@@ -59,7 +64,8 @@ pub async fn keep(context: &RuntimeContext) {
                 all.insert(topology.clone(), Arc::new(progress));
             }
         }
-        sender.send_replace(all);
+        *shared.latest.lock() = all;
+        shared.changed.notify_waiters();
 
         let changed = context.instance.until(|instance| (followed(instance) != wanted).then_some(()));
         if wanted.is_empty() {

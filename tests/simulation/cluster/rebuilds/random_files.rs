@@ -129,7 +129,8 @@ impl RandomFile {
     pub fn edit_steps(&mut self, random: &mut Rng) {
         self.version += u32::from(random.bool());
         if let Some((by, _)) = self.finals.as_mut().filter(|_| random.u8(..4) == 0) {
-            *by = random.choice(["value.country", "value.city", "key"]).unwrap();
+            // Not `key`: with no repartition each task closes its windows by itself, so regrouping them can overlap.
+            *by = random.choice(["value.country", "value.city", "value.customer"]).unwrap();
         }
         for _ in 0..*random.choice(&[1, 1, 1, 2, 3]).unwrap() {
             let at = random.usize(..self.flows.len());
