@@ -14,9 +14,13 @@ use anabranch_types::{LayoutId, Name, RebuildScope, Sizing, Verdict};
 impl TopologyLifecycle<'_> {
     /// Gives up a rebuild that cannot derive its rows, if an edit waits for it.
     pub(super) fn give_up_if_stuck(&self, entry: &mut TopologyEntry) {
-        let Some(rebuild) = entry.rebuild.as_ref().filter(|_| entry.queued.is_some()) else { return };
+        // E6: if no instance has the failing layout any more, an earlier file that they start with counts as the edit.
+        let held = self.held.get(&entry.name).filter(|held| held.iter().all(|(id, _)| *id != entry.layout));
+        let fallback = held.and_then(|held| held.first()).filter(|_| self.group.has_all_reports()).map(|(id, _)| *id);
+        let Some((rebuild, edit)) = entry.rebuild.as_ref().zip(entry.queued.or(fallback)) else { return };
         let has_failed = self.group.subscriptions().any(|subscription| subscription.can_skip.contains(&entry.index));
         if rebuild.phase == Phase::Rederiving && (has_failed || rebuild.held_up.is_some()) {
+            entry.queued = Some(edit);
             entry.unfinished = Some(rebuild.scope.clone());
             if let Some(publisher) = &rebuild.publisher {
                 let build = publisher.storage().base.clone();

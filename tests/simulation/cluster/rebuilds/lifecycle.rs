@@ -198,7 +198,7 @@ fn b9_any_edit_replaces_a_rebuild_that_fails_on_a_stored_row() {
 fn b9_the_rows_that_a_failed_rebuild_had_staged_are_never_written() {
     let old = shop_file(CREDITS);
     // This passes the rows that the old filter hides, and fails on a later one.
-    let failing = old.replacing("value.credit >= 20", "value.credit < 20 or value.credt > 0");
+    let failing = old.replacing("value.credit >= 20", "value.credit < 20 || value.credt > 0");
     let mended = old.replacing("value.credit >= 20", "value.credit >= 40");
     in_shop(&old, async |shop| {
         shop.save(&failing);
