@@ -255,6 +255,8 @@ impl Task {
         self.shared.now = now;
         self.expire_schemas(now);
         self.note_end(input, chunk.end);
+        // B5: even an empty chunk can show that a table is loaded, which may complete the round of a switch.
+        self.has_due_work |= self.follower.is_some() && self.shared.is_switching();
         if let Err(failure) = self.inputs[input].feed(chunk) {
             self.discard_and_stop(StopReason::Failed(failure));
         }
