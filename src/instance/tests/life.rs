@@ -62,7 +62,8 @@ async fn a_refused_add_leaves_nothing_behind() {
     instance.remove_named_topology("t").await.unwrap();
     let seen = async || (instance.status(), site.client.topics().await.unwrap());
     let before = seen().await;
-    let other = Topology::from_yaml(&counter_text("t").replace("id: count", "id: other")).unwrap();
+    let other = counter_text("t").replace("id: count", "id: other").replace("name: t,", "name: t, on_edit: forward,");
+    let other = Topology::from_yaml(&other).unwrap();
     assert_eq!(instance.add_named_topology(other).await.unwrap_err().kind(), ErrorKind::Refused);
     assert_eq!((seen().await, instance.topologies().len()), (before, 0));
 }

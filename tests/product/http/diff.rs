@@ -3,7 +3,7 @@
 use anabranch::{DiffRange, Topology, Variables};
 use serde_json::{Value, json};
 
-use super::Served;
+use super::{Served, until};
 use crate::sandbox::Sandbox;
 
 const ORDERS: &str = "\
@@ -52,6 +52,8 @@ fn counts(diff: &Value, topic: &str) -> [u64; 4] {
 fn diff_counts_events_and_rows_shows_fields_and_writes_nothing() {
     let sandbox = Sandbox::new();
     let served = running(&sandbox, ORDERS, &orders(0..30));
+    // The history is written in the background, and would be taken for a write of the diff.
+    until("the history", || served.ask("GET /v1/topologies/t/history").ok()["revisions"][0].is_object());
     let topics = sandbox.run("topics").ok();
     let same = diff(&served, "", ORDERS);
     assert_eq!((counts(&same, "large"), counts(&same, "totals")), ([0, 0, 0, 20], [0, 0, 0, 3]));

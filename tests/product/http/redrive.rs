@@ -160,6 +160,8 @@ fn redrive_goes_on_after_a_crash_and_still_takes_each_letter_once() {
     let request = super::open(&served.url, REDRIVE, &[], "");
     until("the first letters", || served.instance.status().topologies[0].tasks.iter().any(|it| it.records_in > 1100));
     drop((served, request));
+    let lock = sandbox.path().join(".anabranch/state/anabranch/0/store/format-version");
+    until("its threads to let go of the store", || std::fs::File::open(&lock).unwrap().try_lock().is_ok());
     let served = start();
     until("the other letters", || count(&sandbox, "out") >= LETTERS as usize);
     served.ask(REDRIVE).ok();
