@@ -107,8 +107,11 @@ fn a_change_for_all_tells_of_each_instance_and_a_stalled_one_is_marked() {
     // Stopped rather than killed, so that its port stays its own.
     b.await_tasks("t", 2, TaskState::Running);
     b.signal(rustix::process::Signal::STOP);
-    let cluster = a.ask("GET /v1/cluster").ok();
-    assert_eq!([0, 1].map(|at| cluster["instances"][at]["reachable"].clone()), [true, false]);
+    // The signal stops the threads one by one, so `b` may still answer once.
+    until("only `b` to be marked", || {
+        let cluster = a.ask("GET /v1/cluster").ok();
+        [0, 1].map(|at| cluster["instances"][at]["reachable"].as_bool()) == [Some(true), Some(false)]
+    });
 }
 
 #[test]
