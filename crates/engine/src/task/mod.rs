@@ -255,11 +255,12 @@ impl Task {
         self.shared.now = now;
         self.expire_schemas(now);
         self.note_end(input, chunk.end);
-        // B5: even an empty chunk can show that a table is loaded, which may complete the round of a switch.
-        self.has_due_work |= self.follower.is_some() && self.shared.is_switching();
+        let had_followed = self.inputs[input].has_followed();
         if let Err(failure) = self.inputs[input].feed(chunk) {
-            self.discard_and_stop(StopReason::Failed(failure));
+            return self.discard_and_stop(StopReason::Failed(failure));
         }
+        // B5: even an empty chunk can show that a table is loaded, which may complete the round of a switch.
+        self.has_due_work |= !had_followed && self.inputs[input].has_followed();
     }
 
     /// The first offset of `input` that has not been processed.

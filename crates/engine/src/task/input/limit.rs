@@ -31,7 +31,7 @@ impl InputPartition {
     }
 
     /// Whether it has been read as far as the version that the task follows.
-    pub(super) fn has_followed(&self) -> bool {
+    pub fn has_followed(&self) -> bool {
         match &self.reading {
             Reading::Freely | Reading::Paused => false,
             Reading::Never => true,
