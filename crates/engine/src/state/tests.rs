@@ -76,7 +76,13 @@ fn follows_the_model(store: &Store, seed: u64) {
     for turn in 0..1500 {
         let key = vec![random.u8(0..40); random.usize(1..3) * 13];
         match random.u8(0..100) {
-            0..35 => {
+            0..10 => {
+                let value = random.bool().then_some(turn);
+                state.overwrite(&key, value.map(Number));
+                current.remove(&key);
+                current.extend(value.map(|value| (key, value)));
+            }
+            10..35 => {
                 put(&mut state, &key, turn);
                 current.insert(key, turn);
             }

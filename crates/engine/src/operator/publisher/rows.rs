@@ -7,19 +7,27 @@ use super::{HeldRecord, PUBLISHED, publish};
 use crate::operator::resend::Rescannable;
 use crate::operator::staging::{Staged, digest_of_value};
 use crate::operator::stored::PostcardValue;
-use crate::operator::{KeyUse, Needs, Operator, OperatorContext, OperatorError, Port, Record};
-use crate::state::{CacheSlot, StateError};
+use crate::operator::{Needs, Operator, OperatorContext, OperatorError, Port, Record};
+use crate::state::{CacheSlot, State, StateError};
 use anabranch_types::batch::{HeadersBuf, WireHeaders, WireRecord};
 use anabranch_types::{Duty, Topic};
 
-/// The tag of a [`Comparison`]. The encoded key of the row follows.
+/// The tag of every stored key. The encoded key of the row follows, and then its [`Side`].
 const ROWS: u8 = 0;
 
-/// What is known of one key of the output.
+/// Each row is stored in two parts. The output may hold many records of a key, and apart from the rest, each of those
+/// can overwrite the last without a read from the disk.
+#[derive(Clone, Copy)]
+enum Side {
+    /// A [`StagedRow`].
+    Staged,
+    /// The [`Digests`] of the output's latest record, unless that is a tombstone.
+    Published,
+}
+
+/// What the versions have staged for one key of the output.
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Comparison {
-    /// The output's latest record, unless that is a tombstone.
-    published: Option<Digests>,
+struct StagedRow {
     claimed: Option<u64>,
     witnessed: Option<u64>,
     new: NewRow,
@@ -45,7 +53,9 @@ enum NewRow {
     Written,
 }
 
-impl PostcardValue for Comparison {
+impl PostcardValue for Digests {}
+
+impl PostcardValue for StagedRow {
     fn heap_bytes(&self) -> usize {
         match &self.new {
             NewRow::Rebuilt(row, _) | NewRow::Live(row) => row.heap_bytes(),
@@ -83,29 +93,38 @@ impl RowPublisher {
         Self { output, is_json, stored_key: Vec::new(), headers: HeadersBuf::default() }
     }
 
-    fn find(&mut self, key: &[u8], cx: &mut OperatorContext<'_>) -> Result<CacheSlot, StateError> {
+    fn stored_key(&mut self, key: &[u8], side: Side) -> &[u8] {
         self.stored_key.clear();
         self.stored_key.push(ROWS);
         self.stored_key.extend_from_slice(key);
-        cx.state_mut().find(&self.stored_key, Comparison::decode)
+        self.stored_key.push(side as u8);
+        &self.stored_key
     }
 
-    /// Changes what is known of `key`. A key of which nothing is known any more is not stored.
+    fn find_staged(&mut self, key: &[u8], state: &mut State) -> Result<CacheSlot, StateError> {
+        state.find(self.stored_key(key, Side::Staged), StagedRow::decode)
+    }
+
+    fn published(&mut self, key: &[u8], state: &mut State) -> Result<Option<Digests>, StateError> {
+        let slot = state.find(self.stored_key(key, Side::Published), Digests::decode)?;
+        Ok(state.get(slot).copied())
+    }
+
+    /// Changes what is staged for `key`. A key for which nothing is staged any more is not stored.
     fn update(
         &mut self,
         key: &[u8],
         cx: &mut OperatorContext<'_>,
-        change: impl FnOnce(&mut Comparison),
+        change: impl FnOnce(&mut StagedRow),
     ) -> Result<(), OperatorError> {
-        let (slot, state) = (self.find(key, cx)?, cx.state_mut());
-        let known = state.get_or_put(slot, Comparison::default);
+        let (slot, state) = (self.find_staged(key, cx.state_mut())?, cx.state_mut());
+        let known = state.get_or_put(slot, StagedRow::default);
         let bytes_before = known.heap_bytes();
         change(known);
-        let is_empty =
-            matches!(known, Comparison { published: None, claimed: None, witnessed: None, new: NewRow::Absent });
+        let is_empty = matches!(known, StagedRow { claimed: None, witnessed: None, new: NewRow::Absent });
         // Only `put` tells the state of a value's new size.
         if (is_empty || known.heap_bytes() != bytes_before)
-            && let Some(known) = state.take::<Comparison>(slot).filter(|_| !is_empty)
+            && let Some(known) = state.take::<StagedRow>(slot).filter(|_| !is_empty)
         {
             state.put(slot, *known);
         }
@@ -114,13 +133,12 @@ impl RowPublisher {
 
     /// Notes a record of the output. It goes on during the scan, so that a row which another writer replaces meanwhile
     /// is not deleted. The publisher's own records come back here too, but only for keys that it is done with.
-    fn note_published(&mut self, read: &WireRecord<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
+    fn note_published(&mut self, read: &WireRecord<'_>, cx: &mut OperatorContext<'_>) {
         // No version can have written a record with no key, or with one that is too large to stage.
-        let Some(key) = read.key.filter(|key| !cx.shared.scan.has_ended && cx.has_room_for(key.len())) else {
-            return Ok(());
-        };
-        let published = read.value.map(|value| Digests::of(value, self.is_json, read.headers));
-        self.update(key, cx, |known| known.published = published)
+        if let Some(key) = read.key.filter(|key| !cx.shared.scan.has_ended && cx.has_room_for(key.len())) {
+            let published = read.value.map(|value| Digests::of(value, self.is_json, read.headers));
+            cx.state_mut().overwrite(self.stored_key(key, Side::Published), published);
+        }
     }
 
     fn note_staged(&mut self, read: &WireRecord<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
@@ -158,14 +176,22 @@ impl Rescannable for RowPublisher {
     }
 
     fn resend(&mut self, stored: &[u8], cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
-        let (slot, key) = (cx.state_mut().find(stored, Comparison::decode)?, Some(&stored[1..]));
-        let Some(known) = cx.state().get::<Comparison>(slot) else { return Ok(()) };
+        let [_, key @ .., side] = stored else { return Ok(()) };
+        let slot = self.find_staged(key, cx.state_mut())?;
+        if *side == Side::Published as u8 {
+            // A key that also has a staged part is judged there.
+            let is_foreign = cx.state().get::<StagedRow>(slot).is_none();
+            cx.shared.scan.counts.left += u64::from(is_foreign);
+            return Ok(());
+        }
+        let published = self.published(key, cx.state_mut())?;
+        let Some(known) = cx.state().get::<StagedRow>(slot) else { return Ok(()) };
         let new = match &known.new {
             // B9: the row is of a failed build, and the one that took its place has none.
             NewRow::Rebuilt(_, build) if *build != cx.rebuild_number() => &NewRow::Absent,
             new => new,
         };
-        let row = match (new, known.published) {
+        let row = match (new, published) {
             (NewRow::Written, _) | (NewRow::Absent, None) => return Ok(()),
             (NewRow::Live(row), _) => row.clone(),
             (NewRow::Rebuilt(row, _), published) => {
@@ -188,7 +214,7 @@ impl Rescannable for RowPublisher {
                 return Ok(());
             }
         };
-        publish(&self.output, row.time, (key, row.value.as_deref()), row.headers(&mut self.headers), cx)
+        publish(&self.output, row.time, (Some(key), row.value.as_deref()), row.headers(&mut self.headers), cx)
     }
 }
 
@@ -197,16 +223,16 @@ impl Operator for RowPublisher {
         after
     }
 
-    fn key_use(&self) -> KeyUse<'_> {
-        KeyUse::Finds(&[ROWS])
-    }
-
     fn rescannable(&mut self) -> Option<&mut dyn Rescannable> {
         Some(self)
     }
 
     fn push(&mut self, port: Port, record: &Record<'_>, cx: &mut OperatorContext<'_>) -> Result<(), OperatorError> {
         let Some(read) = record.original else { return Ok(()) };
-        if port == PUBLISHED { self.note_published(read, cx) } else { self.note_staged(read, cx) }
+        if port != PUBLISHED {
+            return self.note_staged(read, cx);
+        }
+        self.note_published(read, cx);
+        Ok(())
     }
 }

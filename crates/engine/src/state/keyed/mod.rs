@@ -130,6 +130,20 @@ impl State {
         self.cache.measure(slot);
     }
 
+    /// Sets or deletes the value of `key`. Unlike [`Self::find`] and [`Self::put`], this never reads the disk.
+    pub fn overwrite<T: Stored>(&mut self, key: &[u8], value: Option<T>) {
+        let slot = self.cache.find(key).unwrap_or_else(|| {
+            let slot = self.cache.insert(key, None);
+            // A lower layer may have the key, so a delete must leave a tombstone.
+            self.cache.entry_mut(slot).existed = true;
+            slot
+        });
+        match value {
+            Some(value) => self.put(slot, value),
+            None => *self.change(slot) = None,
+        }
+    }
+
     /// Deletes the value, and returns it.
     pub fn take<T: Stored>(&mut self, slot: CacheSlot) -> Option<Box<T>> {
         (self.change(slot).take()? as Box<dyn Any>).downcast().ok()
