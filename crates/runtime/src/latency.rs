@@ -26,7 +26,7 @@ impl LatencySensitiveTopologies {
         live[0] = Some((topology.clone(), Instant::now()));
     }
 
-    pub fn has_other_than(&self, topology: &Name) -> bool {
-        self.0.lock().iter().flatten().any(|(other, since)| other != topology && since.elapsed() < SENSITIVE_FOR)
+    pub fn has_other_than(&self, topology: Option<&Name>) -> bool {
+        self.0.lock().iter().flatten().any(|(other, since)| Some(other) != topology && since.elapsed() < SENSITIVE_FOR)
     }
 }

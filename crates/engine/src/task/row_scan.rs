@@ -179,11 +179,14 @@ impl Task {
         scan.is_complete = scan.next.is_none() && !(duty == Duty::Rederive && self.has_due_work);
     }
 
+    /// Whether the task has rows to scan while it goes on reading live input.
+    pub fn is_scanning_beside_input(&self) -> bool {
+        matches!(self.scanning_duty(), Some(Duty::Claim | Duty::Publish)) && self.is_scan_due()
+    }
+
     /// The scan of `Claim` and `Publish`, a little after each slice of input.
     pub(super) fn scan_beside_input(&mut self) {
-        let Some(duty @ (Duty::Claim | Duty::Publish)) = self.scanning_duty().filter(|_| self.is_scan_due()) else {
-            return;
-        };
+        let Some(duty) = self.scanning_duty().filter(|_| self.is_scanning_beside_input()) else { return };
         let earlier_failure = self.stop_reason.take();
         self.run_guarded(|task| {
             if task.graph.is_empty() {

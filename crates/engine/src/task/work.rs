@@ -19,11 +19,21 @@ impl Task {
         self.wake_at().is_some_and(|at| at <= now)
     }
 
+    /// Whether the open epoch should wait for work that is ready. B4: records that have been read never wait for a scan
+    /// that merely runs beside them.
+    pub fn has_more_for_epoch(&self, now: Millis) -> bool {
+        if self.is_scanning_beside_input() && self.inputs.iter().any(InputPartition::has_read) {
+            return self.wake_at_without_scan().is_some_and(|at| at <= now);
+        }
+        self.is_ready(now)
+    }
+
     /// The wall-clock time from which the task is ready even if it is fed nothing more. It may be long past.
     pub fn wake_at(&self) -> Option<Millis> {
-        if self.is_scan_due() {
-            return Some(Millis::MIN);
-        }
+        if self.is_scan_due() { Some(Millis::MIN) } else { self.wake_at_without_scan() }
+    }
+
+    fn wake_at_without_scan(&self) -> Option<Millis> {
         if !self.is_running() || self.awaits_seal && self.has_unsealed() {
             return None;
         }

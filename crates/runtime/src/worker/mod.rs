@@ -247,9 +247,7 @@ impl Worker {
     fn with_task(&mut self, task: TaskKey, change: impl FnOnce(&mut TaskHandle, &mut WorkerContext<'_>)) {
         let Some(handle) = self.handles.get_mut(&task) else { return };
         let MemoryBudget { fetch_bytes, cache_bytes, .. } = self.budget;
-        // B4: a build has a name of its own, so the topology that it runs beside counts as its neighbour.
-        let limits =
-            self.budget.limits(self.runtime.latency_sensitive.has_other_than(&handle.desired.assigned.progress_name));
+        let limits = self.budget.limits(self.runtime.latency_sensitive.has_other_than(handle.own_live_work()));
         let (runtime, store, jobs, limiter) = (&self.runtime, &self.store, &mut self.jobs, &self.limiter);
         let mut cx = WorkerContext {
             runtime,

@@ -260,7 +260,7 @@ impl RunningTask {
         // In a rebuild, a task may have to stop within its backlog. It then fetches no more, and others wait for it.
         let duty = self.desired.assigned.duty.as_ref();
         let reads_on = |fetcher: &InputFetcher| fetcher.has_backlog && (duty.is_none() || fetcher.job.is_some());
-        let has_more = self.inputs.iter().any(reads_on) || self.task.is_ready(now);
+        let has_more = self.inputs.iter().any(reads_on) || self.task.has_more_for_epoch(now);
         let may_merge = self.task.merges() && !duty.is_some_and(|duty| duty.is_switching);
         let at = self.pacer.seal_at(has_more && !has_stopped, may_merge);
         Some(if may_work && !has_stopped { at } else { at.min(Instant::now()) })

@@ -24,7 +24,7 @@ use crate::instance_state::{DesiredTask, is_beside, shown_id};
 use anabranch_coordination::Role;
 use anabranch_engine::task::{Task, TaskFailure, TaskSetup};
 use anabranch_log::Recovery;
-use anabranch_types::{Millis, Offset, Partition};
+use anabranch_types::{Millis, Name, Offset, Partition};
 
 /// A task is driven at least this often while it has a timer, in case the wall clock has jumped.
 const MAX_SLEEP_MS: Millis = 60_000;
@@ -313,6 +313,13 @@ impl TaskHandle {
             None if self.error.is_none() => self.logged_failure = None,
             None => {}
         }
+    }
+
+    /// The topology whose live records this task's commits are for. B4: a build has a name of its own, and a scan of
+    /// stored rows is for no live record, so the running version counts as the neighbour of both.
+    pub fn own_live_work(&self) -> Option<&Name> {
+        let is_scanning = matches!(&self.phase, Phase::Running(run) if run.task.is_scanning_beside_input());
+        (!is_scanning).then_some(&self.desired.assigned.progress_name)
     }
 
     pub fn work(&mut self, now: Millis) {

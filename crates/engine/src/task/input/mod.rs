@@ -272,6 +272,11 @@ impl InputPartition {
         }
     }
 
+    /// Whether the open epoch has any of its records.
+    pub fn has_read(&self) -> bool {
+        self.progress.next != self.sealed.next
+    }
+
     pub fn has_moved(&self) -> bool {
         !self.is_recorded || self.progress != self.sealed
     }
