@@ -81,7 +81,7 @@ pub struct RebuildStatus {
     pub seconds_left: Option<u64>,
     /// In a sentence, why it is held up.
     pub reason: Option<String>,
-    /// Why one of its `tasks` has stopped.
+    /// Why the new version has failed: one of its `tasks` has stopped, or it cannot take a stored row.
     pub error: Option<String>,
     /// The tasks on this instance that run beside the topology's own, and end with the rebuild. Their ids begin with
     /// the name of a build, such as `revenue@2`.

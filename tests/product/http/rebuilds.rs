@@ -59,7 +59,11 @@ fn b9_run_until_idle_reports_a_failure_on_a_stored_row_without_waiting_for_the_p
 
     let mapped = |field: &str| summing("value.n").replace("], to", &format!(", map: {{n: value.{field} * 2}}], to"));
     sandbox.write("topologies/t.yaml", mapped("typo"));
-    sandbox.run(&run).fails(1, "`t` is failed").fails(1, "in the stored row");
+    sandbox.run(&run).fails(1, "the rebuild of `t` has stopped").fails(1, "in the stored row");
+    // This one fails only after the switch.
+    let counted = "aggregate: {id: all, by: {}, fields: {n: count()}}, map:";
+    sandbox.write("topologies/t.yaml", mapped("typo").replace("map:", counted));
+    sandbox.run(&run).fails(1, "`t` is failed").fails(1, "typo");
     sandbox.write("topologies/t.yaml", mapped("n"));
     sandbox.run(&run).ok();
     assert_eq!(totals(&sandbox), json!({"a": 12, "b": 2}));

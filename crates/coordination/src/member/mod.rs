@@ -368,9 +368,12 @@ impl<P> LocalMembers<P> {
             if !member.open.contains_key(key) && is_in_use() {
                 continue;
             }
-            let fault = self.registry.current(&assigned.id.topology).and_then(|version| version.fault.clone());
+            let current = self.registry.current(&assigned.id.topology);
+            let next = current.map(|it| &it.definition).filter(|next| Some(next.layout_id) == assigned.next_layout);
+            let (plan, next_plan) = (definition.plan.clone(), next.map(|next| next.plan.clone()));
+            let fault = current.and_then(|version| version.fault.clone());
             let halt = fault.map(Halt::Fault).or(assigned.controls.paused.then_some(Halt::Paused));
-            tasks.insert(*key, DesiredTask { assigned: assigned.clone(), plan: definition.plan.clone(), halt });
+            tasks.insert(*key, DesiredTask { assigned: assigned.clone(), plan, next_plan, halt });
         }
 
         // The worker now drops the tasks of an ended ownership epoch, for which another worker may be waiting.

@@ -23,6 +23,8 @@ pub struct AssignedTask {
     /// the topology during a rebuild.
     pub progress_name: Name,
     pub duty: Option<RebuildDuty>,
+    /// For a task of the old version: the layout that the rebuild is to switch to.
+    pub next_layout: Option<LayoutId>,
     /// For a candidate task: the lineage that its definition must have.
     pub lineage: Option<u64>,
     /// B8: the task may run with a definition that an edit has replaced.
@@ -48,6 +50,8 @@ pub struct DesiredTasks<P> {
 pub struct DesiredTask<P> {
     pub assigned: Arc<AssignedTask>,
     pub plan: Arc<P>,
+    /// The plan of [`AssignedTask::next_layout`], if its file is here.
+    pub next_plan: Option<Arc<P>>,
     pub halt: Option<Halt>,
 }
 
@@ -102,6 +106,7 @@ impl AssignedTask {
             storage: entry.storage(),
             progress_name: entry.progress_name().clone(),
             duty: rebuild.map(|rebuild| rebuild.duty_of(entry.part())),
+            next_layout: rebuild.filter(|it| entry.part().is_none() && !it.has_switched()).map(|it| it.layout),
             lineage: rebuild.filter(|_| entry.part() == Some(Part::Candidate)).map(|rebuild| rebuild.lineage),
             runs_retired: entry.runs_retired(),
             start: entry.start,
@@ -128,12 +133,14 @@ impl OpenTask {
 // Derived, these two would ask the same of `P`.
 impl<P> Clone for DesiredTask<P> {
     fn clone(&self) -> Self {
-        Self { assigned: self.assigned.clone(), plan: self.plan.clone(), halt: self.halt.clone() }
+        let (plan, next_plan) = (self.plan.clone(), self.next_plan.clone());
+        Self { assigned: self.assigned.clone(), plan, next_plan, halt: self.halt.clone() }
     }
 }
 
 impl<P> PartialEq for DesiredTask<P> {
     fn eq(&self, other: &Self) -> bool {
-        self.assigned == other.assigned && Arc::ptr_eq(&self.plan, &other.plan) && self.halt == other.halt
+        let plans = |task: &Self| (Arc::as_ptr(&task.plan), task.next_plan.as_ref().map(Arc::as_ptr));
+        self.assigned == other.assigned && plans(self) == plans(other) && self.halt == other.halt
     }
 }

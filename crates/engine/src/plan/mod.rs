@@ -65,6 +65,7 @@ pub use graph::{Graph, GraphEdge, GraphNode};
 pub use load_order::LoadOrder;
 pub use reach::{PlanLinks, PlanNode};
 pub use redrive::{Delivery, LetterFate, RedriveFacts};
+pub(crate) use row_holders::RowHolder;
 pub use stage::{EntryPoint, Output, PortPlan, SourcePlan, Stage, Target};
 pub use table::{ReplicatedTable, TableState};
 pub use topology::Topology;

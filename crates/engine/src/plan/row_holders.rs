@@ -74,6 +74,12 @@ fn steps_at(graph: &LogicalGraph, node: NodeIndex) -> Vec<Name> {
 }
 
 impl RowHolder {
+    /// Its own node, and those on its branches. Some may come more than once.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        let links = self.branches.iter().flat_map(|branch| &branch.links);
+        links.map(|(_, to)| *to).chain([self.node])
+    }
+
     /// Where its rows go in the scan of a task with `duty`. None if they are not scanned.
     pub fn route(&self, stage: &Stage, duty: &RebuildDuty) -> Option<ScanRoute> {
         let scope = &duty.scope;

@@ -120,6 +120,11 @@ impl DirtyKeys {
         }
     }
 
+    /// Drops the keys that were added since the last [`Self::sort`].
+    pub fn forget_unsorted(&mut self) {
+        self.size_bytes -= self.unsorted.drain(..).map(|key| DIRTY_KEY_OVERHEAD_BYTES + key.len()).sum::<usize>();
+    }
+
     /// The keys in `from..to`, among those that were there at the last [`Self::sort`].
     pub fn range(&self, from: &Blob, to: &Blob) -> impl Iterator<Item = &Blob> + Clone {
         self.sorted.range::<Blob, _>(from..to)

@@ -90,7 +90,13 @@ fn follows_the_model(store: &Store, seed: u64) {
                 let slot = state.find(&key, decode).unwrap();
                 assert_eq!(state.take::<Number>(slot).map(|number| number.0), current.remove(&key), "seed {seed}");
             }
-            55..65 => assert_eq!(get(&mut state, &key), current.get(&key).copied(), "seed {seed}"),
+            55..58 => {
+                let open_epoch = state.take_open_epoch();
+                assert_eq!(get(&mut state, &key), at_seal.get(&key).copied(), "seed {seed}");
+                put(&mut state, &key, 0);
+                state.replace_open_epoch(open_epoch);
+            }
+            58..65 => assert_eq!(get(&mut state, &key), current.get(&key).copied(), "seed {seed}"),
             65..80 => {
                 let (to, limit) = (vec![key[0] + random.u8(1..30)], random.usize(1..8));
                 let found: Vec<_> = state.keys(&key, &to, limit).unwrap().iter().map(|key| key.to_vec()).collect();

@@ -106,6 +106,7 @@ impl Task {
         if !std::mem::take(&mut self.in_flight) {
             return;
         }
+        self.dry_run.iter_mut().for_each(|run| run.note_commit());
         let mut outcome = Ok(());
         for (changelog, state) in self.changelogs.iter().zip(&mut self.shared.states) {
             if let Some((_, end)) = ends.iter().find(|(partition, _)| *partition == changelog.partition) {

@@ -22,6 +22,7 @@
 mod blocked;
 mod buffer;
 mod changelog;
+mod dry_run;
 mod duty;
 mod epoch;
 mod follow;
@@ -58,6 +59,7 @@ use anabranch_types::batch::{Batch, Chunk};
 use anabranch_types::{InternalTopics, Millis, Name, Offset, Partition, Progress, Sizing, TaskId, Topic, TopicInfo};
 use anabranch_types::{RebuildDuty, Storage, TopologyTopics};
 use changelog::Changelog;
+use dry_run::DryRun;
 use follow::Follower;
 use input::InputPartition;
 use loading::TableLoading;
@@ -141,6 +143,7 @@ pub struct Task {
     loading: TableLoading,
     ordering: EventTimeOrdering,
     scan_start: ScanStart,
+    dry_run: Option<Box<DryRun>>,
     follower: Option<Follower>,
     globals: GlobalTables,
     /// One for each of the task's states.
@@ -192,6 +195,7 @@ impl Task {
         shared.globals = globals_of(&plan, &stage, &globals);
         Ok(Self {
             loading: TableLoading::new(&plan, &stage, &inputs, &globals, &shared),
+            dry_run: None,
             follower: None,
             ordering: EventTimeOrdering::default(),
             scan_start: ScanStart::default(),

@@ -2,7 +2,7 @@
 //!
 //! | Duty | The scan | It begins | Meanwhile, input |
 //! |---|---|---|---|
-//! | `Claim` | claims the rows that the old version wrote | at once, even if the task has failed | is read as ever |
+//! | `Claim` | claims the rows that the old version wrote | after the [dry run](super::dry_run), even if the task has failed | is read as ever |
 //! | `Candidate` | stages the new rows | when the inputs are loaded | waits |
 //! | `Rederive` | derives rows anew | at once | waits |
 //! | `Publish` | writes the difference | when the inputs are read to their ends | is read as ever |
@@ -149,7 +149,10 @@ impl Task {
         // The edit may be the cure for the old version's failure, so that failure must not hold the rebuild up.
         let is_able = self.is_running() || duty == Duty::Claim && self.failure().is_some_and(|it| !it.transient);
         let ScanContext { has_begun, has_ended, .. } = self.shared.scan;
-        let has_work = !has_ended && (has_begun || self.may_begin_scan(duty));
+        let has_work = match self.dry_run.as_ref().filter(|run| !run.has_passed()) {
+            Some(run) => run.is_due(),
+            None => !has_ended && (has_begun || self.may_begin_scan(duty)),
+        };
         is_able
             && (has_work || self.due_catch_up_announcement().is_some())
             && !(self.inputs.is_empty() || self.awaits_globals() || self.awaits_seal && self.has_unsealed())
@@ -187,6 +190,9 @@ impl Task {
     /// The scan of `Claim` and `Publish`, a little after each slice of input.
     pub(super) fn scan_beside_input(&mut self) {
         let Some(duty) = self.scanning_duty().filter(|_| self.is_scanning_beside_input()) else { return };
+        if self.dry_run.as_ref().is_some_and(|run| run.is_due()) {
+            return self.continue_dry_run();
+        }
         let earlier_failure = self.stop_reason.take();
         self.run_guarded(|task| {
             if task.graph.is_empty() {
@@ -251,7 +257,7 @@ impl Task {
         Ok(())
     }
 
-    fn record_scan(&mut self, duty: Duty, next: Option<(Name, Vec<u8>)>) {
+    pub(super) fn record_scan(&mut self, duty: Duty, next: Option<(Name, Vec<u8>)>) {
         let (Some(first), Some(RebuildDuty { build, .. })) = (self.inputs.first_mut(), &self.shared.duty) else {
             return;
         };

@@ -46,6 +46,8 @@ impl InstanceState {
         let estimate = self.rebuilds.estimates.get(&entry.name);
         let estimate = estimate.filter(|estimate| estimate.build == rebuild.build && estimate.phase == rebuild.phase);
         let failed = tasks.iter().find_map(|task| Some(format!("{}: {}", task.id, task.error.as_ref()?)));
+        let mut own_views = self.views.iter().flatten().filter(|(task, _)| task.topology == entry.index);
+        let failed = failed.or_else(|| own_views.find_map(|(_, view)| view.next_plan_error.clone()));
         let waiting = tasks.iter().find_map(|task| Some(format!("{} {}", task.id, task.waiting.as_ref()?)));
         let parked = tasks.iter().find(|task| task.state == TaskState::Parked);
         let reason = match entry.controls.paused {

@@ -25,6 +25,8 @@ pub struct TaskView {
     pub is_settled: bool,
     /// It has stopped at something that `skip` passes over.
     pub can_skip: bool,
+    /// B9: why the file that is to replace the task's own cannot take its rows.
+    pub next_plan_error: Option<String>,
     /// The revision and controls that have taken effect.
     pub revision: Option<Revision>,
     pub controls: Controls,

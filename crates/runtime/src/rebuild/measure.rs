@@ -126,13 +126,12 @@ pub async fn measure(
 impl Measurement {
     /// B6, B7: the difference is right only once the publisher can have every new row and every claim.
     fn await_staged_rows(&mut self, versions: &Versions, rebuild: &Rebuild) {
-        if !rebuild.scope.needs_publisher() {
-            return;
-        }
-        if let Some(candidate) = &versions.candidate {
+        let needs_publisher = rebuild.scope.needs_publisher();
+        if let Some(candidate) = versions.candidate.as_ref().filter(|_| needs_publisher) {
             self.await_scans(candidate, rebuild, Duty::Candidate);
         }
-        if !rebuild.is_old_lost {
+        // B9: a task claims its rows only once the new version has been tried on them.
+        if (needs_publisher || !rebuild.scope.rescanned.is_empty()) && !rebuild.is_old_lost {
             self.await_scans(&versions.own, rebuild, Duty::Claim);
         }
     }

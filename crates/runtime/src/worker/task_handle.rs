@@ -245,6 +245,7 @@ impl TaskHandle {
         let Phase::Running(run) = &mut self.phase else { return TaskNeeds::default() };
         // Taps are found by the name of the progress, so a task that runs beside the topology has none.
         run.task.set_taps(cx.runtime.taps.of(&self.desired.assigned.progress_name));
+        run.task.set_next_plan(self.desired.next_plan.as_ref());
         run.task.forget_read_input(MAX_KEPT_INPUT_BYTES);
         let unsealed_bytes = run.task.unsealed_bytes();
 
@@ -310,8 +311,11 @@ impl TaskHandle {
         match run.task.failure() {
             Some(failure) if failure.transient => self.fail(failure.clone(), cx),
             Some(failure) => self.log_failure(failure.to_string(), cx),
-            None if self.error.is_none() => self.logged_failure = None,
-            None => {}
+            None => match run.task.next_plan_failure() {
+                Some(failure) => self.log_next_plan_failure(failure.to_string(), cx),
+                None if self.error.is_none() => self.logged_failure = None,
+                None => {}
+            },
         }
     }
 
@@ -415,6 +419,15 @@ impl TaskHandle {
 
     pub fn set_cache_bytes(&mut self, bytes: usize) {
         self.phase.task().into_iter().for_each(|task| task.set_cache_bytes(bytes));
+    }
+
+    fn log_next_plan_failure(&mut self, cause: String, cx: &WorkerContext<'_>) {
+        if self.logged_failure.as_ref() != Some(&cause) {
+            let topology = &self.desired.assigned.id.topology;
+            let message = format!("the new version of `{topology}` failed, so the old one runs on: {cause}");
+            cx.runtime.event_log.emit(EventKind::Failed, Some(topology), message);
+            self.logged_failure = Some(cause);
+        }
     }
 
     fn log_failure(&mut self, cause: String, cx: &WorkerContext<'_>) {

@@ -176,9 +176,54 @@ fn b9_a_file_that_is_saved_after_the_switch_is_not_forgotten() {
 }
 
 #[test]
-fn b9_any_edit_replaces_a_rebuild_that_fails_on_a_stored_row() {
+fn b9_when_an_edit_of_rows_fails_on_a_stored_row_the_old_version_runs_on() {
+    let old = shop_file(&format!("{REVENUE}{CREDITS}"));
+    let edits = [
+        ("}}]}", "}}, map: value.FIELD]}", "total"),
+        ("value.credit >= 20", "value.credit < 20 || value.FIELD > 40", "credit"),
+        ("map: {credit: value.credit}", "aggregate: {id: all, by: {}, fields: {n: sum(value.FIELD)}}", "credit"),
+    ];
+    for (from, to, field) in edits {
+        let [failing, mended] = ["typo", field].map(|field| old.replacing(from, &to.replace("FIELD", field)));
+        in_shop(&old, async |shop| {
+            shop.save(&failing);
+            shop.until("the failure", |world| world.has_logged("so the old one runs on")).await;
+            shop.trade(20).await;
+            shop.pass(PARK_TIMEOUT * 2).await;
+            shop.assert_fresh(&old).await;
+            shop.assert_copied_once().await;
+            let error = ["a", "b"].iter().find_map(|host| shop.status_on(host)?.rebuild?.error).unwrap();
+            assert!(error.contains("typo") && error.contains("in the stored row"), "{error}");
+            assert_eq!(shop.state("a", "shop"), Some(TopologyState::Running));
+
+            shop.apply(&mended).await;
+            shop.assert_ends_at(&mended).await;
+        });
+    }
+}
+
+#[test]
+fn b9_an_edit_of_rows_goes_ahead_once_the_row_that_it_failed_on_has_changed() {
     let old = shop_file(REVENUE);
-    let failing = old.replacing("}}]}", "}}, map: value.totl]}");
+    let new = old.replacing("}}]}", "}}, map: 1 / (value.total + 7)]}");
+    in_shop(&old, async |shop| {
+        shop.order(json!({"country": "nowhere", "net": -7})).await;
+        shop.settle().await;
+        shop.save(&new);
+        shop.until("the failure", |world| world.has_logged("nowhere")).await;
+        shop.order(json!({"country": "nowhere", "net": 8})).await;
+        shop.finish(&new).await;
+        assert_eq!(shop.table("revenue").await.len(), shop.served("totals").await.len());
+        assert!(shop.table("revenue").await.values().all(|row| !row.to_string().contains("total")));
+    });
+}
+
+#[test]
+fn b9_any_edit_replaces_a_rebuild_that_fails_after_the_switch() {
+    let old = shop_file(REVENUE);
+    // No dry run gets past the second aggregate.
+    let again = "aggregate: {id: again, by: value.total, fields: {total: count()}}";
+    let failing = old.replacing("}}]}", &format!("}}}}, {again}, map: value.totl]}}"));
     // The last two leave rows to delete, for which only the failed rebuild has gathered the claims.
     let (few, by_city) =
         (old.replacing("}}]}", "}}, filter: value.total < 0]}"), old.replacing("value.country", "value.city"));
@@ -197,13 +242,15 @@ fn b9_any_edit_replaces_a_rebuild_that_fails_on_a_stored_row() {
 #[test]
 fn b9_the_rows_that_a_failed_rebuild_had_staged_are_never_written() {
     let old = shop_file(CREDITS);
-    // This passes the rows that the old filter hides, and fails on a later one.
-    let failing = old.replacing("value.credit >= 20", "value.credit < 20 || value.credt > 0");
+    // This stages the rows that the old filter hides, and fails in another flow, after an aggregate.
+    let count =
+        "{from: customers, to: count, steps: [aggregate: {id: all, by: {}, fields: {n: count()}}, map: value.m]}";
+    let failing = shop_file(&format!("{}\n  count: {count}", CREDITS.replace(">= 20", "< 20")));
     let mended = old.replacing("value.credit >= 20", "value.credit >= 40");
     in_shop(&old, async |shop| {
         shop.save(&failing);
         shop.until_phase(Rederiving).await;
-        shop.until("a failed task", |world| world.has_logged("credt")).await;
+        shop.until("a failed task", |world| world.has_logged("flow `count`")).await;
         shop.apply(&mended).await;
         shop.assert_ends_at(&mended).await;
     });

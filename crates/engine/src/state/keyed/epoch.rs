@@ -1,5 +1,7 @@
 //! Seals or discards the changes of the open epoch.
 
+use std::mem::take;
+
 use super::State;
 use crate::state::cache::{Cache, CacheSlot};
 use crate::state::layer::Change;
@@ -8,7 +10,32 @@ use crate::state::{Blob, Stored};
 /// An epoch may change this much, however little memory the state has.
 const MIN_OPEN_BYTES: usize = 64 << 10;
 
+/// A state's open epoch and its cache, while somebody else works on the state.
+pub struct OpenEpoch {
+    cache: Cache,
+    changed: Vec<CacheSlot>,
+    bytes: usize,
+    discardable: usize,
+}
+
 impl State {
+    /// Leaves the state as it was at the last seal. It must not be sealed or committed until the epoch is back.
+    pub fn take_open_epoch(&mut self) -> OpenEpoch {
+        self.dirty_keys.sort();
+        OpenEpoch {
+            cache: take(&mut self.cache),
+            changed: take(&mut self.open),
+            bytes: take(&mut self.open_bytes),
+            discardable: take(&mut self.discardable),
+        }
+    }
+
+    /// Forgets what has changed since [`Self::take_open_epoch`], and goes on with the epoch that was taken.
+    pub fn replace_open_epoch(&mut self, OpenEpoch { cache, changed, bytes, discardable }: OpenEpoch) {
+        (self.cache, self.open, self.open_bytes, self.discardable) = (cache, changed, bytes, discardable);
+        self.dirty_keys.forget_unsorted();
+    }
+
     /// Promises not to use `slot` again. If its key was created and deleted in this epoch, a trim may then drop it.
     pub fn release(&mut self, slot: CacheSlot) {
         let entry = self.cache.entry_mut(slot);
@@ -56,7 +83,7 @@ impl State {
     pub fn seal(&mut self, changes: Vec<(Blob, Option<Blob>)>) {
         self.sealed.reserve(changes.len());
         let mut changes = changes.into_iter();
-        for slot in std::mem::take(&mut self.open) {
+        for slot in take(&mut self.open) {
             let entry = self.cache.entry_mut(slot);
             // `encode_open` went through the same entries in the same order, so the two line up.
             if entry.is_logged()
