@@ -12,6 +12,7 @@ mod commands;
 pub mod counting;
 mod failover;
 mod formats;
+mod history;
 #[path = "../product/process.rs"]
 pub mod process;
 mod rebuilds;
