@@ -15,6 +15,8 @@ const ENTRY_OVERHEAD_BYTES: usize = size_of::<CacheEntry>() + 40;
 /// How many keys are warmed at once.
 pub const WARM_KEYS: usize = 64;
 const MAX_WARM_KEY_BYTES: usize = 64;
+/// Fewer unused places than this are not worth freeing.
+const MIN_SHRINK_ENTRIES: usize = 16 << 10;
 const WARM_DEPTH: u8 = 3;
 
 /// A handle to a cached key, which saves looking the key up again. It is valid until the next trim. If its value was
@@ -172,6 +174,21 @@ impl Cache {
         }
         if self.table.is_empty() {
             *self = Self::default();
+        }
+    }
+
+    /// Frees the slab's unused places if they are most of it, as after a cut in the state's memory. No entry may be
+    /// changed, since every slot moves.
+    pub fn shrink_if_sparse(&mut self) {
+        if self.free.len() <= self.table.len().max(MIN_SHRINK_ENTRIES) {
+            return;
+        }
+        self.entries.retain(Option::is_some);
+        self.entries.shrink_to_fit();
+        (self.table, self.free, self.clock_hand) = (HashTable::with_capacity(self.entries.len()), Vec::new(), 0);
+        for slot in (0..self.entries.len() as u32).map(CacheSlot) {
+            let hash = self.hash(&self.entry(slot).key);
+            self.table.insert_unique(spread(hash), (slot, hash), |(_, hash)| spread(*hash));
         }
     }
 }

@@ -66,6 +66,15 @@ fn deleting_absent_keys_leaves_nothing_behind() {
     assert_eq!(state.keys(b"", b"z", 10).unwrap(), [Blob::from("unwritten"), Blob::from("written")]);
 }
 
+#[test]
+fn a_cache_that_is_cut_back_still_finds_every_key() {
+    let mut state = open(&Store::in_memory(), "step");
+    (0..60_000_u64).for_each(|key| put(&mut state, &key.to_be_bytes(), key));
+    commit(&mut state, 1).unwrap();
+    state.set_memory_bytes(state.used_bytes() / 10);
+    assert!((0..60_000_u64).rev().all(|key| get(&mut state, &key.to_be_bytes()) == Some(key)));
+}
+
 /// Drives a state at random beside plain maps, with a changelog to restore from after each crash.
 fn follows_the_model(store: &Store, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);

@@ -154,6 +154,8 @@ pub struct Task {
     waking: WakeUpGrace,
     /// The counters as of the last seal.
     sealed_counters: Counters,
+    /// The most input records in one slice, and the most results that watermarks can cause in it.
+    slice_size: usize,
     /// The input to try first in the next slice. Inputs are read round-robin.
     next_input: usize,
     started: bool,
@@ -211,6 +213,7 @@ impl Task {
             graph: Graph::default(),
             shared,
             sealed_counters: Counters::default(),
+            slice_size: work::MAX_SLICE_SIZE,
             next_input: 0,
             started: false,
             has_due_work: false,

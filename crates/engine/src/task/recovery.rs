@@ -9,7 +9,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::input::InputPartition;
-use super::work::{SLICE_RECORDS, SLICE_RESULTS};
+use super::work::MAX_SLICE_SIZE;
 use super::{StopReason, Task, TaskFailure};
 use crate::expr::panic_text;
 use crate::operator::{ClosedBranch, Graph, OperatorError, Policy};
@@ -189,10 +189,10 @@ impl Task {
     fn replay_at_once(&mut self) -> Result<bool, OperatorError> {
         self.rewind()?;
         while self.shared.size_bytes() < MAX_REPLAY_BYTES {
-            if !self.has_due_work && !self.read(SLICE_RECORDS)? {
+            if !self.has_due_work && !self.read(MAX_SLICE_SIZE)? {
                 return self.advance(0, true).map(|()| true);
             }
-            self.advance(SLICE_RESULTS, false)?;
+            self.advance(MAX_SLICE_SIZE, false)?;
         }
         self.advance(0, true).map(|()| false)
     }

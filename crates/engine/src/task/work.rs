@@ -8,12 +8,15 @@ use crate::operator::{NodeId, OperatorError};
 use crate::state::State;
 use anabranch_types::{Millis, Watermark};
 
-/// The most input records in one slice.
-pub(super) const SLICE_RECORDS: usize = 1024;
-/// The quota of one slice: the most results that watermarks can cause in it.
-pub(super) const SLICE_RESULTS: usize = 1024;
+/// The most input records in one slice. It is also the slice's quota: the most results that watermarks can cause in it.
+pub(super) const MAX_SLICE_SIZE: usize = 1024;
 
 impl Task {
+    /// Limits each slice to `size` records and results, so that other tasks wait less for their turn.
+    pub fn set_slice_size(&mut self, size: usize) {
+        self.slice_size = size.min(MAX_SLICE_SIZE);
+    }
+
     /// Whether `work` has something to do.
     pub fn is_ready(&self, now: Millis) -> bool {
         self.wake_at().is_some_and(|at| at <= now)
@@ -63,12 +66,12 @@ impl Task {
         self.run_guarded(|task| {
             // Results that are due go before more input, so that they cannot pile up.
             if !task.has_due_work
-                && let Err(error) = task.read(SLICE_RECORDS)
+                && let Err(error) = task.read(task.slice_size)
             {
                 return task.recover_record(error);
             }
             let flush = task.graph.flush_at().is_some_and(|at| at <= now) || task.due_announcement().is_some();
-            match task.advance(SLICE_RESULTS, flush) {
+            match task.advance(task.slice_size, flush) {
                 Ok(()) => task.announce(),
                 Err(error) => task.recover_result(error),
             }

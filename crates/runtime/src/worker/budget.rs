@@ -23,6 +23,8 @@ pub struct CommitLimits {
     pub due_bytes: usize,
     /// One write of state to the disk.
     pub write_bytes: usize,
+    /// The records of one slice.
+    pub slice_size: usize,
     /// Whether an epoch may end early, to share the commit of another task.
     pub joins_commits: bool,
 }
@@ -35,6 +37,7 @@ impl CommitLimits {
         changed_bytes: 1 << 20,
         due_bytes: 256 << 10,
         write_bytes: 1 << 20,
+        slice_size: 256,
         joins_commits: false,
     };
 }
@@ -87,6 +90,7 @@ impl MemoryBudget {
                 changed_bytes: usize::MAX,
                 due_bytes: self.epoch_bytes,
                 write_bytes: usize::MAX,
+                slice_size: usize::MAX,
                 joins_commits: true,
             },
         }

@@ -191,7 +191,10 @@ impl TaskHandle {
     /// task needs next.
     pub fn drive(&mut self, cx: &mut WorkerContext<'_>) -> TaskNeeds {
         self.note_failure(cx);
-        self.phase.task().into_iter().for_each(|task| task.set_write_bytes(cx.limits.write_bytes));
+        if let Some(task) = self.phase.task() {
+            task.set_write_bytes(cx.limits.write_bytes);
+            task.set_slice_size(cx.limits.slice_size);
+        }
         match &mut self.phase {
             Phase::Running(_) => return self.drive_running(cx),
             // The task must not be reopened or released while it has a commit in flight, whose outcome decides where it

@@ -193,6 +193,9 @@ impl State {
     pub fn set_memory_bytes(&mut self, bytes: usize) {
         self.memory_bytes = bytes;
         self.trim();
+        if self.open.is_empty() {
+            self.cache.shrink_if_sparse();
+        }
     }
 
     /// Evicts down to the memory limit. Slots of unchanged values are invalid afterwards.
