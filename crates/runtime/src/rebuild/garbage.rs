@@ -17,19 +17,24 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 /// Runs until the instance stops.
 pub async fn collect(context: &RuntimeContext) {
     loop {
-        let (entry, membership) = context.instance.until(|instance| next_due(context, instance)).await;
-        match delete(context, entry.clone(), &membership).await {
-            Ok(()) => context.event_log.recovered(DELETING),
-            // A round has begun. Its leader goes on with this afterwards.
-            Err(error) if error.recovery == Recovery::Rejoin => {
-                let has_ended = |instance: &InstanceState| instance.leader_membership() != Some(&membership);
-                let ended = context.instance.until(|instance| has_ended(instance).then_some(()));
-                let _ = tokio::time::timeout(RETRY_AFTER, ended).await;
+        let mut due = Some(context.instance.until(|instance| next_due(context, instance)).await);
+        // The trouble ends with this tracker, as when another instance has taken over the lead.
+        let mut retries = context.event_log.track_retries(DELETING);
+        while let Some((entry, membership)) = due {
+            match delete(context, entry.clone(), &membership).await {
+                Ok(()) => retries.succeed(),
+                // A round has begun. Its leader goes on with this afterwards.
+                Err(error) if error.recovery == Recovery::Rejoin => {
+                    let has_ended = |instance: &InstanceState| instance.leader_membership() != Some(&membership);
+                    let ended = context.instance.until(|instance| has_ended(instance).then_some(()));
+                    let _ = tokio::time::timeout(RETRY_AFTER, ended).await;
+                }
+                Err(error) => {
+                    retries.fail(format!("of `{}`: {error}", entry.name));
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
             }
-            Err(error) => {
-                context.event_log.trouble(DELETING, format!("of `{}`: {error}", entry.name));
-                tokio::time::sleep(RETRY_AFTER).await;
-            }
+            due = next_due(context, &context.instance.lock());
         }
     }
 }
@@ -49,7 +54,7 @@ fn next_due(context: &RuntimeContext, instance: &InstanceState) -> Option<(Arc<T
     instance.is_group_stable().then(|| (entry, membership.clone()))
 }
 
-async fn delete(context: &RuntimeContext, entry: Arc<TopologyEntry>, membership: &Membership) -> Result<()> {
+pub(super) async fn delete(context: &RuntimeContext, entry: Arc<TopologyEntry>, membership: &Membership) -> Result<()> {
     // A purge lets a build's name be used again. So, as in a cleanup, the ids are read before a fenced commit.
     let topics = existing_topics(context, garbage_topics(&context.config.topics(), &entry.garbage)).await?;
     context.catalog.commit(&[CatalogChange::Topology(entry.clone())], Vec::new(), Some(membership)).await?;
