@@ -31,7 +31,7 @@ pub use catalog::{Catalog, CatalogChange, Peer, Roster, WorkerId};
 pub use entry::{Cleanup, Controls, PendingChange, Placement, TargetAssignment, TopologyEntry, TopologyIndex, Wipe};
 pub use history::{Channel, HISTORY_ENTRIES, HistoryId, HistoryIndex, HistoryRecord};
 pub use leader::{Decision, DrainStatus, LeaderInputs, PhaseReport, PhaseStatus, ProgressMove, WarmupConfig};
-pub use leader::{lead, topics_to_size, topologies_to_judge};
+pub use leader::{last_build_taken, lead, topics_to_size, topologies_to_judge};
 pub use message::MAX_STORED_TASKS;
 pub use message::{
     Assignment, ControlAction, ControlRequest, HeldAs, ProcessSubscription, Role, Subscription, SubscriptionSummary,

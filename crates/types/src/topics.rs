@@ -165,6 +165,15 @@ impl InternalTopics {
         }
     }
 
+    /// The build and the id for which [`Self::changelog`] or [`Self::repartition`] gives `topic`, if there are any.
+    pub fn owner_of(&self, topic: &Topic) -> Option<(Name, Name)> {
+        let (topology, rest) = topic.as_str().strip_prefix(self.app.as_str())?.strip_prefix('.')?.split_once('.')?;
+        let (id, role) = rest.rsplit_once('.')?;
+        let number = role.rsplit_once("-b").map_or(Some(1), |(_, number)| number.parse().ok())?;
+        let (build, id) = (Name::new(topology).of_build(number), Name::new(id));
+        [self.changelog(&build, &id), self.repartition(&build, &id)].contains(topic).then_some((build, id))
+    }
+
     /// Stands for a generator wherever progress needs a topic. No real topic can have this name.
     pub fn generator(source: &Name) -> Topic {
         Topic::new(format!("generate:{source}"))
@@ -224,6 +233,20 @@ mod tests {
         for time in [Millis::MIN, now - 2 * hour - 1, now + hour + 1, Millis::MAX] {
             assert!(rules.check(time, false, now).is_err(), "{time}");
             assert_eq!(RecordRules::default().check(time, false, now), Ok(()));
+        }
+    }
+
+    #[test]
+    fn a_name_gives_back_its_build_and_step() {
+        let topics = InternalTopics::of(&Name::new("app"));
+        for (build, id) in [("t", "s"), ("a_b@12", "in.table"), ("a-b2@3", "x-b4")] {
+            let (build, id) = (Name::new(build), Name::new(id));
+            for topic in [topics.changelog(&build, &id), topics.repartition(&build, &id)] {
+                assert_eq!(topics.owner_of(&topic), Some((build.clone(), id.clone())));
+            }
+        }
+        for other in ["app.progress", "app.t.s.backup", "app.t.s.changelog-backup", "apps.t.s.changelog"] {
+            assert_eq!(topics.owner_of(&Topic::new(other)), None);
         }
     }
 

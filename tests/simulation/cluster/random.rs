@@ -14,10 +14,10 @@ const STEPS: usize = 40;
 const QUICK_SEEDS: Range<u64> = 0..24;
 
 /// `ANABRANCH_SEEDS=100..5000` runs others than the `quick` set.
-pub fn seeds(quick: Range<u64>) -> Range<u64> {
-    let Ok(text) = std::env::var("ANABRANCH_SEEDS") else { return quick };
+pub fn seeds(quick: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    let Ok(text) = std::env::var("ANABRANCH_SEEDS") else { return Vec::from_iter(quick) };
     let (from, to) = text.split_once("..").expect("ANABRANCH_SEEDS is FROM..TO");
-    from.parse().unwrap()..to.parse().unwrap()
+    Vec::from_iter(from.parse().unwrap()..to.parse().unwrap())
 }
 
 struct Schedule {

@@ -41,7 +41,7 @@ impl TopologyLifecycle<'_> {
 }
 
 /// B11: the highest build of the name `topology` that another topology took along when it was renamed.
-pub(super) fn last_build_taken(catalog: &Catalog, topology: &Name) -> Option<u32> {
+pub fn last_build_taken(catalog: &Catalog, topology: &Name) -> Option<u32> {
     let mut builds = BTreeSet::new();
     for entry in catalog.entries().filter(|entry| entry.renamed_from.is_some()) {
         let garbage = &entry.garbage;

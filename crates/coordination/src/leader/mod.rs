@@ -21,6 +21,8 @@ mod switch;
 mod tests;
 mod unfinished;
 
+pub use builds::last_build_taken;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 

@@ -13,11 +13,13 @@
 //! | `moves.rs` | The progress that changes hands at a switch or a rename |
 //! | `request.rs` | Checks a request to rebuild with no edit |
 //! | `garbage.rs` | Deletes what ended builds have left |
+//! | `orphans.rs` | Finds the topics of ended builds that a stalled task has created again |
 
 mod following;
 mod garbage;
 mod measure;
 mod moves;
+mod orphans;
 mod request;
 mod tracker;
 mod version;
@@ -51,7 +53,13 @@ pub struct RebuildTrackers(Mutex<BTreeMap<Name, PhaseTracker>>);
 
 /// Runs the loops that serve rebuilds, until the instance stops.
 pub async fn run(context: &RuntimeContext) {
-    tokio::join!(watch(context), report_failures(context), following::keep(context), garbage::collect(context));
+    tokio::join!(
+        watch(context),
+        report_failures(context),
+        following::keep(context),
+        garbage::collect(context),
+        orphans::sweep(context)
+    );
 }
 
 /// Measures every rebuild for a round that this instance leads. One that cannot be measured is left out.

@@ -1,8 +1,6 @@
 //! Rebuilds that are started, cancelled and replaced under random faults, by files that arrive in any order. Whatever
 //! happens, once all instances hold the same file they end at its answer.
 
-use std::ops::Range;
-
 use super::super::link::CommitFault;
 use super::super::random::seeds;
 use super::checks::{assert_same_rows, row_topics};
@@ -11,7 +9,8 @@ use super::*;
 
 const HOSTS: [&str; 3] = ["a", "b", "c"];
 const STEPS: usize = 30;
-const QUICK_SEEDS: Range<u64> = 0..4;
+/// In 111, an instance that was cut off creates a deleted topic again. In 177, a leader fails to delete one.
+const QUICK_SEEDS: [u64; 6] = [0, 1, 2, 3, 111, 177];
 
 struct Schedule {
     random: Rng,
