@@ -29,6 +29,8 @@ pub struct NodeLimit {
     pub cap: Millis,
     /// Whether the watermark goes up to `cap` once the node has had every record of the round.
     pub is_raised: bool,
+    /// Whether the watermark goes beyond `cap` if the node's input takes it there.
+    pub may_pass_cap: bool,
     /// For a lookup at event time: the cap of the table's watermark, and its value at the end of the round.
     pub table: Option<(Millis, Millis)>,
     /// B3: windows that start before this time have lost some input, and give no results.
@@ -51,7 +53,15 @@ pub struct OldJoin {
 
 impl Default for NodeLimit {
     fn default() -> Self {
-        Self { cap: Millis::MAX, is_raised: false, table: None, whole_from: Millis::MIN, old_gap: None, old_join: None }
+        Self {
+            cap: Millis::MAX,
+            is_raised: false,
+            may_pass_cap: false,
+            table: None,
+            whole_from: Millis::MIN,
+            old_gap: None,
+            old_join: None,
+        }
     }
 }
 
@@ -67,7 +77,7 @@ impl FollowControl {
         }
         // Raising it any sooner would make late the records that are still on their way.
         let time = if is_complete && limit.is_raised { limit.cap } else { watermark.time.min(limit.cap) };
-        Watermark { time, ..watermark }
+        Watermark { time: if limit.may_pass_cap { time.max(watermark.time) } else { time }, ..watermark }
     }
 
     /// Notes that a node has advanced, and whether it has `done` all that was due.

@@ -1,14 +1,13 @@
 //! Random edits of random topologies, with random input before, during and after each.
 
-use std::ops::Range;
-
 use super::super::random::seeds;
 use super::checks::{assert_each_once, assert_same_rows};
 use super::random_files::RandomFile;
 use super::*;
 use anabranch::Fate;
 
-const QUICK_SEEDS: Range<u64> = 0..6;
+/// In 210 and 224, a rebuilt step's watermark is ahead of the old one's at the switch.
+const QUICK_SEEDS: [u64; 8] = [0, 1, 2, 3, 4, 5, 210, 224];
 const EDITS: usize = 4;
 
 impl Shop<'_> {

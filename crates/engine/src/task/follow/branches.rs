@@ -29,6 +29,9 @@ pub struct TimedStep {
     pub old: Option<(Name, StepTiming)>,
     /// Whether its final results become events in an output, and its state outlives the switch.
     pub sends_final_results: bool,
+    /// Whether its state outlives the switch, and it leads to no output of events and no lookup at event time. Those
+    /// must not get anything that the old version still holds.
+    pub may_run_ahead: bool,
     /// Whether every timed step before it closes as in the old version. Otherwise such a step may still hold results
     /// that the old watermark has passed.
     pub has_same_upstream: bool,
@@ -129,6 +132,9 @@ impl<'a> Analysis<'a> {
             links.state(node).is_some_and(|step| states[step].kind.starts_with("aggregate"))
         };
         let after = links.downstream([node], |_, next| !is_aggregate(next));
+        let must_follow = |node: PlanNode<'a>| {
+            links.sends_events(node) || self.timing(node).is_some_and(|(_, timing)| timing.closing == Closing::Lookup)
+        };
         // A witness must leave out the same windows, or their rows would be deleted. It knows the step by its old id.
         let scope = &self.duty.scope;
         let renamed = scope.replaces.iter().find(|(_, old)| *old == step && self.duty.duty == Duty::Witness);
@@ -143,6 +149,7 @@ impl<'a> Analysis<'a> {
             sends_final_results: self.is_rebuilt(step)
                 && timing.closing.has_final_results()
                 && after.into_iter().any(|node| links.sends_events(node)),
+            may_run_ahead: self.is_rebuilt(step) && !links.downstream([node], |_, _| true).into_iter().any(must_follow),
             has_same_upstream: links.upstream(links.previous(node).iter().copied()).into_iter().all(closes_as_before),
             is_last_timed: links
                 .downstream([node], |_, _| true)

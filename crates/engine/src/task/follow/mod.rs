@@ -4,7 +4,8 @@
 //! and it must pass exactly what the old version has passed, in offsets and in event time (B5):
 //!
 //! - Each source stops at the old version's offset.
-//! - Each step's watermark is capped by what the old version has committed for that step (see `coverage`).
+//! - Each step's watermark is capped by what the old version has committed for that step (see `coverage`), unless
+//!   the step is rebuilt and leads only to rows.
 //! - The wall clock makes no partition idle, since a slow replay would then make records late. Instead, a partition that
 //!   stands at the old offset **lifts** its watermark to the old steps'. The old version took the partition's later
 //!   records with at least that watermark, so no other records become late.
@@ -176,6 +177,9 @@ fn limit_of(step: &TimedStep, old: &OldProgress, task: u32, is_switching: bool) 
         limit.table = Some((reached.open_from.unwrap_or(Millis::MIN), reached.first_waiting.unwrap_or(Millis::MAX)));
     }
     (limit.cap, limit.is_raised) = (reached.watermark, step.has_same_upstream);
+    // B6: after an edit, the step's own watermark may be ahead of the old one's. If it caught up only after the switch,
+    // the rows that this changes would be written twice.
+    limit.may_pass_cap = step.may_run_ahead;
     if !step.sends_final_results {
         return (limit, None);
     }
