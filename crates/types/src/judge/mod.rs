@@ -177,9 +177,31 @@ impl Comparison<'_> {
                 }
             }
         }
+        warnings.extend(self.replay_returning_windows(&mut scope, rebuilt));
         let objections = self.objections(&mut scope, Request::Edit);
         let refusal = (!objections.is_empty()).then(|| self.refusal(&objections, &scope, Request::Edit));
         Verdict { scope: unless_empty(scope), refusal, warnings, ..Verdict::default() }
+    }
+
+    /// B1: kept state has only the open windows, and the rows of the closed ones may have been deleted since. So such a
+    /// step returns with a replay from the start. Where it cannot, this leaves `scope` as it is and gives warnings.
+    fn replay_returning_windows(&self, scope: &mut RebuildScope, rebuilt: BTreeSet<Name>) -> Vec<String> {
+        let windows = scope.rescanned.iter().flat_map(|id| &self.new.steps[id].open_windows_of);
+        let windows = BTreeSet::from_iter(windows.filter(|id| scope.resumed.contains(*id)));
+        if windows.is_empty() {
+            return Vec::new();
+        }
+        let mut wider = self.scope_from_start(rebuilt);
+        let known = self.switch_warnings(scope);
+        let repeats = self.switch_warnings(&wider).into_iter().find(|warning| !known.contains(warning));
+        let objection = self.objections(&mut wider, Request::Edit).into_iter().next();
+        match objection.map(|it| it.cause).or(repeats.map(|warning| format!("in a full replay {warning}"))) {
+            Some(cause) => windows.into_iter().map(|window| closed_windows_stay(window, &cause)).collect(),
+            None => {
+                *scope = wider;
+                Vec::new()
+            }
+        }
     }
 
     /// The verdict that reads no input again: under `on_edit: forward`, or where a rebuild is refused and the file has

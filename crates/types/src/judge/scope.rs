@@ -17,7 +17,12 @@ impl Comparison<'_> {
         // is only looked up can be loaded beside them.
         let replays_events = !self.topics_of(&scope.scratch).is_disjoint(&self.new.event_topics);
         let is_mixed = !scope.resumed.is_empty() && (scope.resumed != scope.rebuilt || replays_events);
-        if is_mixed { self.close(RebuildScope { rebuilt, ..RebuildScope::default() }) } else { scope }
+        if is_mixed { self.scope_from_start(rebuilt) } else { scope }
+    }
+
+    /// As [`Self::scope_of`], but no step goes on from the state that was kept when it was removed.
+    pub fn scope_from_start(&self, rebuilt: BTreeSet<Name>) -> RebuildScope {
+        self.close(RebuildScope { rebuilt, ..RebuildScope::default() })
     }
 
     /// Those of `rebuilt` that can go on from the state and the offsets that were kept when they were removed.

@@ -208,6 +208,18 @@ fn a_removed_step_catches_up_when_it_returns() {
 }
 
 #[test]
+fn a_window_that_returns_writes_the_closed_windows_that_were_deleted_meanwhile() {
+    let with = shop_file(REVENUE).replacing("by: value.country,", "by: value.country, window: {tumbling: 10s},");
+    let without = shop_file("\n  revenue: {from: customers, to: revenue, steps: [map: value.credit]}");
+    in_shop(&with, async |shop| {
+        shop.apply(&without).await;
+        shop.assert_fresh(&without).await;
+        shop.apply(&with).await;
+        shop.assert_ends_at(&with).await;
+    });
+}
+
+#[test]
 fn b2_a_step_that_returns_behind_another_filter_is_not_faithful() {
     let (with, without) = (shop_file(&format!("{REVENUE}{SPENDING}")), shop_file(REVENUE));
     let filtered = with.replacing(">= 20", ">= 90");
