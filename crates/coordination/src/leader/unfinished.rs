@@ -1,6 +1,6 @@
 //! B9: how an edit gets past a rebuild that fails after its switch.
 //!
-//! Stored rows meet the new steps only after the switch, so a step can fail on one when there is no old version to go back
+//! The dry run of an edit of rows does not reach every step, so one can still fail when there is no old version to go back
 //! to. The edit that mends the step must not wait for that rebuild to end. The leader gives the rebuild up, and records
 //! its scope as `unfinished`. It has written nothing to the outputs and read no input, so the next rebuild can do the work
 //! of both. That rebuild also takes over its publisher, which has the claims for the rows in the outputs (B7).

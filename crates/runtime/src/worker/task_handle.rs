@@ -315,7 +315,13 @@ impl TaskHandle {
             Some(failure) if failure.transient => self.fail(failure.clone(), cx),
             Some(failure) => self.log_failure(failure.to_string(), cx),
             None => match run.task.next_plan_failure() {
-                Some(failure) => self.log_next_plan_failure(failure.to_string(), cx),
+                Some(failure) => {
+                    let topology = &self.desired.assigned.id.topology;
+                    self.log_once(
+                        format!("the new version of `{topology}` failed, so the old one runs on: {failure}"),
+                        cx,
+                    );
+                }
                 None if self.error.is_none() => self.logged_failure = None,
                 None => {}
             },
@@ -424,20 +430,14 @@ impl TaskHandle {
         self.phase.task().into_iter().for_each(|task| task.set_cache_bytes(bytes));
     }
 
-    fn log_next_plan_failure(&mut self, cause: String, cx: &WorkerContext<'_>) {
-        if self.logged_failure.as_ref() != Some(&cause) {
-            let topology = &self.desired.assigned.id.topology;
-            let message = format!("the new version of `{topology}` failed, so the old one runs on: {cause}");
-            cx.runtime.event_log.emit(EventKind::Failed, Some(topology), message);
-            self.logged_failure = Some(cause);
-        }
+    fn log_failure(&mut self, cause: String, cx: &WorkerContext<'_>) {
+        self.log_once(format!("task {} failed: {cause}", shown_id(&self.desired.assigned)), cx);
     }
 
-    fn log_failure(&mut self, cause: String, cx: &WorkerContext<'_>) {
-        if self.logged_failure.as_ref() != Some(&cause) {
-            let (id, topology) = (shown_id(&self.desired.assigned), &self.desired.assigned.id.topology);
-            cx.runtime.event_log.emit(EventKind::Failed, Some(topology), format!("task {id} failed: {cause}"));
-            self.logged_failure = Some(cause);
+    fn log_once(&mut self, message: String, cx: &WorkerContext<'_>) {
+        if self.logged_failure.as_ref() != Some(&message) {
+            cx.runtime.event_log.emit(EventKind::Failed, Some(&self.desired.assigned.id.topology), message.clone());
+            self.logged_failure = Some(message);
         }
     }
 }

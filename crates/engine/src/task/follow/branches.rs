@@ -31,7 +31,7 @@ pub struct TimedStep {
     pub sends_final_results: bool,
     /// Whether its state outlives the switch, and it leads to no output of events and no lookup at event time. Those
     /// must not get anything that the old version still holds.
-    pub may_run_ahead: bool,
+    pub may_pass_cap: bool,
     /// Whether every timed step before it closes as in the old version. Otherwise such a step may still hold results
     /// that the old watermark has passed.
     pub has_same_upstream: bool,
@@ -149,7 +149,7 @@ impl<'a> Analysis<'a> {
             sends_final_results: self.is_rebuilt(step)
                 && timing.closing.has_final_results()
                 && after.into_iter().any(|node| links.sends_events(node)),
-            may_run_ahead: self.is_rebuilt(step) && !links.downstream([node], |_, _| true).into_iter().any(must_follow),
+            may_pass_cap: self.is_rebuilt(step) && !links.downstream([node], |_, _| true).into_iter().any(must_follow),
             has_same_upstream: links.upstream(links.previous(node).iter().copied()).into_iter().all(closes_as_before),
             is_last_timed: links
                 .downstream([node], |_, _| true)

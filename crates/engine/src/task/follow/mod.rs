@@ -179,7 +179,7 @@ fn limit_of(step: &TimedStep, old: &OldProgress, task: u32, is_switching: bool) 
     (limit.cap, limit.is_raised) = (reached.watermark, step.has_same_upstream);
     // B6: after an edit, the step's own watermark may be ahead of the old one's. If it caught up only after the switch,
     // the rows that this changes would be written twice.
-    limit.may_pass_cap = step.may_run_ahead;
+    limit.may_pass_cap = step.may_pass_cap;
     if !step.sends_final_results {
         return (limit, None);
     }
