@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
+use anabranch::EditPlan;
 use anabranch::http::Change;
 
+use super::edit_effects;
 use super::failure::Outcome;
 use super::output::Output;
 use super::remote::RemoteArgs;
@@ -55,20 +57,23 @@ struct ChangeArgs {
 impl Add {
     pub async fn execute(self) -> Outcome {
         let upload = Upload::read(&self.file)?;
-        let change = upload.put(&self.args.remote.remote()?, ("all", self.args.all)).await?;
-        show_change(change, self.args.json)
+        let remote = self.args.remote.remote()?;
+        // Afterwards there would be no edit left to plan. If the plan fails, so does the save, which says why.
+        let plan = if self.args.json { None } else { upload.plan(&remote).await.ok() };
+        let change = upload.put(&remote, ("all", self.args.all)).await.map_err(|error| upload.problem(&error))?;
+        show_change(change, plan, self.args.json)
     }
 }
 
 impl Remove {
     pub async fn execute(self) -> Outcome {
         let (path, query) = (["v1", "topologies", &self.name], [("all", self.args.all.to_string())]);
-        show_change(self.args.remote.remote()?.call("DELETE", &path, &query, Vec::new()).await?, self.args.json)
+        show_change(self.args.remote.remote()?.call("DELETE", &path, &query, Vec::new()).await?, None, self.args.json)
     }
 }
 
-/// Prints how a change went on each instance, and fails if it failed on any.
-pub fn show_change(change: Change, as_json: bool) -> Outcome {
+/// Prints how a change went on each instance and what its `plan` does, and fails if it failed on any.
+pub fn show_change(change: Change, plan: Option<EditPlan>, as_json: bool) -> Outcome {
     let mut output = Output::new();
     if as_json {
         output.json(&change)?;
@@ -79,6 +84,9 @@ pub fn show_change(change: Change, as_json: bool) -> Outcome {
             let outcome = on.error.as_ref().map(|error| format!("failed: {error}")).or(on.outcome.clone());
             output.line(format_args!("{} on {}: {}", change.name, on.instance, outcome.unwrap_or_default()))?;
         }
+    }
+    if let Some(plan) = plan.filter(|plan| change.revision.as_ref() == Some(&plan.revision)) {
+        edit_effects::show_made(&plan, &mut output)?;
     }
     let printed = output.flush();
     change.error.map_or(printed, |error| Err(error.into()))

@@ -2,22 +2,28 @@
 
 use std::time::Duration;
 
-use anabranch::client::{Client, ClientError, ConsumeFrom, ConsumeOptions, Consumer, ConvertError};
+use anabranch::client::{Client, ClientError, ConsumeFrom, ConsumeOptions, Consumer, ConvertError, check_group_name};
+use futures_util::FutureExt;
 
 use super::failure::{Failure, Outcome};
 use super::formats::FormatArgs;
 use super::location::LocationArgs;
 use super::output::Output;
 use super::sheet::Sheet;
-use super::{logging, topics};
+use super::wording::closest;
+use super::{logging, signals, topics};
 
 /// How often `--follow` looks for a topic that does not exist yet.
 const TOPIC_POLL: Duration = Duration::from_millis(250);
+
+/// How long Ctrl-C waits for a blocked pipe or an unreachable log.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 const EXAMPLES: &str = "\
 Examples:
   anabranch consume orders --max 10
   anabranch consume alerts --follow --from latest --values
+  anabranch consume alerts --follow --group pager
   anabranch consume revenue --csv > revenue.csv
   anabranch consume orders --partition 2 --from 1500 --max 1
   anabranch consume payments --schema-registry http://localhost:8081
@@ -52,6 +58,9 @@ pub struct Consume {
     /// Where to start in each partition: an offset, `earliest` or `latest`
     #[arg(long, env = "ANABRANCH_FROM", value_name = "OFFSET", default_value = "earliest", value_parser = start)]
     from: ConsumeFrom,
+    /// Keep the position under this name, and go on from it the next time. --from then applies only the first time
+    #[arg(long, env = "ANABRANCH_GROUP", value_name = "NAME", value_parser = group)]
+    group: Option<String>,
     #[command(flatten)]
     location: LocationArgs,
     #[command(flatten)]
@@ -64,9 +73,18 @@ impl Consume {
         let mut consumer = self.open().await?;
         let (mut output, mut sheet) = (Output::new(), self.csv.then(|| Sheet::of_records(self.values)));
         let mut wanted = self.max.unwrap_or(usize::MAX);
-        while wanted > 0
-            && let Some(mut records) = consumer.next().await?
-        {
+        // Stopping between printing a record and storing its position would print it again the next time.
+        let mut stop = match self.follow && self.group.is_some() {
+            true => signals::stop_requested_within(STOP_TIMEOUT)?.boxed(),
+            false => std::future::pending().boxed(),
+        };
+        while wanted > 0 {
+            let next = tokio::select! {
+                biased;
+                () = &mut stop => None,
+                next = consumer.next() => next?,
+            };
+            let Some(mut records) = next else { break };
             for record in records.iter_mut().take(wanted) {
                 match converter.decode(record) {
                     Err(ConvertError::Record(_)) if has_warned => {}
@@ -81,16 +99,22 @@ impl Consume {
                     Some(sheet) => sheet.add_record(record)?,
                     None => output.record(record, self.values)?,
                 }
+                consumer.mark_done(record);
             }
             // A topic that is followed has no end to wait for, so its first records settle the columns.
             if let Some(sheet) = sheet.as_mut().filter(|_| self.follow && !records.is_empty()) {
                 sheet.print(&mut output)?;
             }
             output.flush()?;
+            // Only what has been printed counts as read, and a whole table is printed at the end.
+            if self.follow || sheet.is_none() {
+                consumer.commit().await?;
+            }
             wanted = wanted.saturating_sub(records.len());
         }
         sheet.map_or(Ok(()), |mut sheet| sheet.print(&mut output))?;
-        output.flush()
+        output.flush()?;
+        Ok(consumer.commit().await?)
     }
 
     async fn open(&self) -> Outcome<Consumer> {
@@ -102,6 +126,7 @@ impl Consume {
         let client = Client::connect(&location).await?;
         let mut options = ConsumeOptions::default();
         (options.partition, options.from, options.follow) = (self.partition, self.from, self.follow);
+        options.group.clone_from(&self.group);
         let mut waiting = false;
         loop {
             match client.consumer(&self.topic, &options).await {
@@ -122,12 +147,13 @@ impl Consume {
 
     async fn hint(&self, client: &Client) -> String {
         let topics = client.topics().await.unwrap_or_default();
-        let scored = topics.iter().map(|topic| (strsim::damerau_levenshtein(&topic.name, &self.topic), &topic.name));
-        match scored.min() {
-            Some((edits, name)) if edits <= self.topic.len().div_ceil(3) => format!("; did you mean `{name}`?"),
-            _ => "; `anabranch topics` lists them".to_owned(),
-        }
+        let advice = closest(&self.topic, topics.iter().map(|topic| &*topic.name));
+        format!("; {}", advice.as_deref().unwrap_or("`anabranch topics` lists them"))
     }
+}
+
+fn group(text: &str) -> Result<String, ClientError> {
+    check_group_name(text).map(|()| text.to_owned())
 }
 
 fn start(text: &str) -> Result<ConsumeFrom, &'static str> {

@@ -76,11 +76,13 @@ impl Rollback {
     pub async fn execute(self) -> Outcome {
         let path = ["v1", "topologies", &self.name, "rollback"];
         let query = Vec::from_iter(self.revision.map(|revision| ("revision", revision)));
-        let change: Change = self.remote.remote()?.call("POST", &path, &query, Vec::new()).await?;
+        let (remote, dry_run) = (self.remote.remote()?, [&query[..], &[("dry_run", true.to_string())]].concat());
+        let plan = if self.json { None } else { remote.call("POST", &path, &dry_run, Vec::new()).await.ok() };
+        let change: Change = remote.call("POST", &path, &query, Vec::new()).await?;
         if let Some(revision) = change.revision.as_ref().filter(|_| !self.json) {
             logging::note(format_args!("saved revision {revision}"));
         }
-        show_change(change, self.json)
+        show_change(change, plan, self.json)
     }
 }
 

@@ -13,6 +13,13 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use super::failure::{Failure, Outcome};
 use super::terminal::{BAD, DOUBTFUL, GOOD, has_colour, printable, printable_line};
+use super::wording::closest;
+
+/// The parts of this program that log, each under `anabranch::`.
+const PARTS: [&str; 10] =
+    ["cli", "client", "instance", "log", "operator", "runtime", "server", "state", "task", "watch"];
+const DEPENDENCIES: [&str; 6] = ["hyper_util", "mio", "notify", "reqwest", "rustls", "rustls_platform_verifier"];
+const LEVELS: [&str; 6] = ["off", "error", "warn", "info", "debug", "trace"];
 
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
@@ -36,11 +43,33 @@ enum LogFormat {
 impl LogArgs {
     pub fn install(&self) -> Outcome {
         let format = *FORMAT.get_or_init(|| self.log_format);
+        check_targets(&self.log)?;
         let filter = EnvFilter::builder().parse(directives(&self.log));
         let filter = filter.map_err(|error| Failure::usage(format!("invalid --log `{}`: {error}", self.log)))?;
         let lines = Lines { format, colour: has_colour(&io::stderr()) };
         Ok(tracing_subscriber::registry().with(filter).with(lines).try_init()?)
     }
+}
+
+/// Any word is a valid filter, so a misspelt one would silently select nothing.
+fn check_targets(filter: &str) -> Outcome {
+    let parts = PARTS.map(|part| format!("anabranch::{part}"));
+    let known = || parts.iter().map(String::as_str).chain(["anabranch"]).chain(DEPENDENCIES);
+    for directive in filter.split(',').map(str::trim).filter(|directive| directive.parse::<LevelFilter>().is_err()) {
+        let target = directive.split(['=', '[']).next().unwrap_or_default();
+        // A filter selects the targets that begin with it.
+        let is_within = |name: &str| name != "anabranch" && target.starts_with(&format!("{name}::"));
+        if known().any(|name| name.starts_with(target) || is_within(name)) {
+            continue;
+        }
+        if !directive.contains(['=', ':']) {
+            let advice = closest(target, LEVELS).unwrap_or_else(|| format!("the levels are {}", LEVELS.join(", ")));
+            return Err(Failure::usage(format!("invalid --log `{filter}`: `{target}` is no level; {advice}")));
+        }
+        let advice = closest(target, known()).unwrap_or_else(|| format!("the parts are {}", parts.join(", ")));
+        tell(Level::WARN, "warning: ", &format!("--log names `{target}`, which logs nothing; {advice}"));
+    }
+    Ok(())
 }
 
 /// A bare level applies to this program alone. Its dependencies log only errors, unless they are named.
@@ -192,6 +221,24 @@ mod tests {
             (&json["message"], &json["level"], &json["tasks"]),
             (&hostile().message.into(), &"warn".into(), &4.into())
         );
+    }
+
+    #[test]
+    fn every_part_that_logs_is_known_to_the_filter() {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+        let (mut paths, mut seen) = (vec![root.join("src"), root.join("crates")], 0);
+        while let Some(path) = paths.pop() {
+            if let Ok(entries) = path.read_dir() {
+                paths.extend(entries.map(|entry| entry.unwrap().path()));
+            } else if path.extension().is_some_and(|extension| extension == "rs") {
+                for rest in std::fs::read_to_string(&path).unwrap().split("target: \"anabranch::").skip(1) {
+                    let part = rest.split([':', '"']).next().unwrap();
+                    assert!(PARTS.contains(&part), "`{part}` in {}", path.display());
+                    seen += 1;
+                }
+            }
+        }
+        assert!(seen > 0);
     }
 
     #[test]

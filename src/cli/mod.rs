@@ -4,11 +4,13 @@
 //! work failed and 2 for wrong usage. Every flag has an `ANABRANCH_*` variable, a closed pipe ends a command quietly,
 //! and no text of a user's reaches a terminal as a control sequence. Only commands that use a log start a runtime.
 
+mod annotation;
 mod change;
 mod consume;
 mod control;
 mod data_file;
 mod diff;
+mod edit_effects;
 mod eval;
 mod excerpt;
 mod failure;
@@ -19,6 +21,7 @@ mod location;
 mod logging;
 mod output;
 mod plan;
+mod problem;
 mod produce;
 mod progress;
 mod query;
@@ -26,6 +29,7 @@ mod rebuild_status;
 mod redrive;
 mod registry;
 mod remote;
+mod report;
 mod run;
 mod search;
 mod setup;

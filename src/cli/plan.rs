@@ -1,94 +1,215 @@
 //! `anabranch plan`
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use anabranch::{EditPlan, StepPlan};
+use anabranch::http::Remote;
+use anabranch::{Document, EditPlan, Topology, Variables};
+use serde::{Deserialize, Serialize};
 
 use super::failure::{Failure, Outcome};
-use super::output::Output;
+use super::problem::Severity;
 use super::remote::RemoteArgs;
-use super::terminal::DOUBTFUL;
+use super::report::{Names, Report, ReportArgs};
 use super::topology_file::{self, Upload};
 use super::variables::VariableArgs;
+use super::wording::{counted, first_few};
+use super::{DEFAULT_FOLDER, edit_effects, logging, search};
 
 const EXAMPLES: &str = "\
 Examples:
   anabranch plan revenue.yaml
-  anabranch plan revenue.yaml --against deployed/revenue.yaml";
+  anabranch plan revenue.yaml --against deployed/revenue.yaml
+  anabranch plan topologies --against main/topologies --annotate github";
 
-/// Show what an edit would do to a topology's state, and exit with 1 if it would be refused
+/// The errors of an instance that are about one file, so that the other files can still be planned.
+const ABOUT_A_FILE: [&str; 4] = ["invalid", "refused", "conflict", "too_large"];
+
+/// Show what edits would do to the topologies' state, and exit with 1 if any would be refused
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Plan {
-    /// The edited file
-    new: PathBuf,
-    /// Compare with this file, instead of the running application (which uses its own `--var`)
+    /// The edited files, or folders of .yaml and .yml files
+    #[arg(value_name = "PATH", default_value = DEFAULT_FOLDER)]
+    paths: Vec<PathBuf>,
+    /// Compare with this file or folder, instead of the running application (which uses its own `--var`)
     #[arg(long, env = "ANABRANCH_AGAINST", value_name = "OLD")]
     against: Option<PathBuf>,
-    /// Print JSON instead of a table
-    #[arg(long, env = "ANABRANCH_JSON")]
-    json: bool,
+    #[command(flatten)]
+    report: ReportArgs,
     #[command(flatten)]
     variables: VariableArgs,
     #[command(flatten)]
     remote: RemoteArgs,
 }
 
+#[derive(Default, Serialize)]
+struct Summary {
+    /// The plan, if the command was given just one file.
+    #[serde(flatten)]
+    only: Option<EditPlan>,
+    /// The topologies that exist now, and have no file in the given folders.
+    absent: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    topologies: Vec<Listed>,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    name: String,
+}
+
 impl Plan {
     pub async fn execute(self) -> Outcome {
-        let plan = match &self.against {
-            Some(old) => {
-                let variables = self.variables.variables()?;
-                let (new, old) = (topology_file::load(&self.new, &variables)?, topology_file::load(old, &variables)?);
-                self.variables.refuse_unused([new.document(), old.document()])?;
-                new.plan_against(&old)
-            }
+        let (mut report, mut summary) = (self.report.begin("plan"), Summary::default());
+        let outcome = self.plan_all(&mut report, &mut summary).await;
+        report.end(outcome, summary)
+    }
+
+    fn is_one_file(&self) -> bool {
+        matches!(&self.paths[..], [path] if !path.is_dir())
+    }
+
+    async fn plan_all(&self, report: &mut Report, summary: &mut Summary) -> Outcome {
+        let existing = match &self.against {
+            Some(old) => self.against_files(old, report)?,
             None if self.variables.is_given() => {
                 return Err(Failure::usage("--var needs --against: a running application uses its own overrides"));
             }
-            None => Upload::read(&self.new)?.put(&self.remote.remote()?, ("dry_run", true)).await?,
+            None => self.against_application(&self.remote.remote()?, report).await?,
         };
-        let mut output = Output::new();
-        let printed = if self.json { output.json(&plan) } else { show(&plan, &mut output) }.and(output.flush());
-        plan.refusal.map_or(printed, |refusal| Err(Failure::failed(refusal)))
+        let failed = report.failed_files();
+        if self.is_one_file() {
+            summary.only.clone_from(&report.file().plan);
+            return if failed == 0 { Ok(()) } else { Err(Failure::Reported) };
+        }
+
+        // A file whose name could not be read may be that of any topology.
+        if self.paths.iter().any(|path| path.is_dir()) && report.files.iter().all(|file| file.name.is_some()) {
+            let renamed = report.files.iter().filter_map(|file| file.plan.as_ref()?.renames.as_ref());
+            let given = BTreeSet::from_iter(report.files.iter().flat_map(|file| &file.name).chain(renamed));
+            summary.absent = existing.into_iter().filter(|name| !given.contains(name)).collect();
+        }
+        let plans = report.files.iter().filter(|file| file.ok).filter_map(|file| file.plan.as_ref());
+        let (total, same) = (report.files.len(), plans.filter(|plan| plan.changes_nothing).count());
+        report.text(|output| {
+            if !summary.absent.is_empty() {
+                let names = first_few(&summary.absent);
+                output.line(format_args!(
+                    "no file here defines {names}; deploying only these files removes such topologies"
+                ))?;
+            }
+            let (files, changed) = (counted(total as u64, "file"), total - same - failed);
+            output.line(format_args!("{files}: {changed} changed, {same} unchanged, {failed} refused or invalid"))
+        });
+        if failed == 0 { Ok(()) } else { Err(Failure::Reported) }
+    }
+
+    /// Plans each file, and returns the names of the topologies that the instance has.
+    async fn against_application(&self, remote: &Remote, report: &mut Report) -> Outcome<Vec<String>> {
+        let mut names = Names::new();
+        for found in search::find(&self.paths) {
+            let Some(found) = report.begin_file(found) else { continue };
+            let Ok(upload) = Upload::read(&found.path).map_err(|problem| report.tell(problem)) else { continue };
+            report.file().name = Some(upload.name.clone());
+            if !report.claim_name(&found, &upload.name, &mut names) {
+                continue;
+            }
+            match upload.plan(remote).await {
+                Ok(plan) => self.show(plan, report),
+                Err(error) if ABOUT_A_FILE.contains(&&*error.code) => report.tell(upload.problem(&error)),
+                Err(error) => {
+                    report.file().ok = false;
+                    return Err(error.into());
+                }
+            }
+        }
+        if self.is_one_file() {
+            return Ok(Vec::new());
+        }
+        let listing: Listing = remote.get(&["v1", "topologies"], &[]).await?;
+        Ok(listing.topologies.into_iter().map(|listed| listed.name).collect())
+    }
+
+    /// Plans each file, and returns the names of the topologies at `old`.
+    fn against_files(&self, old: &Path, report: &mut Report) -> Outcome<Vec<String>> {
+        let variables = self.variables.variables()?;
+        let olds =
+            if old.is_dir() { load_folder(old, &variables) } else { vec![topology_file::load(old, &variables)?] };
+        let mut documents = Vec::from_iter(olds.iter().map(|old| Document::new("", &old.document().text)));
+        let (mut names, mut are_all_valid) = (Names::new(), true);
+        for found in search::find(&self.paths) {
+            let found = report.begin_file(found);
+            let Some((new, found)) = found.and_then(|found| Some((report.compile(&found, &variables)?, found))) else {
+                are_all_valid = false;
+                continue;
+            };
+            documents.push(Document::new("", &new.document().text));
+            if report.claim_name(&found, new.name(), &mut names) {
+                let is_pair = self.is_one_file() && !old.is_dir();
+                self.show(if is_pair { new.plan_against(&olds[0]) } else { plan_among(&new, &olds) }, report);
+            }
+        }
+        if are_all_valid {
+            self.variables.refuse_unused(&documents)?;
+        }
+        Ok(olds.iter().map(|old| old.name().to_owned()).collect())
+    }
+
+    fn show(&self, plan: EditPlan, report: &mut Report) {
+        if self.is_one_file() {
+            report.text(|output| edit_effects::show_planned(&plan, output));
+        } else if !plan.changes_nothing || plan.refusal.is_some() || !plan.warnings.is_empty() {
+            report.text(|output| edit_effects::show_planned(&plan, output).and_then(|()| output.line("")));
+        }
+        if let Some(refusal) = &plan.refusal {
+            let mut problem = report.about_file(Severity::Error, refusal);
+            if !self.is_one_file() {
+                problem.shown = format!("{}: {refusal}", problem.file);
+            }
+            report.tell(problem);
+        } else if !plan.changes_nothing {
+            let mut lines = vec![edit_effects::headline(&plan)];
+            lines.extend(plan.steps.iter().map(|step| format!("the state of `{}`: {}", step.id, step.fate)));
+            let notice = report.about_file(Severity::Notice, &lines.join("\n"));
+            report.annotate(&notice, None);
+        }
+        for warning in &plan.warnings {
+            let problem = report.about_file(Severity::Warning, warning);
+            report.record(problem);
+        }
+        report.file().plan = Some(plan);
     }
 }
 
-fn show(plan: &EditPlan, output: &mut Output) -> Outcome {
-    let effect = match plan {
-        EditPlan { refusal: Some(_), .. } => "would be refused",
-        EditPlan { changes_nothing: true, .. } => "nothing changes",
-        EditPlan { rebuilds: true, .. } => "a rebuild, while the running version goes on",
-        EditPlan { rebalances: true, .. } => "a new layout, which takes one rebalance",
-        _ => "takes effect in place, with no rebalance",
-    };
-    output.line(format_args!("{}: {effect}", plan.name))?;
-    if let Some(old) = &plan.renames {
-        output.line(format_args!("it takes over the state and progress of `{old}`"))?;
-    }
-    for case in plan.cases.iter().filter(|_| !plan.changes_nothing) {
-        output.line(format_args!("the edit {case}"))?;
-    }
-    if !plan.steps.is_empty() && !plan.changes_nothing {
-        output.line("")?;
-        output.table(["STEP", "STATE", "WHY"], &plan.steps.iter().map(row).collect::<Vec<_>>())?;
-    }
-    if plan.rebuilds && plan.refusal.is_none() {
-        output.line("")?;
-        match plan.reads.is_empty() {
-            true => output.line("reads no input again, only the stored rows")?,
-            false => output.line(format_args!("reads again: {}", plan.reads.join(", ")))?,
-        }
-        if !plan.publishes.is_empty() {
-            output.line(format_args!("writes the difference to: {}", plan.publishes.join(", ")))?;
+/// The valid files in `folder`. An invalid one fails nothing, since the edit may be what mends it.
+fn load_folder(folder: &Path, variables: &Variables) -> Vec<Topology> {
+    let mut topologies = Vec::new();
+    for found in search::find(&[folder.to_owned()]) {
+        match found.and_then(|found| topology_file::compile(&found.path, &found.folder, variables)) {
+            Ok(topology) => topologies.push(topology),
+            Err(problem) => logging::warning(format_args!("left out of the comparison: {}", problem.shown)),
         }
     }
-    for id in plan.drains.iter().filter(|_| plan.refusal.is_none() && !plan.rebuilds) {
-        output.line(format_args!("the repartition topic of `{id}` is drained first"))?;
-    }
-    plan.warnings.iter().try_for_each(|warning| output.labelled(DOUBTFUL, "warning: ", warning))
+    topologies
 }
 
-fn row(step: &StepPlan) -> [String; 3] {
-    [step.id.clone(), step.fate.to_string(), step.reason.clone().unwrap_or_default()]
+/// The plan against the topology whose state `new` would take, or else that of a new topology beside all of `olds`.
+fn plan_among(new: &Topology, olds: &[Topology]) -> EditPlan {
+    if let Some(old) = olds.iter().find(|old| old.name() == new.name()) {
+        return new.plan_against(old);
+    }
+    let mut added = EditPlan::of(None, new.plan());
+    added.rebalances = true;
+    for plan in olds.iter().map(|old| new.plan_against(old)) {
+        if plan.renames.is_some() {
+            return plan;
+        }
+        // A copy of a topology under another name may be refused.
+        added.refusal = added.refusal.or(plan.refusal);
+    }
+    added
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::failure::{Failure, Outcome};
+use super::problem::Problem;
 
 /// A file that an argument stands for.
 pub struct Found {
@@ -14,14 +14,14 @@ pub struct Found {
 }
 
 /// Each file once, in the order of the arguments. A folder stands for the files in it that `run` would take, by name.
-pub fn find(arguments: &[PathBuf]) -> Vec<Outcome<Found>> {
+pub fn find(arguments: &[PathBuf]) -> Vec<Result<Found, Problem>> {
     let mut search = Search::default();
     for path in arguments {
         if path.is_dir() {
             let before = search.entries_seen;
             search.folder(path, &resolved(path));
             if search.entries_seen == before {
-                search.found.push(Err(Failure::failed(format!("{} holds no .yaml or .yml file", path.display()))));
+                search.found.push(Err(Problem::with(path, format!("{} holds no .yaml or .yml file", path.display()))));
             }
         } else {
             search.file(path, &folder_of(path));
@@ -32,7 +32,7 @@ pub fn find(arguments: &[PathBuf]) -> Vec<Outcome<Found>> {
 
 #[derive(Default)]
 struct Search {
-    found: Vec<Outcome<Found>>,
+    found: Vec<Result<Found, Problem>>,
     /// How many files and unreadable folders were met, repeats included.
     entries_seen: usize,
     files: BTreeSet<PathBuf>,
@@ -56,7 +56,7 @@ impl Search {
         }
         let entries = visible_entries(path).unwrap_or_else(|error| {
             self.entries_seen += 1;
-            self.found.push(Err(Failure::unreadable(path, &error)));
+            self.found.push(Err(Problem::unreadable(path, &error)));
             BTreeSet::new()
         });
         for entry in entries {
@@ -65,7 +65,7 @@ impl Search {
             } else if is_yaml(&entry) && entry.exists() && !entry.is_file() {
                 // Opening a pipe would wait for a writer.
                 self.entries_seen += 1;
-                self.found.push(Err(Failure::failed(format!("{} is not a regular file", entry.display()))));
+                self.found.push(Err(Problem::with(&entry, format!("{} is not a regular file", entry.display()))));
             } else if is_yaml(&entry) {
                 self.file(&entry, root);
             }

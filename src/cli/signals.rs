@@ -24,6 +24,19 @@ pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
+/// Like [`stop_requested`], for a command that may be blocked in a write. The process ends with status 1 if it is still
+/// there `timeout` after the request.
+pub fn stop_requested_within(timeout: Duration) -> io::Result<impl Future<Output = ()>> {
+    let (requested, (sender, receiver)) = (stop_requested()?, tokio::sync::oneshot::channel());
+    tokio::spawn(async move {
+        requested.await;
+        let _ = sender.send(());
+        tokio::time::sleep(timeout).await;
+        std::process::exit(1);
+    });
+    Ok(async move { receiver.await.unwrap_or_default() })
+}
+
 /// Resolves at the next such request, for use just after the first.
 pub async fn stop_requested_again() -> io::Result<()> {
     tokio::time::sleep(DUPLICATE_SIGNAL_WINDOW).await;

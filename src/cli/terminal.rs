@@ -2,12 +2,15 @@
 
 use std::borrow::Cow;
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::builder::styling::{AnsiColor, Style};
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
+
+static ESCAPES_WORKFLOW_COMMANDS: AtomicBool = AtomicBool::new(false);
 
 pub fn has_colour(stream: &impl IsTerminal) -> bool {
     stream.is_terminal()
@@ -17,12 +20,33 @@ pub fn has_colour(stream: &impl IsTerminal) -> bool {
 
 /// `text` with nothing that a terminal would obey, but line ends and tabs. JSON stays the same JSON.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    escape(text, |c| is_control(c) && !matches!(c, '\n' | '\t'))
+    without_workflow_commands(escape(text, |c| is_control(c) && !matches!(c, '\n' | '\t')))
 }
 
 /// Like [`printable`], on one line.
 pub fn printable_line(text: &str) -> Cow<'_, str> {
+    without_workflow_commands(without_controls(text))
+}
+
+pub fn without_controls(text: &str) -> Cow<'_, str> {
     escape(text, is_control)
+}
+
+/// From now on, printable text also has nothing that GitHub's runner would obey.
+pub fn escape_workflow_commands() {
+    ESCAPES_WORKFLOW_COMMANDS.store(true, Ordering::Relaxed);
+}
+
+/// The runner obeys `::` at the start of a line, after any spaces, and `##[` anywhere.
+fn without_workflow_commands(text: Cow<'_, str>) -> Cow<'_, str> {
+    if !ESCAPES_WORKFLOW_COMMANDS.load(Ordering::Relaxed) {
+        return text;
+    }
+    let escape_line = |line: &str| match line.trim_start().starts_with("::") {
+        true => line.replacen(':', "\\u003a", 1),
+        false => line.to_owned(),
+    };
+    text.split_inclusive('\n').map(escape_line).collect::<String>().replace("##[", "##\\u005b").into()
 }
 
 /// Control characters, and those that make a terminal show text in another order.

@@ -3,18 +3,21 @@
 use std::path::PathBuf;
 
 use anabranch::testing::run_tests;
-use anabranch::{Document, Topology, Variables};
+use anabranch::{Document, Topology};
+use serde::Serialize;
 
 use super::failure::{Failure, Outcome};
-use super::output::Output;
+use super::problem::Problem;
+use super::report::{Report, ReportArgs, TestReport};
 use super::terminal::{BAD, GOOD, printable_line};
 use super::variables::VariableArgs;
-use super::{DEFAULT_FOLDER, logging, search, topology_file};
+use super::{DEFAULT_FOLDER, logging, search};
 
 const EXAMPLES: &str = "\
 Examples:
   anabranch test
-  anabranch test revenue.yaml alerts.yaml --var minimum=10";
+  anabranch test revenue.yaml alerts.yaml --var minimum=10
+  anabranch test --json --annotate github > tests.json";
 
 /// Run the `tests` of topology files
 ///
@@ -27,70 +30,76 @@ pub struct Test {
     #[arg(value_name = "PATH", default_value = DEFAULT_FOLDER)]
     paths: Vec<PathBuf>,
     #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
     variables: VariableArgs,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize)]
 struct Tally {
     passed: u64,
     failed: u64,
-    /// The text of each file that loaded.
-    documents: Vec<Document>,
-    has_invalid_file: bool,
 }
 
 impl Test {
     pub fn execute(self) -> Outcome {
-        let mut tally = Tally::default();
-        let printed = self.run_all(self.variables.variables()?.leave_to_tests(), &mut tally);
+        let (mut report, mut tally) = (self.report.begin("test"), Tally::default());
+        let outcome = self.run_all(&mut report, &mut tally);
+        report.end(outcome, tally)
+    }
+
+    fn run_all(&self, report: &mut Report, tally: &mut Tally) -> Outcome {
+        let mut variables = self.variables.variables()?;
+        variables.leave_to_tests();
+        let mut documents = Vec::new();
+        for found in search::find(&self.paths) {
+            match report.begin_file(found).and_then(|found| report.compile(&found, &variables)) {
+                Some(topology) => {
+                    documents.push(Document::new(&topology.document().file, &topology.document().text));
+                    run_file(&topology, tally, report);
+                }
+                None => tally.failed += 1,
+            }
+        }
+        report.text(|output| output.line(format!("{} passed, {} failed", tally.passed, tally.failed)));
         // A mistyped override explains a failed test, and makes a passed one worthless.
-        if printed.is_ok() && !tally.has_invalid_file {
-            self.variables.refuse_unused(&tally.documents)?;
+        if documents.len() == report.files.len() {
+            self.variables.refuse_unused(&documents)?;
         }
         match tally {
             Tally { failed: 1.., .. } => Err(Failure::Reported),
             Tally { passed: 0, .. } => Err(Failure::failed("no test was found; add `tests` to a topology file")),
-            _ => printed,
+            _ => Ok(()),
         }
-    }
-
-    fn run_all(&self, variables: &Variables, tally: &mut Tally) -> Outcome {
-        let mut output = Output::new();
-        for found in search::find(&self.paths) {
-            match found.and_then(|found| topology_file::load_in(&found.path, &found.folder, variables)) {
-                Ok(topology) => run_file(&topology, tally, &mut output)?,
-                Err(failure) => {
-                    failure.report();
-                    tally.has_invalid_file = true;
-                    tally.failed += 1;
-                }
-            }
-        }
-        output.line(format!("{} passed, {} failed", tally.passed, tally.failed))?;
-        output.flush()
     }
 }
 
-fn run_file(topology: &Topology, tally: &mut Tally, output: &mut Output) -> Outcome {
-    let file = &topology.document().file;
-    tally.documents.push(Document::new(file, &topology.document().text));
+fn run_file(topology: &Topology, tally: &mut Tally, report: &mut Report) {
+    let document = topology.document();
     let outcomes = run_tests(topology);
     if outcomes.is_empty() {
-        logging::note(format!("{file} has no tests"));
+        logging::note(format!("{} has no tests", document.file));
     }
+    let mut tests = Vec::new();
     for outcome in outcomes {
-        let title = format!(" {file}: {}", printable_line(&outcome.name));
-        match outcome.failure {
+        let title = format!(" {}: {}", document.file, printable_line(&outcome.name));
+        match &outcome.failure {
             None => {
                 tally.passed += 1;
-                output.labelled(GOOD, "ok  ", title)?;
+                report.text(|output| output.labelled(GOOD, "ok  ", title));
             }
             Some(failure) => {
                 tally.failed += 1;
-                output.labelled(BAD, "FAIL", title)?;
-                failure.lines().try_for_each(|line| output.line(format!("       {line}")))?;
+                report.file().ok = false;
+                report.text(|output| {
+                    output.labelled(BAD, "FAIL", title)?;
+                    failure.lines().try_for_each(|line| output.line(format!("       {line}")))
+                });
             }
         }
+        let problems = Vec::from_iter(outcome.diagnostics.iter().map(|found| Problem::at(found, document)));
+        problems.iter().for_each(|problem| report.annotate(problem, Some(&outcome.name)));
+        tests.push(TestReport { name: outcome.name, ok: outcome.failure.is_none(), problems });
     }
-    output.flush()
+    report.file().tests = Some(tests);
 }

@@ -6,69 +6,74 @@ use std::path::Path;
 
 use anabranch::extension::Extensions;
 use anabranch::http::{ApiError, Remote};
-use anabranch::{Diagnostic, Diff, DiffRange, Document, Topology, Variables};
+use anabranch::{Diff, DiffRange, Document, EditPlan, Topology, Variables};
 use serde::de::DeserializeOwned;
 
-use super::failure::{Failure, Outcome};
-use super::{excerpt, logging, search};
+use super::failure::Outcome;
+use super::problem::{Problem, Severity};
+use super::{logging, search};
 
 /// More than any file that is accepted, so that a huge one is refused without being read.
 const MAX_READ_BYTES: u64 = 8 << 20;
 
 /// Compiles one file, and prints its warnings. The failure points at the mistake.
 pub fn load(path: &Path, variables: &Variables) -> Outcome<Topology> {
-    load_in(path, &search::folder_of(path), variables)
-}
-
-/// Likewise, for a file that may refer to any other in `folder`.
-pub fn load_in(path: &Path, folder: &Path, variables: &Variables) -> Outcome<Topology> {
-    let document = read(path)?;
-    let shown = |found: &Diagnostic| shown(found, &document);
-    let topology = Topology::compile_at(document.clone(), variables, &Extensions::new(), path, folder)
-        .map_err(|mistake| Failure::failed(shown(&mistake)))?;
-    topology.warnings().iter().map(shown).for_each(logging::warning);
+    let topology = compile(path, &search::folder_of(path), variables)?;
+    warnings(&topology).for_each(|warning| logging::warning(warning.shown));
     Ok(topology)
 }
 
-fn read(path: &Path) -> Outcome<Document> {
-    let mut bytes = Vec::new();
+/// Compiles a file that may refer to any other in `folder`.
+pub fn compile(path: &Path, folder: &Path, variables: &Variables) -> Result<Topology, Problem> {
+    let document = read(path)?;
+    Topology::compile_at(document.clone(), variables, &Extensions::new(), path, folder)
+        .map_err(|mistake| Problem::at(&mistake, &document))
+}
+
+pub fn warnings(topology: &Topology) -> impl Iterator<Item = Problem> {
+    topology.warnings().iter().map(|found| Problem::at(found, topology.document()).of_severity(Severity::Warning))
+}
+
+fn read(path: &Path) -> Result<Document, Problem> {
+    let (file, mut bytes) = (path.display().to_string(), Vec::new());
     let read = File::open(path).and_then(|file| file.take(MAX_READ_BYTES).read_to_end(&mut bytes));
-    read.map_err(|error| Failure::unreadable(path, &error))?;
-    Ok(Document::from_bytes(path.display().to_string(), &bytes)?)
-}
-
-fn shown(found: &Diagnostic, document: &Document) -> String {
-    format!("{found}{}", pointer(document, found.line, found.column))
-}
-
-fn pointer(document: &Document, line: u32, column: u32) -> String {
-    excerpt::point_at(&document.text.replace("\r\n", "\n").replace('\r', "\n"), line as usize, column as usize)
+    read.map_err(|error| Problem::unreadable(path, &error))?;
+    Document::from_bytes(&file, &bytes).map_err(|mistake| Problem::at(&mistake, &Document::new(file, "")))
 }
 
 /// A file for an instance to compile, since only that has the variables and the referenced files.
 pub struct Upload {
-    name: String,
+    pub name: String,
     document: Document,
 }
 
 impl Upload {
-    pub fn read(path: &Path) -> Outcome<Self> {
+    pub fn read(path: &Path) -> Result<Self, Problem> {
         let document = read(path)?;
-        let name = document.name().map_err(|mistake| Failure::failed(shown(&mistake, &document)))?;
+        let name = document.name().map_err(|mistake| Problem::at(&mistake, &document))?;
         Ok(Self { name, document })
     }
 
-    pub async fn put<T: DeserializeOwned>(&self, remote: &Remote, (flag, is_set): (&str, bool)) -> Outcome<T> {
+    pub async fn plan(&self, remote: &Remote) -> Result<EditPlan, ApiError> {
+        self.put(remote, ("dry_run", true)).await
+    }
+
+    pub async fn put<T: DeserializeOwned>(&self, remote: &Remote, (flag, is_set): (&str, bool)) -> Result<T, ApiError> {
         let (path, text) = (["v1", "topologies", &self.name], self.document.text.clone().into_bytes());
-        remote.call("PUT", &path, &[(flag, is_set.to_string())], text).await.map_err(|error| self.failure(&error))
+        remote.call("PUT", &path, &[(flag, is_set.to_string())], text).await
     }
 
     pub async fn diff(&self, remote: &Remote, range: DiffRange) -> Outcome<Diff> {
-        remote.diff(&self.name, &self.document.text, range).await.map_err(|error| self.failure(&error))
+        Ok(remote.diff(&self.name, &self.document.text, range).await.map_err(|error| self.problem(&error))?)
     }
 
-    fn failure(&self, error: &ApiError) -> Failure {
-        let place = error.line.zip(error.column).map(|(line, column)| pointer(&self.document, line, column));
-        Failure::failed(format!("{error}{}", place.unwrap_or_default()))
+    /// Places the instance's objection in this file.
+    pub fn problem(&self, error: &ApiError) -> Problem {
+        let file = &self.document.file;
+        let Some((line, column)) = error.line.zip(error.column) else { return Problem::with(Path::new(file), error) };
+        // The instance names the file as it would save it.
+        let place = format!(":{line}:{column}: ");
+        let message = error.message.split_once(&place).map_or(&*error.message, |(_, message)| message);
+        Problem::placed(&self.document, (line, column), message, format!("{file}{place}{message}"))
     }
 }

@@ -1,21 +1,20 @@
 //! `anabranch validate`
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anabranch::{Document, Variables};
+use anabranch::Document;
 
 use super::failure::{Failure, Outcome};
-use super::output::Output;
-use super::search::{self, Found};
+use super::report::{Names, Report, ReportArgs};
 use super::terminal::GOOD;
 use super::variables::VariableArgs;
-use super::{DEFAULT_FOLDER, topology_file};
+use super::{DEFAULT_FOLDER, search};
 
 const EXAMPLES: &str = "\
 Examples:
   anabranch validate
-  anabranch validate revenue.yaml --var minimum=10";
+  anabranch validate revenue.yaml --var minimum=10
+  anabranch validate topologies --annotate github";
 
 /// Check topology files without running them
 ///
@@ -28,50 +27,35 @@ pub struct Validate {
     #[arg(value_name = "PATH", default_value = DEFAULT_FOLDER)]
     paths: Vec<PathBuf>,
     #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
     variables: VariableArgs,
 }
 
-/// The file that has each name, in each folder.
-type Names = BTreeMap<(PathBuf, String), PathBuf>;
-
 impl Validate {
     pub fn execute(self) -> Outcome {
-        let (variables, files) = (self.variables.variables()?, search::find(&self.paths));
-        let (mut output, mut names, mut printed) = (Output::new(), Names::new(), Ok(()));
-        let (total, mut invalid) = (files.len() as u64, 0);
-        let mut documents = Vec::new();
-        for found in files {
-            match found.and_then(|found| check(found, &variables, &mut names, &mut documents)) {
-                // The status must tell of every file, even if nobody reads the output.
-                Ok(line) => printed = printed.and_then(|()| output.labelled(GOOD, "ok", line).and(output.flush())),
-                Err(failure) => {
-                    failure.report();
-                    invalid += 1;
-                }
+        let mut report = self.report.begin("validate");
+        let outcome = self.check_all(&mut report);
+        report.end(outcome, ())
+    }
+
+    fn check_all(&self, report: &mut Report) -> Outcome {
+        let variables = self.variables.variables()?;
+        let (mut names, mut documents) = (Names::new(), Vec::new());
+        for found in search::find(&self.paths) {
+            let Some(found) = report.begin_file(found) else { continue };
+            let Some(topology) = report.compile(&found, &variables) else { continue };
+            // Only the text: the files that it refers to may be large.
+            documents.push(Document::new("", &topology.document().text));
+            if report.claim_name(&found, topology.name(), &mut names) {
+                let line = format!(" {} ({})", found.path.display(), topology.name());
+                report.text(|output| output.labelled(GOOD, "ok", line));
             }
         }
-        match (invalid, total) {
-            (0, _) => self.variables.refuse_unused(&documents).and(printed),
+        match (report.failed_files(), report.files.len()) {
+            (0, _) => self.variables.refuse_unused(&documents),
             (_, 1) => Err(Failure::Reported),
-            _ => Err(Failure::failed(format!("{invalid} of {total} files failed the check"))),
+            (invalid, total) => Err(Failure::failed(format!("{invalid} of {total} files failed the check"))),
         }
     }
-}
-
-/// What to print about a valid file.
-fn check(
-    Found { path, folder }: Found,
-    variables: &Variables,
-    names: &mut Names,
-    documents: &mut Vec<Document>,
-) -> Outcome<String> {
-    let topology = topology_file::load_in(&path, &folder, variables)?;
-    // Only the text: the files that it refers to may be large.
-    documents.push(Document::new("", &topology.document().text));
-    let (file, name) = (path.display(), topology.name());
-    let owner = names.entry((folder, name.to_owned())).or_insert_with(|| path.clone());
-    if *owner != path {
-        return Err(Failure::failed(format!("{file}: the name `{name}` is already taken by {}", owner.display())));
-    }
-    Ok(format!(" {file} ({name})"))
 }

@@ -1,11 +1,11 @@
 //! Reads the committed records of one topic.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 
+use super::positions::Positions;
 use super::{ClientError, OutputRecord, only_answer};
 use anabranch_engine::input::output_record;
 use anabranch_log::{self as log, Fetch, Log, Position, Recovery};
@@ -30,6 +30,9 @@ pub struct ConsumeOptions {
     pub from: ConsumeFrom,
     /// Wait for new records instead of ending.
     pub follow: bool,
+    /// Go on from where the last reader of this name [committed](Consumer::commit), and use `from` only the first time.
+    /// The name is no Kafka consumer group, and readers do not share its records: the later takes the earlier's place.
+    pub group: Option<String>,
 }
 
 /// Where to start in a partition.
@@ -45,32 +48,77 @@ pub enum ConsumeFrom {
     Offset(i64),
 }
 
+/// The offsets that a partition had when the reader started.
+pub(super) struct Extent {
+    pub partition: Partition,
+    pub start: Offset,
+    pub end: Offset,
+    /// Where [`ConsumeFrom::Latest`] begins, which is before any open transaction.
+    pub latest: Offset,
+}
+
 /// A topic's committed records. Up to the end they come partition by partition, and when following, as they arrive.
 pub struct Consumer {
     records: BoxStream<'static, Result<Vec<OutputRecord>, ClientError>>,
+    positions: Option<Positions>,
+    follows: bool,
 }
 
 impl Consumer {
     pub(super) fn new(
         log: &Arc<dyn Log>,
-        partitions: impl Iterator<Item = (Partition, Range<Offset>)>,
+        extents: impl Iterator<Item = Extent>,
         options: &ConsumeOptions,
+        mut positions: Option<Positions>,
     ) -> Self {
-        let read = |(partition, held): (Partition, Range<Offset>)| {
-            let first = match options.from {
-                ConsumeFrom::Earliest => held.start,
-                ConsumeFrom::Latest => held.end,
-                ConsumeFrom::Offset(offset) => Offset(offset),
+        let mut partitions = Vec::new();
+        for Extent { partition, start, end, latest } in extents {
+            let from = positions.as_ref().map_or(options.from, |positions| positions.start(&partition, end, options));
+            let (first, end) = match from {
+                ConsumeFrom::Earliest => (start, end),
+                ConsumeFrom::Latest => (latest, latest),
+                ConsumeFrom::Offset(offset) => (Offset(offset), end),
             };
-            let (next, end) = (first.max(held.start).min(held.end), (!options.follow).then_some(held.end));
-            let cursor = Cursor { log: Arc::clone(log), partition, first, next, end };
-            stream::try_unfold(cursor, |mut cursor| async { Ok(cursor.read().await?.map(|read| (read, cursor))) })
-                .boxed()
+            let next = first.max(start).min(end);
+            if let Some(positions) = &mut positions {
+                if positions.knows(partition.index) && first < start {
+                    warn_of_deleted(&partition, first, start);
+                }
+                positions.advance(partition.index, next);
+            }
+            let cursor = Cursor { log: Arc::clone(log), partition, first, next, end: (!options.follow).then_some(end) };
+            let read = |mut cursor: Cursor| async { Ok(cursor.read().await?.map(|read| (read, cursor))) };
+            partitions.push(stream::try_unfold(cursor, read).boxed());
+        }
+        let records = match options.follow {
+            true => stream::select_all(partitions).boxed(),
+            false => stream::iter(partitions).flatten().boxed(),
         };
-        let partitions: Vec<_> = partitions.map(read).collect();
-        match options.follow {
-            true => Self { records: stream::select_all(partitions).boxed() },
-            false => Self { records: stream::iter(partitions).flatten().boxed() },
+        Self { records, positions, follows: options.follow }
+    }
+
+    /// Notes that the caller has finished with `record`, and with those before it in its partition.
+    pub fn mark_done(&mut self, record: &OutputRecord) {
+        if let Some(positions) = &mut self.positions {
+            positions.advance(record.partition, Offset(record.offset).next());
+        }
+    }
+
+    /// Stores the [group's](ConsumeOptions::group) position: after the records that were [marked](Self::mark_done).
+    /// It fails if a later reader has taken this one's place. Without a group, it does nothing.
+    pub async fn commit(&mut self) -> Result<(), ClientError> {
+        let Some(positions) = &mut self.positions else { return Ok(()) };
+        let mut warned = false;
+        loop {
+            match positions.commit().await {
+                Err(error) if self.follows && matches!(error.recovery, Recovery::Retry | Recovery::Unknown) => {
+                    if !std::mem::replace(&mut warned, true) {
+                        tracing::warn!("cannot store the position: {error}; trying again");
+                    }
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+                committed => return committed.map_err(|error| positions.explain(error)),
+            }
         }
     }
 
@@ -138,11 +186,7 @@ impl Cursor {
         if start <= self.next {
             return Err(error);
         }
-        tracing::warn!(
-            "{}: offsets from {} up to {start} were deleted before they were read",
-            self.partition,
-            self.next
-        );
+        warn_of_deleted(&self.partition, self.next, start);
         self.next = start;
         Ok(())
     }
@@ -157,4 +201,8 @@ impl Cursor {
         }
         Ok(records)
     }
+}
+
+fn warn_of_deleted(partition: &Partition, from: Offset, to: Offset) {
+    tracing::warn!("{partition}: offsets from {from} up to {to} were deleted before they were read");
 }

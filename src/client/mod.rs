@@ -24,22 +24,26 @@ mod consumer;
 mod convert;
 mod error;
 mod location;
+mod positions;
 mod producer;
 
 use std::sync::Arc;
 
 use serde::Serialize;
 
+use consumer::Extent;
 pub use consumer::{ConsumeFrom, ConsumeOptions, Consumer};
 pub use convert::{ConvertError, Converter, TopicFormats};
 pub use error::ClientError;
 pub use location::Location;
+pub use positions::check_group_name;
 pub use producer::Producer;
 
 pub use anabranch_engine::input::{InputRecord, OutputRecord};
 use anabranch_log::{Log, Position, Recovery, TopicKind, TopicSpec};
 pub use anabranch_types::Retention;
 use anabranch_types::{Offset, Partition, Topic, TopicInfo};
+use positions::Positions;
 
 /// More than this in one topic is probably a typing error, and would take a log very long to create.
 const MAX_PARTITIONS: u32 = 10_000;
@@ -174,11 +178,26 @@ impl Client {
                 return Err(ClientError::Invalid(message));
             }
         };
+        let positions = match &options.group {
+            Some(group) => Some(Positions::open(self, group, (&topic, &info), options.partition).await?),
+            None => None,
+        };
         let starts = self.offsets(&partitions, Position::Earliest).await?;
-        let end = if options.from == ConsumeFrom::Latest { Position::Latest } else { Position::End };
-        let ends = self.offsets(&partitions, end).await?;
-        let ranges = starts.into_iter().zip(ends).map(|(start, end)| start..end);
-        Ok(Consumer::new(&self.log, partitions.into_iter().zip(ranges), options))
+        let ends = self.offsets(&partitions, Position::End).await?;
+        let latest = match options.from {
+            ConsumeFrom::Latest => self.offsets(&partitions, Position::Latest).await?,
+            _ => ends.clone(),
+        };
+        let extents = partitions.into_iter().enumerate().map(|(at, partition)| Extent {
+            partition,
+            start: starts[at],
+            end: ends[at],
+            latest: latest[at],
+        });
+        let mut consumer = Consumer::new(&self.log, extents, options, positions);
+        // Otherwise a group that begins at the latest record would miss all that is written before its next run.
+        consumer.commit().await?;
+        Ok(consumer)
     }
 
     async fn offsets(&self, partitions: &[Partition], at: Position) -> Result<Vec<Offset>, ClientError> {

@@ -3,7 +3,7 @@
 use super::compare::{self, Order};
 use super::{Driver, DriverError};
 use anabranch_engine::definition::wording::{advice, quote};
-use anabranch_engine::definition::{Definition, Expectation, Payload, TestCase, TestInput};
+use anabranch_engine::definition::{Definition, Diagnostic, Expectation, Payload, TestCase, TestInput};
 use anabranch_engine::format::{self, RegistryAccess, Schemas, json};
 use anabranch_engine::input::{InputRecord, OutputRecord};
 use anabranch_engine::plan::{TopicEncoding, Topology};
@@ -20,22 +20,45 @@ pub struct TestOutcome {
     pub name: String,
     /// Why it failed, in one or more lines. None if it passed.
     pub failure: Option<String>,
+    /// The same reasons, each with its place in the file.
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+/// Why a test's input was not all processed.
+enum Stop {
+    Driver(DriverError),
+    Mistake(Diagnostic),
+}
+
+impl From<DriverError> for Stop {
+    fn from(error: DriverError) -> Self {
+        Self::Driver(error)
+    }
+}
+
+impl TestOutcome {
+    fn new(name: &str, diagnostics: Vec<Diagnostic>) -> Self {
+        let lines = Vec::from_iter(diagnostics.iter().map(ToString::to_string));
+        Self { name: name.to_owned(), failure: (!lines.is_empty()).then(|| lines.join("\n")), diagnostics }
+    }
 }
 
 /// Runs each of the topology's `tests` with a [`Driver`] of its own, in the file's order.
 pub fn run_tests(topology: &Topology) -> Vec<TestOutcome> {
     let definition = match topology.definition() {
         Ok(definition) => definition,
-        Err(mistake) => return vec![TestOutcome { name: topology.name().into(), failure: Some(mistake.to_string()) }],
+        Err(mistake) => return vec![TestOutcome::new(topology.name(), vec![mistake])],
     };
-    let outcome =
-        |case: &TestCase| TestOutcome { name: case.name.clone(), failure: run(topology, &definition, case).err() };
+    let outcome = |case: &TestCase| {
+        TestOutcome::new(&case.name, run(topology, &definition, case).unwrap_or_else(|mistake| vec![mistake]))
+    };
     definition.tests.iter().map(outcome).collect()
 }
 
-fn run(topology: &Topology, definition: &Definition, case: &TestCase) -> Result<(), String> {
+/// How the output differs from the expected, or why there is none to compare.
+fn run(topology: &Topology, definition: &Definition, case: &TestCase) -> Result<Vec<Diagnostic>, Diagnostic> {
     let topology = match &case.variables {
-        Some(variables) => topology.with_variables(variables).map_err(|error| error.to_string())?,
+        Some(variables) => topology.with_variables(variables)?,
         None => topology.clone(),
     };
     // The topology may have been compiled without a variable that each test is to supply.
@@ -43,12 +66,17 @@ fn run(topology: &Topology, definition: &Definition, case: &TestCase) -> Result<
         && let Some((name, _)) = definition.vars.iter().find(|(_, variable)| variable.value.as_str() == "null")
     {
         let message = format!("variable `{name}` has no value; give it one in this test's `vars`, or with `--var`");
-        return Err(definition.diagnostic(&case.at, message).to_string());
+        return Err(definition.diagnostic(&case.at, message));
     }
-    let at_test = |message: String| definition.diagnostic(&case.at, message).to_string();
-    match (drive(&topology, definition, case), &case.expectation) {
-        (Err(DriverError::Invalid(message)), _) => Err(message),
-        (Err(DriverError::Stopped(message)), Expectation::Error(wanted)) if message.contains(wanted) => Ok(()),
+    let at_test = |message: String| definition.diagnostic(&case.at, message);
+    let driven = match drive(&topology, definition, case) {
+        Err(Stop::Mistake(mistake)) => return Err(mistake),
+        Err(Stop::Driver(error)) => Err(error),
+        Ok(output) => Ok(output),
+    };
+    match (driven, &case.expectation) {
+        (Err(DriverError::Invalid(message)), _) => Err(at_test(message)),
+        (Err(DriverError::Stopped(message)), Expectation::Error(wanted)) if message.contains(wanted) => Ok(Vec::new()),
         (Err(DriverError::Stopped(message)), Expectation::Error(wanted)) => {
             Err(at_test(format!("expected an error with {}, but the task stopped with: {message}", quote(wanted))))
         }
@@ -77,13 +105,12 @@ fn run(topology: &Topology, definition: &Definition, case: &TestCase) -> Result<
                 let (at, message) = compare::difference(expected, found, encoding.map(offline).as_ref(), order)?;
                 Some(definition.diagnostic(&at.unwrap_or(topic.at), format!("in topic `{topic}`, {message}")))
             });
-            let differences: Vec<_> = differences.map(|difference| difference.to_string()).collect();
-            if differences.is_empty() { Ok(()) } else { Err(differences.join("\n")) }
+            Ok(differences.collect())
         }
     }
 }
 
-fn drive(topology: &Topology, definition: &Definition, case: &TestCase) -> Result<Vec<OutputRecord>, DriverError> {
+fn drive(topology: &Topology, definition: &Definition, case: &TestCase) -> Result<Vec<OutputRecord>, Stop> {
     let mut driver = Driver::new(topology)?;
     // A test gives bad and late records on purpose.
     driver.mute_warnings();
@@ -97,7 +124,7 @@ fn drive(topology: &Topology, definition: &Definition, case: &TestCase) -> Resul
     }
     for input in &case.input {
         let record = encode(input, &offline(&driver.source(input.source.as_str())?.encoding))
-            .map_err(|error| DriverError::Invalid(definition.diagnostic(&input.at, error.to_string()).to_string()))?;
+            .map_err(|error| Stop::Mistake(definition.diagnostic(&input.at, error.to_string())))?;
         driver.push(input.source.as_str(), &record)?;
     }
     if case.close_windows {

@@ -12,6 +12,8 @@ mod commands;
 pub mod counting;
 mod failover;
 mod formats;
+#[path = "../product/groups.rs"]
+mod groups;
 mod history;
 #[path = "../product/process.rs"]
 pub mod process;

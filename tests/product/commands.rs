@@ -325,3 +325,9 @@ fn messages_hold_no_control_sequences_and_can_be_json() {
     assert_eq!((&event["level"], &event["message"]), (&json!("info"), &json!("wrote 1 record to `t`")));
     assert_eq!(sandbox.feed("produce t --log warn", "1").stderr, "");
 }
+
+#[test]
+fn consume_keeps_the_position_of_a_group() {
+    crate::groups::check_all("--data-dir data");
+    Sandbox::new().run("consume t --group a/b").fails(2, "a group's name is");
+}
