@@ -4,6 +4,9 @@
 //! to. The edit that mends the step must not wait for that rebuild to end. The leader gives the rebuild up, and records
 //! its scope as `unfinished`. It has written nothing to the outputs and read no input, so the next rebuild can do the work
 //! of both. That rebuild also takes over its publisher, which has the claims for the rows in the outputs (B7).
+//!
+//! B8: a rebuild is given up in the same way if no instance has its definition any more. If it has begun to publish, its
+//! claims no longer describe the outputs, and the next rebuild starts without any.
 
 use std::collections::BTreeSet;
 
@@ -12,21 +15,32 @@ use crate::{KeptPublisher, Phase, TopologyEntry};
 use anabranch_types::{LayoutId, Name, RebuildScope, Sizing, Verdict};
 
 impl TopologyLifecycle<'_> {
-    /// Gives up a rebuild that cannot derive its rows, if an edit waits for it.
+    /// Gives up a rebuild that has switched and cannot finish, if an edit waits for it.
     pub(super) fn give_up_if_stuck(&self, entry: &mut TopologyEntry) {
         // E6: if no instance has the failing layout any more, an earlier file that they start with counts as the edit.
         let held = self.held.get(&entry.name).filter(|held| held.iter().all(|(id, _)| *id != entry.layout));
         let fallback = held.and_then(|held| held.first()).filter(|_| self.group.has_all_reports()).map(|(id, _)| *id);
         let Some((rebuild, edit)) = entry.rebuild.as_ref().zip(entry.queued.or(fallback)) else { return };
         let has_failed = self.group.subscriptions().any(|subscription| subscription.can_skip.contains(&entry.index));
-        if rebuild.phase == Phase::Rederiving && (has_failed || rebuild.held_up.is_some()) {
-            entry.queued = Some(edit);
-            entry.unfinished = Some(rebuild.scope.clone());
-            if let Some(publisher) = &rebuild.publisher {
-                let build = publisher.storage().base.clone();
-                entry.kept_publisher.get_or_insert(KeptPublisher { build, sizing: Sizing::default() });
-            }
-            self.cancel_rebuild(entry);
+        let is_lost = self.group.has_all_reports() && !self.group.processes.iter().any(|process| process.knows(entry));
+        let is_stuck = match rebuild.phase {
+            Phase::Rederiving => has_failed || rebuild.held_up.is_some(),
+            Phase::Publishing => is_lost && rebuild.held_up.is_some(),
+            Phase::Building | Phase::Switching | Phase::Closing | Phase::Retiring => false,
+        };
+        if !is_stuck {
+            return;
+        }
+        let has_published = rebuild.phase == Phase::Publishing;
+        entry.queued = Some(edit);
+        entry.unfinished = Some(rebuild.scope.clone());
+        if let Some(publisher) = &rebuild.publisher {
+            let build = publisher.storage().base.clone();
+            entry.kept_publisher.get_or_insert(KeptPublisher { build, sizing: Sizing::default() });
+        }
+        self.cancel_rebuild(entry);
+        if has_published {
+            entry.discard_kept_publisher();
         }
     }
 

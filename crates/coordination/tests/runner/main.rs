@@ -62,6 +62,7 @@ scripts! {
     b8_outdated
     b8_restarts
     b8_old_definition_lost
+    b8_new_definition_lost
     b8_requests
     b9_cancel_and_replace
     b9_held_up
