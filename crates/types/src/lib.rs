@@ -41,7 +41,7 @@ pub use logic::{FieldLogic, Logic, OnEdit, OutputLogic, StepInput, StepLogic, Ti
 pub use order::OrderKey;
 pub use partitioner::partition_for;
 pub use position::{Position, ResetTo};
-pub use progress::{OpenWork, Progress};
+pub use progress::{CatchUp, OpenWork, Progress};
 pub use publisher::{PublishCounts, RowScan, publisher_id};
 pub use rebuild::{Duty, RebuildDuty, RebuildScope};
 pub use redrive::DeadLetterOffsets;

@@ -45,6 +45,8 @@ pub struct Progress {
     pub followed: Vec<(u8, u32, u64)>,
     /// For a task's first input during a rebuild: what the steps hold back, where their watermarks do not tell.
     pub open: Vec<OpenWork>,
+    /// For a source of the old version while a switch is near, if its topic is among the merged ones.
+    pub catch_up: Option<CatchUp>,
     /// How far the task that reads this input has redriven the topology's dead letters.
     pub redriven: Option<Box<DeadLetterOffsets>>,
 }
@@ -57,4 +59,13 @@ pub struct OpenWork {
     pub from: Millis,
     /// The time that the table must pass for the first of the waiting events to leave.
     pub first_waiting: Option<Millis>,
+}
+
+/// B1: how far a partition has caught up with those that it is merged with. The switch waits no longer for a higher value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum CatchUp {
+    /// It has read its records up to this watermark.
+    To(Millis),
+    /// Its task has failed, and reads no more.
+    Failed,
 }

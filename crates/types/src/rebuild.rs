@@ -37,6 +37,10 @@ pub struct RebuildScope {
     /// E7: the other old steps that must first process every record on its way to them, since they are removed or move.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub drained: BTreeSet<Name>,
+    /// B1: the topics that lead to a queue which the switch empties. Their partitions first catch up with each other in
+    /// event time, so that the queue gives up no record before an earlier one.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub merged_topics: BTreeSet<Topic>,
     /// The candidate reads what is left of the input, although some of it is gone.
     pub is_forced: bool,
 }

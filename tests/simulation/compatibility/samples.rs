@@ -144,6 +144,7 @@ pub fn progress() -> Progress {
             is_complete: false,
             counts: anabranch_types::PublishCounts { written: 16, deleted: 17, left: 18, failures: 19 },
         })),
+        catch_up: Some(anabranch_types::CatchUp::To(20)),
         redriven: None,
     }
 }

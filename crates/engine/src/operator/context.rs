@@ -101,6 +101,8 @@ pub struct InputPosition {
     pub partitions: u32,
     /// Its partition's watermark, which a source moves.
     pub watermark: Millis,
+    /// A source takes no record that would move the watermark past this time.
+    pub max_watermark: Millis,
     pub timestamps: TimestampTracker,
     /// The [`OrderKey::topic`] of a source's topic.
     pub rank: u32,
@@ -148,6 +150,7 @@ impl TaskContext {
                 offset: Offset(-1),
                 partitions: 1,
                 watermark: Millis::MIN,
+                max_watermark: Millis::MAX,
                 timestamps: TimestampTracker::default(),
                 rank: 0,
             },

@@ -21,6 +21,9 @@ pub enum OperatorError {
     Blocked(Box<Request>),
     /// The local store has failed.
     State(Box<StateError>),
+    /// The source record would move its partition past [`max_watermark`](super::InputPosition::max_watermark). It has
+    /// had no effect, and stays unread.
+    PastMaxWatermark,
 }
 
 const _: () = assert!(size_of::<Result<(), OperatorError>>() <= 2 * size_of::<usize>());
@@ -102,6 +105,7 @@ impl From<OperatorError> for StopReason {
             OperatorError::Stop(failure) => Self::Failed(*failure),
             OperatorError::Blocked(request) => Self::Blocked(*request),
             OperatorError::State(error) => Self::Failed((*error).into()),
+            OperatorError::PastMaxWatermark => Self::Failed(TaskFailure::new("a source has read past its limit")),
         }
     }
 }

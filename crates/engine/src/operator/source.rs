@@ -118,7 +118,7 @@ impl Operator for Source {
         // A tombstone that is dropped still moves the watermark. An error in `time` is raised only after that, because
         // a tombstone has no value to read a time from.
         if let Ok(time) = time {
-            cx.move_watermark(time, read.timestamp, spec.max_ahead);
+            cx.move_watermark(time, read.timestamp, spec.max_ahead)?;
         }
         if value.is_null() && !spec.keeps_tombstones {
             cx.shared.counters.tombstones += 1;

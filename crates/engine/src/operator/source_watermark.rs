@@ -1,6 +1,6 @@
 //! How sources and tables find a record's event time, and move their partition's watermark with it.
 
-use super::OperatorContext;
+use super::{OperatorContext, OperatorError};
 use crate::record::ValueError;
 use anabranch_types::{Millis, NO_TIMESTAMP, NO_TIMESTAMP_MESSAGE, WatermarkMove};
 
@@ -15,12 +15,23 @@ impl OperatorContext<'_> {
     /// Raises the partition's watermark to the current record's event `time`, unless that time is implausibly far ahead
     /// of the wall clock or of the record's `timestamp`.
     #[inline]
-    pub(super) fn move_watermark(&mut self, time: Millis, timestamp: Millis, max_ahead: Millis) {
+    pub(super) fn move_watermark(
+        &mut self,
+        time: Millis,
+        timestamp: Millis,
+        max_ahead: Millis,
+    ) -> Result<(), OperatorError> {
         let shared = &mut *self.shared;
-        match shared.position.timestamps.judge(time, timestamp, shared.now, max_ahead) {
+        let mut timestamps = shared.position.timestamps;
+        match timestamps.judge(time, timestamp, shared.now, max_ahead) {
+            WatermarkMove::To(time) if time > shared.position.max_watermark => {
+                return Err(OperatorError::PastMaxWatermark);
+            }
             WatermarkMove::To(time) => shared.position.watermark = shared.position.watermark.max(time),
             WatermarkMove::Ahead => shared.counters.ahead += 1,
             WatermarkMove::Undecided => {}
         }
+        shared.position.timestamps = timestamps;
+        Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! A task's part in a rebuild, and what the old version does for the switch.
 //!
 //! Near the switch the old version stands still, so that the candidate can reach exactly the same point (B5). It reads
-//! no sources and lets no idleness move its watermarks. What it has read goes on through its repartition topics and its
-//! event-time order queues, as if the sources ended there.
+//! no sources, except to let merged partitions catch up with each other, and lets no idleness move its watermarks. What
+//! it has read goes on through its repartition topics and its event-time order queues, as if the sources ended there.
 
 use std::collections::BTreeMap;
 
@@ -49,6 +49,7 @@ impl Task {
         if self.shared.is_switching() {
             self.ordering.ask_again_soon();
         }
+        self.note_catch_up();
         self.has_due_work |= self.started;
     }
 

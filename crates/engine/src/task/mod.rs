@@ -240,10 +240,12 @@ impl Task {
         self.plan_ordering();
         self.apply_duty();
         self.shared.is_new = resumes.iter().all(|resume| matches!(resume, StartPosition::Fresh(_)));
-        match self.inputs.iter_mut().zip(resumes).try_for_each(|(input, resume)| input.start(resume, now)) {
+        self.inputs.iter_mut().zip(resumes).for_each(|(input, resume)| input.start(resume, now));
+        match self.inputs.iter().try_for_each(InputPartition::check_topic) {
             Ok(()) => self.run_guarded(Self::rewind),
             Err(failure) => self.stop_reason = Some(StopReason::Failed(failure)),
         }
+        self.note_catch_up();
     }
 
     /// The offset to fetch `input` from, if the task has room for more of it.

@@ -35,6 +35,7 @@ impl Task {
         }
         self.awaits_seal |= std::mem::take(&mut self.shared.replaying) && self.shared.size_bytes() >= MAX_REPLAY_BYTES;
         self.inputs.iter_mut().for_each(|input| input.limit = None);
+        self.note_catch_up();
     }
 
     /// Frees what the open epoch has read of each input, if that is over `max_kept_bytes`. Only for a caller that can

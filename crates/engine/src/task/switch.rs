@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::follow::OldProgress;
+use super::ordering::{have_caught_up, merged_progress};
 use crate::operator::RowConsumer;
 use anabranch_types::{Description, Input, InternalTopics, Layout, Name, Offset, Partition, Progress};
 use anabranch_types::{RebuildScope, Sizing, SwitchFacts, TopologyTopics};
@@ -28,6 +29,12 @@ impl<'a> VersionProgress<'a> {
     fn of_task(&self, task: TaskOfStage<'_>) -> Vec<&'a Progress> {
         let inputs = task_inputs(self.layout, self.sizing, self.topics, task);
         inputs.into_iter().filter_map(|(_, partition)| self.progress.get(&partition)).collect()
+    }
+
+    /// The steps for which records wait in event-time order.
+    fn steps_with_queue(&self) -> impl Iterator<Item = &'a Name> + use<'a> {
+        let waiting = self.progress.values().flat_map(|progress| &progress.waiting);
+        waiting.filter(|(_, count)| *count > 0).map(|(step, _)| step)
     }
 
     /// The progress of every input with the number `index`.
@@ -86,18 +93,29 @@ impl Switch<'_> {
         followers: &[VersionProgress<'_>],
         ends: &BTreeMap<Partition, Offset>,
     ) -> Result<(), String> {
+        if !have_caught_up(merged_progress(self.scope, self.old.progress)) {
+            return Err("the running version's partitions have not caught up with each other in event time".to_owned());
+        }
         for partition in self.to_drain() {
             let next = self.old.progress.get(&partition).map_or(Offset(0), |progress| progress.next);
             if ends.get(&partition).is_none_or(|end| next < *end) {
                 return Err(format!("the running version has not read {partition} to its end"));
             }
         }
-        let mut waiting = self.old.progress.values().flat_map(|progress| &progress.waiting);
-        if let Some((step, _)) = waiting.find(|(step, count)| *count > 0 && self.must_empty_queue(step)) {
+        let old = OldProgress::of(self.old.progress);
+        let own_queue = self.old.steps_with_queue().find(|step| self.must_empty_queue(step));
+        let any_queue = own_queue.or_else(|| followers.iter().flat_map(VersionProgress::steps_with_queue).next());
+        if let Some((partition, step)) = old.failed.first().zip(any_queue) {
+            return Err(format!(
+                "the running version has failed in {partition}, and later records of other partitions wait for that one \
+                 at the step `{step}`. Save the old file with `errors: dead_letter` until it has passed the record, or \
+                 run `anabranch skip`"
+            ));
+        }
+        if let Some(step) = own_queue {
             return Err(format!("records still wait for the step `{step}` of the running version"));
         }
 
-        let old = OldProgress::of(self.old.progress);
         for follower in followers {
             for (stage, index) in tasks_of(follower.sizing) {
                 let inputs = follower.of_task((stage, index));
@@ -229,7 +247,7 @@ fn merge_input(old: Option<&Progress>, candidate: Option<&Progress>) -> Option<P
         merged.skipped = Vec::from_iter(BTreeSet::from_iter(old.skipped.iter().chain(&candidate.skipped).copied()));
     }
     (merged.steps, merged.timing_dependent, merged.open, merged.followed, merged.finished) = Default::default();
-    merged.scan = None;
+    (merged.scan, merged.catch_up) = (None, None);
     // A candidate calls a table loaded at the old version's offset, which may be far from its end. So lookups must wait
     // for the new version's own announcements.
     if old.is_none() {

@@ -8,8 +8,8 @@ use crate::progress::{ProgressMap, first_read_key};
 use anabranch_coordination::TopologyEntry;
 use anabranch_engine::task::VersionProgress;
 use anabranch_log::{LogError, Recovery, Result};
-use anabranch_types::{Description, StepInput, Topic};
-use anabranch_types::{Input, InternalTopics, Layout, Name, Offset, Partition, Sizing, TaskId, TopologyTopics};
+use anabranch_types::{CatchUp, Description, StepInput, Topic};
+use anabranch_types::{Input, InternalTopics, Layout, Millis, Name, Offset, Partition, Sizing, TaskId, TopologyTopics};
 
 /// The topology's own tasks, or its candidate, witness or publisher.
 pub struct Version {
@@ -35,7 +35,12 @@ impl Version {
         let mut other_progress = context.progress.all_of(&name).await?;
         let inputs = VersionProgress::inputs_of(&layout, &sizing, &topics);
         let progress = inputs.iter().filter_map(|input| other_progress.remove_entry(input)).collect();
-        Ok(Self { name, layout, sizing, topics, progress, other_progress })
+        let mut version = Self { name, layout, sizing, topics, progress, other_progress };
+        if entry.rebuild.as_ref().is_some_and(|rebuild| rebuild.is_old_lost) {
+            // B8: nothing can run the old version, so neither the switch nor the candidate may wait for it to read on.
+            version.progress.values_mut().for_each(|progress| progress.catch_up = Some(CatchUp::To(Millis::MAX)));
+        }
+        Ok(version)
     }
 
     pub async fn read_any(context: &RuntimeContext, entry: Option<&TopologyEntry>) -> Result<Option<Self>> {

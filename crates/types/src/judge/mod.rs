@@ -105,6 +105,18 @@ pub fn judge(old: Version<'_>, new: Version<'_>, facts: &ReplayFacts, request: R
     if let Some(scope) = &mut verdict.scope {
         let drained = old.sized.diff(new.sized).drained_steps;
         scope.drained = drained.into_iter().filter(|step| !scope.affects(step)).collect();
+        scope.merged_topics = switch::merged_topics(old.sized.layout, &edit.old, scope);
+        scope.merged_topics.extend(switch::merged_topics(new.sized.layout, &edit.new, scope));
+    }
+
+    // A step that stores rows knows its consumers by their signatures, and gives all its rows to one that looks new.
+    for (id, _, change) in edit.steps().filter(|(_, step, _)| step.input == StepInput::Rows) {
+        let [was, is] = [old, new].map(|version| version.sized.layout.stage_with_state(id).map(|(_, it)| it));
+        if change.origin == Origin::Running && was != is && !verdict.makes_anew(id) && !verdict.lost.contains_key(id) {
+            verdict
+                .warnings
+                .push(format!("`{id}` moves behind a repartition, and writes its rows once more, unchanged"));
+        }
     }
 
     // B11: a rename moves state as it is, in one step.

@@ -1,7 +1,20 @@
 //! B5: finds the results that the switch of a rebuild would lose or repeat.
 
+use std::collections::BTreeSet;
+
 use super::compare::{Comparison, Origin};
-use crate::{Closing, Millis, Name, RebuildScope, StepTiming, WindowShape};
+use crate::{Closing, Layout, Logic, Millis, Name, RebuildScope, StepTiming, Topic, WindowShape};
+
+/// One version's part of [`RebuildScope::merged_topics`].
+pub fn merged_topics(layout: &Layout, logic: &Logic, scope: &RebuildScope) -> BTreeSet<Topic> {
+    let mut topics = BTreeSet::new();
+    for (id, signature) in layout.stages.values().flat_map(|stage| &stage.state) {
+        if signature.depends_on_order() && (scope.affects(id) || scope.drained.contains(id)) {
+            topics.extend(logic.steps.get(id).into_iter().flat_map(|step| &step.topics & &logic.event_topics));
+        }
+    }
+    topics
+}
 
 impl Comparison<'_> {
     /// Why some results of the rebuilt step `id` would be sent by neither version.

@@ -9,8 +9,9 @@ use super::*;
 
 const HOSTS: [&str; 3] = ["a", "b", "c"];
 const STEPS: usize = 30;
-/// In 111, an instance that was cut off creates a deleted topic again. In 177, a leader fails to delete one.
-const QUICK_SEEDS: [u64; 6] = [0, 1, 2, 3, 111, 177];
+/// In 111, an instance that was cut off creates a deleted topic again. In 177, a leader fails to delete one. In
+/// 388, every copy of the new file is lost after the switch. In 613, a switch begins while a `dedupe` waits for a partition.
+const QUICK_SEEDS: [u64; 8] = [0, 1, 2, 3, 111, 177, 388, 613];
 
 struct Schedule {
     random: Rng,

@@ -28,10 +28,10 @@ impl Shop<'_> {
     }
 
     /// Makes the edit, either under load or with no input. In the second case, checks that only the difference is
-    /// written, so that no key changes twice.
-    async fn edit_at_random(&mut self, old: &Topology, new: &Topology) {
+    /// written, so that no key changes twice. An edit that `repeats_rows` is always made under load.
+    async fn edit_at_random(&mut self, old: &Topology, new: &Topology, repeats_rows: bool) {
         self.trade_up_to(20).await;
-        if self.random.bool() {
+        if self.random.bool() || repeats_rows {
             self.save(new);
             // The input ends at some point, which may be in any phase.
             let end = self.orders + self.random.u64(..150);
@@ -52,7 +52,8 @@ impl Shop<'_> {
     async fn edit_as_planned(&mut self, old: &Topology, new: &Topology, plan: &EditPlan) {
         self.finish(old).await;
         let (topics, last_rebuild) = (self.topics().await, self.status_on("a").unwrap().last_rebuild);
-        self.edit_at_random(old, new).await;
+        let repeats_rows = plan.warnings.iter().any(|warning| warning.contains("writes its rows once more"));
+        self.edit_at_random(old, new, repeats_rows).await;
         self.assert_nothing_left_over(new).await;
         assert_eq!(self.status_on("a").unwrap().last_rebuild != last_rebuild, plan.rebuilds, "whether it was rebuilt");
 
@@ -77,6 +78,11 @@ impl Shop<'_> {
     pub async fn assert_events_once(&mut self, file: &RandomFile) {
         if file.finals.is_some() {
             let (covered, orders) = self.covered_by_finals(&file.compile()).await;
+            // B8: a lost version's tasks stopped at different times, so another `by` repeats results, as `plan` warns.
+            let covered = match self.has_lost_old_file {
+                true => Vec::from_iter(BTreeSet::from_iter(covered)),
+                false => covered,
+            };
             assert_each_once("`finals`", covered.into_iter(), orders);
         }
         self.assert_copied_once().await;
@@ -93,7 +99,7 @@ fn with_on_edit_rebuild_every_table_equals_a_fresh_run_of_the_last_file() {
             for _ in 0..EDITS {
                 file.edit(&mut shop.random);
                 let new = file.compile();
-                shop.edit_at_random(&running, &new).await;
+                shop.edit_at_random(&running, &new, false).await;
                 shop.assert_fresh(&new).await;
                 running = new;
             }

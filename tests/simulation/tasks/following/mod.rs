@@ -3,6 +3,7 @@
 mod coverage;
 mod idleness;
 mod limits;
+mod order;
 mod world;
 
 use fastrand::Rng;

@@ -337,7 +337,7 @@ impl Operator for TableSource {
             return Ok(());
         };
         if has_event_time {
-            cx.move_watermark(time, wire.timestamp, max_ahead);
+            cx.move_watermark(time, wire.timestamp, max_ahead)?;
         }
         let (headers, watermark) = (wire.headers, cx.shared.position.watermark);
         detail.encode(&mut self.attachment);

@@ -23,6 +23,7 @@ pub(super) use old::OldProgress;
 
 use super::Task;
 use super::input::Reading;
+use super::ordering::{have_caught_up, merged_progress};
 use crate::operator::{CoveredBefore, FollowControl, NodeId, NodeLimit, OldJoin, OperatorError};
 use crate::plan::EntryPoint;
 use anabranch_types::{Closing, Duty, Millis, Name, Partition, Progress};
@@ -34,6 +35,8 @@ pub(super) struct Follower {
     branches: FollowedBranches,
     /// None until the first [`Task::follow`].
     pub old: Option<OldProgress>,
+    /// Whether the old version's partitions of the merged topics have caught up with each other.
+    pub has_old_caught_up: bool,
     /// For a node whose watermark may not close all that the old version has covered: what that is.
     covered: Vec<(NodeId, CoveredBefore)>,
 }
@@ -42,20 +45,23 @@ impl Task {
     /// Tells a candidate or witness what the running version has committed, for all the inputs of its layout as of one
     /// moment. The task must have started, and reads no source before the first call. Other tasks ignore it.
     pub fn follow(&mut self, progress: &BTreeMap<Partition, Progress>) {
-        let Some(follower) = &mut self.follower else { return };
+        let (Some(follower), Some(duty)) = (&mut self.follower, &self.shared.duty) else { return };
         let old = OldProgress::of(progress);
-        if follower.old.as_ref().is_none_or(|known| known.round != old.round) {
-            follower.old = Some(old);
+        let has_caught_up = have_caught_up(merged_progress(&duty.scope, progress));
+        let is_known =
+            follower.old.as_ref().is_some_and(|known| (known.round, &known.failed) == (old.round, &old.failed));
+        if !is_known || has_caught_up != follower.has_old_caught_up {
+            (follower.old, follower.has_old_caught_up) = (Some(old), has_caught_up);
             self.apply_duty();
         }
     }
 
     /// Works out which branches run, for the present plan and duty.
     pub(super) fn plan_following(&mut self) {
-        let old = self.follower.take().and_then(|follower| follower.old);
+        let (old, has_old_caught_up) = self.follower.take().map_or((None, false), |it| (it.old, it.has_old_caught_up));
         let duty = self.shared.duty.as_ref().filter(|duty| matches!(duty.duty, Duty::Candidate | Duty::Witness));
         let branches = duty.map(|duty| FollowedBranches::of(&self.plan, &self.shared.task.stage, duty));
-        self.follower = branches.map(|branches| Follower { branches, old, covered: Vec::new() });
+        self.follower = branches.map(|branches| Follower { branches, old, has_old_caught_up, covered: Vec::new() });
         self.shared.following = None;
     }
 
@@ -70,7 +76,7 @@ impl Task {
     /// Limits the inputs and the steps to the old version's progress.
     pub(super) fn set_follow_limits(&mut self) {
         let (is_switching, task) = (self.shared.is_switching(), self.shared.task.partition);
-        let Some(Follower { branches, old, covered }) = &mut self.follower else { return };
+        let Some(Follower { branches, old, covered, .. }) = &mut self.follower else { return };
         let old_logic = self.shared.duty.as_ref().and_then(|duty| duty.old.as_ref()?.logic.as_ref());
         let old_topics = old_logic.map(|logic| &logic.event_topics);
         let is_open = |entry: NodeId| branches.is_open[entry];

@@ -1,15 +1,17 @@
 //! What a candidate or witness takes from the committed progress of the version that it follows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anabranch_types::{Millis, Name, Offset, OpenWork, Partition, Progress, digest_of};
+use anabranch_types::{CatchUp, Millis, Name, Offset, OpenWork, Partition, Progress, digest_of};
 
 /// The old version's progress, by source partition and by step.
 pub struct OldProgress {
-    /// Identifies all of the following. Tasks with the same round follow the same progress.
+    /// Identifies all of the following but `failed`. Tasks with the same round follow the same progress.
     pub round: u64,
     /// For each source partition: the next offset, and the ranges that were skipped.
     pub sources: BTreeMap<Partition, (Offset, Vec<(Offset, Offset)>)>,
+    /// The source partitions that cannot catch up for the switch, because their tasks have failed.
+    pub failed: BTreeSet<Partition>,
     /// The highest watermark of any source partition.
     pub newest: Millis,
     /// By step and then by task. A task whose step has no watermark yet is left out.
@@ -46,7 +48,9 @@ impl OldProgress {
             }
         }
         let offsets = Vec::from_iter(sources.iter().map(|(at, read)| (at.topic.as_str(), at.index, read)));
-        Self { round: digest_of(&(offsets, &watermarks, &open)), sources, newest, watermarks, open }
+        let failed = progress.iter().filter(|(_, progress)| progress.catch_up == Some(CatchUp::Failed));
+        let failed = failed.map(|(partition, _)| partition.clone()).collect();
+        Self { round: digest_of(&(offsets, &watermarks, &open)), sources, failed, newest, watermarks, open }
     }
 
     pub fn has_watermark(&self, step: &Name, task: u32) -> bool {

@@ -3,7 +3,7 @@
 use super::InputPartition;
 use crate::operator::{NodeId, OperatorError};
 use crate::plan::EntryPoint;
-use anabranch_types::{Millis, Offset};
+use anabranch_types::{CatchUp, Millis, Offset};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Reading {
@@ -19,11 +19,37 @@ pub enum Reading {
     UntilLoaded,
 }
 
+/// How far a paused source goes on, to catch up with the partitions that it is merged with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CatchUpGoal {
+    pub watermark: Millis,
+    /// The partition's end when the goal was set. Without it, a busy partition whose event time stays behind would never
+    /// be done.
+    pub end: Offset,
+}
+
 impl InputPartition {
     /// `lift` is given if the task follows another version. It is the least watermark of a source that has been read as
     /// far as it may be.
     pub fn set_reading(&mut self, reading: Reading, lift: Option<Millis>) {
         (self.reading, self.lift) = (reading, lift);
+    }
+
+    /// The goal that limits its reading now. A replay must get as far as the epoch that it repeats, and so has none.
+    pub(super) fn present_goal(&self) -> Option<CatchUpGoal> {
+        self.goal.filter(|_| self.limit.is_none())
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        let is_reached = |goal: CatchUpGoal| self.progress.catch_up >= Some(CatchUp::To(goal.watermark));
+        self.reading == Reading::Paused && self.goal.is_none_or(is_reached)
+    }
+
+    /// Records in the progress that the goal is reached, if the input stands at the goal's end.
+    pub fn note_end_of_goal(&mut self) {
+        if let Some(goal) = self.goal.filter(|goal| self.progress.next >= goal.end) {
+            self.progress.catch_up = self.progress.catch_up.max(Some(CatchUp::To(goal.watermark)));
+        }
     }
 
     pub fn entry_point(&self) -> &EntryPoint {

@@ -9,7 +9,7 @@ mod watermark;
 
 use std::collections::BTreeMap;
 
-pub use limit::Reading;
+pub use limit::{CatchUpGoal, Reading};
 
 use super::buffer::InputBuffer;
 use super::pace::GeneratorSchedule;
@@ -43,6 +43,8 @@ pub struct InputPartition {
     is_fed: bool,
     idle_tracker: IdleTracker,
     reading: Reading,
+    /// While it is paused for a switch: what it still reads.
+    pub goal: Option<CatchUpGoal>,
     /// Set if the task follows another version. See [`Self::set_reading`].
     lift: Option<Millis>,
     pub progress: Progress,
@@ -107,6 +109,7 @@ impl InputPartition {
                 is_fed: is_real,
                 idle_tracker: IdleTracker::default(),
                 reading: Reading::Freely,
+                goal: None,
                 lift: None,
                 progress: Progress::default(),
                 sealed: Progress::default(),
@@ -150,7 +153,7 @@ impl InputPartition {
         (self.is_fed, self.schedule) = (true, None);
     }
 
-    pub fn start(&mut self, resume: StartPosition, now: Millis) -> Result<(), TaskFailure> {
+    pub fn start(&mut self, resume: StartPosition, now: Millis) {
         (self.is_recorded, self.progress) = match resume {
             StartPosition::Committed(progress) => (true, progress),
             StartPosition::Fresh(next) => (false, Progress { topic_id: self.topic_id, next, ..Progress::default() }),
@@ -164,7 +167,6 @@ impl InputPartition {
         self.buffer = InputBuffer::starting_at(self.progress.next);
         self.idle_tracker.note_activity(now);
         self.plan_records(now);
-        self.check_topic()
     }
 
     /// Switches to another revision of the stage.
@@ -207,7 +209,7 @@ impl InputPartition {
     pub fn readable_at(&self) -> Option<Millis> {
         match &self.schedule {
             // A replay must get as far as the epoch that it repeats, which may have been read before the pause.
-            _ if self.limit.is_none() && (self.reading == Reading::Paused || self.has_followed()) => None,
+            _ if self.limit.is_none() && (self.is_paused() || self.has_followed()) => None,
             _ if self.limit.is_some_and(|limit| self.progress.next >= limit) => None,
             Some(schedule) => schedule.due(self.progress.next),
             None => self.buffer.has_unread().then_some(Millis::MIN),
@@ -267,6 +269,7 @@ impl InputPartition {
             offset: Offset(self.progress.next.0 - 1),
             partitions: self.partitions,
             watermark: self.progress.watermark.unwrap_or(Millis::MIN),
+            max_watermark: Millis::MAX,
             timestamps: self.progress.timestamps,
             rank: self.rank,
         }

@@ -6,7 +6,7 @@ use crate::operator::{Generator, Graph, NodeId, OperatorError, Record, TaskConte
 use crate::plan::{EntryPoint, PortPlan};
 use crate::state::WARM_KEYS;
 use anabranch_types::batch::{WireHeaders, WireRecord};
-use anabranch_types::{Millis, Offset, Partition, Progress, Watermark};
+use anabranch_types::{CatchUp, Millis, Offset, Partition, Progress, Watermark};
 
 /// A slice ends early once its records have cost this many evaluation steps.
 const SLICE_STEPS: usize = 250_000;
@@ -56,8 +56,9 @@ impl InputPartition {
         shared: &mut TaskContext,
     ) -> Result<usize, OperatorError> {
         (shared.position, shared.can_replay_record) = (self.position(), true);
-        let limit =
-            self.pass_over_skipped()?.into_iter().chain(self.limit).chain(stop).min().unwrap_or(Offset(i64::MAX));
+        shared.position.max_watermark = self.present_goal().map_or(Millis::MAX, |goal| goal.watermark);
+        let limits = [self.pass_over_skipped()?, self.limit, stop, self.present_goal().map(|goal| goal.end)];
+        let limit = limits.into_iter().flatten().min().unwrap_or(Offset(i64::MAX));
         let entry = match &self.entry_point {
             EntryPoint::Source { entry, .. } => Some(*entry),
             EntryPoint::Repartition(ports) => ports.first().map(|port| port.entry),
@@ -72,13 +73,23 @@ impl InputPartition {
                 shared.states[state].warm(prefix, self.buffer.next_keys(WARM_KEYS));
                 slice.max_records = max_records.min(slice.records + WARM_KEYS);
             }
-            self.read_slice(&mut slice, limit, graph, shared)?;
+            match self.read_slice(&mut slice, limit, graph, shared) {
+                Err(OperatorError::PastMaxWatermark) => {
+                    self.progress.catch_up = Some(CatchUp::To(shared.position.max_watermark));
+                    shared.counters.records_in -= 1;
+                    break;
+                }
+                outcome => outcome?,
+            }
             if slice.records < slice.max_records || slice.records >= max_records || slice.steps >= SLICE_STEPS {
                 break;
             }
         }
         self.progress.watermark = Some(shared.position.watermark).filter(|watermark| *watermark != Millis::MIN);
         self.progress.timestamps = shared.position.timestamps;
+        // Redriven records enter the graph with this position too.
+        shared.position.max_watermark = Millis::MAX;
+        self.note_end_of_goal();
         if slice.records > 0 {
             self.idle_tracker.note_activity(shared.now);
         }

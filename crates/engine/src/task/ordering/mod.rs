@@ -8,6 +8,7 @@
 //! has committed it. A silent partition then costs no messages, and delays records by no more than one snapshot takes.
 //! An input that leads to such a step is only read up to the end that the last snapshot saw.
 
+mod catch_up;
 mod lead;
 mod merge;
 mod rebuild;
@@ -17,10 +18,12 @@ mod snapshot;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub(super) use catch_up::{have_caught_up, merged_progress};
 pub use snapshot::{LogSnapshot, WatchedPartition};
 
 use super::Task;
 use anabranch_types::{Millis, Name, Offset, OrderKey, Partition};
+use catch_up::MergedPartitions;
 use lead::{LeadLimiter, MAX_LEAD_BYTES};
 use merge::ReleaseTracker;
 
@@ -40,6 +43,7 @@ pub struct EventTimeOrdering {
     /// One for each source partition of this task that is merged with others, here or downstream.
     leads: Vec<LeadLimiter>,
     loads: Vec<QueuedTableLoad>,
+    merged: MergedPartitions,
     max_lead_bytes: usize,
     last: Option<LogSnapshot>,
     /// When the last snapshot came, or failed to.
@@ -74,12 +78,13 @@ pub struct StepQueue {
 
 impl Default for EventTimeOrdering {
     fn default() -> Self {
-        let (watched, merges, leads, loads, unmoved_since) = Default::default();
+        let (watched, merges, leads, loads, merged, unmoved_since) = Default::default();
         Self {
             watched,
             merges,
             leads,
             loads,
+            merged,
             unmoved_since,
             max_lead_bytes: MAX_LEAD_BYTES,
             last: None,
@@ -126,11 +131,12 @@ impl Task {
             input.readable_at().is_some() && input.progress.next >= seen_end(local.watched)
         });
         let is_far_ahead = ordering.leads.iter().any(|lead| lead.bytes() > ordering.max_lead_bytes / 2);
+        let is_catching_up = self.shared.is_switching() && ordering.merged.is_pending();
         let pause = match () {
             // Fetched records wait for a snapshot that covers them, so ask at once. The pause is only above zero if the
             // last snapshot changed nothing, which prevents a busy loop.
             () if has_news && !ordering.has_failed => ordering.pause - FIRST_PAUSE_MS,
-            () if !(has_news || is_far_ahead || self.has_waiting()) => return None,
+            () if !(has_news || is_far_ahead || is_catching_up || self.has_waiting()) => return None,
             () if self.is_ready(self.shared.now) => ordering.pause.max(BUSY_PAUSE_MS),
             () => ordering.pause,
         };
@@ -139,6 +145,7 @@ impl Task {
 
     /// Takes a snapshot of [`Task::watched`], or None if the log gave none. Returns true if that changes nothing.
     pub fn observe(&mut self, snapshot: Option<LogSnapshot>, now: Millis) -> bool {
+        snapshot.iter().for_each(|snapshot| self.observe_catch_up(snapshot));
         let limited = snapshot.as_ref().and_then(|snapshot| self.limit_snapshot(snapshot));
         let Self { ordering, inputs, shared, stage, .. } = self;
         let is_same = snapshot.is_none() || snapshot == ordering.last;

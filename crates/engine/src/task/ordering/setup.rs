@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::EventTimeOrdering;
+use super::catch_up::MergedPartitions;
 use super::lead::LeadLimiter;
 use super::merge::{LocalInput, ReleaseTracker};
 use super::snapshot::WatchedPartition;
@@ -17,7 +18,7 @@ impl Task {
         let mut watch = WatchListBuilder { task: self, watched: Vec::new(), positions: BTreeMap::new() };
         let in_order = ReorderControl { is_in_order: true, ..ReorderControl::default() };
         let mut controls = vec![in_order; self.stage.states.len()];
-        let merged: Vec<_> = self
+        let upstreams: Vec<_> = self
             .plan
             .upstreams()
             .iter()
@@ -25,7 +26,7 @@ impl Task {
             .collect();
 
         let (mut merges, mut loads) = (Vec::new(), Vec::new());
-        for upstream in &merged {
+        for upstream in &upstreams {
             let Ok(state) = self.stage.states.binary_search(&upstream.step) else { continue };
             let inputs = (0..self.inputs.len()).filter(|at| upstream.local.contains(&self.inputs[*at].key));
             let inputs: Vec<_> = inputs.collect();
@@ -39,12 +40,13 @@ impl Task {
             }
             merges.push(watch.merge(upstream, state, &inputs));
         }
-        let leads = (0..self.inputs.len()).filter_map(|input| watch.lead(input, &merged)).collect();
+        let leads = (0..self.inputs.len()).filter_map(|input| watch.lead(input, &upstreams)).collect();
+        let merged = watch.merged_partitions(!merges.is_empty());
 
         let watched = watch.watched.into();
         let max_lead_bytes = self.ordering.max_lead_bytes;
         self.ordering =
-            EventTimeOrdering { watched, merges, leads, loads, max_lead_bytes, ..EventTimeOrdering::default() };
+            EventTimeOrdering { watched, merges, leads, loads, merged, max_lead_bytes, ..EventTimeOrdering::default() };
         self.shared.reorders = controls;
     }
 }
@@ -97,6 +99,21 @@ impl WatchListBuilder<'_> {
         let partition = self.task.inputs[input].partition();
         peers.retain(|at| self.watched[*at].partition != *partition);
         (!peers.is_empty()).then(|| LeadLimiter::new(input, self.task.plan.rank_of(own), peers.into_iter().collect()))
+    }
+
+    /// Watches the merged topics of a rebuild, if the task reads one of them or `has_queues`.
+    fn merged_partitions(&mut self, has_queues: bool) -> MergedPartitions {
+        let (task, mut merged) = (self.task, MergedPartitions::default());
+        let topics = Vec::from_iter(task.merged_topics().cloned().map(anabranch_types::Input::Topic));
+        for (at, input) in task.inputs.iter().enumerate().filter(|(_, input)| topics.contains(&input.key)) {
+            merged.inputs.extend(self.partitions(&input.key, true).into_iter().map(|watched| (at, watched)));
+        }
+        if has_queues || !merged.inputs.is_empty() {
+            let read =
+                topics.iter().filter(|input| input.topic().is_some_and(|it| task.sizing.topics.contains_key(it)));
+            merged.partitions = read.flat_map(|topic| self.partitions(topic, false)).collect();
+        }
+        merged
     }
 
     /// Watches the partitions of `input`, or only the task's own, and gives their positions.
