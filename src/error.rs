@@ -1,5 +1,6 @@
 //! Why a call on an instance failed.
 
+use crate::http::{FileText, Replaces};
 use anabranch_engine::definition::Diagnostic;
 use anabranch_log::LogError;
 use anabranch_types::Name;
@@ -11,6 +12,8 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     diagnostic: Option<Box<Diagnostic>>,
+    /// The files that are not what a save expected.
+    pub(crate) conflicts: Vec<FileText>,
 }
 
 /// The kinds of [`Error`].
@@ -39,7 +42,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), diagnostic: None }
+        Self { kind, message: message.into(), diagnostic: None, conflicts: Vec::new() }
     }
 
     pub(crate) fn stopped() -> Self {
@@ -55,6 +58,24 @@ impl Error {
         Self::new(ErrorKind::Io, format!("cannot {action}: {cause}"))
     }
 
+    /// Fails if any of the `files` of `name` is not what `replaces` expects. A deletion has no `new` text.
+    pub(crate) fn unless_expected(
+        name: &str,
+        replaces: &Replaces,
+        files: &[FileText],
+        new: Option<&[u8]>,
+    ) -> Result<(), Self> {
+        let conflicts = replaces.conflicts(files, new);
+        let Some(FileText { file, text, .. }) = conflicts.first() else { return Ok(()) };
+        let instances = conflicts.iter().map(|file| file.instance.as_str()).collect::<Vec<_>>().join(", ");
+        let cause = match (replaces, text) {
+            (_, None) => format!("`{name}` has been removed"),
+            (Replaces::Nothing, _) => format!("`{name}` exists already, as {file} on {instances}"),
+            _ => format!("{file} on {instances} is not the text that you meant to replace"),
+        };
+        Err(Self { conflicts, ..Self::new(ErrorKind::Conflict, format!("{cause}. Nothing was changed")) })
+    }
+
     /// What kind of failure it is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -68,7 +89,8 @@ impl Error {
 
 impl From<Diagnostic> for Error {
     fn from(diagnostic: Diagnostic) -> Self {
-        Self { kind: ErrorKind::Invalid, message: diagnostic.to_string(), diagnostic: Some(diagnostic.into()) }
+        let error = Self::new(ErrorKind::Invalid, diagnostic.to_string());
+        Self { diagnostic: Some(diagnostic.into()), ..error }
     }
 }
 

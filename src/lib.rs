@@ -70,13 +70,14 @@ pub use anabranch_engine::expr::{ExpressionError, evaluate};
 pub use anabranch_engine::plan::{EditCase, EditPlan, Fate, Graph, GraphEdge, GraphNode, StepPlan, Topology};
 pub use anabranch_log::kafka::{KafkaConfig, KafkaConfigError};
 pub use anabranch_runtime::registry::{RegistryConfig, RegistryError, SchemaRegistry};
+pub use anabranch_runtime::{Attention, AttentionKind, InputSample, MeasureHistory, Measures};
 pub use anabranch_runtime::{Event, EventKind, Events, Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus};
 pub use anabranch_runtime::{RebuildOutcome, RebuildPhase, RebuildStatus, TopologyState, TopologyStatus};
 pub use client::{InputRecord, Location, OutputRecord};
 pub use error::{Error, ErrorKind};
 pub use instance::{Added, Instance, InstanceBuilder, Outcome, Query, Row, Rows};
 pub use instance::{Diff, DiffExample, DiffFailures, DiffInput, DiffRange, FailedRecord, FieldDiff, OutputDiff};
-pub use instance::{History, HistoryEntry, LeftLetters, Redrive};
+pub use instance::{History, HistoryEntry, LeftLetters, Redrive, ResetInput, ResetOutput, ResetPlan};
 
 /// The Kafka client as the engine uses it, for `benches/floor.rs`. It is no part of the API.
 #[cfg(feature = "unstable-raw")]

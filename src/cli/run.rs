@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anabranch::http::Token;
+use anabranch::http::Tokens;
 use anabranch::{ErrorKind, Instance, InstanceBuilder};
 
 use super::failure::{Failure, Outcome};
@@ -174,7 +174,7 @@ impl HttpArgs {
             builder = builder.advertise(url);
         }
         if let Some(file) = &self.token_file {
-            builder = builder.token(Token::from_file(file)?);
+            builder = builder.tokens(Tokens::from_file(file)?);
         }
         if let Some((certificates, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
             builder = builder.tls(certificates, key);

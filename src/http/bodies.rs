@@ -4,28 +4,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ApiError;
-use anabranch_runtime::Status;
-
-/// Every instance of an application.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Cluster {
-    /// In order of name.
-    pub instances: Vec<Member>,
-}
-
-/// One instance of a cluster. Of one that was not reached, only the name, the id and the address are known.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Member {
-    /// What it says of itself.
-    #[serde(flatten)]
-    pub status: Status,
-    /// Whether it answered.
-    pub reachable: bool,
-    /// Why it did not.
-    pub error: Option<String>,
-}
 
 /// What saving, deleting or steering a topology did.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -36,9 +14,18 @@ pub struct Change {
     pub name: String,
     /// The revision that was saved.
     pub revision: Option<String>,
-    /// On the instance that was asked: `unparked`, `rebalanced`, `updated` or `unchanged`; `removed` or `absent`;
-    /// `paused`, `resumed`, `restarted`, `skipped`, `rebuilding`, `reset` or `purged`.
+    /// On the instance that was asked: `unparked`, `rebalanced`, `updated`, `unchanged` or `pending`; `removed` or
+    /// `absent`; `paused`, `resumed`, `restarted`, `skipped`, `rebuilding`, `reset` or `purged`.
     pub outcome: Option<String>,
+    /// The entity tag of the text that the instance which was asked has saved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etag: Option<String>,
+    /// The instances that do not answer. The change takes full effect once they do, or have been dropped from the group.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waits_for: Vec<String>,
+    /// How many records a skip with `while_failing` has passed over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<u64>,
     /// With `all`, how it went on each instance.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub instances: Vec<InstanceOutcome>,
@@ -60,11 +47,17 @@ pub struct InstanceOutcome {
     pub error: Option<ApiError>,
 }
 
+impl Change {
+    pub(crate) fn done(name: &str, outcome: &str) -> Self {
+        Self { name: name.to_owned(), outcome: Some(outcome.to_owned()), ..Self::default() }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
 
-    use super::*;
+    use crate::http::{Cluster, Member};
     use crate::{EditPlan, Event, EventKind, Fate};
 
     #[test]

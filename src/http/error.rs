@@ -4,6 +4,7 @@ use reqwest::StatusCode;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::FileText;
 use crate::error::{Error, ErrorKind};
 
 /// Why a request failed.
@@ -12,7 +13,7 @@ use crate::error::{Error, ErrorKind};
 #[non_exhaustive]
 pub struct ApiError {
     /// One word for programs: `invalid`, `unauthorized`, `forbidden`, `not_found`, `method_not_allowed`, `conflict`,
-    /// `refused`, `too_large`, `busy`, `io`, `unreachable` or `unavailable`.
+    /// `refused`, `changed`, `too_large`, `busy`, `io`, `unreachable` or `unavailable`.
     pub code: String,
     /// The place and the cause, for people.
     pub message: String,
@@ -20,6 +21,9 @@ pub struct ApiError {
     pub line: Option<u32>,
     /// Its column in characters, from 1.
     pub column: Option<u32>,
+    /// With the code `changed`: the files that are not what the request meant to replace.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conflicts: Vec<FileText>,
 }
 
 /// The body of every answer that is no success.
@@ -43,6 +47,7 @@ pub enum Code {
     MethodNotAllowed,
     Conflict,
     Refused,
+    Changed,
     TooLarge,
     Busy,
     Io,
@@ -50,7 +55,7 @@ pub enum Code {
     Unavailable,
 }
 
-const CODES: [(Code, &str, StatusCode); 12] = [
+const CODES: [(Code, &str, StatusCode); 13] = [
     (Code::Invalid, "invalid", StatusCode::BAD_REQUEST),
     (Code::Unauthorized, "unauthorized", StatusCode::UNAUTHORIZED),
     (Code::Forbidden, "forbidden", StatusCode::FORBIDDEN),
@@ -58,6 +63,7 @@ const CODES: [(Code, &str, StatusCode); 12] = [
     (Code::MethodNotAllowed, "method_not_allowed", StatusCode::METHOD_NOT_ALLOWED),
     (Code::Conflict, "conflict", StatusCode::CONFLICT),
     (Code::Refused, "refused", StatusCode::CONFLICT),
+    (Code::Changed, "changed", StatusCode::PRECONDITION_FAILED),
     (Code::TooLarge, "too_large", StatusCode::PAYLOAD_TOO_LARGE),
     (Code::Busy, "busy", StatusCode::TOO_MANY_REQUESTS),
     (Code::Io, "io", StatusCode::INTERNAL_SERVER_ERROR),
@@ -68,7 +74,7 @@ const CODES: [(Code, &str, StatusCode); 12] = [
 impl Code {
     pub fn because(self, message: impl Into<String>) -> ApiError {
         let word = CODES.iter().find(|(code, ..)| *code == self).map_or("", |(_, word, _)| word);
-        ApiError { code: word.to_owned(), message: message.into(), line: None, column: None }
+        ApiError { code: word.to_owned(), message: message.into(), line: None, column: None, conflicts: Vec::new() }
     }
 
     /// The same, as a route answers it.
@@ -82,6 +88,11 @@ impl ApiError {
         CODES.iter().any(|(code, word, _)| *code == wanted && *word == self.code)
     }
 
+    /// The same error, said to be that of another instance.
+    pub(crate) fn on(self, instance: &str) -> Self {
+        Self { message: format!("on {instance}: {}", self.message), ..self }
+    }
+
     pub(crate) fn status(&self) -> StatusCode {
         CODES.iter().find(|(_, word, _)| *word == self.code).map_or(StatusCode::BAD_GATEWAY, |(.., status)| *status)
     }
@@ -92,12 +103,14 @@ impl From<Error> for ApiError {
         let code = match error.kind() {
             ErrorKind::Invalid => Code::Invalid,
             ErrorKind::NotFound => Code::NotFound,
+            ErrorKind::Conflict if !error.conflicts.is_empty() => Code::Changed,
             ErrorKind::Conflict => Code::Conflict,
             ErrorKind::Refused => Code::Refused,
             ErrorKind::Io => Code::Io,
             _ => Code::Unavailable,
         };
         let (line, column) = error.diagnostic().map(|mistake| (mistake.line, mistake.column)).unzip();
-        Self { line, column, ..code.because(error.to_string()) }
+        let plain = code.because(error.to_string());
+        Self { line, column, conflicts: error.conflicts, ..plain }
     }
 }

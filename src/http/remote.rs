@@ -10,9 +10,10 @@ use rustls::pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 
 use super::error::{Code, Failure};
-use super::{ApiError, Change, Token};
+use super::{ApiError, Change, Replaces, Save, Token};
 use crate::error::{Error, ErrorKind};
 use crate::instance::{Diff, DiffRange};
+use anabranch_engine::plan::EditPlan;
 use anabranch_log::tls;
 use anabranch_types::ProcessId;
 
@@ -106,6 +107,11 @@ impl Remote {
         Ok(Self { base, process: Some(process), ..self.clone() })
     }
 
+    /// The same client, offering `token`.
+    pub(crate) fn offering(self, token: Option<Token>) -> Self {
+        Self { token, ..self }
+    }
+
     /// Sends `GET` to the route with the segments `path`, such as `["v1", "status"]`, and reads the JSON answer.
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, String)]) -> Result<T> {
         self.call("GET", path, query, Vec::new()).await
@@ -119,7 +125,37 @@ impl Remote {
         query: &[(&str, String)],
         body: Vec<u8>,
     ) -> Result<T> {
-        let response = self.send(method, path, query, body.into()).await?;
+        self.answer(self.send(method, path, query, body.into(), &Replaces::Anything).await?).await
+    }
+
+    /// Saves a topology's file on every instance. If that failed on some, [`Change::error`] says so.
+    pub async fn save(&self, name: &str, save: &Save) -> Result<Change> {
+        self.put(name, save, &[("all", true.to_string())]).await
+    }
+
+    /// What [`save`](Self::save) would do.
+    pub async fn plan(&self, name: &str, save: &Save) -> Result<EditPlan> {
+        self.put(name, save, &[("all", true.to_string()), ("dry_run", true.to_string())]).await
+    }
+
+    pub(crate) async fn put<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        save: &Save,
+        query: &[(&str, String)],
+    ) -> Result<T> {
+        let (body, mut own) = save.to_request()?;
+        own.extend((save.partial && save.is_checked_first()).then(|| ("partial", true.to_string())));
+        let (path, query) = (["v1", "topologies", name], [query, &own].concat());
+        self.answer(self.send("PUT", &path, &query, body.into(), &save.replaces).await?).await
+    }
+
+    /// Deletes the file on this instance alone.
+    pub(crate) async fn delete(&self, name: &str, replaces: &Replaces) -> Result<Change> {
+        self.answer(self.send("DELETE", &["v1", "topologies", name], &[], Bytes::new(), replaces).await?).await
+    }
+
+    async fn answer<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         let (status, answer) = (response.status(), self.read(response).await?);
         // A change that failed on some instances still tells of each.
         let is_partial = || serde_json::from_slice::<Change>(&answer).is_ok_and(|change| !change.instances.is_empty());
@@ -142,14 +178,21 @@ impl Remote {
 
     /// Opens the stream at `path`.
     pub async fn events(&self, path: &[&str], query: &[(&str, String)]) -> Result<Events> {
-        let response = self.send("GET", path, query, Bytes::new()).await?;
+        let response = self.send("GET", path, query, Bytes::new(), &Replaces::Anything).await?;
         match response.status() {
             status if status.is_success() => Ok(Events { remote: self.clone(), response, unread: BytesMut::new() }),
             status => Err(self.refusal(status, &self.read(response).await?)),
         }
     }
 
-    async fn send(&self, method: &str, path: &[&str], query: &[(&str, String)], body: Bytes) -> Result<Response> {
+    async fn send(
+        &self,
+        method: &str,
+        path: &[&str],
+        query: &[(&str, String)],
+        body: Bytes,
+        replaces: &Replaces,
+    ) -> Result<Response> {
         let method = Method::from_bytes(method.as_bytes()).map_err(|error| Code::Invalid.because(error.to_string()))?;
         if let Some(segment) = path.iter().find(|segment| matches!(**segment, "" | "." | "..")) {
             return Err(Code::Invalid.because(format!("`{segment}` is not a valid name")));
@@ -167,6 +210,9 @@ impl Remote {
         }
         if let Some(process) = self.process {
             request = request.header(PROCESS_HEADER, process.to_string());
+        }
+        if let Some((name, value)) = replaces.header() {
+            request = request.header(name, value);
         }
         request.send().await.map_err(|error| self.broken(&error))
     }

@@ -11,9 +11,12 @@ use anabranch_types::encoding;
 
 const MAX_BYTES: usize = 4096;
 
-/// A bearer token. All instances of an application share one. Its `Debug` hides it.
+/// A bearer token. Its `Debug` hides it.
 #[derive(Clone)]
-pub struct Token(String);
+pub struct Token {
+    text: String,
+    digest: [u8; 32],
+}
 
 impl Token {
     /// Takes `text` without the white space around it. The rest must be visible ASCII, as a header needs.
@@ -23,7 +26,7 @@ impl Token {
             let message = format!("a token must be 1 to {MAX_BYTES} visible ASCII characters, with no spaces");
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        Ok(Self(text.to_owned()))
+        Ok(Self { text: text.to_owned(), digest: Sha256::digest(text).into() })
     }
 
     /// Reads a file that holds only the token.
@@ -34,12 +37,12 @@ impl Token {
     }
 
     /// Compares digests, so that the time taken tells neither the token's length nor how much of it was right.
-    pub(crate) fn matches(&self, offered: &[u8]) -> bool {
-        Sha256::digest(&self.0)[..].ct_eq(&Sha256::digest(offered)[..]).into()
+    pub(crate) fn matches(&self, offered: &Self) -> bool {
+        self.digest[..].ct_eq(&offered.digest[..]).into()
     }
 
     pub(super) fn expose(&self) -> &str {
-        &self.0
+        &self.text
     }
 }
 

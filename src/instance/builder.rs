@@ -11,9 +11,10 @@ use super::definitions::Definitions;
 use super::folder::Folder;
 use super::network::Network;
 use super::state_dir::StateDir;
+use super::timeline::Timeline;
 use super::{Core, Error, ErrorKind, Instance, Result, Running, Threads, parse_name};
 use crate::client::Location;
-use crate::http::Token;
+use crate::http::{Token, Tokens};
 use anabranch_coordination::WarmupConfig;
 use anabranch_engine::definition::Variables;
 use anabranch_engine::plan::Extensions;
@@ -144,9 +145,14 @@ impl InstanceBuilder {
         Self { memory_bytes: bytes, ..self }
     }
 
-    /// Requires `token` of every request, and offers it to the other instances.
-    pub fn token(mut self, token: Token) -> Self {
-        self.network.token = Some(token);
+    /// Requires `token` of every request, and offers it to the other instances. It has the role edit.
+    pub fn token(self, token: Token) -> Self {
+        self.tokens(token.into())
+    }
+
+    /// Requires one of `tokens` of every request, and allows the request what that token's role does.
+    pub fn tokens(mut self, tokens: Tokens) -> Self {
+        self.network.tokens = Some(tokens);
         self
     }
 
@@ -171,7 +177,7 @@ impl InstanceBuilder {
         let handle = threads.io.as_ref().map(|io| io.handle().clone()).ok_or_else(Error::stopped)?;
         let core = handle.spawn(self.launch()).await.map_err(|_| Error::stopped())??;
         threads.context = Some(core.context.clone());
-        Ok(Instance { core, _threads: Some(Arc::new(threads)) })
+        Ok(Instance { core, _threads: Some(Arc::new(threads)), caller: None })
     }
 
     fn check(&self) -> Result<()> {
@@ -224,6 +230,8 @@ impl InstanceBuilder {
         };
         let mut runtime = Runtime::open(config, log, store, WallClock::System).await?;
         let (context, mut services) = (runtime.context.clone(), JoinSet::new());
+        let timeline = Timeline::open(state_dir.timeline_file(), &context.event_log, &state_dir.name);
+        services.spawn(timeline.clone().keep());
         let definitions = Definitions::new(
             DefinitionStore::at(state_dir.definitions_dir()),
             &self.variables,
@@ -241,7 +249,7 @@ impl InstanceBuilder {
             diffing: Arc::default(),
             running: tokio::sync::Mutex::default(),
         });
-        let serving = port.map(|port| port.serve(Instance { core: core.clone(), _threads: None }));
+        let serving = port.map(|port| port.serve(Instance { core: core.clone(), _threads: None, caller: None }));
         // Load the folder before the workers join, so that their first subscription already names its topologies.
         if let Some(mut loader) = loader {
             loader.load(&core).await;
@@ -251,7 +259,7 @@ impl InstanceBuilder {
         if let Some(serving) = serving {
             services.spawn(serving);
         }
-        *core.running.lock().await = Some(Running { runtime, workers, services, state_dir });
+        *core.running.lock().await = Some(Running { runtime, workers, services, timeline, state_dir });
         Ok(core)
     }
 }

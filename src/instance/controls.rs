@@ -1,12 +1,14 @@
 //! What an operator can ask of a topology. Each request goes to the group's leader, and applies on every instance.
 
+use futures_util::future::join_all;
+
+use super::everywhere::gather;
+use super::peers::Peer;
+use super::reset_plan::refusal_to_reset;
 use super::{Error, ErrorKind, Instance, Result, parse_name};
+use crate::http::Change;
 use anabranch_coordination::{ControlAction, ResetTo};
 use anabranch_runtime::EventKind;
-use anabranch_types::Name;
-
-/// How many partitions with expired input a refusal names.
-const NAMED_PARTITIONS: usize = 10;
 
 impl Instance {
     /// Lets every task of `name` commit, and then take no more records. Its state stays open.
@@ -28,6 +30,46 @@ impl Instance {
     /// refused if there is none.
     pub async fn skip(&self, name: &str) -> Result<()> {
         self.request(name, ControlAction::Skip).await
+    }
+
+    /// Like [`Self::skip`], but each failed task goes on skipping until a record succeeds, its input ends, or 30 seconds
+    /// have passed. [`Change::skipped`] counts the records. The other instances are asked over HTTP, and
+    /// [`Change::error`] says if one could not be.
+    pub async fn skip_while_failing(&self, name: &str) -> Result<Change> {
+        let (path, query) =
+            (["v1", "topologies", name, "skip"], ["while_failing", "local"].map(|it| (it, true.to_string())));
+        let ask = async |peer: Peer| {
+            let (path, query) = (&path, &query);
+            let skipping = peer.patiently(|remote| async move { remote.call("POST", path, query, Vec::new()).await });
+            let answer: std::result::Result<Change, _> = skipping.await;
+            (peer.name, answer)
+        };
+        parse_name(name)?;
+        let (here, others) = tokio::join!(self.skip_runs_here(name), join_all(Peer::all(self).into_iter().map(ask)));
+        let here = here?;
+        let answers = others.iter().flat_map(|(_, answer)| answer).chain([&here]);
+        match answers.filter_map(|change| change.skipped).sum() {
+            // Expired input is skipped through the leader, which also reaches an instance that listens on no port.
+            0 => self.skip(name).await.map(|()| Change::done(name, "skipped")),
+            skipped => Ok(Change { skipped: Some(skipped), ..gather(self, name, Ok(here), others) }),
+        }
+    }
+
+    /// The part of [`Self::skip_while_failing`] that is this instance's.
+    pub(crate) async fn skip_runs_here(&self, name: &str) -> Result<Change> {
+        let (name, instance) = (parse_name(name)?, self.borrowed());
+        self.call(|core| async move {
+            let skipped = core.context.skip_runs(&name).await?;
+            if skipped > 0 {
+                instance.log_action(
+                    EventKind::Steered,
+                    &name,
+                    format!("skipped failing records of `{name}`: {skipped}"),
+                );
+            }
+            Ok(Change { skipped: Some(skipped), ..Change::done(name.as_str(), "skipped") })
+        })
+        .await
     }
 
     /// Computes the state of `name` again from its input, while it runs, and then writes the rows that differ. Use it
@@ -53,7 +95,7 @@ impl Instance {
         self.call(|core| async move {
             core.context.refresh_catalog().await?;
             let expired = core.context.expired_input(&topology, to).await?;
-            if expired.is_empty() { Ok(()) } else { Err(refusal_to_reset(&topology, expired)) }
+            refusal_to_reset(&topology, expired).map_or(Ok(()), |why| Err(Error::new(ErrorKind::Refused, why)))
         })
         .await?;
         self.force_reset(name, to).await
@@ -70,7 +112,7 @@ impl Instance {
     }
 
     async fn request(&self, name: &str, action: ControlAction) -> Result<()> {
-        let name = parse_name(name)?;
+        let (name, instance) = (parse_name(name)?, self.borrowed());
         self.call(|core| async move {
             core.context.refresh_catalog().await?;
             let (has_run, is_described) =
@@ -89,11 +131,7 @@ impl Instance {
             }
             match (core.context.request(&name, action).await, action) {
                 (true, _) => {
-                    core.context.event_log.emit(
-                        EventKind::Steered,
-                        Some(&name),
-                        format!("{} `{name}`", past_tense(action)),
-                    );
+                    instance.log_action(EventKind::Steered, &name, format!("{} `{name}`", past_tense(action)));
                     Ok(())
                 }
                 (false, ControlAction::Purge) => {
@@ -114,19 +152,6 @@ impl Instance {
         })
         .await
     }
-}
-
-fn refusal_to_reset(name: &Name, mut expired: Vec<String>) -> Error {
-    if expired.len() > NAMED_PARTITIONS {
-        let more = expired.drain(NAMED_PARTITIONS..).count();
-        expired.push(format!("and likewise {more} more"));
-    }
-    let message = format!(
-        "a reset would lose state of `{name}` that its input can no longer give: {}. Nothing was changed. `--force` \
-         resets it all the same",
-        expired.join("; ")
-    );
-    Error::new(ErrorKind::Refused, message)
 }
 
 fn past_tense(action: ControlAction) -> &'static str {

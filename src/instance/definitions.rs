@@ -47,6 +47,8 @@ struct DefinitionTable {
     saved: BTreeMap<Name, HeldDefinition>,
     /// The error for each file that is rejected.
     rejected: BTreeMap<PathBuf, String>,
+    /// The topology that each file is meant to define, if it is rejected and that can be told.
+    meant: BTreeMap<PathBuf, Name>,
     /// The topology whose file a call or a request is saving just now.
     saving: Option<(Name, Channel)>,
 }
@@ -116,12 +118,19 @@ impl Definitions {
     }
 
     pub fn rejected(&self) -> Vec<Rejected> {
+        let table = self.table.lock();
         let rejected = |(file, error): (&PathBuf, &String)| {
             let mut rejected = Rejected::default();
             (rejected.file, rejected.error) = (file.display().to_string(), error.clone());
+            rejected.topology = table.meant.get(file).map(Name::to_string);
             rejected
         };
-        self.table.lock().rejected.iter().map(rejected).collect()
+        table.rejected.iter().map(rejected).collect()
+    }
+
+    /// The first rejected file that is meant to define `name`.
+    pub fn rejected_file_of(&self, name: &Name) -> Option<PathBuf> {
+        self.table.lock().meant.iter().find(|(_, meant)| *meant == name).map(|(file, _)| file.clone())
     }
 
     pub fn rejection_of(&self, file: &Path) -> Option<String> {
@@ -261,19 +270,24 @@ impl Definitions {
             changes.entry(name).or_insert_with(|| stays.then_some((topology, Origin::File(file))));
         }
         self.apply(context, changes);
-        if files.is_some() {
-            self.note_rejections(context, rejected);
+        if let Some(files) = files {
+            self.note_rejections(context, files, rejected);
         }
     }
 
-    fn note_rejections(&self, context: &RuntimeContext, rejected: BTreeMap<PathBuf, String>) {
+    fn note_rejections(&self, context: &RuntimeContext, files: &FolderFiles, rejected: BTreeMap<PathBuf, String>) {
+        let name_of = |file: &PathBuf| match files.compiled.get(file)? {
+            Ok(topology) => Some(topology.plan().name().clone()),
+            Err(invalid) => invalid.name.clone().or_else(|| self.name_in(file)),
+        };
+        let meant = rejected.keys().filter_map(|file| Some((file.clone(), name_of(file)?))).collect();
         let mut table = self.table.lock();
         for error in
             rejected.iter().filter(|(file, error)| table.rejected.get(*file) != Some(error)).map(|(_, error)| error)
         {
             context.event_log.emit(EventKind::Rejected, None, format!("rejected {error}"));
         }
-        table.rejected = rejected;
+        (table.rejected, table.meant) = (rejected, meant);
     }
 
     /// Sets or removes the definition of each name, tells the runtime, and updates the saved copies.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::definitions::{FolderFiles, InvalidFile};
@@ -70,9 +71,11 @@ impl Folder {
         (Self { path, variables, extensions, rescans: sender, is_waiting, saving: Default::default() }, loader)
     }
 
-    /// Compiles `text` as if it were `file`, with the files beside it as they are now.
-    pub fn compile(&self, file: &Path, text: &[u8]) -> Result<Topology> {
-        compile(file, text, &self.variables, &self.extensions, |path| reference::read_within(&self.path, &path))
+    /// Compiles `text` as if it were `file`, with the files beside it as they are now, or as they are `attached`.
+    pub fn compile(&self, file: &Path, text: &[u8], attached: &BTreeMap<PathBuf, Bytes>) -> Result<Topology> {
+        compile(file, text, &self.variables, &self.extensions, |path| {
+            attached.get(&path).cloned().map_or_else(|| reference::read_within(&self.path, &path), Ok)
+        })
     }
 
     /// Returns once no file waits for its writer, and those that did have been taken in.

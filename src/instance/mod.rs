@@ -4,6 +4,7 @@
 //! same checks. A call returns once its effect is complete on this instance. The instance has threads of its own, so a
 //! busy caller never delays its heartbeats, and a call that is dropped half-way still takes full effect.
 
+mod attachments;
 mod builder;
 mod capacity;
 mod controls;
@@ -17,11 +18,13 @@ pub(crate) mod network;
 pub(crate) mod peers;
 pub(crate) mod query;
 mod redrive;
+mod reset_plan;
 mod review;
 mod saving;
 mod state_dir;
 #[cfg(test)]
 mod tests;
+mod timeline;
 
 use std::sync::Arc;
 
@@ -30,10 +33,13 @@ pub use diff::{Diff, DiffExample, DiffFailures, DiffInput, DiffRange, FailedReco
 pub use history::{History, HistoryEntry};
 pub use query::{Query, Row, Rows};
 pub use redrive::{LeftLetters, Redrive};
+pub use reset_plan::{ResetInput, ResetOutput, ResetPlan};
 
 use crate::error::{Error, ErrorKind};
+use crate::http::Caller;
+use anabranch_coordination::Channel;
 use anabranch_engine::plan::{EditPlan, Topology};
-use anabranch_runtime::{Arrival, Events, InstanceState, Runtime, RuntimeContext, Status};
+use anabranch_runtime::{Arrival, EventKind, Events, InstanceState, MeasureHistory, Runtime, RuntimeContext, Status};
 use anabranch_types::Name;
 use definitions::{Definitions, Origin};
 use folder::Folder;
@@ -68,6 +74,8 @@ pub struct Instance {
     /// Stops the instance when the last handle is dropped. The handles that the instance gives to its own parts have
     /// `None`, or there would never be a last one.
     _threads: Option<Arc<Threads>>,
+    /// Set in the handle that serves an HTTP request.
+    caller: Option<Arc<Caller>>,
 }
 
 /// What all handles to an instance share.
@@ -89,6 +97,7 @@ struct Running {
     workers: Vec<std::thread::JoinHandle<()>>,
     /// Follow the folder, and serve HTTP.
     services: tokio::task::JoinSet<()>,
+    timeline: timeline::Timeline,
     state_dir: state_dir::StateDir,
 }
 
@@ -199,11 +208,15 @@ impl Instance {
 
     /// What this instance is doing now.
     pub fn status(&self) -> Status {
-        let mut status = self.core.context.instance.lock().status();
-        self.core.context.upgrade.explain(&mut status);
-        status.troubles.extend(self.core.context.log.stall_reason());
+        let mut status = self.core.context.status();
         status.rejected = self.core.definitions.rejected();
+        status.judge();
         status
+    }
+
+    /// The last ten minutes of each topology's [`Measures`](crate::Measures) on this instance.
+    pub fn measure_history(&self) -> MeasureHistory {
+        self.core.context.measure_history(None)
     }
 
     /// Whether every worker has joined the group. A broken topology does not make an instance unready.
@@ -273,7 +286,33 @@ impl Instance {
 
     /// A handle that does not keep the instance running.
     fn borrowed(&self) -> Self {
-        Self { core: self.core.clone(), _threads: None }
+        Self { core: self.core.clone(), _threads: None, caller: self.caller.clone() }
+    }
+
+    /// A handle whose calls are made in the name of `caller`, here and on the other instances.
+    pub(crate) fn acting_for(&self, caller: Arc<Caller>) -> Self {
+        Self { caller: Some(caller), ..self.borrowed() }
+    }
+
+    /// How the history records a change through this handle.
+    fn channel(&self) -> Channel {
+        self.caller.as_ref().map_or(Channel::Library, |caller| Channel::Api { has_token: caller.token.is_some() })
+    }
+
+    /// Adds to the timeline what was done through this handle, and by whom. `message` has only names and numbers.
+    fn log_action(&self, kind: EventKind, topology: &Name, message: String) {
+        let by = self.caller.as_ref().and_then(|caller| caller.access.name.as_deref());
+        self.core.context.event_log.emit_plain(kind, Some(topology), message, by);
+    }
+
+    /// Runs `work` that has several steps, so that it does not stop half-way if its caller goes away.
+    pub(crate) async fn to_the_end<T, F>(&self, work: impl FnOnce(Self) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + Send + 'static,
+    {
+        let work = work(self.borrowed());
+        self.call(|_| async move { Ok(work.await) }).await
     }
 
     /// Runs `work` on the instance's own threads, until it ends or the instance stops.
@@ -344,12 +383,16 @@ impl Core {
 
     async fn stop(&self) -> Result<()> {
         let mut running = self.running.lock().await;
-        let Some(Running { runtime, workers, mut services, state_dir }) = running.take() else { return Ok(()) };
+        let Some(Running { runtime, workers, mut services, timeline, state_dir }) = running.take() else {
+            return Ok(());
+        };
         // Stop the folder's loader and the HTTP server first, so that they bring no more changes.
         services.shutdown().await;
         // If this fails, the next start records the revision that it then has.
         let _ = tokio::time::timeout(anabranch_runtime::LOG_TIMEOUT, self.context.write_history()).await;
-        if !runtime.stop().await {
+        let has_committed = runtime.stop().await;
+        timeline.close(&self.context.config.name);
+        if !has_committed {
             return Err(Error::new(
                 ErrorKind::Log,
                 "the log did not answer in time, so the last work was not committed",

@@ -9,13 +9,13 @@ use futures_util::future::BoxFuture;
 
 use super::peers::Peers;
 use super::{Error, ErrorKind, Instance, Result};
-use crate::http::{Credentials, Token};
+use crate::http::{Credentials, Tokens};
 
 #[derive(Clone, Debug, Default)]
 pub struct Network {
     pub listen: Option<Arc<dyn Listen>>,
     pub advertise: Option<String>,
-    pub token: Option<Token>,
+    pub tokens: Option<Tokens>,
     /// The certificate chain and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub authorities: Option<PathBuf>,
@@ -38,7 +38,7 @@ pub trait Port: Send + Sync {
 
 impl Network {
     pub(super) fn peers(&self) -> Result<Peers> {
-        let credentials = Credentials::new(self.token.clone());
+        let credentials = Credentials::new(self.tokens.as_ref().map(|tokens| tokens.strongest().clone()));
         self.authorities.iter().try_fold(credentials, Credentials::trusting).map(Peers::new)
     }
 

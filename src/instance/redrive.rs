@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, ErrorKind, Instance, Result, parse_name};
-use anabranch_runtime::RedriveError;
+use anabranch_runtime::{EventKind, RedriveError};
 
 /// How long a call waits for the tasks. The redrive itself goes on after that.
 const REDRIVE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,7 +52,7 @@ impl Instance {
     }
 
     async fn run_redrive(&self, name: &str, force: bool) -> Result<Redrive> {
-        let name = parse_name(name)?;
+        let (name, instance) = (parse_name(name)?, self.borrowed());
         self.call(|core| async move {
             let context = &core.context;
             context.instance.until(|instance| instance.members.is_ready().then_some(())).await;
@@ -65,6 +65,8 @@ impl Instance {
                 RedriveError::Refused(message) => Error::new(ErrorKind::Refused, message),
                 RedriveError::Log(error) => error.into(),
             })?;
+            let message = format!("redriving the dead letters of `{name}`: {}", started.counts.redriven);
+            instance.log_action(EventKind::Steered, &name, message);
             let Ok(is_done) = tokio::time::timeout(REDRIVE_TIMEOUT, context.until_redriven(&started)).await else {
                 let message = format!(
                     "the redrive of `{name}` has not ended after {} s, and goes on. It waits for any task that has failed \

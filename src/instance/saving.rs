@@ -1,93 +1,150 @@
 //! Changes to the watched folder that a program or a request asks for. They take effect as any edit of a file does.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::attachments::{Attachments, cannot, leaves, write_file};
 use super::definitions::Origin;
 use super::folder::Folder;
 use super::review::admit;
-use super::state_dir::replace_file;
 use super::{Core, Error, ErrorKind, Instance, Outcome, Result, parse_name};
-use anabranch_coordination::Channel;
+use crate::http::{FileText, Replaces, Save, etag_of, text_of};
 use anabranch_engine::definition::reference;
 use anabranch_engine::definition::{Document, Outline};
 use anabranch_engine::plan::Topology;
+use anabranch_runtime::EventKind;
 use anabranch_types::Name;
+
+/// A definition that has been saved and taken in. Its tasks may not have followed yet.
+#[derive(Clone)]
+pub struct Written {
+    pub topology: Topology,
+    old: Option<Topology>,
+}
 
 impl Instance {
     /// Compiles `text`, YAML or JSON, as the file that defines `name` in the watched folder. Nothing is saved.
     pub async fn check_file(&self, name: &str, text: impl Into<Vec<u8>>) -> Result<Topology> {
-        let (name, text) = (parse_name(name)?, text.into());
-        self.call(|core| async move {
-            let (folder, file) = core.file_for(&name)?;
-            tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))
-        })
-        .await
+        self.check_save(name, Arc::new(Save::new(text))).await
+    }
+
+    /// Compiles the text of `save` with its files. Nothing is saved.
+    pub(crate) async fn check_save(&self, name: &str, save: Arc<Save>) -> Result<Topology> {
+        let name = parse_name(name)?;
+        self.call(|core| async move { tokio::task::block_in_place(|| Ok(core.compile(&name, &save)?.0)) }).await
     }
 
     /// Checks `text` and saves it into the watched folder, so that it outlives a restart. It replaces the file that
     /// defines `name`, or makes `NAME.yaml`.
     pub async fn save_file(&self, name: &str, text: impl Into<Vec<u8>>) -> Result<(Topology, Outcome)> {
-        self.save_file_via(name, text.into(), Channel::Library).await
+        let written = self.write(name, Arc::new(Save::new(text))).await?;
+        Ok((written.topology.clone(), self.until_in_effect(written).await?))
     }
 
-    pub(crate) async fn save_file_via(
-        &self,
-        name: &str,
-        text: Vec<u8>,
-        channel: Channel,
-    ) -> Result<(Topology, Outcome)> {
-        let name = parse_name(name)?;
+    /// Checks `save`, writes its files into the watched folder, and returns when they have been read back.
+    pub(crate) async fn write(&self, name: &str, save: Arc<Save>) -> Result<Written> {
+        let (name, instance) = (parse_name(name)?, self.borrowed());
         self.call(|core| async move {
-            let saving = core.folder()?.saving.lock().await;
-            let (folder, file) = core.file_for(&name)?;
-            let topology = tokio::task::block_in_place(|| compile_as(&name, &file, &text, folder))?;
+            let folder = core.folder()?;
+            let _saving = folder.saving.lock().await;
+            if save.replaces != Replaces::Anything {
+                // A file that has only just appeared may define the name.
+                folder.rescan().await?;
+            }
+            let (topology, file, attachments) = tokio::task::block_in_place(|| core.compile(&name, &save))?;
             let old = core.definitions.get(&name).map(|held| held.topology);
+            core.check_replaces(&name, &save.replaces, Some(&save.text))?;
+            if save.replaces == Replaces::Anything && old.is_none() && file != default_file(&name) {
+                let message = format!("{} is meant to define `{name}`, and was rejected; mend it", file.display());
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
             let mut capacity = core.definitions.capacity_for(&core.context, &[&topology]).await;
             admit(&core.context, &mut capacity, old.as_ref(), &topology).await?;
-            let path = folder.path.join(&file);
-            core.definitions.set_saving(Some((name.clone(), channel)));
+
+            // Admitting it may have waited for the log, and an editor takes no lock.
+            core.check_replaces(&name, &save.replaces, Some(&save.text))?;
+            core.definitions.set_saving(Some((name.clone(), instance.channel())));
             let saved = tokio::task::block_in_place(|| {
-                std::fs::create_dir_all(&folder.path).and_then(|()| replace_file(&path, &text, true))
+                attachments.write(&folder.path).and_then(|()| write_file(&folder.path.join(&file), &save.text))
             });
             let taken_in = match saved {
-                Ok(()) => folder.rescan().await,
-                Err(error) => Err(Error::io(format_args!("save {}", path.display()), error)),
+                Ok(()) => {
+                    let message = format!("saved `{name}`: revision {}", topology.plan().revision());
+                    instance.log_action(EventKind::Saved, &name, message);
+                    folder.rescan().await
+                }
+                Err(error) => Err(error),
             };
             core.definitions.set_saving(None);
             taken_in?;
-            drop(saving);
             match core.definitions.rejection_of(&file) {
                 Some(error) => Err(Error::new(ErrorKind::Refused, error)),
-                None => core.outcome(old.as_ref(), &topology).await.map(|outcome| (topology, outcome)),
+                None => Ok(Written { topology, old }),
             }
         })
         .await
     }
 
+    pub(crate) async fn until_in_effect(&self, Written { topology, old }: Written) -> Result<Outcome> {
+        self.call(|core| async move { core.outcome(old.as_ref(), &topology).await }).await
+    }
+
     /// Deletes the file that defines `name`, and returns when its tasks here have committed and closed.
     pub async fn delete_file(&self, name: &str) -> Result<()> {
-        let name = parse_name(name)?;
+        self.unlink(name, Replaces::Anything).await?;
+        self.until_closed(name).await
+    }
+
+    /// Deletes the file that defines `name`, if it is what the caller expects.
+    pub(crate) async fn unlink(&self, name: &str, replaces: Replaces) -> Result<()> {
+        let (name, instance) = (parse_name(name)?, self.borrowed());
         self.call(|core| async move {
-            let saving = core.folder()?.saving.lock().await;
+            let _saving = core.folder()?.saving.lock().await;
             core.definitions.get(&name).ok_or_else(|| Error::not_found(&name))?;
+            core.check_replaces(&name, &replaces, None)?;
             let (folder, file) = core.file_for(&name)?;
             let path = folder.path.join(file);
             if let Some(error) =
                 std::fs::remove_file(&path).err().filter(|error| error.kind() != std::io::ErrorKind::NotFound)
             {
-                return Err(Error::io(format_args!("delete {}", path.display()), error));
+                return Err(cannot("delete", &path, &error));
             }
+            instance.log_action(EventKind::Saved, &name, format!("deleted the file of `{name}`"));
             folder.rescan().await?;
-            drop(saving);
             if let Some(Origin::File(other)) = core.definitions.get(&name).map(|held| held.origin) {
                 let message =
                     format!("deleted {}, but {} defines `{name}` too, and now runs", path.display(), other.display());
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Waits until the tasks of a topology that was removed have committed and closed.
+    pub(crate) async fn until_closed(&self, name: &str) -> Result<()> {
+        let name = parse_name(name)?;
+        self.call(|core| async move {
             core.until_removed(&name).await;
             Ok(())
         })
         .await
+    }
+
+    /// The topology that `text` would define in the watched folder, whatever other mistakes it has.
+    pub(crate) fn name_in(&self, text: &[u8]) -> Result<String> {
+        let document = Document::from_bytes("", text)?;
+        let variables = self.core.folder.as_ref().map(|folder| folder.variables.clone()).unwrap_or_default();
+        Outline::of(&document, &variables).name.map_or_else(|| Ok(document.name()?), |name| Ok(name.to_string()))
+    }
+
+    /// The file that a save of `name` would replace, and whether it could.
+    pub(crate) fn file_text(&self, name: &str) -> Result<FileText> {
+        tokio::task::block_in_place(|| {
+            let text = self.core.file_text(&parse_name(name)?)?;
+            let refusal = try_writing_beside(&self.core.folder()?.path.join(&text.file)).err();
+            Ok(FileText { read_only: refusal.map(|error| error.to_string()), ..text })
+        })
     }
 }
 
@@ -96,19 +153,16 @@ impl Core {
         self.folder.as_ref().ok_or_else(|| Error::new(ErrorKind::Conflict, "this instance watches no folder"))
     }
 
-    /// The file that defines `name`, or would.
+    /// The file that defines `name`, or is meant to, or would.
     fn file_for(&self, name: &Name) -> Result<(&Folder, PathBuf)> {
         let folder = self.folder()?;
         let conflict = |message| Err(Error::new(ErrorKind::Conflict, message));
         let file = match self.definitions.get(name).map(|held| held.origin) {
             Some(Origin::File(file)) => file,
             Some(origin) => return conflict(origin.has_taken(name)),
-            None => PathBuf::from(format!("{name}.yaml")),
+            None => self.definitions.rejected_file_of(name).unwrap_or_else(|| default_file(name)),
         };
-        let path = folder.path.join(&file);
-        let real = |path: &Path| std::fs::canonicalize(path).ok();
-        if path.parent().and_then(real).zip(real(&folder.path)).is_some_and(|(parent, root)| !parent.starts_with(root))
-        {
+        if leaves(&folder.path, &file) {
             return conflict(format!("a link leads {} out of the watched folder; change it there", file.display()));
         }
         // A file that was rejected defines nothing, but is somebody's work all the same.
@@ -122,7 +176,50 @@ impl Core {
         }
     }
 
-    /// A warning, if saving `name` would replace a rejected text, which the API never shows.
+    /// The definition that `save` gives, with its file and the files that go along.
+    fn compile(&self, name: &Name, save: &Save) -> Result<(Topology, PathBuf, Attachments)> {
+        let (folder, file) = self.file_for(name)?;
+        let attachments = Attachments::of(save, &folder.path, &file)?;
+        let topology = folder.compile(&file, &save.text, &attachments.0)?;
+        if topology.plan().name() != name {
+            let message = format!("the definition is of `{}`, not of `{name}`", topology.name());
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        attachments.check_used(&topology)?;
+        if !save.files.is_empty() && !save.replace_files {
+            attachments.check_unshared(&folder.path, name.as_str(), &self.definitions.all())?;
+        }
+        Ok((topology, file, attachments))
+    }
+
+    /// Reads the disk, and not what was last taken in, since the watcher may not have seen a change yet.
+    fn file_text(&self, name: &Name) -> Result<FileText> {
+        let (folder, file) = self.file_for(name)?;
+        let text = match (reference::read_within(&folder.path, &file), self.definitions.get(name)) {
+            (Ok(bytes), _) => Some(text_of(&bytes)),
+            (Err(cause), _) if cause == reference::MISSING => None,
+            // A link out of the folder is not followed here. A save replaces the link, and leaves its target as it is.
+            (Err(_), Some(held)) if folder.path.join(&file).is_symlink() => Some(held.topology.document().text.clone()),
+            (Err(cause), _) => return Err(Error::new(ErrorKind::Conflict, format!("{}: {cause}", file.display()))),
+        };
+        Ok(FileText {
+            instance: self.context.config.name.clone(),
+            file: file.display().to_string(),
+            etag: text.as_deref().map(etag_of),
+            text,
+            rejected: self.definitions.rejection_of(&file),
+            read_only: None,
+        })
+    }
+
+    fn check_replaces(&self, name: &Name, replaces: &Replaces, new: Option<&[u8]>) -> Result<()> {
+        match replaces {
+            Replaces::Anything => Ok(()),
+            _ => Error::unless_expected(name.as_str(), replaces, &[self.file_text(name)?], new),
+        }
+    }
+
+    /// A warning, if saving `name` would replace a rejected text.
     pub(super) fn overwrite_warning(&self, name: &Name) -> Option<String> {
         let (_, file) = self.file_for(name).ok()?;
         let rejection = self.definitions.rejection_of(&file)?;
@@ -130,13 +227,16 @@ impl Core {
     }
 }
 
-fn compile_as(name: &Name, file: &Path, text: &[u8], folder: &Folder) -> Result<Topology> {
-    let topology = folder.compile(file, text)?;
-    if topology.plan().name() != name {
-        return Err(Error::new(
-            ErrorKind::Invalid,
-            format!("the definition is of `{}`, not of `{name}`", topology.name()),
-        ));
+fn default_file(name: &Name) -> PathBuf {
+    PathBuf::from(format!("{name}.yaml"))
+}
+
+/// Makes and deletes a file that watchers ignore. Permissions alone do not tell, as on a read-only mount.
+fn try_writing_beside(path: &Path) -> Result<()> {
+    let probe = path.with_file_name(format!(".probe.{:08x}", fastrand::u32(..)));
+    match std::fs::File::create_new(&probe).map(drop).and_then(|()| std::fs::remove_file(&probe)) {
+        // A save makes a folder that is missing.
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(cannot("save", path, &error)),
+        _ => Ok(()),
     }
-    Ok(topology)
 }

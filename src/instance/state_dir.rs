@@ -87,6 +87,10 @@ impl StateDir {
         self.dir.join("store")
     }
 
+    pub fn timeline_file(&self) -> PathBuf {
+        self.dir.join("timeline.json")
+    }
+
     pub fn definitions_dir(&self) -> PathBuf {
         self.dir.join("definitions")
     }

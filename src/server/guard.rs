@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, header};
+use axum::http::{Extensions, HeaderMap, HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use reqwest::Url;
 
-use crate::http::{Code, Failure, PROCESS_HEADER, Token};
+use crate::http::{Caller, Code, Failure, PROCESS_HEADER, Role, Tokens};
 use crate::instance::Instance;
 
 /// Whatever an answer holds, no other site may embed or frame it, and it runs no script but the page's own.
@@ -27,7 +27,7 @@ const BROWSER_RULES: [(&str, &str); 5] = [
 ];
 
 pub struct Guard {
-    pub token: Option<Token>,
+    pub tokens: Option<Tokens>,
     /// Where the instance says it is. A proxy in front of it may give it that name.
     pub advertised: Url,
 }
@@ -44,8 +44,8 @@ pub async fn same_site(State(guard): State<Arc<Guard>>, request: Request, next: 
     response
 }
 
-/// For every route but the probes and the page's own files.
-pub async fn authorized(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+/// For every route but the probes and the page's own files: finds out who the [`Caller`] is.
+pub async fn authenticated(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
     let headers = request.headers();
     // A browser sends no `Origin` when it follows a link or loads an image, but it does send this header.
     if headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none") {
@@ -53,13 +53,42 @@ pub async fn authorized(State(guard): State<Arc<Guard>>, request: Request, next:
     }
     let offered = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
     let offered = offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-    let message = match (&guard.token, offered) {
-        (Some(_), None) => "this instance needs its token, as `Authorization: Bearer TOKEN`",
-        (Some(token), Some(offered)) if !token.matches(offered.as_bytes()) => "the token is wrong",
-        _ => return next.run(request).await,
+    let caller = match (&guard.tokens, offered) {
+        (None, _) => Ok(Caller::anonymous(Role::Edit)),
+        (Some(_), None) => Err("this instance needs its token, as `Authorization: Bearer TOKEN`"),
+        (Some(tokens), Some(offered)) => tokens.identify(offered).ok_or("the token is wrong"),
     };
-    let challenge = [(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))];
-    (challenge, Code::Unauthorized.failure(message)).into_response()
+    match caller {
+        Ok(caller) => {
+            request.extensions_mut().insert(Arc::new(caller));
+            next.run(request).await
+        }
+        Err(message) => {
+            let challenge = [(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))];
+            (challenge, Code::Unauthorized.failure(message)).into_response()
+        }
+    }
+}
+
+/// For each of those routes: refuses a caller below the role that it `needs`, before anything else is looked at.
+pub async fn authorized(State(needs): State<Role>, request: Request, next: Next) -> Response {
+    match require(&caller_of(request.extensions()), needs) {
+        Ok(()) => next.run(request).await,
+        Err(refusal) => refusal.into_response(),
+    }
+}
+
+/// A request that was never authenticated has the lowest role.
+pub fn caller_of(extensions: &Extensions) -> Arc<Caller> {
+    extensions.get().cloned().unwrap_or_else(|| Arc::new(Caller::anonymous(Role::Read)))
+}
+
+pub fn require(Caller { access, .. }: &Caller, needs: Role) -> Result<(), Failure> {
+    if access.role >= needs {
+        return Ok(());
+    }
+    let (name, role) = (access.name.as_deref().unwrap_or_default(), access.role);
+    Err(Code::Forbidden.failure(format!("this needs the role {needs}, and the token `{name}` has the role {role}")))
 }
 
 /// For the same routes: refuses what is meant for another instance.
@@ -82,7 +111,7 @@ impl Guard {
         let is_own = |host: &str| {
             is_loopback(host) || self.advertised.host_str().is_some_and(|own| own.eq_ignore_ascii_case(host))
         };
-        if self.token.is_some() || authority.is_some_and(|authority| is_own(authority.host())) {
+        if self.tokens.is_some() || authority.is_some_and(|authority| is_own(authority.host())) {
             return Ok(());
         }
         Err(Code::Forbidden.failure("without a token, the `Host` must be localhost or the advertised one"))

@@ -1,22 +1,58 @@
-//! Prometheus metrics. They are worked out from the status at each scrape, so a series goes away with its task.
+//! Prometheus metrics. They are worked out from the status at each scrape, so a series goes away with its topology.
+//!
+//! By default there is one series of a metric for each topology, so their number does not grow with the partitions.
 
+use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
 
-use crate::instance::Instance;
 use anabranch_runtime::{COMMIT_BUCKETS_SECONDS, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState};
-use anabranch_runtime::{RebuildOutcome, RebuildStatus};
+use anabranch_runtime::{Counts, RebuildOutcome, RebuildStatus, RuntimeContext, TopologyStatus};
 
 /// A metric's name after `anabranch_`, its help, and how to read it.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 #[rustfmt::skip]
-const OF_INSTANCE: [Metric<Status>; 6] = [
+const OF_INSTANCE: [Metric<Status>; 8] = [
+    ("start_time_seconds", "When the instance started, since the Unix epoch.", |it| Some(it.started as f64 / 1000.0)),
+    ("workers", "The threads that run tasks.", |it| Some(it.workers.into())),
     ("ready", "1 if the instance is a member of its group.", |it| Some(u8::from(it.ready).into())),
     ("leader", "1 if it led the last rebalance.", |it| Some(u8::from(it.leader).into())),
     ("generation", "The group's generation, which each rebalance raises.", |it| Some(it.generation.into())),
     ("rebalances_requested_total", "Rebalances that it asked for.", |it| Some(it.rebalances_requested as f64)),
     ("rejected_files", "Files in the watched folder that were not taken.", |it| Some(it.rejected.len() as f64)),
     ("troubles", "What keeps it from working, such as a full disk.", |it| Some(it.troubles.len() as f64)),
+];
+
+const LAG_HELP: &str = "The ends of the inputs, less the committed progress.";
+
+#[rustfmt::skip]
+const OF_TOPOLOGIES: [Metric<TopologyStatus>; 4] = [
+    ("lag_seconds", "How long the oldest unprocessed record has waited.", |it| Some(it.measures.lag_seconds)),
+    ("lag_trend_records_per_second", "The change of the lag over 30 seconds.", |it| Some(it.measures.lag_trend)),
+    ("topology_state_disk_bytes", "The disk space that its state takes.", |it| Some(it.measures.state_bytes as f64)),
+    ("topology_paused", "1 if it is paused, whatever its state.", |it| Some(u8::from(it.paused).into())),
+];
+
+#[rustfmt::skip]
+const SUMMED_GAUGES: [Metric<TopologyStatus>; 2] = [
+    ("lag_records", LAG_HELP, |it| Some(it.lag as f64)),
+    ("restore_lag_records", "Changelog offsets that its copies lack.",
+        |it| Some(it.tasks.iter().filter_map(|task| task.restore_lag).sum::<u64>() as f64)),
+];
+
+/// These are not the sums of the present tasks' counters, which would fall when a task moves. Prometheus would take that
+/// for a restart from 0.
+#[rustfmt::skip]
+const SUMMED_COUNTERS: [Metric<Counts>; 9] = [
+    ("records_in_total", "Records read.", |it| Some(it.records_in as f64)),
+    ("records_out_total", "Records written to the topology's outputs.", |it| Some(it.records_out as f64)),
+    ("errors_skipped_total", "Records that failed and were passed over.", |it| Some(it.skipped as f64)),
+    ("dead_letters_total", "Records written to the dead-letter topic.", |it| Some(it.dead_letters as f64)),
+    ("tombstones_total", "Tombstones that a source left out.", |it| Some(it.tombstones as f64)),
+    ("ahead_records_total", "Records too far in the future to move a clock.", |it| Some(it.ahead as f64)),
+    ("late_records_total", "Records that came late for a step.", |it| Some(it.late as f64)),
+    ("lookup_misses_total", "Lookups that found no row.", |it| Some(it.misses as f64)),
+    ("restored_records_total", "Changelog offsets read.", |it| Some(it.restored as f64)),
 ];
 
 #[rustfmt::skip]
@@ -70,15 +106,16 @@ struct Exposition {
     family: &'static str,
 }
 
-pub fn render(instance: &Instance) -> String {
-    let (status, mut out) = (instance.status(), Exposition::default());
+/// With `detail`, the series of tasks and steps take the place of their sums.
+pub fn render(context: &RuntimeContext, status: &Status, detail: bool) -> String {
+    let mut out = Exposition::default();
     out.family("info", "gauge", "Always 1.");
     out.sample("", &[("app", &status.app), ("name", &status.instance), ("version", env!("CARGO_PKG_VERSION"))], 1);
-    out.table(&OF_INSTANCE, || [(Vec::new(), &status)]);
+    out.table(&OF_INSTANCE, || [(Vec::new(), status)]);
     out.family("state_disk_bytes", "gauge", "The disk space that all state takes.");
-    out.sample("", &[], instance.context().store.disk_bytes());
+    out.sample("", &[], context.store.disk_bytes());
 
-    let commits = instance.context().commit_times.lock().clone();
+    let commits = context.commit_times.lock().clone();
     out.family("commit_duration_seconds", "histogram", "How long epochs took to commit.");
     let bounds = COMMIT_BUCKETS_SECONDS.iter().map(ToString::to_string).chain(["+Inf".to_owned()]);
     let mut count = 0;
@@ -88,13 +125,35 @@ pub fn render(instance: &Instance) -> String {
     }
     out.sample("_sum", &[], commits.total.as_secs_f64());
     out.sample("_count", &[], count);
-    of_topologies(&status, &mut out);
-    of_rebuilds(&status, &mut out);
+    of_topologies(context, status, &mut out);
+    if detail {
+        of_tasks(status, &mut out);
+    } else {
+        sums_of_tasks(context, status, &mut out);
+    }
+    of_rebuilds(status, &mut out);
     out.text
 }
 
-fn of_topologies(status: &Status, out: &mut Exposition) {
-    let topologies = || status.topologies.iter().filter(|topology| topology.state != TopologyState::Removed);
+/// A removed topology has series for as long as its tasks are parked.
+fn listed(status: &Status) -> impl Iterator<Item = &TopologyStatus> {
+    status.topologies.iter().filter(|topology| topology.state != TopologyState::Removed || !topology.tasks.is_empty())
+}
+
+fn of_topologies(context: &RuntimeContext, status: &Status, out: &mut Exposition) {
+    let topologies = || listed(status);
+    out.family("attention", "gauge", "1 while a topology, or else the instance, needs attention for this reason.");
+    let all = status.attention.iter().chain(topologies().filter_map(|topology| topology.attention.as_ref()));
+    for (topology, kind) in all.map(|it| (it.topology.as_deref(), it.kind.to_string())).collect::<BTreeSet<_>>() {
+        let labels: Labels<'_> =
+            topology.map(|name| ("topology", name)).into_iter().chain([("kind", &*kind)]).collect();
+        out.sample("", &labels, 1);
+    }
+    out.table(&OF_TOPOLOGIES, || topologies().map(|it| (vec![("topology", &*it.name)], it)));
+    out.family("worker_seconds_total", "counter", "The time that workers have spent on a topology's tasks.");
+    for name in topologies().map(|topology| &*topology.name) {
+        out.sample("", &[("topology", name)], context.meters.totals_of(name).1.as_millis() as f64 / 1000.0);
+    }
     out.family("topology_state", "gauge", "1 for the state that a topology is in.");
     topologies().for_each(|it| out.sample("", &[("topology", &it.name), ("state", &it.state.to_string())], 1));
     out.family("tasks", "gauge", "Copies of tasks, in any role, by state.");
@@ -102,8 +161,17 @@ fn of_topologies(status: &Status, out: &mut Exposition) {
         let count = topology.tasks.iter().filter(|task| task.state == state).count();
         out.sample("", &[("topology", &topology.name), ("state", &state.to_string())], count);
     }
+}
 
-    out.family("lag_records", "gauge", "The ends of the inputs, less the committed progress.");
+fn sums_of_tasks(context: &RuntimeContext, status: &Status, out: &mut Exposition) {
+    out.table(&SUMMED_GAUGES, || listed(status).map(|it| (vec![("topology", &*it.name)], it)));
+    let counts: Vec<_> = listed(status).map(|it| (&*it.name, context.meters.totals_of(&it.name).0)).collect();
+    out.table(&SUMMED_COUNTERS, || counts.iter().map(|(name, counts)| (vec![("topology", *name)], counts)));
+}
+
+fn of_tasks(status: &Status, out: &mut Exposition) {
+    let topologies = || listed(status);
+    out.family("lag_records", "gauge", LAG_HELP);
     for topology in topologies() {
         for task in topology.tasks.iter().filter(|task| task.role == TaskRole::Active) {
             out.sample("", &[("topology", &topology.name), ("task", &task.id)], task.lag);
@@ -113,7 +181,6 @@ fn of_topologies(status: &Status, out: &mut Exposition) {
         }
     }
 
-    // A sum over tasks would fall when one moves, which Prometheus takes for a restart from 0.
     let tasks = || {
         let all = topologies().flat_map(|topology| topology.tasks.iter().map(|task| (&*topology.name, task)));
         let open = all.filter(|(_, task)| task.state != TaskState::Parked);
@@ -128,7 +195,7 @@ fn of_topologies(status: &Status, out: &mut Exposition) {
 }
 
 fn of_rebuilds(status: &Status, out: &mut Exposition) {
-    let topologies = || status.topologies.iter().filter(|topology| topology.state != TopologyState::Removed);
+    let topologies = || listed(status);
     let rebuilds = || topologies().filter_map(|it| Some((&*it.name, it.rebuild.as_ref()?)));
     out.family("rebuild_phase", "gauge", "1 for the phase that a topology's rebuild is in.");
     rebuilds().for_each(|(name, it)| out.sample("", &[("topology", name), ("phase", &it.phase.to_string())], 1));

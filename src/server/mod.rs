@@ -23,7 +23,7 @@ use port::Addresses;
 /// These need the feature `server`.
 impl InstanceBuilder {
     /// Serves the API and the web page on the first of `addresses` that can be bound. Port 0 takes any free one, which
-    /// [`Status::url`](crate::Status::url) then tells. An address beyond loopback needs a [`token`](Self::token).
+    /// [`Status::url`](crate::Status::url) then tells. An address beyond loopback needs [`tokens`](Self::tokens).
     pub fn listen(mut self, addresses: impl ToSocketAddrs) -> Self {
         self.network.listen = Some(Arc::new(Addresses::resolve(addresses)));
         self

@@ -2,12 +2,14 @@
 
 use axum::Router;
 use axum::handler::Handler;
+use axum::middleware::from_fn_with_state;
 use axum::routing::{MethodFilter, on};
 use schemars::JsonSchema;
 use schemars::generate::{SchemaGenerator, SchemaSettings};
 use serde_json::{Value, json};
 
-use crate::http::Failure;
+use super::guard;
+use crate::http::{Failure, Role};
 
 pub struct Routes<S> {
     /// Those that need no token.
@@ -29,11 +31,20 @@ impl<S: Clone + Send + Sync + 'static> Routes<S> {
         Self { open: Router::new(), guarded: Router::new(), paths: json!({}), schemas: settings.into_generator() }
     }
 
-    /// Adds `route`, such as `GET /v1/status`, behind the token.
-    pub fn add<H: Handler<T, S>, T: 'static>(&mut self, route: &str, handler: H, summary: &str) -> Operation<'_> {
+    /// Adds `route`, such as `GET /v1/status`, for the tokens that have at least `role`.
+    pub fn add<H: Handler<T, S>, T: 'static>(
+        &mut self,
+        role: Role,
+        route: &str,
+        handler: H,
+        summary: &str,
+    ) -> Operation<'_> {
         let (method, path) = split(route);
-        self.guarded = std::mem::take(&mut self.guarded).route(path, on(method, handler));
-        self.describe(route, std::any::type_name::<H>(), summary)
+        let guarded = on(method, handler).route_layer(from_fn_with_state(role, guard::authorized));
+        self.guarded = std::mem::take(&mut self.guarded).route(path, guarded);
+        let operation = self.describe(route, std::any::type_name::<H>(), summary);
+        operation.entry["x-role"] = json!(role);
+        operation
     }
 
     /// Adds a route that needs no token.
@@ -93,6 +104,26 @@ impl Operation<'_> {
 
     pub fn body(self, media_type: &str) -> Self {
         self.entry["requestBody"] = json!({"required": true, "content": {media_type: {"schema": {"type": "string"}}}});
+        self
+    }
+
+    /// With some parameter, the body is JSON instead.
+    pub fn or_body<T: JsonSchema>(self) -> Self {
+        self.entry["requestBody"]["content"]["application/json"] = json!({"schema": self.schemas.subschema_for::<T>()});
+        self
+    }
+
+    /// It takes the headers that name the text which it replaces.
+    pub fn conditional(self) -> Self {
+        let headers = [
+            ("If-Match", "The entity tags of the texts that it may replace. Otherwise the answer is 412."),
+            ("If-None-Match", "With `*`, there must be no such topology yet. Otherwise the answer is 412."),
+        ];
+        let parameter =
+            |(name, text)| json!({"name": name, "in": "header", "description": text, "schema": {"type": "string"}});
+        if let Some(list) = self.entry["parameters"].as_array_mut() {
+            list.extend(headers.map(parameter));
+        }
         self
     }
 

@@ -57,7 +57,7 @@ impl Listen for Addresses {
         let invalid = |message: String| Error::new(ErrorKind::Invalid, message);
         let unresolved = |cause| invalid(format!("cannot listen there: {cause}; write HOST:PORT"));
         let addresses = self.0.as_deref().map_err(unresolved)?;
-        if let Some(open) = addresses.iter().find(|address| !address.ip().is_loopback() && network.token.is_none()) {
+        if let Some(open) = addresses.iter().find(|address| !address.ip().is_loopback() && network.tokens.is_none()) {
             return Err(invalid(format!("listening on {open}, beyond loopback, needs a token: give `--token-file`")));
         }
         let tls = network.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose();
@@ -72,7 +72,7 @@ impl Listen for Addresses {
             false => own_url.clone(),
         });
         let advertised = parse_url(&url).map_err(|rule| invalid(format!("cannot advertise that: {rule}")))?;
-        Ok(Box::new(Server { listener, tls, own_url, guard: Guard { token: network.token.clone(), advertised } }))
+        Ok(Box::new(Server { listener, tls, own_url, guard: Guard { tokens: network.tokens.clone(), advertised } }))
     }
 }
 

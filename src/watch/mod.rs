@@ -28,6 +28,7 @@ use anabranch_engine::definition::reference::{Content, References};
 use tokio::sync::watch;
 
 use events::{EventQueue, FolderWatches};
+pub(crate) use scan::is_wanted;
 use scan_loop::ScanLoop;
 
 /// How long a file that is written in place, or removed, must stay as it is.

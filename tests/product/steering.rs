@@ -197,7 +197,9 @@ fn await_lag(process: &Process, state: TaskState, lag: u64) {
         let is_right =
             |task: &anabranch::TaskStatus| (task.state, task.lag) == (state, lag) && task.lags["events"] == lag;
         let metric = format!("anabranch_lag_records{{topology=\"t\",task=\"t/events/0\"}} {lag}\n");
-        topology.lag == lag && topology.tasks.iter().any(is_right) && process.ask("GET /metrics").contains(&metric)
+        topology.lag == lag
+            && topology.tasks.iter().any(is_right)
+            && process.ask("GET /metrics?detail=true").contains(&metric)
     });
 }
 

@@ -26,6 +26,8 @@ pub fn start(context: &Arc<RuntimeContext>, services: &mut JoinSet<()>) {
             tidy(&context),
             follow_progress(&context),
             lag::watch(&context),
+            super::measures::watch(&context),
+            super::failed_input::watch(&context),
             super::upgrade::watch(&context),
             state_cleaner::run(&context),
             globals::keep(&context),

@@ -1,6 +1,6 @@
 //! The instance's event log: one plain line for each thing that happens to its topologies.
 //!
-//! Events go to `tracing` and to listeners, and the latest are kept in memory. Nothing is stored.
+//! Events go to `tracing` and to listeners, and the latest are kept in memory, for the caller to store.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,7 +14,11 @@ use anabranch_types::Name;
 
 /// How far a listener may fall behind before it misses events.
 const BACKLOG_EVENTS: usize = 1024;
-const REMEMBERED_EVENTS: usize = 200;
+/// A start or a rebalance makes an event for each topology, so those have a limit of their own, and push no others out.
+const REMEMBERED_ROUTINE_EVENTS: usize = 200;
+const REMEMBERED_OTHER_EVENTS: usize = 800;
+/// The log has the whole message.
+const MAX_MESSAGE_BYTES: usize = 2048;
 
 /// Something that happened on an instance.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -28,6 +32,31 @@ pub struct Event {
     pub topology: Option<String>,
     /// The same in a sentence, as the log has it.
     pub message: String,
+    /// The name of the token with which it was asked for.
+    pub by: Option<String>,
+    /// The message is made only of fixed words, names and numbers, so it cannot quote a record.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub is_plain: bool,
+}
+
+impl Event {
+    /// Replaces the message, unless it is known to quote no key, value or file.
+    #[doc(hidden)]
+    pub fn redact(&mut self) {
+        let Self { kind, topology, message, is_plain, time: _, by: _ } = self;
+        if !*is_plain {
+            let kind = serde_json::json!(kind);
+            let of = topology.as_ref().map(|name| format!(": `{name}`")).unwrap_or_default();
+            let kind = kind.as_str().unwrap_or_default();
+            *message = format!("{kind}{of}; the details are shown only to the roles steer and edit");
+        }
+    }
+
+    fn is_routine(&self) -> bool {
+        use EventKind::{Added, Parked, Rebalanced, Unparked};
+        matches!(self.kind, Added | Parked | Unparked | Rebalanced)
+    }
 }
 
 /// The kinds of [`Event`].
@@ -67,6 +96,14 @@ pub enum EventKind {
     Trouble,
     /// Such trouble is over.
     Recovered,
+    /// A topology's file was saved or deleted through the API or the library. Each instance that did it tells.
+    Saved,
+    /// Another instance has left the group. Every instance that remains tells.
+    Left,
+    /// This instance started.
+    Started,
+    /// This instance was shut down.
+    Stopped,
     /// A kind of a later release, read over HTTP.
     #[serde(other)]
     #[schemars(skip)]
@@ -102,9 +139,31 @@ impl Events {
 pub struct EventLog {
     clock: WallClock,
     listeners: broadcast::Sender<Event>,
-    recent: Mutex<VecDeque<Event>>,
+    recent: Mutex<RecentEvents>,
     /// By the activity that is failing.
     troubles: Mutex<BTreeMap<&'static str, Trouble>>,
+}
+
+#[derive(Default)]
+struct RecentEvents {
+    /// Oldest first.
+    events: VecDeque<Event>,
+    /// How many of them are routine.
+    routine: usize,
+}
+
+impl RecentEvents {
+    fn push(&mut self, event: Event) {
+        let is_routine = event.is_routine();
+        self.events.push_back(event);
+        self.routine += usize::from(is_routine);
+        if (self.routine > REMEMBERED_ROUTINE_EVENTS || self.events.len() - self.routine > REMEMBERED_OTHER_EVENTS)
+            && let Some(oldest) = self.events.iter().position(|event| event.is_routine() == is_routine)
+        {
+            self.events.remove(oldest);
+            self.routine -= usize::from(is_routine);
+        }
+    }
 }
 
 struct Trouble {
@@ -131,25 +190,51 @@ impl EventLog {
         }
     }
 
+    /// For a message that may quote anything. A caller who may see no record is shown only its kind and topology.
     pub fn emit(&self, kind: EventKind, topology: Option<&Name>, message: String) {
-        match kind {
+        self.publish(self.event(kind, topology, message));
+    }
+
+    /// For a message that is made only of fixed words, names and numbers, and so is shown to everybody. It must not have
+    /// the text of any error. `by` says who asked for it.
+    pub fn emit_plain(&self, kind: EventKind, topology: Option<&Name>, message: String, by: Option<&str>) {
+        self.publish(Event { is_plain: true, by: by.map(str::to_owned), ..self.event(kind, topology, message) });
+    }
+
+    fn event(&self, kind: EventKind, topology: Option<&Name>, message: String) -> Event {
+        let (time, topology) = (self.clock.now(), topology.map(Name::to_string));
+        Event { time, kind, topology, message, by: None, is_plain: false }
+    }
+
+    fn publish(&self, mut event: Event) {
+        let (message, by) = (&event.message, event.by.as_ref().map(|by| format!(", by `{by}`")).unwrap_or_default());
+        match event.kind {
             EventKind::Rejected | EventKind::Failed | EventKind::Replaced | EventKind::Trouble => {
                 tracing::error!(target: "anabranch::runtime::journal", "{message}");
             }
             EventKind::Migrated | EventKind::Corrupted | EventKind::Waiting => {
                 tracing::warn!(target: "anabranch::runtime::journal", "{message}")
             }
-            _ => tracing::info!(target: "anabranch::runtime::journal", "{message}"),
+            // The log has other lines that say as much.
+            EventKind::Started | EventKind::Stopped | EventKind::Saved if by.is_empty() => {
+                tracing::debug!(target: "anabranch::runtime::journal", "{message}")
+            }
+            _ => tracing::info!(target: "anabranch::runtime::journal", "{message}{by}"),
         }
-        let event = Event { time: self.clock.now(), kind, topology: topology.map(Name::to_string), message };
+        if event.message.len() > MAX_MESSAGE_BYTES {
+            event.message = format!("{}..", &event.message[..event.message.floor_char_boundary(MAX_MESSAGE_BYTES)]);
+        }
         // The lock is held through the send, so that `recent_and_listen` neither misses nor repeats an event.
         let mut recent = self.recent.lock();
-        if recent.len() == REMEMBERED_EVENTS {
-            recent.pop_front();
-        }
-        recent.push_back(event.clone());
+        recent.push(event.clone());
         // Usually nobody listens.
         let _ = self.listeners.send(event);
+    }
+
+    /// Takes in the events of the instance's earlier runs, before any of this one.
+    pub fn restore(&self, events: impl IntoIterator<Item = Event>) {
+        let mut recent = self.recent.lock();
+        events.into_iter().for_each(|event| recent.push(event));
     }
 
     pub fn listen(&self) -> Events {
@@ -159,7 +244,7 @@ impl EventLog {
     /// The latest events, and a listener for those that follow them.
     pub fn recent_and_listen(&self) -> (Vec<Event>, Events) {
         let recent = self.recent.lock();
-        (recent.iter().cloned().collect(), self.listen())
+        (recent.events.iter().cloned().collect(), self.listen())
     }
 
     /// Reports that an activity is failing, until [`Self::recovered`] is called. `activity` completes "cannot ...".
@@ -191,7 +276,7 @@ impl EventLog {
     }
 
     fn emit_recovered(&self, activity: &str) {
-        self.emit(EventKind::Recovered, None, format!("able to {activity} again"));
+        self.emit_plain(EventKind::Recovered, None, format!("able to {activity} again"), None);
     }
 
     pub fn troubles(&self) -> Vec<String> {
@@ -239,6 +324,18 @@ mod tests {
         let mut events = event_log.listen();
         (0..BACKLOG_EVENTS + 5).for_each(|number| event_log.emit(EventKind::Added, None, number.to_string()));
         assert_eq!(events.recv().await.unwrap().message, "5");
+    }
+
+    #[test]
+    fn routine_events_push_no_others_out() {
+        let event_log = EventLog::new(WallClock::System);
+        event_log.emit_plain(EventKind::Steered, None, "paused".into(), Some("ann"));
+        (0..5000).for_each(|_| event_log.emit(EventKind::Added, None, String::new()));
+        let (recent, _) = event_log.recent_and_listen();
+        assert_eq!((recent.len(), recent[0].by.as_deref()), (201, Some("ann")));
+        (0..5000).for_each(|_| event_log.emit(EventKind::Failed, None, "é".repeat(5000)));
+        let (recent, _) = event_log.recent_and_listen();
+        assert_eq!((recent.len(), recent[999].message.len()), (1000, MAX_MESSAGE_BYTES + 2));
     }
 
     #[tokio::test]

@@ -10,7 +10,7 @@ use super::RuntimeContext;
 use super::instance_state::{LagOwner, LagSubject, OffsetRange};
 use super::metadata::start_position;
 use anabranch_engine::definition::Start;
-use anabranch_log::{Position, Result};
+use anabranch_log::{Fetch, Position, Result};
 use anabranch_types::{Input, Offset, Partition, Topic, TopicId, TopicInfo};
 
 /// With the time that a measurement takes, this keeps lag under 5 s old.
@@ -18,6 +18,8 @@ const MEASURE_EVERY: Duration = Duration::from_secs(2);
 /// How long to wait for the progress topic. An open transaction blocks reading it, and must not block measuring the end
 /// offsets.
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
+/// How many backlogs are dated in one round. Each takes a fetch.
+const MAX_DATED: usize = 16;
 
 /// Measures the lag of this instance's tasks at intervals, until the instance stops.
 pub async fn watch(context: &RuntimeContext) {
@@ -27,10 +29,24 @@ pub async fn watch(context: &RuntimeContext) {
         let subjects = context.instance.lock().lag_subjects();
         // While the log is unreachable the last figures stay, and the tasks report the trouble.
         if let Ok(ranges) = measure(context, subjects).await {
-            context.instance.lock().input_lags.measured = ranges;
+            context.instance.lock().input_lags.replace(ranges);
+            // Those that are not dated in time are tried again in the next round.
+            let _ = timeout(MEASURE_EVERY / 2, date_backlogs(context)).await;
         }
         sleep_until(next).await;
     }
+}
+
+/// Fetches the timestamp of the oldest record of each backlog that was there before its first measurement.
+async fn date_backlogs(context: &RuntimeContext) {
+    let undated = context.instance.lock().input_lags.undated(MAX_DATED);
+    let date = async |(reader, partition, from): (LagOwner, Partition, Offset)| {
+        let chunk = context.log.fetch(Fetch { partition: partition.clone(), from, max_bytes: 1, wait: false }).await;
+        let time = chunk.ok().and_then(|chunk| Some(chunk.records().next()?.ok()?.timestamp)).filter(|time| *time > 0);
+        let age = time.map_or(0, |time| context.clock.now().saturating_sub(time).max(0));
+        context.instance.lock().input_lags.date(&reader, &partition, from, Duration::from_millis(age as u64));
+    };
+    join_all(undated.into_iter().map(date)).await;
 }
 
 async fn measure(context: &RuntimeContext, subjects: Vec<LagSubject>) -> Result<BTreeMap<LagOwner, Vec<OffsetRange>>> {
@@ -130,6 +146,7 @@ async fn ranges_of(
             end,
             is_recreated,
             waiting,
+            arrivals: Default::default(),
         }));
     }
     ranges

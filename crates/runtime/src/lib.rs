@@ -18,6 +18,7 @@ mod drain;
 mod edit_plan;
 mod event_log;
 mod expired;
+mod failed_input;
 mod globals;
 mod history;
 mod idle;
@@ -25,6 +26,7 @@ mod instance_state;
 mod lag;
 mod latency;
 mod leader;
+mod measures;
 mod membership;
 mod metadata;
 mod partition_view;
@@ -35,6 +37,7 @@ mod rebuild;
 mod redrive;
 pub mod registry;
 mod replay_facts;
+mod replayed;
 mod sources;
 mod state_cleaner;
 mod status;
@@ -53,10 +56,12 @@ pub use appenders::Appenders;
 pub use commit_times::COMMIT_BUCKETS_SECONDS;
 pub use edit_plan::LOG_TIMEOUT;
 pub use event_log::{Event, EventKind, EventLog, Events};
+pub use failed_input::InputSample;
 pub use instance_state::{Arrival, DefinitionChange, InstanceState};
+pub use measures::{Counts, MeasureHistory, Measures};
 pub use query::{QueryError, StateLocation};
 pub use redrive::RedriveError;
-pub use status::{RebuildOutcome, RebuildPhase, RebuildStatus};
+pub use status::{Attention, AttentionKind, RebuildOutcome, RebuildPhase, RebuildStatus};
 pub use status::{Rejected, Status, StepStatus, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 
 use crate::registry::SchemaRegistry;
@@ -67,7 +72,7 @@ use anabranch_engine::operator::table::GlobalTables;
 use anabranch_engine::state::Store;
 use anabranch_log::clock::WallClock;
 use anabranch_log::{Log, Result};
-use anabranch_types::{InternalTopics, Name, ProcessId, Storage, TopologyTopics};
+use anabranch_types::{InternalTopics, Millis, Name, ProcessId, Storage, TopologyTopics};
 use catalog::CatalogTopic;
 use instance_state::SharedInstanceState;
 use metadata::TopicMetadata;
@@ -135,8 +140,12 @@ pub struct RuntimeContext {
     pub globals: GlobalTables,
     pub taps: anabranch_engine::operator::Taps,
     pub commit_times: parking_lot::Mutex<commit_times::CommitTimes>,
+    pub meters: measures::Meters,
     /// By worker.
     query_queues: Vec<query::QueryQueue>,
+    /// By worker.
+    skip_requests: Vec<worker::SkipRequests>,
+    started: Millis,
     clock: WallClock,
     catalog: CatalogTopic,
     history: history::HistoryRecorder,
@@ -185,6 +194,9 @@ impl Runtime {
             taps: Default::default(),
             commit_times: Default::default(),
             query_queues: (0..config.workers).map(|_| Default::default()).collect(),
+            skip_requests: (0..config.workers).map(|_| Default::default()).collect(),
+            meters: Default::default(),
+            started: clock.now(),
             committed_offsets: committed_offsets::CommittedOffsets::default(),
             latency_sensitive: latency::LatencySensitiveTopologies::default(),
             watchdogs: (0..config.workers).map(|_| WorkerWatchdog::new(&store, config.session_timeout)).collect(),
@@ -231,6 +243,22 @@ impl Runtime {
 }
 
 impl RuntimeContext {
+    /// The instance's status, with its measures. The caller adds the rejected files, and then has it judged.
+    pub fn status(&self) -> Status {
+        let mut status = Status { started: self.started, ..self.instance.lock().status() };
+        self.upgrade.explain(&mut status);
+        status.troubles.extend(self.log.stall_reason());
+        // Among other instances, this one cannot tell whether any still has the file.
+        let is_alone = self.catalog(|catalog| catalog.roster().len() <= 1);
+        for topology in &mut status.topologies {
+            self.meters.fill_in(&topology.name, &mut topology.measures);
+            if is_alone && topology.state == TopologyState::Parked {
+                (topology.state, topology.reason) = (TopologyState::Removed, None);
+            }
+        }
+        status
+    }
+
     /// Applies changes of definitions that arrived together, so that they can share one rebalance.
     pub fn change_definitions(&self, changes: Vec<DefinitionChange>) {
         self.instance.update(|instance| self.apply_definitions(instance, changes));

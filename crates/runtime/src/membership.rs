@@ -90,6 +90,7 @@ async fn round(context: &RuntimeContext, worker: u16, member: &mut dyn Member, b
     context.instance.update(|instance| {
         instance.members.synced(worker, assignment, &context.catalog.view.table(), now());
         instance.log_rebuilds();
+        instance.log_departures(&context.catalog.view.table());
     });
     context.event_log.recovered(ACTIVITY);
     if !context.instance.lock().members.leads() {

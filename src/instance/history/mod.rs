@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::everywhere::{everywhere, saved};
+use super::everywhere::{save_elsewhere, save_here};
 use super::{Error, ErrorKind, Instance, Result, parse_name};
-use crate::http::Change;
+use crate::http::{Change, Save};
 use anabranch_coordination::{Channel, HistoryRecord};
 
 /// The fewest digits that stand for a revision. Anything shorter can only be an entry's number.
@@ -77,17 +77,12 @@ impl Instance {
     /// It is an error if this instance refuses the edit. If another does, or cannot be reached, [`Change::error`] says
     /// so, and calling this again with the same `revision` is safe.
     pub async fn rollback(&self, name: &str, revision: Option<&str>) -> Result<Change> {
-        self.rollback_via(name, revision, Channel::Library).await
-    }
-
-    pub(crate) async fn rollback_via(&self, name: &str, revision: Option<&str>, channel: Channel) -> Result<Change> {
-        let text = self.rollback_text(name, revision).await?;
-        let (instance, name) = (self.borrowed(), name.to_owned());
-        self.call(|_| async move {
-            let here = saved(instance.save_file_via(&name, text.clone().into_bytes(), channel).await?);
-            Ok(everywhere(&instance, &name, Ok(here), Some(text.as_bytes())).await)
+        let (save, name) = (Save::new(self.rollback_text(name, revision).await?), name.to_owned());
+        self.to_the_end(|instance| async move {
+            let here = save_here(&instance, &name, save.clone()).await?;
+            Ok(save_elsewhere(&instance, &name, here, &save).await)
         })
-        .await
+        .await?
     }
 
     /// The text that a rollback of `name` to `revision` would save.

@@ -1,18 +1,22 @@
 //! A topology's history, going back in it, and redriving its dead letters.
 
 use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::topologies::{Saved, answer};
+use super::controls::steer;
+use super::extract::Precondition;
+use super::files::{answer, save_or_plan};
 use super::{Path, Query, Result, State};
+use crate::http::{Replaces, Role, Save};
 use crate::instance::{History, Redrive};
+use crate::server::guard::require;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HistoryParams {
-    /// Include each revision's text, and how it differs from the one before.
+    /// Include each revision's text, and how it differs from the one before. It needs the role edit.
     #[serde(default)]
     diff: bool,
 }
@@ -25,6 +29,9 @@ pub struct RollbackParams {
     /// Only answer with the plan.
     #[serde(default)]
     dry_run: bool,
+    /// With a precondition: save on the instances that answer, even if others do not.
+    #[serde(default)]
+    partial: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -40,6 +47,9 @@ pub async fn history(
     Path(name): Path<String>,
     Query(params): Query<HistoryParams>,
 ) -> Result<Json<History>> {
+    if params.diff {
+        require(&api.caller, Role::Edit)?;
+    }
     let mut history = api.instance.history(&name).await?;
     if !params.diff {
         history.revisions.iter_mut().for_each(|entry| (entry.text, entry.diff) = (None, None));
@@ -47,13 +57,18 @@ pub async fn history(
     Ok(Json(history))
 }
 
-pub async fn rollback(api: State, Path(name): Path<String>, Query(params): Query<RollbackParams>) -> Result<Response> {
-    let (instance, revision) = (&api.instance, params.revision.as_deref());
-    if params.dry_run {
-        let topology = instance.check_file(&name, instance.rollback_text(&name, revision).await?).await?;
-        return Ok(Json(Saved::Planned(instance.plan(topology).await?)).into_response());
+pub async fn rollback(
+    api: State,
+    Path(name): Path<String>,
+    Query(params): Query<RollbackParams>,
+    Precondition(replaces): Precondition,
+) -> Result<Response> {
+    let revision = params.revision.as_deref();
+    if replaces == Replaces::Anything && !params.dry_run {
+        return Ok(answer(api.instance.rollback(&name, revision).await?));
     }
-    Ok(answer(instance.rollback_via(&name, revision, api.channel).await?))
+    let text = api.instance.rollback_text(&name, revision).await?;
+    save_or_plan(api, name, Save { replaces, partial: params.partial, ..Save::new(text) }, true, params.dry_run).await
 }
 
 pub async fn redrive(
@@ -61,5 +76,8 @@ pub async fn redrive(
     Path(name): Path<String>,
     Query(params): Query<RedriveParams>,
 ) -> Result<Json<Redrive>> {
-    Ok(Json(if params.force { api.instance.force_redrive(&name).await? } else { api.instance.redrive(&name).await? }))
+    let redriving = steer(&api, |instance| async move {
+        if params.force { instance.force_redrive(&name).await } else { instance.redrive(&name).await }
+    });
+    redriving.await.map(Json)
 }

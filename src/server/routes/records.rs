@@ -1,8 +1,10 @@
 //! Records: in state, on their way through a flow, and into a source.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use axum::Json;
+use futures_util::future::select_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -15,19 +17,22 @@ use crate::server::stream::EventStream;
 use anabranch_engine::definition::wording::unknown;
 use anabranch_engine::format::{self, RegistryAccess, json};
 use anabranch_engine::input::{FileFormat, InputRecord, ReadOptions, Reader, Stamp};
-use anabranch_engine::plan::TopicEncoding;
+use anabranch_engine::operator::Sample;
+use anabranch_engine::plan::{Graph, TopicEncoding};
 use anabranch_engine::record;
 use anabranch_types::{Input, Name};
 
 const DEFAULT_TAP_RATE: u32 = 100;
 const MAX_TAP_RATE: u32 = 1000;
+const MAX_TAP_POINTS: usize = 256;
 /// A small body may hold very many records, or be packed.
 const MAX_APPENDED_BYTES: usize = 64 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TapParams {
-    /// A source, a table, a flow, or a step as `FLOW/STEP`. The default is the last flow in the file.
+    /// A source, a table, a flow, a step as `FLOW/STEP`, or an output as `topic NAME`; or several, with commas between
+    /// them. The default is the last flow in the file.
     flow: Option<String>,
     /// The most records a second from each instance: 1 to 1,000, and 100 by default.
     rate: Option<u32>,
@@ -48,6 +53,15 @@ pub struct AppendParams {
     records: bool,
     /// Which topic, if the source reads several.
     topic: Option<String>,
+}
+
+/// A record that a tap has sampled.
+#[derive(Serialize, JsonSchema)]
+pub struct Tapped {
+    /// The source, flow or step that it left.
+    flow: String,
+    #[serde(flatten)]
+    sample: Sample,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -76,37 +90,52 @@ pub async fn query_part(
 pub async fn tap(api: State, Path(name): Path<String>, Query(params): Query<TapParams>) -> Result<EventStream> {
     let rate = Some(params.rate.unwrap_or(DEFAULT_TAP_RATE)).filter(|rate| (1..=MAX_TAP_RATE).contains(rate));
     let rate = rate.ok_or_else(|| Code::Invalid.because(format!("`rate` must be from 1 to {MAX_TAP_RATE}")))?;
-    let point = match params.flow {
+    let points = match params.flow {
         // The definition may yet come, or differ here.
-        Some(point) if params.local => point,
-        wanted => {
-            let graph = super::topologies::find(&api, &name, !params.local).await?.graph;
-            let (point, known) = (wanted.or(graph.flows.last().cloned()), || graph.points());
-            let point = point.or_else(|| known().next().map(str::to_owned)).unwrap_or_default();
-            if !known().any(|known| known == point) {
-                return Err(Code::NotFound.failure(unknown("flow", &point, known())));
-            }
-            point
-        }
+        Some(points) if params.local && !points.starts_with("topic ") => points.split(',').map(str::to_owned).collect(),
+        wanted => points_of(&super::topologies::find(&api, &name, !params.local).await?.graph, wanted)?,
     };
-    let context = api.instance.context();
-    let (mut listener, instance) =
-        (context.taps.listen(Name::new(&name), point.clone(), rate), context.config.name.clone());
-    let mut stream = EventStream::open(&api.streams, |sender| async move {
+    if points.len() > MAX_TAP_POINTS {
+        return Err(Code::Invalid.failure(format!("a tap can sample at most {MAX_TAP_POINTS} flows")));
+    }
+    // Each point has its own part of the rate, so that a busy flow cannot hide a quiet one.
+    let (context, allowance) = (api.instance.context(), (rate / points.len() as u32).max(1));
+    let listen = |point: &String| context.taps.listen(Name::new(&name), point.clone(), allowance);
+    let mut listeners: Vec<_> = points.iter().map(listen).collect();
+    let (instance, flows) = (context.config.name.clone(), points.clone());
+    let mut stream = EventStream::open(&api.shared.streams, |sender| async move {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
+            let next = async {
+                let (sample, at, _) = select_all(listeners.iter_mut().map(|listener| Box::pin(listener.next()))).await;
+                Tapped { flow: flows[at].clone(), sample }
+            };
             tokio::select! {
-                _ = seconds.tick() => listener.renew(),
-                item = listener.next() => sender.send(&Sourced { instance: instance.clone(), item }).await,
+                _ = seconds.tick() => listeners.iter().for_each(|listener| listener.renew()),
+                item = next => sender.send(&Sourced { instance: instance.clone(), item }).await,
             }
         }
     })?;
     if !params.local {
-        let query = vec![("flow", point), ("rate", rate.to_string()), ("local", true.to_string())];
+        let query = vec![("flow", points.join(",")), ("rate", rate.to_string()), ("local", true.to_string())];
         stream.relay(api.instance.clone(), vec!["v1".into(), "topologies".into(), name, "tap".into()], query);
     }
     Ok(stream)
+}
+
+/// The sources, flows and steps that `wanted` names, which are at least one. An output stands for the flows that write it.
+fn points_of(graph: &Graph, wanted: Option<String>) -> Result<Vec<String>> {
+    let wanted = wanted.or(graph.flows.last().cloned()).or_else(|| graph.points().next().map(str::to_owned));
+    let mut points = BTreeSet::new();
+    for point in wanted.unwrap_or_default().split(',') {
+        match graph.nodes.iter().find(|node| node.id == point && !node.writers.is_empty()) {
+            Some(output) => points.extend(output.writers.iter().cloned()),
+            None if graph.points().any(|known| known == point) => points.extend([point.to_owned()]),
+            None => return Err(Code::NotFound.failure(unknown("flow", point, graph.points()))),
+        }
+    }
+    Ok(points.into_iter().collect())
 }
 
 pub async fn append(
@@ -138,7 +167,7 @@ pub async fn append(
     };
     let count = records.len() as u64;
     let batches = Client::of(api.instance.context().log.clone()).batches(&topic, records).await.map_err(refusal)?;
-    let committed = api.appenders.clone().commit(batches).await;
+    let committed = api.shared.appenders.clone().commit(batches).await;
     let committed = committed.ok_or_else(|| Code::Unavailable.because("the instance has stopped"))?;
     committed.map_err(|error| refusal(ClientError::of_commit(error)))?;
     Ok(Json(Appended { topic, records: count }))

@@ -1,45 +1,25 @@
-//! Reading, saving and deleting definitions.
+//! The definitions that an instance holds.
 
 use axum::Json;
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::http::header::ETAG;
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use futures_util::future::select_ok;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Api, Body, NoQuery, Path, Query, Result, State};
+use super::{NoQuery, Path, Query, Result, State};
 use crate::error::Error;
-use crate::http::{ApiError, Change, Code, Failure};
+use crate::http::{Code, Failure, Role, etag_of};
 use crate::instance::Instance;
-use crate::instance::everywhere::{everywhere, saved};
 use crate::instance::peers::{PEER_TIMEOUT, Peer};
-use anabranch_engine::plan::{EditPlan, Graph, Topology};
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SaveParams {
-    /// Do it on every instance.
-    #[serde(default)]
-    all: bool,
-    /// Only answer with the plan.
-    #[serde(default)]
-    dry_run: bool,
-}
+use anabranch_engine::plan::{Graph, Topology};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ScopeParams {
     /// Go to the other instances too.
     #[serde(default)]
-    all: bool,
-}
-
-/// What was done or, with `dry_run`, what would be.
-#[derive(Serialize, JsonSchema)]
-#[serde(untagged)]
-pub enum Saved {
-    Done(Change),
-    Planned(EditPlan),
+    pub all: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -64,8 +44,10 @@ pub struct Shown {
     summary: Summary,
     /// The instance that holds this definition.
     instance: String,
-    /// The file as it was written, without overrides.
-    text: String,
+    /// The file as it was written, without overrides. Only the role edit gets it, the warnings, and each node's `detail`.
+    text: Option<String>,
+    /// The entity tag of `text`, for `If-Match`. The header `ETag` has it too.
+    etag: Option<String>,
     warnings: Vec<String>,
     /// The topic that takes the records which fail, if `errors` names one.
     dead_letters: Option<String>,
@@ -76,17 +58,26 @@ pub async fn list(api: State, _: NoQuery) -> Json<Listing> {
     Json(Listing { topologies: api.instance.topologies().iter().map(|it| summary(&api.instance, it)).collect() })
 }
 
-pub async fn show(api: State, Path(name): Path<String>, Query(params): Query<ScopeParams>) -> Result<Json<Shown>> {
-    find(&api, &name, params.all).await.map(Json)
+pub async fn show(api: State, Path(name): Path<String>, Query(params): Query<ScopeParams>) -> Result<Response> {
+    let mut shown = find(&api, &name, params.all).await?;
+    shown.etag = shown.text.as_deref().map(etag_of);
+    if !api.has(Role::Edit) {
+        // Every field is named, so that one which is added cannot reach a lower role unawares.
+        let Shown { text, etag, warnings, graph, summary: _, instance: _, dead_letters: _ } = &mut shown;
+        (*text, *etag, *warnings) = (None, None, Vec::new());
+        graph.nodes.iter_mut().for_each(|node| node.detail.clear());
+    }
+    Ok((AppendHeaders(shown.etag.clone().map(|etag| (ETAG, etag))), Json(shown)).into_response())
 }
 
 /// This instance's definition of `name` or else, if it may look `anywhere`, another's.
-pub async fn find(api: &Api, name: &str, anywhere: bool) -> Result<Shown> {
+pub async fn find(api: &State, name: &str, anywhere: bool) -> Result<Shown> {
     if let Some(topology) = api.instance.topology(name) {
         return Ok(Shown {
             summary: summary(&api.instance, &topology),
             instance: api.instance.context().config.name.clone(),
-            text: topology.document().text.clone(),
+            text: Some(topology.document().text.clone()),
+            etag: None,
             warnings: topology.warnings().iter().map(ToString::to_string).collect(),
             dead_letters: dead_letter_topic(&topology),
             graph: tokio::task::block_in_place(|| topology.graph()).map_err(Error::from)?,
@@ -118,38 +109,4 @@ fn summary(instance: &Instance, topology: &Topology) -> Summary {
         layout: topology.plan().layout_id().to_string(),
         file: instance.file_of(topology.name()).map(|file| file.display().to_string()),
     }
-}
-
-pub async fn save(
-    api: State,
-    Path(name): Path<String>,
-    Query(params): Query<SaveParams>,
-    Body(text): Body,
-) -> Result<Response> {
-    if params.dry_run {
-        let topology = api.instance.check_file(&name, text).await?;
-        return Ok(Json(Saved::Planned(api.instance.plan(topology).await?)).into_response());
-    }
-    let here = api.instance.save_file_via(&name, text.to_vec(), api.channel).await.map(saved).map_err(ApiError::from);
-    match here {
-        // The other instances would refuse it too.
-        Err(error) if error.is(Code::Invalid) || error.is(Code::Refused) => Err(error.into()),
-        // This instance goes first, so that the others find their tasks parked, and share its one rebalance.
-        here if params.all => Ok(answer(everywhere(&api.instance, &name, here, Some(&text[..])).await)),
-        here => Ok(Json(Saved::Done(here?)).into_response()),
-    }
-}
-
-pub async fn delete(api: State, Path(name): Path<String>, Query(params): Query<ScopeParams>) -> Result<Response> {
-    let removed = Change { name: name.clone(), outcome: Some("removed".to_owned()), ..Change::default() };
-    match api.instance.delete_file(&name).await.map(|()| removed).map_err(ApiError::from) {
-        Err(error) if error.is(Code::Invalid) => Err(error.into()),
-        here if params.all => Ok(answer(everywhere(&api.instance, &name, here, None).await)),
-        here => Ok(Json(here?).into_response()),
-    }
-}
-
-/// Answers with a change that was made on every instance, under the status of the worst of their errors.
-pub fn answer(change: Change) -> Response {
-    (change.error.as_ref().map_or(StatusCode::OK, ApiError::status), Json(change)).into_response()
 }

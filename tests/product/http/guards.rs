@@ -165,6 +165,9 @@ fn a_read_only_folder_makes_put_fail_with_the_reason() {
     let process = Process::start(command.args(["run", "--listen", "127.0.0.1:0"]));
     let reply = Reply::read(open(&process.url(), "PUT /v1/topologies/t", &[], COUNTS));
     reply.fails(500, "cannot save topologies/t.yaml: Permission denied");
+    let checked = open(&process.url(), "PUT /v1/topologies/t?all=true", &["If-None-Match: *"], COUNTS);
+    Reply::read(checked).fails(500, "the folder is read-only");
+    assert!(process.ask("GET /v1/topologies/t/file").contains("\"read_only\":\"cannot save"));
     assert!(process.status().topologies.is_empty());
 }
 

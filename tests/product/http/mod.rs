@@ -4,10 +4,13 @@ mod commands;
 mod diff;
 mod guards;
 mod history;
+mod measures;
 mod queries;
 mod rebuilds;
 mod redrive;
+mod roles;
 mod routes;
+mod saving;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;

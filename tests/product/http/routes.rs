@@ -168,12 +168,13 @@ fn metrics_count_by_step_and_go_away_with_their_topology() {
     served.send("PUT /v1/topologies/t", &[], &format!("{COUNTS}errors: skip")).ok();
     served.send(APPEND, &[], &format!("{}{{\"k\":1,\"n\":-1}}\n{{\"k\":1}}", lines(0..3))).ok();
     served.settle();
-    let metrics = served.ask("GET /metrics").body;
+    let metrics = served.ask("GET /metrics?detail=true").body + &served.ask("GET /metrics").body;
     for line in [
         r#"anabranch_records_in_total{topology="t",task="t/s/0"} 5"#,
         r#"anabranch_errors_skipped_total{topology="t",task="t/s/0"} 1"#,
         r#"anabranch_step_records_total{topology="t",task="t/s/0",step="counted/filter #1"} 3"#,
         r#"anabranch_tasks{topology="t",state="parked"} 0"#,
+        r#"anabranch_records_in_total{topology="t"} 5"#,
         "anabranch_rebalances_requested_total 1",
     ] {
         assert!(metrics.lines().any(|found| found == line), "{line} is not in\n{metrics}");

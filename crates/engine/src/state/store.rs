@@ -65,6 +65,11 @@ impl Store {
         self.0.disk.trees().iter().map(|tree| tree.size_bytes()).sum()
     }
 
+    /// The space that each state takes on disk.
+    pub fn stored_sizes(&self) -> Vec<(StateId, u64)> {
+        self.0.disk.trees().iter().map(|tree| (tree.id.clone(), tree.size_bytes())).collect()
+    }
+
     /// The states of which the disk holds a copy, in order.
     pub fn stored_states(&self) -> Vec<StateId> {
         self.0.disk.trees().iter().map(|tree| tree.id.clone()).collect()

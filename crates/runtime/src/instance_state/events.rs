@@ -46,7 +46,18 @@ pub(super) fn log(event: MemberEvent, park_timeout: Duration, event_log: &EventL
             (EventKind::Migrated, None, message)
         }
     };
-    event_log.emit(kind, topology, message);
+    // The others have only names and numbers to make a message of.
+    match event {
+        MemberEvent::Faulted { .. } | MemberEvent::Migrated { .. } => event_log.emit(kind, topology, message),
+        MemberEvent::DesiredTasksChanged
+        | MemberEvent::Added { .. }
+        | MemberEvent::Edited { .. }
+        | MemberEvent::Removed { .. }
+        | MemberEvent::Parked { .. }
+        | MemberEvent::Unparked { .. }
+        | MemberEvent::TopicMissing { .. }
+        | MemberEvent::Rebalanced { .. } => event_log.emit_plain(kind, topology, message, None),
+    }
 }
 
 fn counted(tasks: usize) -> String {

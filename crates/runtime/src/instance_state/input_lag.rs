@@ -6,8 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{AssignedTask, InstanceState};
+use tokio::time::Instant;
+
+use super::arrivals::Arrivals;
+use super::{AssignedTask, InstanceState, TaskView, is_beside};
 use crate::{TaskState, TaskStatus};
 use anabranch_coordination::{Role, TaskKey};
 use anabranch_engine::plan::Plan;
@@ -23,6 +27,19 @@ pub struct OffsetRange {
     pub is_recreated: bool,
     /// The records that the task has committed as read, and that wait for their turn. Only a measurement tells it.
     pub waiting: u64,
+    /// When the records in the range arrived. Only a measurement tells it.
+    pub arrivals: Arrivals,
+}
+
+/// The lag of one topology on this instance.
+#[derive(Clone, Copy)]
+pub struct TopologyLag {
+    pub records: u64,
+    pub seconds: f64,
+    /// Each of its active tasks is running.
+    pub is_running: bool,
+    /// A measurement has covered each of those tasks.
+    pub is_measured: bool,
 }
 
 /// Whose lag it is.
@@ -53,7 +70,7 @@ impl OffsetRange {
 /// The inputs as the log last showed them.
 #[derive(Default)]
 pub struct InputLags {
-    pub measured: BTreeMap<LagOwner, Vec<OffsetRange>>,
+    measured: BTreeMap<LagOwner, Vec<OffsetRange>>,
 }
 
 impl InstanceState {
@@ -92,50 +109,120 @@ impl InstanceState {
         !is_placed && lacks_topic && self.members.leads()
     }
 
-    /// The lag of a topology that none of its tasks accounts for.
-    pub(super) fn unplaced_lag(&self, name: &Name) -> u64 {
+    /// The lag of a topology that none of its tasks accounts for, in records and in seconds.
+    pub(super) fn unplaced_lag(&self, name: &Name) -> (u64, f64) {
         let ranges = self.input_lags.measured.get(&LagOwner::Unplaced(name.clone()));
-        ranges.filter(|_| self.reports_unplaced_lag(name)).into_iter().flatten().map(OffsetRange::lag).sum()
+        let ranges = ranges.filter(|_| self.reports_unplaced_lag(name)).map_or(&[][..], Vec::as_slice);
+        let oldest = ranges.iter().map(|range| range.arrivals.age(range.committed, Instant::now())).max();
+        (ranges.iter().map(OffsetRange::lag).sum(), seconds(oldest.unwrap_or_default()))
+    }
+
+    /// The lag of each topology that status lists. It is far cheaper than the whole status.
+    pub(crate) fn topology_lags(&self) -> BTreeMap<Name, TopologyLag> {
+        let without_tasks = |name: &Name| {
+            let (records, seconds) = self.unplaced_lag(name);
+            TopologyLag { records, seconds, is_running: true, is_measured: true }
+        };
+        let mut lags: BTreeMap<_, _> = self.listed_names().map(|name| (name.clone(), without_tasks(name))).collect();
+        for (worker, member) in self.members.members() {
+            for (task, assigned) in member.assigned() {
+                let name = &assigned.id.topology;
+                let total = lags.entry(name.clone()).or_insert_with(|| without_tasks(name));
+                if assigned.role == Role::Active && !is_beside(assigned) {
+                    let view = self.view(worker, *task);
+                    let lag = self.input_lags.of(*task, view);
+                    (total.records, total.seconds) = (total.records + lag.records, total.seconds.max(lag.seconds));
+                    total.is_running &= view.is_some_and(|view| view.status.state == TaskState::Running);
+                    total.is_measured &= self.input_lags.measured.contains_key(&LagOwner::Task(*task));
+                }
+            }
+        }
+        lags
     }
 }
 
+/// The lag of one active task.
+struct TaskLag<'a> {
+    records: u64,
+    seconds: f64,
+    /// The part of `records` that is unread in each input.
+    inputs: Vec<(&'a Partition, u64)>,
+}
+
 impl InputLags {
-    /// Fills in the lag of an active task, which has itself `seen` these ranges. A parked task has no `plan`.
+    /// Takes a new measurement.
+    pub fn replace(&mut self, mut measured: BTreeMap<LagOwner, Vec<OffsetRange>>) {
+        for (reader, ranges) in &mut measured {
+            let mut earlier = self.measured.remove(reader).unwrap_or_default();
+            for range in ranges {
+                let known = earlier.iter_mut().find(|earlier| earlier.partition == range.partition);
+                range.arrivals = known.map_or_else(Arrivals::unknown, |known| std::mem::take(&mut known.arrivals));
+                range.arrivals.note(range.committed, range.end, Instant::now());
+            }
+        }
+        self.measured = measured;
+    }
+
+    /// At most `limit` records whose timestamps should be fetched and passed to [`Self::date`].
+    pub fn undated(&self, limit: usize) -> Vec<(LagOwner, Partition, Offset)> {
+        let ranges = self.measured.iter().flat_map(|(reader, ranges)| ranges.iter().map(move |range| (reader, range)));
+        let mut due: Vec<_> = ranges.filter(|(_, it)| it.arrivals.needs_date(it.committed, Instant::now())).collect();
+        due.sort_by_key(|(_, range)| range.arrivals.dated_at());
+        due.into_iter().take(limit).map(|(reader, it)| (reader.clone(), it.partition.clone(), it.committed)).collect()
+    }
+
+    pub fn date(&mut self, reader: &LagOwner, partition: &Partition, offset: Offset, age: Duration) {
+        for range in self.measured.get_mut(reader).into_iter().flatten().filter(|it| it.partition == *partition) {
+            range.arrivals.date(offset, age, Instant::now());
+        }
+    }
+
+    /// A task that is not open has no `view`.
+    fn of<'a>(&'a self, task: TaskKey, view: Option<&'a TaskView>) -> TaskLag<'a> {
+        let seen = view.map_or(&[][..], |view| &view.ranges);
+        let measured = self.measured.get(&LagOwner::Task(task)).map_or(&[][..], Vec::as_slice);
+        let unmeasured = seen.iter().filter(|seen| measured.iter().all(|range| range.partition != seen.partition));
+        let (mut inputs, mut oldest) = (Vec::new(), Duration::ZERO);
+        for range in measured.iter().chain(unmeasured) {
+            let own =
+                seen.iter().find(|seen| seen.partition == range.partition && !range.is_recreated).unwrap_or(range);
+            let (committed, end) = (range.committed.max(own.committed), range.end.max(own.end));
+            inputs.push((&range.partition, committed.distance_to(end)));
+            oldest = oldest.max(range.arrivals.age(committed, Instant::now()));
+        }
+        // Each input's progress has the task's whole count. A task that is open knows sooner when they have gone.
+        let waiting = measured.iter().map(|range| range.waiting).max().unwrap_or(0);
+        let steps = view.filter(|_| !seen.is_empty()).map(|view| view.status.steps.values());
+        let waiting = steps.map_or(waiting, |steps| waiting.min(steps.map(|step| step.waiting).sum()));
+        TaskLag { records: waiting + inputs.iter().map(|(_, lag)| lag).sum::<u64>(), seconds: seconds(oldest), inputs }
+    }
+
+    /// Fills in the lag of an active task. A parked task has no `plan`.
     pub(super) fn add_to(
         &self,
         status: &mut TaskStatus,
         task: TaskKey,
         assigned: &AssignedTask,
         plan: Option<&Arc<Plan>>,
-        seen: &[OffsetRange],
+        view: Option<&TaskView>,
     ) {
-        let mut ranges = seen.to_vec();
-        for measured in self.measured.get(&LagOwner::Task(task)).into_iter().flatten() {
-            match ranges.iter_mut().find(|range| range.partition == measured.partition) {
-                Some(range) if measured.is_recreated => range.clone_from(measured),
-                Some(range) => {
-                    (range.committed, range.end) =
-                        (range.committed.max(measured.committed), range.end.max(measured.end))
-                }
-                None => ranges.push(measured.clone()),
-            }
-        }
-        // Each input's progress has the task's whole count. A task that is open knows sooner when they have gone.
-        let waiting = self.measured.get(&LagOwner::Task(task)).into_iter().flatten().map(|range| range.waiting).max();
-        let still_waiting = (!seen.is_empty()).then(|| status.steps.values().map(|step| step.waiting).sum());
-        status.lag += waiting.unwrap_or(0).min(still_waiting.unwrap_or(u64::MAX));
-
-        for range in &ranges {
-            status.lag += range.lag();
+        let TaskLag { records, seconds, inputs } = self.of(task, view);
+        (status.lag, status.lag_seconds) = (records, seconds);
+        for (partition, lag) in &inputs {
             let source = match plan {
-                Some(plan) => plan.source_of(&range.partition.topic).map(|source| &source.name),
+                Some(plan) => plan.source_of(&partition.topic).map(|source| &source.name),
                 // A stage is named after its first source, so the file is not needed if it has only one.
                 None => Some(&assigned.id.stage)
-                    .filter(|_| ranges.len() == 1 && assigned.sizing.topics.contains_key(&range.partition.topic)),
+                    .filter(|_| inputs.len() == 1 && assigned.sizing.topics.contains_key(&partition.topic)),
             };
             if let Some(source) = source {
-                *status.lags.entry(source.to_string()).or_default() += range.lag();
+                *status.lags.entry(source.to_string()).or_default() += lag;
             }
         }
     }
+}
+
+/// To a tenth of a second.
+fn seconds(age: Duration) -> f64 {
+    (age.as_millis() / 100) as f64 / 10.0
 }

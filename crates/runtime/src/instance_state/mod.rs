@@ -3,6 +3,7 @@
 //! The decisions are made by [`LocalMembers`], in the `coordination` crate. This module gives that state machine the
 //! clock and the engine's plans, carries out its events, and keeps what only status needs.
 
+mod arrivals;
 mod events;
 mod input_lag;
 mod rebuild_view;
@@ -17,7 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 pub use anabranch_coordination::member::{Arrival, AssignedTask, Halt, OwnershipEpoch};
-pub use input_lag::{LagOwner, LagSubject, OffsetRange};
+pub use input_lag::{LagOwner, LagSubject, OffsetRange, TopologyLag};
 pub use task_views::TaskView;
 
 use super::{EventKind, EventLog, RuntimeConfig, TaskState};
@@ -27,7 +28,7 @@ use anabranch_coordination::member::{
 use anabranch_coordination::{Catalog, Role, TaskKey, TopologyEntry};
 use anabranch_engine::plan::Plan;
 use anabranch_log::Membership;
-use anabranch_types::{Name, TaskId};
+use anabranch_types::{Name, ProcessId, TaskId};
 use input_lag::InputLags;
 use rebuild_view::RebuildViews;
 use task_views::TaskViews;
@@ -68,6 +69,8 @@ pub struct InstanceState {
     views: TaskViews,
     pub(crate) input_lags: InputLags,
     rebuilds: RebuildViews,
+    /// The other instances, as of the last rebalance.
+    peers: BTreeMap<ProcessId, String>,
     /// Why the instance stopped without being asked to.
     replaced_reason: Option<String>,
 }
@@ -98,6 +101,7 @@ impl SharedInstanceState {
             views: vec![BTreeMap::new(); config.workers.into()],
             input_lags: InputLags::default(),
             rebuilds: RebuildViews::default(),
+            peers: BTreeMap::new(),
             replaced_reason: None,
         };
         let worker_signals = (0..config.workers).map(|_| Notify::new()).collect();
@@ -182,7 +186,8 @@ impl InstanceState {
         let Some(last) = self.views[usize::from(worker)].get_mut(&task) else { return false };
         let concerns_group = self.members.observe(worker, task, view.progress(), now());
         let is_news = view.is_news(last);
-        *last = view;
+        let sample = last.sample.take().filter(|_| last.failed_input == view.failed_input);
+        *last = TaskView { sample, ..view };
         concerns_group || is_news
     }
 
@@ -226,6 +231,18 @@ impl InstanceState {
         self.members.readmit(worker);
         if self.members.members().all(|(_, member)| !member.is_stuck()) {
             self.event_log.recovered(USING_EVERY_WORKER);
+        }
+    }
+
+    /// Logs the instances that the last rebalance has left out.
+    pub(crate) fn log_departures(&mut self, catalog: &Catalog) {
+        let others = catalog.roster().iter().filter(|(process, _)| **process != self.config.process);
+        let others = others.map(|(process, peer)| (*process, peer.name.clone())).collect();
+        for (process, name) in std::mem::replace(&mut self.peers, others) {
+            if !self.peers.contains_key(&process) {
+                let message = format!("instance `{name}` has left the group: it was stopped, has died or is cut off");
+                self.event_log.emit_plain(EventKind::Left, None, message, None);
+            }
         }
     }
 

@@ -62,6 +62,7 @@ impl InstanceState {
             steps: steps_of(rebuild).map(Name::to_string).collect(),
             done: estimate.map_or(0.0, |estimate| estimate.done),
             seconds_left: estimate.and_then(|estimate| estimate.time_left).map(|left| left.as_secs()),
+            is_held_up: rebuild.held_up.is_some(),
             reason,
             error: failed,
             tasks,
@@ -71,7 +72,7 @@ impl InstanceState {
     /// Logs what the last rebalance has done to each rebuild.
     pub(crate) fn log_rebuilds(&mut self) {
         let (entries, mut earlier) = (self.members.entries(), std::mem::take(&mut self.rebuilds.logged));
-        let emit = |kind, name: &Name, message| self.event_log.emit(kind, Some(name), message);
+        let emit = |kind, name: &Name, message| self.event_log.emit_plain(kind, Some(name), message, None);
         earlier.retain(|name, logged| {
             let entry = entries.get(name);
             if entry.and_then(|entry| entry.rebuild.as_ref()).is_some_and(|rebuild| rebuild.build == logged.build) {
@@ -100,7 +101,11 @@ impl InstanceState {
             if let Some(why) = &rebuild.held_up
                 && logged.is_none_or(|logged| logged.held_up != rebuild.held_up)
             {
-                emit(EventKind::Waiting, name, format!("the rebuild of `{name}` is held up: {why}"));
+                self.event_log.emit(
+                    EventKind::Waiting,
+                    Some(name),
+                    format!("the rebuild of `{name}` is held up: {why}"),
+                );
             }
             let logged = Logged { build: rebuild.build.clone(), phase, held_up: rebuild.held_up.clone() };
             self.rebuilds.logged.insert(name.clone(), logged);

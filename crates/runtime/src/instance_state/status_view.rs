@@ -1,11 +1,13 @@
 //! Builds the instance's status from its members' state and its workers' views.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::rebuild_view::outcome_of;
 use super::{AssignedTask, InstanceState, is_beside, shown_id};
-use crate::{Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
+use crate::{Measures, Status, TaskRole, TaskState, TaskStatus, TopologyState, TopologyStatus};
 use anabranch_coordination::{Role, TaskKey, TopologyEntry};
+use anabranch_engine::plan::Plan;
 use anabranch_types::{Name, TaskId};
 
 fn stalled_step(task: &TaskStatus) -> Option<String> {
@@ -16,12 +18,14 @@ fn stalled_step(task: &TaskStatus) -> Option<String> {
 impl InstanceState {
     pub fn status(&self) -> Status {
         let mut tasks: BTreeMap<&Name, BTreeMap<&TaskId, TaskStatus>> = BTreeMap::new();
-        let removed = self.members.entries().iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);
-        tasks.extend(self.members.registry().names().chain(removed).map(|name| (name, BTreeMap::new())));
+        tasks.extend(self.listed_names().map(|name| (name, BTreeMap::new())));
+        // Finding a candidate's plan takes a digest of its logic, so it is done once for all the tasks that share it.
+        let mut plans = BTreeMap::new();
         let mut beside: BTreeMap<&Name, BTreeMap<TaskId, TaskStatus>> = BTreeMap::new();
         for (worker, member) in self.members.members() {
             for (task, assigned) in member.assigned() {
-                let status = self.task_status(worker, *task, assigned);
+                let plan = *plans.entry((worker, task.topology, task.stage)).or_insert_with(|| self.plan_for(assigned));
+                let status = self.task_status(worker, *task, assigned, plan);
                 let own = tasks.entry(&assigned.id.topology).or_default();
                 if is_beside(assigned) {
                     beside.entry(&assigned.id.topology).or_default().insert(shown_id(assigned), status);
@@ -45,12 +49,18 @@ impl InstanceState {
             generation: self.members.generation(),
             rebalances_requested: self.members.rebalances_requested(),
             topologies: tasks.into_iter().map(topology).collect(),
-            rejected: Vec::new(),
             troubles: self.event_log.troubles(),
+            ..Status::default()
         }
     }
 
-    fn task_status(&self, worker: u16, task: TaskKey, assigned: &AssignedTask) -> TaskStatus {
+    /// The topologies that status lists even if they have no task here. A name can occur more than once.
+    pub(super) fn listed_names(&self) -> impl Iterator<Item = &Name> {
+        let removed = self.members.entries().iter().filter(|(_, entry)| entry.target.is_none()).map(|(name, _)| name);
+        self.members.registry().names().chain(removed)
+    }
+
+    fn task_status(&self, worker: u16, task: TaskKey, assigned: &AssignedTask, plan: Option<&Arc<Plan>>) -> TaskStatus {
         let role = match assigned.role {
             Role::Active => TaskRole::Active,
             Role::Standby | Role::PromotingStandby => TaskRole::Standby,
@@ -58,14 +68,13 @@ impl InstanceState {
         };
         let view = self.view(worker, task);
         let seen = match view {
-            Some(view) => view.status.clone(),
-            None if self.plan_for(assigned).is_some() => TaskStatus::default(),
+            Some(view) => TaskStatus { record: view.sample.clone().flatten().map(|it| *it), ..view.status.clone() },
+            None if plan.is_some() => TaskStatus::default(),
             None => TaskStatus { state: TaskState::Parked, ..TaskStatus::default() },
         };
         let mut status = TaskStatus { id: shown_id(assigned).to_string(), worker, role, ..seen };
         if role == TaskRole::Active {
-            let ranges = view.map_or(&[][..], |view| &view.ranges);
-            self.input_lags.add_to(&mut status, task, assigned, self.plan_for(assigned), ranges);
+            self.input_lags.add_to(&mut status, task, assigned, plan, view);
         }
         status
     }
@@ -78,12 +87,17 @@ impl InstanceState {
         let (error, reason) = if is_error { (why, None) } else { (None, why) };
         let is_queued = entry.is_some_and(|entry| entry.queued.is_some() && entry.queued == layout);
         let reason = reason.or_else(|| is_queued.then(|| "the last edit starts when the rebuild has ended".to_owned()));
+        let add = |(lag, seconds): (u64, f64), task: &TaskStatus| (lag + task.lag, seconds.max(task.lag_seconds));
+        let (lag, lag_seconds) = tasks.iter().fold(self.unplaced_lag(name), add);
         TopologyStatus {
             name: name.to_string(),
             state,
+            paused: entry.is_some_and(|entry| entry.controls.paused),
             revision: plan.map(|plan| plan.revision().to_string()),
             layout: layout.map(|layout| layout.to_string()).unwrap_or_default(),
-            lag: tasks.iter().map(|task| task.lag).sum::<u64>() + self.unplaced_lag(name),
+            lag,
+            measures: Measures { lag, lag_seconds, ..Measures::default() },
+            attention: None,
             error,
             reason,
             tasks,

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::OffsetRange;
-use crate::TaskStatus;
+use super::{InstanceState, OffsetRange};
+use crate::failed_input::WantedInput;
+use crate::{InputSample, TaskStatus};
 use anabranch_coordination::member::TaskProgress;
 use anabranch_coordination::{Controls, TaskKey};
-use anabranch_types::Revision;
+use anabranch_types::{Name, Offset, Partition, Revision};
 
 /// A task as its worker last saw it.
 #[derive(Clone, Default)]
@@ -25,6 +26,10 @@ pub struct TaskView {
     pub is_settled: bool,
     /// It has stopped at something that `skip` passes over.
     pub can_skip: bool,
+    /// The input record at which it has failed.
+    pub failed_input: Option<(Partition, Offset)>,
+    /// That record, once it has been fetched. `Some(None)` if it could not be.
+    pub sample: Option<Option<Box<InputSample>>>,
     /// B9: why the file that is to replace the task's own cannot take its rows.
     pub next_plan_error: Option<String>,
     /// The revision and controls that have taken effect.
@@ -51,5 +56,33 @@ impl TaskView {
     /// Whether this view differs from `earlier` in something that a caller may be waiting for.
     pub(super) fn is_news(&self, earlier: &Self) -> bool {
         (self.status.state, self.revision, self.controls) != (earlier.status.state, earlier.revision, earlier.controls)
+            || self.failed_input != earlier.failed_input
+    }
+}
+
+impl InstanceState {
+    /// The records at which tasks have failed, and that have yet to be fetched.
+    pub(crate) fn wanted_inputs(&self) -> Vec<WantedInput> {
+        let views = (0..).zip(&self.views).flat_map(|(worker, views)| views.iter().map(move |view| (worker, view)));
+        let wanted = views.filter(|(_, (_, view))| view.sample.is_none()).filter_map(|(worker, (task, view))| {
+            let at = view.failed_input.clone()?;
+            let plan = self.plan_for(self.members.member(worker).assigned().get(task)?)?.clone();
+            Some(WantedInput { worker, task: *task, at, plan })
+        });
+        wanted.collect()
+    }
+
+    /// The partitions in which tasks of `topology` have failed at a record.
+    pub(crate) fn failed_inputs_of(&self, topology: &Name) -> Vec<Partition> {
+        let open = self.members.members().flat_map(|(worker, member)| member.open().iter().map(move |it| (worker, it)));
+        let own = open.filter(|(_, (_, open))| open.assigned.id.topology == *topology);
+        own.filter_map(|(worker, (task, _))| Some(self.view(worker, *task)?.failed_input.clone()?.0)).collect()
+    }
+
+    pub(crate) fn note_input(&mut self, wanted: &WantedInput, sample: Option<InputSample>) {
+        let view = self.views[usize::from(wanted.worker)].get_mut(&wanted.task);
+        if let Some(view) = view.filter(|view| view.failed_input.as_ref() == Some(&wanted.at)) {
+            view.sample = Some(sample.map(Box::new));
+        }
     }
 }

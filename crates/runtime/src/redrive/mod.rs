@@ -13,7 +13,7 @@ use futures_util::future::try_join_all;
 
 pub use feed::{OfferedLetters, feed};
 
-use super::{EventKind, RuntimeContext};
+use super::RuntimeContext;
 use anabranch_coordination::{CatalogChange, Redrives, TopologyEntry};
 use anabranch_engine::operator::dead_letter::{DeadLetter, Obstacle};
 use anabranch_engine::plan::{LetterFate, Plan};
@@ -81,8 +81,6 @@ impl RuntimeContext {
         }
         let started = StartedRedrive { counts, topology: name.clone(), topic: topic.clone(), ends };
         self.record_request(&started).await?;
-        let message = format!("redriving the dead letters of `{name}`: {}", started.counts.redriven);
-        self.event_log.emit(EventKind::Steered, Some(name), message);
         Ok(started)
     }
 

@@ -21,6 +21,7 @@ mod requests;
 mod restore;
 mod running;
 mod scheduler;
+mod skip_run;
 mod snapshots;
 mod task_handle;
 mod view;
@@ -31,8 +32,10 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+pub use skip_run::SkipRequests;
+
 use super::RuntimeContext;
-use super::instance_state::OwnershipEpoch;
+use super::instance_state::{OwnershipEpoch, is_beside};
 use anabranch_coordination::TaskKey;
 use anabranch_engine::state::Store;
 use anabranch_engine::task::TaskFailure;
@@ -161,7 +164,10 @@ impl Worker {
         }
         let held: Vec<_> = self.handles.keys().map(|task| (*task, desired_tasks.tasks.remove(task))).collect();
         let new: Vec<_> = desired_tasks.tasks.keys().copied().collect();
-        self.handles.extend(desired_tasks.tasks.into_iter().map(|(task, desired)| (task, TaskHandle::new(desired))));
+        for (task, desired) in desired_tasks.tasks {
+            let tally = self.runtime.meters.tally_of(&desired.assigned.id.topology);
+            self.handles.insert(task, TaskHandle::new(desired, tally));
+        }
 
         for (task, desired) in held {
             if desired
@@ -178,6 +184,20 @@ impl Worker {
                     run.task.offer_dead_letters(letters);
                 }
             });
+        }
+        self.start_skip_runs();
+    }
+
+    fn start_skip_runs(&mut self) {
+        for (topology, skip_run) in self.runtime.skip_requests[usize::from(self.number)].take() {
+            let has_failed = |handle: &TaskHandle| {
+                handle.desired.assigned.id.topology == topology
+                    && matches!(&handle.phase, Phase::Running(run) if run.task.can_skip())
+            };
+            let failed: Vec<_> = self.handles.iter().filter(|(_, it)| has_failed(it)).map(|(task, _)| *task).collect();
+            for task in failed {
+                self.with_task(task, |handle, _| handle.skip_run = Some(skip_run.clone()));
+            }
         }
     }
 
@@ -260,8 +280,10 @@ impl Worker {
             cache_bytes,
             limits,
         };
+        let began = Instant::now();
         change(handle, &mut cx);
         let needs = handle.drive(&mut cx);
+        handle.tally.add_busy(began.elapsed());
         // A task in the middle of its work is published when it seals, and not after every slice.
         if !(needs.work && needs.unsealed_bytes > 0 && matches!(handle.phase, Phase::Running(_))) {
             self.stale.insert(task);
@@ -281,7 +303,15 @@ impl Worker {
             return;
         }
         let acceptable_lag = self.runtime.config.warmup_config.acceptable_lag;
-        let view = |task| Some((task, self.handles.get(&task)?.view(acceptable_lag)));
+        let view = |task| {
+            let handle = self.handles.get_mut(&task)?;
+            let view = handle.view(acceptable_lag);
+            // A rebuild reads past records again, and they have been counted.
+            if !is_beside(&handle.desired.assigned) {
+                handle.tally.catch_up(&view.status, &mut handle.counted);
+            }
+            Some((task, view))
+        };
         let views: Vec<_> = std::mem::take(&mut self.stale).into_iter().filter_map(view).collect();
         let mut instance = self.runtime.instance.lock();
         // `observe` comes first in the `||`, so that it runs for every view.

@@ -236,6 +236,14 @@ impl RunningTask {
         Some(fetcher.input.kind)
     }
 
+    /// The record at which the task has failed, if it is the next of an input. A failed result names another record.
+    pub fn failed_input(&self) -> Option<(Partition, Offset)> {
+        let (partition, offset) = self.task.failure()?.record.as_ref()?;
+        let at = self.inputs.iter().position(|fetcher| fetcher.input.partition == *partition)?;
+        let is_next = self.inputs[at].input.kind != InputKind::Generator && self.task.position(at) == *offset;
+        is_next.then(|| (partition.clone(), *offset))
+    }
+
     pub fn ranges(&self) -> Vec<OffsetRange> {
         let range = |fetcher: &InputFetcher| OffsetRange {
             partition: fetcher.input.partition.clone(),
@@ -243,6 +251,7 @@ impl RunningTask {
             end: fetcher.end,
             is_recreated: false,
             waiting: 0,
+            arrivals: Default::default(),
         };
         self.inputs.iter().map(range).collect()
     }

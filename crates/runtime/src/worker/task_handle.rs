@@ -7,6 +7,7 @@
 //! Only an active copy goes on to `Running`, and it returns to `Restoring` when it is demoted. A failure that reopening
 //! may fix leads from any phase to `Closed`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -17,10 +18,12 @@ use super::jobs::{Job, JobResult, Topics};
 use super::restore::RestoringTask;
 use super::running::{RunningTask, drains_of};
 use super::scheduler::TaskNeeds;
+use super::skip_run::SkipRun;
 use super::{changelog_poller, opening, rebuild};
 use crate::EventKind;
 use crate::backoff::Backoff;
 use crate::instance_state::{DesiredTask, is_beside, shown_id};
+use crate::measures::{Counts, Tally};
 use anabranch_coordination::Role;
 use anabranch_engine::task::{Task, TaskFailure, TaskSetup};
 use anabranch_log::Recovery;
@@ -45,6 +48,11 @@ pub struct TaskHandle {
     pub restored: u64,
     /// The error is that input has expired unread.
     pub has_gap: bool,
+    /// Set while the task skips each record that fails.
+    pub skip_run: Option<SkipRun>,
+    /// The topology's tally, and how much of the open task's counts it has.
+    pub tally: Arc<Tally>,
+    pub counted: Counts,
     /// A `skip` request allows the next start to pass over such input.
     skips_gaps: bool,
     /// The task's state was unreadable, and the task has not worked since.
@@ -79,7 +87,7 @@ impl Phase {
 }
 
 impl TaskHandle {
-    pub fn new(desired: DesiredTask) -> Self {
+    pub fn new(desired: DesiredTask, tally: Arc<Tally>) -> Self {
         Self {
             desired,
             phase: Phase::Closed(Instant::now()),
@@ -88,6 +96,9 @@ impl TaskHandle {
             error: None,
             restored: 0,
             has_gap: false,
+            skip_run: None,
+            tally,
+            counted: Counts::default(),
             skips_gaps: false,
             was_corrupted: false,
             changelog_poller: None,
@@ -112,6 +123,7 @@ impl TaskHandle {
         let is_skipped = old.controls.skips != new.controls.skips;
         let is_revised = self.desired.plan.revision() != desired.plan.revision() || old.duty != new.duty;
         self.desired = desired;
+        self.skip_run.take_if(|_| is_revised);
         self.skips_gaps |= is_skipped && std::mem::take(&mut self.has_gap);
         match &mut self.phase {
             Phase::Running(run) => {
@@ -190,6 +202,7 @@ impl TaskHandle {
     /// Advances the task as far as it can without waiting, starts the requests that are missing, and returns what the
     /// task needs next.
     pub fn drive(&mut self, cx: &mut WorkerContext<'_>) -> TaskNeeds {
+        self.drive_skip_run();
         self.note_failure(cx);
         if let Some(task) = self.phase.task() {
             task.set_write_bytes(cx.limits.write_bytes);
@@ -242,6 +255,18 @@ impl TaskHandle {
             }
         }
         TaskNeeds::default()
+    }
+
+    /// This comes before failures are logged, so that a run of bad records does not fill the event log.
+    fn drive_skip_run(&mut self) {
+        let Some(skip_run) = &mut self.skip_run else { return };
+        let is_active = !self.is_closing && self.desired.assigned.role == Role::Active;
+        let goes_on = match &mut self.phase {
+            // A paused task skips one record, and cannot try the next.
+            Phase::Running(run) if is_active => skip_run.drive(&mut run.task) && self.desired.halt.is_none(),
+            _ => false,
+        };
+        self.skip_run.take_if(|_| !goes_on);
     }
 
     fn drive_running(&mut self, cx: &mut WorkerContext<'_>) -> TaskNeeds {
@@ -313,6 +338,7 @@ impl TaskHandle {
         let Phase::Running(run) = &self.phase else { return };
         match run.task.failure() {
             Some(failure) if failure.transient => self.fail(failure.clone(), cx),
+            Some(_) if self.skip_run.is_some() => {}
             Some(failure) => self.log_failure(failure.to_string(), cx),
             None => match run.task.next_plan_failure() {
                 Some(failure) => {
@@ -397,7 +423,7 @@ impl TaskHandle {
 
     /// Closes the task, to be reopened after `pause`.
     fn close_for(&mut self, pause: Duration) {
-        self.changelog_poller = None;
+        (self.changelog_poller, self.counted) = (None, Counts::default());
         let task = match std::mem::replace(&mut self.phase, Phase::Closed(Instant::now() + pause)) {
             Phase::Restoring(restore) => restore.task,
             Phase::Running(run) => run.task,

@@ -30,6 +30,7 @@ impl TaskHandle {
                 view.status.error = run.task.failure().map(ToString::to_string);
                 view.status.failed_at = run.task.failure().and_then(point_of);
                 view.next_plan_error = run.task.next_plan_failure().map(ToString::to_string);
+                view.failed_input = run.failed_input();
                 view.ranges = run.ranges();
                 view.has_started = true;
                 view.can_skip |= run.task.can_skip();

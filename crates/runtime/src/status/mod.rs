@@ -1,10 +1,17 @@
 //! The status that an instance reports through the API and the library.
 
+mod attention;
+mod redaction;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+pub use attention::Attention;
+
+use crate::{InputSample, Measures};
 
 /// One instance, as `GET /v1/status` gives it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -17,6 +24,8 @@ pub struct Status {
     pub app: String,
     /// Its id, which lasts as long as its state directory.
     pub process: String,
+    /// When it started, in milliseconds since the Unix epoch. Another value means that it has restarted.
+    pub started: i64,
     /// Where the other instances reach it.
     pub url: Option<String>,
     /// Whether every worker has been given its tasks.
@@ -35,6 +44,8 @@ pub struct Status {
     pub rejected: Vec<Rejected>,
     /// What keeps the instance as a whole from working just now, such as a full disk.
     pub troubles: Vec<String>,
+    /// What needs attention here, apart from what its topologies say of themselves.
+    pub attention: Vec<Attention>,
 }
 
 /// A topology on one instance.
@@ -46,12 +57,18 @@ pub struct TopologyStatus {
     pub name: String,
     /// What it is doing here.
     pub state: TopologyState,
+    /// Whether it is paused. Its `state` may say something worse, such as `failed`.
+    pub paused: bool,
     /// The digest of the definition that this instance has, if it has one.
     pub revision: Option<String>,
     /// The digest of that definition's layout, or else of the layout that the cluster runs.
     pub layout: String,
     /// The sum of its tasks' lags here. While a missing topic keeps it from having tasks, the leader tells all its lag.
     pub lag: u64,
+    /// Its lag, rates and size on this instance.
+    pub measures: Measures,
+    /// Why an operator should look at it, if so.
+    pub attention: Option<Attention>,
     /// Why it has failed or what it is waiting for.
     pub error: Option<String>,
     /// In a sentence, why it is starting, parked or outdated, or which unread partition a step waits for.
@@ -79,7 +96,9 @@ pub struct RebuildStatus {
     pub done: f64,
     /// How long the rest of this phase will take at the present rate, once there is a rate.
     pub seconds_left: Option<u64>,
-    /// In a sentence, why it is held up.
+    /// Whether it has stopped making progress.
+    pub is_held_up: bool,
+    /// In a sentence, why it is held up or what it waits for.
     pub reason: Option<String>,
     /// Why the new version has failed: one of its `tasks` has stopped, or it cannot take a stored row.
     pub error: Option<String>,
@@ -120,6 +139,8 @@ pub struct TaskStatus {
     pub state: TaskState,
     /// Of an active copy, in any state: the ends of its inputs less its committed progress, at most 5 seconds old.
     pub lag: u64,
+    /// How long the oldest record of that lag has waited.
+    pub lag_seconds: f64,
     /// While it restores or follows: the offsets of its changelogs that it lacks, once that is known.
     pub restore_lag: Option<u64>,
     /// Changelog offsets read.
@@ -130,6 +151,8 @@ pub struct TaskStatus {
     pub waiting: Option<String>,
     /// The source, or the step as `FLOW/STEP`, at which it has stopped.
     pub failed_at: Option<String>,
+    /// The input record at which it has stopped, if what failed is one. It appears a moment after the failure.
+    pub record: Option<InputSample>,
     /// Of the source partitions that it reads and that are not idle, the one with the lowest clock.
     pub slowest_input: Option<String>,
     /// Its lag by source.
@@ -179,6 +202,9 @@ pub struct StepStatus {
 pub struct Rejected {
     /// Its path in the watched folder.
     pub file: String,
+    /// The topology that it defines or is meant to define, if that can be told.
+    #[serde(default)]
+    pub topology: Option<String>,
     /// The place and the cause.
     pub error: String,
 }
@@ -225,8 +251,25 @@ words! {
         Paused = "paused",
         /// One of its tasks has stopped.
         Failed = "failed",
-        /// Its definition has gone. Its state and progress stay until it is purged.
+        /// No instance has its definition. Its state and progress stay until it is purged.
         Removed = "removed",
+    }
+}
+
+words! {
+    /// Why something needs attention, the worst first.
+    AttentionKind {
+        /// A task or a rebuild has stopped.
+        #[default]
+        Failed = "failed",
+        /// Nothing has failed, but it cannot go on, or an instance is in trouble or does not answer.
+        Stuck = "stuck",
+        /// A file was not taken.
+        Rejected = "rejected",
+        /// Its oldest unprocessed record has waited for 15 seconds or more.
+        Lagging = "lagging",
+        /// It waits for a topic, a schema, its file or another task.
+        Waiting = "waiting",
     }
 }
 
