@@ -15,6 +15,7 @@ mod formats;
 #[path = "../product/groups.rs"]
 mod groups;
 mod history;
+mod lag;
 #[path = "../product/process.rs"]
 pub mod process;
 mod rebuilds;

@@ -42,11 +42,9 @@ impl CommittedOffsets {
             }
         }
         let trimmed = context.source.release(&read).await;
-        // A build that runs beside its topology gets no group, which would outlive it.
-        let own = committed_offsets.iter().filter(|(name, _)| !name.as_str().contains('@'));
-        let mirrors = own.map(|(topology, inputs)| async move {
+        let mirrors = committed_offsets.iter().map(|(topology, inputs)| async move {
             let offsets: Vec<_> = inputs.iter().map(|(input, committed)| (input.clone(), committed.next)).collect();
-            context.log.mirror_offsets(&format!("{}.{topology}", context.config.app), &offsets).await
+            mirror(context, topology, &offsets).await
         });
         let mirrored = join_all(mirrors).await;
         if let Some(error) = mirrored.into_iter().chain([trimmed]).find_map(Result::err) {
@@ -61,4 +59,13 @@ impl CommittedOffsets {
             }
         }
     }
+}
+
+/// Publishes `offsets` in the consumer group of `topology`.
+pub async fn mirror(context: &RuntimeContext, topology: &Name, offsets: &[(Partition, Offset)]) -> Result<()> {
+    // A build that runs beside its topology gets no group, which would outlive it.
+    if topology.as_str().contains('@') {
+        return Ok(());
+    }
+    context.log.mirror_offsets(&format!("{}.{topology}", context.config.app), offsets).await
 }

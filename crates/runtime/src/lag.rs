@@ -7,11 +7,12 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::RuntimeContext;
+use super::committed_offsets::mirror;
 use super::instance_state::{LagOwner, LagSubject, OffsetRange};
 use super::metadata::start_position;
 use anabranch_engine::definition::Start;
 use anabranch_log::{Fetch, Position, Result};
-use anabranch_types::{Input, Offset, Partition, Topic, TopicId, TopicInfo};
+use anabranch_types::{Input, Name, Offset, Partition, Topic, TopicId, TopicInfo};
 
 /// With the time that a measurement takes, this keeps lag under 5 s old.
 const MEASURE_EVERY: Duration = Duration::from_secs(2);
@@ -21,19 +22,48 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many backlogs are dated in one round. Each takes a fetch.
 const MAX_DATED: usize = 16;
 
+/// By topology.
+type Offsets = BTreeMap<Name, Vec<(Partition, Offset)>>;
+
 /// Measures the lag of this instance's tasks at intervals, until the instance stops.
 pub async fn watch(context: &RuntimeContext) {
     context.instance.until(|instance| instance.members.is_ready().then_some(())).await;
+    let mut mirrored = BTreeMap::new();
     loop {
         let next = Instant::now() + MEASURE_EVERY;
         let subjects = context.instance.lock().lag_subjects();
+        let parked = subjects.iter().filter(|subject| subject.plan.is_none());
+        let parked = BTreeMap::from_iter(parked.map(|it| (it.reader.clone(), it.progress_name.clone())));
         // While the log is unreachable the last figures stay, and the tasks report the trouble.
         if let Ok(ranges) = measure(context, subjects).await {
+            let offsets = committed_by_topology(&parked, &ranges);
             context.instance.lock().input_lags.replace(ranges);
+            let _ = timeout(MEASURE_EVERY / 4, mirror_changes(context, offsets, &mut mirrored)).await;
             // Those that are not dated in time are tried again in the next round.
             let _ = timeout(MEASURE_EVERY / 2, date_backlogs(context)).await;
         }
         sleep_until(next).await;
+    }
+}
+
+/// The committed offsets of `tasks`, each of which is given with the name of its progress.
+fn committed_by_topology(tasks: &BTreeMap<LagOwner, Name>, ranges: &BTreeMap<LagOwner, Vec<OffsetRange>>) -> Offsets {
+    let mut offsets = Offsets::new();
+    for (task, name) in tasks {
+        let committed = ranges.get(task).into_iter().flatten().map(|range| (range.partition.clone(), range.committed));
+        offsets.entry(name.clone()).or_default().extend(committed);
+    }
+    offsets
+}
+
+/// A commit is what mirrors a task's offsets for lag tools. Without this, they would see no lag in a task that has been
+/// parked from its start.
+async fn mirror_changes(context: &RuntimeContext, parked: Offsets, mirrored: &mut Offsets) {
+    mirrored.retain(|name, offsets| parked.get(name) == Some(offsets));
+    for (name, offsets) in parked {
+        if !mirrored.contains_key(&name) && mirror(context, &name, &offsets).await.is_ok() {
+            mirrored.insert(name, offsets);
+        }
     }
 }
 
