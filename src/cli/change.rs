@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use anabranch::EditPlan;
 use anabranch::http::Change;
 
-use super::edit_effects;
-use super::failure::Outcome;
+use super::failure::{Failure, Outcome};
 use super::output::Output;
 use super::remote::RemoteArgs;
 use super::topology_file::Upload;
+use super::wording::first_few;
+use super::{edit_effects, logging};
 
 const ADD_EXAMPLES: &str = "\
 Examples:
@@ -21,11 +22,19 @@ Examples:
   anabranch remove revenue --all";
 
 /// Add or replace a topology, by saving its file into an instance's watched folder
+///
+/// The lookup tables and schemas that the file refers to are saved with it.
 #[derive(clap::Args)]
 #[command(after_help = ADD_EXAMPLES)]
 pub struct Add {
     /// The topology file
     file: PathBuf,
+    /// Replace a referenced file that differs, even if another topology uses it or this one does not use it yet
+    #[arg(long, env = "ANABRANCH_REPLACE_FILES")]
+    replace_files: bool,
+    /// With --all, save on the instances that answer even if another does not
+    #[arg(long, env = "ANABRANCH_PARTIAL")]
+    partial: bool,
     #[command(flatten)]
     args: ChangeArgs,
 }
@@ -56,11 +65,20 @@ struct ChangeArgs {
 
 impl Add {
     pub async fn execute(self) -> Outcome {
-        let upload = Upload::read(&self.file)?;
+        let upload = Upload::read_with_files(&self.file)?;
         let remote = self.args.remote.remote()?;
         // Afterwards there would be no edit left to plan. If the plan fails, so does the save, which says why.
         let plan = if self.args.json { None } else { upload.plan(&remote).await.ok() };
-        let change = upload.put(&remote, ("all", self.args.all)).await.map_err(|error| upload.problem(&error))?;
+        let flags = [("all", self.args.all), ("partial", self.partial), ("replace_files", self.replace_files)];
+        let change = match upload.put(&remote, &flags).await {
+            Err(error) if error.code == "unreachable" && error.message.ends_with("Nothing was changed") => {
+                return Err(Failure::failed(format!("{error}; --partial saves on the instances that answer")));
+            }
+            answer => answer.map_err(|error| upload.problem(&error))?,
+        };
+        if !upload.files.is_empty() {
+            logging::note(format_args!("took along {}", first_few(&Vec::from_iter(upload.files.into_keys()))));
+        }
         show_change(change, plan, self.args.json)
     }
 }
@@ -84,6 +102,10 @@ pub fn show_change(change: Change, plan: Option<EditPlan>, as_json: bool) -> Out
             let outcome = on.error.as_ref().map(|error| format!("failed: {error}")).or(on.outcome.clone());
             output.line(format_args!("{} on {}: {}", change.name, on.instance, outcome.unwrap_or_default()))?;
         }
+    }
+    if !as_json && !change.waits_for.is_empty() {
+        let instances = first_few(&change.waits_for);
+        output.line(format_args!("it is saved, and takes effect once {instances} answers or has left the group"))?;
     }
     if let Some(plan) = plan.filter(|plan| change.revision.as_ref() == Some(&plan.revision)) {
         edit_effects::show_made(&plan, &mut output)?;

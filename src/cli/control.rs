@@ -8,6 +8,7 @@ use super::failure::{Failure, Outcome};
 use super::output::Output;
 use super::remote::RemoteArgs;
 use super::terminal::printable_line;
+use super::wording::counted;
 
 #[derive(clap::Subcommand)]
 pub enum Control {
@@ -21,8 +22,14 @@ pub enum Control {
     #[command(after_help = "Examples:\n  anabranch restart revenue")]
     Restart(Target),
     /// Pass over the records at which a topology's tasks failed
-    #[command(after_help = "Examples:\n  anabranch skip revenue")]
-    Skip(Target),
+    #[command(after_help = "Examples:\n  anabranch skip revenue\n  anabranch skip revenue --while-failing")]
+    Skip {
+        /// Also pass over the records that follow, until one succeeds, the input ends or 30 s have passed
+        #[arg(long, env = "ANABRANCH_WHILE_FAILING")]
+        while_failing: bool,
+        #[command(flatten)]
+        target: Target,
+    },
     /// Compute a topology's state again while it runs, and write the rows that differ
     #[command(after_help = "Examples:\n  anabranch rebuild revenue\n  anabranch rebuild revenue --force --yes")]
     Rebuild {
@@ -82,7 +89,10 @@ impl Control {
             Self::Pause(target) => ("pause", target),
             Self::Resume(target) => ("resume", target),
             Self::Restart(target) => ("restart", target),
-            Self::Skip(target) => ("skip", target),
+            Self::Skip { while_failing, target } => {
+                query.extend(while_failing.then(|| ("while_failing", "true".to_owned())));
+                ("skip", target)
+            }
             Self::Rebuild { force, consent, target } => {
                 if force {
                     consent
@@ -105,7 +115,8 @@ impl Control {
         let path = ["v1", "topologies", &target.name, action];
         let change: Change = target.remote.remote()?.call("POST", &path, &query, Vec::new()).await?;
         let mut output = Output::new();
-        output.line(format_args!("{}: {}", change.name, change.outcome.unwrap_or_default()))?;
+        let records = change.skipped.map(|count| format!(" {}", counted(count, "record"))).unwrap_or_default();
+        output.line(format_args!("{}: {}{records}", change.name, change.outcome.unwrap_or_default()))?;
         output.flush()
     }
 }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
+use super::remote;
 use super::terminal::printable;
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -61,8 +62,9 @@ impl Failure {
     }
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl<E: std::error::Error + 'static> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::failed(error)
+        let error: &dyn std::error::Error = &error;
+        Self::Failed(error.downcast_ref().map_or_else(|| error.to_string(), remote::explain))
     }
 }

@@ -19,13 +19,13 @@ mod graph;
 mod history;
 mod location;
 mod logging;
+mod measures;
 mod output;
 mod plan;
 mod problem;
 mod produce;
 mod progress;
 mod query;
-mod rebuild_status;
 mod redrive;
 mod registry;
 mod remote;
@@ -39,6 +39,7 @@ mod status;
 mod tap;
 mod terminal;
 mod test;
+mod top;
 mod topics;
 mod topology_file;
 mod try_files;
@@ -61,6 +62,7 @@ const EXAMPLES: &str = "\
 Examples:
   anabranch init && anabranch run
   anabranch status
+  anabranch top
   anabranch test
   anabranch try revenue.yaml --input orders=orders.csv
   anabranch produce orders orders.jsonl --key value.id
@@ -93,6 +95,7 @@ enum Command {
     Graph(graph::Graph),
     Eval(eval::Eval),
     Status(status::Status),
+    Top(top::Top),
     Add(change::Add),
     Remove(change::Remove),
     History(history::ShowHistory),
@@ -137,6 +140,7 @@ fn execute(cli: Cli) -> Outcome {
         Command::Graph(command) => command.execute(),
         Command::Eval(command) => command.execute(),
         Command::Status(command) => block_on(command.execute()),
+        Command::Top(command) => block_on(command.execute()),
         Command::Add(command) => block_on(command.execute()),
         Command::Remove(command) => block_on(command.execute()),
         Command::History(command) => block_on(command.execute()),

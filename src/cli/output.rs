@@ -70,13 +70,20 @@ impl Output {
 
     /// Rows in aligned columns under their titles.
     pub fn table<const COLUMNS: usize>(&mut self, titles: [&str; COLUMNS], rows: &[[String; COLUMNS]]) -> Outcome {
-        let titles = titles.map(str::to_owned);
-        let rows = rows.iter().map(|row| row.each_ref().map(|cell| printable_line(cell).into_owned()));
-        let rows: Vec<_> = std::iter::once(titles).chain(rows).collect();
+        let titles = titles.map(str::to_owned).to_vec();
+        self.columns(&Vec::from_iter(std::iter::once(titles).chain(rows.iter().map(|row| row.to_vec()))), COLUMNS)
+    }
+
+    /// Rows of equal length. The first `left` columns are aligned left, and the others right, as figures are.
+    pub fn columns(&mut self, rows: &[Vec<String>], left: usize) -> Outcome {
+        let rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(|cell| printable_line(cell)))));
         let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        let widths: [usize; COLUMNS] = std::array::from_fn(width);
+        let widths = Vec::from_iter((0..rows.first().map_or(0, Vec::len)).map(width));
         for row in &rows {
-            let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+            let mut line = String::new();
+            for (column, (cell, width)) in row.iter().zip(&widths).enumerate() {
+                line += &if column < left { format!("{cell:width$}  ") } else { format!("{cell:>width$}  ") };
+            }
             self.line(line.trim_end())?;
         }
         Ok(())

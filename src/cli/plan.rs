@@ -113,7 +113,9 @@ impl Plan {
         let mut names = Names::new();
         for found in search::find(&self.paths) {
             let Some(found) = report.begin_file(found) else { continue };
-            let Ok(upload) = Upload::read(&found.path).map_err(|problem| report.tell(problem)) else { continue };
+            let Ok(upload) = Upload::read_with_files(&found.path).map_err(|problem| report.tell(problem)) else {
+                continue;
+            };
             report.file().name = Some(upload.name.clone());
             if !report.claim_name(&found, &upload.name, &mut names) {
                 continue;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anabranch::http::{Credentials, Remote, Token};
+use anabranch::http::{ApiError, Credentials, Remote, Tokens};
 
 use super::failure::{Failure, Outcome};
 
@@ -12,7 +12,7 @@ pub struct RemoteArgs {
     /// The address of any instance of the application
     #[arg(long, env = "ANABRANCH_URL", value_name = "URL", default_value = "http://127.0.0.1:7420")]
     url: String,
-    /// A file with its bearer token
+    /// A file with a bearer token. Of several in one file, the one with the highest role is used
     #[arg(long, env = "ANABRANCH_TOKEN_FILE", value_name = "PATH")]
     token_file: Option<PathBuf>,
     /// Authorities, in PEM, that vouch for its certificate, beside the system's
@@ -22,9 +22,19 @@ pub struct RemoteArgs {
 
 impl RemoteArgs {
     pub fn remote(&self) -> Outcome<Remote> {
-        let token = self.token_file.as_ref().map(Token::from_file).transpose()?;
+        let tokens = self.token_file.as_ref().map(Tokens::from_file).transpose()?;
+        let token = tokens.map(|tokens| tokens.strongest().clone());
         let credentials = self.tls_ca.iter().try_fold(Credentials::new(token), Credentials::trusting)?;
         let scheme = if self.url.contains("://") { "" } else { "http://" };
         Remote::new(&format!("{scheme}{}", self.url), credentials).map_err(Failure::usage)
+    }
+}
+
+/// An instance's message, with the flag that would help.
+pub fn explain(error: &ApiError) -> String {
+    match &*error.code {
+        "unauthorized" => "the instance needs a valid token; give a file that has one with --token-file".to_owned(),
+        "forbidden" if error.message.contains("role") => format!("{error}; give another token with --token-file"),
+        _ => error.to_string(),
     }
 }

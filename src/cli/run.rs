@@ -92,7 +92,7 @@ struct HttpArgs {
     /// How the other instances reach this one [default: from --listen]
     #[arg(long, env = "ANABRANCH_ADVERTISE", value_name = "URL")]
     advertise: Option<String>,
-    /// A file with the bearer token that all instances share. Required to listen beyond loopback
+    /// A file that all instances share, with one token or with lines of NAME ROLE TOKEN. Required to listen beyond loopback
     #[arg(long, env = "ANABRANCH_TOKEN_FILE", value_name = "PATH")]
     token_file: Option<PathBuf>,
     /// Serve HTTPS with this certificate chain, in PEM

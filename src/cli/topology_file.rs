@@ -1,17 +1,19 @@
 //! Compiles a topology file, here or on an instance, and points at what is wrong with it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use anabranch::extension::Extensions;
-use anabranch::http::{ApiError, Remote};
+use anabranch::http::{ApiError, Remote, Save};
 use anabranch::{Diff, DiffRange, Document, EditPlan, Topology, Variables};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::DeserializeOwned;
 
 use super::failure::Outcome;
 use super::problem::{Problem, Severity};
-use super::{logging, search};
+use super::{logging, remote, search};
 
 /// More than any file that is accepted, so that a huge one is refused without being read.
 const MAX_READ_BYTES: u64 = 8 << 20;
@@ -41,26 +43,47 @@ fn read(path: &Path) -> Result<Document, Problem> {
     Document::from_bytes(&file, &bytes).map_err(|mistake| Problem::at(&mistake, &Document::new(file, "")))
 }
 
-/// A file for an instance to compile, since only that has the variables and the referenced files.
+/// A file for an instance to compile, since only that has the variables.
 pub struct Upload {
     pub name: String,
     document: Document,
+    /// The files that it refers to, by their paths as written.
+    pub files: BTreeMap<String, Vec<u8>>,
 }
 
 impl Upload {
+    /// Reads only the text.
     pub fn read(path: &Path) -> Result<Self, Problem> {
         let document = read(path)?;
         let name = document.name().map_err(|mistake| Problem::at(&mistake, &document))?;
-        Ok(Self { name, document })
+        Ok(Self { name, document, files: BTreeMap::new() })
+    }
+
+    pub fn read_with_files(path: &Path) -> Result<Self, Problem> {
+        let mut upload = Self::read(path)?;
+        // A pipe cannot be read again, and has no folder with other files.
+        if path.is_file() {
+            upload.files = Save::from_file(path).map_err(|error| Problem::with(path, error))?.files;
+        }
+        Ok(upload)
     }
 
     pub async fn plan(&self, remote: &Remote) -> Result<EditPlan, ApiError> {
-        self.put(remote, ("dry_run", true)).await
+        // A plan replaces nothing, and a changed lookup file is an edit like any other.
+        self.put(remote, &[("dry_run", true), ("replace_files", !self.files.is_empty())]).await
     }
 
-    pub async fn put<T: DeserializeOwned>(&self, remote: &Remote, (flag, is_set): (&str, bool)) -> Result<T, ApiError> {
-        let (path, text) = (["v1", "topologies", &self.name], self.document.text.clone().into_bytes());
-        remote.call("PUT", &path, &[(flag, is_set.to_string())], text).await
+    /// Sends only the `flags` that are set, since an earlier release refuses those that it does not know.
+    pub async fn put<T: DeserializeOwned>(&self, remote: &Remote, flags: &[(&str, bool)]) -> Result<T, ApiError> {
+        let flags = flags.iter().copied().chain([("bundle", !self.files.is_empty())]);
+        let query = Vec::from_iter(flags.filter(|(_, is_set)| *is_set).map(|(flag, _)| (flag, true.to_string())));
+        let files =
+            BTreeMap::from_iter(self.files.iter().map(|(path, content)| (path, BASE64_STANDARD.encode(content))));
+        let body = match files.is_empty() {
+            true => self.document.text.clone(),
+            false => serde_json::json!({"text": self.document.text, "files": files}).to_string(),
+        };
+        remote.call("PUT", &["v1", "topologies", &self.name], &query, body.into_bytes()).await
     }
 
     pub async fn diff(&self, remote: &Remote, range: DiffRange) -> Outcome<Diff> {
@@ -70,7 +93,9 @@ impl Upload {
     /// Places the instance's objection in this file.
     pub fn problem(&self, error: &ApiError) -> Problem {
         let file = &self.document.file;
-        let Some((line, column)) = error.line.zip(error.column) else { return Problem::with(Path::new(file), error) };
+        let Some((line, column)) = error.line.zip(error.column) else {
+            return Problem::with(Path::new(file), remote::explain(error));
+        };
         // The instance names the file as it would save it.
         let place = format!(":{line}:{column}: ");
         let message = error.message.split_once(&place).map_or(&*error.message, |(_, message)| message);

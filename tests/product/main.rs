@@ -16,6 +16,7 @@ mod isolation;
 mod library;
 #[cfg(target_os = "linux")]
 mod names;
+mod on_call;
 mod ordering;
 mod process;
 mod records;
@@ -24,3 +25,4 @@ mod reports;
 mod sandbox;
 mod steering;
 mod tables;
+mod top;

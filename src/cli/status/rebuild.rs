@@ -2,6 +2,8 @@
 
 use anabranch::{RebuildOutcome, RebuildStatus};
 
+use crate::cli::measures::duration;
+
 /// Such as "`totals` as build 2: building, 40% done, about 3m left".
 pub fn progress(rebuild: &RebuildStatus) -> String {
     let steps: Vec<_> = rebuild.steps.iter().map(|step| format!("`{step}`")).collect();
@@ -9,7 +11,7 @@ pub fn progress(rebuild: &RebuildStatus) -> String {
     let percent = (rebuild.done * 100.0).floor();
     let mut line = format!("{what} as build {}: {}, {percent}% done", rebuild.build, rebuild.phase);
     if let Some(seconds) = rebuild.seconds_left.filter(|seconds| *seconds > 0) {
-        line += &format!(", about {} left", rounded(seconds));
+        line += &format!(", about {} left", duration(seconds));
     }
     if let Some(reason) = &rebuild.reason {
         line += &format!("; {reason}");
@@ -20,14 +22,6 @@ pub fn progress(rebuild: &RebuildStatus) -> String {
 /// Whether the user has something to look into: rows that were left, or records that now fail.
 pub fn needs_attention(outcome: &RebuildOutcome) -> bool {
     outcome.rows_left > 0 || outcome.new_failures > 0
-}
-
-fn rounded(seconds: u64) -> String {
-    match seconds {
-        ..120 => format!("{seconds}s"),
-        120..7200 => format!("{}m", seconds / 60),
-        _ => format!("{}h", seconds / 3600),
-    }
 }
 
 #[cfg(test)]
