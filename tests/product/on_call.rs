@@ -55,7 +55,7 @@ fn status_shows_the_failed_record_and_check_fails_until_the_run_is_skipped() {
     until("the rejection", || run("status --check").stderr.contains("1 rejected"));
     run("remove t").ok();
     until("the removal", || cell(&run("status").ok(), "t", "STATE").is_some_and(|state| state == "removed"));
-    assert!(!run("status").ok().contains("parked"));
+    assert!(!(run("status").ok() + &run("status t").ok()).contains("parked"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anabranch::http::{Cluster, Member, Remote, TopologySummary};
-use anabranch::{AttentionKind, TaskRole, TaskState, TopologyState, TopologyStatus};
+use anabranch::{AttentionKind, TaskRole, TaskState, TopologyStatus};
 
 use super::failure::{Failure, Outcome};
 use super::measures::{self, Measure};
@@ -158,7 +158,7 @@ fn show_one(topology: &TopologySummary, copies: &Copies<'_>, output: &mut Output
     let others = Measure::ALL.into_iter().filter(|measure| *measure != Measure::Lag);
     let (titles, figures) = others.map(|it| (it.title().to_owned(), it.text(&topology.measures))).unzip();
     output.columns(&[titles, figures], usize::MAX)?;
-    tasks::show(copies, output)
+    tasks::show(topology, copies, output)
 }
 
 /// `4`, or `3/4` if only three of them run.
@@ -193,11 +193,9 @@ fn topology_row(topology: &TopologySummary, copies: &Copies<'_>) -> [String; 5] 
     let revisions: BTreeSet<_> = copies.iter().filter_map(|(_, topology)| topology.revision.as_deref()).collect();
     let mut tasks: BTreeMap<String, usize> = BTreeMap::new();
     for task in copies.iter().flat_map(|(_, topology)| &topology.tasks) {
-        let word = match (topology.state, task.role) {
-            // They are parked until the park timeout, in case the file comes back.
-            (TopologyState::Removed, _) => "stopped".to_owned(),
-            (_, TaskRole::Active) => task.state.to_string(),
-            (_, role) => role.to_string(),
+        let word = match task.role {
+            TaskRole::Active => tasks::state(topology, task),
+            role => role.to_string(),
         };
         *tasks.entry(word).or_default() += 1;
     }

@@ -1,12 +1,18 @@
 //! The tables of tasks and of watermarks in `anabranch status NAME`.
 
-use anabranch::TaskStatus;
+use anabranch::http::TopologySummary;
+use anabranch::{TaskStatus, TopologyState};
 
 use super::{Copies, listed};
 use crate::cli::failure::Outcome;
 use crate::cli::output::Output;
 
-pub fn show(copies: &Copies<'_>, output: &mut Output) -> Outcome {
+/// A removed topology's tasks are kept for the park timeout, but wait for nothing.
+pub fn state(topology: &TopologySummary, task: &TaskStatus) -> String {
+    if topology.state == TopologyState::Removed { "stopped".to_owned() } else { task.state.to_string() }
+}
+
+pub fn show(topology: &TopologySummary, copies: &Copies<'_>, output: &mut Output) -> Outcome {
     let mut tasks: Vec<(&str, &TaskStatus)> =
         copies.iter().flat_map(|(instance, topology)| topology.all_tasks().map(|task| (*instance, task))).collect();
     tasks.sort_by_key(|(_, task)| (task.id.rsplit_once('/').map(|(stage, n)| (stage, n.len(), n)), task.role));
@@ -16,7 +22,7 @@ pub fn show(copies: &Copies<'_>, output: &mut Output) -> Outcome {
             (0, Some(changes)) => format!("{changes} to restore"),
             (lag, Some(changes)) => format!("{lag}, and {changes} to restore"),
         };
-        let (role, state) = (task.role.to_string(), task.state.to_string());
+        let (role, state) = (task.role.to_string(), state(topology, task));
         let (read, written) = (task.records_in.to_string(), task.records_out.to_string());
         [task.id.clone(), (*instance).to_owned(), role, state, lag, read, written]
     };

@@ -1,7 +1,7 @@
 //! The order of the rows in `top`.
 
-use anabranch::AttentionKind;
 use anabranch::http::TopologySummary;
+use anabranch::{AttentionKind, TopologyState};
 
 use crate::cli::measures::Measure;
 
@@ -99,6 +99,7 @@ fn by_attention(mut rows: Vec<&TopologySummary>) -> Vec<&TopologySummary> {
     faulty.retain(|row| is_faulty(row));
     lagging.retain(|row| !is_faulty(row) && row.measures.lag_seconds >= NOTABLE_LAG_SECONDS);
     busy.retain(|row| row.measures.worker_share >= NOTABLE_SHARE);
+    lagging.retain(|row| row.state != TopologyState::Removed);
     let mut lagging = highest_first(lagging, Measure::Behind);
     // Somebody knows of a pause.
     lagging.sort_by_key(|row| row.paused);
