@@ -4,6 +4,10 @@
 /** @typedef {Record<string, string | number | boolean | undefined>} Query */
 
 const RETRY_MS = 1000;
+/** How long a request waits, unless it has a signal of its own. */
+const PATIENCE_MS = 10_000;
+/** A stream has a comment every 5 s. One that is silent for this long has broken without a word. */
+const SILENCE_MS = 15_000;
 
 export class ApiError extends Error {
   /** @param {Failure} failure */
@@ -13,11 +17,20 @@ export class ApiError extends Error {
   }
 }
 
+/** @type {(error: unknown) => boolean} */
+export const isUnanswered = (error) => !(error instanceof ApiError);
+
+/** @type {(error: unknown) => Failure} */
+export const failureOf = (error) => (error instanceof ApiError ? error.failure : { code: "", message: "The instance does not answer.", line: null, column: null });
+
 /** @type {(error: unknown) => string} */
-export const explain = (error) => (error instanceof ApiError ? error.message : "The instance does not answer.");
+export const explain = (error) => failureOf(error).message;
+
+/** @type {(error: unknown, code: string) => boolean} */
+export const hasCode = (error, code) => failureOf(error).code === code;
 
 /** @type {(millis: number) => Promise<void>} */
-export const sleep = (millis) => new Promise((resolve) => setTimeout(resolve, millis));
+const sleep = (millis) => new Promise((resolve) => setTimeout(resolve, millis));
 
 /** @type {(name: string, ...rest: string[]) => string} */
 export const topologyPath = (name, ...rest) => `v1/topologies/${[name, ...rest].map(encodeURIComponent).join("/")}`;
@@ -26,7 +39,8 @@ export const topologyPath = (name, ...rest) => `v1/topologies/${[name, ...rest].
 function send(path, query, init) {
   const given = Object.entries(query).filter(([, value]) => value !== undefined && value !== "");
   const token = sessionStorage.getItem("token");
-  const headers = new Headers(token ? { authorization: `Bearer ${token}` } : {});
+  const headers = new Headers(init.headers);
+  if (token) headers.set("authorization", `Bearer ${token}`);
   return fetch(`${path}?${new URLSearchParams(given.map(([name, value]) => [name, String(value)]))}`, { ...init, headers });
 }
 
@@ -48,11 +62,12 @@ export function parseExactly(text) {
  * @returns {Promise<T>}
  */
 export async function call(path, query = {}, init = {}, parse = JSON.parse) {
-  const response = await send(path, query, init);
+  const response = await send(path, query, { ...init, signal: init.signal ?? AbortSignal.timeout(PATIENCE_MS) });
   const answer = parse(await response.text());
   // A change that failed on some instances still tells of each.
-  if (!response.ok && !answer.instances) throw new ApiError(answer.error);
-  return answer;
+  if (response.ok || answer.instances) return answer;
+  // A proxy's own answer has no such field.
+  throw answer.error?.code ? new ApiError(answer.error) : new Error(response.statusText);
 }
 
 /**
@@ -73,12 +88,22 @@ export async function follow(path, query, signal, take, tell = () => {}) {
       await new Promise((resolve) => ended.addEventListener("abort", resolve));
       continue;
     }
+    let watchdog = 0;
+    const expectMore = () => {
+      clearTimeout(watchdog);
+      watchdog = window.setTimeout(() => {
+        if (!ended.aborted) tell(explain(undefined));
+        seen.abort();
+      }, SILENCE_MS);
+    };
     try {
+      expectMore();
       const response = await send(path, query, { signal: ended });
       if (!response.ok || !response.body) throw new ApiError((await response.json()).error);
       tell("");
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
       for (let unread = "", chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+        expectMore();
         const lines = (unread + chunk.value).split("\n");
         unread = lines.pop() ?? "";
         lines.filter((line) => line.startsWith("data:")).forEach((line) => take(parseExactly(line.slice(5))));
@@ -86,6 +111,7 @@ export async function follow(path, query, signal, take, tell = () => {}) {
     } catch (error) {
       if (!ended.aborted) tell(explain(error));
     }
+    clearTimeout(watchdog);
     seen.abort();
     await sleep(RETRY_MS);
   }

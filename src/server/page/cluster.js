@@ -2,42 +2,58 @@
 
 import { sum } from "./dom.js";
 
-/** @import { Member, Rebuild, Task, TopologyStatus } from "./types.js" */
+/** @import { Attention, ClusterStatus, Member, Rebuild, Task, TopologyStatus, TopologySummary } from "./types.js" */
 /** @typedef {Task & { instance: string }} Copy */
 
 const RATE_WINDOW_MS = 5000;
-/** From the one that most needs attention. */
-const STATES = ["failed", "waiting", "outdated", "parked", "starting", "paused", "unknown", "running", "removed"];
+/** As in the instance's own `lagging`, which a worse kind of attention hides. */
+const LAGGING_SECONDS = 15;
+/** The share of the workers' time from which a topology is pointed out. */
+const BUSY_SHARE = 0.1;
 
 /** One topology, on every instance that has heard of it. */
 export class Topology {
-  /** @param {string} name */
-  constructor(name) {
+  /** @param {TopologySummary} summary */
+  constructor({ name, state, paused, attention, error, reason, measures }) {
     this.name = name;
+    this.state = state;
+    this.paused = paused;
+    this.attention = attention;
+    this.error = error;
+    this.reason = reason;
+    this.measures = measures;
     /** @type {Map<string, TopologyStatus>} */
     this.byInstance = new Map();
     /** @type {Copy[]} */
     this.tasks = [];
   }
 
-  /** @returns {number} lower if it needs attention more */
-  get rank() {
-    return Math.min(STATES.length - 1, ...[...this.byInstance.values()].map(({ state }) => STATES.indexOf(state)));
+  /** @returns {boolean} */
+  get isLagging() {
+    return this.state !== "removed" && this.measures.lag_seconds >= LAGGING_SECONDS;
   }
 
-  /** @returns {string} */
-  get state() {
-    return STATES[this.rank] ?? "starting";
+  /** @returns {boolean} */
+  get isBusy() {
+    return this.measures.worker_share >= BUSY_SHARE;
+  }
+
+  /** @returns {string} the worst that keeps it from simply running, or nothing */
+  get holdUp() {
+    const { state, attention } = this;
+    if (state === "removed") return "";
+    return state === "parked" && attention?.kind === "waiting" ? state : attention?.kind ?? (state === "running" ? "" : state);
+  }
+
+  /** @returns {string[]} its state, and all else that holds for it */
+  get words() {
+    const others = [this.paused && this.state !== "removed" && "paused", this.holdUp, this.isLagging && "lagging", this.rebuild && "rebuilding", this.revisions.length > 1 && "differs"];
+    return [...new Set([this.state, ...others.flatMap((word) => word || [])])];
   }
 
   /** @returns {string[]} */
   get revisions() {
     return [...new Set([...this.byInstance.values()].flatMap(({ revision }) => revision ?? []))];
-  }
-
-  /** @returns {number} */
-  get lag() {
-    return sum([...this.byInstance.values()].map(({ lag }) => lag));
   }
 
   /** @returns {Rebuild | undefined} as the first instance that has heard of it tells it */
@@ -56,21 +72,31 @@ export class Cluster {
   instances = [];
   /** @type {Map<string, Topology>} */
   topologies = new Map();
+  /** @type {Attention[]} The worst first. */
+  attention = [];
+  /** Changes when an instance comes, goes, restarts or stops answering. */
+  lives = "";
+  /** When this status was asked for, by `performance.now()`. */
+  askedAt = 0;
+  readOn = new Date();
   /** @type {{ time: number, tasks: Map<string, Task> }[]} */
   #readings = [];
 
-  /** @param {Member[]} members */
-  take(members) {
+  /** @type {(status: ClusterStatus, askedAt: number) => boolean} Tells whether `lives` has changed since the last status. */
+  take({ instances: members, topologies: summaries, attention }, askedAt) {
+    const before = this.lives;
+    this.lives = members.map(({ process, started }) => `${process} ${started}`).join();
+    [this.attention, this.askedAt, this.readOn] = [attention, askedAt, new Date()];
     // Two data directories on one host give two instances the same name, by which everything here is found.
     const isShared = (/** @type {string} */ name) => members.filter(({ instance }) => instance === name).length > 1;
     const instances = members.map((it) => (isShared(it.instance) ? { ...it, instance: `${it.instance} (${it.process.slice(-6)})` } : it));
     this.instances = instances;
-    this.topologies = new Map();
+    this.topologies = new Map(summaries.map((summary) => [summary.name, new Topology(summary)]));
     const [time, tasks] = [performance.now(), new Map()];
     for (const { instance, topologies } of instances) {
       for (const status of topologies) {
-        const topology = this.topologies.get(status.name) ?? new Topology(status.name);
-        this.topologies.set(status.name, topology);
+        const topology = this.topologies.get(status.name);
+        if (!topology) continue;
         topology.byInstance.set(instance, status);
         for (const task of status.tasks) {
           topology.tasks.push({ ...task, instance });
@@ -80,6 +106,7 @@ export class Cluster {
     }
     const recent = this.#readings.filter((old, at, all) => time - old.time < RATE_WINDOW_MS || at === all.length - 1);
     this.#readings = [...recent, { time, tasks }];
+    return before !== "" && before !== this.lives;
   }
 
   /**
@@ -101,16 +128,8 @@ export class Cluster {
     }));
   }
 
-  /** @type {(tasks: Copy[]) => number} Records a second from sources. Those that cross a repartition count once. */
-  intake(tasks) {
-    return this.rate(tasks, ({ lags, emitted }) => sum(Object.keys(lags).map((source) => emitted[source] ?? 0)));
-  }
-
   /** @returns {number} */
   get generation() {
     return Math.max(0, ...this.instances.map(({ generation }) => generation));
   }
 }
-
-/** @type {(name: string, ...rest: string[]) => string} */
-export const linkTo = (name, ...rest) => `#/t/${[name, ...rest].map(encodeURIComponent).join("/")}`;

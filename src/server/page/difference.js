@@ -1,7 +1,7 @@
 // What a draft would write differently from the running version, on the latest real input.
 
 import { call, explain, topologyPath } from "./api.js";
-import { badge, counted, h, moment, notice, number, patch, prose, table } from "./dom.js";
+import { badge, counted, h, moment, notice, number, patch, prose, table, verbatim } from "./dom.js";
 
 /** @import { Diff, Example, FailedRecord } from "./types.js" */
 
@@ -13,7 +13,7 @@ const RANGES = [["The last 10,000 records", { last: 10_000 }], ["The last 100 re
  * @type {() => { element: HTMLElement, show(draft?: { name: string, text: string }): void, outdate(): void }}
  */
 export function difference() {
-  let request = new AbortController();
+  let [request, hasFailed] = [new AbortController(), false];
   /** @type {{ name: string, text: string } | undefined} */
   let draft;
   const range = h("select", { "aria-label": "Input to compare on", onchange: compare }, RANGES.map(([title]) => h("option", {}, title)));
@@ -32,8 +32,12 @@ export function difference() {
     if (element.hidden) patch(result, h("p", "empty", "Running both versions…"));
     element.hidden = !draft;
     if (!draft) return;
+    hasFailed = false;
     const shown = await call(topologyPath(draft.name, "diff"), RANGES[range.selectedIndex]?.[1], { method: "POST", body: draft.text, signal })
-      .then(describe, (error) => h("div", "notices", notice("waiting", "Not compared", explain(error))));
+      .then(describe, (error) => {
+        hasFailed = !signal.aborted;
+        return h("div", "notices", notice("waiting", "Not compared", explain(error)));
+      });
     if (signal.aborted) return;
     patch(result, shown);
     result.removeAttribute("aria-busy");
@@ -43,7 +47,7 @@ export function difference() {
     element,
     outdate,
     show(next) {
-      if (next?.text === draft?.text && !request.signal.aborted) return;
+      if (next?.text === draft?.text && !request.signal.aborted && !hasFailed) return;
       draft = next;
       compare();
     },
@@ -72,8 +76,8 @@ function describe({ inputs, outputs, failures, notes }) {
 /** @type {(topic: string, example: Example) => (HTMLElement | HTMLElement[])[]} */
 function exampleRow(topic, { change, key, time, input, fields }) {
   const lines = fields.map((it) => h("div", {}, h("code", {}, h("span", "token-name", it.field), " ", it.old !== null && h("del", {}, it.old), it.old !== null && it.new !== null && " ", it.new !== null && h("ins", {}, it.new))));
-  return [badge(change), h("code", {}, topic), h("code", "muted", input ?? (time !== null && moment(time))), h("code", {}, key), lines];
+  return [badge(change), h("code", {}, topic), h("code", "muted", input ?? (time !== null && moment(time))), verbatim(key), lines];
 }
 
 /** @type {(failed: FailedRecord) => (HTMLElement | HTMLElement[])[]} */
-const failureRow = ({ input, key, message, value }) => [h("code", {}, input ?? "after a repartition"), h("code", {}, key), [h("div", {}, prose(message)), h("code", "muted", value)]];
+const failureRow = ({ input, key, message, value }) => [h("code", {}, input ?? "after a repartition"), verbatim(key), [h("div", {}, prose(message)), h("code", "muted", value)]];

@@ -36,7 +36,7 @@ function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(typeof attributes === "string" ? { class: attributes } : attributes)) {
     if (typeof value === "function") Reflect.set(element, name, value);
     else if (value === true) element.setAttribute(name, "");
-    else if (value || value === 0) set(element, name, String(value));
+    else if (value || value === 0 || (value === "" && name === "value")) set(element, name, String(value));
   }
   nodes(children).forEach((node) => element.append(node));
   return element;
@@ -87,6 +87,12 @@ export function table(titles, rows) {
 /** @type {(state: string) => HTMLElement} */
 export const badge = (state) => h("span", `badge ${state}`, state);
 
+/** @type {(text: string | null) => HTMLElement} A key or a value, whole and with every space. */
+export const verbatim = (text) => (text ? h("code", "verbatim", text) : h("em", "muted", text === null ? "null" : "empty"));
+
+/** @type {(instance: string) => string} Its end, which is where the names of instances differ. */
+export const shortName = (instance) => (instance.length > 12 ? `…${instance.slice(-10)}` : instance);
+
 /** @type {(message: string) => (HTMLElement | string)[]} Messages put names in backticks. */
 export const prose = (message) => message.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
 
@@ -102,6 +108,23 @@ export const number = (count) => (count < 10_000 ? Math.round(count).toLocaleStr
 
 /** @type {(perSecond: number) => string} */
 export const rate = (perSecond) => `${perSecond > 0 && perSecond < 9.95 ? perSecond.toFixed(1) : number(perSecond)}/s`;
+
+/** @type {(share: number) => string} */
+export const percent = (share) => `${share >= 0.0005 && share < 0.0995 ? (share * 100).toFixed(1) : Math.round(share * 100)}%`;
+
+/** @type {(size: number) => string} */
+export function bytes(size) {
+  const power = Math.max(0, Math.min(4, Math.floor(Math.log2(size) / 10)));
+  const scaled = size / 1024 ** power;
+  return `${power && scaled < 9.95 ? scaled.toFixed(1) : Math.round(scaled)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** @type {(seconds: number) => string} */
+export function duration(seconds) {
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  const [minutes, hours] = [seconds / 60, seconds / 3600];
+  return minutes < 90 ? `${Math.round(minutes)} min` : hours < 48 ? `${hours.toFixed(1)} h` : `${number(hours / 24)} d`;
+}
 
 /** @type {(count: number, noun: string) => string} */
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;

@@ -1,6 +1,7 @@
 // A topology's graph: a card for each source, flow and output, laid out once and redrawn with the latest numbers.
 
-import { linkTo } from "./cluster.js";
+import { may } from "./access.js";
+import { linkTo } from "./address.js";
 import { counted, h, moment, number, rate, sum, svg } from "./dom.js";
 import { Graph, layout } from "./vendor/dagre.js";
 
@@ -71,20 +72,19 @@ export class Diagram {
   /**
    * @param {Cluster} cluster
    * @param {Topology | undefined} topology
-   * @param {number} room the width that there is
+   * @param {{ width: number, height: number }} room
    * @param {string} tapped
    * @returns {HTMLElement}
    */
   render(cluster, topology, room, tapped) {
-    const tasks = topology?.active ?? [];
+    const [tasks, mayTap] = [topology?.active ?? [], may("steer")];
     const rateOf = (/** @type {string} */ id) => cluster.rate(tasks, (task) => task.emitted[id]);
     const row = (/** @type {GraphNode} */ node) => {
       const isOutput = node.kind === "topic" || node.kind === "topic_from";
       const flowing = isOutput ? sum((this.#feeders.get(node.id) ?? []).map(rateOf)) : rateOf(node.id);
       const error = tasks.find((task) => task.failed_at === node.id || node.writers.some((flow) => task.failed_at === `${flow}/to`))?.error;
-      const point = isOutput ? this.#feeders.get(node.id)?.[0] ?? "" : node.id;
       const classes = ["node", node.kind, error && "failed", tapped === node.id && "tapped"].filter(Boolean).join(" ");
-      return h("a", { class: classes, href: linkTo(this.#name, "tap", point), style: `height:${heightOf(node)}px`, title: error ?? `${node.detail}\nLine ${node.line}. Click to tap it.` },
+      return h("a", { class: classes, href: mayTap && linkTo(this.#name, "tap", node.id), style: `height:${heightOf(node)}px`, title: error ?? (mayTap && `${node.detail}\nLine ${node.line}. Click to tap it.`) },
         h("span", "head", h("span", "kind", node.kind), h("strong", {}, node.name), node.repartitions && h("span", { class: "tag", title: "Records are repartitioned here" }, "⇄"), h("span", "rate", error ? "failed" : rate(flowing))),
         h("code", {}, node.detail), hasNote(node) && h("small", {}, note(node, tasks)));
     };
@@ -93,7 +93,7 @@ export class Diagram {
     const { width, height } = this.#size;
     const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 1, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse" }, svg("path", { d: "M0 0L8 4L0 8z" }));
     const links = this.#links.map(({ from, side, path }) => svg("path", { d: path, "marker-end": "url(#arrow)", class: `link ${side ? "side" : ""} ${rateOf(from) > 0 ? "flowing" : ""}` }));
-    const zoom = Math.min(1, Math.max(SMALLEST_ZOOM, Math.floor((100 * room) / width) / 100));
+    const zoom = Math.min(1, Math.max(SMALLEST_ZOOM, Math.floor(100 * Math.min(room.width / width, room.height / height)) / 100));
     return h("div", { class: "diagram", style: `width:${width}px;height:${height}px;zoom:${zoom}` },
       svg("svg", { width, height, "aria-hidden": "true" }, arrow, links), [...this.#cards.values()].map(card));
   }

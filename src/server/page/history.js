@@ -1,7 +1,9 @@
 // A topology's last revisions, each with its text, and going back to one.
 
-import { call, explain, topologyPath } from "./api.js";
-import { linkTo } from "./cluster.js";
+import { may } from "./access.js";
+import { linkTo } from "./address.js";
+import { call, explain, isUnanswered, topologyPath } from "./api.js";
+import { ask, button } from "./controls.js";
 import { h, moment, notice, patch, table } from "./dom.js";
 import { yaml } from "./highlight.js";
 import { describeChange, describePlan } from "./plan.js";
@@ -10,6 +12,7 @@ import { describeChange, describePlan } from "./plan.js";
 
 /** A revision is recorded a moment after status shows it, so the list is read on a timer. */
 const REFRESH_MS = 2000;
+const PATIENCE_MS = 30_000;
 /** @type {Record<string, string>} */
 const CHANNELS = { file: "a file", api: "the API", library: "the library" };
 
@@ -29,7 +32,7 @@ export function historyOf(name, chosen) {
       /** @type {{ revisions: Revision[] }} */
       const brief = await call(topologyPath(name, "history"));
       if ((brief.revisions[0]?.number ?? 0) === newest) return;
-      entries = (await call(topologyPath(name, "history"), { diff: true })).revisions;
+      entries = may("edit") ? (await call(topologyPath(name, "history"), { diff: true })).revisions : brief.revisions;
       [newest, verdict] = [entries[0]?.number ?? 0, {}];
     } catch (error) {
       if (!entries.length) patch(list, h("p", "empty", explain(error)));
@@ -37,20 +40,24 @@ export function historyOf(name, chosen) {
     }
     render();
     const entry = selected();
-    if (!entry || entry === entries[0]) return;
+    if (!entry || entry === entries[0] || !may("edit")) return;
     verdict = await call(topologyPath(name, "rollback"), { revision: entry.number, dry_run: true }, { method: "POST" })
-      .then((plan) => ({ plan }), (error) => ({ trouble: explain(error) }));
+      .then((plan) => ({ plan }), (error) => {
+        // The next read asks again.
+        if (isUnanswered(error)) newest = -1;
+        return { trouble: explain(error) };
+      });
     render();
   }
 
   /** @param {Revision} entry */
   async function rollBack({ number }) {
-    if (!confirm(`Save the text of revision ${number} of ${name} on every instance?`)) return;
+    if (!await ask(`Roll \`${name}\` back to revision ${number}?`, "Roll back", "Its text replaces the file on every instance, whatever that file holds now.")) return;
     isBusy = true;
     render();
     try {
       /** @type {Change} */
-      const change = await call(topologyPath(name, "rollback"), { revision: number }, { method: "POST" });
+      const change = await call(topologyPath(name, "rollback"), { revision: number }, { method: "POST", signal: AbortSignal.timeout(PATIENCE_MS) });
       patch(outcome, describeChange(change));
     } catch (error) {
       patch(outcome, notice("failed", "Not rolled back", explain(error)));
@@ -64,16 +71,17 @@ export function historyOf(name, chosen) {
     const entry = selected();
     if (!entry) return patch(list, h("p", "empty", "No revision has been recorded yet."));
     const row = (/** @type {Revision} */ it) => [
-      h("a", { href: linkTo(name, "history", String(it.number)), "aria-current": it === entry && "true" }, `Revision ${it.number}`),
-      h("code", {}, it.revision.slice(0, 8)), moment(it.time), `${CHANNELS[it.via] ?? it.via}${it.has_token ? ", with the token" : ""}`, it.instance,
+      may("edit") ? h("a", { href: linkTo(name, "history", String(it.number)), "aria-current": it === entry && "true" }, `Revision ${it.number}`) : `Revision ${it.number}`,
+      h("code", {}, it.revision.slice(0, 8)), moment(it.time), `${CHANNELS[it.via] ?? it.via}${it.has_token ? ", with a token" : ""}`, it.instance,
       Object.entries(it.offsets).map(([topic, offsets]) => `${topic}: ${offsets.map((offset) => offset ?? "-").join(" ")}`).join("; "),
     ];
     patch(list, table(["Number", "Digest", "Arrived", "Through", "At", "From offsets"], entries.map(row)));
+    if (!may("edit")) return;
     const { plan, trouble } = verdict;
     const side = entry === entries[0] ? [h("p", "muted", "This is the newest revision. Choose an earlier one to roll back to it.")] : [
       h("h3", {}, "Plan"),
       h("div", "notices", trouble && notice("failed", "Cannot be rolled back", trouble), plan && describePlan(plan)),
-      h("div", "actions", h("button", { class: "primary", disabled: isBusy || !plan || Boolean(plan.refusal), onclick: () => rollBack(entry) }, "Roll back")),
+      h("div", "actions", button("Roll back", () => rollBack(entry), { kind: "primary", busy: isBusy, blocked: !plan || Boolean(plan.refusal) })),
     ];
     patch(shown, h("div", "editor", h("div", { class: "sheet", tabindex: 0, role: "region", "aria-label": `Text of revision ${entry.number}` }, text(entry, entry === entries.at(-1))), h("div", "side", side)));
   }

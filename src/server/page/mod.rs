@@ -11,12 +11,21 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = &files![
+    "access.js",
+    "address.js",
     "api.js",
     "app.js",
+    "attention.js",
     "cluster.js",
+    "code.js",
+    "completion.js",
+    "conflict.js",
+    "controls.js",
     "difference.js",
     "dom.js",
+    "drafts.js",
     "editor.js",
+    "figures.js",
     "graph.js",
     "highlight.js",
     "history.js",
@@ -25,11 +34,16 @@ const FILES: &[(&str, &str)] = &files![
     "plan.js",
     "rebuild.js",
     "records.js",
+    "selection.js",
+    "steering.js",
     "style.css",
     "tasks.js",
     "timeline.js",
     "topology.js",
     "views.css",
+    "vendor/codemirror.LICENSE",
+    "vendor/codemirror.js",
+    "vendor/dagre.LICENSE",
     "vendor/dagre.js",
 ];
 
@@ -44,7 +58,8 @@ pub async fn file(Path(wanted): Path<String>) -> Response {
     let media_type = match name.rsplit('.').next() {
         Some("js") => "text/javascript; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",
-        _ => "image/svg+xml",
+        Some("svg") => "image/svg+xml",
+        _ => "text/plain; charset=utf-8",
     };
     ([(CONTENT_TYPE, media_type)], *text).into_response()
 }

@@ -14,7 +14,7 @@ const CASES = {
   return: "It brings back a step whose state was kept.",
 };
 /** @type {Record<string, string>} */
-const OUTCOMES = { unparked: "started its parked tasks, with no rebalance", rebalanced: "saved, with one rebalance", updated: "swapped in place, with no rebalance", unchanged: "saved; it behaves as before" };
+const OUTCOMES = { unparked: "started its parked tasks, with no rebalance", rebalanced: "saved, with one rebalance", updated: "swapped in place, with no rebalance", unchanged: "saved; it behaves as before", pending: "saved; it takes effect with the next rebalance" };
 
 /** @type {(names: string[]) => string} */
 const listed = (names) => names.map((name) => `\`${name}\``).join(", ");
@@ -44,7 +44,8 @@ export function describePlan({ refusal, changes_nothing: isSame, rebalances, reb
 export const needsReading = ({ rebuilds, warnings, steps }) => rebuilds || warnings.length > 0 || steps.some(({ fate }) => fate === "lost");
 
 /** @type {(change: Change) => HTMLElement[]} */
-export function describeChange({ instances, outcome }) {
+export function describeChange({ instances, outcome, waits_for: late = [] }) {
   const each = instances ?? [{ instance: "This instance", outcome, error: null }];
-  return each.map((on) => notice(on.error ? "failed" : "running", on.instance, on.error?.message ?? OUTCOMES[on.outcome ?? ""] ?? on.outcome ?? ""));
+  const told = each.map((on) => notice(on.error ? "failed" : "running", on.instance, on.error?.message ?? OUTCOMES[on.outcome ?? ""] ?? on.outcome ?? ""));
+  return late.length ? [...told, notice("waiting", "Not in effect yet", `The rebalance waits for ${listed(late)}.`)] : told;
 }

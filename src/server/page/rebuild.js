@@ -1,6 +1,6 @@
 // A rebuild's progress, and what the last one did.
 
-import { counted, h, notice, prose } from "./dom.js";
+import { counted, duration, h, notice, prose } from "./dom.js";
 
 /** @import { Topology } from "./cluster.js" */
 /** @import { RebuildOutcome } from "./types.js" */
@@ -21,7 +21,7 @@ export function rebuildProgress({ rebuild, byInstance }) {
   const errors = [...byInstance].flatMap(([instance, status]) => (status.rebuild?.error ? [notice("failed", `The new version has failed on ${instance}`, status.rebuild.error)] : []));
   const left = seconds === null || errors.length || reason ? "" : ` · ${duration(seconds)} left`;
   return h("section", { class: "card rebuild", "aria-label": "Rebuild" },
-    h("div", "heading", h("h2", {}, prose(`Rebuilding ${steps.map((id) => `\`${id}\``).join(", ") || "the rows"}`)), h("span", "badge rebuilding", phase), h("span", "figures", `${Math.floor(done * 100)}%${left}`)),
+    h("div", "heading", h("h2", {}, prose(`Rebuilding ${steps.map((id) => `\`${id}\``).join(", ") || "the rows"}`)), h("span", "badge rebuilding", phase), h("span", "progress", `${Math.floor(done * 100)}%${left}`)),
     h("progress", { value: done, "aria-label": `Progress of ${phase}` }),
     h("p", "muted", PHASES[phase]),
     h("div", "notices", errors, reason && !errors.length && notice("waiting", "Held up", reason)));
@@ -40,11 +40,4 @@ function summary({ rows_written: written, rows_deleted: deleted, rows_left: left
     left ? `It left ${counted(left, "row")} that another writer may have written.` : "",
     failures ? `It failed on ${counted(failures, "past record")}.` : "",
   ].join(" ");
-}
-
-/** @type {(seconds: number) => string} */
-function duration(seconds) {
-  if (seconds < 90) return `${seconds} s`;
-  const minutes = Math.round(seconds / 60);
-  return minutes < 90 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }

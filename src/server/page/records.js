@@ -1,8 +1,8 @@
 // Records: those that go by, and those that a step keeps.
 
-import { call, explain, follow, parseExactly, topologyPath } from "./api.js";
-import { linkTo } from "./cluster.js";
-import { h, moment, notice, patch, table } from "./dom.js";
+import { address, linkTo, rewrite } from "./address.js";
+import { call, explain, follow, hasCode, parseExactly, topologyPath } from "./api.js";
+import { h, moment, notice, patch, table, verbatim } from "./dom.js";
 import { json } from "./highlight.js";
 
 /** @import { Definition, Rows, Sample, View } from "./types.js" */
@@ -24,19 +24,19 @@ function picker(label, choices, chosen, choose) {
   return h("label", {}, label, select);
 }
 
-/** @type {(definition: Definition, wanted: string) => View} */
-export function tap({ name, graph }, wanted) {
-  const steps = graph.nodes.filter(({ kind }) => !kind.startsWith("topic")).map(({ id }) => id);
-  const points = [...graph.flows, ...steps];
+/** @type {(definition: Definition) => View & { tapped(): string }} */
+export function tap({ name, graph }) {
+  const [points, wanted] = [[...graph.flows, ...graph.nodes.map(({ id }) => id)], address().segments[3] ?? ""];
+  let point = points.includes(wanted) ? wanted : graph.flows.at(-1) ?? points[0] ?? "";
   /** @type {Sample[]} */
   let samples = [];
   let [stop, trouble, isHeld, isDue] = [new AbortController(), "", false, false];
   const list = h("div", "records");
   const render = () => {
     isDue = false;
-    const rows = samples.map(({ time, task, key, value, omitted }) =>
-      [moment(time), h("code", "muted", task.slice(name.length + 1)), h("code", {}, key ?? "null"), omitted ? h("em", "muted", omitted) : json(value)]);
-    patch(list, trouble && notice("failed", "No tap", trouble), rows.length ? table(["Time", "Task", "Key", "Value"], rows) : h("p", "empty", "Waiting for a record…"));
+    const rows = samples.map(({ time, task, flow, key, value, omitted }) =>
+      [moment(time), h("code", "muted", task.slice(name.length + 1)), flow, verbatim(key), omitted ? h("em", "muted", omitted) : json(value)]);
+    patch(list, trouble && notice("waiting", "Trying again", trouble), rows.length ? table(["Time", "Task", "From", "Key", "Value"], rows) : h("p", "empty", "Waiting for a record…"));
   };
   const take = (/** @type {Sample} */ sample) => {
     if (isHeld) return;
@@ -46,7 +46,8 @@ export function tap({ name, graph }, wanted) {
   };
   const listen = (/** @type {string} */ flow) => {
     stop.abort();
-    [stop, samples] = [new AbortController(), []];
+    [stop, samples, point] = [new AbortController(), [], flow];
+    rewrite(linkTo(name, "tap"), linkTo(name, "tap", flow));
     follow(topologyPath(name, "tap"), { flow, rate: TAP_RATE }, stop.signal, take, (text) => {
       [trouble, list.dataset.open] = [text, text ? "" : flow];
       render();
@@ -54,18 +55,14 @@ export function tap({ name, graph }, wanted) {
   };
   /** @type {HTMLButtonElement} */
   const hold = h("button", { "aria-pressed": "false", onclick: () => hold.setAttribute("aria-pressed", String((isHeld = !isHeld))) }, "Hold");
-  const first = points.includes(wanted) ? wanted : graph.flows.at(-1) ?? points[0] ?? "";
-  const choose = (/** @type {string} */ point) => {
-    history.replaceState(null, "", linkTo(name, "tap", point));
-    listen(point);
-  };
-  listen(first);
+  listen(point);
   const hint = h("span", "muted", `Up to ${TAP_RATE} a second from each instance, before they are committed.`);
-  return { element: h("div", {}, h("div", "bar", picker("Records leaving", points, first, choose), hold, hint), list), update() {}, close: () => stop.abort() };
+  return { element: h("div", {}, h("div", "bar", picker("Records from", points, point, listen), hold, hint), list), update() {}, close: () => stop.abort(), tapped: () => point };
 }
 
-/** @type {(definition: Definition, wanted: string) => View} */
-export function stateBrowser({ name, graph }, wanted) {
+/** @type {(definition: Definition) => View} */
+export function stateBrowser({ name, graph }) {
+  const { segments: [, , , wanted = ""], query: given } = address();
   const ids = [...new Set(graph.nodes.flatMap(({ state }) => state ?? []))];
   if (!ids.length) return { element: h("p", "empty", "This topology keeps no state."), update() {} };
   let [id, turn, dueAt] = [ids.includes(wanted) ? wanted : ids.at(-1) ?? "", 0, 0];
@@ -81,23 +78,28 @@ export function stateBrowser({ name, graph }, wanted) {
       const { rows, cursor } = await call(topologyPath(name, "state", id), query, {}, parseExactly);
       if (mine !== turn) return;
       const empty = cursor ? "No row so far. There may be some on the next page." : "No committed row matches.";
-      patch(list, rows.length ? table(["Key", "Value"], rows.map(({ key, value }) => [h("code", {}, key), json(value)])) : h("p", "empty", empty));
+      patch(list, rows.length ? table(["Key", "Value"], rows.map(({ key, value }) => [verbatim(key), json(value)])) : h("p", "empty", empty));
       patch(pager, h("button", { disabled: !trail.length, onclick: () => go(trail.slice(0, -1)) }, "Previous"),
         h("button", { disabled: !cursor, onclick: () => go([...trail, cursor ?? ""]) }, "Next"));
+      // Only the scan of a table is costly. A slow answer from a step has waited for a task that moved.
+      const isTable = graph.nodes.some(({ kind, state }) => kind === "table" && state === id);
+      dueAt = performance.now() + Math.max(REFRESH_MS, isTable ? Math.min(MAX_REFRESH_MS, (performance.now() - began) / BUSY_SHARE) : 0);
     } catch (error) {
-      if (mine === turn) patch(list, notice("failed", "No rows", explain(error)));
-    } finally {
-      if (mine === turn) dueAt = performance.now() + Math.max(REFRESH_MS, Math.min(MAX_REFRESH_MS, (performance.now() - began) / BUSY_SHARE));
+      if (mine !== turn) return;
+      patch(list, notice("waiting", "Trying again", explain(error)));
+      // The time that a failure took says nothing of the table's size. A cursor may not outlive an edit.
+      [cursors, dueAt] = [hasCode(error, "invalid") ? [] : trail, performance.now() + REFRESH_MS];
     }
   };
-  const mode = h("select", { "aria-label": "How to match", onchange: () => go([]) }, h("option", { value: "prefix" }, "Key starts with"), h("option", { value: "key" }, "Key is"));
-  const search = h("input", { type: "search", "aria-label": "Key", placeholder: "any", oninput: () => go([]) });
+  const mode = h("select", { "aria-label": "How to match", onchange: () => choose(id) }, h("option", { value: "prefix" }, "Key starts with"), h("option", { value: "key" }, "Key is"));
+  const search = h("input", { type: "search", "aria-label": "Key", placeholder: "any", oninput: () => choose(id) });
+  [mode.value, search.value] = [given.get("match") === "key" ? "key" : "prefix", given.get("key") ?? ""];
   const choose = (/** @type {string} */ chosen) => {
     id = chosen;
-    history.replaceState(null, "", linkTo(name, "state", id));
+    rewrite(linkTo(name, "state"), linkTo(name, "state", id), { key: search.value, match: mode.value === "key" ? "key" : "" });
     go([]);
   };
-  go([]);
+  choose(id);
   return {
     element: h("div", {}, h("div", "bar", picker("State of", ids, id, choose), mode, search, pager), list),
     update() {
