@@ -68,8 +68,8 @@ impl Cluster {
         mark_removed(&mut instances);
         let workers: f64 = instances.iter().map(|member| f64::from(member.status.workers)).sum();
         let (mut attention, mut parts) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        for member in &mut instances {
-            // An instance of an earlier release has neither measured nor judged.
+        // An instance of an earlier release does not say when it started, and has neither measured nor judged.
+        for member in instances.iter_mut().filter(|member| member.status.started == 0) {
             member.status.topologies.iter_mut().for_each(|topology| topology.measures.lag = topology.lag);
             member.status.judge();
         }
@@ -113,7 +113,7 @@ fn mark_removed(instances: &mut [Member]) {
     let defined: std::collections::BTreeSet<_> = defined.collect();
     for topology in instances.iter_mut().flat_map(|member| &mut member.status.topologies) {
         if topology.state == TopologyState::Parked && !defined.contains(&topology.name) {
-            (topology.state, topology.reason) = (TopologyState::Removed, None);
+            (topology.state, topology.reason, topology.attention) = (TopologyState::Removed, None, None);
         }
     }
 }

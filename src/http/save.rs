@@ -17,6 +17,8 @@ use anabranch_engine::plan::read_files;
 pub const MAX_BUNDLE_BYTES: usize = 64 << 20;
 const MAX_FILES: usize = 256;
 
+type Parameters = Vec<(&'static str, String)>;
+
 /// What [`Remote::save`](super::Remote::save) sends.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -120,7 +122,7 @@ impl Save {
     }
 
     /// The body of the request, and the parameters that describe it.
-    pub(crate) fn to_request(&self) -> Result<(Vec<u8>, Vec<(&'static str, String)>), ApiError> {
+    pub(crate) fn to_request(&self) -> Result<(Vec<u8>, Parameters), ApiError> {
         if self.files.is_empty() {
             return Ok((self.text.clone(), Vec::new()));
         }

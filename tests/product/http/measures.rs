@@ -21,11 +21,14 @@ fn is_positive(value: &Value) -> bool {
 fn lag_has_an_age_a_trend_and_a_history_over_all_instances() {
     let sandbox = Sandbox::new();
     let [a, b] = Served::pair(&sandbox, COUNTS);
+    // A trend needs an earlier sample of the same tasks.
+    a.ask("POST /v1/topologies/t/pause").ok();
     a.send(APPEND, &[], &lines(0..40)).ok();
     for served in [&a, &b] {
-        until("the first sample", || served.instance.status().topologies[0].measures.state_bytes > 0);
+        until("a sample", || served.ask("GET /v1/measures").ok()["topologies"]["t"]["lag_seconds"].is_array());
     }
-    summary(&a, "no lag", |it| it["measures"]["lag"] == 0 && it["measures"]["lag_seconds"] == 0.0);
+    a.ask("POST /v1/topologies/t/resume").ok();
+    summary(&a, "the state", |it| it["measures"]["lag"] == 0 && is_positive(&it["measures"]["state_bytes"]));
     a.ask("POST /v1/topologies/t/pause").ok();
     // Their timestamps are from 1970, and yet they have only just arrived.
     a.send(&format!("{APPEND}&time=1000"), &[], &lines(0..100)).ok();
@@ -40,7 +43,7 @@ fn lag_has_an_age_a_trend_and_a_history_over_all_instances() {
         assert_eq!(history["topologies"]["t"]["late_per_second"], Value::Null);
         history["topologies"]["t"]["lag"].as_array().and_then(|lags| lags.last()) == Some(&json!(100))
     });
-    assert!(a.ask("GET /v1/measures").ok()["topologies"]["t"]["lag"][0].as_u64() < Some(100));
+    assert_eq!(a.ask("GET /v1/measures").ok()["workers"], 1);
     assert_eq!(a.ask("GET /v1/measures?topology=other").ok()["topologies"], json!({}));
 
     a.ask("POST /v1/topologies/t/resume").ok();
@@ -151,6 +154,7 @@ fn attention_follows_a_topology_that_waits_fails_is_rejected_and_is_removed() {
         Value::from_iter(all.as_array().unwrap().iter().map(entry))
             == json!([["rejected", null, "new.yaml was rejected"], ["rejected", "t", "t.yaml was rejected"]])
     });
+    assert_eq!(served.ask("GET /v1/cluster?topology=other").ok()["attention"][1], Value::Null, "nothing about `t`");
     served.ask("DELETE /v1/topologies/t").ok();
     let removed = &served.ask("GET /v1/status").ok()["topologies"][0];
     assert_eq!((&removed["state"], &removed["tasks"][0]["state"]), (&json!("removed"), &json!("parked")));
@@ -208,7 +212,7 @@ fn a_failed_task_shows_its_record_and_a_run_of_them_is_skipped_until_one_succeed
 }
 
 #[test]
-fn runs_are_skipped_on_every_instance_and_after_a_repartition() {
+fn runs_are_skipped_on_every_instance() {
     let sandbox = Sandbox::new();
     let text =
         COUNTS.replace("{id: counts, fields: {n: count()}}", "{id: c, by: value.k + 1, fields: {n: sum(value.x)}}");
@@ -238,4 +242,22 @@ fn a_failed_record_in_a_binary_format_is_shown_as_json() {
     served.send("POST /v1/topologies/t/sources/s?key=7", &[], "{\"n\":0}").ok();
     let record = failed_record(&served, |_| true);
     assert_eq!((&record["key"], &record["value"]), (&json!("7"), &json!("{\"n\":0}")));
+}
+
+#[test]
+fn a_record_that_fails_after_a_repartition_is_shown_and_skipped_too() {
+    let sandbox = Sandbox::new();
+    sandbox.run("topics create in").ok();
+    let served = Served::start(&sandbox, "a");
+    let text = "{name: t, sources: {s: {topic: in}}, flows: {f: {from: s, to: out, steps: [
+        key_by: value.to, fold: {id: sum, start: 0, update: state + value.n, as: sum}]}}}";
+    served.send("PUT /v1/topologies/t", &[], text).ok();
+    let line = |n: &str| format!("{{\"k\":1,\"to\":\"x\",\"n\":{n}}}\n");
+    served.send(APPEND, &[], &["[]", "[]", "[]", "5", "[]"].map(line).concat()).ok();
+    let record = failed_record(&served, |_| true);
+    assert_eq!((&record["topic"], &record["key"]), (&json!("anabranch.t.sum.repartition"), &json!("x")));
+    assert!(record["value"].as_str().unwrap().contains("\"n\":[]"), "{record}");
+    assert_eq!(served.ask("POST /v1/topologies/t/skip?while_failing=true").ok()["skipped"], 3);
+    until("the sum", || served.ask("GET /v1/topologies/t/state/sum").json()["rows"][0]["value"] == 5);
+    failed_record(&served, |next| next["offset"].as_i64() > record["offset"].as_i64());
 }

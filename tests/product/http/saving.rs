@@ -1,6 +1,7 @@
 //! A save overwrites nobody's change, takes its files along, and does not wait for an instance that hangs.
 
 use anabranch::TaskState;
+use anabranch::http::{Credentials, Remote, Replaces, Save};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -140,6 +141,37 @@ fn an_instance_that_hangs_is_named_and_holds_up_no_answer() {
 }
 
 #[test]
+fn a_save_takes_along_the_files_that_its_text_refers_to() {
+    let sandbox = Sandbox::new();
+    sandbox.run("topics create in").ok();
+    let [a, b] = ["a", "b"].map(|folder| Served::start(&sandbox, folder));
+    until("both to meet", || a.ask("GET /v1/cluster").ok()["instances"].as_array().unwrap().len() == 2);
+    let remote = Remote::new(&a.url, Credentials::default()).unwrap();
+    let save = |name: &str, rows: &str, change: fn(&mut Save)| {
+        sandbox.write(
+            "mine/t.yaml",
+            LOOKUP.replace("name: t", &format!("name: {name}")).replace("to: out", &format!("to: {name}-out")),
+        );
+        sandbox.write("mine/tables/x.csv", rows);
+        let mut save = Save::from_file(sandbox.path().join("mine/t.yaml")).unwrap();
+        change(&mut save);
+        a.runtime.block_on(remote.plan(name, &save))?;
+        a.runtime.block_on(remote.save(name, &save)).map(|change| assert_eq!(change.error, None))
+    };
+    save("t", "k\n1\n", |save| save.replaces = Replaces::Nothing).unwrap();
+    save("t", "k\n2\n", |_| {}).unwrap();
+    assert_eq!(b.ask("GET /v1/topologies/t/state/x").ok()["rows"][0]["key"], "2");
+
+    assert!(
+        save("u", "k\n3\n", |_| {}).unwrap_err().message.contains("tables/x.csv exists with other content, and `t`")
+    );
+    assert!(!sandbox.path().join("a/u.yaml").exists());
+    save("u", "k\n2\n", |_| {}).unwrap();
+    save("u", "k\n3\n", |save| save.replace_files = true).unwrap();
+    assert_eq!(on_disk(&sandbox, "b/tables/x.csv"), "k\n3\n");
+}
+
+#[test]
 fn a_file_that_goes_along_stays_in_the_folder_and_within_the_limits() {
     let sandbox = Sandbox::new();
     sandbox.write("outside/kept", "");
@@ -165,6 +197,18 @@ fn a_file_that_goes_along_stays_in_the_folder_and_within_the_limits() {
     Reply::read(huge).fails(413, "64 MiB");
     let entries = |folder: &str| std::fs::read_dir(sandbox.path().join(folder)).unwrap().count();
     assert_eq!((entries("outside"), entries("a")), (1, 1));
+}
+
+#[test]
+fn an_editor_is_told_a_texts_name_and_the_schema() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "a");
+    let outline = |text: &str| served.send("POST /v1/outline", &[], text).ok();
+    for text in ["{\"name\": \"t\", \"flows\": 1}", "description: |\n  name: u\n'name': >-\n  t\n"] {
+        assert_eq!(outline(text), json!({"name": "t", "error": null}));
+    }
+    assert_eq!(outline("\n'name': a b")["error"]["line"], 2);
+    assert_eq!(served.ask("GET /v1/schema").body, anabranch::json_schema());
 }
 
 #[test]

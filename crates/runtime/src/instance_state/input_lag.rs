@@ -32,14 +32,13 @@ pub struct OffsetRange {
 }
 
 /// The lag of one topology on this instance.
-#[derive(Clone, Copy)]
 pub struct TopologyLag {
     pub records: u64,
     pub seconds: f64,
     /// Each of its active tasks is running.
     pub is_running: bool,
-    /// A measurement has covered each of those tasks.
-    pub is_measured: bool,
+    /// The part of `records` of each reader that a measurement has covered.
+    pub parts: Vec<(LagOwner, u64)>,
 }
 
 /// Whose lag it is.
@@ -121,7 +120,14 @@ impl InstanceState {
     pub(crate) fn topology_lags(&self) -> BTreeMap<Name, TopologyLag> {
         let without_tasks = |name: &Name| {
             let (records, seconds) = self.unplaced_lag(name);
-            TopologyLag { records, seconds, is_running: true, is_measured: true }
+            let unplaced =
+                Some(LagOwner::Unplaced(name.clone())).filter(|it| self.input_lags.measured.contains_key(it));
+            TopologyLag {
+                records,
+                seconds,
+                is_running: true,
+                parts: unplaced.map(|it| (it, records)).into_iter().collect(),
+            }
         };
         let mut lags: BTreeMap<_, _> = self.listed_names().map(|name| (name.clone(), without_tasks(name))).collect();
         for (worker, member) in self.members.members() {
@@ -133,7 +139,9 @@ impl InstanceState {
                     let lag = self.input_lags.of(*task, view);
                     (total.records, total.seconds) = (total.records + lag.records, total.seconds.max(lag.seconds));
                     total.is_running &= view.is_some_and(|view| view.status.state == TaskState::Running);
-                    total.is_measured &= self.input_lags.measured.contains_key(&LagOwner::Task(*task));
+                    if self.input_lags.measured.contains_key(&LagOwner::Task(*task)) {
+                        total.parts.push((LagOwner::Task(*task), lag.records));
+                    }
                 }
             }
         }

@@ -10,7 +10,7 @@ mod rebuild_view;
 mod status_view;
 mod task_views;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -67,6 +67,8 @@ pub struct InstanceState {
     /// The worker here that has most recently led a round.
     last_leader: Option<u16>,
     views: TaskViews,
+    /// The workers and tasks whose views may lack their failed record. It spares a search of all views at each change.
+    unsampled: BTreeSet<(u16, TaskKey)>,
     pub(crate) input_lags: InputLags,
     rebuilds: RebuildViews,
     /// The other instances, as of the last rebalance.
@@ -99,6 +101,7 @@ impl SharedInstanceState {
             memberships: vec![None; config.workers.into()],
             last_leader: None,
             views: vec![BTreeMap::new(); config.workers.into()],
+            unsampled: BTreeSet::new(),
             input_lags: InputLags::default(),
             rebuilds: RebuildViews::default(),
             peers: BTreeMap::new(),
@@ -187,6 +190,9 @@ impl InstanceState {
         let concerns_group = self.members.observe(worker, task, view.progress(), now());
         let is_news = view.is_news(last);
         let sample = last.sample.take().filter(|_| last.failed_input == view.failed_input);
+        if sample.is_none() && view.failed_input.is_some() {
+            self.unsampled.insert((worker, task));
+        }
         *last = TaskView { sample, ..view };
         concerns_group || is_news
     }

@@ -63,13 +63,12 @@ impl TaskView {
 impl InstanceState {
     /// The records at which tasks have failed, and that have yet to be fetched.
     pub(crate) fn wanted_inputs(&self) -> Vec<WantedInput> {
-        let views = (0..).zip(&self.views).flat_map(|(worker, views)| views.iter().map(move |view| (worker, view)));
-        let wanted = views.filter(|(_, (_, view))| view.sample.is_none()).filter_map(|(worker, (task, view))| {
-            let at = view.failed_input.clone()?;
-            let plan = self.plan_for(self.members.member(worker).assigned().get(task)?)?.clone();
-            Some(WantedInput { worker, task: *task, at, plan })
-        });
-        wanted.collect()
+        let wanted = |&(worker, task): &(u16, TaskKey)| {
+            let at = self.view(worker, task).filter(|view| view.sample.is_none())?.failed_input.clone()?;
+            let plan = self.plan_for(self.members.member(worker).assigned().get(&task)?)?.clone();
+            Some(WantedInput { worker, task, at, plan })
+        };
+        self.unsampled.iter().filter_map(wanted).collect()
     }
 
     /// The partitions in which tasks of `topology` have failed at a record.
@@ -84,5 +83,9 @@ impl InstanceState {
         if let Some(view) = view.filter(|view| view.failed_input.as_ref() == Some(&wanted.at)) {
             view.sample = Some(sample.map(Box::new));
         }
+        self.unsampled.retain(|(worker, task)| {
+            let view = self.views[usize::from(*worker)].get(task);
+            view.is_some_and(|view| view.failed_input.is_some() && view.sample.is_none())
+        });
     }
 }

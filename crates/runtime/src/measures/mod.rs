@@ -19,7 +19,7 @@ pub use history::MeasureHistory;
 pub use tally::{Counts, Tally};
 
 use super::RuntimeContext;
-use super::instance_state::TopologyLag;
+use super::instance_state::{LagOwner, TopologyLag};
 use anabranch_types::{Millis, Name};
 use history::Point;
 use timeseries::Timeseries;
@@ -100,6 +100,8 @@ struct Meter {
     readings_from: Option<Millis>,
     /// When the topology last read a record, had none to read, or was not meant to read.
     moved_at: Millis,
+    /// The lag of each reader at the last reading, in order.
+    lags: Vec<(LagOwner, u64)>,
     latest: Measures,
     history: Timeseries<Point>,
 }
@@ -107,7 +109,8 @@ struct Meter {
 /// The figures whose change over time is measured.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Reading {
-    lag: u64,
+    /// The sum of the changes of each reader's lag. The lag that a task brings along or takes away is no change.
+    lag_growth: i64,
     busy: Duration,
     records_in: u64,
     late: u64,
@@ -147,12 +150,9 @@ impl Meters {
 
 impl Meter {
     fn sample(&mut self, now: Millis, workers: u16, lag: TopologyLag, state_bytes: u64) {
-        // A lag that is not known yet would count as 0, and the first real figure as a steep rise.
-        if !lag.is_measured && self.readings_from.is_none() {
-            return;
-        }
+        let lag_growth = self.readings.last().map_or(0, |last| last.lag_growth) + self.note_lags(lag.parts);
         let Counts { records_in, late, misses, dead_letters, .. } = self.tally.counts();
-        let reading = Reading { lag: lag.records, busy: self.tally.busy(), records_in, late, misses, dead_letters };
+        let reading = Reading { lag_growth, busy: self.tally.busy(), records_in, late, misses, dead_letters };
         let has_read = self.readings.last().is_none_or(|last| last.records_in != records_in);
         if has_read || !lag.is_running || lag.seconds == 0.0 {
             self.moved_at = now;
@@ -172,7 +172,7 @@ impl Meter {
         self.latest = Measures {
             lag: lag.records,
             lag_seconds: lag.seconds,
-            lag_trend: rounded(rate(TREND_WINDOW_MS, |it| it.lag as f64)),
+            lag_trend: rounded(rate(TREND_WINDOW_MS, |it| it.lag_growth as f64)),
             stalled_seconds: (now - self.moved_at).max(0) as f64 / 1000.0,
             records_per_second: rounded(rate(RATE_WINDOW_MS, |it| it.records_in as f64)),
             late,
@@ -185,6 +185,17 @@ impl Meter {
             worker_share: rounded((busy_workers / f64::from(workers)).min(1.0)),
         };
         history::record(&mut self.history, now, &self.latest);
+    }
+
+    /// Returns by how much the lag of the readers that were here before has grown.
+    fn note_lags(&mut self, mut lags: Vec<(LagOwner, u64)>) -> i64 {
+        lags.sort_unstable();
+        let earlier = std::mem::replace(&mut self.lags, lags);
+        let growth = |(reader, lag): &(LagOwner, u64)| {
+            let at = earlier.binary_search_by(|(known, _)| known.cmp(reader)).ok()?;
+            Some(*lag as i64 - earlier[at].1 as i64)
+        };
+        self.lags.iter().filter_map(growth).sum()
     }
 }
 
@@ -222,7 +233,22 @@ mod tests {
     use super::*;
 
     fn running(records: u64) -> TopologyLag {
-        TopologyLag { records, seconds: records as f64, is_running: true, is_measured: true }
+        TopologyLag { records, seconds: records as f64, is_running: true, parts: vec![(reader("a"), records)] }
+    }
+
+    fn reader(name: &str) -> LagOwner {
+        LagOwner::Unplaced(Name::new(name))
+    }
+
+    #[test]
+    fn the_lag_that_a_task_brings_along_is_no_trend() {
+        let mut meter = Meter::default();
+        meter.sample(0, 1, running(0), 0);
+        for (now, lag, trend) in [(2000, 5000, 0.0), (4000, 4600, -100.0)] {
+            let parts = vec![(reader("b"), lag), (reader("a"), 0)];
+            meter.sample(now, 1, TopologyLag { parts, ..running(lag) }, 0);
+            assert_eq!(meter.latest.lag_trend, trend);
+        }
     }
 
     #[test]

@@ -69,3 +69,23 @@ fn redact_task(task: &mut TaskStatus) {
         steps.values()
     {}
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn no_free_text_is_left_and_a_failure_still_shows() {
+        let tasks = json!([{"error": "secret", "waiting": "secret", "record": {"key": "secret"}}]);
+        let rebuild = json!({"error": "secret", "reason": "secret", "tasks": tasks});
+        let topologies = json!([{"error": "secret", "reason": "secret", "tasks": tasks, "rebuild": rebuild}]);
+        let rejected = json!([{"file": "t.yaml", "error": "secret"}]);
+        let mut status: Status =
+            from_value(json!({"topologies": topologies, "rejected": rejected, "troubles": ["secret"]})).unwrap();
+        status.redact();
+        assert!(!json!(status).to_string().contains("secret"), "{status:?}");
+        assert_eq!(status.topologies[0].rebuild.as_ref().unwrap().error.as_deref(), Some(HIDDEN));
+    }
+}
