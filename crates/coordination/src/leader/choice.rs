@@ -199,8 +199,7 @@ impl TopologyLifecycle<'_> {
 
     /// Starts a rebuild of the running layout, and returns whether that is allowed.
     pub(super) fn rebuild_on_request(&mut self, entry: &mut TopologyEntry, force: bool) -> bool {
-        let is_running = self.group.processes.iter().any(|process| process.knows(entry));
-        if !is_running || entry.next.is_some() || entry.rebuild.is_some() || entry.renamed_to.is_some() {
+        if !self.is_known(entry) || entry.next.is_some() || entry.rebuild.is_some() || entry.renamed_to.is_some() {
             return false;
         }
         let running = self.catalog.running(entry);

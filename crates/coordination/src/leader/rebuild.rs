@@ -170,12 +170,17 @@ impl TopologyLifecycle<'_> {
     /// B8: whether the old version cannot run, as when no instance has had its definition for the park timeout.
     fn is_old_lost(&self, entry: &TopologyEntry) -> bool {
         let Some(rebuild) = entry.rebuild.as_ref().filter(|rebuild| !rebuild.has_switched()) else { return false };
-        if entry.unfinished.is_some() {
-            return true;
-        }
+        entry.unfinished.is_some() || self.is_definition_lost(entry) || rebuild.is_old_lost && !self.is_known(entry)
+    }
+
+    /// Whether no instance has had a definition for the topology's own tasks for the park timeout.
+    pub(super) fn is_definition_lost(&self, entry: &TopologyEntry) -> bool {
         let has_timed_out = entry.target.is_none() || self.group.has_park_timed_out(entry);
-        !self.group.processes.iter().any(|process| process.knows(entry))
-            && (rebuild.is_old_lost || has_timed_out && self.group.has_all_reports())
+        !self.is_known(entry) && has_timed_out && self.group.has_all_reports()
+    }
+
+    pub(super) fn is_known(&self, entry: &TopologyEntry) -> bool {
+        self.group.processes.iter().any(|process| process.knows(entry))
     }
 
     /// B4: whether each candidate task runs where it should, and all its standbys have caught up. The new version's

@@ -5,8 +5,8 @@
 //! its scope as `unfinished`. It has written nothing to the outputs and read no input, so the next rebuild can do the work
 //! of both. That rebuild also takes over its publisher, which has the claims for the rows in the outputs (B7).
 //!
-//! B8: a rebuild is given up in the same way if no instance has its definition any more. If it has begun to publish, its
-//! claims no longer describe the outputs, and the next rebuild starts without any.
+//! B8: a rebuild is given up in the same way if every copy of its definition is lost while it publishes. It has then read
+//! input and written rows. So the next rebuild switches at its last commit, and has no claims, as for any lost version.
 
 use std::collections::BTreeSet;
 
@@ -22,10 +22,9 @@ impl TopologyLifecycle<'_> {
         let fallback = held.and_then(|held| held.first()).filter(|_| self.group.has_all_reports()).map(|(id, _)| *id);
         let Some((rebuild, edit)) = entry.rebuild.as_ref().zip(entry.queued.or(fallback)) else { return };
         let has_failed = self.group.subscriptions().any(|subscription| subscription.can_skip.contains(&entry.index));
-        let is_lost = self.group.has_all_reports() && !self.group.processes.iter().any(|process| process.knows(entry));
         let is_stuck = match rebuild.phase {
             Phase::Rederiving => has_failed || rebuild.held_up.is_some(),
-            Phase::Publishing => is_lost && rebuild.held_up.is_some(),
+            Phase::Publishing => self.is_definition_lost(entry),
             Phase::Building | Phase::Switching | Phase::Closing | Phase::Retiring => false,
         };
         if !is_stuck {
