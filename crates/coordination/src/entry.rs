@@ -75,6 +75,10 @@ pub struct TopologyEntry {
     pub last_rebuild: Option<FinishedRebuild>,
     #[serde(default, skip_serializing_if = "Garbage::is_empty")]
     pub garbage: Garbage,
+    /// B9: the steps and repartitions that rebuilds have removed. The first build's topics have no number, so only this
+    /// shows that a topic with such a name is the topology's.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub removed_ids: BTreeSet<Name>,
     /// B11: the topology whose state this one took over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_from: Option<Name>,
@@ -178,6 +182,7 @@ impl TopologyEntry {
             last_build: None,
             last_rebuild: None,
             garbage: Garbage::default(),
+            removed_ids: BTreeSet::new(),
             renamed_from: None,
             renamed_to: None,
             nested: None,

@@ -107,6 +107,8 @@ impl TopologyLifecycle<'_> {
     fn discard_replaced(&self, entry: &mut TopologyEntry, rebuild: &Rebuild, old: (&Layout, &Storage), new: &Layout) {
         let ((old, old_storage), storage) = (old, entry.storage());
         entry.garbage.add_topics(old, old_storage);
+        let is_removed = |id: &&Name| new.steps().chain(new.repartitions()).all(|kept| kept != *id);
+        entry.removed_ids.extend(old.steps().chain(old.repartitions()).filter(is_removed).cloned());
         for nested in [&rebuild.candidate, &rebuild.witness].into_iter().flatten() {
             self.discard_nested(entry, nested, &rebuild.scope);
         }

@@ -66,11 +66,14 @@ fn with_orphans(catalog: &Catalog, topics: &[Topic], names: &InternalTopics) -> 
         let Some((entry, layout)) = entry.and_then(|entry| Some((entry, catalog.layout(entry.layout)?))) else {
             continue;
         };
-        let is_known =
-            layout.steps().chain(layout.repartitions()).chain(entry.retained_state.keys()).any(|it| *it == id);
-        if is_known && *entry.storage().owner(&id) == build {
+        let is_changelog = *topic == names.changelog(&build, &id);
+        let has_state = layout.steps().chain(entry.retained_state.keys()).any(|it| *it == id);
+        let has_repartition = layout.repartitions().any(|it| *it == id);
+        let is_used = if is_changelog { has_state } else { has_repartition };
+        if is_used && *entry.storage().owner(&id) == build {
             continue;
         }
+        let is_known = has_state || has_repartition || entry.removed_ids.contains(&id);
         // The first build's topics have no number, so a user might have given a topic such a name.
         let is_ours = if number == 1 { is_known } else { Some(number) <= entry.last_build };
         // B11: an earlier topology of this name has taken those builds along to its new name.
@@ -78,7 +81,6 @@ fn with_orphans(catalog: &Catalog, topics: &[Topic], names: &InternalTopics) -> 
             continue;
         }
         let garbage = &mut littered.entry(&entry.name).or_insert_with(|| TopologyEntry::clone(entry)).garbage;
-        let is_changelog = *topic == names.changelog(&build, &id);
         if is_changelog { &mut garbage.changelogs } else { &mut garbage.repartitions }.insert((build, id));
     }
     littered.into_values().collect()

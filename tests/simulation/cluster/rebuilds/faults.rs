@@ -11,7 +11,8 @@ const HOSTS: [&str; 3] = ["a", "b", "c"];
 const STEPS: usize = 30;
 /// In 111, an instance that was cut off creates a deleted topic again. In 177, a leader fails to delete one. In
 /// 388, every copy of the new file is lost after the switch. In 613, a switch begins while a `dedupe` waits for a partition.
-const QUICK_SEEDS: [u64; 8] = [0, 1, 2, 3, 111, 177, 388, 613];
+/// In 1333, the topic that is created again is of a removed step.
+const QUICK_SEEDS: [u64; 9] = [0, 1, 2, 3, 111, 177, 388, 613, 1333];
 
 struct Schedule {
     random: Rng,
