@@ -100,7 +100,6 @@ flows: {f: {from: s, steps: [map: "${digits}.map(a, ${digits}.map(b, ${digits}.m
   const row = (/** @type {string} */ name) => page.locator(`[data-topology=${name}]`);
   await row("x-fails").locator(".badge.failed").waitFor();
   await row("x-lags").locator(".badge.lagging").waitFor();
-  sandbox.produce("few", [{ at: now, n: "x" }], "--key", "value.n");
   await page.locator("[data-tile=\"Workers' time\"]", { hasText: "x-works takes" }).waitFor();
   await until(async () => (await listed(page)).slice(0, 3).sort().join() === "x-fails,x-lags,x-works");
   for (const name of ["x-fails", "x-lags", "x-works"]) assert.ok(await isInSight(row(name)), name);
@@ -142,7 +141,7 @@ flows: {f: {from: s, steps: [map: "${digits}.map(a, ${digits}.map(b, ${digits}.m
   await page.getByText("is no comparison").waitFor();
   await page.getByLabel("Common filters").selectOption("With dead letters");
   assert.deepEqual(await listed(page), ["x-dead"]);
-  // Once the rate has fallen to 0 again, only the chart's past shows the letters.
+  // The letters were written at the start, so only the chart's past can show them.
   await row("x-dead").locator("[data-figure=dead]:not(.lagging) .chart:not(.flat)").waitFor();
 });
 

@@ -118,12 +118,10 @@ impl Layout {
 
 impl StageLayout {
     /// The steps that depend on order, if the stage can get the records of several partitions.
-    fn merging_steps(&self) -> impl Iterator<Item = &Name> {
+    pub(crate) fn merging_steps(&self) -> impl Iterator<Item = &Name> {
         let has_several = self.inputs.len() > 1 || self.repartitions().next().is_some();
-        self.state
-            .iter()
-            .filter(move |(_, signature)| has_several && signature.depends_on_order())
-            .map(|(step, _)| step)
+        let merges = move |kind: &str| has_several && (["fold", "dedupe"].contains(&kind) || kind.starts_with("call "));
+        self.state.iter().filter(move |(_, signature)| merges(&signature.kind)).map(|(step, _)| step)
     }
 
     /// The repartition topics that the stage reads, by id.

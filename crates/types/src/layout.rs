@@ -53,13 +53,6 @@ pub struct Sizing {
     pub tasks: BTreeMap<Name, u32>,
 }
 
-impl StateSignature {
-    /// Whether the step takes its records in event-time order.
-    pub fn depends_on_order(&self) -> bool {
-        ["fold", "dedupe"].contains(&self.kind.as_str()) || self.kind.starts_with("call ")
-    }
-}
-
 impl Input {
     /// The topic, if this is one from outside.
     pub fn topic(&self) -> Option<&Topic> {

@@ -170,6 +170,12 @@ impl Logic {
         digest_of(&(steps, self.layout_digest()))
     }
 
+    /// Whether `id` is one of the two states of a foreign-key lookup.
+    pub fn has_two_states(&self, id: &Name) -> bool {
+        let upstream_of = |id: &Name| self.steps.get(id).into_iter().flat_map(|step| &step.upstream);
+        upstream_of(id).any(|other| upstream_of(other).any(|it| it == id))
+    }
+
     /// The little that a layout alone tells: every step is taken to follow the steps and topics of the stages that feed
     /// its own. It stands in where no logic is recorded, and tests start from it.
     pub fn sketch(layout: &Layout) -> Self {

@@ -45,10 +45,17 @@ pub struct Progress {
     pub followed: Vec<(u8, u32, u64)>,
     /// For a task's first input during a rebuild: what the steps hold back, where their watermarks do not tell.
     pub open: Vec<OpenWork>,
-    /// For a source of the old version while a switch is near, if its topic is among the merged ones.
+    /// For the old version while a switch is near: in a merged topic, or in a repartition topic whose reader has failed.
     pub catch_up: Option<CatchUp>,
     /// How far the task that reads this input has redriven the topology's dead letters.
     pub redriven: Option<Box<DeadLetterOffsets>>,
+}
+
+impl Progress {
+    /// Whether the switch of a rebuild need not wait for this partition to reach `watermark`.
+    pub fn has_caught_up_to(&self, watermark: Millis) -> bool {
+        self.catch_up >= Some(CatchUp::To(watermark))
+    }
 }
 
 /// B5: the results that a step with sessions, or a lookup at event time, has yet to emit.
@@ -61,7 +68,8 @@ pub struct OpenWork {
     pub first_waiting: Option<Millis>,
 }
 
-/// B1: how far a partition has caught up with those that it is merged with. The switch waits no longer for a higher value.
+/// B1: how far a partition has caught up with those that it is merged with. `Failed` sorts above every `To`, so the
+/// switch does not wait for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum CatchUp {
     /// It has read its records up to this watermark.

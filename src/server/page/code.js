@@ -47,8 +47,6 @@ const THEME = EditorView.theme({
   ".cm-panel.cm-search [name=close]": { color: "inherit" },
   "&.cm-merge-a .cm-changedLine": { background: "color-mix(in srgb, var(--red) 13%, transparent)" },
   "&.cm-merge-b .cm-changedLine": { background: "color-mix(in srgb, var(--green) 13%, transparent)" },
-  // Many fonts lack the sign that CodeMirror puts there.
-  ".cm-collapsedLines::before, .cm-collapsedLines::after": { display: "none" },
   ".cm-collapsedLines": { background: "var(--page) !important", color: "var(--muted) !important" },
 });
 

@@ -51,14 +51,8 @@ function set(element, name, value) {
 
 /** @type {(children: Child[]) => Node[]} */
 function nodes(children) {
-  /** @type {Node[]} */
-  const found = [];
-  // This runs for every element, and `flat` is several times slower than a loop.
-  for (const child of children) {
-    if (Array.isArray(child)) found.push(...nodes(child));
-    else if (child || child === 0) found.push(typeof child === "object" ? child : document.createTextNode(String(child)));
-  }
-  return found;
+  const shown = children.flat(2).filter((child) => child || child === 0);
+  return shown.map((child) => (child instanceof Node ? child : document.createTextNode(String(child))));
 }
 
 /**
@@ -73,8 +67,6 @@ export function patch(parent, ...children) {
     if (!node) parent.append(next);
     else if (node.nodeName !== next.nodeName) node.replaceWith(next);
     else if ((node instanceof HTMLElement || node instanceof SVGElement) && next instanceof Element) {
-      // Most of a table is as it was. Only a button has more than its markup: its handler.
-      if (node.isEqualNode(next) && !next.matches("button") && !next.querySelector("button")) return;
       node.getAttributeNames().filter((name) => !next.hasAttribute(name)).forEach((name) => node.removeAttribute(name));
       [...next.attributes].filter(({ name, value }) => node.getAttribute(name) !== value)
         .forEach(({ name, value }) => set(node, name, value));
@@ -109,11 +101,10 @@ export function notice(tone, label, text = "", ...more) {
   return h("p", `notice ${tone}`, h("strong", {}, label), h("span", {}, prose(text)), ...more);
 }
 
-const WHOLE = new Intl.NumberFormat("en");
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 /** @type {(count: number) => string} */
-export const number = (count) => (count < 10_000 ? WHOLE.format(Math.round(count)) : COMPACT.format(count));
+export const number = (count) => (count < 10_000 ? Math.round(count).toLocaleString("en") : COMPACT.format(count));
 
 /** @type {(perSecond: number) => string} */
 export const rate = (perSecond) => `${perSecond > 0 && perSecond < 9.95 ? perSecond.toFixed(1) : number(perSecond)}/s`;

@@ -61,17 +61,19 @@ export class Charts {
     const known = (Object.hasOwn(all, name) && all[name]?.[series]) || [];
     // The last point is the present step, for which the status is newer.
     const recent = [...known.slice(0, -1), measures[series]];
-    const text = figure.format(value);
-    const now = h("span", text === figure.format(0) ? "value muted" : "value", text);
-    // Most charts are flat, and a border draws those much faster.
-    if (!recent.some(Boolean)) return [now, h("span", "chart flat")];
-    const [values, highest] = [[...Array(Math.max(0, points - recent.length)).fill(0), ...recent], Math.max(0, ...recent)];
+    // Most charts are flat, and two points draw those much faster.
+    const values = recent.some(Boolean) ? [...Array(Math.max(0, points - recent.length)).fill(0), ...recent] : [0, 0];
+    const [text, highest] = [figure.format(value), Math.max(...values)];
     const [low, high] = [Math.min(0, ...values), Math.max(highest, FULL_HEIGHTS[series] ?? Number.MIN_VALUE)];
     const y = (/** @type {number} */ it) => (HEIGHT - 1 - ((it - low) / (high - low)) * (HEIGHT - 2)).toFixed(1);
     const line = `M${values.map((it, at) => `${at} ${y(it)}`).join("L")}`;
     const label = `${figure.title}, at most ${(figure.series ? rate : figure.format)(highest)} in the last ten minutes`;
     const box = { viewBox: `0 0 ${values.length - 1} ${HEIGHT}`, preserveAspectRatio: "none", role: "img" };
-    return [now, svg("svg", { ...box, class: "chart" }, svg("title", {}, label), svg("path", { class: "area", d: `${line}V${y(0)}H0z` }), svg("path", { d: line }))];
+    return [
+      h("span", text === figure.format(0) ? "value muted" : "value", text),
+      svg("svg", { ...box, class: values.some(Boolean) ? "chart" : "chart flat" }, svg("title", {}, label),
+        svg("path", { class: "area", d: `${line}V${y(0)}H0z` }), svg("path", { d: line })),
+    ];
   }
 }
 

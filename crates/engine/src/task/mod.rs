@@ -270,6 +270,7 @@ impl Task {
         }
         // B5: even an empty chunk can show that a table is loaded, which may complete the round of a switch.
         self.has_due_work |= !had_followed && self.inputs[input].has_followed();
+        self.note_catch_up();
     }
 
     /// The first offset of `input` that has not been processed.

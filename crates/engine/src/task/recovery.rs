@@ -80,6 +80,7 @@ impl Task {
     pub(super) fn discard_and_stop(&mut self, reason: StopReason) {
         self.discard_epoch();
         self.stop_reason = Some(reason);
+        self.note_catch_up();
     }
 
     /// Stops the task because its epoch has a value that its format level cannot hold. The error policy does not apply,

@@ -4,9 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::follow::OldProgress;
-use super::ordering::{have_caught_up, merged_progress};
+use super::ordering::partition_behind;
 use crate::operator::RowConsumer;
-use anabranch_types::{Description, Input, InternalTopics, Layout, Name, Offset, Partition, Progress};
+use anabranch_types::{CatchUp, Description, Input, InternalTopics, Layout, Name, Offset, Partition, Progress};
 use anabranch_types::{RebuildScope, Sizing, SwitchFacts, TopologyTopics};
 
 /// The committed progress of one set of tasks: the old version, a candidate or a witness.
@@ -80,9 +80,14 @@ pub struct Switch<'a> {
 impl Switch<'_> {
     /// The old version's repartition partitions that must be read to their ends before the switch.
     pub fn to_drain(&self) -> Vec<Partition> {
-        let VersionProgress { layout, sizing, topics, .. } = self.old;
+        let VersionProgress { layout, sizing, topics, progress } = self.old;
         let inputs = tasks_of(sizing).flat_map(|task| task_inputs(layout, sizing, topics, task));
-        let drained = inputs.filter(|(input, _)| matches!(input, Input::Repartition(id) if self.must_drain(id)));
+        let drained = inputs.filter(|(input, partition)| {
+            let Input::Repartition(id) = input else { return false };
+            // The edit may be the cure for the failure, and without claims rows are only left in place (B7).
+            let has_failed = progress.get(partition).is_some_and(|it| it.catch_up == Some(CatchUp::Failed));
+            self.must_drain(id) || self.carries_claims(id) && !has_failed
+        });
         drained.map(|(_, partition)| partition).collect()
     }
 
@@ -93,9 +98,6 @@ impl Switch<'_> {
         followers: &[VersionProgress<'_>],
         ends: &BTreeMap<Partition, Offset>,
     ) -> Result<(), String> {
-        if !have_caught_up(merged_progress(self.scope, self.old.progress)) {
-            return Err("the running version's partitions have not caught up with each other in event time".to_owned());
-        }
         for partition in self.to_drain() {
             let next = self.old.progress.get(&partition).map_or(Offset(0), |progress| progress.next);
             if ends.get(&partition).is_none_or(|end| next < *end) {
@@ -108,9 +110,12 @@ impl Switch<'_> {
         if let Some((partition, step)) = old.failed.first().zip(any_queue) {
             return Err(format!(
                 "the running version has failed in {partition}, and later records of other partitions wait for that one \
-                 at the step `{step}`. Save the old file with `errors: dead_letter` until it has passed the record, or \
-                 run `anabranch skip`"
+                 at the step `{step}`. If a bad record is the cause, save the old file with `errors: dead_letter` until \
+                 it has passed that record, or run `anabranch skip`"
             ));
+        }
+        if let Some(partition) = partition_behind(self.scope, self.old.progress) {
+            return Err(format!("the running version has not read {partition} up to the event time of the others"));
         }
         if let Some(step) = own_queue {
             return Err(format!("records still wait for the step `{step}` of the running version"));
@@ -200,6 +205,18 @@ impl Switch<'_> {
         let is_dropped = self.new_layout.reader_of(id).is_none() || self.scope.rebuilt.contains(id);
         let is_of_no_use = is_dropped && !after.has_events && after.steps.iter().all(|step| self.is_replaced(step));
         !is_unaffected && !is_of_no_use
+    }
+
+    /// B7: whether the topic leads to a foreign-key lookup that writes an output in the scope. Such a lookup has its rows in
+    /// other tasks, so its claims are complete only when the answers have come back.
+    fn carries_claims(&self, id: &Name) -> bool {
+        let logic = self.old_description.and_then(|description| description.logic.as_ref());
+        let Some((logic, after)) = logic.zip(self.facts().and_then(|facts| facts.repartitions.get(id))) else {
+            return false;
+        };
+        let outputs = self.scope.outputs.iter().filter_map(|topic| logic.outputs.get(topic));
+        let mut holders = outputs.flat_map(|output| &output.writers).map(|(holder, _)| holder);
+        holders.any(|holder| after.steps.contains(holder) && logic.has_two_states(holder))
     }
 
     /// Whether the same stages write and read the repartition topic `id` in both layouts. Otherwise it is made anew.

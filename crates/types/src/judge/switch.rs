@@ -7,13 +7,9 @@ use crate::{Closing, Layout, Logic, Millis, Name, RebuildScope, StepTiming, Topi
 
 /// One version's part of [`RebuildScope::merged_topics`].
 pub fn merged_topics(layout: &Layout, logic: &Logic, scope: &RebuildScope) -> BTreeSet<Topic> {
-    let mut topics = BTreeSet::new();
-    for (id, signature) in layout.stages.values().flat_map(|stage| &stage.state) {
-        if signature.depends_on_order() && (scope.affects(id) || scope.drained.contains(id)) {
-            topics.extend(logic.steps.get(id).into_iter().flat_map(|step| &step.topics & &logic.event_topics));
-        }
-    }
-    topics
+    let merging = layout.stages.values().flat_map(|stage| stage.merging_steps());
+    let emptied = merging.filter(|id| scope.affects(id) || scope.drained.contains(*id));
+    emptied.filter_map(|id| logic.steps.get(id)).flat_map(|step| &step.topics & &logic.event_topics).collect()
 }
 
 impl Comparison<'_> {

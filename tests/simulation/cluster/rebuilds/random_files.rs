@@ -165,11 +165,14 @@ impl RandomFlow {
         let fields = format!("total: {total}, buyer: max(value.customer), place: min(value.country){field}");
         let aggregate = format!("aggregate: {{id: {id}, {by} {window} fields: {{{fields}}}}}");
         let is_final = window.contains("final");
+        // After a left join, how soon a window closes depends on whether an unmatched event was held at the time.
+        let keyed = if is_final { keyed.replace(" kind: left,", "") } else { keyed.to_owned() };
         let only_if = |condition, step| if condition { step } else { "" };
         let (from, mut steps) = match table {
-            "" => {
-                ("orders", vec![filter, shape, only_if(!is_disordered, keyed), &aggregate, only_if(is_final, ROLL_UP)])
-            }
+            "" => (
+                "orders",
+                vec![filter, shape, only_if(!is_disordered, keyed.as_str()), &aggregate, only_if(is_final, ROLL_UP)],
+            ),
             _ => ("customers", vec![table]),
         };
         // What a lookup gives for a window depends on when the window closed.

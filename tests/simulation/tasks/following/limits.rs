@@ -1,6 +1,7 @@
 //! What a candidate reads and runs, and what it leaves out.
 
 use super::*;
+use anabranch_engine::task::Switch;
 use anabranch_types::Offset;
 
 const TOTAL: &str = "fold: {id: total, start: 0, update: state + value.n, as: total}, map: value.total";
@@ -43,6 +44,43 @@ fn b5_only_what_skip_passed_over_stays_skipped() {
     let skipped = &world.running.progress[&partition("in", 0)].skipped;
     assert_eq!(*skipped, [(Offset(1), Offset(3)), (Offset(4), Offset(5))]);
     assert_eq!(world.output("out"), [1, 3, 6, 4]);
+}
+
+#[test]
+fn b5_a_run_of_skips_is_one_range_even_if_its_offsets_have_gaps() {
+    let mut world = World::start(&flow("", "filter: 12 / value.n > 0"), 1);
+    for n in [0, 0, 0, 1, 0] {
+        world.produce_with_gap(&partition("in", 0), &record("k", 1, &json!({"n": n}).to_string()));
+    }
+    for _ in 0..4 {
+        world.settle();
+        world.running.tasks[0].skip();
+    }
+    world.settle();
+    assert_eq!(world.running.progress[&partition("in", 0)].skipped, [(Offset(0), Offset(5)), (Offset(8), Offset(9))]);
+}
+
+#[test]
+fn b7_the_switch_waits_for_the_claims_of_a_foreign_key_lookup_unless_their_reader_has_failed() {
+    let text = "name: t
+tables: {left: {topic: in}, right: {topic: right}}
+flows: {f: {from: left, to: out, steps: [lookup: {id: l, table: right, key: value.g, as: row}, map: 12 / value.n]}}";
+    let topology = Topology::from_yaml(text).unwrap();
+    let mut world = World::start(&topology, 1);
+    world.begin_rebuild(&topology, scope(&[], &[]));
+    let to_drain = |world: &World, outputs: &[&str]| {
+        let scope = RebuildScope { outputs: outputs.iter().map(Topic::new).collect(), ..RebuildScope::default() };
+        world.with_switch(|switch, _| Switch { scope: &scope, ..*switch }.to_drain().len())
+    };
+    assert_eq!([to_drain(&world, &[]), to_drain(&world, &["out"])], [0, 2]);
+
+    world.produce(&partition("right", 0), &[record("0", 0, "{}")]);
+    send(&mut world, 0, &[0]);
+    world.settle();
+    world.set_switching(true);
+    world.settle();
+    assert!(world.running.tasks.iter().any(|task| task.failure().is_some()));
+    assert!(to_drain(&world, &["out"]) < 2);
 }
 
 #[test]

@@ -93,3 +93,37 @@ fn b1_a_failed_partition_holds_up_the_switch_only_if_later_records_wait_for_it()
         assert_eq!(world.check_aligned(), Ok(()));
     }
 }
+
+#[test]
+fn b1_events_that_catch_up_still_give_way_to_their_table() {
+    let version = |update: &str| {
+        let text = format!(
+            "name: t
+sources: {{in: {{topic: [early, late]}}}}
+tables: {{rows: {{topic: rows}}}}
+flows:
+  f:
+    from: in
+    steps:
+      - lookup: {{table: rows, as: row}}
+      - fold: {{id: last, start: 0, update: {update}, as: last}}
+      - map: value.last
+    to: out"
+        );
+        Topology::from_yaml(&text).unwrap()
+    };
+    let send_with_row = |world: &mut World, topic: &str, time: Millis| {
+        world.produce(&partition("rows", 0), &[record(topic, time, "{}")]);
+        world.produce(&partition(topic, 0), &[record(topic, time, &json!({"n": time}).to_string())]);
+    };
+    let mut world = World::start(&version("value.n"), 1);
+    send_with_row(&mut world, "late", 30);
+    world.settle();
+    let merged_topics = ["early", "late"].map(Topic::new).into();
+    world.begin_rebuild(&version("value.n + 0"), RebuildScope { merged_topics, ..scope(&["last"], &["rows.table"]) });
+    world.set_switching(true);
+    send_with_row(&mut world, "early", 20);
+    world.settle();
+    world.switch();
+    assert_eq!(sorted_output(&world), [20, 30]);
+}

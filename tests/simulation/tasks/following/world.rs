@@ -198,6 +198,12 @@ impl World {
             .for_each(|batch| drop(self.shared.log.append(partition, batch).unwrap()));
     }
 
+    /// Appends a record, and leaves the next offset empty, as a transaction's marker does.
+    pub fn produce_with_gap(&mut self, partition: &Partition, record: &InputRecord) {
+        let batch = batches_of([record, record]).unwrap().remove(0).retain(|it| it.offset == Offset(0)).unwrap();
+        self.shared.log.append(partition, batch).unwrap();
+    }
+
     pub fn begin_rebuild(&mut self, topology: &Topology, scope: RebuildScope) {
         let (build, old) = (topology.plan().name().of_build(2), Some(self.running.plan.description().clone()));
         let (storage, scope, publisher) = (Storage::of(&build), Arc::new(scope), Arc::default());
@@ -221,7 +227,7 @@ impl World {
         }
     }
 
-    fn with_switch<T>(&self, action: impl FnOnce(&Switch<'_>, &Version) -> T) -> T {
+    pub fn with_switch<T>(&self, action: impl FnOnce(&Switch<'_>, &Version) -> T) -> T {
         let candidate = self.candidate.as_ref().unwrap();
         let duty = candidate.duty.as_ref().unwrap();
         let (old_description, new_layout) = (duty.old.as_deref(), candidate.plan.layout());

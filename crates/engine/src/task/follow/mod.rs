@@ -23,7 +23,7 @@ pub(super) use old::OldProgress;
 
 use super::Task;
 use super::input::Reading;
-use super::ordering::{have_caught_up, merged_progress};
+use super::ordering::partition_behind;
 use crate::operator::{CoveredBefore, FollowControl, NodeId, NodeLimit, OldJoin, OperatorError};
 use crate::plan::EntryPoint;
 use anabranch_types::{Closing, Duty, Millis, Name, Partition, Progress};
@@ -47,7 +47,7 @@ impl Task {
     pub fn follow(&mut self, progress: &BTreeMap<Partition, Progress>) {
         let (Some(follower), Some(duty)) = (&mut self.follower, &self.shared.duty) else { return };
         let old = OldProgress::of(progress);
-        let has_caught_up = have_caught_up(merged_progress(&duty.scope, progress));
+        let has_caught_up = partition_behind(&duty.scope, progress).is_none();
         let is_known =
             follower.old.as_ref().is_some_and(|known| (known.round, &known.failed) == (old.round, &old.failed));
         if !is_known || has_caught_up != follower.has_old_caught_up {

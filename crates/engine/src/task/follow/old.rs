@@ -48,7 +48,8 @@ impl OldProgress {
             }
         }
         let offsets = Vec::from_iter(sources.iter().map(|(at, read)| (at.topic.as_str(), at.index, read)));
-        let failed = progress.iter().filter(|(_, progress)| progress.catch_up == Some(CatchUp::Failed));
+        let failed =
+            progress.iter().filter(|(at, it)| sources.contains_key(*at) && it.catch_up == Some(CatchUp::Failed));
         let failed = failed.map(|(partition, _)| partition.clone()).collect();
         Self { round: digest_of(&(offsets, &watermarks, &open)), sources, failed, newest, watermarks, open }
     }

@@ -41,8 +41,7 @@ impl InputPartition {
     }
 
     pub(super) fn is_paused(&self) -> bool {
-        let is_reached = |goal: CatchUpGoal| self.progress.catch_up >= Some(CatchUp::To(goal.watermark));
-        self.reading == Reading::Paused && self.goal.is_none_or(is_reached)
+        self.reading == Reading::Paused && self.goal.is_none_or(|goal| self.progress.has_caught_up_to(goal.watermark))
     }
 
     /// Records in the progress that the goal is reached, if the input stands at the goal's end.
@@ -101,8 +100,10 @@ impl InputPartition {
         if !self.is_source() {
             return;
         }
+        // Offsets have gaps, and a long run of skips must not take one range each in every later commit.
+        let run_end = self.skipped_until.replace(offset.next());
         match self.progress.skipped.last_mut() {
-            Some((_, end)) if *end == offset => *end = offset.next(),
+            Some((_, end)) if *end == offset || Some(*end) == run_end => *end = offset.next(),
             _ => self.progress.skipped.push((offset, offset.next())),
         }
     }

@@ -45,6 +45,8 @@ pub struct InputPartition {
     reading: Reading,
     /// While it is paused for a switch: what it still reads.
     pub goal: Option<CatchUpGoal>,
+    /// The offset after the last record that `skip` passed over, unless a record has been processed since.
+    skipped_until: Option<Offset>,
     /// Set if the task follows another version. See [`Self::set_reading`].
     lift: Option<Millis>,
     pub progress: Progress,
@@ -110,6 +112,7 @@ impl InputPartition {
                 idle_tracker: IdleTracker::default(),
                 reading: Reading::Freely,
                 goal: None,
+                skipped_until: None,
                 lift: None,
                 progress: Progress::default(),
                 sealed: Progress::default(),

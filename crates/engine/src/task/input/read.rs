@@ -92,6 +92,7 @@ impl InputPartition {
         self.note_end_of_goal();
         if slice.records > 0 {
             self.idle_tracker.note_activity(shared.now);
+            self.skipped_until = None;
         }
         Ok(slice.records)
     }

@@ -13,21 +13,17 @@ use std::collections::BTreeMap;
 
 use super::LogSnapshot;
 use crate::task::Task;
-use crate::task::input::CatchUpGoal;
+use crate::task::input::{CatchUpGoal, Reading};
 use anabranch_types::{CatchUp, Duty, Millis, Partition, Progress, RebuildScope, Topic};
 
-/// The part of the old version's `progress` that is in the merged topics.
-pub fn merged_progress<'a>(
-    scope: &'a RebuildScope,
+/// A partition of the merged topics that has yet to catch up, according to the old version's `progress`.
+pub fn partition_behind<'a>(
+    scope: &RebuildScope,
     progress: &'a BTreeMap<Partition, Progress>,
-) -> impl Iterator<Item = &'a Progress> + Clone {
-    progress.iter().filter(|(partition, _)| scope.merged_topics.contains(&partition.topic)).map(|(_, it)| it)
-}
-
-/// Whether the partitions with this progress have all caught up with the one that is furthest ahead, or have failed.
-pub fn have_caught_up<'a>(mut partitions: impl Iterator<Item = &'a Progress> + Clone) -> bool {
-    let goal = highest_watermark(partitions.clone());
-    partitions.all(|progress| progress.catch_up >= Some(CatchUp::To(goal)))
+) -> Option<&'a Partition> {
+    let mut merged = progress.iter().filter(|(partition, _)| scope.merged_topics.contains(&partition.topic));
+    let goal = highest_watermark(merged.clone().map(|(_, progress)| progress));
+    merged.find(|(_, progress)| !progress.has_caught_up_to(goal)).map(|(partition, _)| partition)
 }
 
 fn highest_watermark<'a>(partitions: impl Iterator<Item = &'a Progress>) -> Millis {
@@ -63,9 +59,9 @@ impl Task {
             return;
         }
         let merged = &mut self.ordering.merged;
-        let partitions = merged.partitions.iter().filter_map(|at| snapshot.progress[*at].as_ref());
+        let mut partitions = merged.partitions.iter().filter_map(|at| snapshot.progress[*at].as_ref());
         let watermark = highest_watermark(partitions.clone());
-        merged.is_done = partitions.clone().count() == merged.partitions.len() && have_caught_up(partitions);
+        merged.is_done = partitions.all(|progress| progress.has_caught_up_to(watermark));
         for &(input, watched) in &merged.inputs {
             let (input, end) = (&mut self.inputs[input], snapshot.ends[watched]);
             if input.goal.is_none_or(|goal| goal.watermark < watermark) {
@@ -75,22 +71,41 @@ impl Task {
         self.note_catch_up();
     }
 
-    /// Brings [`Progress::catch_up`] up to date with the task's duty and with its failure, if it has one.
+    /// Brings [`Progress::catch_up`] up to date with the task's duty, its input and its failure, if it has one.
     pub(in crate::task) fn note_catch_up(&mut self) {
-        if !self.shared.is_switching() {
+        if !(self.started && self.shared.is_switching()) {
             self.ordering.merged.is_done = false;
             self.inputs.iter_mut().for_each(|input| (input.goal, input.progress.catch_up) = (None, None));
             return;
         }
         let has_failed = self.failure().is_some_and(|failure| !failure.transient);
-        for &(input, _) in &self.ordering.merged.inputs {
-            let input = &mut self.inputs[input];
-            if has_failed {
+        let is_old_version = self.shared.duty.as_ref().is_some_and(|duty| duty.duty == Duty::Claim);
+        let own = || self.ordering.merged.inputs.iter().map(|(input, _)| *input);
+        for (at, input) in self.inputs.iter_mut().enumerate() {
+            if has_failed && is_old_version && (!input.is_source() || own().any(|merged| merged == at)) {
                 input.progress.catch_up = Some(CatchUp::Failed);
             } else {
                 input.progress.catch_up.take_if(|it| *it == CatchUp::Failed);
                 input.note_end_of_goal();
             }
+        }
+        if is_old_version {
+            self.unpause_awaited_tables();
+        }
+    }
+
+    /// Events give way to the tables that they look up. So a table is read on while such events are left, or they would miss
+    /// rows that are in the log.
+    fn unpause_awaited_tables(&mut self) {
+        let is_merged = |at: usize| self.ordering.merged.inputs.iter().any(|(input, _)| *input == at);
+        let mut tables = BTreeMap::new();
+        for (at, input) in self.inputs.iter().enumerate() {
+            for table in self.before(at).filter(|table| self.inputs[*table].is_source() && !is_merged(*table)) {
+                *tables.entry(table).or_insert(false) |= input.readable_at().is_some();
+            }
+        }
+        for (table, is_awaited) in tables {
+            self.inputs[table].set_reading(if is_awaited { Reading::Freely } else { Reading::Paused }, None);
         }
     }
 }

@@ -18,7 +18,7 @@ mod snapshot;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub(super) use catch_up::{have_caught_up, merged_progress};
+pub(super) use catch_up::partition_behind;
 pub use snapshot::{LogSnapshot, WatchedPartition};
 
 use super::Task;
