@@ -23,15 +23,18 @@ Examples:
 
 /// Add or replace a topology, by saving its file into an instance's watched folder
 ///
-/// The lookup tables and schemas that the file refers to are saved with it.
+/// The lookup tables and schemas that the file refers to are saved with it, if the instance lacks them.
 #[derive(clap::Args)]
 #[command(after_help = ADD_EXAMPLES)]
 pub struct Add {
     /// The topology file
     file: PathBuf,
-    /// Replace a referenced file that differs, even if another topology uses it or this one does not use it yet
+    /// Replace the referenced files that the instance has with other content. A rollback does not restore them
     #[arg(long, env = "ANABRANCH_REPLACE_FILES")]
     replace_files: bool,
+    /// Send only the text, and use the referenced files that the instance has
+    #[arg(long, env = "ANABRANCH_NO_FILES")]
+    no_files: bool,
     /// With --all, save on the instances that answer even if another does not
     #[arg(long, env = "ANABRANCH_PARTIAL")]
     partial: bool,
@@ -65,19 +68,22 @@ struct ChangeArgs {
 
 impl Add {
     pub async fn execute(self) -> Outcome {
-        let upload = Upload::read_with_files(&self.file)?;
+        if self.no_files && self.replace_files {
+            return Err(Failure::usage("--no-files sends no file, so it cannot go with --replace-files"));
+        }
+        let mut upload = Upload::read_with_files(&self.file, self.no_files)?;
+        (upload.save.partial, upload.save.replace_files) = (self.partial, self.replace_files);
         let remote = self.args.remote.remote()?;
         // Afterwards there would be no edit left to plan. If the plan fails, so does the save, which says why.
         let plan = if self.args.json { None } else { upload.plan(&remote).await.ok() };
-        let flags = [("all", self.args.all), ("partial", self.partial), ("replace_files", self.replace_files)];
-        let change = match upload.put(&remote, &flags).await {
-            Err(error) if error.code == "unreachable" && error.message.ends_with("Nothing was changed") => {
+        let change = match upload.put(&remote, self.args.all).await {
+            Err(error) if error.code == "unreachable" && error.instance.is_some() => {
                 return Err(Failure::failed(format!("{error}; --partial saves on the instances that answer")));
             }
             answer => answer.map_err(|error| upload.problem(&error))?,
         };
-        if !upload.files.is_empty() {
-            logging::note(format_args!("took along {}", first_few(&Vec::from_iter(upload.files.into_keys()))));
+        if !upload.save.files.is_empty() {
+            logging::note(format_args!("took along {}", first_few(&Vec::from_iter(upload.save.files.into_keys()))));
         }
         show_change(change, plan, self.args.json)
     }
@@ -99,7 +105,8 @@ pub fn show_change(change: Change, plan: Option<EditPlan>, as_json: bool) -> Out
         output.line(format_args!("{}: {}", change.name, change.outcome.as_deref().unwrap_or_default()))?;
     } else {
         for on in &change.instances {
-            let outcome = on.error.as_ref().map(|error| format!("failed: {error}")).or(on.outcome.clone());
+            let failure = |error| format!("{}: {error}", on.outcome.as_deref().unwrap_or("failed"));
+            let outcome = on.error.as_ref().map(failure).or(on.outcome.clone());
             output.line(format_args!("{} on {}: {}", change.name, on.instance, outcome.unwrap_or_default()))?;
         }
     }
@@ -107,7 +114,10 @@ pub fn show_change(change: Change, plan: Option<EditPlan>, as_json: bool) -> Out
         let instances = first_few(&change.waits_for);
         output.line(format_args!("it is saved, and takes effect once {instances} answers or has left the group"))?;
     }
-    if let Some(plan) = plan.filter(|plan| change.revision.as_ref() == Some(&plan.revision)) {
+    if let Some(plan) = plan
+        .filter(|_| change.outcome.as_deref() != Some("saved"))
+        .filter(|plan| change.revision.as_ref() == Some(&plan.revision))
+    {
         edit_effects::show_made(&plan, &mut output)?;
     }
     let printed = output.flush();

@@ -117,7 +117,8 @@ impl Control {
         let mut output = Output::new();
         let records = change.skipped.map(|count| format!(" {}", counted(count, "record"))).unwrap_or_default();
         output.line(format_args!("{}: {}{records}", change.name, change.outcome.unwrap_or_default()))?;
-        output.flush()
+        let printed = output.flush();
+        change.error.map_or(printed, |error| Err(error.into()))
     }
 }
 

@@ -35,6 +35,9 @@ pub struct Plan {
     /// Compare with this file or folder, instead of the running application (which uses its own `--var`)
     #[arg(long, env = "ANABRANCH_AGAINST", value_name = "OLD")]
     against: Option<PathBuf>,
+    /// Send only the texts to the running application, and plan with the referenced files that it has
+    #[arg(long, env = "ANABRANCH_NO_FILES")]
+    no_files: bool,
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
@@ -113,7 +116,9 @@ impl Plan {
         let mut names = Names::new();
         for found in search::find(&self.paths) {
             let Some(found) = report.begin_file(found) else { continue };
-            let Ok(upload) = Upload::read_with_files(&found.path).map_err(|problem| report.tell(problem)) else {
+            let Ok(upload) =
+                Upload::read_with_files(&found.path, self.no_files).map_err(|problem| report.tell(problem))
+            else {
                 continue;
             };
             report.file().name = Some(upload.name.clone());

@@ -1,15 +1,12 @@
 //! Compiles a topology file, here or on an instance, and points at what is wrong with it.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use anabranch::extension::Extensions;
-use anabranch::http::{ApiError, Remote, Save};
+use anabranch::http::{ApiError, Change, Remote, Save};
 use anabranch::{Diff, DiffRange, Document, EditPlan, Topology, Variables};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::de::DeserializeOwned;
 
 use super::failure::Outcome;
 use super::problem::{Problem, Severity};
@@ -47,8 +44,7 @@ fn read(path: &Path) -> Result<Document, Problem> {
 pub struct Upload {
     pub name: String,
     document: Document,
-    /// The files that it refers to, by their paths as written.
-    pub files: BTreeMap<String, Vec<u8>>,
+    pub save: Save,
 }
 
 impl Upload {
@@ -56,34 +52,28 @@ impl Upload {
     pub fn read(path: &Path) -> Result<Self, Problem> {
         let document = read(path)?;
         let name = document.name().map_err(|mistake| Problem::at(&mistake, &document))?;
-        Ok(Self { name, document, files: BTreeMap::new() })
+        Ok(Self { name, save: Save::new(document.text.clone()), document })
     }
 
-    pub fn read_with_files(path: &Path) -> Result<Self, Problem> {
+    /// Reads the text and, unless `no_files`, the files that it refers to.
+    pub fn read_with_files(path: &Path, no_files: bool) -> Result<Self, Problem> {
         let mut upload = Self::read(path)?;
         // A pipe cannot be read again, and has no folder with other files.
-        if path.is_file() {
-            upload.files = Save::from_file(path).map_err(|error| Problem::with(path, error))?.files;
+        if !no_files && path.is_file() {
+            upload.save.files = Save::from_file(path).map_err(|error| Problem::with(path, error))?.files;
         }
         Ok(upload)
     }
 
     pub async fn plan(&self, remote: &Remote) -> Result<EditPlan, ApiError> {
         // A plan replaces nothing, and a changed lookup file is an edit like any other.
-        self.put(remote, &[("dry_run", true), ("replace_files", !self.files.is_empty())]).await
+        let mut save = self.save.clone();
+        save.replace_files = true;
+        remote.put(&self.name, &save, &[("dry_run", true.to_string())]).await
     }
 
-    /// Sends only the `flags` that are set, since an earlier release refuses those that it does not know.
-    pub async fn put<T: DeserializeOwned>(&self, remote: &Remote, flags: &[(&str, bool)]) -> Result<T, ApiError> {
-        let flags = flags.iter().copied().chain([("bundle", !self.files.is_empty())]);
-        let query = Vec::from_iter(flags.filter(|(_, is_set)| *is_set).map(|(flag, _)| (flag, true.to_string())));
-        let files =
-            BTreeMap::from_iter(self.files.iter().map(|(path, content)| (path, BASE64_STANDARD.encode(content))));
-        let body = match files.is_empty() {
-            true => self.document.text.clone(),
-            false => serde_json::json!({"text": self.document.text, "files": files}).to_string(),
-        };
-        remote.call("PUT", &["v1", "topologies", &self.name], &query, body.into_bytes()).await
+    pub async fn put(&self, remote: &Remote, all: bool) -> Result<Change, ApiError> {
+        remote.put(&self.name, &self.save, &[("all", all.to_string())]).await
     }
 
     pub async fn diff(&self, remote: &Remote, range: DiffRange) -> Outcome<Diff> {

@@ -14,8 +14,8 @@ pub struct Change {
     pub name: String,
     /// The revision that was saved.
     pub revision: Option<String>,
-    /// On the instance that was asked: `unparked`, `rebalanced`, `updated`, `unchanged` or `pending`; `removed` or
-    /// `absent`; `paused`, `resumed`, `restarted`, `skipped`, `rebuilding`, `reset` or `purged`.
+    /// On the instance that was asked: `unparked`, `rebalanced`, `updated`, `unchanged`, `pending` or `saved`;
+    /// `removed` or `absent`; `paused`, `resumed`, `restarted`, `skipped`, `rebuilding`, `reset` or `purged`.
     pub outcome: Option<String>,
     /// The entity tag of the text that the instance which was asked has saved.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,7 +29,7 @@ pub struct Change {
     /// With `all`, how it went on each instance.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub instances: Vec<InstanceOutcome>,
-    /// With `all`, the worst of their errors.
+    /// Why a saved text is not in effect or, with `all`, the worst of the instances' errors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<ApiError>,
 }
@@ -41,7 +41,7 @@ pub struct Change {
 pub struct InstanceOutcome {
     /// The instance's name.
     pub instance: String,
-    /// What it did, unless it failed.
+    /// What it did, unless it did nothing.
     pub outcome: Option<String>,
     /// Why it failed.
     pub error: Option<ApiError>,

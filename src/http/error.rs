@@ -21,6 +21,9 @@ pub struct ApiError {
     pub line: Option<u32>,
     /// Its column in characters, from 1.
     pub column: Option<u32>,
+    /// The instance on which it happened, if the request was for several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
     /// With the code `changed`: the files that are not what the request meant to replace.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conflicts: Vec<FileText>,
@@ -74,7 +77,14 @@ const CODES: [(Code, &str, StatusCode); 13] = [
 impl Code {
     pub fn because(self, message: impl Into<String>) -> ApiError {
         let word = CODES.iter().find(|(code, ..)| *code == self).map_or("", |(_, word, _)| word);
-        ApiError { code: word.to_owned(), message: message.into(), line: None, column: None, conflicts: Vec::new() }
+        ApiError {
+            code: word.to_owned(),
+            message: message.into(),
+            line: None,
+            column: None,
+            instance: None,
+            conflicts: Vec::new(),
+        }
     }
 
     /// The same, as a route answers it.
@@ -90,7 +100,7 @@ impl ApiError {
 
     /// The same error, said to be that of another instance.
     pub(crate) fn on(self, instance: &str) -> Self {
-        Self { message: format!("on {instance}: {}", self.message), ..self }
+        Self { message: format!("on {instance}: {}", self.message), instance: Some(instance.to_owned()), ..self }
     }
 
     pub(crate) fn status(&self) -> StatusCode {

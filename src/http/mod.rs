@@ -19,6 +19,6 @@ pub use error::ApiError;
 pub(crate) use error::{Code, Failure};
 pub use remote::{Credentials, Events, Remote};
 pub(crate) use remote::{HANDSHAKE_TIMEOUT, PROCESS_HEADER, parse_url};
-pub(crate) use save::{Bundle, FileTexts, MAX_BUNDLE_BYTES, etag_of, text_of};
+pub(crate) use save::{Bundle, FileTexts, MAX_BUNDLE_BYTES, etag_of, may_go_along, text_of};
 pub use save::{FileText, Replaces, Save};
 pub use token::Token;

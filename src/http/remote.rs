@@ -138,16 +138,22 @@ impl Remote {
         self.put(name, save, &[("all", true.to_string()), ("dry_run", true.to_string())]).await
     }
 
-    pub(crate) async fn put<T: DeserializeOwned>(
-        &self,
-        name: &str,
-        save: &Save,
-        query: &[(&str, String)],
-    ) -> Result<T> {
+    /// Sends `save` with the parameters `all` and `dry_run` as `query` has them.
+    #[doc(hidden)]
+    pub async fn put<T: DeserializeOwned>(&self, name: &str, save: &Save, query: &[(&str, String)]) -> Result<T> {
         let (body, mut own) = save.to_request()?;
         own.extend((save.partial && save.is_checked_first()).then(|| ("partial", true.to_string())));
         let (path, query) = (["v1", "topologies", name], [query, &own].concat());
-        self.answer(self.send("PUT", &path, &query, body.into(), &save.replaces).await?).await
+        match self.answer(self.send("PUT", &path, &query, body.into(), &save.replaces).await?).await {
+            // Release 0.1.0 has no code of its own for a parameter that it does not know.
+            Err(error) if error.is(Code::Invalid) && error.message.contains("unknown field `bundle`") => {
+                Err(Code::Invalid.because(
+                    "the instance runs an earlier release, which takes no files along. Put the files into its folder, and \
+                     send only the text with `--no-files`",
+                ))
+            }
+            answer => answer,
+        }
     }
 
     /// Deletes the file on this instance alone.
@@ -157,8 +163,9 @@ impl Remote {
 
     async fn answer<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         let (status, answer) = (response.status(), self.read(response).await?);
-        // A change that failed on some instances still tells of each.
-        let is_partial = || serde_json::from_slice::<Change>(&answer).is_ok_and(|change| !change.instances.is_empty());
+        // A change that failed on some instances still tells of each, and one that failed after the save tells of that.
+        let is_partial =
+            || serde_json::from_slice::<Change>(&answer).is_ok_and(|it| !it.instances.is_empty() || it.etag.is_some());
         if !status.is_success() && !is_partial() {
             return Err(self.refusal(status, &answer));
         }

@@ -31,7 +31,7 @@ pub struct Save {
     pub replaces: Replaces,
     /// Save on the instances that answer, even if others do not.
     pub partial: bool,
-    /// Let `files` replace files that another topology uses, or that this one does not use yet.
+    /// Let `files` replace files that exist with other content.
     pub replace_files: bool,
 }
 
@@ -90,8 +90,9 @@ impl Save {
         Self { text: text.into(), ..Self::default() }
     }
 
-    /// Reads a topology's file, and the files in or below its folder that it refers to. One that cannot be read here is
-    /// left out, since the instance may have it. So are all, if the text has a mistake, which the instance will report.
+    /// Reads a topology's file, and the files in or below its folder that it refers to. One that cannot be read here or
+    /// cannot be sent is left out, since the instance may have it. So are all, if the text has a mistake, which the instance
+    /// will report.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let text = std::fs::read(path).map_err(|error| Error::io(format_args!("read {}", path.display()), error))?;
@@ -100,8 +101,11 @@ impl Save {
         let mut files = BTreeMap::new();
         if let Ok(definition) = document.and_then(|document| Definition::parse(&document, &Variables::default())) {
             let _ = read_files(&definition, &mut |written| {
-                let content = reference::read_within(folder, &reference::resolve(Path::new(""), written)?)?;
-                files.insert(written.to_string_lossy().into_owned(), content.to_vec());
+                let path = reference::resolve(Path::new(""), written)?;
+                let content = reference::read_within(folder, &path)?;
+                if may_go_along(&path) {
+                    files.insert(written.to_string_lossy().into_owned(), content.to_vec());
+                }
                 Ok(content)
             });
         }
@@ -144,7 +148,7 @@ impl Save {
             }
             None => return Ok(()),
         };
-        Err(Code::TooLarge.because(message))
+        Err(Code::TooLarge.because(format!("{message}; `--no-files` sends only the text")))
     }
 
     /// Whether every instance is checked before any saves. A plain save is not, as programs may rely on.
@@ -180,6 +184,13 @@ impl Replaces {
             Self::OneOf(etags) => Some(("if-match", etags.join(", "))),
         }
     }
+}
+
+/// Whether a save may write the file at `path` in the watched folder. A YAML file could be taken for a topology, and a
+/// hidden one may belong to another program, such as Git.
+pub fn may_go_along(path: &Path) -> bool {
+    let is_hidden = path.iter().any(|part| part.as_encoded_bytes().starts_with(b"."));
+    !(path.as_os_str().is_empty() || is_hidden || crate::watch::is_wanted(path))
 }
 
 /// The entity tag of a file's text, with its quotes. It is the same on every instance.

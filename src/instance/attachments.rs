@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::state_dir::replace_file;
+use super::state_dir::StagedFile;
 use super::{Error, ErrorKind, Result};
-use crate::http::Save;
+use crate::http::{Save, may_go_along};
 use anabranch_engine::definition::reference;
 use anabranch_engine::plan::Topology;
 
@@ -15,56 +15,50 @@ use anabranch_engine::plan::Topology;
 pub struct Attachments(pub BTreeMap<PathBuf, Bytes>);
 
 impl Attachments {
-    /// The files of `save`, placed relative to the topology's `file` in `folder`.
-    pub fn of(save: &Save, folder: &Path, file: &Path) -> Result<Self> {
+    /// The files of `save`, placed relative to the topology's `file` in `folder`. One that may not be written there is left
+    /// out, so the topology reads what the folder has.
+    pub fn of(save: &Save, folder: &Path, file: &Path) -> Self {
         let place = |(written, content): (&String, &Vec<u8>)| {
-            let invalid = |cause: &str| {
-                Error::new(ErrorKind::Invalid, format!("cannot take along `{}`: {cause}", written.escape_debug()))
-            };
-            let path = reference::resolve(file, Path::new(written)).map_err(|cause| invalid(&cause))?;
-            if crate::watch::is_wanted(&path) {
-                return Err(invalid("a YAML file could be taken for a topology"));
-            }
-            if path.as_os_str().is_empty() || path.iter().any(|part| part.as_encoded_bytes().starts_with(b".")) {
-                return Err(invalid("no part of its path may be hidden"));
-            }
-            if leaves(folder, &path) {
-                return Err(invalid("a link leads it out of the watched folder"));
-            }
-            Ok((path, Bytes::from(content.clone())))
+            let path = reference::resolve(file, Path::new(written)).ok()?;
+            (may_go_along(&path) && !leaves(folder, &path)).then(|| (path, Bytes::from(content.clone())))
         };
-        save.files.iter().map(place).collect::<Result<_>>().map(Self)
+        Self(save.files.iter().filter_map(place).collect())
     }
 
-    /// Refuses a file that `topology` does not refer to.
-    pub fn check_used(&self, topology: &Topology) -> Result<()> {
+    /// Drops the files that `topology` does not refer to. The sender cannot tell, since it lacks the instance's variables.
+    pub fn keep_used(&mut self, topology: &Topology) {
         let used = references_of(topology);
-        let Some(unused) = self.0.keys().find(|path| !used.contains(*path)) else { return Ok(()) };
-        let message = format!("cannot take along {}: `{}` does not refer to it", unused.display(), topology.name());
-        Err(Error::new(ErrorKind::Invalid, message))
+        self.0.retain(|path, _| used.contains(path));
     }
 
-    /// Refuses to change a file in `folder`, unless among the topologies that are `held` only `name` uses it.
-    pub fn check_unshared(&self, folder: &Path, name: &str, held: &[Topology]) -> Result<()> {
-        for (path, _) in self.changed(folder).filter(|(path, _)| folder.join(path).symlink_metadata().is_ok()) {
-            let users: Vec<_> = held.iter().filter(|it| references_of(it).contains(path)).map(Topology::name).collect();
-            let whose = match users.iter().find(|user| **user != name) {
-                Some(other) => format!("`{other}` uses it"),
-                None if users.is_empty() => format!("`{name}` does not use it yet"),
-                None => continue,
-            };
-            let message = format!(
-                "{} exists with other content, and {whose}. Nothing was saved. Give the file another name, or replace it \
-                 with `--replace-files`",
-                path.display()
-            );
-            return Err(Error::new(ErrorKind::Conflict, message));
-        }
-        Ok(())
+    /// Refuses to change a file in `folder`. The sender's copy may be a mere sample, and no rollback brings a file back.
+    pub fn check_replaces_none(&self, folder: &Path) -> Result<()> {
+        let Some((path, _)) = self.changed(folder).find(|(path, _)| folder.join(path).symlink_metadata().is_ok())
+        else {
+            return Ok(());
+        };
+        let message = format!(
+            "{} exists on the instance with other content, so nothing was saved. `--replace-files` replaces it, and \
+             `--no-files` keeps it and sends only the text",
+            path.display()
+        );
+        Err(Error::new(ErrorKind::Conflict, message))
     }
 
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        self.changed(folder).try_for_each(|(path, content)| write_file(&folder.join(path), content))
+    pub fn check_writable(&self, folder: &Path) -> Result<()> {
+        self.changed(folder).try_for_each(|(path, _)| try_writing(&folder.join(path)))
+    }
+
+    /// Writes the files, and then the topology's `text` as `file`. None is replaced until all are on the disk.
+    pub fn write_with(&self, folder: &Path, file: &Path, text: &[u8]) -> Result<()> {
+        let files = self.changed(folder).map(|(path, content)| (folder.join(path), &content[..]));
+        let stage = |(path, content): (PathBuf, &[u8])| {
+            let created = refuse_folder(&path).and_then(|()| path.parent().map_or(Ok(()), std::fs::create_dir_all));
+            let staged = created.and_then(|()| StagedFile::write(&path, content, true));
+            Ok((staged.map_err(|error| cannot("save", &path, &error))?, path))
+        };
+        let staged = files.chain([(folder.join(file), text)]).map(stage).collect::<Result<Vec<_>>>()?;
+        staged.into_iter().try_for_each(|(file, path)| file.rename().map_err(|error| cannot("save", &path, &error)))
     }
 
     fn changed(&self, folder: &Path) -> impl Iterator<Item = (&PathBuf, &Bytes)> {
@@ -72,10 +66,21 @@ impl Attachments {
     }
 }
 
-/// Creates or replaces a file in the watched folder, with the folders that lead to it.
-pub fn write_file(path: &Path, content: &[u8]) -> Result<()> {
-    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    created.and_then(|()| replace_file(path, content, true)).map_err(|error| cannot("save", path, &error))
+/// Makes and deletes a file that watchers ignore, in the nearest folder above `path` that exists. Permissions alone do not
+/// tell whether `path` can be saved, as on a read-only mount.
+pub fn try_writing(path: &Path) -> Result<()> {
+    let Some(folder) = path.ancestors().skip(1).find(|folder| folder.exists()) else { return Ok(()) };
+    let probe = folder.join(format!(".probe.{:08x}", fastrand::u32(..)));
+    let made = refuse_folder(path).and_then(|()| std::fs::File::create_new(&probe).map(drop));
+    made.and_then(|()| std::fs::remove_file(&probe)).map_err(|error| cannot("save", path, &error))
+}
+
+/// A file cannot be renamed over a folder.
+fn refuse_folder(path: &Path) -> std::io::Result<()> {
+    match path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
+        true => Err(std::io::ErrorKind::IsADirectory.into()),
+        false => Ok(()),
+    }
 }
 
 /// `action` completes "cannot ...".

@@ -49,8 +49,10 @@ impl Instance {
         let here = here?;
         let answers = others.iter().flat_map(|(_, answer)| answer).chain([&here]);
         match answers.filter_map(|change| change.skipped).sum() {
-            // Expired input is skipped through the leader, which also reaches an instance that listens on no port.
-            0 => self.skip(name).await.map(|()| Change::done(name, "skipped")),
+            // Expired input is skipped through the leader. An instance that did not answer may have a run to skip instead.
+            0 if others.iter().all(|(_, answer)| answer.is_ok()) => {
+                self.skip(name).await.map(|()| Change::done(name, "skipped"))
+            }
             skipped => Ok(Change { skipped: Some(skipped), ..gather(self, name, Ok(here), others) }),
         }
     }

@@ -27,20 +27,24 @@ impl Targets {
     }
 }
 
-/// Saves on this instance alone.
+/// Saves on this instance alone. It is an error only if nothing was saved; a later failure is in the answer.
 pub async fn save_here(instance: &Instance, name: &str, save: Save) -> std::result::Result<Change, Error> {
     let written = instance.write(name, Arc::new(save)).await?;
     let (revision, etag) = (written.topology.plan().revision().to_string(), etag_of(&written.topology.document().text));
     let outcome = unless_hung(instance, instance.until_in_effect(written)).await;
-    let word = match outcome.clone().ok().transpose()? {
+    let saved = |word| Change { revision: Some(revision), etag: Some(etag), ..Change::done(name, word) };
+    let in_effect = match outcome.clone().ok().transpose() {
+        Ok(in_effect) => in_effect,
+        Err(error) => return Ok(Change { error: Some(error.into()), ..saved("saved") }),
+    };
+    let word = match in_effect {
         Some(Outcome::Added(Added::Unparked { .. })) => "unparked",
         Some(Outcome::Added(Added::Rebalanced { .. })) => "rebalanced",
         Some(Outcome::Updated) => "updated",
         Some(Outcome::Unchanged) => "unchanged",
         None => "pending",
     };
-    let waits_for = outcome.err().unwrap_or_default();
-    Ok(Change { revision: Some(revision), etag: Some(etag), waits_for, ..Change::done(name, word) })
+    Ok(Change { waits_for: outcome.err().unwrap_or_default(), ..saved(word) })
 }
 
 /// Saves on every instance. It is an error if nothing was saved; other failures are in the answer.
@@ -86,9 +90,11 @@ async fn pass_on(
     gather(instance, name, here, join_all(others.into_iter().map(ask)).await)
 }
 
-/// What `save` would do. If it is checked first, it must pass on this instance and on `peers`.
-pub async fn plan(instance: &Instance, name: &str, save: Save, peers: Vec<Peer>) -> Result<EditPlan> {
-    if save.is_checked_first() {
+/// What `save` would do, here or on `all` instances.
+pub async fn plan(instance: &Instance, name: &str, save: Save, all: bool) -> Result<EditPlan> {
+    // Files alone ask for no writable folder, so that an edit can be planned against one that is deployed read-only.
+    if save.replaces != Replaces::Anything || all && save.is_checked_first() {
+        let peers = if all { Peer::all(instance) } else { Vec::new() };
         return check(instance, name, &save, peers).await.map(|(plan, _)| plan);
     }
     Ok(instance.plan(instance.check_save(name, Arc::new(save)).await?).await?)
@@ -96,15 +102,16 @@ pub async fn plan(instance: &Instance, name: &str, save: Save, peers: Vec<Peer>)
 
 /// The first phase of a save. The plan has the refusal of any instance.
 async fn check(instance: &Instance, name: &str, save: &Save, peers: Vec<Peer>) -> Result<(EditPlan, Targets)> {
-    let topology = instance.check_save(name, Arc::new(save.clone())).await?;
-    let trial = &Save { replaces: Replaces::Anything, ..save.clone() };
-    let try_on = async |peer: &Peer| {
-        let query = [("dry_run", true.to_string())];
-        peer.patiently(|remote| async move { remote.put::<EditPlan>(name, trial, &query).await }).await
-    };
-    let (files, plans) = tokio::join!(files_of(name, &peers), join_all(peers.iter().map(try_on)));
+    let topology = instance.try_save(name, Arc::new(save.clone())).await?;
+    let files = files_of(name, &peers).await;
     let mut targets = check_files(instance, name, save, Some(&save.text), peers.into_iter().zip(files).collect())?;
-    let mut plan = instance.plan(topology).await?;
+    // With a precondition, each instance also tries the folders of the files that go along.
+    let try_on = async |(peer, replaces): &(Peer, Result<Replaces>)| {
+        let (trial, query) = (Save { replaces: replaces.clone()?, ..save.clone() }, [("dry_run", true.to_string())]);
+        peer.patiently(|remote| async move { remote.put::<EditPlan>(name, &trial, &query).await }).await
+    };
+    let (plan, plans) = tokio::join!(instance.plan(topology), join_all(targets.others.iter().map(try_on)));
+    let mut plan = plan?;
     for ((peer, replaces), tried) in targets.others.iter_mut().zip(plans).filter(|((_, it), _)| it.is_ok()) {
         match tried {
             Ok(tried) => plan.refusal = plan.refusal.or(tried.refusal.map(|why| format!("on {}: {why}", peer.name))),
@@ -200,7 +207,7 @@ pub async fn delete_everywhere(instance: &Instance, name: &str, request: &Save) 
 pub fn gather(instance: &Instance, name: &str, here: Result<Change>, others: Vec<(String, Result<Change>)>) -> Change {
     let own = here.clone().unwrap_or_else(|_| Change { name: name.to_owned(), ..Change::default() });
     let outcome_on = |(instance, answer): (String, Result<Change>)| match answer {
-        Ok(change) => InstanceOutcome { instance, outcome: change.outcome, error: None },
+        Ok(change) => InstanceOutcome { instance, outcome: change.outcome, error: change.error },
         Err(error) => InstanceOutcome { instance, outcome: None, error: Some(error) },
     };
     let all = others.into_iter().chain([(instance.context().config.name.clone(), here)]);

@@ -1,9 +1,9 @@
 //! Changes to the watched folder that a program or a request asks for. They take effect as any edit of a file does.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::attachments::{Attachments, cannot, leaves, write_file};
+use super::attachments::{Attachments, cannot, leaves, try_writing};
 use super::definitions::Origin;
 use super::folder::Folder;
 use super::review::admit;
@@ -15,11 +15,13 @@ use anabranch_engine::plan::Topology;
 use anabranch_runtime::EventKind;
 use anabranch_types::Name;
 
-/// A definition that has been saved and taken in. Its tasks may not have followed yet.
+/// A definition that has been saved. Its tasks may not have followed yet.
 #[derive(Clone)]
 pub struct Written {
     pub topology: Topology,
     old: Option<Topology>,
+    /// Whether the instance took the file when it read it back.
+    taken_in: Result<()>,
 }
 
 impl Instance {
@@ -32,6 +34,18 @@ impl Instance {
     pub(crate) async fn check_save(&self, name: &str, save: Arc<Save>) -> Result<Topology> {
         let name = parse_name(name)?;
         self.call(|core| async move { tokio::task::block_in_place(|| Ok(core.compile(&name, &save)?.0)) }).await
+    }
+
+    /// Like [`Self::check_save`], and fails if a file that goes along could not be written.
+    pub(crate) async fn try_save(&self, name: &str, save: Arc<Save>) -> Result<Topology> {
+        let name = parse_name(name)?;
+        self.call(|core| async move {
+            tokio::task::block_in_place(|| {
+                let (topology, _, attachments) = core.compile(&name, &save)?;
+                attachments.check_writable(&core.folder()?.path).map(|()| topology)
+            })
+        })
+        .await
     }
 
     /// Checks `text` and saves it into the watched folder, so that it outlives a restart. It replaces the file that
@@ -54,38 +68,30 @@ impl Instance {
             let (topology, file, attachments) = tokio::task::block_in_place(|| core.compile(&name, &save))?;
             let old = core.definitions.get(&name).map(|held| held.topology);
             core.check_replaces(&name, &save.replaces, Some(&save.text))?;
-            if save.replaces == Replaces::Anything && old.is_none() && file != default_file(&name) {
-                let message = format!("{} is meant to define `{name}`, and was rejected; mend it", file.display());
-                return Err(Error::new(ErrorKind::Conflict, message));
-            }
             let mut capacity = core.definitions.capacity_for(&core.context, &[&topology]).await;
             admit(&core.context, &mut capacity, old.as_ref(), &topology).await?;
 
             // Admitting it may have waited for the log, and an editor takes no lock.
             core.check_replaces(&name, &save.replaces, Some(&save.text))?;
             core.definitions.set_saving(Some((name.clone(), instance.channel())));
-            let saved = tokio::task::block_in_place(|| {
-                attachments.write(&folder.path).and_then(|()| write_file(&folder.path.join(&file), &save.text))
-            });
-            let taken_in = match saved {
+            let saved = tokio::task::block_in_place(|| attachments.write_with(&folder.path, &file, &save.text));
+            let rescanned = match saved {
                 Ok(()) => {
                     let message = format!("saved `{name}`: revision {}", topology.plan().revision());
                     instance.log_action(EventKind::Saved, &name, message);
-                    folder.rescan().await
+                    Ok(folder.rescan().await)
                 }
                 Err(error) => Err(error),
             };
             core.definitions.set_saving(None);
-            taken_in?;
-            match core.definitions.rejection_of(&file) {
-                Some(error) => Err(Error::new(ErrorKind::Refused, error)),
-                None => Ok(Written { topology, old }),
-            }
+            let refusal = || core.definitions.rejection_of(&file).map(|why| Error::new(ErrorKind::Refused, why));
+            Ok(Written { topology, old, taken_in: rescanned?.and_then(|()| refusal().map_or(Ok(()), Err)) })
         })
         .await
     }
 
-    pub(crate) async fn until_in_effect(&self, Written { topology, old }: Written) -> Result<Outcome> {
+    pub(crate) async fn until_in_effect(&self, Written { topology, old, taken_in }: Written) -> Result<Outcome> {
+        taken_in?;
         self.call(|core| async move { core.outcome(old.as_ref(), &topology).await }).await
     }
 
@@ -142,7 +148,7 @@ impl Instance {
     pub(crate) fn file_text(&self, name: &str) -> Result<FileText> {
         tokio::task::block_in_place(|| {
             let text = self.core.file_text(&parse_name(name)?)?;
-            let refusal = try_writing_beside(&self.core.folder()?.path.join(&text.file)).err();
+            let refusal = try_writing(&self.core.folder()?.path.join(&text.file)).err();
             Ok(FileText { read_only: refusal.map(|error| error.to_string()), ..text })
         })
     }
@@ -179,15 +185,15 @@ impl Core {
     /// The definition that `save` gives, with its file and the files that go along.
     fn compile(&self, name: &Name, save: &Save) -> Result<(Topology, PathBuf, Attachments)> {
         let (folder, file) = self.file_for(name)?;
-        let attachments = Attachments::of(save, &folder.path, &file)?;
+        let mut attachments = Attachments::of(save, &folder.path, &file);
         let topology = folder.compile(&file, &save.text, &attachments.0)?;
         if topology.plan().name() != name {
             let message = format!("the definition is of `{}`, not of `{name}`", topology.name());
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        attachments.check_used(&topology)?;
-        if !save.files.is_empty() && !save.replace_files {
-            attachments.check_unshared(&folder.path, name.as_str(), &self.definitions.all())?;
+        attachments.keep_used(&topology);
+        if !save.replace_files {
+            attachments.check_replaces_none(&folder.path)?;
         }
         Ok((topology, file, attachments))
     }
@@ -229,14 +235,4 @@ impl Core {
 
 fn default_file(name: &Name) -> PathBuf {
     PathBuf::from(format!("{name}.yaml"))
-}
-
-/// Makes and deletes a file that watchers ignore. Permissions alone do not tell, as on a read-only mount.
-fn try_writing_beside(path: &Path) -> Result<()> {
-    let probe = path.with_file_name(format!(".probe.{:08x}", fastrand::u32(..)));
-    match std::fs::File::create_new(&probe).map(drop).and_then(|()| std::fs::remove_file(&probe)) {
-        // A save makes a folder that is missing.
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(cannot("save", path, &error)),
-        _ => Ok(()),
-    }
 }

@@ -112,16 +112,42 @@ fn read_identity(path: &Path) -> Result<Option<StoredIdentity>> {
 
 /// Writes beside `path` under a name that watchers ignore, and renames, so that nobody sees half a file.
 pub fn replace_file(path: &Path, content: &[u8], is_durable: bool) -> io::Result<()> {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let temporary = path.with_file_name(format!(".{name}.{:08x}", fastrand::u32(..)));
-    let written = File::create_new(&temporary).and_then(|mut file| {
+    StagedFile::write(path, content, is_durable)?.rename()
+}
+
+/// New content for a file, under a hidden name beside it. It is deleted unless it is renamed.
+pub struct StagedFile {
+    path: PathBuf,
+    temporary: Option<PathBuf>,
+}
+
+impl StagedFile {
+    pub fn write(path: &Path, content: &[u8], is_durable: bool) -> io::Result<Self> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let temporary = path.with_file_name(format!(".{name}.{:08x}", fastrand::u32(..)));
+        let mut file = File::create_new(&temporary)?;
+        let staged = Self { path: path.to_owned(), temporary: Some(temporary) };
         if let Ok(old) = fs::metadata(path) {
             file.set_permissions(old.permissions())?;
         }
         file.write_all(content)?;
-        if is_durable { file.sync_all() } else { Ok(()) }
-    });
-    written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| drop(fs::remove_file(&temporary)))
+        if is_durable {
+            file.sync_all()?;
+        }
+        Ok(staged)
+    }
+
+    pub fn rename(mut self) -> io::Result<()> {
+        self.temporary.iter().try_for_each(|temporary| fs::rename(temporary, &self.path))?;
+        self.temporary = None;
+        Ok(())
+    }
+}
+
+impl Drop for StagedFile {
+    fn drop(&mut self) {
+        let _ = self.temporary.take().map(fs::remove_file);
+    }
 }
 
 /// Links are not followed: a deployment may point one at each new release of the folder.

@@ -1,5 +1,7 @@
 //! The commands on a bad day: what `status` says, `status --check`, `skip --while-failing`, and tokens with roles.
 
+use std::io::{BufRead, BufReader, Write};
+
 use anabranch::TaskState;
 use rustix::process::Signal;
 
@@ -70,6 +72,7 @@ fn check_fails_when_an_instance_cannot_be_asked() {
     b.signal(Signal::KILL);
     b.ended();
     assert!(check(&a.url()).fails(1, "1 stuck").stdout.contains("unreachable"));
+    sandbox.run(&format!("skip t --while-failing --url {}", a.url())).fails(1, "cannot reach");
     check(&url).fails(1, "cannot reach");
 }
 
@@ -101,7 +104,15 @@ fn add_takes_its_files_along_and_status_shows_the_measures() {
         "{status}"
     );
 
-    // Another topology's file of the same name is replaced only on request.
+    // A sample in a checkout does not replace the table that the instances have.
+    sandbox.write("sample/priced.yaml", PRICED);
+    sandbox.write("sample/data/prices.csv", "item,euros\n");
+    run("add sample/priced.yaml --all").fails(1, "`--replace-files` replaces it, and `--no-files` keeps it");
+    assert!(run("add sample/priced.yaml --all --no-files").ok().contains("unchanged"));
+    assert_ne!(run("plan sample --no-files").ok(), run("plan sample").stdout);
+    assert_eq!([prices("a"), prices("b")], [prices("work"), prices("work")]);
+
+    // Nor does another topology's file of the same name.
     sandbox.write("other/t.yaml", PRICED.replace("priced", "other").replace("to: sums", "to: others"));
     sandbox.write("other/data/prices.csv", "item,euros\ntea,4\n");
     run("add other/t.yaml").fails(1, "--replace-files");
@@ -116,6 +127,27 @@ fn add_takes_its_files_along_and_status_shows_the_measures() {
     assert_eq!(prices("a"), prices("other"));
     run("add work/priced.yaml --all --replace-files --partial").fails(1, "");
     assert_eq!(prices("a"), prices("work"));
+}
+
+#[test]
+fn add_names_the_way_out_if_an_earlier_release_refuses_its_files() {
+    let sandbox = Sandbox::new();
+    sandbox.write("priced.yaml", PRICED);
+    sandbox.write("data/prices.csv", "item,euros\n");
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let answering = std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        let mut request = BufReader::new(&stream);
+        request.read_until(b'{', &mut Vec::new()).unwrap();
+        let body = r#"{"error":{"code":"invalid","message":"Failed to deserialize query string: bundle: unknown field `bundle`, expected `all` or `dry_run`"}}"#;
+        write!(stream, "HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
+        // Closing with a part of the request unread would reset the connection.
+        let _ = std::io::copy(&mut stream, &mut std::io::sink());
+    });
+    sandbox.run(&format!("add priced.yaml --json --url {url}")).fails(1, "--no-files");
+    answering.join().unwrap();
 }
 
 #[test]

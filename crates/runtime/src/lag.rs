@@ -11,7 +11,7 @@ use super::committed_offsets::mirror;
 use super::instance_state::{LagOwner, LagSubject, OffsetRange};
 use super::metadata::start_position;
 use anabranch_engine::definition::Start;
-use anabranch_log::{Fetch, Position, Result};
+use anabranch_log::{Fetch, Position, Recovery, Result};
 use anabranch_types::{Input, Name, Offset, Partition, Topic, TopicId, TopicInfo};
 
 /// With the time that a measurement takes, this keeps lag under 5 s old.
@@ -25,6 +25,8 @@ const MAX_DATED: usize = 16;
 /// By topology.
 type Offsets = BTreeMap<Name, Vec<(Partition, Offset)>>;
 
+type Ranges = BTreeMap<LagOwner, Vec<OffsetRange>>;
+
 /// Measures the lag of this instance's tasks at intervals, until the instance stops.
 pub async fn watch(context: &RuntimeContext) {
     context.instance.until(|instance| instance.members.is_ready().then_some(())).await;
@@ -35,9 +37,9 @@ pub async fn watch(context: &RuntimeContext) {
         let parked = subjects.iter().filter(|subject| subject.plan.is_none());
         let parked = BTreeMap::from_iter(parked.map(|it| (it.reader.clone(), it.progress_name.clone())));
         // While the log is unreachable the last figures stay, and the tasks report the trouble.
-        if let Ok(ranges) = measure(context, subjects).await {
+        if let Ok((ranges, unanswered)) = measure(context, subjects).await {
             let offsets = committed_by_topology(&parked, &ranges);
-            context.instance.lock().input_lags.replace(ranges);
+            context.instance.lock().input_lags.replace(ranges, &unanswered);
             let _ = timeout(MEASURE_EVERY / 4, mirror_changes(context, offsets, &mut mirrored)).await;
             // Those that are not dated in time are tried again in the next round.
             let _ = timeout(MEASURE_EVERY / 2, date_backlogs(context)).await;
@@ -47,7 +49,7 @@ pub async fn watch(context: &RuntimeContext) {
 }
 
 /// The committed offsets of `tasks`, each of which is given with the name of its progress.
-fn committed_by_topology(tasks: &BTreeMap<LagOwner, Name>, ranges: &BTreeMap<LagOwner, Vec<OffsetRange>>) -> Offsets {
+fn committed_by_topology(tasks: &BTreeMap<LagOwner, Name>, ranges: &Ranges) -> Offsets {
     let mut offsets = Offsets::new();
     for (task, name) in tasks {
         let committed = ranges.get(task).into_iter().flatten().map(|range| (range.partition.clone(), range.committed));
@@ -79,9 +81,13 @@ async fn date_backlogs(context: &RuntimeContext) {
     join_all(undated.into_iter().map(date)).await;
 }
 
-async fn measure(context: &RuntimeContext, subjects: Vec<LagSubject>) -> Result<BTreeMap<LagOwner, Vec<OffsetRange>>> {
+/// Also gives the inputs that could not be measured, although their topics may exist.
+async fn measure(
+    context: &RuntimeContext,
+    subjects: Vec<LagSubject>,
+) -> Result<(Ranges, BTreeSet<(LagOwner, Partition)>)> {
     if subjects.is_empty() {
-        return Ok(BTreeMap::new());
+        return Ok(Default::default());
     }
     let _ = timeout(PROGRESS_TIMEOUT, context.progress.follow()).await;
     // A running task proves that its topics exist. The other tasks' topics may be missing or recreated.
@@ -91,10 +97,38 @@ async fn measure(context: &RuntimeContext, subjects: Vec<LagSubject>) -> Result<
     let inputs: Vec<_> = subjects.iter().map(|subject| partitions_of(context, subject, &infos)).collect();
     let all = Vec::from_iter(inputs.iter().flatten().cloned().collect::<BTreeSet<_>>());
     let ends = context.log.offsets(&all, Position::End).await?;
+    let is_gone = |end: &Result<Offset>| end.as_ref().is_err_and(|error| error.recovery == Recovery::MissingTopic);
+    let gone =
+        BTreeSet::from_iter(all.iter().zip(&ends).filter(|(_, end)| is_gone(end)).map(|(partition, _)| partition));
     let ends = all.iter().zip(ends).filter_map(|(partition, end)| Some((partition, end.ok()?))).collect();
     let ranges =
         subjects.iter().zip(&inputs).map(|(subject, inputs)| ranges_of(context, subject, inputs, &ends, &infos));
-    Ok(subjects.iter().map(|subject| subject.reader.clone()).zip(join_all(ranges).await).collect())
+    let mut ranges = join_all(ranges).await;
+    let running = subjects.iter().zip(&mut ranges).filter(|(subject, _)| subject.is_running);
+    find_stable_ends(context, running.flat_map(|(_, ranges)| ranges).filter(|it| it.committed < it.end).collect())
+        .await;
+
+    let mut unanswered = BTreeSet::new();
+    for ((subject, inputs), ranges) in subjects.iter().zip(&inputs).zip(&ranges) {
+        let lacks = |input: &&Partition| !gone.contains(input) && ranges.iter().all(|range| range.partition != **input);
+        unanswered.extend(inputs.iter().filter(lacks).map(|input| (subject.reader.clone(), input.clone())));
+    }
+    Ok((subjects.into_iter().map(|subject| subject.reader).zip(ranges).collect(), unanswered))
+}
+
+/// Lowers each `stable_end` to the start of the oldest open transaction, if the log tells it.
+async fn find_stable_ends(context: &RuntimeContext, ranges: Vec<&mut OffsetRange>) {
+    let partitions = Vec::from_iter(BTreeSet::from_iter(ranges.iter().map(|range| range.partition.clone())));
+    if partitions.is_empty() {
+        return;
+    }
+    let ends = context.log.offsets(&partitions, Position::Latest).await.unwrap_or_default();
+    let ends = BTreeMap::from_iter(partitions.iter().zip(ends));
+    for range in ranges {
+        if let Some(Ok(end)) = ends.get(&range.partition) {
+            range.stable_end = range.end.min(*end);
+        }
+    }
 }
 
 /// The topics that `subject` reads, each with its number of partitions if the leader has fixed that.
@@ -174,6 +208,7 @@ async fn ranges_of(
             partition: partition.clone(),
             committed,
             end,
+            stable_end: end,
             is_recreated,
             waiting,
             arrivals: Default::default(),

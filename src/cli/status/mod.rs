@@ -51,7 +51,8 @@ pub struct Status {
 }
 
 /// One topology on each instance that has heard of it.
-type Copies<'a> = Vec<(&'a str, &'a TopologyStatus)>;
+type Copies<'a> = [(&'a str, &'a TopologyStatus)];
+type CopiesByName<'a> = BTreeMap<&'a str, Vec<(&'a str, &'a TopologyStatus)>>;
 
 impl Status {
     pub async fn execute(self) -> Outcome {
@@ -103,11 +104,12 @@ impl Status {
         if self.json {
             return output.json(cluster);
         }
+        let copies = copies_by_name(cluster);
         match cluster.topologies.first().filter(|_| self.name.is_some()) {
-            Some(topology) => show_one(topology, &copies_of(cluster, &topology.name), output)?,
-            None => show_all(cluster, output)?,
+            Some(topology) => show_one(topology, copies_of(&copies, topology), output)?,
+            None => show_all(cluster, &copies, output)?,
         }
-        reasons::show(cluster, self.name.is_some(), output)
+        reasons::show(cluster, &copies, self.name.is_some(), output)
     }
 }
 
@@ -130,12 +132,19 @@ fn check(cluster: &Cluster) -> Outcome {
     }
 }
 
-fn copies_of<'a>(cluster: &'a Cluster, name: &str) -> Copies<'a> {
-    let copy = |member: &'a Member| Some((&*member.status.instance, member.status.topology(name)?));
-    cluster.instances.iter().filter_map(copy).collect()
+fn copies_by_name(cluster: &Cluster) -> CopiesByName<'_> {
+    let mut copies = CopiesByName::new();
+    for Member { status, .. } in &cluster.instances {
+        status.topologies.iter().for_each(|copy| copies.entry(&copy.name).or_default().push((&status.instance, copy)));
+    }
+    copies
 }
 
-fn show_all(cluster: &Cluster, output: &mut Output) -> Outcome {
+fn copies_of<'a>(copies: &'a CopiesByName<'a>, topology: &TopologySummary) -> &'a Copies<'a> {
+    copies.get(&*topology.name).map_or(&[], Vec::as_slice)
+}
+
+fn show_all(cluster: &Cluster, copies: &CopiesByName<'_>, output: &mut Output) -> Outcome {
     let rows = Vec::from_iter(cluster.instances.iter().map(instance_row));
     output.table(["INSTANCE", "STATE", "GENERATION", "REBALANCES", "TASKS", "URL"], &rows)?;
     output.line("")?;
@@ -146,7 +155,7 @@ fn show_all(cluster: &Cluster, output: &mut Output) -> Outcome {
         ["TOPOLOGY", "STATE", "TASKS"].into_iter().chain(MEASURES.map(Measure::title)).map(String::from).collect(),
     ];
     for topology in &cluster.topologies {
-        let first = [topology.name.clone(), measures::state(topology), active_tasks(topology, cluster)];
+        let first = [topology.name.clone(), measures::state(topology), active_tasks(copies_of(copies, topology))];
         rows.push(first.into_iter().chain(MEASURES.map(|measure| measure.text(&topology.measures))).collect());
     }
     output.columns(&rows, 2)
@@ -162,8 +171,8 @@ fn show_one(topology: &TopologySummary, copies: &Copies<'_>, output: &mut Output
 }
 
 /// `4`, or `3/4` if only three of them run.
-fn active_tasks(topology: &TopologySummary, cluster: &Cluster) -> String {
-    let tasks = copies_of(cluster, &topology.name).into_iter().flat_map(|(_, copy)| &copy.tasks);
+fn active_tasks(copies: &Copies<'_>) -> String {
+    let tasks = copies.iter().flat_map(|(_, copy)| &copy.tasks);
     let states = Vec::from_iter(tasks.filter(|task| task.role == TaskRole::Active).map(|task| task.state));
     match states.iter().filter(|state| **state == TaskState::Running).count() {
         running if running == states.len() => running.to_string(),

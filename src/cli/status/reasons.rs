@@ -8,7 +8,7 @@ use anabranch::{AttentionKind, InputSample, TaskState, TaskStatus, TopologyState
 use clap::builder::styling::Style;
 
 use super::rebuild::{needs_attention, progress};
-use super::{Copies, copies_of};
+use super::{Copies, CopiesByName, copies_of};
 use crate::cli::failure::Outcome;
 use crate::cli::output::Output;
 use crate::cli::terminal::{BAD, DOUBTFUL, printable_line};
@@ -22,12 +22,12 @@ const BRIEF_VALUE_CHARS: usize = 400;
 struct Reasons(Vec<(Style, String, String)>);
 
 /// The worst comes last, where a terminal shows it however long the tables were. `is_detailed` leaves nothing out.
-pub fn show(cluster: &Cluster, is_detailed: bool, output: &mut Output) -> Outcome {
+pub fn show(cluster: &Cluster, copies: &CopiesByName<'_>, is_detailed: bool, output: &mut Output) -> Outcome {
     let mut topologies = Vec::from_iter(&cluster.topologies);
     topologies.sort_by_key(|topology| topology.attention.as_ref().map(|attention| Reverse(attention.kind)));
     let mut reasons = Reasons::default();
     for topology in topologies {
-        reasons.of_topology(topology, &copies_of(cluster, &topology.name), is_detailed);
+        reasons.of_topology(topology, copies_of(copies, topology), is_detailed);
     }
     cluster.instances.iter().for_each(|member| reasons.of_instance(member));
     if !reasons.0.is_empty() {

@@ -64,8 +64,8 @@ export function parseExactly(text) {
 export async function call(path, query = {}, init = {}, parse = JSON.parse) {
   const response = await send(path, query, { ...init, signal: init.signal ?? AbortSignal.timeout(PATIENCE_MS) });
   const answer = parse(await response.text());
-  // A change that failed on some instances still tells of each.
-  if (response.ok || answer.instances) return answer;
+  // A change that failed on some instances still tells of each, and one that failed after the save tells of that.
+  if (response.ok || answer.instances || answer.etag) return answer;
   // A proxy's own answer has no such field.
   throw answer.error?.code ? new ApiError(answer.error) : new Error(response.statusText);
 }

@@ -44,8 +44,8 @@ export function describePlan({ refusal, changes_nothing: isSame, rebalances, reb
 export const needsReading = ({ rebuilds, warnings, steps }) => rebuilds || warnings.length > 0 || steps.some(({ fate }) => fate === "lost");
 
 /** @type {(change: Change) => HTMLElement[]} */
-export function describeChange({ instances, outcome, waits_for: late = [] }) {
-  const each = instances ?? [{ instance: "This instance", outcome, error: null }];
+export function describeChange({ instances, outcome, error, waits_for: late = [] }) {
+  const each = instances ?? [{ instance: "This instance", outcome, error }];
   const told = each.map((on) => notice(on.error ? "failed" : "running", on.instance, on.error?.message ?? OUTCOMES[on.outcome ?? ""] ?? on.outcome ?? ""));
   return late.length ? [...told, notice("waiting", "Not in effect yet", `The rebalance waits for ${listed(late)}.`)] : told;
 }

@@ -29,7 +29,7 @@ pub struct SaveParams {
     /// The body is JSON, with the text and the files that it refers to.
     #[serde(default)]
     pub(super) bundle: bool,
-    /// Let those files replace files that another topology uses, or that this one does not use yet.
+    /// Let those files replace files that exist with other content.
     #[serde(default)]
     replace_files: bool,
 }
@@ -92,8 +92,7 @@ pub async fn save(
 
 pub async fn save_or_plan(api: State, name: String, save: Save, all: bool, dry_run: bool) -> Result<Response> {
     if dry_run {
-        let peers = if all { Peer::all(&api.instance) } else { Vec::new() };
-        return Ok(Json(Saved::Planned(everywhere::plan(&api.instance, &name, save, peers).await?)).into_response());
+        return Ok(Json(Saved::Planned(everywhere::plan(&api.instance, &name, save, all).await?)).into_response());
     }
     let saving = api.instance.to_the_end(|instance| async move {
         match all {

@@ -78,11 +78,62 @@ fn a_new_topology_meets_a_rejected_file_that_has_its_name() {
     let draft = COUNTS.replace("filter", "fitler");
     sandbox.write("a/draft.yaml", &draft);
     let served = Served::start(&sandbox, "a");
-    served.send(PUT, &[], COUNTS).fails(409, "draft.yaml is meant to define `t`");
     let conflict = only_conflict(served.send(PUT, &[NEW], COUNTS), "draft.yaml");
     assert_eq!(served.ask("GET /v1/topologies/t/file").ok()["files"], json!([conflict]));
     served.send(PUT, &[&if_match(&[&conflict])], COUNTS).ok();
     assert_eq!(on_disk(&sandbox, "a/draft.yaml"), COUNTS);
+
+    // Without a precondition, a save replaces whatever is there.
+    sandbox.save("a/other.yaml", draft.replace("name: t", "name: u"));
+    until("the rejection", || !served.instance.status().rejected.is_empty());
+    let mended = COUNTS.replace("name: t", "name: u");
+    served.send("PUT /v1/topologies/u", &[], &mended).ok();
+    assert_eq!(on_disk(&sandbox, "a/other.yaml"), mended);
+}
+
+#[test]
+fn a_text_that_is_saved_and_then_fails_is_passed_on_with_its_tag() {
+    let sandbox = Sandbox::new();
+    // Whichever of them is replaced, the other still claims the name.
+    sandbox.write("a/one.yaml", version(1));
+    sandbox.write("a/two.yaml", version(2));
+    let [a, _b] = ["a", "b"].map(|folder| Served::start(&sandbox, folder));
+    until("both to meet", || a.ask("GET /v1/cluster").ok()["instances"].as_array().unwrap().len() == 2);
+    let file = &a.ask("GET /v1/topologies/t/file").ok()["files"][0];
+    let reply = a.send(PUT, &[&if_match(&[file])], &version(3));
+    assert!(reply.json()["etag"].is_string() && reply.json()["outcome"] == "saved", "{reply:?}");
+    assert_eq!(reply.fails(409, "two.yaml")["instance"], a.instance.status().instance);
+    assert_eq!([on_disk(&sandbox, "a/one.yaml"), on_disk(&sandbox, "b/t.yaml")], [version(3), version(3)]);
+}
+
+#[test]
+fn no_file_is_saved_unless_all_can_be() {
+    let sandbox = Sandbox::new();
+    sandbox.write("b/tables", "This is no folder.");
+    let [a, b] = ["a", "b"].map(|folder| Served::start(&sandbox, folder));
+    until("both to meet", || a.ask("GET /v1/cluster").ok()["instances"].as_array().unwrap().len() == 2);
+    let text = LOOKUP.replace("tables: {", "tables: {first: {file: first.csv, key: value.k}, ");
+    let bundle = json!({"text": text, "files": {"first.csv": "awo=", "tables/x.csv": "awo="}}).to_string();
+    a.send(&format!("{PUT}&bundle=true"), &[], &bundle).fails(500, "tables/x.csv");
+    b.send("PUT /v1/topologies/t?bundle=true", &[], &bundle).fails(500, "tables/x.csv");
+    let entries = |folder: &str| std::fs::read_dir(sandbox.path().join(folder)).unwrap().count();
+    assert_eq!((entries("a"), entries("b")), (0, 1));
+    // A plan needs no folder that can be written.
+    b.send("PUT /v1/topologies/t?bundle=true&dry_run=true", &[], &bundle).ok();
+}
+
+#[test]
+fn a_file_that_is_not_used_or_cannot_be_sent_is_left_to_the_instance() {
+    let sandbox = Sandbox::new();
+    let text = LOOKUP.replace("tables/", ".tables/");
+    sandbox.write("a/.tables/x.csv", "k\n1\n");
+    sandbox.write("mine/.tables/x.csv", "k\n2\n");
+    sandbox.write("mine/t.yaml", &text);
+    assert!(Save::from_file(sandbox.path().join("mine/t.yaml")).unwrap().files.is_empty());
+    let served = Served::start(&sandbox, "a");
+    let bundle = json!({"text": text, "files": {".tables/x.csv": "awo=", "unused.csv": "awo="}}).to_string();
+    served.send("PUT /v1/topologies/t?bundle=true&replace_files=true", &[], &bundle).ok();
+    assert!(on_disk(&sandbox, "a/.tables/x.csv") == "k\n1\n" && !sandbox.path().join("a/unused.csv").exists());
 }
 
 #[test]
@@ -159,12 +210,11 @@ fn a_save_takes_along_the_files_that_its_text_refers_to() {
         a.runtime.block_on(remote.save(name, &save)).map(|change| assert_eq!(change.error, None))
     };
     save("t", "k\n1\n", |save| save.replaces = Replaces::Nothing).unwrap();
-    save("t", "k\n2\n", |_| {}).unwrap();
+    assert_eq!(save("t", "k\n2\n", |_| {}).unwrap_err().code, "conflict");
+    save("t", "k\n2\n", |save| save.replace_files = true).unwrap();
     assert_eq!(b.ask("GET /v1/topologies/t/state/x").ok()["rows"][0]["key"], "2");
 
-    assert!(
-        save("u", "k\n3\n", |_| {}).unwrap_err().message.contains("tables/x.csv exists with other content, and `t`")
-    );
+    assert!(save("u", "k\n3\n", |_| {}).unwrap_err().message.contains("tables/x.csv exists on the instance"));
     assert!(!sandbox.path().join("a/u.yaml").exists());
     save("u", "k\n2\n", |_| {}).unwrap();
     save("u", "k\n3\n", |save| save.replace_files = true).unwrap();
@@ -183,14 +233,13 @@ fn a_file_that_goes_along_stays_in_the_folder_and_within_the_limits() {
     let absolute = sandbox.path().join("outside/x.csv");
     for (path, cause) in [
         ("../outside/x.csv", "may not leave"),
-        (absolute.to_str().unwrap(), "may not leave"),
-        ("linked/new/x.csv", "a link leads it out"),
-        ("other.YAML", "taken for a topology"),
-        (".git/x.csv", "hidden"),
+        (absolute.to_str().unwrap(), "must be a path relative"),
+        ("linked/new/x.csv", "no such file"),
+        ("other.YAML", "no such file"),
+        (".git/x.csv", "no such file"),
     ] {
         put(&LOOKUP.replace("tables/x.csv", path), json!({path: "awo="})).fails(400, cause);
     }
-    put(LOOKUP, json!({"tables/x.csv": "awo=", "unused.csv": "awo="})).fails(400, "does not refer to it");
     put(LOOKUP, json!({"tables/x.csv": "k,v"})).fails(400, "not in Base64");
     put(LOOKUP, Value::from_iter((0..257).map(|n| (format!("{n}.csv"), "")))).fails(413, "at most 256 files");
     let huge = super::open(&served.url, "PUT /v1/topologies/t?bundle=true", &[], &" ".repeat((64 << 20) + 1));

@@ -4,7 +4,7 @@
 //! it is full or stopped. A measurement in the log sees everything, every few seconds. Offsets only grow, so the higher
 //! counts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::arrivals::Arrivals;
 use super::{AssignedTask, InstanceState, TaskView, is_beside};
-use crate::{TaskState, TaskStatus};
+use crate::{StepStatus, TaskState, TaskStatus};
 use anabranch_coordination::{Role, TaskKey};
 use anabranch_engine::plan::Plan;
 use anabranch_types::{Name, Offset, Partition};
@@ -23,6 +23,8 @@ pub struct OffsetRange {
     pub partition: Partition,
     pub committed: Offset,
     pub end: Offset,
+    /// No open transaction keeps the records before this offset from being read. Only a measurement tells it.
+    pub stable_end: Offset,
     /// The topic was deleted and made again, so the offsets that its task knows are void.
     pub is_recreated: bool,
     /// The records that the task has committed as read, and that wait for their turn. Only a measurement tells it.
@@ -37,6 +39,8 @@ pub struct TopologyLag {
     pub seconds: f64,
     /// Each of its active tasks is running.
     pub is_running: bool,
+    /// One of them has records that can be read, and does not wait for another task.
+    pub has_work: bool,
     /// The part of `records` of each reader that a measurement has covered.
     pub parts: Vec<(LagOwner, u64)>,
 }
@@ -126,6 +130,7 @@ impl InstanceState {
                 records,
                 seconds,
                 is_running: true,
+                has_work: false,
                 parts: unplaced.map(|it| (it, records)).into_iter().collect(),
             }
         };
@@ -139,6 +144,7 @@ impl InstanceState {
                     let lag = self.input_lags.of(*task, view);
                     (total.records, total.seconds) = (total.records + lag.records, total.seconds.max(lag.seconds));
                     total.is_running &= view.is_some_and(|view| view.status.state == TaskState::Running);
+                    total.has_work |= lag.is_readable && !view.is_some_and(waits_for_another);
                     if self.input_lags.measured.contains_key(&LagOwner::Task(*task)) {
                         total.parts.push((LagOwner::Task(*task), lag.records));
                     }
@@ -149,24 +155,40 @@ impl InstanceState {
     }
 }
 
+/// Whether a task leaves its input unread until another goes on, for event-time order or for a table.
+fn waits_for_another(view: &TaskView) -> bool {
+    let is_own = |name: &String| view.ranges.iter().any(|range| range.partition.to_string() == *name);
+    let waits = |step: &StepStatus| step.is_stalled && !step.held_by.as_ref().is_some_and(is_own);
+    // A task that knows of unread records counts as settled only while it may not read them.
+    view.is_settled && view.ranges.iter().any(|range| range.lag() > 0) || view.status.steps.values().any(waits)
+}
+
 /// The lag of one active task.
 struct TaskLag<'a> {
     records: u64,
     seconds: f64,
+    /// Some of the records are in no open transaction, nor behind one.
+    is_readable: bool,
     /// The part of `records` that is unread in each input.
     inputs: Vec<(&'a Partition, u64)>,
 }
 
 impl InputLags {
-    /// Takes a new measurement.
-    pub fn replace(&mut self, mut measured: BTreeMap<LagOwner, Vec<OffsetRange>>) {
+    /// Takes a new measurement. The `unanswered` inputs keep their earlier ranges, so that an error hides no lag.
+    pub fn replace(
+        &mut self,
+        mut measured: BTreeMap<LagOwner, Vec<OffsetRange>>,
+        unanswered: &BTreeSet<(LagOwner, Partition)>,
+    ) {
         for (reader, ranges) in &mut measured {
             let mut earlier = self.measured.remove(reader).unwrap_or_default();
-            for range in ranges {
+            for range in ranges.iter_mut() {
                 let known = earlier.iter_mut().find(|earlier| earlier.partition == range.partition);
                 range.arrivals = known.map_or_else(Arrivals::unknown, |known| std::mem::take(&mut known.arrivals));
                 range.arrivals.note(range.committed, range.end, Instant::now());
             }
+            let is_kept = |range: &OffsetRange| unanswered.contains(&(reader.clone(), range.partition.clone()));
+            ranges.extend(earlier.into_iter().filter(is_kept));
         }
         self.measured = measured;
     }
@@ -190,19 +212,25 @@ impl InputLags {
         let seen = view.map_or(&[][..], |view| &view.ranges);
         let measured = self.measured.get(&LagOwner::Task(task)).map_or(&[][..], Vec::as_slice);
         let unmeasured = seen.iter().filter(|seen| measured.iter().all(|range| range.partition != seen.partition));
-        let (mut inputs, mut oldest) = (Vec::new(), Duration::ZERO);
+        let (mut inputs, mut oldest, mut is_readable) = (Vec::new(), Duration::ZERO, false);
         for range in measured.iter().chain(unmeasured) {
             let own =
                 seen.iter().find(|seen| seen.partition == range.partition && !range.is_recreated).unwrap_or(range);
             let (committed, end) = (range.committed.max(own.committed), range.end.max(own.end));
             inputs.push((&range.partition, committed.distance_to(end)));
+            is_readable |= committed < range.stable_end;
             oldest = oldest.max(range.arrivals.age(committed, Instant::now()));
         }
         // Each input's progress has the task's whole count. A task that is open knows sooner when they have gone.
         let waiting = measured.iter().map(|range| range.waiting).max().unwrap_or(0);
         let steps = view.filter(|_| !seen.is_empty()).map(|view| view.status.steps.values());
         let waiting = steps.map_or(waiting, |steps| waiting.min(steps.map(|step| step.waiting).sum()));
-        TaskLag { records: waiting + inputs.iter().map(|(_, lag)| lag).sum::<u64>(), seconds: seconds(oldest), inputs }
+        TaskLag {
+            records: waiting + inputs.iter().map(|(_, lag)| lag).sum::<u64>(),
+            seconds: seconds(oldest),
+            is_readable,
+            inputs,
+        }
     }
 
     /// Fills in the lag of an active task. A parked task has no `plan`.
@@ -214,7 +242,7 @@ impl InputLags {
         plan: Option<&Arc<Plan>>,
         view: Option<&TaskView>,
     ) {
-        let TaskLag { records, seconds, inputs } = self.of(task, view);
+        let TaskLag { records, seconds, inputs, .. } = self.of(task, view);
         (status.lag, status.lag_seconds) = (records, seconds);
         for (partition, lag) in &inputs {
             let source = match plan {
@@ -233,4 +261,63 @@ impl InputLags {
 /// To a tenth of a second.
 fn seconds(age: Duration) -> f64 {
     (age.as_millis() / 100) as f64 / 10.0
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use anabranch_types::Topic;
+
+    fn task() -> TaskKey {
+        from_value(json!({"topology": 0, "stage": 0, "partition": 0})).unwrap()
+    }
+
+    fn range(committed: i64, stable_end: i64, end: i64) -> OffsetRange {
+        let [committed, stable_end, end] = [committed, stable_end, end].map(Offset);
+        let partition = Partition::new(&Topic::new("in"), 0);
+        OffsetRange {
+            partition,
+            committed,
+            end,
+            stable_end,
+            is_recreated: false,
+            waiting: 0,
+            arrivals: Arrivals::default(),
+        }
+    }
+
+    #[test]
+    fn an_input_that_could_not_be_measured_keeps_its_lag_unless_it_is_gone() {
+        let (mut lags, reader) = (InputLags::default(), LagOwner::Task(task()));
+        lags.replace([(reader.clone(), vec![range(2, 9, 9)])].into(), &BTreeSet::new());
+        lags.replace([(reader.clone(), Vec::new())].into(), &[(reader.clone(), range(0, 0, 0).partition)].into());
+        assert_eq!(lags.of(task(), None).records, 7);
+        lags.replace([(reader, Vec::new())].into(), &BTreeSet::new());
+        assert_eq!(lags.of(task(), None).records, 0);
+    }
+
+    #[test]
+    fn records_in_an_open_transaction_are_lag_but_cannot_be_read() {
+        for (stable_end, is_readable) in [(2, false), (3, true)] {
+            let mut lags = InputLags::default();
+            lags.replace([(LagOwner::Task(task()), vec![range(2, stable_end, 9)])].into(), &BTreeSet::new());
+            let lag = lags.of(task(), None);
+            assert_eq!((lag.records, lag.is_readable), (7, is_readable));
+        }
+    }
+
+    #[test]
+    fn a_task_waits_for_another_if_it_is_held_or_its_step_is() {
+        let view = |is_settled, end| TaskView { is_settled, ranges: vec![range(2, 2, end)], ..TaskView::default() };
+        assert!(waits_for_another(&view(true, 9)));
+        assert!(!waits_for_another(&view(false, 9)));
+        assert!(!waits_for_another(&view(true, 2)), "its fetches may be failing");
+        for (index, waits) in [(0, false), (1, true)] {
+            let (mut view, held_by) = (view(false, 9), Some(Partition::new(&Topic::new("in"), index).to_string()));
+            view.status.steps.insert("s".into(), StepStatus { is_stalled: true, held_by, ..StepStatus::default() });
+            assert_eq!(waits_for_another(&view), waits);
+        }
+    }
 }

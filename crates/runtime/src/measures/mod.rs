@@ -25,6 +25,7 @@ use history::Point;
 use timeseries::Timeseries;
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(2);
+const SAMPLE_EVERY_MS: Millis = SAMPLE_EVERY.as_millis() as Millis;
 const RATE_WINDOW_MS: Millis = 10_000;
 /// Under a backlog, the lag falls only with each commit, which may be seconds apart. So its trend needs a longer window.
 const TREND_WINDOW_MS: Millis = 30_000;
@@ -40,7 +41,7 @@ pub struct Measures {
     pub lag_seconds: f64,
     /// The change of `lag` in records a second, over the last 30 seconds. Above 0, the topology is falling behind.
     pub lag_trend: f64,
-    /// How long its tasks have been running with input to read, and have read none.
+    /// How long its tasks have been running with input that they could read, and have read none.
     pub stalled_seconds: f64,
     /// Records read. Like the other rates, it is over the last 10 seconds.
     pub records_per_second: f64,
@@ -154,33 +155,37 @@ impl Meter {
         let Counts { records_in, late, misses, dead_letters, .. } = self.tally.counts();
         let reading = Reading { lag_growth, busy: self.tally.busy(), records_in, late, misses, dead_letters };
         let has_read = self.readings.last().is_none_or(|last| last.records_in != records_in);
-        if has_read || !lag.is_running || lag.seconds == 0.0 {
+        if has_read || !lag.is_running || !lag.has_work {
             self.moved_at = now;
+        }
+        if self.readings_from.is_none() {
+            // What was counted before the first reading belongs in the rates too.
+            self.readings.set(now - SAMPLE_EVERY_MS, Reading::default());
         }
         // The wall clock may have been set back.
         let from = self.readings_from.map_or(now, |from| from.clamp(now - TREND_WINDOW_MS, now));
         self.readings_from = Some(from);
         self.readings.set(now, reading);
-        self.readings.forget_before(from);
+        self.readings.forget_before(from.min(now - RATE_WINDOW_MS));
 
-        let rate = |window: Millis, of: fn(&Reading) -> f64| {
-            let start = from.max(now - window);
+        let rate_since = |start: Millis, of: fn(&Reading) -> f64| {
             let earlier = self.readings.at(start).filter(|_| start < now);
             earlier.map_or(0.0, |earlier| (of(&reading) - of(earlier)) * 1000.0 / (now - start) as f64)
         };
-        let busy_workers = rate(RATE_WINDOW_MS, |it| it.busy.as_secs_f64());
+        let rate = |of: fn(&Reading) -> f64| rate_since((from - SAMPLE_EVERY_MS).max(now - RATE_WINDOW_MS), of);
+        let busy_workers = rate(|it| it.busy.as_secs_f64());
         self.latest = Measures {
             lag: lag.records,
             lag_seconds: lag.seconds,
-            lag_trend: rounded(rate(TREND_WINDOW_MS, |it| it.lag_growth as f64)),
+            lag_trend: rounded(rate_since(from, |it| it.lag_growth as f64)),
             stalled_seconds: (now - self.moved_at).max(0) as f64 / 1000.0,
-            records_per_second: rounded(rate(RATE_WINDOW_MS, |it| it.records_in as f64)),
+            records_per_second: rounded(rate(|it| it.records_in as f64)),
             late,
-            late_per_second: rounded(rate(RATE_WINDOW_MS, |it| it.late as f64)),
+            late_per_second: rounded(rate(|it| it.late as f64)),
             misses,
-            misses_per_second: rounded(rate(RATE_WINDOW_MS, |it| it.misses as f64)),
+            misses_per_second: rounded(rate(|it| it.misses as f64)),
             dead_letters,
-            dead_letters_per_second: rounded(rate(RATE_WINDOW_MS, |it| it.dead_letters as f64)),
+            dead_letters_per_second: rounded(rate(|it| it.dead_letters as f64)),
             state_bytes,
             worker_share: rounded((busy_workers / f64::from(workers)).min(1.0)),
         };
@@ -204,8 +209,7 @@ pub async fn watch(context: &RuntimeContext) {
     loop {
         tokio::time::sleep(SAMPLE_EVERY).await;
         // Readings that are exactly whole intervals apart fall on the edges of the windows.
-        let interval = SAMPLE_EVERY.as_millis() as Millis;
-        let now = (context.clock.now() + interval / 2) / interval * interval;
+        let now = (context.clock.now() + SAMPLE_EVERY_MS / 2) / SAMPLE_EVERY_MS * SAMPLE_EVERY_MS;
         let (lags, sizes) = (context.instance.lock().topology_lags(), state_sizes(context));
         context.meters.sample(now, context.config.workers, lags, &sizes);
     }
@@ -233,7 +237,13 @@ mod tests {
     use super::*;
 
     fn running(records: u64) -> TopologyLag {
-        TopologyLag { records, seconds: records as f64, is_running: true, parts: vec![(reader("a"), records)] }
+        TopologyLag {
+            records,
+            seconds: records as f64,
+            is_running: true,
+            has_work: records > 0,
+            parts: vec![(reader("a"), records)],
+        }
     }
 
     fn reader(name: &str) -> LagOwner {
@@ -263,7 +273,7 @@ mod tests {
             meter.sample(tick * 2000, 2, running(tick as u64 * 6), 0);
             let Measures { records_per_second, late_per_second, worker_share, lag_trend, .. } = meter.latest;
             let expected = match tick {
-                0 => (0.0, 0.0, 0.0, 0.0),
+                0 => (100.0, 1.0, 0.25, 0.0),
                 1..=15 => (100.0, 1.0, 0.25, 3.0),
                 20 => (0.0, 0.0, 0.0, 3.0),
                 _ => continue,
@@ -273,6 +283,19 @@ mod tests {
         assert_eq!((meter.latest.stalled_seconds, meter.latest.late), (10.0, 32));
         meter.sample(42_000, 2, TopologyLag { is_running: false, ..running(1) }, 0);
         assert_eq!(meter.latest.stalled_seconds, 0.0, "a pause is no stall");
+        meter.sample(44_000, 2, TopologyLag { has_work: false, ..running(1) }, 0);
+        assert_eq!(meter.latest.stalled_seconds, 0.0, "nor is lag that cannot be read");
+    }
+
+    #[test]
+    fn what_was_counted_before_the_first_reading_is_in_the_rates_for_ten_seconds() {
+        let mut meter = Meter::default();
+        meter.tally.add(&Counts { dead_letters: 120, ..Counts::default() });
+        let rates = [0, 2, 4, 6, 8, 10].map(|second| {
+            meter.sample(second * 1000, 1, running(0), 0);
+            meter.latest.dead_letters_per_second
+        });
+        assert_eq!(rates, [60.0, 30.0, 20.0, 15.0, 12.0, 0.0]);
     }
 
     #[test]

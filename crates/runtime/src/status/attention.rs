@@ -1,5 +1,7 @@
 //! The one judgement of what needs an operator's attention. The commands, the page and the alerts all use it.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -48,12 +50,13 @@ impl Status {
         for topology in &mut self.topologies {
             topology.attention = verdict(topology).map(|verdict| attention(Some(&topology.name), verdict));
         }
+        let defined = self.topologies.iter_mut().filter(|it| it.revision.is_some() && !self.rejected.is_empty());
+        let mut by_name = BTreeMap::from_iter(defined.map(|it| (&it.name, &mut it.attention)));
         for file in &self.rejected {
             let verdict = (AttentionKind::Rejected, format!("{} was rejected", file.file));
-            let is_named = |it: &&mut TopologyStatus| it.revision.is_some() && Some(&it.name) == file.topology.as_ref();
-            match self.topologies.iter_mut().find(is_named) {
-                Some(topology) if topology.attention.as_ref().is_some_and(|known| known.kind.is_fault()) => {}
-                Some(topology) => topology.attention = Some(attention(Some(&topology.name), verdict)),
+            match file.topology.as_ref().and_then(|name| by_name.get_mut(name)) {
+                Some(Some(known)) if known.kind.is_fault() => {}
+                Some(known) => **known = Some(attention(file.topology.as_ref(), verdict)),
                 None => own.push(attention(None, verdict)),
             }
         }

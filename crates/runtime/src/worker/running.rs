@@ -249,6 +249,7 @@ impl RunningTask {
             partition: fetcher.input.partition.clone(),
             committed: fetcher.committed,
             end: fetcher.end,
+            stable_end: fetcher.committed,
             is_recreated: false,
             waiting: 0,
             arrivals: Default::default(),
