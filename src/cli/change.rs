@@ -71,7 +71,7 @@ impl Add {
         if self.no_files && self.replace_files {
             return Err(Failure::usage("--no-files sends no file, so it cannot go with --replace-files"));
         }
-        let mut upload = Upload::read_with_files(&self.file, self.no_files)?;
+        let mut upload = Upload::read(&self.file, self.no_files)?;
         (upload.save.partial, upload.save.replace_files) = (self.partial, self.replace_files);
         let remote = self.args.remote.remote()?;
         // Afterwards there would be no edit left to plan. If the plan fails, so does the save, which says why.

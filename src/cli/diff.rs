@@ -32,6 +32,9 @@ pub struct Diff {
     /// Read every record
     #[arg(long, env = "ANABRANCH_ALL", conflicts_with = "last")]
     all: bool,
+    /// Send only the text, and use the referenced files that the instance has
+    #[arg(long, env = "ANABRANCH_NO_FILES")]
+    no_files: bool,
     /// Print JSON instead of tables
     #[arg(long, env = "ANABRANCH_JSON")]
     json: bool,
@@ -42,7 +45,7 @@ pub struct Diff {
 impl Diff {
     pub async fn execute(self) -> Outcome {
         let range = if self.all { DiffRange::All } else { self.last.map_or_else(DiffRange::default, DiffRange::Last) };
-        let diff = Upload::read(&self.file)?.diff(&self.remote.remote()?, range).await?;
+        let diff = Upload::read(&self.file, self.no_files)?.diff(&self.remote.remote()?, range).await?;
         let mut output = Output::new();
         if self.json { output.json(&diff) } else { show(&diff, &mut output) }.and(output.flush())
     }

@@ -8,7 +8,7 @@ use anabranch::{Document, EditPlan, Topology, Variables};
 use serde::{Deserialize, Serialize};
 
 use super::failure::{Failure, Outcome};
-use super::problem::Severity;
+use super::problem::{Problem, Severity};
 use super::remote::RemoteArgs;
 use super::report::{Names, Report, ReportArgs};
 use super::topology_file::{self, Upload};
@@ -98,13 +98,17 @@ impl Plan {
         }
         let plans = report.files.iter().filter(|file| file.ok).filter_map(|file| file.plan.as_ref());
         let (total, same) = (report.files.len(), plans.filter(|plan| plan.changes_nothing).count());
+        let removal = (!summary.absent.is_empty()).then(|| {
+            format!(
+                "no file here defines {}; deploying only these files removes such topologies",
+                first_few(&summary.absent)
+            )
+        });
+        if let Some((removal, folder)) = removal.as_ref().zip(self.paths.iter().find(|path| path.is_dir())) {
+            report.annotate(&Problem::with(folder, removal).of_severity(Severity::Warning), None);
+        }
         report.text(|output| {
-            if !summary.absent.is_empty() {
-                let names = first_few(&summary.absent);
-                output.line(format_args!(
-                    "no file here defines {names}; deploying only these files removes such topologies"
-                ))?;
-            }
+            removal.iter().try_for_each(|removal| output.line(removal))?;
             let (files, changed) = (counted(total as u64, "file"), total - same - failed);
             output.line(format_args!("{files}: {changed} changed, {same} unchanged, {failed} refused or invalid"))
         });
@@ -116,9 +120,7 @@ impl Plan {
         let mut names = Names::new();
         for found in search::find(&self.paths) {
             let Some(found) = report.begin_file(found) else { continue };
-            let Ok(upload) =
-                Upload::read_with_files(&found.path, self.no_files).map_err(|problem| report.tell(problem))
-            else {
+            let Ok(upload) = Upload::read(&found.path, self.no_files).map_err(|problem| report.tell(problem)) else {
                 continue;
             };
             report.file().name = Some(upload.name.clone());

@@ -48,21 +48,16 @@ pub struct Upload {
 }
 
 impl Upload {
-    /// Reads only the text.
-    pub fn read(path: &Path) -> Result<Self, Problem> {
+    /// Reads the text and, unless `no_files`, the files that it refers to.
+    pub fn read(path: &Path, no_files: bool) -> Result<Self, Problem> {
         let document = read(path)?;
         let name = document.name().map_err(|mistake| Problem::at(&mistake, &document))?;
-        Ok(Self { name, save: Save::new(document.text.clone()), document })
-    }
-
-    /// Reads the text and, unless `no_files`, the files that it refers to.
-    pub fn read_with_files(path: &Path, no_files: bool) -> Result<Self, Problem> {
-        let mut upload = Self::read(path)?;
+        let mut save = Save::new(document.text.clone());
         // A pipe cannot be read again, and has no folder with other files.
         if !no_files && path.is_file() {
-            upload.save.files = Save::from_file(path).map_err(|error| Problem::with(path, error))?.files;
+            save.files = Save::from_file(path).map_err(|error| Problem::with(path, error))?.files;
         }
-        Ok(upload)
+        Ok(Self { name, document, save })
     }
 
     pub async fn plan(&self, remote: &Remote) -> Result<EditPlan, ApiError> {
@@ -77,7 +72,7 @@ impl Upload {
     }
 
     pub async fn diff(&self, remote: &Remote, range: DiffRange) -> Outcome<Diff> {
-        Ok(remote.diff(&self.name, &self.document.text, range).await.map_err(|error| self.problem(&error))?)
+        Ok(remote.diff_with_files(&self.name, &self.save, range).await.map_err(|error| self.problem(&error))?)
     }
 
     /// Places the instance's objection in this file.

@@ -121,10 +121,13 @@ fn mark_removed(instances: &mut [Member]) {
 /// Each of `parts` is the topology on one instance, with that instance's share of the workers.
 fn summary(parts: &[(&TopologyStatus, f64)]) -> Option<TopologySummary> {
     let all = || parts.iter().map(|(topology, _)| *topology);
-    let rank = |it: &&TopologyStatus| (STATES.iter().position(|state| *state == it.state), it.reason.is_none());
-    let worst = all().min_by_key(rank)?;
     let judged = all().filter_map(|it| Some((it.attention.as_ref()?, it.measures.lag_seconds)));
     let attention = judged.min_by(|a, b| a.0.kind.cmp(&b.0.kind).then(b.1.total_cmp(&a.1)));
+    // The error is shown beside the attention, so it should be of the same instance.
+    let is_named = |it: &TopologyStatus| it.attention.as_ref() == attention.map(|(attention, _)| attention);
+    let rank =
+        |it: &&TopologyStatus| (STATES.iter().position(|state| *state == it.state), !is_named(it), it.reason.is_none());
+    let worst = all().min_by_key(rank)?;
     let mut measures = Measures::default();
     parts.iter().for_each(|(topology, weight)| measures.add(&topology.measures, *weight));
     Some(TopologySummary {
@@ -157,6 +160,13 @@ mod tests {
         assert_eq!((lag, lag_seconds, worker_share), (70, 50.0, 0.25));
         let [attention] = &cluster.attention[..] else { panic!("{cluster:?}") };
         assert_eq!((attention.kind, &*attention.instance, cluster.has_fault()), (AttentionKind::Lagging, "b", false));
+    }
+
+    #[test]
+    fn the_error_is_of_the_instance_that_the_attention_names() {
+        let part = |error: &str, lag: u64| json!({"state": "failed", "revision": "1", "error": error, "measures": {"lag_seconds": lag}});
+        let cluster = Cluster::of(vec![member("a", 1, part("of a", 1)), member("b", 1, part("of b", 2))]);
+        assert_eq!((&*cluster.attention[0].instance, cluster.topologies[0].error.as_deref()), ("b", Some("of b")));
     }
 
     #[test]

@@ -141,10 +141,24 @@ impl Remote {
     /// Sends `save` with the parameters `all` and `dry_run` as `query` has them.
     #[doc(hidden)]
     pub async fn put<T: DeserializeOwned>(&self, name: &str, save: &Save, query: &[(&str, String)]) -> Result<T> {
-        let (body, mut own) = save.to_request()?;
-        own.extend((save.partial && save.is_checked_first()).then(|| ("partial", true.to_string())));
-        let (path, query) = (["v1", "topologies", name], [query, &own].concat());
-        match self.answer(self.send("PUT", &path, &query, body.into(), &save.replaces).await?).await {
+        // An earlier release refuses the parameters that it does not know, so they are sent only if they matter.
+        let flags = [
+            ("replace_files", save.replace_files && !save.files.is_empty()),
+            ("partial", save.partial && save.is_checked_first()),
+        ];
+        let flags = flags.into_iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| (flag, true.to_string()));
+        self.upload("PUT", &["v1", "topologies", name], save, &Vec::from_iter(query.iter().cloned().chain(flags))).await
+    }
+
+    async fn upload<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        path: &[&str],
+        save: &Save,
+        query: &[(&str, String)],
+    ) -> Result<T> {
+        let (body, own) = save.to_request()?;
+        match self.answer(self.send(method, path, &[&own, query].concat(), body.into(), &save.replaces).await?).await {
             // Release 0.1.0 has no code of its own for a parameter that it does not know.
             Err(error) if error.is(Code::Invalid) && error.message.contains("unknown field `bundle`") => {
                 Err(Code::Invalid.because(
@@ -176,11 +190,16 @@ impl Remote {
     /// Has the instance compare the file `text` with the running version of `name`, as
     /// [`Instance::diff`](crate::Instance::diff) does.
     pub async fn diff(&self, name: &str, text: &str, range: DiffRange) -> Result<Diff> {
+        self.diff_with_files(name, &Save::new(text), range).await
+    }
+
+    /// Like [`diff`](Self::diff), with the text and the files of `save`.
+    pub async fn diff_with_files(&self, name: &str, save: &Save, range: DiffRange) -> Result<Diff> {
         let range = match range {
             DiffRange::Last(count) => ("last", count.to_string()),
             DiffRange::All => ("all", true.to_string()),
         };
-        self.call("POST", &["v1", "topologies", name, "diff"], &[range], text.into()).await
+        self.upload("POST", &["v1", "topologies", name, "diff"], save, &[range]).await
     }
 
     /// Opens the stream at `path`.

@@ -125,7 +125,7 @@ impl Save {
         save.check_size().map(|()| save)
     }
 
-    /// The body of the request, and the parameters that describe it.
+    /// The body of the request, and the parameter that describes it.
     pub(crate) fn to_request(&self) -> Result<(Vec<u8>, Parameters), ApiError> {
         if self.files.is_empty() {
             return Ok((self.text.clone(), Vec::new()));
@@ -133,7 +133,7 @@ impl Save {
         self.check_size()?;
         let files = self.files.iter().map(|(path, content)| (path.clone(), BASE64.encode(content))).collect();
         let body = serde_json::to_vec(&Bundle { text: text_of(&self.text), files }).expect("a bundle has only text");
-        Ok((body, vec![("bundle", true.to_string()), ("replace_files", self.replace_files.to_string())]))
+        Ok((body, vec![("bundle", true.to_string())]))
     }
 
     fn check_size(&self) -> Result<(), ApiError> {

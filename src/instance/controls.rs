@@ -34,7 +34,7 @@ impl Instance {
 
     /// Like [`Self::skip`], but each failed task goes on skipping until a record succeeds, its input ends, or 30 seconds
     /// have passed. [`Change::skipped`] counts the records. The other instances are asked over HTTP, and
-    /// [`Change::error`] says if one could not be.
+    /// [`Change::error`] says if one could not be. It is refused while `name` is paused.
     pub async fn skip_while_failing(&self, name: &str) -> Result<Change> {
         let (path, query) =
             (["v1", "topologies", name, "skip"], ["while_failing", "local"].map(|it| (it, true.to_string())));
@@ -44,7 +44,11 @@ impl Instance {
             let answer: std::result::Result<Change, _> = skipping.await;
             (peer.name, answer)
         };
-        parse_name(name)?;
+        let topology = parse_name(name)?;
+        if self.context().catalog(|catalog| catalog.entry(&topology).is_some_and(|entry| entry.controls.paused)) {
+            let message = format!("`{name}` is paused, so it cannot tell where the bad records end; resume it first");
+            return Err(Error::new(ErrorKind::Refused, message));
+        }
         let (here, others) = tokio::join!(self.skip_runs_here(name), join_all(Peer::all(self).into_iter().map(ask)));
         let here = here?;
         let answers = others.iter().flat_map(|(_, answer)| answer).chain([&here]);

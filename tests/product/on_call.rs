@@ -49,6 +49,12 @@ fn status_shows_the_failed_record_and_check_fails_until_the_run_is_skipped() {
     run("status --check").fails(1, "1 failed");
     assert!(run("status t --check --json").fails(1, "1 failed").stdout.starts_with('{'));
 
+    assert!(run("status").ok().contains("add `--while-failing`"));
+    run("pause t").ok();
+    until("the pause", || run("status").ok().contains("failed, paused"));
+    run("skip t --while-failing").fails(1, "resume it first");
+    run("resume t").ok();
+    until("its end", || !run("status").ok().contains("paused"));
     assert_eq!(run("skip t --while-failing").ok(), "t: skipped 50 records\n");
     until("the good record", || sandbox.run("consume out --values").ok() == "1\n2\n");
     until("the check to pass", || run("status --check").status == Some(0));
@@ -112,7 +118,14 @@ fn add_takes_its_files_along_and_status_shows_the_measures() {
     assert_ne!(run("plan sample --no-files").ok(), run("plan sample").stdout);
     assert_eq!([prices("a"), prices("b")], [prices("work"), prices("work")]);
 
-    // Nor does another topology's file of the same name.
+    sandbox.write("sample/data/prices.csv", "item,euros\ntea,30\n");
+    let changed = |flag: &str| {
+        let diff = run(&format!("diff sample/priced.yaml --json{flag}")).ok();
+        serde_json::from_str::<serde_json::Value>(&diff).unwrap()["outputs"]["sums"]["changed"].as_u64()
+    };
+    assert_eq!((changed(""), changed(" --no-files")), (Some(1), Some(0)));
+
+    // Another topology's file of the same name is replaced only on request, too.
     sandbox.write("other/t.yaml", PRICED.replace("priced", "other").replace("to: sums", "to: others"));
     sandbox.write("other/data/prices.csv", "item,euros\ntea,4\n");
     run("add other/t.yaml").fails(1, "--replace-files");
@@ -165,6 +178,7 @@ fn a_command_says_which_role_it_needs_and_a_reader_sees_no_record() {
     let run = |line: &str, file: &str| sandbox.run(&format!("{line} --url {url} --token-file {file}"));
 
     until("the record", || run("status t", "steer").stdout.contains("4111"));
+    assert!(run("status t", "read").ok().contains("(at `f/map #1`)"));
     assert!(!run("status t --check", "read").fails(1, "1 failed").stdout.contains("4111"));
     sandbox.run(&format!("status --url {url}")).fails(1, "--token-file");
     run("skip t", "read").fails(1, "scraper").fails(1, "steer").fails(1, "--token-file");

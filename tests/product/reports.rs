@@ -112,6 +112,8 @@ fn check_plans_of_a_folder(sandbox: &Sandbox, against: &str) {
     ] {
         assert!(shown.contains(line) && !shown.contains("same"), "{line}: {shown}");
     }
+    let annotated = commands(&sandbox.run(&format!("plan new {against} --annotate github"))).join("\n");
+    assert!(annotated.contains("::warning file=new,title=anabranch plan::no file here defines `gone`"), "{annotated}");
 
     sandbox
         .write("new/edited.yaml", summing("edited", "value.b").replace("id: totals", "id: n") + "on_edit: forward\n");

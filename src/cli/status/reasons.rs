@@ -82,6 +82,12 @@ impl Reasons {
         if tasks.any(|task| task.state == TaskState::Failed && task.failed_at.is_some()) {
             let skip = format!("`anabranch skip {name}`");
             self.add(DOUBTFUL, "hint:", format!("save a file that can take the record, or pass over it with {skip}"));
+            let other_way =
+                match copies.iter().any(|(_, copy)| copy.tasks.iter().any(|it| it.state == TaskState::Failed)) {
+                    true => "if many bad records follow each other, add `--while-failing`".to_owned(),
+                    false => format!("`anabranch rollback {name}` goes back to the earlier file"),
+                };
+            self.add(DOUBTFUL, "hint:", other_way);
         }
     }
 
@@ -90,7 +96,12 @@ impl Reasons {
         let failed = Vec::from_iter(tasks.filter_map(|(instance, task)| Some((instance, task, failure(task)?))));
         let shown = if is_detailed { failed.len() } else { failed.len().min(BRIEF_FAILURES) };
         for (instance, task, failure) in &failed[..shown] {
-            self.add(BAD, "failed", format!("{name} on {instance}: {failure}"));
+            // A reader gets no error's text, which would name the step.
+            let is_named =
+                |point: &&String| failure.contains(point.split_once('/').map_or(point.as_str(), |(_, step)| step));
+            let place =
+                task.failed_at.as_ref().filter(|point| !is_named(point)).map(|point| format!(" (at `{point}`)"));
+            self.add(BAD, "failed", format!("{name} on {instance}: {failure}{}", place.unwrap_or_default()));
             task.record.iter().for_each(|record| self.of_record(record, is_detailed));
         }
         if let more @ 1.. = failed.len() - shown {

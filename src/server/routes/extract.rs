@@ -12,7 +12,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::Result;
-use super::files::SaveParams;
 use crate::http::{Code, Failure, MAX_BUNDLE_BYTES, Replaces, Save};
 use crate::server::connections::Activity;
 
@@ -68,7 +67,12 @@ impl<S: Send + Sync> FromRequest<S> for SaveBody {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        if !axum::extract::Query::<SaveParams>::try_from_uri(request.uri()).is_ok_and(|params| params.bundle) {
+        /// The route checks its other parameters.
+        #[derive(Deserialize)]
+        struct Params {
+            bundle: bool,
+        }
+        if !axum::extract::Query::<Params>::try_from_uri(request.uri()).is_ok_and(|params| params.bundle) {
             return Ok(Self(Save::new(Body::read(request, MAX_BODY_BYTES).await?.0)));
         }
         let Body(bundle) = Body::read(request, MAX_BUNDLE_BYTES).await?;

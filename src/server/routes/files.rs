@@ -28,7 +28,8 @@ pub struct SaveParams {
     partial: bool,
     /// The body is JSON, with the text and the files that it refers to.
     #[serde(default)]
-    pub(super) bundle: bool,
+    #[expect(dead_code, reason = "`SaveBody` reads it")]
+    bundle: bool,
     /// Let those files replace files that exist with other content.
     #[serde(default)]
     replace_files: bool,

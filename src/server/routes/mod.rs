@@ -150,7 +150,7 @@ fn of_files(routes: &mut Routes<Arc<Api>>) {
     routes.add(Edit, "DELETE /v1/topologies/{name}", delete, "Delete a topology's file; its state stays until `purge`")
         .query::<DeleteParams>().conditional().json::<Change>();
     routes.add(Edit, "POST /v1/topologies/{name}/diff", diff::diff, "Compare a definition with the running one on real input")
-        .query::<diff::DiffParams>().body("application/yaml").json::<crate::Diff>();
+        .query::<diff::DiffParams>().body("application/yaml").or_body::<Bundle>().json::<crate::Diff>();
     routes.add(Edit, "POST /v1/outline", outline, "The name of the topology that a text defines")
         .body("application/yaml").json::<Outlined>();
 }

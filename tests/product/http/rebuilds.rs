@@ -77,7 +77,13 @@ fn b9_status_says_why_a_rebuild_has_failed_while_the_topology_runs() {
     let status = || served.ask("GET /v1/status").ok()["topologies"][0].clone();
     until("the rebuild to fail", || status()["rebuild"]["error"].is_string() && status()["state"] == "running");
     let shown = served.command(&sandbox, "status t").ok();
-    for line in ["t: `totals` as build 2: building", "rebuild failed t on", "t@2/s/", "anabranch skip t"] {
+    for line in [
+        "t: `totals` as build 2: building",
+        "rebuild failed t on",
+        "t@2/s/",
+        "anabranch skip t",
+        "anabranch rollback t",
+    ] {
         assert!(shown.contains(line), "{shown}");
     }
     let metrics = served.ask("GET /metrics").body;
