@@ -6,8 +6,9 @@ use super::random_files::RandomFile;
 use super::*;
 use anabranch::Fate;
 
-/// In 210 and 224, a rebuilt step's watermark is ahead of the old one's at the switch.
-const QUICK_SEEDS: [u64; 8] = [0, 1, 2, 3, 4, 5, 210, 224];
+/// In 210 and 224, a rebuilt step's watermark is ahead of the old one's at the switch. In 2266, a new join reads a topic
+/// that is behind the old watermark.
+const QUICK_SEEDS: [u64; 9] = [0, 1, 2, 3, 4, 5, 210, 224, 2266];
 const EDITS: usize = 4;
 
 impl Shop<'_> {

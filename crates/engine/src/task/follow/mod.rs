@@ -103,10 +103,18 @@ impl Task {
                         None if is_switching => Reading::UntilLoaded,
                         None => Reading::Freely,
                     };
-                    // B1: the old watermarks say nothing of events that only the new version reads. Lifted to them, a
-                    // join would give up on the partners that those events are.
-                    let is_new = followed.is_none() && !source.is_table && source.generator.is_none();
-                    (reading, if is_new { Millis::MIN } else { lift_of(&branches.first_reached[entry], old, task) })
+                    // B1: an old watermark says nothing of events that did not reach its step. Lifted to it, a join would
+                    // give up on the partners that those events are.
+                    let (uses, topic) = (&branches.first_reached[entry], &input.partition().topic);
+                    let is_new_for = |used: &WatermarkUse| match (used, old_logic) {
+                        (WatermarkUse::Step(id), Some(logic)) => {
+                            logic.steps.get(id).is_some_and(|step| !step.topics.contains(topic))
+                        }
+                        _ => false,
+                    };
+                    let is_events = !source.is_table && source.generator.is_none();
+                    let is_new = is_events && (followed.is_none() || uses.iter().any(is_new_for));
+                    (reading, if is_new { Millis::MIN } else { lift_of(uses, old, task) })
                 }
                 _ => (Reading::Never, Millis::MIN),
             };
