@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use super::lifecycle::{InheritedPlacements, TopologyLifecycle};
 use crate::{Cleanup, Phase, Placement, ProgressMove, Rebuild, ResetTo, RetainedAt, TopologyEntry, Wipe};
-use anabranch_types::{FormatLevel, Layout, Name, PublishCounts, SizedLayout, Sizing, StateSignature, Storage};
+use anabranch_types::{Description, FormatLevel, Layout, Name, PublishCounts, RebuildScope, SizedLayout, Sizing};
+use anabranch_types::{StateSignature, StepInput, Storage};
 
 impl TopologyLifecycle<'_> {
     /// E8: makes `next` the layout that runs, and notes which internal topics must be deleted before it does.
@@ -59,6 +60,13 @@ impl TopologyLifecycle<'_> {
     /// B5: makes the rebuild's layout the one that runs, with the candidate's state for the steps that it rebuilt.
     pub(super) fn switch_rebuild(&mut self, entry: &mut TopologyEntry) -> Option<InheritedPlacements> {
         let (old, new) = (self.catalog.layout(entry.layout)?, self.catalog.layout(entry.rebuild.as_ref()?.layout)?);
+        let rebuild = entry.rebuild.as_mut()?;
+        if let Some(description) = self.catalog.description(rebuild.layout).filter(|_| rebuild.is_old_lost) {
+            let scope = Arc::make_mut(&mut rebuild.scope);
+            let steps = replaceable_by_scratch(scope, new, description);
+            scope.scratch = &scope.scratch - &steps;
+            scope.rebuilt.extend(steps);
+        }
         let before = Arc::new(entry.clone());
         let mut rebuild = entry.rebuild.take()?;
         let (old_sized, new_sized) =
@@ -137,6 +145,33 @@ impl TopologyLifecycle<'_> {
             entry.retained_at.extend(steps.iter().map(|step| (step.clone(), at.clone())));
         }
     }
+}
+
+/// B8: the kept steps that take their scratch state instead, if the old version is lost.
+///
+/// A lost version cannot read its repartition topics to their ends. The candidate has counted those records, and a kept step
+/// would pass them on a second time. They can be dropped only if no event, output or other kept state needs them.
+fn replaceable_by_scratch(scope: &RebuildScope, new: &Layout, description: &Description) -> BTreeSet<Name> {
+    let Some((logic, facts)) = description.logic.as_ref().zip(description.switch.as_ref()) else {
+        return BTreeSet::new();
+    };
+    let is_replaceable = |id: &Name| {
+        let mut writers = logic.outputs.values().flat_map(|output| &output.writers);
+        scope.scratch.contains(id)
+            && logic.steps.get(id).is_some_and(|step| step.input == StepInput::Events)
+            && !writers.any(|(holder, _)| holder == id)
+    };
+    let mut steps = BTreeSet::new();
+    for stage in new.stages.values() {
+        let after = Vec::from_iter(stage.repartitions().filter_map(|id| facts.repartitions.get(id)));
+        let reached = || after.iter().flat_map(|after| &after.steps);
+        let is_needed = after.iter().any(|after| after.has_events)
+            || reached().any(|id| !scope.rebuilt.contains(id) && !is_replaceable(id));
+        if !is_needed {
+            steps.extend(reached().filter(|id| is_replaceable(id)).cloned());
+        }
+    }
+    steps
 }
 
 fn shape_of(step: &Name, layout: &Layout, sizing: &Sizing) -> Option<(StateSignature, u32)> {

@@ -11,8 +11,9 @@ const HOSTS: [&str; 3] = ["a", "b", "c"];
 const STEPS: usize = 30;
 /// In 111, an instance that was cut off creates a deleted topic again. In 177, a leader fails to delete one. In
 /// 388, every copy of the new file is lost after the switch. In 613, a switch begins while a `dedupe` waits for a partition.
-/// In 1333, the topic that is created again is of a removed step.
-const QUICK_SEEDS: [u64; 9] = [0, 1, 2, 3, 111, 177, 388, 613, 1333];
+/// In 1333, the topic that is created again is of a removed step. In 3113, the old file is lost with records on their
+/// way to a kept join.
+const QUICK_SEEDS: [u64; 10] = [0, 1, 2, 3, 111, 177, 388, 613, 1333, 3113];
 
 struct Schedule {
     random: Rng,
