@@ -44,6 +44,7 @@ use commit::{CommitOutcome, Committer};
 use context::WorkerContext;
 use fetch_limiter::FetchLimiter;
 use jobs::{JobResult, Jobs};
+use rebuild::RebuildThrottle;
 use scheduler::TaskScheduler;
 use task_handle::{Phase, TaskHandle};
 
@@ -66,6 +67,7 @@ pub struct Worker {
     stale: BTreeSet<TaskKey>,
     /// Tasks that have closed, and that the instance state still counts as open.
     released: Vec<TaskKey>,
+    rebuild_throttle: RebuildThrottle,
     is_winding_down: bool,
 }
 
@@ -85,6 +87,7 @@ impl Worker {
             jobs: Jobs::default(),
             stale: BTreeSet::new(),
             released: Vec::new(),
+            rebuild_throttle: RebuildThrottle::default(),
             is_winding_down: false,
         }
     }
@@ -267,7 +270,8 @@ impl Worker {
     fn with_task(&mut self, task: TaskKey, change: impl FnOnce(&mut TaskHandle, &mut WorkerContext<'_>)) {
         let Some(handle) = self.handles.get_mut(&task) else { return };
         let MemoryBudget { fetch_bytes, cache_bytes, .. } = self.budget;
-        let limits = self.budget.limits(self.runtime.latency_sensitive.has_other_than(handle.own_live_work()));
+        let has_sensitive_neighbour = self.runtime.latency_sensitive.has_other_than(handle.own_live_work());
+        let limits = self.budget.limits(has_sensitive_neighbour);
         let (runtime, store, jobs, limiter) = (&self.runtime, &self.store, &mut self.jobs, &self.limiter);
         let mut cx = WorkerContext {
             runtime,
@@ -282,8 +286,12 @@ impl Worker {
         };
         let began = Instant::now();
         change(handle, &mut cx);
-        let needs = handle.drive(&mut cx);
-        handle.tally.add_busy(began.elapsed());
+        let mut needs = handle.drive(&mut cx);
+        let ended = Instant::now();
+        handle.tally.add_busy(ended - began);
+        if needs.yields && has_sensitive_neighbour {
+            self.rebuild_throttle.limit(&mut needs, began..ended);
+        }
         // A task in the middle of its work is published when it seals, and not after every slice.
         if !(needs.work && needs.unsealed_bytes > 0 && matches!(handle.phase, Phase::Running(_))) {
             self.stale.insert(task);
