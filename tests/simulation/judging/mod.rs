@@ -190,6 +190,21 @@ fn on_edit_and_on_state_loss_choose_where_the_defaults_cannot() {
 }
 
 #[test]
+fn b2_a_step_is_not_replayed_with_other_options_than_its_kept_state_had() {
+    let join = "join: {id: paid, with: payments, within: 1h, as: payment}";
+    let inner = events(&format!("{join}, {SUM}")).replace("sources: {", "sources: {payments: {topic: payments}, ");
+    let left = inner.replace("as: payment", "kind: left, as: payment");
+    check(
+        &ReplayFacts::default(),
+        &[
+            (inner.clone(), gross(&inner), "rebuilt=total scratch=paid outputs=out"),
+            (inner.clone(), gross(&left), "refused: its options change"),
+            (inner.clone(), gross(&left) + "on_edit: rebuild", "rebuilt=paid,total outputs=out"),
+        ],
+    );
+}
+
+#[test]
 fn b2_a_rebuild_that_is_not_faithful_needs_on_edit_rebuild() {
     let sum = events(SUM);
     for cause in [Mixture::Edited, Mixture::AddedLater, Mixture::Reset, Mixture::Idleness, Mixture::EarlierRelease] {

@@ -53,7 +53,9 @@ impl Comparison<'_> {
                     Some(cause) => object(Ground::Gone, cause),
                     None => {}
                 }
-                if let Some((ground, cause)) = self.unfaithfulness(id, step).filter(|_| must_be_faithful) {
+                if let Some((ground, cause)) =
+                    self.unfaithfulness(id, step, scope.scratch.contains(id)).filter(|_| must_be_faithful)
+                {
                     object(ground, cause);
                 }
                 if let Some(cause) = self.lost_results(id).filter(|_| must_be_faithful) {
@@ -94,7 +96,7 @@ impl Comparison<'_> {
     }
 
     /// B2: why a replay of the old definition might not give the state that `id` has.
-    fn unfaithfulness(&self, id: &Name, step: &StepLogic) -> Option<(Ground, String)> {
+    fn unfaithfulness(&self, id: &Name, step: &StepLogic, is_scratch: bool) -> Option<(Ground, String)> {
         let change = &self.changes[id];
         // A table has one right content, and so has each step on its rows. A new step has no state to be true to.
         if step.input != StepInput::Events || change.origin == Origin::New {
@@ -102,6 +104,13 @@ impl Comparison<'_> {
         }
         if let Some(past) = &change.past {
             return Some((Ground::Ambiguous, format!("{past}, which alone would apply only from now on")));
+        }
+        // B10: the replay would have the new options, and so would not end at the state that the step keeps.
+        if is_scratch && change.differs {
+            return Some((
+                Ground::Ambiguous,
+                "its options change, which alone would apply only from now on".to_owned(),
+            ));
         }
         let old_id = self.old_id(id);
         let timing = step.timing.as_ref().or_else(|| self.old.steps.get(old_id)?.timing.as_ref());
